@@ -1,0 +1,88 @@
+// Package algo turns a call and a topology into one rank's plan.
+//
+// Every choice here follows from what all ranks share, in integer arithmetic,
+// so ranks that make the same call always get plans that fit together.
+package algo
+
+import (
+	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/reduce"
+)
+
+// Tuning holds the settings that shape plans. It is the same on every rank.
+type Tuning struct {
+	Algorithm    string // one of Names, used by the collectives that have it; or empty
+	ChunkSize    int    // an upper bound, or 0
+	Reproducible bool
+}
+
+// Names lists the algorithms.
+var Names = []string{"direct", "tree", "slices", "grid", "chain"}
+
+// algorithm is one way to do a collective.
+type algorithm struct {
+	name  string
+	cost  func(*builder) nanoseconds // nil if it is the only way
+	build func(*builder)
+}
+
+// Planner makes the plans of one rank.
+type Planner struct {
+	topology, flat *Topology
+	rank           int
+	tuning         Tuning
+}
+
+// NewPlanner returns the planner of a rank.
+func NewPlanner(topology *Topology, rank int, tuning Tuning) *Planner {
+	return &Planner{topology: topology, flat: topology.flat(), rank: rank, tuning: tuning}
+}
+
+// Plan returns the cheapest plan for a valid collective.
+func (p *Planner) Plan(shape *plan.Shape) *plan.Plan {
+	b := &builder{Topology: p.topology, Shape: shape, rank: p.rank, chunkLimit: p.tuning.ChunkSize}
+	// An integer average, like a reproducible result, must be made in one step from the original inputs.
+	b.oneLevel = shape.Kind.Reduces() && (p.tuning.Reproducible || shape.Op == reduce.Avg && !shape.Type.IsFloat())
+	if b.oneLevel && len(b.Hosts) > 1 {
+		b.Topology = p.flat
+	}
+	chosen := choose(b, algorithmsFor(shape.Kind), p.tuning.Algorithm)
+	chosen.build(b)
+	return b.finish(chosen.name)
+}
+
+func algorithmsFor(kind call.Kind) []algorithm {
+	only := func(build func(*builder)) []algorithm { return []algorithm{{name: "direct", build: build}} }
+	switch kind {
+	case call.Barrier, call.AllReduce, call.Reduce:
+		return reductions
+	case call.Broadcast:
+		return broadcasts
+	case call.AllGather, call.AllGatherV:
+		return only(allGather)
+	case call.ReduceScatter, call.ReduceScatterV:
+		return only(reduceScatter)
+	case call.Gather, call.GatherV:
+		return only(gather)
+	case call.Scatter, call.ScatterV:
+		return only(scatter)
+	default:
+		return only(allToAll)
+	}
+}
+
+func choose(b *builder, candidates []algorithm, forced string) algorithm {
+	if i := slices.IndexFunc(candidates, func(a algorithm) bool { return a.name == forced }); i >= 0 {
+		return candidates[i]
+	}
+	best := candidates[0]
+	for _, a := range candidates[1:] {
+		if a.cost(b) < best.cost(b) {
+			best = a
+		}
+	}
+	return best
+}

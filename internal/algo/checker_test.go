@@ -1,0 +1,308 @@
+package algo
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/plan"
+)
+
+// The checker runs all ranks' plans on symbols in place of numbers.
+//
+// Plans do not branch on data or timing, so if no two conflicting accesses are
+// unordered, every schedule computes the same values, and if one schedule ends
+// then all do. The checker therefore runs one schedule, with the least
+// forgiving links (a send ends only when its receive has started), and proves
+// with vector clocks that every conflict is ordered.
+
+// symbol is the value of one element.
+type symbol struct {
+	ranks     [4]uint64 // whose inputs it combines; none if it was never written
+	count     int       // how many those are
+	position  int       // which of their elements
+	order     uint64    // a hash of how they were combined
+	roundings int
+}
+
+func inputSymbol(rank, position int) symbol {
+	s := symbol{count: 1, position: position, order: uint64(rank)}
+	s.ranks[rank/64] = 1 << (rank % 64)
+	return s
+}
+
+// clock holds, for each rank, the last of its steps that is known to have happened.
+type clock []int
+
+func (c clock) join(other clock) {
+	for rank, time := range other {
+		c[rank] = max(c[rank], time)
+	}
+}
+
+// access is a read or write, known to be over once any of its ends has happened.
+type access struct{ ends []moment }
+
+type moment struct{ rank, time int }
+
+func (a *access) before(c clock) bool {
+	return a == nil || slices.ContainsFunc(a.ends, func(m moment) bool { return c[m.rank] >= m.time })
+}
+
+type cell struct {
+	value symbol
+	write *access
+	reads []*access
+}
+
+type message struct {
+	cells     []*cell
+	values    []symbol
+	started   clock
+	access    *access
+	partner   *message // set once it has been delivered
+	receiving bool
+}
+
+type event struct{ rank, round, phase int }
+
+const finished = -1 // the phase in which a rank retires a round
+
+type stagingKey struct {
+	rank, ring int
+	plan.Place
+}
+
+type checker struct {
+	topology *Topology
+	size     int // of an element
+	ranks    []*checkedRank
+	staging  map[stagingKey]*cell
+	events   map[event]clock
+	waiting  map[[2]int][]*message // by sender and receiver: started at one end only
+}
+
+type checkedRank struct {
+	*checker
+	rank       int
+	plan       *plan.Plan
+	src, dst   []*cell
+	clock      clock
+	tick, next int
+	transfers  map[[2]int]*message // by round and number
+}
+
+type violation string
+
+func must(ok bool, format string, args ...any) {
+	if !ok {
+		panic(violation(fmt.Sprintf(format, args...)))
+	}
+}
+
+func (c *checker) run() {
+	for moved := true; moved; {
+		moved = false
+		for _, r := range c.ranks {
+			for r.advance() {
+				moved = true
+			}
+		}
+	}
+	for _, r := range c.ranks {
+		must(r.done(), "deadlock: rank %d is stuck at step %d of tick %d", r.rank, r.next, r.tick)
+		must(r.plan.Scratch*r.plan.Depth <= plan.ScratchSize, "rank %d needs too much scratch", r.rank)
+		first := c.ranks[c.topology.HostOf(r.rank)[0]].plan
+		must(r.plan.Board == first.Board && (!first.Board || r.plan.Rounds == first.Rounds), "rank %d is out of step with its board", r.rank)
+	}
+}
+
+func (r *checkedRank) done() bool { return r.tick == r.plan.Rounds+r.plan.Depth-1 }
+
+func (r *checkedRank) advance() bool {
+	if r.done() {
+		return false
+	}
+	r.clock[r.rank]++
+	if r.next == len(r.plan.Steps) {
+		if round := r.tick - r.plan.Depth + 1; round >= 0 {
+			if !r.wait(round, upTo(r.plan.Transfers)) {
+				return false
+			}
+			r.events[event{r.rank, round, finished}] = slices.Clone(r.clock)
+		}
+		r.tick, r.next = r.tick+1, 0
+		return true
+	}
+	step := &r.plan.Steps[r.next]
+	must(step.Lag < r.plan.Depth, "a step lags past the depth")
+	if round := r.tick - step.Lag; round >= 0 && round < r.plan.Rounds && !r.perform(step, round) {
+		return false
+	}
+	r.next++
+	return true
+}
+
+func (r *checkedRank) perform(step *plan.Step, round int) bool {
+	size := r.plan.Size(step, round)
+	now := &access{ends: []moment{{r.rank, r.clock[r.rank]}}}
+	switch step.Action {
+	case plan.Copy:
+		if from, to := r.cells(step.From, round, size), r.writable(step.To, round, size); !slices.Equal(from, to) {
+			write(to, read(from, r.clock, now), r.clock, now)
+		}
+	case plan.Reduce:
+		result := make([]symbol, size/r.size)
+		for _, input := range step.Inputs {
+			for i, value := range read(r.cells(input.Place, round, size), r.clock, now) {
+				result[i] = combine(result[i], value, input)
+			}
+		}
+		write(r.writable(step.To, round, size), result, r.clock, now)
+		if step.Echo.Space != plan.Nowhere {
+			write(r.writable(step.Echo, round, size), result, r.clock, now)
+		}
+	case plan.Send, plan.Recv:
+		if size > 0 || round == 0 {
+			r.start(step, round, size)
+		}
+	case plan.Wait:
+		return r.wait(round, step.List)
+	case plan.Claim:
+		return round < plan.Slots || r.observe(upTo(len(r.topology.HostOf(r.rank))), round-plan.Slots, finished)
+	case plan.Publish:
+		must(slices.ContainsFunc(r.plan.Steps[:r.next], func(s plan.Step) bool { return s.Action == plan.Claim }), "published without a claim")
+		r.events[event{r.rank, round, step.Phase}] = slices.Clone(r.clock)
+	case plan.Await:
+		return r.observe(step.List, round, step.Phase)
+	}
+	return true
+}
+
+func combine(sum, value symbol, input plan.Input) symbol {
+	must(value.count == input.Ranks, "an input of %d ranks is weighted as %d", value.count, input.Ranks)
+	untouched := input.Origin != plan.Partial
+	must(untouched == (value.roundings == 0) && (!untouched || value == inputSymbol(input.Origin, value.position)), "an input's origin is not %d", input.Origin)
+	must(sum.count == 0 || sum.position == value.position, "elements %d and %d are combined", sum.position, value.position)
+	for i, word := range value.ranks {
+		must(sum.ranks[i]&word == 0, "an input is counted twice")
+		sum.ranks[i] |= word
+	}
+	sum.count, sum.position = sum.count+value.count, value.position
+	sum.order, sum.roundings = call.Mix(sum.order, value.order), max(sum.roundings, value.roundings+1)
+	return sum
+}
+
+func (r *checkedRank) observe(owners []int, round, phase int) bool {
+	for _, owner := range owners {
+		seen, ok := r.events[event{r.topology.HostOf(r.rank)[owner], round, phase}]
+		if !ok {
+			return false
+		}
+		r.clock.join(seen)
+	}
+	return true
+}
+
+func (r *checkedRank) start(step *plan.Step, round, size int) {
+	must(slices.Contains(r.plan.Peers, step.Peer), "rank %d is not among the peers", step.Peer)
+	m := &message{started: slices.Clone(r.clock), access: new(access), receiving: step.Action == plan.Recv}
+	r.transfers[[2]int{round, step.Transfer}] = m
+	link := [2]int{r.rank, step.Peer}
+	if m.receiving {
+		link, m.cells = [2]int{step.Peer, r.rank}, r.writable(step.To, round, size)
+	} else {
+		m.values = read(r.cells(step.From, round, size), r.clock, m.access)
+	}
+	queue := r.waiting[link]
+	if len(queue) == 0 || queue[0].receiving == m.receiving {
+		r.waiting[link] = append(queue, m)
+		return
+	}
+	send, recv := queue[0], m
+	if r.waiting[link] = queue[1:]; send.receiving {
+		send, recv = recv, send
+	}
+	must(len(send.values) == len(recv.cells), "%d elements were sent where %d were expected", len(send.values), len(recv.cells))
+	send.partner, recv.partner = recv, send
+	recv.started.join(send.started)
+	write(recv.cells, send.values, recv.started, recv.access)
+}
+
+// wait learns nothing from the end of a send, which a link may have buffered.
+func (r *checkedRank) wait(round int, transfers []int) bool {
+	for _, transfer := range transfers {
+		m := r.transfers[[2]int{round, transfer}]
+		if m == nil {
+			continue
+		}
+		if m.partner == nil {
+			return false
+		}
+		now := moment{r.rank, r.clock[r.rank]}
+		if m.access.ends = append(m.access.ends, now); m.receiving {
+			r.clock.join(m.started)
+			m.partner.access.ends = append(m.partner.access.ends, now)
+		}
+		delete(r.transfers, [2]int{round, transfer})
+	}
+	return true
+}
+
+func (r *checkedRank) writable(p plan.Place, round, size int) []*cell {
+	must(p.Space != plan.Src, "the source is written")
+	must(p.Space < plan.Slot || p.Owner == r.topology.Index(r.rank), "another rank's slot is written")
+	return r.cells(p, round, size)
+}
+
+func (r *checkedRank) cells(p plan.Place, round, size int) []*cell {
+	if size == 0 {
+		return nil
+	}
+	must(p.Offset%r.size == 0 && size%r.size == 0, "an element is split")
+	if p.Space == plan.Src || p.Space == plan.Dst {
+		buffer := r.dst
+		if p.Space == plan.Src {
+			buffer = r.src
+		}
+		start := (p.Offset + round*r.plan.Stride) / r.size
+		must(start+size/r.size <= len(buffer), "rank %d goes past its buffer", r.rank)
+		return buffer[start:][:size/r.size]
+	}
+	key, limit := stagingKey{r.rank, round % r.plan.Depth, p}, r.plan.Scratch
+	if p.Space != plan.Scratch {
+		key.rank, key.ring, limit = r.topology.HostOf(r.rank)[p.Owner], round%plan.Slots, plan.SlotSize
+	}
+	if p.Space == plan.Inline {
+		limit = plan.InlineSize
+	}
+	must(p.Offset+size <= limit, "staging memory overflows")
+	cells := make([]*cell, size/r.size)
+	for i := range cells {
+		if r.staging[key] == nil {
+			r.staging[key] = new(cell)
+		}
+		cells[i], key.Offset = r.staging[key], key.Offset+r.size
+	}
+	return cells
+}
+
+func read(cells []*cell, at clock, by *access) []symbol {
+	values := make([]symbol, len(cells))
+	for i, c := range cells {
+		must(c.value.count > 0, "a read of what was never written")
+		must(c.write.before(at), "a read races with a write")
+		values[i], c.reads = c.value, append(c.reads, by)
+	}
+	return values
+}
+
+func write(cells []*cell, values []symbol, at clock, by *access) {
+	for i, c := range cells {
+		must(c.write.before(at), "two writes race")
+		for _, earlier := range c.reads {
+			must(earlier.before(at), "a write races with a read")
+		}
+		*c = cell{value: values[i], write: by}
+	}
+}

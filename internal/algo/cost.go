@@ -1,0 +1,29 @@
+package algo
+
+// nanoseconds is an estimate. It only has to put the algorithms in the right order.
+type nanoseconds = int64
+
+// Fixed costs, and costs per KiB.
+const (
+	linkLatency nanoseconds = 10_000 // from a send until its receiver sees it
+	linkMessage nanoseconds = 5_000  // of the sender's time
+	linkKiB     nanoseconds = 300
+
+	boardLatency nanoseconds = 150   // from a publication until another core sees it
+	boardTurn    nanoseconds = 1_500 // to switch a core from one rank to the next
+	boardKiB     nanoseconds = 40    // to read or write
+)
+
+// sending is the time that one rank takes to send that many messages of a size.
+func sending(messages, size int) nanoseconds {
+	return int64(messages) * (linkMessage + int64(size)*linkKiB>>10)
+}
+
+// touching is the time that one rank takes to go through memory.
+func touching(size int) nanoseconds { return int64(size) * boardKiB >> 10 }
+
+// together is how long work takes when every rank does it at once.
+func (t *Topology) together(work nanoseconds) nanoseconds { return work * int64(t.Crowding) }
+
+// meeting is the time until all the ranks of a host have seen each other publish.
+func (t *Topology) meeting() nanoseconds { return boardLatency + int64(t.Crowding-1)*boardTurn }

@@ -1,0 +1,62 @@
+package algo
+
+import "github.com/tutti-ccl/tutti/internal/plan"
+
+// In these collectives each byte has one sender and one receiver, so there is
+// nothing to share or combine: it goes over the link between the two. Their V
+// forms know only this rank's counts, so no choice may depend on a size.
+
+func gather(b *builder) {
+	if !b.isRoot() {
+		b.setStride(b.soleBlock(b.Src), b.soleBlock(b.Src))
+		b.send(int(b.Root), src, b.chunkOf(b.plan.Stride))
+		return
+	}
+	blocks, largest := b.blocks(b.Dst)
+	b.setStride(largest, largest)
+	for _, rank := range others(b.rank, b.Size()) {
+		b.recv(rank, dst.Plus(blocks[rank].start), b.chunkOf(blocks[rank].size))
+	}
+	b.copy(dst.Plus(blocks[b.rank].start), src, b.chunkOf(blocks[b.rank].size))
+}
+
+func scatter(b *builder) {
+	if !b.isRoot() {
+		b.setStride(b.soleBlock(b.Dst), b.soleBlock(b.Dst))
+		b.recv(int(b.Root), dst, b.chunkOf(b.plan.Stride))
+		return
+	}
+	blocks, largest := b.blocks(b.Src)
+	b.setStride(largest, largest)
+	for _, rank := range others(b.rank, b.Size()) {
+		b.send(rank, src.Plus(blocks[rank].start), b.chunkOf(blocks[rank].size))
+	}
+	b.copy(dst, src.Plus(blocks[b.rank].start), b.chunkOf(blocks[b.rank].size))
+}
+
+// soleBlock returns the size of a buffer that is one block.
+func (b *builder) soleBlock(l plan.Layout) int {
+	if l.Counts != nil {
+		return l.Counts[0] * b.Type.Size()
+	}
+	return b.bytes()
+}
+
+// allToAll goes in chunks for the sake of ranks that work in place, which send from a copy.
+func allToAll(b *builder) {
+	outgoing, largestOut := b.blocks(b.Src)
+	incoming, largestIn := b.blocks(b.Dst)
+	b.lastStage = 1
+	b.setStride(max(largestOut, largestIn), b.largestChunk(min(linkChunk, plan.ScratchSize/2/b.Size())))
+	for _, rank := range others(b.rank, b.Size()) {
+		from, p := src.Plus(outgoing[rank].start), b.chunkOf(outgoing[rank].size)
+		if b.InPlace {
+			saved := b.scratch(p)
+			b.copy(saved, from, p)
+			from = saved
+		}
+		b.send(rank, from, p)
+		b.recv(rank, dst.Plus(incoming[rank].start), b.chunkOf(incoming[rank].size))
+	}
+	b.copy(dst.Plus(incoming[b.rank].start), src.Plus(outgoing[b.rank].start), b.chunkOf(incoming[b.rank].size))
+}

@@ -1,0 +1,310 @@
+package algo
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/reduce"
+)
+
+// trial is one collective on all ranks.
+type trial struct {
+	topology *Topology
+	tuning   Tuning
+	call     call.Call
+	count    int
+	inPlace  bool
+	tamper   func(rank int, p *plan.Plan)
+}
+
+// blockSize is the number of elements that go from one rank to another.
+func (t trial) blockSize(from, to int) int {
+	switch t.call.Kind {
+	case call.AllGatherV, call.GatherV:
+		return from * 5 % (t.count + 1)
+	case call.ReduceScatterV, call.ScatterV:
+		return to * 5 % (t.count + 1)
+	case call.AllToAllV:
+		return (from + to) * 5 % (t.count + 1)
+	}
+	return t.count
+}
+
+// sides says whether a rank's source and destination have a block per rank, and whether it has them at all.
+func (t trial) sides(rank int) (srcBlocks, dstBlocks, hasSrc, hasDst bool) {
+	root := rank == int(t.call.Root)
+	switch t.call.Kind {
+	case call.Reduce:
+		return false, false, true, root
+	case call.Broadcast:
+		return false, false, root, true
+	case call.AllGather, call.AllGatherV:
+		return false, true, true, true
+	case call.ReduceScatter, call.ReduceScatterV:
+		return true, false, true, true
+	case call.AllToAll, call.AllToAllV:
+		return true, true, true, true
+	case call.Gather, call.GatherV:
+		return false, root, true, root
+	case call.Scatter, call.ScatterV:
+		return root, false, root, true
+	}
+	return false, false, true, true
+}
+
+// layout returns where each block of one of a rank's buffers starts, and then where they end.
+func (t trial) layout(rank int, blocks bool, size func(peer int) int) (l plan.Layout, starts []int) {
+	peers := []int{rank}
+	if blocks {
+		peers = upTo(t.topology.Size())
+	}
+	starts = []int{0}
+	for i, peer := range peers {
+		if starts = append(starts, starts[i]+size(peer)); t.call.Kind.Varied() {
+			l.Counts = append(l.Counts, size(peer))
+		}
+	}
+	return l, starts
+}
+
+func newCells(n int) []*cell {
+	cells := make([]*cell, n)
+	for i := range cells {
+		cells[i] = new(cell)
+	}
+	return cells
+}
+
+func (t trial) prove() (err error) {
+	defer func() {
+		switch v := recover().(type) {
+		case nil:
+		case violation:
+			err = fmt.Errorf("%s\n%+v %+v, %d elements, in place %v, hosts %v", v, t.call, t.tuning, t.count, t.inPlace, t.topology.Hosts)
+		default:
+			panic(v)
+		}
+	}()
+	n := t.topology.Size()
+	c := &checker{
+		topology: t.topology, size: t.call.Type.Size(),
+		staging: map[stagingKey]*cell{}, events: map[event]clock{}, waiting: map[[2]int][]*message{},
+	}
+	srcStarts, dstStarts := make([][]int, n), make([][]int, n)
+	for rank := range n {
+		srcBlocks, dstBlocks, hasSrc, hasDst := t.sides(rank)
+		shape := plan.Shape{Call: t.call, InPlace: t.inPlace}
+		shape.Src, srcStarts[rank] = t.layout(rank, srcBlocks, func(peer int) int { return t.blockSize(rank, peer) })
+		shape.Dst, dstStarts[rank] = t.layout(rank, dstBlocks, func(peer int) int { return t.blockSize(peer, rank) })
+		r := &checkedRank{checker: c, rank: rank, clock: make(clock, n), transfers: map[[2]int]*message{}}
+		r.plan = NewPlanner(t.topology, rank, t.tuning).Plan(&shape)
+		if t.tamper != nil {
+			t.tamper(rank, r.plan)
+		}
+		if hasSrc {
+			r.src = newCells(slices.Max(srcStarts[rank]))
+		}
+		if hasDst {
+			r.dst = newCells(slices.Max(dstStarts[rank]))
+		}
+		switch {
+		case !t.inPlace || !hasSrc || !hasDst:
+		case srcBlocks == dstBlocks:
+			r.dst = r.src
+		case srcBlocks:
+			r.dst = r.src[srcStarts[rank][rank]:][:len(r.dst)]
+		default:
+			r.src = r.dst[dstStarts[rank][rank]:][:len(r.src)]
+		}
+		for position, cell := range r.src {
+			cell.value = inputSymbol(rank, position)
+		}
+		c.ranks = append(c.ranks, r)
+	}
+	c.run()
+	t.checkResults(c, srcStarts, dstStarts)
+	return nil
+}
+
+func (t trial) checkResults(c *checker, srcStarts, dstStarts [][]int) {
+	n, kind := len(c.ranks), t.call.Kind
+	var rankOrder uint64
+	for rank := range n {
+		rankOrder = call.Mix(rankOrder, uint64(rank))
+	}
+	for _, r := range c.ranks {
+		must(kind != call.Barrier || !slices.Contains(r.clock, 0), "rank %d leaves the barrier early", r.rank)
+		_, dstBlocks, _, _ := t.sides(r.rank)
+		for at, cell := range r.dst {
+			from, position := int(t.call.Root), at
+			if dstBlocks {
+				next, _ := slices.BinarySearch(dstStarts[r.rank], at+1)
+				from, position = next-1, at-dstStarts[r.rank][next-1]
+			}
+			if srcBlocks, _, _, _ := t.sides(from); srcBlocks {
+				position += srcStarts[from][r.rank]
+			}
+			got := cell.value
+			if !kind.Reduces() {
+				must(got == inputSymbol(from, position), "rank %d has the wrong element %d", r.rank, at)
+				continue
+			}
+			must(got.count == n && got.position == position, "element %d of rank %d combines %d ranks' element %d", at, r.rank, got.count, got.position)
+			must(kind != call.AllReduce || got == c.ranks[0].dst[at].value, "ranks 0 and %d get different bits", r.rank)
+			levels := min(t.topology.widest-1, 1) + min(len(t.topology.Hosts)-1, 1) + (len(t.topology.Hosts)-1)/widestLevel
+			must(!t.call.Type.IsNarrow() || got.roundings <= max(levels, 1), "a narrow float is rounded %d times", got.roundings)
+			must(!t.tuning.Reproducible || got.order == rankOrder, "a reproducible result is not in rank order")
+		}
+	}
+}
+
+// layouts returns one host, a host per rank, and uneven hosts whose ranks are not consecutive.
+func layouts(n int, random *rand.Rand) []*Topology {
+	lopsided, scattered := make([]int, n), make([]int, n)
+	for rank := range n {
+		lopsided[rank], scattered[rank] = min(rank, 1), random.IntN(1+random.IntN(1+n/2))
+	}
+	return []*Topology{NewTopology(make([]int, n), 1), NewTopology(upTo(n), 1), NewTopology(lopsided, 2), NewTopology(scattered, 1)}
+}
+
+// randomTrial draws what the loops over sizes, layouts, kinds and algorithms leave open.
+func randomTrial(topology *Topology, kind call.Kind, algorithm string, random *rand.Rand) trial {
+	n := topology.Size()
+	t := trial{topology: topology, tuning: Tuning{Algorithm: algorithm}, inPlace: random.IntN(2) == 0}
+	t.call = call.Call{Kind: kind, Type: []elem.Type{elem.Float32, elem.Float32, elem.BFloat16}[random.IntN(3)]}
+	if kind.Rooted() {
+		t.call.Root = int32(random.IntN(n))
+	}
+	if kind.Reduces() {
+		t.call.Op, t.tuning.Reproducible = reduce.Sum, random.IntN(8) == 0
+	}
+	// Small groups go round the board more than once. Large ones have more to check in each round.
+	rounds := 1 + random.IntN(max(2, 2*plan.Slots-n))
+	perRound := 1 + random.IntN(max(2, 24-n))
+	if kind <= call.Broadcast {
+		perRound = 1 + random.IntN(n+24)
+	}
+	if kind != call.Barrier {
+		t.count = max(0, rounds*perRound-random.IntN(3))
+	}
+	t.tuning.ChunkSize = perRound * t.call.Type.Size()
+	if !kind.Pairwise() {
+		t.call.Count = int64(t.count)
+	}
+	return t
+}
+
+func proveAll(t *testing.T, n, repeats int) {
+	random := rand.New(rand.NewPCG(uint64(n), 0))
+	for range repeats {
+		for _, topology := range layouts(n, random) {
+			for kind := call.Barrier; kind < call.Send; kind++ {
+				for _, algorithm := range algorithmsFor(kind) {
+					if err := randomTrial(topology, kind, algorithm.name, random).prove(); err != nil {
+						t.Fatal(err)
+					}
+				}
+			}
+		}
+	}
+}
+
+func TestEveryPlanIsRightAndEnds(t *testing.T) {
+	for n := 1; n <= 64; n++ {
+		t.Run(fmt.Sprint(n, " ranks"), func(t *testing.T) {
+			t.Parallel()
+			proveAll(t, n, max(1, 12-n))
+		})
+	}
+}
+
+func TestReductionsBeyondOneLevelOfHosts(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 0))
+	for _, n := range []int{65, 129} {
+		for _, algorithm := range reductions {
+			for _, kind := range []call.Kind{call.AllReduce, call.Reduce} {
+				if err := randomTrial(NewTopology(upTo(n), 1), kind, algorithm.name, random).prove(); err != nil {
+					t.Fatal(err)
+				}
+			}
+		}
+	}
+}
+
+func TestCheckerCatchesPlantedFaults(t *testing.T) {
+	without := func(action plan.Action) func(int, *plan.Plan) {
+		return func(rank int, p *plan.Plan) {
+			if rank == 1 {
+				p.Steps = slices.DeleteFunc(p.Steps, func(s plan.Step) bool { return s.Action == action })
+			}
+		}
+	}
+	twice := func(_ int, p *plan.Plan) {
+		for _, s := range p.Steps {
+			if s.Action == plan.Reduce {
+				s.Inputs[1] = s.Inputs[0]
+			}
+		}
+	}
+	for _, c := range []struct {
+		want   string
+		tamper func(int, *plan.Plan)
+	}{
+		{"deadlock", without(plan.Publish)},
+		{"races", without(plan.Await)},
+		{"never written", without(plan.Wait)},
+		{"without a claim", without(plan.Claim)},
+		{"counted twice", twice},
+	} {
+		err := trial{
+			topology: NewTopology([]int{0, 0, 1, 1}, 1), tuning: Tuning{Algorithm: "slices"}, count: 8, tamper: c.tamper,
+			call: call.Call{Kind: call.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: 8},
+		}.prove()
+		if err == nil || !strings.Contains(err.Error(), c.want) {
+			t.Errorf("want %q, got %v", c.want, err)
+		}
+	}
+}
+
+func TestStagingIsBoundedAtAnySize(t *testing.T) {
+	random := rand.New(rand.NewPCG(2, 0))
+	for _, n := range []int{2, 3, 5, 17, 64, 65, 1000, MaxRanks} {
+		for _, topology := range layouts(n, random) {
+			for _, kind := range []call.Kind{call.AllReduce, call.Reduce, call.Broadcast, call.AllGather, call.ReduceScatter, call.AllToAll} {
+				for _, algorithm := range algorithmsFor(kind) {
+					tuning := Tuning{Algorithm: algorithm.name, Reproducible: random.IntN(3) == 0}
+					shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float64, Op: reduce.Sum, Count: 1 << (10 + random.IntN(24))}, InPlace: true}
+					p := NewPlanner(topology, random.IntN(2)*random.IntN(n), tuning).Plan(&shape)
+					fits := p.Scratch*p.Depth <= plan.ScratchSize
+					for _, s := range p.Steps {
+						for _, place := range []plan.Place{s.To, s.Echo} {
+							fits = fits && (place.Space != plan.Slot || place.Offset+s.Width <= plan.SlotSize)
+						}
+					}
+					if !fits {
+						t.Errorf("%v, %+v, %d ranks on %d hosts: %d bytes of scratch, stride %d", kind, tuning, n, len(topology.Hosts), p.Scratch*p.Depth, p.Stride)
+					}
+				}
+			}
+		}
+	}
+}
+
+func TestCostModelFollowsTheSize(t *testing.T) {
+	for _, labels := range [][]int{{0, 0, 0, 0}, {0, 0, 1, 1, 1, 2, 3}} {
+		for count, want := range map[int64]string{2: "direct", 1 << 22: "slices"} {
+			for rank := range labels {
+				shape := plan.Shape{Call: call.Call{Kind: call.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: count}}
+				if got := NewPlanner(NewTopology(labels, 1), rank, Tuning{}).Plan(&shape).Algorithm; got != want {
+					t.Errorf("rank %d of %v, %d elements: %s, want %s", rank, labels, count, got, want)
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,53 @@
+package algo
+
+// MaxRanks is the size of the largest communicator. Beyond it, a chunk could
+// not hold an element for every rank.
+const MaxRanks = 16384
+
+// Topology is how ranks are spread over hosts, where a host is a set of ranks
+// that share a board. It is the same on every rank.
+type Topology struct {
+	Hosts [][]int // each in rising order, and ordered by first rank
+	// Crowding is the greatest number of ranks per core on any machine, rounded up.
+	Crowding int
+
+	hostOf, indexOf []int
+	widest          int // ranks in the largest host
+}
+
+// NewTopology puts ranks that have the same label on one host.
+func NewTopology[Label comparable](labels []Label, crowding int) *Topology {
+	t := &Topology{Crowding: max(crowding, 1), hostOf: make([]int, len(labels)), indexOf: make([]int, len(labels))}
+	hosts := make(map[Label]int)
+	for rank, label := range labels {
+		host, seen := hosts[label]
+		if !seen {
+			host, hosts[label] = len(t.Hosts), len(t.Hosts)
+			t.Hosts = append(t.Hosts, nil)
+		}
+		t.hostOf[rank], t.indexOf[rank] = host, len(t.Hosts[host])
+		t.Hosts[host] = append(t.Hosts[host], rank)
+		t.widest = max(t.widest, len(t.Hosts[host]))
+	}
+	return t
+}
+
+// Size returns the number of ranks.
+func (t *Topology) Size() int { return len(t.hostOf) }
+
+// HostOf returns the ranks that share a host with rank, itself included.
+func (t *Topology) HostOf(rank int) []int { return t.Hosts[t.hostOf[rank]] }
+
+// Index returns a rank's position within its host.
+func (t *Topology) Index(rank int) int { return t.indexOf[rank] }
+
+// flat returns the topology in which every rank is a host.
+func (t *Topology) flat() *Topology { return NewTopology(upTo(t.Size()), t.Crowding) }
+
+func upTo(n int) []int {
+	list := make([]int, n)
+	for i := range list {
+		list[i] = i
+	}
+	return list
+}

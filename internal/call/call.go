@@ -1,0 +1,131 @@
+// Package call describes what a rank asked for, in the form that ranks compare.
+package call
+
+import (
+	"fmt"
+	"math/bits"
+	"strings"
+
+	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/reduce"
+)
+
+// Kind is an operation. Its value is part of the wire format.
+type Kind uint8
+
+// The operations.
+const (
+	None Kind = iota
+	Barrier
+	AllReduce
+	Reduce
+	Broadcast
+	AllGather
+	AllGatherV
+	ReduceScatter
+	ReduceScatterV
+	AllToAll
+	AllToAllV
+	Gather
+	GatherV
+	Scatter
+	ScatterV
+	Send
+	Recv
+
+	// Limit is one past the last kind.
+	Limit
+)
+
+func (k Kind) String() string {
+	if k >= Limit {
+		return fmt.Sprintf("operation(%d)", uint8(k))
+	}
+	return [Limit]string{
+		"no operation", "Barrier", "AllReduce", "Reduce", "Broadcast", "AllGather", "AllGatherV",
+		"ReduceScatter", "ReduceScatterV", "AllToAll", "AllToAllV", "Gather", "GatherV",
+		"Scatter", "ScatterV", "Send", "Recv",
+	}[k]
+}
+
+func (k Kind) in(set uint32) bool { return set>>k&1 != 0 }
+
+// Tagged reports whether k is Send or Recv, as opposed to a collective.
+func (k Kind) Tagged() bool { return k.in(1<<Send | 1<<Recv) }
+
+// Rooted reports whether k has a root.
+func (k Kind) Rooted() bool {
+	return k.in(1<<Reduce | 1<<Broadcast | 1<<Gather | 1<<GatherV | 1<<Scatter | 1<<ScatterV)
+}
+
+// Reduces reports whether k takes a reduction.
+func (k Kind) Reduces() bool {
+	return k.in(1<<AllReduce | 1<<Reduce | 1<<ReduceScatter | 1<<ReduceScatterV)
+}
+
+// Varied reports whether k takes per-rank counts.
+func (k Kind) Varied() bool { return k.Pairwise() || k.in(1<<AllGatherV|1<<ReduceScatterV) }
+
+// Pairwise reports whether each count of k is known to just the two ranks that
+// it concerns. Such a call has no Count of its own: each message has its pair's.
+func (k Kind) Pairwise() bool { return k.in(1<<AllToAllV | 1<<GatherV | 1<<ScatterV) }
+
+// Call holds the arguments that must be the same on every rank.
+type Call struct {
+	Kind  Kind
+	Type  elem.Type
+	Op    reduce.Op
+	Root  int32
+	Count int64 // elements per rank; for AllGatherV and ReduceScatterV, of all ranks
+}
+
+// Record is a call in its place among a communicator's calls.
+type Record struct {
+	Call
+	// Seq counts from 1. Collectives and tagged messages are numbered apart.
+	Seq uint64
+	// Digest covers a collective, its per-rank counts and every collective
+	// before it. For a tagged message it is the tag.
+	Digest uint64
+}
+
+func (r Record) String() string {
+	var arguments []string
+	switch {
+	case r.Kind == Barrier:
+	case r.Kind.Pairwise() && r.Count == 0:
+		arguments = append(arguments, r.Type.String())
+	default:
+		arguments = append(arguments, fmt.Sprintf("%d %v", r.Count, r.Type))
+	}
+	if r.Kind.Reduces() {
+		arguments = append(arguments, r.Op.String())
+	}
+	if r.Kind.Rooted() {
+		arguments = append(arguments, fmt.Sprintf("root %d", r.Root))
+	}
+	if r.Kind.Tagged() {
+		arguments = append(arguments, fmt.Sprintf("tag %d", r.Digest))
+	}
+	return fmt.Sprintf("%v(%s) #%d", r.Kind, strings.Join(arguments, ", "), r.Seq)
+}
+
+// Fingerprint hashes c with the per-rank counts that all ranks share, if any.
+func (c Call) Fingerprint(counts []int) uint64 {
+	hash := Mix(uint64(c.Kind)|uint64(c.Type)<<8|uint64(c.Op)<<16|uint64(uint32(c.Root))<<32, 0)
+	return MixAll(Mix(hash, uint64(c.Count)), counts)
+}
+
+// Mix folds a value into a hash. It guards against accidents, not adversaries.
+func Mix(hash, value uint64) uint64 {
+	high, low := bits.Mul64(bits.RotateLeft64(hash, 23)^value^0x2545f4914f6cdd1d, 0x9e3779b97f4a7c15)
+	return high ^ low
+}
+
+// MixAll folds a list into a hash.
+func MixAll(hash uint64, values []int) uint64 {
+	for _, value := range values {
+		hash = Mix(hash, uint64(value))
+	}
+	return hash
+}

@@ -1,0 +1,67 @@
+package call
+
+import "sync"
+
+// Remembered is the number of collectives that a Ledger keeps.
+const Remembered = 256
+
+// Ledger numbers one rank's collectives and remembers the last of them. It is
+// safe for concurrent use.
+type Ledger struct {
+	mu      sync.Mutex
+	latest  uint64
+	records [Remembered]Record
+}
+
+// Append enters the next collective, and fills in its Seq and Digest.
+func (l *Ledger) Append(r *Record, fingerprint uint64) {
+	l.mu.Lock()
+	r.Digest = Mix(l.records[l.latest%Remembered].Digest, fingerprint)
+	l.latest++
+	r.Seq = l.latest
+	l.records[l.latest%Remembered] = *r
+	l.mu.Unlock()
+}
+
+// Latest returns the number of the last collective, or 0 before the first.
+func (l *Ledger) Latest() uint64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.latest
+}
+
+// Recent appends up to n of the last records to list, oldest first.
+func (l *Ledger) Recent(list []Record, n int) []Record {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for seq := l.latest - min(l.latest, uint64(n), Remembered) + 1; seq <= l.latest; seq++ {
+		list = append(list, l.records[seq%Remembered])
+	}
+	return list
+}
+
+// Difference is the first place found where two ranks' collectives differ.
+type Difference struct {
+	Ours, Theirs Record
+	// Earlier means that these two calls may be the same, and that the cause
+	// may lie before the records compared.
+	Earlier bool
+}
+
+// Compare looks for a difference from another rank's records, given oldest first.
+func (l *Ledger) Compare(theirs []Record) (Difference, bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	agreed := uint64(0)
+	for _, their := range theirs {
+		our := l.records[their.Seq%Remembered]
+		switch {
+		case our.Seq != their.Seq:
+		case our == their:
+			agreed = our.Seq
+		default:
+			return Difference{Ours: our, Theirs: their, Earlier: our.Seq != agreed+1}, true
+		}
+	}
+	return Difference{}, false
+}

@@ -1,0 +1,148 @@
+package engine
+
+import (
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/transport"
+)
+
+// Patience says how a rank waits: it spins, then yields its core, then sleeps.
+type Patience struct {
+	Spins     int           // fruitless passes before the first yield
+	Yielding  time.Duration // how long it yields before it sleeps
+	Goroutine bool          // a peer is in this process, and may need this thread
+}
+
+const (
+	// nap bounds a sleep. Looking at contexts this often is cheaper than
+	// having them wake the sleeper, which would allocate.
+	nap = 20 * time.Millisecond
+
+	passesPerReview = 256 // while work moves
+	yieldsPerClock  = 8
+)
+
+// drive works until done.
+func (e *Engine) drive(done func() bool) {
+	var idlePasses int
+	var idleSince time.Time
+	for pass := 1; !done(); pass++ {
+		if e.hasMail.Load() {
+			e.readMail()
+		}
+		if e.progress() {
+			if idlePasses = 0; pass%passesPerReview == 0 {
+				e.review(time.Time{})
+			}
+			continue
+		}
+		idlePasses++
+		yields := idlePasses - e.Patience.Spins
+		switch {
+		case yields <= 0:
+			sys.Relax()
+			continue
+		case yields == yieldsPerClock:
+			idleSince = time.Now()
+		case yields > yieldsPerClock && yields%yieldsPerClock == 0 && time.Since(idleSince) > e.Patience.Yielding:
+			e.sleep(done, idleSince)
+			idlePasses = 0
+			continue
+		}
+		if sys.Yield(); e.Patience.Goroutine {
+			runtime.Gosched()
+		}
+	}
+}
+
+// progress makes one bounded pass over all work, and reports whether any of it moved.
+func (e *Engine) progress() bool {
+	if e.halted() {
+		return false
+	}
+	moved := e.advance()
+	if len(e.busy) == 0 {
+		return moved
+	}
+	if e.transmitAll() || moved {
+		return true
+	}
+	for _, p := range e.busy {
+		moved = p.pending > 0 && e.receive(p) || moved
+	}
+	if moved {
+		// Answers leave before the caller does, and ride with the plan's next messages.
+		e.advance()
+		e.transmitAll()
+	}
+	return moved
+}
+
+// sleep returns when some work has moved, or is done.
+func (e *Engine) sleep(done func() bool, idleSince time.Time) {
+	for !done() {
+		// The system call holds this thread's P until the runtime notices.
+		runtime.Gosched()
+		if e.hasMail.Load() {
+			e.readMail()
+		}
+		e.Bell.Arm(e.sleepsFor())
+		// The sweep comes first, since what it reads may let a send end.
+		e.sweep()
+		moved := e.progress()
+		if !moved {
+			limit := e.review(idleSince)
+			if !done() && !e.hasMail.Load() {
+				e.Bell.Sleep(limit, e.interests())
+			}
+		}
+		if e.Bell.Disarm(); moved {
+			return
+		}
+	}
+}
+
+func (e *Engine) sleepsFor() int {
+	if len(e.busy) > 0 || e.running.op == nil {
+		return transport.Anyone
+	}
+	return e.running.blockedOn
+}
+
+// interests returns a poll entry for each socket, in their order.
+func (e *Engine) interests() []unix.PollFd {
+	e.fds = e.fds[:0]
+	for _, p := range e.sockets {
+		fd, events := p.conn.(transport.Socket).Interest()
+		if p.broken != nil || e.halted() {
+			fd = -1
+		}
+		e.fds = append(e.fds, unix.PollFd{Fd: int32(fd), Events: events})
+	}
+	return e.fds
+}
+
+// sweep reads and acknowledges what has come on any socket, wanted yet or not.
+func (e *Engine) sweep() {
+	const framesPerSweep = 4096
+	if len(e.sockets) == 0 || e.halted() {
+		return
+	}
+	sys.Poll(e.interests(), 0)
+	for i, p := range e.sockets {
+		if e.fds[i].Revents == 0 && !p.unread {
+			continue
+		}
+		// A first miss may only mean that the transport's own buffer is empty.
+		for frames, misses := 0, 0; misses < 2 && frames < framesPerSweep; frames++ {
+			if !e.receive(p) {
+				misses++
+			}
+		}
+		e.transmit(p)
+	}
+}

@@ -1,0 +1,176 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/transport"
+)
+
+const (
+	// verdictWait is how long a symptom waits for its cause to be announced. A
+	// link also breaks when its peer reacts to the death of a third rank.
+	verdictWait = time.Second
+
+	// closeGrace is how long Close waits for operations that do not move.
+	closeGrace = 500 * time.Millisecond
+)
+
+// halted reports that no buffer and no link may be touched any more.
+func (e *Engine) halted() bool { return e.doubt != nil }
+
+// fail fails the communicator for a reason found here.
+func (e *Engine) fail(notice *failure.Notice) {
+	if e.failure.CompareAndSwap(nil, notice) {
+		e.World.Share(notice)
+	}
+	e.abandon()
+}
+
+// abandon ends every request with the communicator's failure.
+func (e *Engine) abandon() {
+	e.doubt = e.Failure()
+	e.running.op, e.queue.head = nil, nil
+	for len(e.requests) > 0 {
+		r := e.requests[len(e.requests)-1]
+		r.Outcome.Failure = e.doubt
+		if i := slices.IndexFunc(r.operations, func(op operation) bool { return !op.done }); i >= 0 {
+			r.Outcome.During = e.numbered(&r.operations[i])
+		}
+		e.retire(r)
+	}
+}
+
+// numbered returns an operation's record, with the next number if it never started.
+func (e *Engine) numbered(op *operation) call.Record {
+	record := op.record()
+	switch {
+	case op.seq != 0:
+	case op.Kind.Tagged():
+		record.Seq = e.messages + 1
+	default:
+		record.Seq = e.Ledger.Latest() + 1
+	}
+	return record
+}
+
+// suspect halts all work, and fails with notice unless a better reason comes in time.
+// Unlike fail it ends no request, so it is safe in the middle of a pass.
+func (e *Engine) suspect(notice *failure.Notice, wait time.Duration) {
+	if e.doubt == nil {
+		e.doubt, e.doubtUntil = notice, time.Now().Add(wait)
+	}
+}
+
+// mismatch handles data from a peer whose stamp is not the one expected.
+func (e *Engine) mismatch(peer int, ours, theirs call.Record) {
+	d := call.Difference{Ours: ours, Theirs: theirs, Earlier: true}
+	if !ours.Kind.Tagged() && theirs.Seq < ours.Seq {
+		if earlier, found := e.Ledger.Compare([]call.Record{theirs}); found {
+			d = earlier
+		}
+	}
+	if ours.Kind.Tagged() || d.Ours.Seq == d.Theirs.Seq && d.Ours.Call != d.Theirs.Call {
+		e.suspect(failure.Mismatch(e.Rank, peer, d), 0)
+	} else if known := e.World.Audit(); known != nil {
+		e.suspect(known, 0)
+	} else {
+		e.suspect(failure.Mismatch(e.Rank, peer, d), verdictWait) // the ledgers will tell which call it was
+	}
+}
+
+func (e *Engine) gaveUp(err error, absent []int) *failure.Notice {
+	notice := &failure.Notice{Cause: failure.Cancelled, Rank: e.Rank, Absent: absent}
+	if errors.Is(err, context.DeadlineExceeded) {
+		notice.Cause = failure.TimedOut
+	}
+	return notice
+}
+
+// review fails the communicator if its work should not go on, and otherwise
+// returns how long it is safe to sleep. idleSince is zero if work has just
+// moved; if not, a pass has just found nothing to do.
+func (e *Engine) review(idleSince time.Time) time.Duration {
+	now, limit := time.Now(), nap
+	if e.Failure() != nil {
+		e.abandon()
+		return limit
+	}
+	for _, r := range e.requests {
+		if err := r.ctx.Err(); err != nil && e.doubt == nil {
+			seq, absent := e.awaited(r)
+			if seq > 0 {
+				absent = append(absent, e.World.RollCall(seq)...)
+			}
+			slices.Sort(absent)
+			e.fail(e.gaveUp(err, slices.Compact(absent)))
+			return limit
+		}
+		if deadline, ok := r.ctx.Deadline(); ok {
+			limit = min(limit, max(deadline.Sub(now), time.Millisecond))
+		}
+	}
+	stalled := !idleSince.IsZero()
+	if stalled {
+		e.reviewPeers()
+	}
+	switch closing := !e.closeBy.IsZero(); {
+	case e.doubt != nil:
+		if !now.Before(e.doubtUntil) {
+			e.fail(e.doubt)
+		}
+	case closing && !e.idle():
+		quietFor := min(now.Sub(idleSince), now.Sub(e.closeBy.Add(-e.Silence)))
+		if now.After(e.closeBy) || stalled && quietFor > closeGrace {
+			e.fail(&failure.Notice{Cause: failure.Closed, Rank: e.Rank, Detail: "its own operations were unfinished"})
+		}
+	case closing && now.After(e.closeBy):
+		if p := e.unsettled(); p != nil {
+			e.fail(&failure.Notice{Cause: failure.Silent, Rank: p.rank, Detail: "it did not acknowledge what was sent to it"})
+		}
+	}
+	return limit
+}
+
+// reviewPeers looks for work that waits for a peer in vain.
+func (e *Engine) reviewPeers() {
+	for _, p := range e.busy {
+		if p.pending > 0 && p.broken != nil {
+			e.suspect(&failure.Notice{Cause: failure.Unreachable, Rank: p.rank, Detail: p.broken.Error()}, verdictWait)
+		}
+	}
+	if e.doubt != nil && e.doubt.Cause != failure.Unreachable {
+		return
+	}
+	needed := e.departedButNeeded()
+	if needed < 0 {
+		return
+	}
+	// A peer that made a different call may well have finished it and left.
+	if e.doubt = e.World.Audit(); e.doubt == nil {
+		e.doubt = &failure.Notice{Cause: failure.Closed, Rank: needed}
+	}
+	e.doubtUntil = time.Time{}
+}
+
+func (e *Engine) departedButNeeded() int {
+	if e.doubt != nil { // work has stopped, so only the suspect is known to hold it up
+		if e.peer(e.doubt.Rank).departed {
+			return e.doubt.Rank
+		}
+		return -1
+	}
+	for _, p := range e.busy {
+		if p.pending > 0 && p.departed {
+			return p.rank
+		}
+	}
+	if r := &e.running; r.op != nil && r.blockedOn != transport.Anyone && e.peer(e.Host[r.blockedOn]).departed {
+		return e.Host[r.blockedOn]
+	}
+	return -1
+}

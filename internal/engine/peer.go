@@ -1,0 +1,150 @@
+package engine
+
+import (
+	"math/bits"
+
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// A receiver can always take the next frame off a link, so a message that
+// nobody wants yet never blocks those behind it. A message goes at once, in one
+// frame, only if the sender has credit for the room that it may take up in the
+// receiver's memory. Any other is offered, and follows when its receive has started.
+
+// transfer is one message, on its way out or in.
+type transfer struct {
+	link[transfer]
+	header  wire.Header
+	data    []byte
+	moved   int    // bytes of an accepted message sent or received
+	number  uint64 // of its offer; or, once it is all sent, of its last frame
+	pending bool
+	owner   *operation // nil within a collective
+}
+
+type transfers = fifo[transfer, *transfer]
+
+// A link carries two streams: collectives, which match in order, and tagged messages.
+const streams = 2
+
+func streamOf(h *wire.Header) int {
+	if h.Kind.Tagged() {
+		return 1
+	}
+	return 0
+}
+
+// peer is the traffic with one other rank, or with this one.
+type peer struct {
+	rank     int
+	conn     transport.Conn // nil until the link is ready
+	asked    bool           // a link has been asked for
+	broken   error
+	departed bool
+	settling bool // Close has begun, and nothing more may be sent
+	listed   bool // in Engine.busy
+	pending  int  // transfers that have not ended
+	window   int  // the credit that each end starts with
+
+	// A send goes from unsent to unreleased, by way of offered and accepted if it is not eager.
+	unsent, offered, accepted, unreleased transfers
+	credit                                int
+	offers, frames, released              uint64
+	accepts                               []uint64    // to send
+	control                               wire.Header // room for a header of this end's own making
+
+	posted, early [streams]transfers
+	expecting     transfers // receives whose offer has been accepted
+	offersSeen    uint64
+	owed          int // credit to return
+	inbound       inboundFrame
+	passedOver    bool // the next frame was unwanted when last seen
+	unread        bool // the link may hold frames that no poll would show
+}
+
+const (
+	// earlyBudget bounds a rank's memory for messages that come before their receive.
+	earlyBudget = 2 << 20
+	minWindow   = 1 << 10
+	minEarly    = 256 // covers a record's own size
+)
+
+// earlyClass returns the power of two that an early message of that size takes up.
+func earlyClass(size int) int { return bits.Len(uint(max(size, minEarly) - 1)) }
+
+func creditFor(size int) int { return 1 << earlyClass(size) }
+
+// earlyPool recycles the records of early messages.
+type earlyPool struct {
+	free [bits.UintSize]transfers
+	held int // bytes
+}
+
+func (pool *earlyPool) get(header *wire.Header, size int) *transfer {
+	free := &pool.free[earlyClass(size)]
+	if free.head == nil {
+		return &transfer{header: *header, data: make([]byte, size, creditFor(size))}
+	}
+	t := free.pop()
+	t.header, t.data, pool.held = *header, t.data[:size], pool.held-cap(t.data)
+	return t
+}
+
+func (pool *earlyPool) put(t *transfer) {
+	if pool.held+cap(t.data) <= earlyBudget {
+		pool.held += cap(t.data)
+		pool.free[earlyClass(cap(t.data))].push(t)
+	}
+}
+
+func (e *Engine) peer(rank int) *peer {
+	if e.peers[rank] == nil {
+		window := max(earlyBudget/max(e.Size-1, 1), minWindow)
+		e.peers[rank] = &peer{rank: rank, window: window, credit: window}
+	}
+	return e.peers[rank]
+}
+
+// need adds a peer to the next batch of links, unless it has been in one.
+func (e *Engine) need(p *peer) {
+	if !p.asked {
+		p.asked, e.needed = true, append(e.needed, p.rank)
+	}
+}
+
+func (e *Engine) connect() {
+	if len(e.needed) > 0 {
+		e.World.Connect(e.needed)
+		e.needed = nil
+	}
+}
+
+func (e *Engine) attach(p *peer, conn transport.Conn) {
+	p.conn, p.asked, p.broken = conn, true, nil
+	if _, ok := conn.(transport.Socket); ok {
+		if e.sockets = append(e.sockets, p); len(e.sockets) == 1 {
+			e.sweeper.Reset(sweepInterval)
+		}
+	}
+}
+
+func (e *Engine) list(p *peer) {
+	if !p.listed {
+		p.listed, e.busy = true, append(e.busy, p)
+	}
+}
+
+func (e *Engine) open(p *peer, t *transfer) {
+	t.pending, t.moved = true, 0
+	p.pending++
+	e.need(p)
+	e.list(p)
+}
+
+func (e *Engine) complete(p *peer, t *transfer) {
+	t.pending, t.data = false, nil
+	if p.pending--; t.owner != nil {
+		e.finish(t.owner)
+	}
+}

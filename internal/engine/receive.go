@@ -1,0 +1,150 @@
+package engine
+
+import (
+	"fmt"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// inboundFrame is the frame whose payload is being read.
+type inboundFrame struct {
+	kind   wire.Frame // 0 between frames
+	into   []byte
+	target *transfer
+	early  bool // the target is a record from the pool, not a receive
+}
+
+func matches(recv, sent *wire.Header) bool { return !sent.Kind.Tagged() || recv.Digest == sent.Digest }
+
+func (e *Engine) startRecv(p *peer, t *transfer) {
+	e.open(p, t)
+	stream := streamOf(&t.header)
+	if early := p.early[stream].take(func(early *transfer) bool { return matches(&t.header, &early.header) }); early != nil {
+		e.deliverEarly(p, t, early)
+	} else {
+		p.posted[stream].push(t)
+	}
+}
+
+func (p *peer) takePosted(sent *wire.Header) *transfer {
+	return p.posted[streamOf(sent)].take(func(t *transfer) bool { return matches(&t.header, sent) })
+}
+
+// agrees checks that a message comes from the call that its receive expects.
+func (e *Engine) agrees(p *peer, t *transfer, sent *wire.Header, size int) bool {
+	ours, theirs := &t.header.Record, &sent.Record
+	same := *ours == *theirs
+	if ours.Kind == call.Recv {
+		same = ours.Type == theirs.Type && ours.Count == theirs.Count
+	} else if same {
+		e.running.noteFactor(p.rank, &sent.Stamp)
+	}
+	if !same || sent.Frame == wire.Eager && size != len(t.data) {
+		e.mismatch(p.rank, *ours, *theirs)
+		return false
+	}
+	return true
+}
+
+func (e *Engine) deliverEarly(p *peer, t, early *transfer) {
+	if !e.agrees(p, t, &early.header, len(early.data)) {
+		return
+	}
+	if early.header.Frame == wire.Offer {
+		p.accepts = append(p.accepts, early.number)
+		p.expecting.push(t)
+	} else {
+		p.owed += creditFor(copy(t.data, early.data))
+		e.complete(p, t)
+	}
+	e.early.put(early)
+}
+
+// receive reads what has come of one frame, and reports whether anything had.
+func (e *Engine) receive(p *peer) bool {
+	if p.conn == nil || p.broken != nil || e.halted() {
+		return false
+	}
+	in := &p.inbound
+	if in.kind == 0 {
+		header, size := p.conn.Peek()
+		if p.unread = header != nil; header == nil {
+			p.broken = p.conn.Err()
+			return false
+		}
+		if !e.route(p, header, size) {
+			return true
+		}
+	}
+	moved, done := p.conn.Read(in.into)
+	if !done {
+		p.broken = p.conn.Err()
+		return moved > 0
+	}
+	kind, t, early := in.kind, in.target, in.early
+	*in = inboundFrame{}
+	switch {
+	case early:
+		// Its receive may have started while it was being read.
+		if recv := p.takePosted(&t.header); recv != nil {
+			e.deliverEarly(p, recv, t)
+		} else {
+			p.early[streamOf(&t.header)].push(t)
+		}
+	case kind == wire.Eager:
+		p.owed += creditFor(len(t.data))
+		e.complete(p, t)
+	case kind == wire.Data && t.moved == len(t.data):
+		e.complete(p, p.expecting.pop())
+	}
+	return true
+}
+
+// route acts on a header and chooses where the payload goes, or reports false to leave the frame unread.
+func (e *Engine) route(p *peer, header *wire.Header, size int) bool {
+	in := inboundFrame{kind: header.Frame}
+	valid := size == 0
+	switch header.Frame {
+	case wire.Eager:
+		switch in.target = p.takePosted(header); {
+		case in.target != nil:
+			if !e.agrees(p, in.target, header, size) {
+				return false
+			}
+		case !p.passedOver:
+			// Often the caller is about to ask for it, and then it need not be copied.
+			p.passedOver = true
+			return false
+		default:
+			in.target, in.early = e.early.get(header, size), true
+		}
+		in.into, p.passedOver, valid = in.target.data, false, true
+	case wire.Offer:
+		p.offersSeen++
+		in.target, in.early = e.early.get(header, 0), true
+		in.target.number = p.offersSeen
+	case wire.Accept:
+		t := p.offered.take(func(t *transfer) bool { return t.number == header.Seq })
+		if valid = valid && t != nil; valid {
+			p.accepted.push(t)
+		}
+	case wire.Data:
+		t := p.expecting.head
+		if valid = t != nil && size <= len(t.data)-t.moved; valid {
+			in.target, in.into = t, t.data[t.moved:][:size]
+			t.moved += size
+		}
+	case wire.Credit:
+		p.credit += int(header.Count)
+	default:
+		valid = false
+	}
+	if !valid {
+		detail := fmt.Sprintf("it sent an unexpected frame of kind %d with %d bytes", header.Frame, size)
+		e.suspect(&failure.Notice{Cause: failure.Unreachable, Rank: p.rank, Detail: detail}, 0)
+	}
+	p.inbound = in
+	return valid
+}

@@ -1,0 +1,214 @@
+package engine
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// Op is an operation whose arguments have been checked.
+type Op struct {
+	plan.Shape
+	Out, In   unsafe.Pointer
+	Factor    float64
+	Peer, Tag int
+}
+
+// operation is an Op in progress.
+type operation struct {
+	Op
+	link[operation]
+	request *Request
+	seq     uint64 // 0 until it starts
+	done    bool
+	message transfer // of a Send or Recv
+}
+
+// Outcome is how a request ended. The zero value is success.
+type Outcome struct {
+	Refused bool // the engine was closed
+	Failure *failure.Notice
+	During  call.Record // the request's first operation that did not finish
+}
+
+// Request is a group of operations that end together.
+type Request struct {
+	Outcome Outcome // valid once the request has ended
+
+	ctx        context.Context
+	operations []operation
+	left       int // operations that have not finished
+	index      int // in Engine.requests
+	ended      bool
+	signal     chan struct{} // gets a value when it ends, if its caller is not the driver
+	signals    bool
+	closes     bool // signal is closed instead
+}
+
+var requestPool = sync.Pool{New: func() any { return &Request{signal: make(chan struct{}, 1)} }}
+
+// Borrow returns an empty request for Do.
+func (e *Engine) Borrow() *Request {
+	if r := e.spare.Swap(nil); r != nil {
+		return r
+	}
+	return requestPool.Get().(*Request)
+}
+
+// Return takes back a borrowed request.
+func (e *Engine) Return(r *Request) {
+	clear(r.operations)
+	r.operations, r.ctx, r.ended, r.signals = r.operations[:0], nil, false, false
+	if r.Outcome.Failure != nil || r.Outcome.Refused {
+		r.Outcome = Outcome{}
+	}
+	if !e.spare.CompareAndSwap(nil, r) {
+		requestPool.Put(r)
+	}
+}
+
+// NewRequest returns an empty request for Start.
+func NewRequest() *Request { return &Request{signal: make(chan struct{}), closes: true} }
+
+// Add returns the zero Op that it appends, for the caller to fill in.
+func (r *Request) Add() *Op {
+	n := len(r.operations)
+	r.operations = slices.Grow(r.operations, 1)[:n+1]
+	return &r.operations[n].Op
+}
+
+// Done is closed when a request from NewRequest has ended.
+func (r *Request) Done() <-chan struct{} { return r.signal }
+
+// Refuse ends a request that was never started.
+func (r *Request) Refuse() {
+	r.Outcome.Refused = true
+	r.end()
+}
+
+func (r *Request) end() {
+	r.ended = true
+	if r.closes {
+		r.operations, r.ctx = nil, nil
+		close(r.signal)
+	} else if r.signals {
+		r.signal <- struct{}{}
+	}
+}
+
+// Do runs a borrowed request to its end.
+func (e *Engine) Do(ctx context.Context, r *Request) {
+	if !e.token.TryLock() {
+		r.signals = true
+		e.Start(ctx, r)
+		<-r.signal
+		return
+	}
+	if e.hasMail.Load() {
+		e.readMail() // what this goroutine started earlier goes first
+	}
+	if r.ctx = ctx; e.closeBy.IsZero() {
+		e.admit(r)
+	} else {
+		r.Refuse()
+	}
+	e.drive(func() bool { return r.ended })
+	e.release()
+}
+
+// Start runs a request in the background.
+func (e *Engine) Start(ctx context.Context, r *Request) {
+	if r.ctx = ctx; !e.post(letter{request: r}) {
+		r.Refuse()
+	}
+}
+
+func (e *Engine) admit(r *Request) {
+	r.index, r.left = len(e.requests), len(r.operations)
+	e.requests = append(e.requests, r)
+	if err := r.ctx.Err(); err != nil && r.left > 0 {
+		e.fail(e.gaveUp(err, nil))
+		return
+	}
+	if e.Failure() != nil {
+		e.abandon()
+		return
+	}
+	if r.left == 0 {
+		e.retire(r)
+		return
+	}
+	operations := r.operations // the last one to start may end the request
+	for i := range operations {
+		op := &operations[i]
+		if op.request = r; op.Kind.Tagged() {
+			e.startMessage(op)
+		} else {
+			e.queue.push(op)
+		}
+	}
+}
+
+func (e *Engine) startMessage(op *operation) {
+	e.messages++
+	op.seq = e.messages
+	t := &op.message
+	t.owner, t.header = op, wire.Header{Stamp: wire.Stamp{Record: op.record()}}
+	if size := int(op.Count) * op.Type.Size(); op.Kind == call.Send {
+		t.data = unsafe.Slice((*byte)(op.In), size)
+		e.startSend(e.peer(op.Peer), t)
+	} else {
+		t.data = unsafe.Slice((*byte)(op.Out), size)
+		e.startRecv(e.peer(op.Peer), t)
+	}
+}
+
+func (op *operation) record() call.Record {
+	return call.Record{Call: op.Call, Seq: op.seq, Digest: uint64(op.Tag)}
+}
+
+func (e *Engine) finish(op *operation) {
+	r := op.request
+	op.done = true
+	if r.left--; r.left == 0 {
+		e.retire(r)
+	}
+}
+
+// retire ends a request. Its caller may reuse it at once.
+func (e *Engine) retire(r *Request) {
+	last := len(e.requests) - 1
+	e.requests[r.index], e.requests[last].index = e.requests[last], r.index
+	e.requests[last], e.requests = nil, e.requests[:last]
+	r.end()
+}
+
+// awaited returns the collective that holds up a request, if any, and the peers of its unfinished messages.
+func (e *Engine) awaited(r *Request) (seq uint64, peers []int) {
+	for i := range r.operations {
+		if op := &r.operations[i]; !op.done && op.Kind.Tagged() {
+			peers = append(peers, op.Peer)
+		} else if !op.done {
+			seq = max(e.Ledger.Latest(), 1)
+		}
+	}
+	return seq, peers
+}
+
+// Awaited says the same of a started request, from any goroutine.
+func (e *Engine) Awaited(r *Request) (seq uint64, peers []int) {
+	answered := make(chan struct{})
+	if e.post(letter{run: func() {
+		seq, peers = e.awaited(r)
+		close(answered)
+	}}) {
+		<-answered
+	}
+	return seq, peers
+}

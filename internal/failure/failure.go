@@ -1,0 +1,54 @@
+// Package failure describes, as data that can travel, why a communicator failed.
+package failure
+
+import (
+	"fmt"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// Cause is a kind of failure. Its value is part of the wire format.
+type Cause uint8
+
+// The causes, each said of Notice.Rank.
+const (
+	Died        Cause = iota + 1 // its process or its port is gone
+	Silent                       // its heartbeats stopped
+	Unreachable                  // no link to it could be made or kept
+	Closed                       // it closed while an operation still needed it
+	Aborted                      // it called Abort
+	Cancelled                    // its context was cancelled
+	TimedOut                     // its deadline passed
+	Mismatched                   // its call differs from another rank's
+	Internal                     // it could not go on for a reason of its own
+)
+
+// Notice is one failure. It does not change once it is shared.
+type Notice struct {
+	Cause  Cause
+	Rank   int
+	Detail string
+	Absent []int // for Cancelled and TimedOut: the ranks that had not arrived
+}
+
+// Fields implements wire.Message.
+func (n *Notice) Fields(c *wire.Codec) {
+	wire.Number(c, &n.Cause)
+	wire.Number(c, &n.Rank)
+	c.String(&n.Detail)
+	wire.List(c, &n.Absent, wire.Number)
+}
+
+// Mismatch reports that rank and peer made the calls in d.
+func Mismatch(rank, peer int, d call.Difference) *Notice {
+	detail := fmt.Sprintf("rank %d called %v, rank %d called %v", rank, d.Ours, peer, d.Theirs)
+	switch {
+	case d.Ours.Call != d.Theirs.Call || d.Ours.Seq != d.Theirs.Seq:
+	case d.Earlier:
+		detail += ", but an earlier call or a per-rank count differs"
+	default:
+		detail += ", with different per-rank counts"
+	}
+	return &Notice{Cause: Mismatched, Rank: peer, Detail: detail}
+}

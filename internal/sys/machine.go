@@ -1,0 +1,84 @@
+package sys
+
+import (
+	"math/big"
+	"os"
+	"path"
+	"runtime"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// BootID identifies the running kernel, and so the machine. It is empty if unknown.
+func BootID() string { return firstLine("/proc/sys/kernel/random/boot_id") }
+
+// Namespace identifies this process's namespace of a kind, such as "net", on this machine.
+func Namespace(kind string) string {
+	name, _ := os.Readlink("/proc/self/ns/" + kind)
+	return name
+}
+
+// Affinity returns the cores that this process may run on, one bit each.
+func Affinity() *big.Int {
+	var set unix.CPUSet
+	cores := new(big.Int)
+	if unix.SchedGetaffinity(os.Getpid(), &set) != nil {
+		return cores.Sub(cores.SetBit(cores, runtime.NumCPU(), 1), big.NewInt(1))
+	}
+	for core, left := 0, set.Count(); left > 0; core++ {
+		if set.IsSet(core) {
+			cores.SetBit(cores, core, 1)
+			left--
+		}
+	}
+	return cores
+}
+
+// Quota returns the tightest limit that cgroups put on this process, in
+// thousandths of a core, and the identity of the group that it is shared by.
+// The limit is 0 if there is none.
+func Quota() (millicores int, group uint64) {
+	membership, _ := os.ReadFile("/proc/self/cgroup")
+	return quotaUnder("/sys/fs/cgroup", string(membership))
+}
+
+func quotaUnder(root, membership string) (millicores int, group uint64) {
+	for line := range strings.Lines(membership) {
+		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
+		if len(fields) < 3 || fields[1] != "" && !strings.Contains(","+fields[1]+",", ",cpu,") {
+			continue
+		}
+		for dir := path.Join("/", fields[2]); ; dir = path.Dir(dir) {
+			full := path.Join(root, fields[1], dir)
+			var stat unix.Stat_t
+			if limit := quotaIn(full); limit > 0 && (millicores == 0 || limit < millicores) && unix.Stat(full, &stat) == nil {
+				millicores, group = limit, stat.Ino
+			}
+			if dir == "/" {
+				break
+			}
+		}
+	}
+	return millicores, group
+}
+
+func quotaIn(dir string) int {
+	quota, period, isV2 := strings.Cut(firstLine(dir+"/cpu.max"), " ")
+	if !isV2 {
+		quota, period = firstLine(dir+"/cpu.cfs_quota_us"), firstLine(dir+"/cpu.cfs_period_us")
+	}
+	allowed, _ := strconv.Atoi(quota)
+	every, _ := strconv.Atoi(period)
+	if allowed <= 0 || every <= 0 {
+		return 0
+	}
+	return max(1, allowed*1000/every)
+}
+
+func firstLine(name string) string {
+	text, _ := os.ReadFile(name)
+	line, _, _ := strings.Cut(string(text), "\n")
+	return line
+}

@@ -1,0 +1,69 @@
+// Package sys wraps the Linux facilities that Go's standard library leaves out.
+package sys
+
+import (
+	"encoding/binary"
+	"fmt"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	futexWait = 0
+	futexWake = 1
+)
+
+// FutexWait sleeps while word holds value, for at most limit. It may return
+// early. The word may be shared with other processes.
+func FutexWait(word *atomic.Uint32, value uint32, limit time.Duration) {
+	timeout := unix.NsecToTimespec(int64(limit))
+	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWait, uintptr(value), uintptr(unsafe.Pointer(&timeout)), 0, 0)
+}
+
+// FutexWake wakes a thread that sleeps on word.
+func FutexWake(word *atomic.Uint32) {
+	_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWake, 1)
+}
+
+// Yield offers the core to other processes, which runtime.Gosched does not.
+func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+
+// Relax tells the processor that the caller is spinning.
+func Relax()
+
+// Poll waits for at most limit until one of fds is ready. It may return early.
+func Poll(fds []unix.PollFd, limit time.Duration) {
+	timeout := unix.NsecToTimespec(int64(limit))
+	_, _ = unix.Ppoll(fds, &timeout, nil)
+}
+
+// Event is an eventfd: a flag that a poll can wait for, across processes too.
+type Event int
+
+// NewEvent returns a lowered event.
+func NewEvent() (Event, error) {
+	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err != nil {
+		return -1, fmt.Errorf("eventfd: %w", err)
+	}
+	return Event(fd), nil
+}
+
+// Raise makes the event readable.
+func (e Event) Raise() {
+	var one [8]byte
+	binary.NativeEndian.PutUint64(one[:], 1)
+	_, _ = unix.Write(int(e), one[:])
+}
+
+// Lower undoes every Raise so far.
+func (e Event) Lower() {
+	var count [8]byte
+	_, _ = unix.Read(int(e), count[:])
+}
+
+// Close releases the event.
+func (e Event) Close() { _ = unix.Close(int(e)) }

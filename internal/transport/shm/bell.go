@@ -1,0 +1,99 @@
+package shm
+
+import (
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/transport"
+)
+
+const (
+	noEvent sys.Event = -1
+
+	awake     = 0
+	forAnyone = forRank + transport.Anyone
+	forRank   = 2 // plus the rank
+)
+
+// bellWord is set by its owner before sleeping, and cleared by whoever wakes it.
+type bellWord struct {
+	atomic.Uint32
+	_ [line - 4]byte
+}
+
+// Bell implements transport.Bell. Ringing a rank that is awake costs one load.
+//
+// A rank with only local peers sleeps on a futex. One that also has sockets
+// sleeps in poll, where an event stands in for the futex.
+type Bell struct {
+	word  *atomic.Uint32
+	event sys.Event
+	armed uint32
+	fds   []unix.PollFd
+}
+
+// NewBell returns a bell for a rank that shares no segment. Close releases it.
+func NewBell(sockets bool) (*Bell, error) {
+	b := &Bell{word: new(atomic.Uint32), event: noEvent}
+	var err error
+	if sockets {
+		b.event, err = sys.NewEvent()
+	}
+	return b, err
+}
+
+// Close releases a bell that NewBell made.
+func (b *Bell) Close() {
+	if b.event != noEvent {
+		b.event.Close()
+	}
+}
+
+// Arm implements transport.Bell.
+func (b *Bell) Arm(from int) {
+	b.armed = uint32(forRank + from)
+	b.word.Store(b.armed)
+}
+
+// Disarm implements transport.Bell.
+func (b *Bell) Disarm() { b.word.Store(awake) }
+
+// Sleep implements transport.Bell.
+func (b *Bell) Sleep(limit time.Duration, sockets []unix.PollFd) {
+	if b.event == noEvent {
+		sys.FutexWait(b.word, b.armed, limit)
+		return
+	}
+	b.fds = append(append(b.fds[:0], sockets...), unix.PollFd{Fd: int32(b.event), Events: unix.POLLIN})
+	sys.Poll(b.fds, limit)
+	if b.fds[len(sockets)].Revents != 0 {
+		b.event.Lower()
+	}
+}
+
+// Ring implements transport.Bell.
+func (b *Bell) Ring() {
+	if b.word.Load() != awake {
+		b.wake()
+	}
+}
+
+// ringFrom wakes the owner if it waits for news from rank.
+func (b *Bell) ringFrom(rank int) {
+	if state := b.word.Load(); state == forAnyone || state == uint32(forRank+rank) {
+		b.wake()
+	}
+}
+
+func (b *Bell) wake() {
+	switch {
+	case b.word.Swap(awake) == awake:
+	case b.event == noEvent:
+		sys.FutexWake(b.word)
+	default:
+		b.event.Raise()
+	}
+}

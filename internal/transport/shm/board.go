@@ -1,0 +1,97 @@
+package shm
+
+import (
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// flag says that its owner has published one phase of a round.
+type flag struct {
+	round  atomic.Uint64 // one more than the round; written last
+	stamp  wire.Stamp
+	inline [plan.InlineSize]byte // a tiny slot, which comes with the flag's own line
+}
+
+var _ [line]byte = [unsafe.Sizeof(flag{})]byte{}
+
+// slotSkew keeps the starts of slots out of each other's cache sets.
+const slotSkew = 9 * line
+
+// boardRegion is written by its owner alone, and read by every rank of the host.
+type boardRegion struct {
+	finished atomic.Uint64 // rounds whose slots, anyone's, the owner reads no more
+	_        [line - 8]byte
+	flags    [plan.Slots][plan.Phases]flag
+	slots    [plan.Slots][plan.SlotSize + slotSkew]byte
+}
+
+// Board implements transport.Board.
+type Board struct {
+	self    int
+	regions []*region
+	bells   []Bell
+	free    uint64 // rounds below this one are known to have a free slot
+}
+
+// Board returns this rank's handle on the board. There must be only one.
+func (s *Segment) Board() *Board {
+	return &Board{self: s.self, regions: s.regions, bells: s.bells, free: plan.Slots}
+}
+
+// Claim implements transport.Board.
+func (b *Board) Claim(round uint64) (reader int, free bool) {
+	if round < b.free {
+		return 0, true
+	}
+	least := round
+	for rank, r := range b.regions {
+		finished := r.board.finished.Load()
+		if finished+plan.Slots <= round {
+			return rank, false
+		}
+		least = min(least, finished)
+	}
+	b.free = least + plan.Slots
+	return 0, true
+}
+
+// Slot implements transport.Board.
+func (b *Board) Slot(rank int, round uint64) unsafe.Pointer {
+	return unsafe.Pointer(&b.regions[rank].board.slots[round%plan.Slots])
+}
+
+// Inline implements transport.Board.
+func (b *Board) Inline(rank int, round uint64, phase int) unsafe.Pointer {
+	return unsafe.Pointer(&b.regions[rank].board.flags[round%plan.Slots][phase].inline)
+}
+
+// Publish implements transport.Board.
+func (b *Board) Publish(round uint64, phase int, stamp *wire.Stamp) {
+	f := &b.regions[b.self].board.flags[round%plan.Slots][phase]
+	f.stamp = *stamp
+	f.round.Store(round + 1)
+	b.ringAll()
+}
+
+// Published implements transport.Board.
+func (b *Board) Published(rank int, round uint64, phase int) *wire.Stamp {
+	if f := &b.regions[rank].board.flags[round%plan.Slots][phase]; f.round.Load() == round+1 {
+		return &f.stamp
+	}
+	return nil
+}
+
+// Finish implements transport.Board.
+func (b *Board) Finish(round uint64) {
+	b.regions[b.self].board.finished.Store(round + 1)
+	b.ringAll()
+}
+
+func (b *Board) ringAll() {
+	for rank := range b.bells {
+		b.bells[rank].ringFrom(b.self)
+	}
+}

@@ -1,0 +1,149 @@
+package shm
+
+import (
+	"errors"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// cell begins each frame in a ring, and the payload follows it. The reader
+// polls the mark itself, so a tiny frame costs one cache line and no counter.
+type cell struct {
+	mark   atomic.Uint64 // 0, markWrap, or markFrame plus the payload size; written last
+	header wire.Header
+}
+
+const (
+	cellSize  = int(unsafe.Sizeof(cell{}))
+	cellAlign = 64
+
+	markWrap  = 1 // the next frame is at the start of the ring
+	markFrame = 2
+)
+
+var errCorrupt = errors.New("the peer wrote a frame that does not fit its ring")
+
+// ring is a queue of frames from one rank to another. Its size is a power of two.
+type ring struct {
+	data     []byte         // written by the sender
+	consumed *atomic.Uint64 // written by the receiver: its position
+	position uint64         // this end's; it only rises
+}
+
+func ringOver(memory []byte) ring {
+	return ring{consumed: (*atomic.Uint64)(unsafe.Pointer(&memory[0])), data: memory[line:]}
+}
+
+func (r *ring) offset(position uint64) int { return int(position) & (len(r.data) - 1) }
+
+func (r *ring) cell(position uint64) *cell {
+	return (*cell)(unsafe.Pointer(&r.data[r.offset(position)]))
+}
+
+func (r *ring) payload(position uint64) unsafe.Pointer {
+	return unsafe.Add(unsafe.Pointer(r.cell(position)), cellSize)
+}
+
+func footprint(size int) int { return (cellSize + size + cellAlign - 1) &^ (cellAlign - 1) }
+
+// Conn implements transport.Conn over a pair of rings.
+type Conn struct {
+	out, in ring
+	limit   uint64 // out is known to be free up to here
+	sent    uint64
+	peeked  wire.Header
+	bell    *Bell // the peer's
+	self    int
+	err     error
+}
+
+// Conn returns the connection to another rank. There must be only one for each.
+func (s *Segment) Conn(peer int) *Conn {
+	ranks := len(s.regions)
+	between := func(from, to int) ring {
+		size := line + ringSize(ranks)
+		return ringOver(s.memory[from*regionSize(ranks)+regionHead+to*size:][:size])
+	}
+	return &Conn{out: between(s.self, peer), in: between(peer, s.self), bell: &s.bells[peer], self: s.self}
+}
+
+// Loopback returns a connection that receives what it sends.
+func Loopback() *Conn {
+	r := ringOver(make([]byte, line+maxRing))
+	return &Conn{out: r, in: r, bell: &Bell{word: new(atomic.Uint32)}}
+}
+
+// MaxPayload implements transport.Conn. With four frames to a ring, both ends can copy at once.
+func (c *Conn) MaxPayload() int { return len(c.out.data)/4 - 2*cellAlign }
+
+// Send implements transport.Conn.
+func (c *Conn) Send(header *wire.Header, payload []byte) bool {
+	r := &c.out
+	start, size := r.position, footprint(len(payload))
+	if left := len(r.data) - r.offset(start); size > left {
+		start += uint64(left)
+	}
+	end := start + uint64(size)
+	if end+cellAlign > c.limit {
+		if c.limit = r.consumed.Load() + uint64(len(r.data)); end+cellAlign > c.limit {
+			return false
+		}
+	}
+	// Old payload where the next mark will be must not pass for one.
+	*(*uint64)(unsafe.Pointer(r.cell(end))) = 0
+	reduce.Copy(r.payload(start), unsafe.Pointer(unsafe.SliceData(payload)), len(payload), false)
+	r.cell(start).header = *header
+	r.cell(start).mark.Store(markFrame + uint64(len(payload)))
+	if start != r.position {
+		r.cell(r.position).mark.Store(markWrap)
+	}
+	r.position = end
+	c.sent++
+	c.bell.ringFrom(c.self)
+	return true
+}
+
+// Flush implements transport.Conn.
+func (c *Conn) Flush() uint64 { return c.sent }
+
+// Peek implements transport.Conn.
+func (c *Conn) Peek() (*wire.Header, int) {
+	r := &c.in
+	mark := r.cell(r.position).mark.Load()
+	if mark == markWrap {
+		r.position += uint64(len(r.data) - r.offset(r.position))
+		mark = r.cell(r.position).mark.Load()
+	}
+	if mark == 0 {
+		return nil, 0
+	}
+	size := mark - markFrame
+	if size > uint64(c.MaxPayload()) || r.offset(r.position)+footprint(int(size)) > len(r.data) {
+		c.err = errCorrupt
+		return nil, 0
+	}
+	c.peeked = r.cell(r.position).header
+	return &c.peeked, int(size)
+}
+
+// Read implements transport.Conn.
+func (c *Conn) Read(dst []byte) (int, bool) {
+	r := &c.in
+	reduce.Copy(unsafe.Pointer(unsafe.SliceData(dst)), r.payload(r.position), len(dst), false)
+	r.position += uint64(footprint(len(dst)))
+	r.consumed.Store(r.position)
+	c.bell.ringFrom(c.self)
+	return len(dst), true
+}
+
+// Settle implements transport.Conn. The peer's own mapping keeps the ring alive.
+func (c *Conn) Settle() bool { return true }
+
+// Err implements transport.Conn.
+func (c *Conn) Err() error { return c.err }
+
+// Close implements transport.Conn. The rings go with their segment.
+func (c *Conn) Close() {}

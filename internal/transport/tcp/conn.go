@@ -1,0 +1,101 @@
+// Package tcp carries frames over a TCP connection, with non-blocking system
+// calls on the caller's goroutine.
+//
+// Frames are numbered and acknowledged, and a sender holds each until it is
+// acknowledged: a small one as a copy in the replay ring, a large one in the
+// caller's buffer. So all that the peer may lack can be sent again.
+package tcp
+
+import (
+	"fmt"
+	"net"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// MaxPayload is the size of the largest frame's payload.
+const MaxPayload = 512 << 10
+
+// prefix begins everything on the connection.
+type prefix struct {
+	number uint64 // of this frame, from 1; 0 in a bare acknowledgement
+	ack    uint64 // how many frames the sender has read whole
+	size   uint32 // of the payload
+	flags  uint32
+	header wire.Header
+}
+
+const prefixSize = int(unsafe.Sizeof(prefix{}))
+
+const (
+	// ackNow asks for an acknowledgement that does not wait for a frame to ride on.
+	ackNow = 1 << iota
+	// fence marks an empty frame that is there only to be acknowledged.
+	fence
+)
+
+// Conn implements transport.Socket.
+type Conn struct {
+	fd  int
+	err error
+	out outbound
+	in  inbound
+}
+
+// New takes over an established connection, with a replay ring of the given size.
+func New(established *net.TCPConn, replaySize int) (*Conn, error) {
+	defer established.Close()
+	raw, err := established.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	// A duplicate leaves Go's poller behind, which would wake a thread for every packet.
+	c := new(Conn)
+	if controlErr := raw.Control(func(fd uintptr) { c.fd, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) }); controlErr != nil {
+		return nil, controlErr
+	}
+	if err != nil {
+		return nil, fmt.Errorf("duplicate socket: %w", err)
+	}
+	c.out.replay = make([]byte, max(replaySize, minReplay))
+	return c, nil
+}
+
+// MaxPayload implements transport.Conn.
+func (c *Conn) MaxPayload() int { return MaxPayload }
+
+// Interest implements transport.Socket.
+func (c *Conn) Interest() (int, int16) {
+	if c.out.unwritten() {
+		return c.fd, unix.POLLIN | unix.POLLOUT
+	}
+	return c.fd, unix.POLLIN
+}
+
+// Err implements transport.Conn.
+func (c *Conn) Err() error { return c.err }
+
+// Close implements transport.Conn.
+func (c *Conn) Close() {
+	if c.fd >= 0 {
+		_ = unix.Close(c.fd)
+	}
+	*c = Conn{fd: -1, err: net.ErrClosed}
+}
+
+func iovec(b []byte) unix.Iovec { return unix.Iovec{Base: unsafe.SliceData(b), Len: uint64(len(b))} }
+
+// transfer makes one send or receive call over parts. The socket never blocks,
+// so the call need not tell the scheduler.
+func (c *Conn) transfer(single, vectored, flags uintptr, parts []unix.Iovec) (int, unix.Errno) {
+	if len(parts) == 1 {
+		n, _, errno := unix.RawSyscall6(single, uintptr(c.fd), uintptr(unsafe.Pointer(parts[0].Base)), uintptr(parts[0].Len), flags, 0, 0)
+		return int(n), errno
+	}
+	message := unix.Msghdr{Iov: &parts[0], Iovlen: uint64(len(parts))}
+	n, _, errno := unix.RawSyscall(vectored, uintptr(c.fd), uintptr(unsafe.Pointer(&message)), flags)
+	return int(n), errno
+}

@@ -1,0 +1,121 @@
+package tcp
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+var errClosedByPeer = errors.New("connection closed by the peer")
+
+// inbound is the receiving half. Prefixes and small payloads come through the
+// buffer, many to a system call; the rest of a large payload goes straight to its place.
+type inbound struct {
+	buffer     [8 << 10]byte
+	start, end int  // the unread part of buffer
+	emptied    bool // the last system call took all that the socket had
+
+	current prefix
+	open    bool // current has been peeked and is not read whole
+	got     int  // bytes read of its payload
+
+	read   uint64 // frames read whole
+	ackDue uint64 // frames whose acknowledgement must not wait
+}
+
+// Peek implements transport.Conn.
+func (c *Conn) Peek() (*wire.Header, int) {
+	in := &c.in
+	for !in.open {
+		if in.end-in.start < prefixSize {
+			// After a short read another would find nothing, so let the caller act first.
+			if in.emptied && in.start > 0 {
+				in.emptied = false
+				return nil, 0
+			}
+			if c.fill(nil); in.end-in.start < prefixSize {
+				return nil, 0
+			}
+		}
+		in.start += copy(unsafe.Slice((*byte)(unsafe.Pointer(&in.current)), prefixSize), in.buffer[in.start:in.end])
+		if err := c.check(&in.current); err != nil {
+			c.err, in.start = err, in.end
+			return nil, 0
+		}
+		c.out.acknowledge(in.current.ack)
+		switch {
+		case in.current.number == 0:
+		case in.current.flags&fence != 0:
+			in.finish()
+		default:
+			in.open = true
+		}
+	}
+	return &in.current.header, int(in.current.size)
+}
+
+func (c *Conn) check(p *prefix) error {
+	switch bare := p.number == 0; {
+	case !bare && p.number != c.in.read+1:
+		return fmt.Errorf("frame %d came after frame %d", p.number, c.in.read)
+	case p.size > MaxPayload || p.size > 0 && (bare || p.flags&fence != 0):
+		return fmt.Errorf("frame %d claims %d bytes", p.number, p.size)
+	case p.ack > c.out.written:
+		return fmt.Errorf("frame %d was acknowledged, but only %d were sent", p.ack, c.out.written)
+	}
+	return nil
+}
+
+// Read implements transport.Conn.
+func (c *Conn) Read(dst []byte) (int, bool) {
+	in := &c.in
+	moved := copy(dst[in.got:], in.buffer[in.start:in.end])
+	in.start += moved
+	if in.got+moved < len(dst) {
+		moved += c.fill(dst[in.got+moved:])
+	}
+	if in.got += moved; in.got < len(dst) {
+		return moved, false
+	}
+	in.finish()
+	return moved, true
+}
+
+func (in *inbound) finish() {
+	in.open, in.got = false, 0
+	in.read++
+	if in.current.flags&ackNow != 0 {
+		in.ackDue = in.read
+	}
+}
+
+// fill reads into dst and then into the buffer, and returns how much dst got.
+func (c *Conn) fill(dst []byte) int {
+	in := &c.in
+	if c.err != nil {
+		return 0
+	}
+	in.start, in.end = 0, copy(in.buffer[:], in.buffer[in.start:in.end])
+	room := [2]unix.Iovec{iovec(dst), iovec(in.buffer[in.end:])}
+	parts := room[:]
+	if len(dst) == 0 {
+		parts = room[1:]
+	}
+	n, errno := c.transfer(unix.SYS_RECVFROM, unix.SYS_RECVMSG, 0, parts)
+	switch {
+	case errno == unix.EAGAIN || errno == unix.EINTR:
+		return 0
+	case errno != 0:
+		c.err = errno
+		return 0
+	case n == 0:
+		c.err = errClosedByPeer
+	}
+	in.end += max(n-len(dst), 0)
+	in.emptied = in.end < len(in.buffer)
+	return min(n, len(dst))
+}

@@ -1,0 +1,172 @@
+package tcp
+
+import (
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+const (
+	// maxCopied is the largest payload that goes through the replay ring.
+	// Above it, waiting for the acknowledgement costs less than the copy.
+	maxCopied = 64 << 10
+	minReplay = 4 << 10
+	maxHeld   = 128 // frames that await acknowledgement
+	maxParts  = 32  // in one system call
+)
+
+// held is a frame that the peer has not acknowledged.
+type held struct {
+	copied   []byte // in the replay ring: the prefix, and a small payload
+	borrowed []byte // the caller's large payload
+	end      uint64 // position in the replay ring after this frame
+}
+
+// outbound is the sending half. Its counts of frames keep
+// acked ≤ released ≤ written ≤ queued.
+type outbound struct {
+	frames                           [maxHeld]held
+	acked, released, written, queued uint64
+	partial                          int // bytes written of the next frame
+
+	replay     []byte
+	head, tail uint64 // positions in replay, which only rise
+
+	asked     uint64 // the last frame that carried ackNow
+	askedHead uint64 // head after that frame
+	fenced    bool
+
+	ackSent uint64
+	bareAck prefix
+	unacked []byte // what is left to write of bareAck
+	refused bool   // a write failed; reading will find out why
+}
+
+func (o *outbound) unwritten() bool {
+	return !o.refused && (o.written < o.queued || len(o.unacked) > 0)
+}
+
+// Send implements transport.Conn.
+func (c *Conn) Send(header *wire.Header, payload []byte) bool { return c.queue(header, payload, 0) }
+
+func (c *Conn) queue(header *wire.Header, payload []byte, flags uint32) bool {
+	o := &c.out
+	if c.err != nil || o.queued-o.acked == maxHeld {
+		return false
+	}
+	var frame held
+	size, ring := uint64(prefixSize), uint64(len(o.replay))
+	if len(payload) <= min(maxCopied, len(o.replay)/4) {
+		size += uint64(len(payload))
+	} else {
+		frame.borrowed = payload
+		flags |= ackNow
+	}
+	start, padded := o.head, (size+7)&^7
+	if start%ring+padded > ring {
+		start += ring - start%ring
+	}
+	if start+padded-o.tail > ring {
+		return false
+	}
+	o.head = start + padded
+	o.queued++
+	// Ask in good time, so that an answer is always on its way when room runs out.
+	if o.queued-max(o.acked, o.asked) >= maxHeld/2 || o.head-max(o.tail, o.askedHead) >= ring*3/8 {
+		flags |= ackNow
+	}
+	if flags&ackNow != 0 {
+		o.asked, o.askedHead = o.queued, o.head
+	}
+	frame.copied, frame.end = o.replay[start%ring:][:size], o.head
+	*frame.prefix() = prefix{number: o.queued, size: uint32(len(payload)), flags: flags, header: *header}
+	copy(frame.copied[prefixSize:], payload)
+	o.frames[(o.queued-1)%maxHeld] = frame
+	return true
+}
+
+func (f *held) prefix() *prefix { return (*prefix)(unsafe.Pointer(&f.copied[0])) }
+
+// Flush implements transport.Conn.
+func (c *Conn) Flush() uint64 {
+	o := &c.out
+	for c.err == nil {
+		if !o.unwritten() {
+			if o.refused || c.in.ackDue <= o.ackSent {
+				break
+			}
+			o.bareAck.ack, o.ackSent = c.in.read, c.in.read
+			o.unacked = unsafe.Slice((*byte)(unsafe.Pointer(&o.bareAck)), prefixSize)
+		}
+		if !c.write() {
+			break
+		}
+	}
+	for o.released < o.written && o.frames[o.released%maxHeld].borrowed == nil {
+		o.released++
+	}
+	return o.released
+}
+
+// write makes one system call, and reports whether the socket took all of it.
+func (c *Conn) write() bool {
+	o := &c.out
+	var room [maxParts]unix.Iovec
+	parts, total, skip := room[:0], 0, o.partial
+	add := func(b []byte) {
+		if len(b) > 0 {
+			parts, total = append(parts, iovec(b)), total+len(b)
+		}
+	}
+	add(o.unacked)
+	for i := o.written; i < o.queued && len(parts)+2 <= maxParts; i++ {
+		frame := &o.frames[i%maxHeld]
+		if skip == 0 {
+			frame.prefix().ack = c.in.read
+		}
+		add(frame.copied[min(skip, len(frame.copied)):])
+		add(frame.borrowed[max(skip-len(frame.copied), 0):])
+		skip = 0
+	}
+	n, errno := c.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, unix.MSG_NOSIGNAL, parts)
+	if errno != 0 {
+		o.refused = errno != unix.EAGAIN && errno != unix.EINTR && errno != unix.ENOBUFS && errno != unix.ENOMEM
+		return false
+	}
+	ofAck := min(n, len(o.unacked))
+	o.unacked = o.unacked[ofAck:]
+	for o.partial += n - ofAck; o.written < o.queued; o.written++ {
+		frame := &o.frames[o.written%maxHeld]
+		size := len(frame.copied) + len(frame.borrowed)
+		if o.partial < size {
+			break
+		}
+		o.partial -= size
+		o.ackSent = max(o.ackSent, frame.prefix().ack)
+	}
+	return n == total
+}
+
+// acknowledge lets go of the first count frames.
+func (o *outbound) acknowledge(count uint64) {
+	for ; o.acked < count; o.acked++ {
+		frame := &o.frames[o.acked%maxHeld]
+		o.tail, *frame = frame.end, held{}
+	}
+	o.released = max(o.released, o.acked)
+	if o.acked == o.queued {
+		o.head, o.tail, o.askedHead = 0, 0, 0 // the start of the ring is still in cache
+	}
+}
+
+// Settle implements transport.Conn. Closing a socket that has unread data
+// discards its unsent tail, so only the peer's word will do.
+func (c *Conn) Settle() bool {
+	if !c.out.fenced {
+		c.out.fenced = c.queue(new(wire.Header), nil, fence|ackNow)
+	}
+	c.Flush()
+	return c.out.fenced && c.out.acked == c.out.queued
+}

@@ -1,0 +1,191 @@
+package wire
+
+import (
+	"bytes"
+	"crypto/hmac"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+)
+
+// The handshake has three messages of fixed size, so nothing is allocated on a
+// stranger's word:
+//
+//	acceptor: greeting (magic, version, nonce)
+//	dialer:   greeting, Hello, proof
+//	acceptor: incarnation, proof
+//
+// A proof is an HMAC, under the job's secret, of all that came before it. The
+// dialer proves itself first, so a stranger gets nothing to guess the secret from.
+
+// Secret is what the members of a job share.
+type Secret [24]byte
+
+// Incarnation tells a process from every other, and from its own restart.
+type Incarnation uint64
+
+// Self is this process's incarnation.
+var Self = Incarnation(Random())
+
+// Random returns 64 unpredictable bits.
+func Random() uint64 {
+	var b [8]byte
+	_, _ = rand.Read(b[:]) // cannot fail
+	return binary.LittleEndian.Uint64(b[:])
+}
+
+// Purpose says what a connection is for.
+type Purpose uint32
+
+// The purposes.
+const (
+	Rendezvous Purpose = iota + 1
+	Watch
+	Link
+	Segment
+)
+
+// Route names the receiver of a connection, among all that share a port.
+type Route struct {
+	Job     uint64
+	Epoch   uint64
+	Purpose Purpose
+	Rank    int32
+}
+
+// Hello is how a dialer introduces itself.
+type Hello struct {
+	To          Route
+	From        int32
+	Incarnation Incarnation
+}
+
+type greeting struct {
+	Magic   [6]byte
+	Version uint16
+	Nonce   [16]byte
+}
+
+var magic = [6]byte{0x89, 't', 'u', 't', 't', 'i'}
+
+// ErrStranger reports that the other end is not who it should be.
+var ErrStranger = errors.New("answered by a process outside this job, or with another secret")
+
+// VersionError reports a peer that speaks another wire version.
+type VersionError struct{ Theirs uint16 }
+
+func (e VersionError) Error() string {
+	return fmt.Sprintf("it speaks wire version %d and this build speaks %d: run one release on every rank", e.Theirs, Version)
+}
+
+// transcript is a handshake in progress.
+type transcript struct {
+	conn io.ReadWriter
+	said []byte
+	sent int // how much of said has been exchanged
+}
+
+func (t *transcript) say(v any) { t.said, _ = binary.Append(t.said, binary.LittleEndian, v) }
+
+func (t *transcript) flush() error {
+	_, err := t.conn.Write(t.said[t.sent:])
+	t.sent = len(t.said)
+	return err
+}
+
+func (t *transcript) hear(v any) error {
+	heard := make([]byte, binary.Size(v))
+	if _, err := io.ReadFull(t.conn, heard); err != nil {
+		return err
+	}
+	t.said = append(t.said, heard...)
+	t.sent = len(t.said)
+	return binary.Read(bytes.NewReader(heard), binary.LittleEndian, v)
+}
+
+func (t *transcript) greet() {
+	g := greeting{Magic: magic, Version: Version}
+	_, _ = rand.Read(g.Nonce[:])
+	t.say(g)
+}
+
+func (t *transcript) hearGreeting() error {
+	var g greeting
+	switch err := t.hear(&g); {
+	case err != nil:
+		return err
+	case g.Magic != magic:
+		return ErrStranger
+	case g.Version != Version:
+		return VersionError{g.Version}
+	}
+	return nil
+}
+
+func (t *transcript) proof(secret Secret) []byte {
+	mac := hmac.New(sha256.New, secret[:])
+	mac.Write(t.said)
+	return mac.Sum(nil)
+}
+
+func (t *transcript) hearProof(secret Secret) error {
+	want := t.proof(secret)
+	var got [sha256.Size]byte
+	if err := t.hear(&got); err != nil {
+		return err
+	}
+	if !hmac.Equal(got[:], want) {
+		return ErrStranger
+	}
+	return nil
+}
+
+// Introduce runs the dialer's side of the handshake, and returns who answered.
+func Introduce(conn io.ReadWriter, secret Secret, to Route, from int) (Incarnation, error) {
+	t := transcript{conn: conn}
+	if err := t.hearGreeting(); err != nil {
+		return 0, err
+	}
+	t.greet()
+	t.say(Hello{To: to, From: int32(from), Incarnation: Self})
+	t.say(t.proof(secret))
+	if err := t.flush(); err != nil {
+		return 0, err
+	}
+	var answered Incarnation
+	if err := t.hear(&answered); errors.Is(err, io.EOF) {
+		return 0, ErrStranger // it read the hello and hung up
+	} else if err != nil {
+		return 0, err
+	}
+	return answered, t.hearProof(secret)
+}
+
+// Admit runs the acceptor's side. secretOf reports false for an unknown route.
+func Admit(conn io.ReadWriter, secretOf func(Route) (Secret, bool)) (Hello, error) {
+	t := transcript{conn: conn}
+	t.greet()
+	var hello Hello
+	if err := t.flush(); err != nil {
+		return hello, err
+	}
+	if err := t.hearGreeting(); err != nil {
+		return hello, err
+	}
+	if err := t.hear(&hello); err != nil {
+		return hello, err
+	}
+	secret, known := secretOf(hello.To)
+	if err := t.hearProof(secret); err != nil {
+		return hello, err
+	}
+	if !known {
+		return hello, ErrStranger
+	}
+	t.say(Self)
+	t.say(t.proof(secret))
+	return hello, t.flush()
+}
