@@ -13,7 +13,7 @@ func allGather(b *builder) {
 		limit = min(boardChunk, plan.SlotSize/most)
 	}
 	b.cut(largest, limit)
-	b.stream = b.bytes()*b.Size() >= streamFrom
+	b.stream = largest*b.Size() >= streamFrom
 	b.lastStage = min(len(b.Hosts)-1, 1)
 
 	shared := len(b.host()) > 1

@@ -8,7 +8,7 @@ import "github.com/tutti-ccl/tutti/internal/plan"
 
 func gather(b *builder) {
 	if !b.isRoot() {
-		b.setStride(b.soleBlock(b.Src), b.soleBlock(b.Src))
+		b.setStride(b.ownBlock(), b.ownBlock())
 		b.send(int(b.Root), src, b.chunkOf(b.plan.Stride))
 		return
 	}
@@ -22,7 +22,7 @@ func gather(b *builder) {
 
 func scatter(b *builder) {
 	if !b.isRoot() {
-		b.setStride(b.soleBlock(b.Dst), b.soleBlock(b.Dst))
+		b.setStride(b.ownBlock(), b.ownBlock())
 		b.recv(int(b.Root), dst, b.chunkOf(b.plan.Stride))
 		return
 	}
@@ -34,10 +34,9 @@ func scatter(b *builder) {
 	b.copy(dst, src.Plus(blocks[b.rank].start), b.chunkOf(blocks[b.rank].size))
 }
 
-// soleBlock returns the size of a buffer that is one block.
-func (b *builder) soleBlock(l plan.Layout) int {
-	if l.Counts != nil {
-		return l.Counts[0] * b.Type.Size()
+func (b *builder) ownBlock() int {
+	if b.Kind.Pairwise() {
+		return b.Own * b.Type.Size()
 	}
 	return b.bytes()
 }

@@ -99,7 +99,7 @@ func (t trial) prove() (err error) {
 	srcStarts, dstStarts := make([][]int, n), make([][]int, n)
 	for rank := range n {
 		srcBlocks, dstBlocks, hasSrc, hasDst := t.sides(rank)
-		shape := plan.Shape{Call: t.call, InPlace: t.inPlace}
+		shape := plan.Shape{Call: t.call, InPlace: t.inPlace, Own: t.blockSize(rank, rank)}
 		shape.Src, srcStarts[rank] = t.layout(rank, srcBlocks, func(peer int) int { return t.blockSize(rank, peer) })
 		shape.Dst, dstStarts[rank] = t.layout(rank, dstBlocks, func(peer int) int { return t.blockSize(peer, rank) })
 		r := &checkedRank{checker: c, rank: rank, clock: make(clock, n), transfers: map[[2]int]*message{}}

@@ -1,8 +1,6 @@
 package engine
 
 import (
-	"context"
-	"errors"
 	"slices"
 	"time"
 
@@ -84,11 +82,7 @@ func (e *Engine) mismatch(peer int, ours, theirs call.Record) {
 }
 
 func (e *Engine) gaveUp(err error, absent []int) *failure.Notice {
-	notice := &failure.Notice{Cause: failure.Cancelled, Rank: e.Rank, Absent: absent}
-	if errors.Is(err, context.DeadlineExceeded) {
-		notice.Cause = failure.TimedOut
-	}
-	return notice
+	return &failure.Notice{Cause: failure.CauseOf(err), Rank: e.Rank, Absent: absent}
 }
 
 // review fails the communicator if its work should not go on, and otherwise

@@ -1,8 +1,6 @@
 package engine
 
 import (
-	"slices"
-
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/plan"
 )
@@ -23,17 +21,11 @@ type planCache struct {
 }
 
 func (c *planCache) get(shape *plan.Shape, world World) *cachedPlan {
-	if c.last != nil && c.last.fits(shape) {
+	if c.last != nil && c.last.shape.Equal(shape) {
 		return c.last
 	}
-	hash := shape.Fingerprint(shape.Src.Counts)
-	for _, list := range [...][]int{shape.Src.Offsets, shape.Dst.Counts, shape.Dst.Offsets} {
-		hash = call.MixAll(hash, list)
-	}
-	if shape.InPlace {
-		hash = ^hash
-	}
-	if c.last = c.byHash[hash]; c.last == nil || !c.last.fits(shape) {
+	hash := shape.Hash()
+	if c.last = c.byHash[hash]; c.last == nil || !c.last.shape.Equal(shape) {
 		c.last = newCachedPlan(shape, world)
 		c.add(hash, c.last)
 	}
@@ -74,12 +66,4 @@ func (c *planCache) remove(hash uint64) {
 		c.steps -= 1 + len(cached.Steps)
 		delete(c.byHash, hash)
 	}
-}
-
-func (c *cachedPlan) fits(shape *plan.Shape) bool {
-	same := func(a, b *plan.Layout) bool {
-		return slices.Equal(a.Counts, b.Counts) && slices.Equal(a.Offsets, b.Offsets)
-	}
-	return c.shape.Call == shape.Call && c.shape.InPlace == shape.InPlace &&
-		(!shape.Kind.Varied() || same(&c.shape.Src, &shape.Src) && same(&c.shape.Dst, &shape.Dst))
 }

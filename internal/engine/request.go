@@ -83,6 +83,13 @@ func (r *Request) Add() *Op {
 	return &r.operations[n].Op
 }
 
+// Detach copies the counts and offsets, so that a caller who does not wait may change them.
+func (r *Request) Detach() {
+	for i := range r.operations {
+		r.operations[i].Shape = r.operations[i].Clone()
+	}
+}
+
 // Done is closed when a request from NewRequest has ended.
 func (r *Request) Done() <-chan struct{} { return r.signal }
 

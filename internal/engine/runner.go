@@ -69,7 +69,7 @@ func (e *Engine) begin(op *operation) {
 	if need := p.Scratch * p.Depth; need > len(r.scratch) {
 		r.scratch = make([]byte, min(max(need, 2*len(r.scratch)), plan.ScratchSize))
 	}
-	if op.Op == reduce.ScaledSum {
+	if op.Call.Op == reduce.ScaledSum {
 		r.factors = slices.Grow(r.factors[:0], e.Size)[:e.Size]
 		r.factors[e.Rank] = op.Factor
 	}

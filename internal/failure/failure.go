@@ -2,6 +2,8 @@
 package failure
 
 import (
+	"context"
+	"errors"
 	"fmt"
 
 	"github.com/tutti-ccl/tutti/internal/call"
@@ -21,13 +23,21 @@ const (
 	Cancelled                    // its context was cancelled
 	TimedOut                     // its deadline passed
 	Mismatched                   // its call differs from another rank's
-	Internal                     // it could not go on for a reason of its own
 )
+
+// CauseOf returns the cause that stands for a context's error.
+func CauseOf(err error) Cause {
+	if errors.Is(err, context.DeadlineExceeded) {
+		return TimedOut
+	}
+	return Cancelled
+}
 
 // Notice is one failure. It does not change once it is shared.
 type Notice struct {
 	Cause  Cause
 	Rank   int
+	Other  int // for Mismatched: the rank that it differs from
 	Detail string
 	Absent []int // for Cancelled and TimedOut: the ranks that had not arrived
 }
@@ -36,6 +46,7 @@ type Notice struct {
 func (n *Notice) Fields(c *wire.Codec) {
 	wire.Number(c, &n.Cause)
 	wire.Number(c, &n.Rank)
+	wire.Number(c, &n.Other)
 	c.String(&n.Detail)
 	wire.List(c, &n.Absent, wire.Number)
 }
@@ -50,5 +61,5 @@ func Mismatch(rank, peer int, d call.Difference) *Notice {
 	default:
 		detail += ", with different per-rank counts"
 	}
-	return &Notice{Cause: Mismatched, Rank: peer, Detail: detail}
+	return &Notice{Cause: Mismatched, Rank: peer, Other: rank, Detail: detail}
 }

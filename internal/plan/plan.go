@@ -9,29 +9,6 @@
 // its transfers are waited for, and its scratch space and slot are given up.
 package plan
 
-import (
-	"slices"
-
-	"github.com/tutti-ccl/tutti/internal/call"
-)
-
-// Layout cuts a buffer into one block per rank, in elements. Without Offsets the
-// blocks lie end to end; without Counts each has the call's Count.
-type Layout struct{ Counts, Offsets []int }
-
-// Shape is a collective without its buffers.
-type Shape struct {
-	call.Call
-	Src, Dst Layout
-	InPlace  bool // set only for an AllToAll, whose plan alone depends on it
-}
-
-// Clone returns a shape that shares no memory with s.
-func (s *Shape) Clone() Shape {
-	clone := func(l Layout) Layout { return Layout{slices.Clone(l.Counts), slices.Clone(l.Offsets)} }
-	return Shape{Call: s.Call, Src: clone(s.Src), Dst: clone(s.Dst), InPlace: s.InPlace}
-}
-
 // The staging memory that a plan may count on.
 const (
 	Slots       = 8         // rounds that can be on the board at once

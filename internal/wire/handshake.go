@@ -28,7 +28,10 @@ type Secret [24]byte
 type Incarnation uint64
 
 // Self is this process's incarnation.
-var Self = Incarnation(Random())
+var Self = Incarnation(Random() | 1)
+
+// nobody is the answer to a dialer that is refused.
+const nobody Incarnation = 0
 
 // Random returns 64 unpredictable bits.
 func Random() uint64 {
@@ -50,7 +53,7 @@ const (
 
 // Route names the receiver of a connection, among all that share a port.
 type Route struct {
-	Job     uint64
+	Token   uint64 // random, and known from the ID or the roster
 	Epoch   uint64
 	Purpose Purpose
 	Rank    int32
@@ -156,10 +159,11 @@ func Introduce(conn io.ReadWriter, secret Secret, to Route, from int) (Incarnati
 		return 0, err
 	}
 	var answered Incarnation
-	if err := t.hear(&answered); errors.Is(err, io.EOF) {
-		return 0, ErrStranger // it read the hello and hung up
-	} else if err != nil {
+	if err := t.hear(&answered); err != nil {
 		return 0, err
+	}
+	if answered == nobody {
+		return 0, ErrStranger
 	}
 	return answered, t.hearProof(secret)
 }
@@ -179,11 +183,10 @@ func Admit(conn io.ReadWriter, secretOf func(Route) (Secret, bool)) (Hello, erro
 		return hello, err
 	}
 	secret, known := secretOf(hello.To)
-	if err := t.hearProof(secret); err != nil {
-		return hello, err
-	}
-	if !known {
-		return hello, ErrStranger
+	if err := t.hearProof(secret); err != nil || !known {
+		// Unlike a broken connection, this tells the dialer not to try again.
+		t.say(nobody)
+		return hello, errors.Join(ErrStranger, t.flush())
 	}
 	t.say(Self)
 	t.say(t.proof(secret))

@@ -1,0 +1,90 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+const us = "tutti"
+
+// contender is a program that times all sizes of some work, and prints them as "tutti bench --json" does.
+type contender struct {
+	name        string
+	environment []string
+	command     []string
+}
+
+type result struct {
+	Bytes        int
+	Microseconds float64
+	Wrong        int
+}
+
+// contenders gives each peer the best settings known for it. tutti runs with its defaults.
+func contenders(w work) []contender {
+	ranks := strconv.Itoa(w.Ranks)
+	task := []string{w.Collective, *sizeList, fmt.Sprint(duration.Seconds())}
+	crowded := w.Ranks > runtime.NumCPU()
+
+	openMPI := func(name, flags string) contender {
+		if flags += " --allow-run-as-root --mca pml ob1 -n " + ranks + " --host localhost:" + ranks; crowded {
+			flags += " --bind-to none --mca mpi_yield_when_idle 1"
+		}
+		return contender{name: name, command: slices.Concat([]string{cached("openmpi/bin/mpirun")}, strings.Fields(flags), []string{cached("openmpi-bench")}, task)}
+	}
+	mpich := func(name string, environment ...string) contender {
+		binding := "core"
+		if crowded {
+			binding = "none"
+		}
+		launch := []string{cached("mpich/bin/mpiexec"), "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-bind-to", binding, "-n", ranks, cached("mpich-bench")}
+		return contender{name, environment, append(launch, task...)}
+	}
+	list := []contender{{name: us, command: []string{
+		cached("tutti"), "bench", w.Collective, "-n", ranks, "--transport", w.Transport, "--sizes", *sizeList, "--duration", duration.String(), "--json",
+	}}}
+	if w.Transport == "shm" {
+		list = append(list,
+			openMPI("Open MPI", "--mca btl self,sm"),
+			openMPI("Open MPI coll/sm", "--mca btl self,sm --mca coll_sm_priority 100"),
+			mpich("MPICH"))
+	} else {
+		list = append(list,
+			openMPI("Open MPI", "--mca btl self,tcp --mca btl_tcp_if_include "+device),
+			mpich("MPICH ucx", "MPIR_CVAR_NOLOCAL=1", "MPIR_CVAR_CH4_NETMOD=ucx", "UCX_TLS=tcp,self", "UCX_NET_DEVICES=lo"),
+			mpich("MPICH ofi", "MPIR_CVAR_NOLOCAL=1", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=tcp", "FI_TCP_IFACE=lo"))
+	}
+	// Gloo has only TCP, and races with it in both cases.
+	return append(list, contender{"Gloo", []string{"GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1"},
+		slices.Concat([]string{cached("gloo/bin/python"), "peers/gloo.py", ranks}, task)})
+}
+
+func (c contender) run() ([]result, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Minute)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, c.command[0], c.command[1:]...)
+	cmd.Env = append(slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "TUTTI_") }), c.environment...)
+	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) } // so that a launcher takes its ranks along
+	cmd.WaitDelay = 10 * time.Second
+	var stderr bytes.Buffer
+	cmd.Stderr = &stderr
+	output, err := cmd.Output()
+	var report struct{ Results []result }
+	if err == nil {
+		err = json.NewDecoder(bytes.NewReader(output[max(bytes.Index(output, []byte(`{"`)), 0):])).Decode(&report)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w\n%s%s", err, output, stderr.Bytes())
+	}
+	return report.Results, nil
+}

@@ -1,0 +1,79 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+)
+
+// Each peer needs an environment of its own, since both MPIs are libmpi.
+var environments = []struct{ name, pkg, proof string }{
+	{"openmpi", "openmpi=5.0", "bin/mpirun"},
+	{"mpich", "mpich=5.0", "bin/mpiexec"},
+	{"gloo", "pytorch-cpu", "bin/torchrun"},
+}
+
+func cached(parts ...string) string { return filepath.Join(append([]string{*cache}, parts...)...) }
+
+// install gets the peers, once, and builds every contender's program afresh.
+func install() error {
+	for _, tool := range []string{"micromamba", "gcc", "ip"} {
+		if _, err := exec.LookPath(tool); err != nil {
+			return fmt.Errorf("install %s first: %w", tool, err)
+		}
+	}
+	for _, e := range environments {
+		if _, err := os.Stat(cached(e.name, e.proof)); err == nil {
+			continue
+		}
+		if err := command("micromamba", "create", "--yes", "--quiet", "--prefix", cached(e.name), "--override-channels", "--channel", "conda-forge", e.pkg); err != nil {
+			return err
+		}
+	}
+	for _, mpi := range []string{"openmpi", "mpich"} {
+		lib := cached(mpi, "lib")
+		if err := command("gcc", "-O2", "-Wall", "-o", cached(mpi+"-bench"), "peers/mpi.c", "-I"+cached(mpi, "include"),
+			"-L"+lib, "-Wl,-rpath,"+lib, "-lmpi", "-Wl,--allow-shlib-undefined"); err != nil {
+			return err
+		}
+	}
+	return command("go", "build", "-C", "..", "-o", cached("tutti"), "./cmd/tutti")
+}
+
+// isolate runs this command again in a network namespace of its own, which no traffic can leave.
+func isolate() error {
+	cmd := exec.Command("/proc/self/exe", append([]string{"-isolated"}, os.Args[1:]...)...)
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET, Pdeathsig: syscall.SIGKILL}
+	if os.Geteuid() != 0 {
+		cmd.SysProcAttr.Cloneflags |= syscall.CLONE_NEWUSER
+		cmd.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
+		cmd.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
+	}
+	return cmd.Run()
+}
+
+// device is there because Open MPI will not use loopback. Traffic to its own address still goes that way.
+const device = "bench0"
+
+func makeNetwork() error {
+	if links, err := exec.Command("ip", "-oneline", "link", "show", "up").Output(); err != nil || len(links) > 0 {
+		return errors.Join(errors.New("-isolated needs a new network namespace"), err)
+	}
+	for _, step := range []string{
+		"link set lo up",
+		"link add " + device + " type veth peer name bench1",
+		"address add 192.0.2.1/24 dev " + device,
+		"link set bench1 up",
+		"link set " + device + " up",
+	} {
+		if err := command("ip", strings.Fields(step)...); err != nil {
+			return err
+		}
+	}
+	return nil
+}

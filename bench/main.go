@@ -1,0 +1,130 @@
+// Command bench times tutti beside Open MPI, MPICH and Gloo, which it installs
+// from conda-forge. Run it from a checkout, on an idle machine:
+//
+//	go run -C bench .
+//
+// Contenders take turns within each repeat, so that a machine whose speed drifts
+// treats them alike, and each is reported by its median.
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// work is one table of the report.
+type work struct {
+	Collective string
+	Transport  string
+	Ranks      int
+}
+
+func (w work) String() string { return fmt.Sprintf("%s:%s:%d", w.Collective, w.Transport, w.Ranks) }
+
+var (
+	workList = flag.String("work", "allreduce:shm:2,allreduce:shm:8,allreduce:tcp:2",
+		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv")
+	sizeList = flag.String("sizes", "8,1024,32768,1048576,16777216,134217728", "sizes in bytes")
+	repeats  = flag.Int("repeats", 5, "turns for each contender")
+	duration = flag.Duration("duration", 300*time.Millisecond, "about how long to time each size in a turn")
+	only     = flag.String("peers", "", "time only the peers whose name has this text")
+	asJSON   = flag.Bool("json", false, "print JSON, with every repeat's time")
+	cache    = flag.String("cache", defaultCache(), "where the peers are installed")
+	isolated = flag.Bool("isolated", false, "set by this command when it starts itself in a network namespace")
+)
+
+func defaultCache() string {
+	dir, _ := os.UserCacheDir()
+	return filepath.Join(dir, "tutti-bench")
+}
+
+func main() {
+	log.SetFlags(0)
+	flag.Parse()
+	if err := run(); err != nil {
+		log.Fatalln("bench:", err)
+	}
+}
+
+func run() error {
+	works, err := parseWork(*workList)
+	if err != nil {
+		return err
+	}
+	if *repeats < 1 {
+		return errors.New("-repeats must be at least 1")
+	}
+	if !*isolated {
+		if err := install(); err != nil {
+			return err
+		}
+		return isolate()
+	}
+	if err := makeNetwork(); err != nil {
+		return err
+	}
+	var tables []*table
+	for _, w := range works {
+		t, err := race(w)
+		if err != nil {
+			return err
+		}
+		if tables = append(tables, t); !*asJSON {
+			t.print()
+		}
+	}
+	if *asJSON {
+		return json.NewEncoder(os.Stdout).Encode(tables)
+	}
+	return nil
+}
+
+func parseWork(list string) (works []work, err error) {
+	for item := range strings.SplitSeq(list, ",") {
+		fields := append(strings.Split(strings.TrimSpace(item), ":"), "", "")
+		ranks, _ := strconv.Atoi(fields[2])
+		if ranks < 1 || fields[1] != "shm" && fields[1] != "tcp" {
+			return nil, fmt.Errorf("-work has %q: want something like allreduce:shm:2 or broadcast:tcp:4", item)
+		}
+		works = append(works, work{fields[0], fields[1], ranks})
+	}
+	return works, nil
+}
+
+func race(w work) (*table, error) {
+	t := &table{Work: w, Microseconds: make(map[string][][]float64)}
+	for repeat := range *repeats {
+		for _, c := range contenders(w) {
+			if c.name != us && !strings.Contains(c.name, *only) {
+				continue
+			}
+			log.Printf("%v, turn %d of %d: %s", w, repeat+1, *repeats, c.name)
+			results, err := c.run()
+			if err == nil {
+				err = t.add(c.name, results)
+			}
+			if err != nil {
+				return nil, fmt.Errorf("%s on %v: %w", c.name, w, err)
+			}
+		}
+	}
+	return t, nil
+}
+
+func command(name string, args ...string) error {
+	cmd := exec.Command(name, args...)
+	cmd.Stdout, cmd.Stderr = os.Stderr, os.Stderr
+	if err := cmd.Run(); err != nil {
+		return fmt.Errorf("%s %s: %w", name, strings.Join(args, " "), err)
+	}
+	return nil
+}

@@ -1,0 +1,89 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+)
+
+// table holds the times of one kind of work.
+type table struct {
+	Work         work
+	Bytes        []int
+	Microseconds map[string][][]float64 // by contender, size and repeat
+	names        []string
+}
+
+func (t *table) add(name string, results []result) error {
+	var sizes []int
+	for _, r := range results {
+		if sizes = append(sizes, r.Bytes); r.Wrong > 0 {
+			return fmt.Errorf("%d wrong values at %d bytes", r.Wrong, r.Bytes)
+		}
+	}
+	if t.Bytes == nil {
+		t.Bytes = sizes
+	}
+	if !slices.Equal(sizes, t.Bytes) {
+		return fmt.Errorf("it timed the sizes %v, and %s timed %v", sizes, us, t.Bytes)
+	}
+	if t.Microseconds[name] == nil {
+		t.names, t.Microseconds[name] = append(t.names, name), make([][]float64, len(sizes))
+	}
+	for i, r := range results {
+		t.Microseconds[name][i] = append(t.Microseconds[name][i], r.Microseconds)
+	}
+	return nil
+}
+
+func (t *table) median(name string, size int) float64 {
+	times := slices.Sorted(slices.Values(t.Microseconds[name][size]))
+	return (times[(len(times)-1)/2] + times[len(times)/2]) / 2
+}
+
+// ratio is the fastest peer's time over tutti's.
+func (t *table) ratio(size int) float64 {
+	fastest := math.Inf(1)
+	for _, name := range t.names {
+		if name != us {
+			fastest = min(fastest, t.median(name, size))
+		}
+	}
+	return fastest / t.median(us, size)
+}
+
+// print writes Markdown.
+func (t *table) print() {
+	row := func(label string, cell func(size int) string) {
+		fmt.Printf("| %-20s |", label)
+		for size := range t.Bytes {
+			fmt.Printf(" %9s |", cell(size))
+		}
+		fmt.Println()
+	}
+	fmt.Printf("\n%s over %s, %d ranks\n\n", t.Work.Collective, t.Work.Transport, t.Work.Ranks)
+	row("µs", func(size int) string { return sizeName(t.Bytes[size]) })
+	row("---", func(int) string { return "---:" })
+	for _, name := range t.names {
+		row(name, func(size int) string { return threeDigits(t.median(name, size)) })
+	}
+	logSum, worst := 0.0, math.Inf(1)
+	row("fastest peer / "+us, func(size int) string {
+		logSum, worst = logSum+math.Log(t.ratio(size)), min(worst, t.ratio(size))
+		return fmt.Sprintf("%.2f", t.ratio(size))
+	})
+	fmt.Printf("\nGeometric mean %.2f, worst %.2f.\n", math.Exp(logSum/float64(len(t.Bytes))), worst)
+}
+
+func threeDigits(x float64) string {
+	return fmt.Sprintf("%.*f", min(2, max(0, 2-int(math.Floor(math.Log10(x))))), x)
+}
+
+func sizeName(bytes int) string {
+	units := strings.Fields("B KiB MiB GiB")
+	for ; len(units) > 1 && bytes >= 1024 && bytes%1024 == 0; units = units[1:] {
+		bytes /= 1024
+	}
+	return fmt.Sprint(bytes, " ", units[0])
+}

@@ -1,0 +1,175 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/launch"
+	"github.com/tutti-ccl/tutti/internal/settings"
+)
+
+type benchFlags struct {
+	ranks          int
+	sizes          []string
+	typ, transport string
+	duration       time.Duration
+	json           bool
+}
+
+// report is the output of bench.
+type report struct {
+	Collective string   `json:"collective"`
+	Ranks      int      `json:"ranks"`
+	Type       string   `json:"type"`
+	Results    []result `json:"results"`
+}
+
+type result struct {
+	Bytes         int     `json:"bytes"`
+	Count         int     `json:"count"`
+	Microseconds  float64 `json:"microseconds"`
+	AlgorithmGBps float64 `json:"algorithm_gb_per_second"`
+	BusGBps       float64 `json:"bus_gb_per_second"`
+	Wrong         int     `json:"wrong"`
+}
+
+func benchCommand() *cobra.Command {
+	var flags benchFlags
+	cmd := &cobra.Command{
+		Use:   "bench [COLLECTIVE]",
+		Short: "Time a collective and check its results",
+		Long: `Time a collective and check its results. The default is allreduce; the others are
+` + names(collectives) + `.
+
+A size is the largest buffer of one rank. The time is the slowest rank's mean,
+out of place, with a root that rotates. Reductions are sums.
+
+Under a launcher this command is one rank, and rank 0 reports. Otherwise it starts its own ranks.`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			b, err := newBench(append(args, "allreduce")[0], flags)
+			if err != nil {
+				return err
+			}
+			if os.Getenv(settings.Rank.Variable) != "" {
+				return b.runRank(cmd.Context(), cmd.Flags().Changed("ranks"))
+			}
+			self, err := os.Executable()
+			if err != nil {
+				return err
+			}
+			return launch.Job{Ranks: flags.ranks, Command: append([]string{self}, os.Args[1:]...), Stdout: os.Stdout, Stderr: os.Stderr}.Run()
+		},
+	}
+	f := cmd.Flags()
+	f.IntVarP(&flags.ranks, "ranks", "n", 2, "number of ranks")
+	f.StringSliceVar(&flags.sizes, "sizes", []string{"8", "1K", "32K", "1M", "16M"}, "sizes in bytes")
+	f.StringVar(&flags.typ, "type", "float32", "element type: "+names(elementTypes))
+	f.StringVar(&flags.transport, "transport", "", "transports to allow, such as shm or tcp (default all)")
+	f.DurationVar(&flags.duration, "duration", 200*time.Millisecond, "about how long to time each size")
+	f.BoolVar(&flags.json, "json", false, "print JSON")
+	return cmd
+}
+
+func names[V any](table map[string]V) string {
+	return strings.Join(slices.Sorted(maps.Keys(table)), ", ")
+}
+
+// lookUp accepts AllReduce, all_reduce and all-reduce alike.
+func lookUp[V any](table map[string]V, what, name string) (string, V, error) {
+	key := strings.ToLower(strings.NewReplacer("_", "", "-", "", "/", "", " ", "").Replace(name))
+	value, ok := table[key]
+	if !ok {
+		return "", value, fmt.Errorf("unknown %s %q: want one of %s", what, name, names(table))
+	}
+	return key, value, nil
+}
+
+type bench struct {
+	benchFlags
+	report     report
+	collective collective
+	element    elementType
+	bytes      []int
+	comm       *tutti.Comm
+}
+
+func newBench(name string, flags benchFlags) (b *bench, err error) {
+	b = &bench{benchFlags: flags}
+	if b.report.Collective, b.collective, err = lookUp(collectives, "collective", name); err != nil {
+		return nil, err
+	}
+	if b.report.Type, b.element, err = lookUp(elementTypes, "type", flags.typ); err != nil {
+		return nil, err
+	}
+	for _, text := range flags.sizes {
+		size, err := settings.ParseSize(text)
+		if err == nil && size > physicalMemory()/2 {
+			err = errors.New("two buffers of that size do not fit in this machine's memory")
+		}
+		if err != nil {
+			return nil, fmt.Errorf("--sizes has %q: %w", text, err)
+		}
+		b.bytes = append(b.bytes, size)
+	}
+	if b.collective.source == nil {
+		b.bytes = []int{0}
+	}
+	if len(b.bytes) == 0 || flags.duration <= 0 {
+		return nil, errors.New("--sizes needs a size, and --duration must be positive")
+	}
+	if flags.transport != "" {
+		if err := settings.Transport.Check(flags.transport); err != nil {
+			return nil, fmt.Errorf("--transport is %q: %w", flags.transport, err)
+		}
+	}
+	return b, checkRanks(flags.ranks)
+}
+
+func (b *bench) runRank(ctx context.Context, ranksGiven bool) (err error) {
+	var options []tutti.Option
+	if b.transport != "" {
+		options = append(options, tutti.WithTransports(b.transport))
+	}
+	if b.comm, err = tutti.InitFromEnv(ctx, options...); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, b.comm.Close()) }()
+	if b.report.Ranks = b.comm.Size(); ranksGiven && b.ranks != b.comm.Size() {
+		return fmt.Errorf("-n is %d, but the launcher started %d ranks", b.ranks, b.comm.Size())
+	}
+
+	prints := b.comm.Rank() == 0
+	if prints && !b.json {
+		fmt.Printf("# %s, %d ranks, %s\n", b.report.Collective, b.report.Ranks, b.report.Type)
+		fmt.Printf("#%11s %12s %12s %12s %12s %7s\n", "size (B)", "count", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "wrong")
+	}
+	wrong := 0
+	for _, size := range b.bytes {
+		r, err := b.measure(ctx, size)
+		if err != nil {
+			return err
+		}
+		b.report.Results, wrong = append(b.report.Results, r), wrong+r.Wrong
+		if prints && !b.json {
+			fmt.Printf("%12d %12d %12.2f %12.2f %12.2f %7d\n", r.Bytes, r.Count, r.Microseconds, r.AlgorithmGBps, r.BusGBps, r.Wrong)
+		}
+	}
+	if prints && b.json {
+		err = json.NewEncoder(os.Stdout).Encode(b.report)
+	}
+	if prints && wrong > 0 {
+		return fmt.Errorf("%d values were wrong", wrong)
+	}
+	return err
+}

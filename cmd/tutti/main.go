@@ -1,0 +1,35 @@
+// Command tutti starts jobs on one machine and measures collectives.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tutti-ccl/tutti/internal/launch"
+)
+
+func main() {
+	root := &cobra.Command{
+		Use:           "tutti",
+		Short:         "Collective communication between processes",
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.CompletionOptions.HiddenDefaultCmd = true
+	root.AddCommand(runCommand(), benchCommand(), &cobra.Command{
+		Use: launch.GuardCommand, Hidden: true, Run: func(*cobra.Command, []string) { launch.Guard() },
+	})
+	err := root.Execute()
+	if err == nil {
+		return
+	}
+	fmt.Fprintln(os.Stderr, "tutti:", strings.TrimPrefix(err.Error(), "tutti: "))
+	if failure, ok := errors.AsType[*launch.Failure](err); ok {
+		os.Exit(failure.Code)
+	}
+	os.Exit(1)
+}

@@ -1,0 +1,157 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"math"
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti"
+)
+
+// trial is one size of a benchmark, on one rank.
+type trial struct {
+	*bench
+	count    int // elements in a block
+	dst, src []byte
+	ops      [][]tutti.Op // by root
+	calls    int
+}
+
+func (b *bench) measure(ctx context.Context, size int) (result, error) {
+	runtime.GC() // the last size's buffers should not be collected on this one's time
+	t := b.newTrial(size)
+	// Warm up, doubling until a batch is long enough to tell how many calls fill the time.
+	calls, seconds := 1, 0.0
+	for seconds < b.duration.Seconds()/4 && calls < 1<<30 {
+		calls *= 2
+		var err error
+		if seconds, err = t.time(ctx, calls); err != nil {
+			return result{}, err
+		}
+	}
+	calls = max(3, int(b.duration.Seconds()/seconds*float64(calls)))
+	clear(t.dst)
+	seconds, err := t.time(ctx, calls)
+	if err != nil {
+		return result{}, err
+	}
+	wrong := []int{t.wrong()}
+	if err := b.comm.Do(ctx, tutti.AllReduce(wrong, wrong, tutti.Sum)); err != nil {
+		return result{}, err
+	}
+
+	seconds /= float64(calls)
+	size = max(len(t.dst), len(t.src))
+	bandwidth := float64(size) / seconds / 1e9
+	return result{
+		Bytes: size, Count: size / b.element.size, Microseconds: seconds * 1e6, Wrong: wrong[0],
+		AlgorithmGBps: bandwidth, BusGBps: bandwidth * b.collective.busFactor(float64(b.comm.Size())),
+	}, nil
+}
+
+func (b *bench) newTrial(size int) *trial {
+	rank, ranks := b.comm.Rank(), b.comm.Size()
+	dstBlocks, srcBlocks := b.collective.blocks(ranks)
+	t := &trial{bench: b, count: size / b.element.size / max(dstBlocks, srcBlocks)}
+	if size > 0 {
+		t.count = max(t.count, 1)
+	}
+	t.dst, t.src = make([]byte, dstBlocks*t.count*b.element.size), make([]byte, srcBlocks*t.count*b.element.size)
+	for i := range srcBlocks {
+		pattern := t.pattern(func(position int) int { return t.input(rank, i, position) })
+		for block := t.block(t.src, i); len(block) > 0; {
+			block = block[copy(block, pattern):]
+		}
+	}
+	roots := 1
+	if b.collective.rooted {
+		roots = ranks
+	}
+	for root := range roots {
+		t.ops = append(t.ops, b.collective.ops(b.element.view(t.dst), b.element.view(t.src), root, b.comm))
+	}
+	return t
+}
+
+// time returns the seconds that the slowest rank takes for that many calls.
+func (t *trial) time(ctx context.Context, calls int) (float64, error) {
+	if err := t.comm.Do(ctx, tutti.Barrier()); err != nil {
+		return 0, err
+	}
+	began := time.Now()
+	for i := range calls {
+		if err := t.comm.Do(ctx, t.ops[i%len(t.ops)]...); err != nil {
+			return 0, err
+		}
+	}
+	t.calls = calls
+	seconds := []float64{time.Since(began).Seconds()}
+	err := t.comm.Do(ctx, tutti.AllReduce(seconds, seconds, tutti.Max))
+	return seconds[0], err
+}
+
+// period is the length after which a block's values repeat. Being prime, it shows up misplaced data.
+const period = 251
+
+// input returns an element of a rank's source. Only two ranks add to any sum, which keeps it exact in every type.
+func (t *trial) input(rank, block, position int) int {
+	value := 1 + int(uint32((rank*period+block)*period+position)*2654435761>>30)
+	if t.collective.reduces && (rank+position)%t.comm.Size() >= 2 {
+		return 0
+	}
+	return value
+}
+
+func (t *trial) pattern(value func(position int) int) (pattern []byte) {
+	for position := range period {
+		pattern = t.element.append(pattern, value(position))
+	}
+	return pattern
+}
+
+func (t *trial) block(buffer []byte, i int) []byte {
+	size := t.count * t.element.size
+	return buffer[i*size:][:size]
+}
+
+// wrong counts the wrong elements that the last batch left in this rank's destination.
+func (t *trial) wrong() (wrong int) {
+	rank, ranks, size := t.comm.Rank(), t.comm.Size(), t.element.size
+	if t.collective.source == nil || t.collective.toRoot && rank >= t.calls {
+		return 0
+	}
+	dstBlocks, _ := t.collective.blocks(ranks)
+	for i := range dstBlocks {
+		from, block := t.collective.source(place{rank: rank, ranks: ranks, root: (t.calls - 1) % ranks, block: i})
+		want := t.pattern(func(position int) (sum int) {
+			if !t.collective.reduces {
+				return t.input(from, block, position)
+			}
+			for from := range ranks {
+				sum += t.input(from, block, position)
+			}
+			return sum
+		})
+		for got := t.block(t.dst, i); len(got) > 0; got = got[min(len(got), len(want)):] {
+			n := min(len(got), len(want))
+			for at := 0; at < n && !bytes.Equal(got[at:n], want[at:n]); at += size {
+				if !bytes.Equal(got[at:at+size], want[at:at+size]) {
+					wrong++
+				}
+			}
+		}
+	}
+	return wrong
+}
+
+func physicalMemory() int {
+	var info unix.Sysinfo_t
+	if unix.Sysinfo(&info) != nil {
+		return math.MaxInt
+	}
+	return int(info.Totalram) * int(info.Unit)
+}

@@ -1,0 +1,44 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/launch"
+)
+
+func runCommand() *cobra.Command {
+	job := launch.Job{Tagged: true, Stdout: os.Stdout, Stderr: os.Stderr}
+	cmd := &cobra.Command{
+		Use:   "run -n N -- COMMAND [ARGUMENT...]",
+		Short: "Run a program as N ranks on this machine",
+		Long: `Run a program as N ranks on this machine, which reach each other on loopback only.
+
+Each line of output begins with its rank, and signals are passed on. When a rank
+fails, the rest are stopped and its exit code becomes this command's. No rank
+outlives this command, even if it is killed.`,
+		RunE: func(_ *cobra.Command, args []string) error {
+			if job.Command = args; len(args) == 0 {
+				return errors.New("run needs a command, as in: tutti run -n 4 -- ./program")
+			}
+			if err := checkRanks(job.Ranks); err != nil {
+				return err
+			}
+			return job.Run()
+		},
+	}
+	cmd.Flags().SetInterspersed(false)
+	cmd.Flags().IntVarP(&job.Ranks, "ranks", "n", 0, "number of ranks")
+	return cmd
+}
+
+func checkRanks(n int) error {
+	if n < 1 || n > algo.MaxRanks {
+		return fmt.Errorf("give -n a number of ranks from 1 to %d", algo.MaxRanks)
+	}
+	return nil
+}

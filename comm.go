@@ -1,0 +1,148 @@
+package tutti
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+
+	"github.com/tutti-ccl/tutti/internal/engine"
+	"github.com/tutti-ccl/tutti/internal/failure"
+)
+
+// Comm is one rank's end of a communicator. It is safe for concurrent use:
+// collectives match in the order issued, and messages by peer and tag.
+//
+// An operation that fails, or whose context ends, fails the communicator on
+// every rank, for good. It may have completed on some of them.
+type Comm struct {
+	rank, size int
+	node       *node
+	engine     *engine.Engine
+
+	closing  sync.Once
+	closed   atomic.Bool
+	reported atomic.Bool // a call has returned the failure
+}
+
+// Rank returns this rank's number, from 0.
+func (c *Comm) Rank() int { return c.rank }
+
+// Size returns the number of ranks.
+func (c *Comm) Size() int { return c.size }
+
+// Do runs operations, and returns when all have ended. Its messages progress
+// together, and alongside its collectives, which run in the order given. None
+// of them may write a buffer that another uses, except a later collective.
+//
+// If any argument is bad, nothing is run and the communicator stays usable.
+func (c *Comm) Do(ctx context.Context, ops ...Op) error {
+	request := c.engine.Borrow()
+	err := c.fill(ctx, request, ops)
+	if err == nil {
+		c.engine.Do(ctx, request)
+		err = c.result(ctx, &request.Outcome)
+	}
+	c.engine.Return(request)
+	return err
+}
+
+// Start is [Comm.Do] in the background. ctx governs the operations. Their
+// buffers must be left alone until the request is done.
+func (c *Comm) Start(ctx context.Context, ops ...Op) *Request {
+	r := &Request{comm: c, ctx: ctx, inner: engine.NewRequest()}
+	if r.invalid = c.fill(ctx, r.inner, ops); r.invalid != nil {
+		r.inner.Refuse()
+	} else {
+		r.inner.Detach()
+		c.engine.Start(ctx, r.inner)
+	}
+	return r
+}
+
+func (c *Comm) fill(ctx context.Context, request *engine.Request, ops []Op) error {
+	if ctx == nil {
+		return invalid("Do or Start", errNilContext)
+	}
+	for i := range ops {
+		if err := c.check(&ops[i], request.Add()); err != nil {
+			return invalid(ops[i].kind.String(), err)
+		}
+	}
+	return nil
+}
+
+func (c *Comm) result(ctx context.Context, outcome *engine.Outcome) error {
+	switch {
+	case outcome.Refused:
+		return c.refusal()
+	case outcome.Failure == nil:
+		return nil
+	}
+	c.reported.Store(true)
+	from := c.node.viewpoint().during(outcome.During)
+	from.ended = ctx.Err()
+	return from.explain(outcome.Failure)
+}
+
+// refusal is the error of a call that comes after Close or Abort.
+func (c *Comm) refusal() error {
+	if n := c.engine.Failure(); n != nil && n.Cause == failure.Aborted && n.Rank == c.rank {
+		return c.node.viewpoint().local(ErrAborted)
+	}
+	return c.node.viewpoint().local(ErrClosed)
+}
+
+// Err returns why the communicator failed, else [ErrClosed] if it is closed, else nil.
+func (c *Comm) Err() error {
+	if notice := c.engine.Failure(); notice != nil {
+		c.reported.Store(true)
+		return c.node.viewpoint().explain(notice)
+	}
+	if c.closed.Load() {
+		return c.refusal()
+	}
+	return nil
+}
+
+// Close leaves the communicator and frees all that it holds. It needs no call
+// by a peer, and peers still finish the operations that this rank has finished.
+// A rank that exits without it has died, as far as its peers can tell.
+//
+// Close waits, for the silence limit at most, until peers have what was sent to
+// them. Operations in progress get that long too while they move, and then fail.
+//
+// It returns an error if it cut something short, or for a mismatch that no call
+// has reported, as may happen to a rank that only sent. Later calls return nil.
+func (c *Comm) Close() (err error) {
+	c.closing.Do(func() {
+		before := c.engine.Failure()
+		c.closed.Store(true)
+		c.node.close()
+		notice := c.engine.Failure()
+		if notice == nil {
+			if notice = c.node.monitor.Failure(); notice == nil || notice.Cause != failure.Mismatched {
+				return
+			}
+			c.engine.Fail(notice)
+		}
+		cutShort := before == nil && (notice.Cause == failure.Silent || notice.Cause == failure.Closed && notice.Rank == c.rank && notice.Detail != "")
+		if cutShort || notice.Cause == failure.Mismatched && !c.reported.Load() {
+			from := c.node.viewpoint()
+			from.op = "Close"
+			err = from.explain(notice)
+		}
+	})
+	return err
+}
+
+// Abort fails the communicator on every rank, and closes it. When it returns,
+// this rank's operations have ended, with [ErrAborted] if they were unfinished.
+// It may be called at any time, from any goroutine, and again.
+func (c *Comm) Abort() {
+	notice := &failure.Notice{Cause: failure.Aborted, Rank: c.rank}
+	c.node.monitor.Share(notice)
+	if c.node.life.Err() == nil {
+		c.engine.Fail(notice)
+	}
+	_ = c.Close() // the caller has no more use for its errors
+}

@@ -1,0 +1,18 @@
+// Package tutti does collective communication between processes, over shared
+// memory and TCP.
+//
+// Each process is a rank of a communicator, a [Comm]. Operations are values:
+// build one with [AllReduce], [Send] or their like, and run it with [Comm.Do]
+// or [Comm.Start].
+//
+//	c, err := tutti.InitFromEnv(ctx)
+//	...
+//	defer c.Close()
+//	err = c.Do(ctx, tutti.AllReduce(mean, grad, tutti.Avg))
+//
+// No call hangs in silence. A dead or stopped peer is a [*PeerError], a passed
+// deadline is a [*WaitError] that lists who was missing, and calls that differ
+// between ranks are [ErrMismatch]. Any of these fails the communicator on every
+// rank. Once an operation has ended, however it ended, its buffers are the
+// caller's again.
+package tutti

@@ -1,0 +1,82 @@
+package tutti
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// listener is this process's port, and how peers reach it.
+type listener struct {
+	*port.Port
+	addresses []netip.AddrPort
+}
+
+// listen opens the port that the settings ask for. Loopback says that all peers are on this machine.
+func listen(values *settings.Values, loopback bool) (*listener, error) {
+	local, err := port.LocalAddresses(values.Interfaces)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %s: %w", ErrInvalidArgument, settings.Interfaces.Variable, err)
+	}
+	bound := local
+	if len(values.Interfaces) == 0 {
+		if bound = nil; loopback {
+			local = slices.DeleteFunc(local, func(a netip.Addr) bool { return !a.IsLoopback() })
+			bound = local
+		}
+	}
+	if len(local) == 0 {
+		return nil, fmt.Errorf("%w: the rendezvous is on loopback, which is down", ErrInvalidUsage)
+	}
+	opened, err := port.Open(bound, values.Ports)
+	if err != nil {
+		return nil, err
+	}
+	l := &listener{Port: opened}
+	if advertised := values.Advertised; advertised.IsValid() {
+		l.addresses = []netip.AddrPort{netip.AddrPortFrom(advertised.Addr(), cmp.Or(advertised.Port(), opened.Number()))}
+		return l, nil
+	}
+	for i, address := range local {
+		if !address.IsLoopback() || i == slices.IndexFunc(local, netip.Addr.IsLoopback) {
+			l.addresses = append(l.addresses, netip.AddrPortFrom(address, opened.Number()))
+		}
+	}
+	return l, nil
+}
+
+// newCard describes this process. preferred is its end of the connection to the rendezvous.
+func newCard(values *settings.Values, addresses []netip.AddrPort, preferred netip.Addr) control.Card {
+	if i := slices.IndexFunc(addresses, func(a netip.AddrPort) bool { return a.Addr() == preferred }); i > 0 {
+		addresses = slices.Concat(addresses[i:i+1], addresses[:i], addresses[i+1:])
+	}
+	hostname, _ := os.Hostname() // a label, never an address
+	card := control.Card{
+		Token: wire.Random(), Incarnation: wire.Self, Name: cmp.Or(values.HostID, hostname, "an unnamed host"), Addresses: addresses,
+		Machine: hashOf(sys.BootID()), Network: thisNetwork(), TCP: values.TCP, Cores: sys.Affinity().Bytes(),
+		Silence: values.Silence, Reproducible: values.Reproducible, Algorithm: values.Algorithm, ChunkSize: values.ChunkSize,
+	}
+	card.Quota, card.QuotaGroup = sys.Quota()
+	if values.Shm {
+		card.Host = hashOf(sys.BootID(), sys.Namespace("net"), values.HostID)
+	}
+	return card
+}
+
+func thisNetwork() uint64 { return hashOf(sys.BootID(), sys.Namespace("net")) }
+
+// hashOf condenses what identifies a machine or a part of it. It is never 0.
+func hashOf(parts ...string) uint64 {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q", parts))
+	return binary.LittleEndian.Uint64(sum[:]) | 1
+}

@@ -1,0 +1,124 @@
+package tutti
+
+import (
+	"bytes"
+	"crypto/rand"
+	"encoding/base64"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// ID lets ranks find each other, once. It holds a secret, so whoever has it can
+// take part: fmt and slog show only its first 8 bytes, which are random. Pass it
+// between processes as its bytes or through [ID.MarshalText].
+type ID [128]byte
+
+// invitation is what an ID holds.
+type invitation struct {
+	Token   uint64
+	Version uint16
+	Port    uint16
+	Network uint64 // the maker's
+	Secret  wire.Secret
+	// Addresses are each a length, 4 or 16, and that many bytes. A zero length ends them.
+	Addresses [84]byte
+}
+
+// NewID makes an ID for [Init]. This process, which need not be a rank, then
+// serves the ranks' first meeting in the background. It may exit once any rank's
+// Init has returned. An ID that no rank uses expires.
+func NewID(opts ...Option) (ID, error) {
+	values, err := load("NewID", opts)
+	if err != nil {
+		return ID{}, err
+	}
+	listening, err := listen(values, false)
+	if err != nil {
+		return ID{}, fmt.Errorf("tutti: NewID: %w", err)
+	}
+	inv := invitation{Token: wire.Random(), Version: wire.Version, Port: listening.addresses[0].Port(), Network: thisNetwork()}
+	_, _ = rand.Read(inv.Secret[:]) // cannot fail
+	inv.setAddresses(listening.addresses)
+
+	route := wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}
+	server := control.NewServer(values.IDLifetime, func() {
+		listening.Unhandle(route)
+		listening.Close()
+	})
+	listening.Handle(route, inv.Secret, server.Serve)
+
+	var id ID
+	_, err = binary.Encode(id[:], binary.LittleEndian, inv)
+	return id, err
+}
+
+// setAddresses keeps the best addresses that fit, with both families among them.
+func (inv *invitation) setAddresses(addresses []netip.AddrPort) {
+	var chosen []int
+	room := len(inv.Addresses)
+	choose := func(i int) {
+		if i >= 0 && !slices.Contains(chosen, i) && room > addresses[i].Addr().BitLen()/8 {
+			chosen, room = append(chosen, i), room-1-addresses[i].Addr().BitLen()/8
+		}
+	}
+	choose(slices.IndexFunc(addresses, func(a netip.AddrPort) bool { return a.Addr().Is4() }))
+	choose(slices.IndexFunc(addresses, func(a netip.AddrPort) bool { return a.Addr().Is6() }))
+	for i := range addresses {
+		choose(i)
+	}
+	slices.Sort(chosen)
+	packed := inv.Addresses[:0]
+	for _, i := range chosen {
+		raw := addresses[i].Addr().AsSlice()
+		packed = append(append(packed, byte(len(raw))), raw...)
+	}
+}
+
+func (id ID) open() (inv invitation, addresses []netip.AddrPort, err error) {
+	_, _ = binary.Decode(id[:], binary.LittleEndian, &inv) // the sizes are equal
+	for rest := inv.Addresses[:]; len(rest) > 0 && int(rest[0]) < len(rest); rest = rest[1+rest[0]:] {
+		address, ok := netip.AddrFromSlice(rest[1:][:rest[0]])
+		if !ok {
+			break
+		}
+		addresses = append(addresses, netip.AddrPortFrom(address, inv.Port))
+	}
+	switch {
+	case len(addresses) == 0 || inv.Port == 0:
+		err = errors.New("the ID is not one that NewID made")
+	case inv.Version != wire.Version:
+		err = fmt.Errorf("the ID's maker does not fit: %w", wire.VersionError{Theirs: inv.Version})
+	}
+	return inv, addresses, err
+}
+
+// MarshalText returns the whole ID, secret included, in letters and digits that are safe in a URL.
+func (id ID) MarshalText() ([]byte, error) {
+	return base64.RawURLEncoding.AppendEncode(nil, id[:]), nil
+}
+
+// UnmarshalText reads what MarshalText wrote, with or without space around it.
+func (id *ID) UnmarshalText(text []byte) error {
+	raw, err := base64.RawURLEncoding.AppendDecode(nil, bytes.TrimSpace(text))
+	if err != nil || len(raw) != len(id) {
+		return invalid("UnmarshalText", errors.New("the text is not one that ID.MarshalText wrote"))
+	}
+	copy(id[:], raw)
+	return nil
+}
+
+// String identifies the ID without its secret.
+func (id ID) String() string { return fmt.Sprintf("tutti.ID(%x…)", id[:8]) }
+
+// Format prints what String returns, whatever the verb.
+func (id ID) Format(f fmt.State, _ rune) { _, _ = f.Write([]byte(id.String())) }
+
+// LogValue logs what String returns.
+func (id ID) LogValue() slog.Value { return slog.StringValue(id.String()) }

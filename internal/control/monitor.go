@@ -1,0 +1,291 @@
+package control
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/failure"
+)
+
+// Listener hears what a Monitor learns. Its methods must not block or call the Monitor.
+type Listener interface {
+	Departed(rank int)
+	Fail(*failure.Notice)
+}
+
+// MonitorConfig describes a rank to its Monitor.
+type MonitorConfig struct {
+	Rank   int
+	Roster Roster
+	Ledger *call.Ledger
+	// Dial makes one attempt to reach a rank's Accept: at one address, or at any if that is zero.
+	Dial func(ctx context.Context, rank int, at netip.AddrPort) (net.Conn, error)
+}
+
+// Monitor is one rank's part in keeping watch. Each rank watches those 1, 2, 4, …
+// places after it, and spreads what it learns along the same connections, so
+// news reaches all in log n hops and no rank matters more than another.
+//
+// It is safe for concurrent use.
+type Monitor struct {
+	MonitorConfig
+	silence, interval time.Duration
+	ctx               context.Context
+	stop              context.CancelFunc
+	running           sync.WaitGroup
+
+	mu       sync.Mutex
+	state    state
+	version  uint64        // of state
+	stirred  chan struct{} // closed when anything changes, if someone waits
+	edges    map[*edge]struct{}
+	watchers map[int]*watcher
+	calls    map[int][]call.Record // the last heard from each neighbour
+	listener Listener
+	told     rankSet // departures that the listener knows of
+	rolls    int     // roll calls seen through to their end
+	absent   []int   // from the last of those
+	rollDone bool
+}
+
+const (
+	// spreadLimit bounds the wait for news to leave this process.
+	spreadLimit = 200 * time.Millisecond
+	// farewellLimit bounds the wait for neighbours to answer a goodbye.
+	farewellLimit = time.Second
+)
+
+func heartbeatInterval(silence time.Duration) time.Duration {
+	return min(max(silence/8, time.Millisecond), 250*time.Millisecond)
+}
+
+// NewMonitor starts watching. Close stops it.
+func NewMonitor(config MonitorConfig) *Monitor {
+	m := &Monitor{
+		MonitorConfig: config, silence: config.Roster[config.Rank].Silence, version: 1,
+		edges: make(map[*edge]struct{}), watchers: make(map[int]*watcher), calls: make(map[int][]call.Record),
+	}
+	m.interval = heartbeatInterval(m.silence)
+	for i := range m.Roster {
+		m.interval = min(m.interval, heartbeatInterval(m.Roster[i].Silence))
+	}
+	m.ctx, m.stop = context.WithCancel(context.Background())
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.chooseWatched()
+	m.running.Go(m.keepTime)
+	return m
+}
+
+func (m *Monitor) size() int { return len(m.Roster) }
+
+// changed is called, under the lock, after any change to the state.
+func (m *Monitor) changed() {
+	roll := &m.state.Roll
+	if roll.Number > 0 && !roll.Answered.has(m.Rank) {
+		if roll.Answered.add(m.Rank); m.Ledger.Latest() >= roll.Seq {
+			roll.Arrived.add(m.Rank)
+		}
+		m.rollDone = false
+	}
+	if roll.Number > 0 && !m.rollDone && m.allAnswered() {
+		m.rollDone, m.absent = true, slices.Collect(roll.Arrived.outside(m.size()))
+		m.rolls++
+	}
+	if m.listener != nil && m.state.Failure == nil && m.told.count() < m.state.Departed.count() {
+		for rank := range m.told.outside(m.size()) {
+			if m.state.Departed.has(rank) {
+				m.listener.Departed(rank)
+			}
+		}
+		m.told.join(m.state.Departed)
+	}
+	m.version++
+	m.beat()
+	m.stir()
+}
+
+func (m *Monitor) allAnswered() bool {
+	for rank := range m.state.Roll.Answered.outside(m.size()) {
+		if !m.state.Departed.has(rank) {
+			return false
+		}
+	}
+	return true
+}
+
+func (m *Monitor) stir() {
+	if m.stirred != nil {
+		close(m.stirred)
+		m.stirred = nil
+	}
+}
+
+// await waits, with the lock let go, until met or ctx ends, and reports which.
+func (m *Monitor) await(ctx context.Context, met func() bool) bool {
+	for !met() {
+		if ctx.Err() != nil {
+			return false
+		}
+		if m.stirred == nil {
+			m.stirred = make(chan struct{})
+		}
+		stirred := m.stirred
+		m.mu.Unlock()
+		select {
+		case <-stirred:
+		case <-ctx.Done():
+		}
+		m.mu.Lock()
+	}
+	return true
+}
+
+func (m *Monitor) awaitFor(limit time.Duration, met func() bool) {
+	ctx, cancel := context.WithTimeout(m.ctx, limit)
+	defer cancel()
+	m.await(ctx, met)
+}
+
+// everyEdge reports whether all edges, but those to a rank that is known to be silent, are so.
+func (m *Monitor) everyEdge(so func(*edge) bool) bool {
+	for e := range m.edges {
+		if f := m.state.Failure; !so(e) && (f == nil || f.Cause != failure.Silent || f.Rank != e.rank) {
+			return false
+		}
+	}
+	return true
+}
+
+// spread waits until the present state has been written to every neighbour.
+func (m *Monitor) spread(limit time.Duration) {
+	version := m.version
+	m.awaitFor(limit, func() bool { return m.everyEdge(func(e *edge) bool { return e.written >= version }) })
+}
+
+// fail records a failure. The listener hears of it only once the neighbours
+// have: a rank may well exit on the news, and would then be blamed in its place.
+func (m *Monitor) fail(notice *failure.Notice) {
+	if m.state.Failure != nil || m.ctx.Err() != nil {
+		return
+	}
+	m.state.Failure = notice
+	m.changed()
+	m.running.Go(func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if m.spread(spreadLimit); m.listener != nil {
+			m.listener.Fail(notice)
+		}
+	})
+}
+
+// Share tells all ranks of a failure, unless one is known already.
+func (m *Monitor) Share(notice *failure.Notice) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.fail(notice)
+	m.spread(spreadLimit)
+}
+
+// Failure returns the first failure known here, or nil.
+func (m *Monitor) Failure() *failure.Notice {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.state.Failure
+}
+
+// Subscribe tells a listener all that is known, and from then on all that is learnt.
+func (m *Monitor) Subscribe(listener Listener) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.listener = listener; m.state.Failure != nil {
+		listener.Fail(m.state.Failure)
+	} else if m.state.Departed.count() > 0 {
+		m.changed()
+	}
+}
+
+// Assemble ends Init: it waits until every rank is watched and has called it.
+// It returns the ranks that said they were detached, or else the failure.
+func (m *Monitor) Assemble(ctx context.Context, detached bool) ([]int, *failure.Notice) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.await(ctx, func() bool { return m.state.Failure != nil || m.watchesAll() }) && m.state.Failure == nil {
+		if m.state.Ready.add(m.Rank); detached {
+			m.state.Detached.add(m.Rank)
+		}
+		m.changed()
+		m.await(ctx, func() bool { return m.state.Failure != nil || m.assembled() })
+	}
+	if !m.assembled() {
+		absent := slices.DeleteFunc(slices.Collect(m.state.Ready.outside(m.size())), func(rank int) bool { return rank == m.Rank })
+		m.fail(&failure.Notice{Cause: failure.CauseOf(ctx.Err()), Rank: m.Rank, Absent: absent})
+		return nil, m.state.Failure
+	}
+	m.spread(spreadLimit) // in case this process exits at once
+	var list []int
+	for rank := range m.size() {
+		if m.state.Detached.has(rank) {
+			list = append(list, rank)
+		}
+	}
+	return list, nil
+}
+
+func (m *Monitor) assembled() bool { return m.state.Ready.count() >= m.size() }
+
+// RollCall returns the ranks that have not reached a collective, or do not say so within limit.
+func (m *Monitor) RollCall(seq uint64, limit time.Duration) []int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	roll, rolls := &m.state.Roll, m.rolls
+	if roll.Number == 0 || roll.Seq != seq || m.rollDone {
+		roll.merge(&rollCall{Number: roll.Number + 1, Seq: seq})
+		m.changed()
+	}
+	if m.awaitFor(limit, func() bool { return m.rolls > rolls }); m.rolls > rolls {
+		return slices.Clone(m.absent)
+	}
+	m.rollDone = true // so that the next one asks afresh
+	return slices.Collect(roll.Arrived.outside(m.size()))
+}
+
+// Audit compares ledgers without waiting for the next heartbeat, and returns a mismatch if one is known.
+func (m *Monitor) Audit() *failure.Notice {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.auditAll()
+	m.beat()
+	if f := m.state.Failure; f != nil && f.Cause == failure.Mismatched {
+		return f
+	}
+	return nil
+}
+
+// Close says goodbye, and stops. The neighbours' answers may still bring a failure.
+func (m *Monitor) Close() {
+	m.mu.Lock()
+	m.listener = nil
+	m.auditAll()
+	m.state.Departed.add(m.Rank)
+	m.changed()
+	m.spread(min(m.silence, farewellLimit))
+	limit := min(m.silence, farewellLimit)
+	if m.state.Failure != nil {
+		limit = spreadLimit
+	}
+	m.awaitFor(limit, func() bool { return m.everyEdge(func(e *edge) bool { return e.saidFarewell }) })
+	m.spread(spreadLimit)
+	m.stop()
+	for e := range m.edges {
+		_ = e.conn.Close()
+	}
+	m.mu.Unlock()
+	m.running.Wait()
+}

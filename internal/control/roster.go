@@ -1,0 +1,59 @@
+// Package control brings the ranks of a communicator together, and then keeps
+// watch over them, on connections that carry no data.
+package control
+
+import (
+	"net/netip"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// Card is what a rank tells the others about itself.
+type Card struct {
+	Token       uint64 // of its routes
+	Incarnation wire.Incarnation
+	Name        string           // of its host, for people
+	Addresses   []netip.AddrPort // best first
+
+	Machine uint64 // identifies its kernel
+	Network uint64 // and, with that, its network namespace
+	Host    uint64 // and, with that, its host ID; 0 if it cannot share memory
+	TCP     bool
+
+	Cores      []byte // its affinity, as a big-endian number
+	Quota      int    // thousandths of a core, or 0
+	QuotaGroup uint64
+
+	Silence      time.Duration
+	Reproducible bool
+	Algorithm    string
+	ChunkSize    int
+}
+
+// Fields implements wire.Message.
+func (card *Card) Fields(c *wire.Codec) {
+	wire.Number(c, &card.Token)
+	wire.Number(c, &card.Incarnation)
+	c.String(&card.Name)
+	wire.List(c, &card.Addresses, func(c *wire.Codec, address *netip.AddrPort) {
+		encoded, _ := address.MarshalBinary()
+		if c.Bytes(&encoded); !address.IsValid() {
+			c.Require(address.UnmarshalBinary(encoded) == nil)
+		}
+	})
+	wire.Number(c, &card.Machine)
+	wire.Number(c, &card.Network)
+	wire.Number(c, &card.Host)
+	c.Bool(&card.TCP)
+	c.Bytes(&card.Cores)
+	wire.Number(c, &card.Quota)
+	wire.Number(c, &card.QuotaGroup)
+	wire.Number(c, &card.Silence)
+	c.Bool(&card.Reproducible)
+	c.String(&card.Algorithm)
+	wire.Number(c, &card.ChunkSize)
+}
+
+// Roster is every rank's card, by rank.
+type Roster []Card

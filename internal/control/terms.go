@@ -1,0 +1,92 @@
+package control
+
+import (
+	"cmp"
+	"fmt"
+	"math/big"
+	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/algo"
+)
+
+// What follows is computed by every rank from the same roster, and so needs no agreement.
+
+// Tuning settles the settings that shape plans, or says why they cannot be.
+func (r Roster) Tuning() (algo.Tuning, error) {
+	tuning := algo.Tuning{Reproducible: r[0].Reproducible}
+	for rank := range r {
+		card := &r[rank]
+		if card.Reproducible != tuning.Reproducible {
+			return tuning, fmt.Errorf("TUTTI_REPRODUCIBLE is %v on rank 0 (%s) and %v on rank %d (%s)",
+				tuning.Reproducible, r[0].Name, card.Reproducible, rank, card.Name)
+		}
+		tuning.Algorithm, tuning.ChunkSize = cmp.Or(tuning.Algorithm, card.Algorithm), cmp.Or(tuning.ChunkSize, card.ChunkSize)
+	}
+	return tuning, nil
+}
+
+// Topology groups the ranks that can share memory. A host on which any rank
+// is detached does without. It fails if some two ranks have no transport in common.
+func (r Roster) Topology(detached []int) (*algo.Topology, error) {
+	type label struct {
+		host  uint64
+		alone int
+	}
+	broken := map[uint64]bool{0: true}
+	for _, rank := range detached {
+		broken[r[rank].Host] = true
+	}
+	labels := make([]label, len(r))
+	for rank := range r {
+		if labels[rank].host = r[rank].Host; broken[r[rank].Host] {
+			labels[rank].alone = rank + 1
+		}
+	}
+	crowding := 1
+	for _, c := range r.crowding() {
+		crowding = max(crowding, c)
+	}
+	topology := algo.NewTopology(labels, crowding)
+	if rank := slices.IndexFunc(r, func(card Card) bool { return !card.TCP }); rank >= 0 && len(topology.Hosts) > 1 {
+		other := slices.IndexFunc(labels, func(l label) bool { return l != labels[rank] })
+		return nil, fmt.Errorf("ranks %d (%s) and %d (%s) have no transport in common: they share no memory, and TUTTI_TRANSPORT on rank %[1]d rules out tcp",
+			rank, r[rank].Name, other, r[other].Name)
+	}
+	return topology, nil
+}
+
+// Crowded reports whether the ranks on a rank's machine outnumber the cores that they may use.
+func (r Roster) Crowded(rank int) bool { return r.crowding()[r[rank].Machine] > 1 }
+
+// crowding returns each machine's ranks per core, rounded up, in its tightest spot.
+func (r Roster) crowding() map[uint64]int {
+	// A pool is some ranks and what they share: a machine, an affinity or a quota.
+	type pool struct {
+		machine, quotaGroup uint64
+		affinity            string
+	}
+	ranks, millicores := make(map[pool]int), make(map[pool]int)
+	cores := make(map[uint64]*big.Int)
+	for rank := range r {
+		card := &r[rank]
+		if cores[card.Machine] == nil {
+			cores[card.Machine] = new(big.Int)
+		}
+		own := new(big.Int).SetBytes(card.Cores)
+		all := cores[card.Machine].Or(cores[card.Machine], own)
+		for p, capacity := range map[pool]int{
+			{machine: card.Machine}:                                  1000 * rankSet(all.Bytes()).count(),
+			{machine: card.Machine, affinity: string(card.Cores)}:    1000 * rankSet(card.Cores).count(),
+			{machine: card.Machine, quotaGroup: card.QuotaGroup + 1}: card.Quota,
+		} {
+			if capacity > 0 {
+				ranks[p], millicores[p] = ranks[p]+1, capacity
+			}
+		}
+	}
+	crowding := make(map[uint64]int)
+	for p, n := range ranks {
+		crowding[p.machine] = max(crowding[p.machine], (1000*n+millicores[p]-1)/millicores[p])
+	}
+	return crowding
+}

@@ -1,0 +1,201 @@
+// Package settings holds the one table behind every option, every TUTTI_ variable and their docs.
+package settings
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/port"
+)
+
+// Values are the settings in effect.
+type Values struct {
+	Rank, Size   int // -1 if not set
+	Rendezvous   string
+	Secret       string
+	Shm, TCP     bool
+	Interfaces   []string
+	Ports        port.Range
+	Advertised   netip.AddrPort // its port is 0 unless one was given
+	HostID       string
+	Silence      time.Duration
+	IDLifetime   time.Duration
+	Reproducible bool
+	Algorithm    string
+	ChunkSize    int
+	Log          *slog.Logger
+}
+
+// Setting is one row of the table.
+type Setting struct {
+	Variable, Option string
+	Default          string // read like any other value, unless it is empty
+	Doc              string
+	parse            func(v *Values, text string) error
+}
+
+// Check says what is wrong with a value, if anything is.
+func (s *Setting) Check(text string) error { return s.parse(new(Values), text) }
+
+// The settings.
+var (
+	Rank = &Setting{
+		Variable: "TUTTI_RANK", Option: "WithRank",
+		Doc:   "This process's rank, for `InitFromEnv`.",
+		parse: func(v *Values, text string) error { return parseInt(&v.Rank, text, 0, algo.MaxRanks-1) },
+	}
+	Size = &Setting{
+		Variable: "TUTTI_SIZE", Option: "WithSize",
+		Doc:   "The number of ranks, for `InitFromEnv`.",
+		parse: func(v *Values, text string) error { return parseInt(&v.Size, text, 1, algo.MaxRanks) },
+	}
+	Rendezvous = &Setting{
+		Variable: "TUTTI_RENDEZVOUS", Option: "WithRendezvous",
+		Doc:   "`host:port` at which rank 0 listens during `InitFromEnv`.",
+		parse: parseRendezvous,
+	}
+	Secret = &Setting{
+		Variable: "TUTTI_SECRET", Option: "WithSecret",
+		Doc:   "What the ranks of `InitFromEnv` prove to each other. Make it long and random. An ID carries its own.",
+		parse: func(v *Values, text string) error { v.Secret = text; return nil },
+	}
+	Transport = &Setting{
+		Variable: "TUTTI_TRANSPORT", Option: "WithTransports", Default: "shm,rdma,tcp",
+		Doc:   "The transports allowed for data. `rdma` is accepted, but this release has no such transport.",
+		parse: parseTransports,
+	}
+	Interfaces = &Setting{
+		Variable: "TUTTI_IFACE", Option: "WithInterfaces",
+		Doc:   "The network interfaces to listen on, best first. Unset means all, or only loopback if the rendezvous is there.",
+		parse: func(v *Values, text string) error { v.Interfaces = splitList(text); return nil },
+	}
+	Ports = &Setting{
+		Variable: "TUTTI_PORT_RANGE", Option: "WithPortRange",
+		Doc:   "`first-last`, or one number, for this process's TCP port. Unset leaves it to the kernel.",
+		parse: parsePorts,
+	}
+	Advertised = &Setting{
+		Variable: "TUTTI_ADVERTISED_ADDRESS", Option: "WithAdvertisedAddress",
+		Doc:   "`ip` or `ip:port` that peers should dial in place of this host's own addresses, as behind NAT.",
+		parse: parseAdvertised,
+	}
+	HostID = &Setting{
+		Variable: "TUTTI_HOST_ID", Option: "WithHostID",
+		Doc:   "Names this host in errors. Ranks with different host IDs never share memory.",
+		parse: func(v *Values, text string) error { v.HostID = text; return nil },
+	}
+	Silence = &Setting{
+		Variable: "TUTTI_SILENCE_LIMIT", Option: "WithSilenceLimit", Default: "3s",
+		Doc:   "How long a rank may send no heartbeat before it counts as failed.",
+		parse: func(v *Values, text string) error { return parseDuration(&v.Silence, text, 10*time.Millisecond) },
+	}
+	IDLifetime = &Setting{
+		Variable: "TUTTI_ID_LIFETIME", Option: "WithIDLifetime", Default: "30m",
+		Doc:   "How long an ID waits for its first rank before it expires.",
+		parse: func(v *Values, text string) error { return parseDuration(&v.IDLifetime, text, time.Millisecond) },
+	}
+	Reproducible = &Setting{
+		Variable: "TUTTI_REPRODUCIBLE", Option: "WithReproducible", Default: "off",
+		Doc:   "Reduce in rank order and round once, whatever the size, transport or layout. Must be the same on every rank.",
+		parse: func(v *Values, text string) error { return parseBool(&v.Reproducible, text) },
+	}
+	Algorithm = &Setting{
+		Variable: "TUTTI_ALGORITHM", Option: "WithAlgorithm", Default: "auto",
+		Doc:   "Forces `" + strings.Join(algo.Names, "`, `") + "` on the collectives that have it. The lowest rank that sets it decides.",
+		parse: parseAlgorithm,
+	}
+	ChunkSize = &Setting{
+		Variable: "TUTTI_CHUNK_SIZE", Option: "WithChunkSize", Default: "0",
+		Doc:   "The most bytes that a collective moves per round, or 0 for its own choice. The lowest rank that sets it decides.",
+		parse: func(v *Values, text string) (err error) { v.ChunkSize, err = ParseSize(text); return err },
+	}
+	Log = &Setting{
+		Variable: "TUTTI_LOG", Option: "WithLogLevel", Default: "warn",
+		Doc:   "`warn` logs through `slog.Default`; `info` and `debug` log more, to standard error; `error` and `off` log nothing.",
+		parse: parseLog,
+	}
+)
+
+// Table lists the settings in the order of their docs.
+var Table = []*Setting{
+	Rank, Size, Rendezvous, Secret, Transport, Interfaces, Ports, Advertised,
+	HostID, Silence, IDLifetime, Reproducible, Algorithm, ChunkSize, Log,
+}
+
+func parseRendezvous(v *Values, text string) error {
+	host, number, err := net.SplitHostPort(text)
+	if n, _ := strconv.ParseUint(number, 10, 64); err != nil || host == "" || n == 0 || n > 65535 {
+		return errors.New("want host:port, with an IPv6 address in brackets")
+	}
+	v.Rendezvous = text
+	return nil
+}
+
+func parseTransports(v *Values, text string) error {
+	names := splitList(strings.ToLower(text))
+	for _, name := range names {
+		if !slices.Contains([]string{"shm", "rdma", "tcp"}, name) {
+			return errors.New("want a list of shm, rdma and tcp")
+		}
+	}
+	if v.Shm, v.TCP = slices.Contains(names, "shm"), slices.Contains(names, "tcp"); !v.Shm && !v.TCP {
+		return errors.New("allow shm or tcp: this release has no other transport")
+	}
+	return nil
+}
+
+func parsePorts(v *Values, text string) error {
+	from, to, isRange := strings.Cut(text, "-")
+	if !isRange {
+		to = from
+	}
+	var first, last int
+	if parseInt(&first, from, 1, 65535) != nil || parseInt(&last, to, first, 65535) != nil {
+		return errors.New("want ports from 1 to 65535, such as 20000-20100")
+	}
+	v.Ports = port.Range{First: uint16(first), Last: uint16(last)}
+	return nil
+}
+
+func parseAdvertised(v *Values, text string) (err error) {
+	if address, err := netip.ParseAddr(text); err == nil {
+		v.Advertised = netip.AddrPortFrom(address, 0)
+	} else if v.Advertised, err = netip.ParseAddrPort(text); err != nil {
+		return errors.New("want an IP address, with or without a port")
+	}
+	return nil
+}
+
+func parseAlgorithm(v *Values, text string) error {
+	switch name := strings.ToLower(text); {
+	case name == "auto":
+		v.Algorithm = ""
+	case slices.Contains(algo.Names, name):
+		v.Algorithm = name
+	default:
+		return fmt.Errorf("want auto or one of %s", strings.Join(algo.Names, ", "))
+	}
+	return nil
+}
+
+// Markdown returns the table as the docs show it.
+func Markdown() string {
+	var b strings.Builder
+	b.WriteString("| Variable | Option | Default | Meaning |\n| --- | --- | --- | --- |\n")
+	for _, s := range Table {
+		initial := ""
+		if s.Default != "" {
+			initial = "`" + s.Default + "`"
+		}
+		fmt.Fprintf(&b, "| `%s` | `%s` | %s | %s |\n", s.Variable, s.Option, initial, s.Doc)
+	}
+	return b.String()
+}

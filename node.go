@@ -1,0 +1,290 @@
+package tutti
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/engine"
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/link"
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/shm"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// node wires together the parts of one rank. It is the engine's World.
+type node struct {
+	values   *settings.Values
+	rank     int
+	secret   wire.Secret
+	token    uint64
+	listener *listener
+	vantage  port.Vantage
+	roster   control.Roster
+	ledger   call.Ledger
+
+	life     context.Context // ends when the node closes
+	end      context.CancelFunc
+	building sync.WaitGroup
+
+	monitor  *control.Monitor
+	watching chan struct{} // closed once monitor is set
+
+	topology *algo.Topology
+	planner  *algo.Planner
+	segment  *shm.Segment // nil if the rank is alone on its host
+	ownBell  *shm.Bell    // nil otherwise
+	links    *link.Set
+	engine   *engine.Engine
+	running  chan struct{} // closed once engine is set
+}
+
+const (
+	// rollCallLimit bounds the wait for ranks to say whether they have arrived.
+	rollCallLimit = 500 * time.Millisecond
+	// replayBudget is shared by a rank's TCP links.
+	replayBudget = 512 << 10
+)
+
+// join does all of Init but for checking its arguments.
+func join(ctx context.Context, values *settings.Values, size, rank int, at meeting) (*Comm, error) {
+	n := &node{values: values, rank: rank, secret: at.secret, watching: make(chan struct{}), running: make(chan struct{})}
+	n.life, n.end = context.WithCancel(context.Background())
+	err := n.start(ctx, size, at)
+	if err == nil {
+		return &Comm{rank: rank, size: size, node: n, engine: n.engine}, nil
+	}
+	n.close()
+	from := n.viewpoint()
+	from.op, from.ended = "Init", ctx.Err()
+	if refusal, ok := errors.AsType[*control.Refusal](err); ok {
+		if n.roster == nil {
+			from.hostOf = func(rank int) string {
+				if rank == refusal.Rank && refusal.Cause != failure.Mismatched {
+					return refusal.Name
+				}
+				return ""
+			}
+		}
+		return nil, from.explain(refusal.Notice)
+	}
+	if from.ended != nil && !errors.Is(err, from.ended) {
+		err = fmt.Errorf("%w: %w", &WaitError{Err: from.ended}, err)
+	}
+	return nil, from.local(err)
+}
+
+func (n *node) start(ctx context.Context, size int, at meeting) (err error) {
+	if n.listener, err = listen(n.values, at.loopback); err != nil {
+		return err
+	}
+	conn, err := at.dial(ctx)
+	if err != nil {
+		return fmt.Errorf("reach the rendezvous: %w", err)
+	}
+	n.vantage.Own, _ = port.LocalAddresses(nil) // it only improves the order of addresses
+	n.vantage.Reached = addressOf(conn.RemoteAddr())
+	card := newCard(n.values, n.listener.addresses, addressOf(conn.LocalAddr()))
+	n.token = card.Token
+	n.openRoutes()
+	sharing := n.prepareSharing(&card)
+	defer sharing.close()
+
+	if n.roster, err = control.Register(ctx, conn, n.rank, size, card); err != nil {
+		return fmt.Errorf("the rendezvous at %v: %w", conn.RemoteAddr(), err)
+	}
+	tuning, err := n.roster.Tuning()
+	if err == nil {
+		n.topology, err = n.roster.Topology(nil)
+	}
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrInvalidUsage, err)
+	}
+
+	n.monitor = control.NewMonitor(control.MonitorConfig{
+		Rank: n.rank, Roster: n.roster, Ledger: &n.ledger,
+		Dial: func(ctx context.Context, rank int, at netip.AddrPort) (net.Conn, error) {
+			return n.dial(ctx, rank, wire.Watch, at)
+		},
+	})
+	close(n.watching)
+	n.segment, err = sharing.attach(ctx)
+	detached, notice := n.monitor.Assemble(ctx, err != nil)
+	if notice != nil {
+		return &control.Refusal{Notice: notice}
+	}
+	if err != nil {
+		n.values.Log.Warn("tutti: cannot share memory with the other ranks of this host", "rank", n.rank, "error", err)
+	}
+	if len(detached) > 0 {
+		if n.topology, err = n.roster.Topology(detached); err != nil {
+			return fmt.Errorf("%w: %w", ErrInvalidUsage, err)
+		}
+	}
+	n.planner = algo.NewPlanner(n.topology, n.rank, tuning)
+	return n.startEngine()
+}
+
+func (n *node) startEngine() (err error) {
+	config := engine.Config{
+		World: n, Rank: n.rank, Size: len(n.roster), Ledger: &n.ledger,
+		Host: n.topology.HostOf(n.rank), Patience: n.patience(), Silence: n.values.Silence,
+	}
+	if len(config.Host) > 1 {
+		config.Board, config.Bell = n.segment.Board(), n.segment.Bell()
+	} else {
+		if n.ownBell, err = shm.NewBell(config.Size > 1); err != nil {
+			return err
+		}
+		config.Bell = n.ownBell
+	}
+	n.engine = engine.New(config)
+	n.links = link.NewSet(link.Config{
+		Rank: n.rank, ReplaySize: replayBudget / max(config.Size-len(config.Host), 1),
+		Limit: 2 * n.values.Silence, // so that a stopped peer is reported as what it is
+		Ready: n.engine.Attach,
+		Dial: func(ctx context.Context, peer int) (net.Conn, error) {
+			return n.dial(ctx, peer, wire.Link, netip.AddrPort{})
+		},
+	})
+	close(n.running)
+	n.monitor.Subscribe(n.engine)
+	n.values.Log.Info("tutti: communicator ready", "rank", n.rank, "size", config.Size,
+		"hosts", len(n.topology.Hosts), "ranks_on_host", len(config.Host), "ranks_per_core", n.topology.Crowding)
+	return nil
+}
+
+func (n *node) patience() engine.Patience {
+	p := engine.Patience{Spins: 200, Yielding: 300 * time.Microsecond}
+	for rank := range n.roster {
+		p.Goroutine = p.Goroutine || rank != n.rank && n.roster[rank].Incarnation == wire.Self
+	}
+	if n.roster.Crowded(n.rank) {
+		p.Spins = 0 // the peer may well need this very core
+	}
+	return p
+}
+
+func (n *node) route(purpose wire.Purpose) wire.Route {
+	return wire.Route{Token: n.token, Purpose: purpose, Rank: int32(n.rank)}
+}
+
+func (n *node) openRoutes() {
+	n.listener.Handle(n.route(wire.Watch), n.secret, n.once(n.watching, func(peer int, conn net.Conn) { n.monitor.Accept(peer, conn) }))
+	n.listener.Handle(n.route(wire.Link), n.secret, n.once(n.running, func(peer int, conn net.Conn) { n.links.Accept(peer, conn) }))
+}
+
+// once returns a handler that holds a connection until this rank is ready for it, and lets only members through.
+func (n *node) once(ready <-chan struct{}, accept func(peer int, conn net.Conn)) port.Handler {
+	return func(conn net.Conn, hello wire.Hello) {
+		select {
+		case <-ready:
+			if peer := int(hello.From); peer >= 0 && peer < len(n.roster) && peer != n.rank && n.roster[peer].Incarnation == hello.Incarnation {
+				accept(peer, conn)
+				return
+			}
+		case <-n.life.Done():
+		}
+		_ = conn.Close()
+	}
+}
+
+func (n *node) target(rank int, purpose wire.Purpose) port.Target {
+	card := &n.roster[rank]
+	route := wire.Route{Token: card.Token, Purpose: purpose, Rank: int32(rank)}
+	return port.Target{Secret: n.secret, Route: route, From: n.rank, Incarnation: card.Incarnation}
+}
+
+// dial reaches a rank at one address, or at any of its own if that is zero.
+func (n *node) dial(ctx context.Context, rank int, purpose wire.Purpose, at netip.AddrPort) (net.Conn, error) {
+	addresses := []netip.AddrPort{at}
+	if card := &n.roster[rank]; !at.IsValid() {
+		addresses = n.vantage.Order(card.Addresses, card.Network == n.roster[n.rank].Network)
+	}
+	return port.Dial(ctx, addresses, n.target(rank, purpose))
+}
+
+func addressOf(a net.Addr) netip.Addr { return a.(*net.TCPAddr).AddrPort().Addr().Unmap() }
+
+func (n *node) Plan(shape *plan.Shape) *plan.Plan {
+	p := n.planner.Plan(shape)
+	n.values.Log.Debug("tutti: planned", "rank", n.rank, "operation", shape.Kind, "type", shape.Type,
+		"count", shape.Count, "algorithm", p.Algorithm, "rounds", p.Rounds)
+	return p
+}
+
+func (n *node) Connect(peers []int) {
+	var remote []int
+	for _, peer := range peers {
+		if conn := n.localConn(peer); conn != nil {
+			n.engine.Attach(peer, conn)
+		} else {
+			remote = append(remote, peer)
+		}
+	}
+	if remote != nil {
+		n.building.Go(func() {
+			for peer, err := range n.links.Build(n.life, remote) {
+				n.engine.Unreachable(peer, fmt.Errorf("rank %d %w", n.rank, err))
+			}
+		})
+	}
+}
+
+func (n *node) localConn(peer int) transport.Conn {
+	switch {
+	case peer == n.rank:
+		return shm.Loopback()
+	case n.topology.HostOf(peer)[0] == n.topology.HostOf(n.rank)[0]:
+		return n.segment.Conn(n.topology.Index(peer))
+	}
+	return nil
+}
+
+func (n *node) Share(notice *failure.Notice) { n.monitor.Share(notice) }
+func (n *node) Audit() *failure.Notice       { return n.monitor.Audit() }
+func (n *node) RollCall(seq uint64) []int    { return n.monitor.RollCall(seq, rollCallLimit) }
+
+func (n *node) viewpoint() viewpoint {
+	return viewpoint{rank: n.rank, hostOf: func(rank int) string {
+		if rank < 0 || rank >= len(n.roster) {
+			return ""
+		}
+		return n.roster[rank].Name
+	}}
+}
+
+// close releases whatever start got as far as making. Peers are told last but
+// before the port shuts, so that they never take a departure for a death.
+func (n *node) close() {
+	if n.engine != nil {
+		n.engine.Close()
+	}
+	if n.monitor != nil {
+		n.monitor.Close()
+	}
+	n.end()
+	n.building.Wait()
+	if n.listener != nil {
+		n.listener.Unhandle(n.route(wire.Watch))
+		n.listener.Unhandle(n.route(wire.Link))
+		n.listener.Close()
+	}
+	if n.segment != nil {
+		n.segment.Close()
+	}
+	if n.ownBell != nil {
+		n.ownBell.Close()
+	}
+}

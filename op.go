@@ -1,0 +1,112 @@
+package tutti
+
+import (
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/plan"
+)
+
+// Op is an operation that has not been run. Making one checks and does nothing,
+// and it may be run any number of times.
+//
+// Every rank must issue the same collectives in the same order. Where a buffer
+// has a block for each rank, they are of equal length and in rank order. In a V
+// form, block i has counts[i] elements and starts at element offsets[i]; nil
+// offsets put the blocks end to end. Blocks that are written must not overlap.
+//
+// An operation works in place if dst is src, or if the smaller of the two is
+// this rank's block of the larger. Any other overlap is refused.
+type Op struct {
+	kind                 call.Kind
+	dst, src             Buffer
+	reduction            Reduction
+	rank                 int // the root or the peer
+	tag                  int
+	dstBlocks, srcBlocks plan.Layout
+}
+
+// AllReduce combines every rank's src into every rank's dst.
+func AllReduce[D Data](dst, src D, r Reduction) Op {
+	return Op{kind: call.AllReduce, dst: view(dst), src: view(src), reduction: r}
+}
+
+// Reduce combines every rank's src into the root's dst. Elsewhere dst is ignored.
+func Reduce[D Data](dst, src D, r Reduction, root int) Op {
+	return Op{kind: call.Reduce, dst: view(dst), src: view(src), reduction: r, rank: root}
+}
+
+// ReduceScatter combines block i of every rank's src into the dst of rank i.
+func ReduceScatter[D Data](dst, src D, r Reduction) Op {
+	return Op{kind: call.ReduceScatter, dst: view(dst), src: view(src), reduction: r}
+}
+
+// ReduceScatterV is [ReduceScatter] with blocks of any length. All ranks give the same counts.
+func ReduceScatterV[D Data](dst, src D, counts, offsets []int, r Reduction) Op {
+	return Op{kind: call.ReduceScatterV, dst: view(dst), src: view(src), srcBlocks: layout(counts, offsets), reduction: r}
+}
+
+// Broadcast copies the root's src to every rank's dst. Elsewhere src is ignored.
+func Broadcast[D Data](dst, src D, root int) Op {
+	return Op{kind: call.Broadcast, dst: view(dst), src: view(src), rank: root}
+}
+
+// AllGather copies the src of rank i to block i of every rank's dst.
+func AllGather[D Data](dst, src D) Op {
+	return Op{kind: call.AllGather, dst: view(dst), src: view(src)}
+}
+
+// AllGatherV is [AllGather] with blocks of any length. All ranks give the same counts.
+func AllGatherV[D Data](dst, src D, counts, offsets []int) Op {
+	return Op{kind: call.AllGatherV, dst: view(dst), src: view(src), dstBlocks: layout(counts, offsets)}
+}
+
+// AllToAll copies block j of the src of rank i to block i of the dst of rank j.
+func AllToAll[D Data](dst, src D) Op {
+	return Op{kind: call.AllToAll, dst: view(dst), src: view(src)}
+}
+
+// AllToAllV is [AllToAll] with blocks of any length, on which each sender and
+// receiver must agree. In place, dst and src need the same counts and offsets.
+func AllToAllV[D Data](dst, src D, dstCounts, dstOffsets, srcCounts, srcOffsets []int) Op {
+	return Op{
+		kind: call.AllToAllV, dst: view(dst), src: view(src),
+		dstBlocks: layout(dstCounts, dstOffsets), srcBlocks: layout(srcCounts, srcOffsets),
+	}
+}
+
+// Gather copies the src of rank i to block i of the root's dst. Elsewhere dst is ignored.
+func Gather[D Data](dst, src D, root int) Op {
+	return Op{kind: call.Gather, dst: view(dst), src: view(src), rank: root}
+}
+
+// GatherV is [Gather] with blocks of any length. Only the root's counts and offsets are read.
+func GatherV[D Data](dst, src D, counts, offsets []int, root int) Op {
+	return Op{kind: call.GatherV, dst: view(dst), src: view(src), dstBlocks: layout(counts, offsets), rank: root}
+}
+
+// Scatter copies block i of the root's src to the dst of rank i. Elsewhere src is ignored.
+func Scatter[D Data](dst, src D, root int) Op {
+	return Op{kind: call.Scatter, dst: view(dst), src: view(src), rank: root}
+}
+
+// ScatterV is [Scatter] with blocks of any length. Only the root's counts and offsets are read.
+func ScatterV[D Data](dst, src D, counts, offsets []int, root int) Op {
+	return Op{kind: call.ScatterV, dst: view(dst), src: view(src), srcBlocks: layout(counts, offsets), rank: root}
+}
+
+// Send sends src to a peer, which may be this rank. Messages to one peer with
+// one tag arrive in order. It may block until its [Recv] has been issued, so
+// ranks that exchange should give both to one [Comm.Do].
+func Send[D Data](src D, peer, tag int) Op {
+	return Op{kind: call.Send, src: view(src), rank: peer, tag: tag}
+}
+
+// Recv receives a peer's next [Send] with that tag, which must have the type
+// and length of dst. Tags are not negative, and there are no wildcards.
+func Recv[D Data](dst D, peer, tag int) Op {
+	return Op{kind: call.Recv, dst: view(dst), rank: peer, tag: tag}
+}
+
+// Barrier ends on no rank before it has begun on all.
+func Barrier() Op { return Op{kind: call.Barrier} }
+
+func layout(counts, offsets []int) plan.Layout { return plan.Layout{Counts: counts, Offsets: offsets} }

@@ -1,0 +1,98 @@
+package tutti
+
+import (
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/settings"
+)
+
+// Option gives a setting, in place of its TUTTI_ variable. A bad value is
+// reported, as [ErrInvalidArgument], by the call that takes it.
+type Option struct{ given settings.Given }
+
+func option(s *settings.Setting, text string) Option {
+	return Option{settings.Given{Setting: s, Text: text}}
+}
+
+// Format names the setting and leaves out its value, which may be a secret.
+func (o Option) Format(f fmt.State, _ rune) {
+	if o.given.Setting != nil {
+		_, _ = fmt.Fprintf(f, "%s(…)", o.given.Setting.Option)
+	}
+}
+
+func load(where string, opts []Option) (*settings.Values, error) {
+	given := make([]settings.Given, len(opts))
+	for i, o := range opts {
+		given[i] = o.given
+	}
+	values, err := settings.Load(given)
+	if err != nil {
+		return nil, invalid(where, err)
+	}
+	return values, nil
+}
+
+// WithRank gives [InitFromEnv] this process's rank (TUTTI_RANK).
+func WithRank(rank int) Option { return option(settings.Rank, strconv.Itoa(rank)) }
+
+// WithSize gives [InitFromEnv] the number of ranks (TUTTI_SIZE).
+func WithSize(size int) Option { return option(settings.Size, strconv.Itoa(size)) }
+
+// WithRendezvous gives [InitFromEnv] the host:port at which rank 0 listens (TUTTI_RENDEZVOUS).
+func WithRendezvous(address string) Option { return option(settings.Rendezvous, address) }
+
+// WithSecret gives [InitFromEnv] the job's secret (TUTTI_SECRET).
+func WithSecret(secret string) Option { return option(settings.Secret, secret) }
+
+// WithTransports allows only the named transports, such as "shm" and "tcp", to carry data (TUTTI_TRANSPORT).
+func WithTransports(names ...string) Option {
+	return option(settings.Transport, strings.Join(names, ","))
+}
+
+// WithInterfaces listens on the named network interfaces only, best first (TUTTI_IFACE).
+func WithInterfaces(names ...string) Option {
+	return option(settings.Interfaces, strings.Join(names, ","))
+}
+
+// WithPortRange keeps this process's TCP port from first to last (TUTTI_PORT_RANGE).
+func WithPortRange(first, last int) Option {
+	return option(settings.Ports, fmt.Sprintf("%d-%d", first, last))
+}
+
+// WithAdvertisedAddress has peers dial address in place of this host's own.
+// Port 0 stands for the port that it listens on (TUTTI_ADVERTISED_ADDRESS).
+func WithAdvertisedAddress(address netip.AddrPort) Option {
+	return option(settings.Advertised, address.String())
+}
+
+// WithHostID names this host. Ranks with different names never share memory (TUTTI_HOST_ID).
+func WithHostID(id string) Option { return option(settings.HostID, id) }
+
+// WithSilenceLimit sets how long a peer may send no heartbeat, 3 s by default (TUTTI_SILENCE_LIMIT).
+func WithSilenceLimit(limit time.Duration) Option { return option(settings.Silence, limit.String()) }
+
+// WithIDLifetime sets how long an ID waits for its first rank, 30 minutes by default (TUTTI_ID_LIFETIME).
+func WithIDLifetime(lifetime time.Duration) Option {
+	return option(settings.IDLifetime, lifetime.String())
+}
+
+// WithReproducible makes results depend on the inputs and their ranks alone, at
+// some cost in speed. All ranks must agree on it (TUTTI_REPRODUCIBLE).
+func WithReproducible(on bool) Option { return option(settings.Reproducible, strconv.FormatBool(on)) }
+
+// WithAlgorithm forces an algorithm on the collectives that have it: "direct",
+// "tree", "slices", "grid" or "chain" (TUTTI_ALGORITHM).
+func WithAlgorithm(name string) Option { return option(settings.Algorithm, name) }
+
+// WithChunkSize bounds the bytes that a collective moves per round (TUTTI_CHUNK_SIZE).
+func WithChunkSize(bytes int) Option { return option(settings.ChunkSize, strconv.Itoa(bytes)) }
+
+// WithLogLevel sets how much is logged. Warnings go to [slog.Default], unless a
+// lower level sends everything to standard error (TUTTI_LOG).
+func WithLogLevel(level slog.Level) Option { return option(settings.Log, level.String()) }

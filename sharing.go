@@ -1,0 +1,96 @@
+package tutti
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"sync"
+
+	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/transport/shm"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// sharing gets the ranks of a host one segment, during Init. The first of them
+// makes it, and the others fetch it over a Unix socket, which proves that they
+// really are on one host. Nothing has a name in any file system.
+type sharing struct {
+	*node
+	door    *port.Port    // nil if this rank shares nothing
+	created chan struct{} // closed once descriptors is set, or known never to be
+
+	mu          sync.Mutex // one fetch at a time, since descriptors in flight are limited
+	descriptors shm.Descriptors
+}
+
+func socketName(token uint64) string { return fmt.Sprintf("@tutti-%016x", hashOf(fmt.Sprint(token))) }
+
+// prepareSharing listens before any peer can know where, or strikes shared memory from the card.
+func (n *node) prepareSharing(card *control.Card) *sharing {
+	s := &sharing{node: n, created: make(chan struct{})}
+	if card.Host == 0 {
+		return s
+	}
+	var err error
+	if s.door, err = port.OpenAt("unix", socketName(card.Token)); err != nil {
+		n.values.Log.Warn("tutti: cannot share memory", "rank", n.rank, "error", err)
+		card.Host = 0
+		return s
+	}
+	s.door.Handle(n.route(wire.Segment), n.secret, n.once(s.created, s.hand))
+	return s
+}
+
+func (s *sharing) hand(_ int, conn net.Conn) {
+	defer conn.Close()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	ctx, cancel := context.WithTimeout(s.life, s.values.Silence)
+	defer cancel()
+	_ = port.Within(ctx, conn, func() error { return s.descriptors.Send(conn.(*net.UnixConn)) }) // the peer reports it
+}
+
+// attach returns this rank's view of its host's segment, or nil if it is alone there.
+func (s *sharing) attach(ctx context.Context) (*shm.Segment, error) {
+	host, sockets := s.topology.HostOf(s.rank), len(s.topology.Hosts) > 1
+	if len(host) == 1 {
+		return nil, nil
+	}
+	if host[0] == s.rank {
+		defer close(s.created)
+		var err error
+		if s.descriptors, err = shm.Create(len(host), sockets); err != nil {
+			return nil, err
+		}
+		return s.descriptors.Map(len(host), 0)
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, s.values.Silence)
+	defer cancel()
+	conn, err := port.DialUnix(ctx, socketName(s.roster[host[0]].Token), s.target(host[0], wire.Segment))
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	var fetched shm.Descriptors
+	err = port.Within(ctx, conn, func() (err error) {
+		fetched, err = shm.Receive(conn, len(host), sockets)
+		return err
+	})
+	defer fetched.Close()
+	if err != nil {
+		return nil, err
+	}
+	return fetched.Map(len(host), s.topology.Index(s.rank))
+}
+
+func (s *sharing) close() {
+	if s.door != nil {
+		s.door.Close()
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.descriptors.Close()
+	s.descriptors = nil
+}
