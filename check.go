@@ -97,6 +97,18 @@ func (c *Comm) check(op *Op, checked *engine.Op) error {
 	return nil
 }
 
+// mayExchange reports whether op may try the engine's short way. That takes only
+// a call that check has passed before, so only the buffers are left to check.
+func (op *Op) mayExchange() bool {
+	if op.kind != call.AllReduce {
+		return op.kind == call.Barrier
+	}
+	to, from := uintptr(op.dst.data), uintptr(op.src.data)
+	return op.reduction < Reduction(reduce.Limit) && op.reduction != Reduction(reduce.ScaledSum) &&
+		op.dst.typ == op.src.typ && op.dst.length == op.src.length && to != 0 && from != 0 &&
+		(to == from || max(to, from)-min(to, from) >= uintptr(op.src.bytes()))
+}
+
 func (c *Comm) checkSide(s *side, op *Op, b *Buffer, blocks *plan.Layout) error {
 	const maxLength = 1 << 56 // no size in bytes overflows
 	if s.role&rootOnly != 0 && op.rank != c.rank {

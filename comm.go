@@ -5,8 +5,10 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
 // Comm is one rank's end of a communicator. It is safe for concurrent use:
@@ -36,6 +38,16 @@ func (c *Comm) Size() int { return c.size }
 //
 // If any argument is bad, nothing is run and the communicator stays usable.
 func (c *Comm) Do(ctx context.Context, ops ...Op) error {
+	if len(ops) == 1 && ctx != nil && ops[0].mayExchange() {
+		op := &ops[0]
+		made := call.Call{Kind: op.kind, Type: op.src.typ, Op: reduce.Op(op.reduction), Count: int64(op.src.length)}
+		switch ran, outcome := c.engine.Exchange(ctx, &made, op.dst.data, op.src.data); {
+		case outcome != nil:
+			return c.result(ctx, outcome)
+		case ran:
+			return nil
+		}
+	}
 	request := c.engine.Borrow()
 	err := c.fill(ctx, request, ops)
 	if err == nil {

@@ -166,12 +166,12 @@ func (n *node) startEngine() (err error) {
 }
 
 func (n *node) patience() engine.Patience {
-	p := engine.Patience{Spins: 200, Yielding: 300 * time.Microsecond}
+	p := engine.Patience{Spins: 200, Least: 200 * time.Microsecond, Most: 4 * time.Millisecond}
 	for rank := range n.roster {
 		p.Goroutine = p.Goroutine || rank != n.rank && n.roster[rank].Incarnation == wire.Self
 	}
 	if n.roster.Crowded(n.rank) {
-		p.Spins = 0 // the peer may well need this very core
+		p.Spins, p.Most = 0, p.Least // the peer may well need this very core
 	}
 	return p
 }

@@ -46,6 +46,8 @@ func contenders(w work) []contender {
 		binding := "core"
 		if crowded {
 			binding = "none"
+			// Otherwise it spins out its time slice, and a small call takes 20 ms.
+			environment = append(environment, "MPIR_CVAR_CH4_PROGRESS_THROTTLE=1", "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT=1")
 		}
 		launch := []string{cached("mpich/bin/mpiexec"), "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-bind-to", binding, "-n", ranks, cached("mpich-bench")}
 		return contender{name, environment, append(launch, task...)}
@@ -70,7 +72,7 @@ func contenders(w work) []contender {
 }
 
 func (c contender) run() ([]result, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Minute)
+	ctx, cancel := context.WithTimeout(context.Background(), *turnLimit)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, c.command[0], c.command[1:]...)
 	cmd.Env = append(slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "TUTTI_") }), c.environment...)

@@ -33,13 +33,14 @@ func (w work) String() string { return fmt.Sprintf("%s:%s:%d", w.Collective, w.T
 var (
 	workList = flag.String("work", "allreduce:shm:2,allreduce:shm:8,allreduce:tcp:2",
 		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv")
-	sizeList = flag.String("sizes", "8,1024,32768,1048576,16777216,134217728", "sizes in bytes")
-	repeats  = flag.Int("repeats", 5, "turns for each contender")
-	duration = flag.Duration("duration", 300*time.Millisecond, "about how long to time each size in a turn")
-	only     = flag.String("peers", "", "time only the peers whose name has this text")
-	asJSON   = flag.Bool("json", false, "print JSON, with every repeat's time")
-	cache    = flag.String("cache", defaultCache(), "where the peers are installed")
-	isolated = flag.Bool("isolated", false, "set by this command when it starts itself in a network namespace")
+	sizeList  = flag.String("sizes", "8,1024,32768,1048576,16777216,134217728", "sizes in bytes")
+	repeats   = flag.Int("repeats", 5, "turns for each contender")
+	duration  = flag.Duration("duration", 300*time.Millisecond, "about how long to time each size in a turn")
+	turnLimit = flag.Duration("limit", 2*time.Minute, "how long a turn may take")
+	only      = flag.String("peers", "", "time only the peers whose name has this text")
+	asJSON    = flag.Bool("json", false, "print JSON, with every repeat's time")
+	cache     = flag.String("cache", defaultCache(), "where the peers are installed")
+	isolated  = flag.Bool("isolated", false, "set by this command when it starts itself in a network namespace")
 )
 
 func defaultCache() string {

@@ -1,6 +1,9 @@
 package algo
 
-import "github.com/tutti-ccl/tutti/internal/plan"
+import (
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/plan"
+)
 
 // This file combines one lane across hosts.
 //
@@ -78,7 +81,7 @@ func (r reduction) costAcross(b *builder, size int) (cost nanoseconds) {
 		case r.exchanges(l):
 			cost += linkLatency + b.together(hop+touching(l.widest()*size))
 		case r.lanes:
-			cost += 2*linkLatency + b.together(2*hop+touching(l.widest()*size))
+			cost += 2*linkLatency + b.together(2*hop+touching(2*l.widest()*size))
 		default:
 			cost += 2*linkLatency + 2*hop + touching(l.widest()*size)
 		}
@@ -90,7 +93,10 @@ func (r reduction) costAcross(b *builder, size int) (cost nanoseconds) {
 func (r reduction) chunkAcross(b *builder) int {
 	const unit = 1 << 20
 	levels := r.levels(len(b.Hosts))
-	staged, share := unit, unit // scratch bytes for a chunk of one unit, from a result that has no other home
+	staged, share := 0, unit // scratch bytes for a chunk of one unit
+	if b.Kind == call.Reduce {
+		staged = unit // a result that has no other home
+	}
 	for _, l := range levels {
 		share = divideUp(share, l.shares)
 		staged += (l.widest() - 1) * share

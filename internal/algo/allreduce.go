@@ -66,12 +66,9 @@ func (r reduction) cost(b *builder) nanoseconds {
 }
 
 func (r reduction) build(b *builder) {
-	limit := boardChunk
-	switch {
-	case len(b.Hosts) > 1:
+	limit := plan.SlotSize
+	if len(b.Hosts) > 1 {
 		limit = r.chunkAcross(b)
-	case b.Crowding > 1:
-		limit = plan.SlotSize // each round costs every rank a turn on a core
 	}
 	b.cut(b.bytes(), limit)
 	b.stream = b.bytes() >= streamFrom
@@ -82,6 +79,7 @@ func (r reduction) build(b *builder) {
 	case b.Size() == 1:
 		b.reduce(dst, plan.Place{}, b.hostInputs(src, 0), chunk, true)
 	case len(b.Hosts) == 1 && r.exchange:
+		b.plan.Exchange = b.plan.Rounds == 1
 		b.useBoard(chunk.Width, true)
 		b.copy(b.slot(b.index(), 0), src, chunk)
 		b.publish(0)

@@ -11,7 +11,7 @@ const (
 	// boardChunk keeps a round's data in a core's second-level cache.
 	boardChunk = 128 << 10
 	// linkChunk makes a system call worth its cost.
-	linkChunk = 256 << 10
+	linkChunk = 512 << 10
 	// streamFrom is the size of a result that would only flush the last-level cache.
 	streamFrom = 8 << 20
 

@@ -12,9 +12,21 @@ import (
 
 // Patience says how a rank waits: it spins, then yields its core, then sleeps.
 type Patience struct {
-	Spins     int           // fruitless passes before the first yield
-	Yielding  time.Duration // how long it yields before it sleeps
-	Goroutine bool          // a peer is in this process, and may need this thread
+	Spins int // fruitless passes before the first yield
+	// It yields for Least, and for up to Most after sleeps that proved short. Where
+	// waking takes longer than Least, as on a busy hypervisor, two ranks would
+	// otherwise each fall asleep while the other wakes, in every call.
+	Least, Most time.Duration
+	Goroutine   bool // a peer is in this process, and may need this thread
+}
+
+// pause lets a moment pass, after that many fruitless passes in a row.
+func (p *Patience) pause(idlePasses int) {
+	if idlePasses <= p.Spins {
+		sys.Relax()
+	} else if sys.Yield(); p.Goroutine {
+		runtime.Gosched()
+	}
 }
 
 const (
@@ -41,21 +53,20 @@ func (e *Engine) drive(done func() bool) {
 			continue
 		}
 		idlePasses++
-		yields := idlePasses - e.Patience.Spins
-		switch {
-		case yields <= 0:
-			sys.Relax()
-			continue
+		switch yields := idlePasses - e.Patience.Spins; {
 		case yields == yieldsPerClock:
 			idleSince = time.Now()
-		case yields > yieldsPerClock && yields%yieldsPerClock == 0 && time.Since(idleSince) > e.Patience.Yielding:
+		case yields > yieldsPerClock && yields%yieldsPerClock == 0 && time.Since(idleSince) > max(e.yielding, e.Patience.Least):
 			e.sleep(done, idleSince)
+			if idle := time.Since(idleSince); idle < 2*e.Patience.Most {
+				e.yielding = min(2*idle, e.Patience.Most)
+			} else {
+				e.yielding = 0
+			}
 			idlePasses = 0
 			continue
 		}
-		if sys.Yield(); e.Patience.Goroutine {
-			runtime.Gosched()
-		}
+		e.Patience.pause(idlePasses)
 	}
 }
 

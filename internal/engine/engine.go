@@ -79,6 +79,7 @@ type Engine struct {
 	doubt      *failure.Notice
 	doubtUntil time.Time
 	closeBy    time.Time // zero until Close
+	yielding   time.Duration
 	sweeper    *time.Ticker
 }
 

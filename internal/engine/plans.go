@@ -16,20 +16,29 @@ type cachedPlan struct {
 
 type planCache struct {
 	byHash map[uint64]*cachedPlan
-	last   *cachedPlan
+	recent [16]*cachedPlan // spares the map, whose lookup would show in a small call
 	steps  int
 }
 
+// recentFor returns where the last plan of a call is, unless another has taken its place.
+func (c *planCache) recentFor(of *call.Call) **cachedPlan {
+	key := uint64(of.Count)<<24 + uint64(of.Root)<<12 + uint64(of.Kind)<<8 + uint64(of.Type)<<4 + uint64(of.Op)
+	return &c.recent[key*0x9e3779b97f4a7c15>>60]
+}
+
 func (c *planCache) get(shape *plan.Shape, world World) *cachedPlan {
-	if c.last != nil && c.last.shape.Equal(shape) {
-		return c.last
+	recent := c.recentFor(&shape.Call)
+	if *recent != nil && (*recent).shape.Equal(shape) {
+		return *recent
 	}
 	hash := shape.Hash()
-	if c.last = c.byHash[hash]; c.last == nil || !c.last.shape.Equal(shape) {
-		c.last = newCachedPlan(shape, world)
-		c.add(hash, c.last)
+	cached := c.byHash[hash]
+	if cached == nil || !cached.shape.Equal(shape) {
+		cached = newCachedPlan(shape, world)
+		c.add(hash, cached)
 	}
-	return c.last
+	*recent = cached
+	return cached
 }
 
 func newCachedPlan(shape *plan.Shape, world World) *cachedPlan {

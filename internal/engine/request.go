@@ -137,8 +137,7 @@ func (e *Engine) Start(ctx context.Context, r *Request) {
 }
 
 func (e *Engine) admit(r *Request) {
-	r.index, r.left = len(e.requests), len(r.operations)
-	e.requests = append(e.requests, r)
+	e.enlist(r)
 	if err := r.ctx.Err(); err != nil && r.left > 0 {
 		e.fail(e.gaveUp(err, nil))
 		return
@@ -160,6 +159,11 @@ func (e *Engine) admit(r *Request) {
 			e.queue.push(op)
 		}
 	}
+}
+
+func (e *Engine) enlist(r *Request) {
+	r.index, r.left = len(e.requests), len(r.operations)
+	e.requests = append(e.requests, r)
 }
 
 func (e *Engine) startMessage(op *operation) {

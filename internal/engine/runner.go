@@ -55,12 +55,21 @@ func (e *Engine) advance() (moved bool) {
 }
 
 func (e *Engine) begin(op *operation) {
-	r := &e.running
 	cached := e.plans.get(&op.Shape, e.World)
-	p := cached.Plan
+	e.enter(cached, op.Factor)
+	e.load(op, cached.Plan)
+}
+
+// enter gives a collective its place in the ledger, and its stamp.
+func (e *Engine) enter(cached *cachedPlan, factor float64) {
+	stamp := &e.running.stamp
+	stamp.Call, stamp.Factor = cached.shape.Call, factor
+	e.Ledger.Append(&stamp.Record, cached.fingerprint)
+}
+
+func (e *Engine) load(op *operation, p *plan.Plan) {
+	r := &e.running
 	r.op, r.plan, r.tick, r.blockedOn = op, p, 0, transport.Anyone
-	r.stamp.Call, r.stamp.Factor = op.Call, op.Factor
-	e.Ledger.Append(&r.stamp.Record, cached.fingerprint)
 	op.seq = r.stamp.Seq
 
 	if need := p.Transfers * p.Depth; need > len(r.transfers) {

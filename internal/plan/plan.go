@@ -104,6 +104,9 @@ type Plan struct {
 	Scratch   int   // bytes per round
 	Board     bool  // the plan uses Rounds rounds of the board, on every rank of the host
 	Peers     []int // ranks that it needs links to
+	// Exchange marks one round of just these steps, among all ranks: Claim, Copy
+	// Src to the slot, Publish, Await all, Reduce all in rank order to Dst.
+	Exchange bool
 }
 
 // Size returns the number of bytes that a step handles in a round.

@@ -66,6 +66,9 @@ type Job struct {
 
 // Run does the job.
 func (j *Job) Run() {
+	if j.Size <= fewBytes && j.Op == Sum && j.Echo == nil && j.sumFew() {
+		return
+	}
 	vector := vectorKernels[j.Type][j.Op]
 	done := 0
 	if vector != nil && j.Size >= vectorBlock {

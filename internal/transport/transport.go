@@ -78,6 +78,9 @@ type Board interface {
 
 	// Finish says that this rank has done with round and all before it.
 	Finish(round uint64)
+
+	// Passed says that every rank is known to have finished all before round, which spares Claim a look.
+	Passed(round uint64)
 }
 
 // Anyone arms a Bell for news from any rank.

@@ -90,6 +90,9 @@ func (b *Board) Finish(round uint64) {
 	b.ringAll()
 }
 
+// Passed implements transport.Board.
+func (b *Board) Passed(round uint64) { b.free = max(b.free, round+plan.Slots) }
+
 func (b *Board) ringAll() {
 	for rank := range b.bells {
 		b.bells[rank].ringFrom(b.self)

@@ -1,0 +1,101 @@
+package engine
+
+import (
+	"context"
+	"slices"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/reduce"
+)
+
+// Exchange is the short way through a plan that is marked Exchange: a small
+// AllReduce or a Barrier on one host, where the interpreter would cost more than
+// the cache misses do. It leaves the same marks on the board, so peers may go
+// either way, and it hands the interpreter anything but a prompt success.
+//
+// It runs only a call that was planned lately, on an idle engine, and not a
+// ScaledSum. The outcome is nil unless the call failed.
+func (e *Engine) Exchange(ctx context.Context, made *call.Call, out, in unsafe.Pointer) (ran bool, outcome *Outcome) {
+	if !e.token.TryLock() {
+		return false, nil
+	}
+	cached := *e.plans.recentFor(made)
+	if ran = cached != nil && cached.Exchange && cached.shape.Call == *made && e.undisturbed() && ctx.Err() == nil; ran {
+		_, ran = e.Board.Claim(e.running.base)
+	}
+	if ran {
+		if e.enter(cached, 0); !e.exchange(cached.Stride, out, in) {
+			outcome = e.takeOver(ctx, cached, out, in)
+		}
+	}
+	e.release()
+	return ran, outcome
+}
+
+func (e *Engine) undisturbed() bool {
+	return e.idle() && !e.hasMail.Load() && e.Failure() == nil && !e.halted() && e.closeBy.IsZero()
+}
+
+// exchange publishes, and reports whether it could then finish.
+func (e *Engine) exchange(size int, out, in unsafe.Pointer) bool {
+	r := &e.running
+	round, job := r.base, &r.job
+	reduce.Copy(e.shown(e.Rank, round, size), in, size, false)
+	e.Board.Publish(round, 0, &r.stamp)
+
+	job.Inputs, job.Weights = job.Inputs[:0], job.Weights[:0]
+	for rank, idlePasses := 0, 0; rank < e.Size; {
+		input := in
+		if rank != e.Rank {
+			stamp := e.Board.Published(rank, round, 0)
+			if idlePasses++; stamp == nil && idlePasses <= e.Patience.Spins+yieldsPerClock {
+				e.Patience.pause(idlePasses)
+				continue
+			}
+			if stamp == nil || stamp.Record != r.stamp.Record {
+				return false
+			}
+			input = e.shown(rank, round, size)
+			idlePasses--
+		}
+		if job.Inputs = append(job.Inputs, input); r.stamp.Op == reduce.Avg {
+			job.Weights = append(job.Weights, 1)
+		}
+		rank++
+	}
+	if size > 0 {
+		job.Op, job.Type, job.Size, job.Out, job.Stream = r.stamp.Op, r.stamp.Type, size, out, false
+		job.Run()
+	}
+	job.Out, job.Inputs[e.Rank] = nil, nil // the caller's buffers are not the engine's to keep alive
+	e.Board.Passed(round)
+	e.Board.Finish(round)
+	r.base++
+	return true
+}
+
+// shown returns where a rank publishes that many bytes.
+func (e *Engine) shown(rank int, round uint64, size int) unsafe.Pointer {
+	if size <= plan.InlineSize {
+		return e.Board.Inline(rank, round, 0)
+	}
+	return e.Board.Slot(rank, round)
+}
+
+// takeOver makes a request of an exchange that has published, and interprets the rest of its plan.
+func (e *Engine) takeOver(ctx context.Context, cached *cachedPlan, out, in unsafe.Pointer) *Outcome {
+	r := e.Borrow()
+	defer e.Return(r)
+	*r.Add() = Op{Shape: cached.shape, Out: out, In: in}
+	r.ctx, r.operations[0].request = ctx, r
+	e.enlist(r)
+	e.load(&r.operations[0], cached.Plan)
+	e.running.step = 1 + slices.IndexFunc(cached.Steps, func(s plan.Step) bool { return s.Action == plan.Publish })
+	e.drive(func() bool { return r.ended })
+	if r.Outcome.Failure == nil {
+		return nil
+	}
+	return new(r.Outcome)
+}
