@@ -8,7 +8,7 @@ import (
 )
 
 const (
-	// boardChunk keeps a round's data in a core's second-level cache.
+	// boardChunk keeps what a rank copies twice in its second-level cache.
 	boardChunk = 128 << 10
 	// linkChunk makes a system call worth its cost.
 	linkChunk = 512 << 10
