@@ -30,9 +30,11 @@ func (p *Patience) pause(idlePasses int) {
 }
 
 const (
-	// nap bounds a sleep. Looking at contexts this often is cheaper than
-	// having them wake the sleeper, which would allocate.
-	nap = 20 * time.Millisecond
+	// nap bounds the first sleep of a wait, which spares it the allocation that
+	// it takes for a context to wake it. Later ones are long, since each costs
+	// the runtime milliseconds of watching the system call.
+	nap       = 20 * time.Millisecond
+	longSleep = time.Second
 
 	passesPerReview = 256 // while work moves
 	yieldsPerClock  = 8

@@ -90,7 +90,7 @@ type letter struct {
 }
 
 // sweepInterval bounds how long a peer waits for an acknowledgement from a rank that makes no calls.
-const sweepInterval = 20 * time.Millisecond
+const sweepInterval = 50 * time.Millisecond
 
 // New starts an engine. Close stops it.
 func New(config Config) *Engine {

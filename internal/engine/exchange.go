@@ -45,7 +45,6 @@ func (e *Engine) exchange(size int, out, in unsafe.Pointer) bool {
 	reduce.Copy(e.shown(e.Rank, round, size), in, size, false)
 	e.Board.Publish(round, 0, &r.stamp)
 
-	job.Inputs, job.Weights = job.Inputs[:0], job.Weights[:0]
 	for rank, idlePasses := 0, 0; rank < e.Size; {
 		input := in
 		if rank != e.Rank {
@@ -55,6 +54,7 @@ func (e *Engine) exchange(size int, out, in unsafe.Pointer) bool {
 				continue
 			}
 			if stamp == nil || stamp.Record != r.stamp.Record {
+				job.Forget()
 				return false
 			}
 			input = e.shown(rank, round, size)
@@ -69,7 +69,7 @@ func (e *Engine) exchange(size int, out, in unsafe.Pointer) bool {
 		job.Op, job.Type, job.Size, job.Out, job.Stream = r.stamp.Op, r.stamp.Type, size, out, false
 		job.Run()
 	}
-	job.Out, job.Inputs[e.Rank] = nil, nil // the caller's buffers are not the engine's to keep alive
+	job.Forget()
 	e.Board.Passed(round)
 	e.Board.Finish(round)
 	r.base++

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"slices"
 	"time"
 
@@ -94,6 +95,10 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 		e.abandon()
 		return limit
 	}
+	if !idleSince.IsZero() && now.Sub(idleSince) > nap && e.closeBy.IsZero() {
+		e.watchContexts()
+		limit = longSleep
+	}
 	for _, r := range e.requests {
 		if err := r.ctx.Err(); err != nil && e.doubt == nil {
 			seq, absent := e.awaited(r)
@@ -114,7 +119,7 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 	}
 	switch closing := !e.closeBy.IsZero(); {
 	case e.doubt != nil:
-		if !now.Before(e.doubtUntil) {
+		if limit = min(limit, max(e.doubtUntil.Sub(now), 0)); limit == 0 {
 			e.fail(e.doubt)
 		}
 	case closing && !e.idle():
@@ -128,6 +133,14 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 		}
 	}
 	return limit
+}
+
+func (e *Engine) watchContexts() {
+	for _, r := range e.requests {
+		if r.unwatch == nil && r.ctx.Done() != nil {
+			r.unwatch = context.AfterFunc(r.ctx, func() { e.post(letter{run: func() {}}) })
+		}
+	}
 }
 
 // reviewPeers looks for work that waits for a peer in vain.

@@ -78,24 +78,30 @@ func creditFor(size int) int { return 1 << earlyClass(size) }
 // earlyPool recycles the records of early messages.
 type earlyPool struct {
 	free [bits.UintSize]transfers
-	held int // bytes
+	made int // bytes in records, free or not
+	idle int // and in those that are free
 }
 
 func (pool *earlyPool) get(header *wire.Header, size int) *transfer {
 	free := &pool.free[earlyClass(size)]
 	if free.head == nil {
+		if pool.made += creditFor(size); pool.made > earlyBudget {
+			*pool = earlyPool{made: pool.made - pool.idle} // records of other sizes make room
+		}
 		return &transfer{header: *header, data: make([]byte, size, creditFor(size))}
 	}
 	t := free.pop()
-	t.header, t.data, pool.held = *header, t.data[:size], pool.held-cap(t.data)
+	t.header, t.data, pool.idle = *header, t.data[:size], pool.idle-cap(t.data)
 	return t
 }
 
 func (pool *earlyPool) put(t *transfer) {
-	if pool.held+cap(t.data) <= earlyBudget {
-		pool.held += cap(t.data)
-		pool.free[earlyClass(cap(t.data))].push(t)
+	if pool.made > 2*earlyBudget { // only a flood of offers gets this far
+		pool.made -= cap(t.data)
+		return
 	}
+	pool.idle += cap(t.data)
+	pool.free[earlyClass(cap(t.data))].push(t)
 }
 
 func (e *Engine) peer(rank int) *peer {
@@ -124,7 +130,7 @@ func (e *Engine) attach(p *peer, conn transport.Conn) {
 	p.conn, p.asked, p.broken = conn, true, nil
 	if _, ok := conn.(transport.Socket); ok {
 		if e.sockets = append(e.sockets, p); len(e.sockets) == 1 {
-			e.sweeper.Reset(sweepInterval)
+			e.sweeper.Reset(min(sweepInterval, e.Silence/4))
 		}
 	}
 }

@@ -48,7 +48,8 @@ type Request struct {
 	ended      bool
 	signal     chan struct{} // gets a value when it ends, if its caller is not the driver
 	signals    bool
-	closes     bool // signal is closed instead
+	closes     bool        // signal is closed instead
+	unwatch    func() bool // set once the end of ctx would wake the driver
 }
 
 var requestPool = sync.Pool{New: func() any { return &Request{signal: make(chan struct{}, 1)} }}
@@ -100,7 +101,10 @@ func (r *Request) Refuse() {
 }
 
 func (r *Request) end() {
-	r.ended = true
+	if r.ended = true; r.unwatch != nil {
+		r.unwatch()
+		r.unwatch = nil
+	}
 	if r.closes {
 		r.operations, r.ctx = nil, nil
 		close(r.signal)
@@ -186,7 +190,7 @@ func (op *operation) record() call.Record {
 
 func (e *Engine) finish(op *operation) {
 	r := op.request
-	op.done = true
+	op.done, op.Out, op.In = true, nil, nil // a queue may still point here, and must keep no buffer alive
 	if r.left--; r.left == 0 {
 		e.retire(r)
 	}

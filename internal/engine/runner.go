@@ -94,8 +94,7 @@ func (e *Engine) end() {
 		r.base += uint64(r.plan.Rounds)
 	}
 	op := r.op
-	r.op, r.job.Out, r.job.Echo = nil, nil, nil
-	clear(r.job.Inputs)
+	r.op = nil
 	e.finish(op)
 }
 
@@ -216,7 +215,7 @@ func (e *Engine) compute(step *plan.Step, round, size int) {
 	r := &e.running
 	job := &r.job
 	job.Op, job.Type, job.Size, job.Stream = r.stamp.Op, r.stamp.Type, size, step.Stream
-	job.Out, job.Echo, job.Inputs, job.Weights = to, nil, job.Inputs[:0], job.Weights[:0]
+	job.Out = to
 	if step.Echo.Space != plan.Nowhere {
 		job.Echo = e.address(&step.Echo, round)
 	}
@@ -227,6 +226,7 @@ func (e *Engine) compute(step *plan.Step, round, size int) {
 		}
 	}
 	job.Run()
+	job.Forget()
 }
 
 // weight makes an average of averages count each by its ranks, and applies each factor once.

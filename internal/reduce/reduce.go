@@ -79,6 +79,15 @@ func (j *Job) Run() {
 	}
 }
 
+// Forget drops the job's pointers, so that a job kept for reuse keeps no buffer alive.
+func (j *Job) Forget() {
+	for i := range j.Inputs {
+		j.Inputs[i] = nil
+	}
+	j.Inputs, j.Weights, j.Out, j.Echo = j.Inputs[:0], j.Weights[:0], nil, nil
+	j.vector.out, j.vector.echo = nil, nil
+}
+
 // vectorBlock is the number of bytes that vector kernels need at a time.
 const vectorBlock = 128
 

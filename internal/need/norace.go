@@ -1,0 +1,6 @@
+//go:build !race
+
+package need
+
+// Race says whether the race detector is slowing everything down.
+const Race = false

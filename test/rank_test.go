@@ -1,0 +1,194 @@
+package test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"runtime/debug"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/tutti-ccl/tutti"
+)
+
+// This file is the program of a rank: it follows orders from standard input, and reports on each.
+
+type order struct {
+	Do         string
+	ID         tutti.ID
+	Size, Rank int
+	Count      int
+	Time       time.Duration
+}
+
+type report struct {
+	Err      string
+	Culprit  int // -1 unless the error is a PeerError
+	Absent   []int
+	Mismatch bool
+	At       time.Time
+	CPU      time.Duration // spent on the order
+	ID       tutti.ID
+	Bytes    int
+}
+
+type rankProgram struct {
+	comm    *tutti.Comm
+	reports *json.Encoder
+}
+
+func followOrders() {
+	p := rankProgram{reports: json.NewEncoder(os.Stdout)}
+	for orders := json.NewDecoder(os.Stdin); ; {
+		var o order
+		if orders.Decode(&o) != nil {
+			return
+		}
+		var r report
+		before := cpuTime()
+		err := p.follow(o, &r)
+		r.CPU = cpuTime() - before
+		p.report(r, err)
+	}
+}
+
+func (p *rankProgram) report(r report, err error) {
+	if r.At, r.Culprit, r.Mismatch = time.Now(), -1, errors.Is(err, tutti.ErrMismatch); err != nil {
+		r.Err = err.Error()
+	}
+	if peer, ok := errors.AsType[*tutti.PeerError](err); ok {
+		r.Culprit = peer.Rank
+	}
+	if wait, ok := errors.AsType[*tutti.WaitError](err); ok {
+		r.Absent = wait.Absent
+	}
+	_ = p.reports.Encode(r) // the test would miss it
+}
+
+func (p *rankProgram) follow(o order, r *report) (err error) {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	switch o.Do {
+	case "make an ID":
+		r.ID, err = tutti.NewID()
+	case "init":
+		if o.Time > 0 {
+			ctx, cancel = context.WithTimeout(ctx, o.Time)
+			defer cancel()
+		}
+		p.comm, err = tutti.Init(ctx, o.ID, o.Size, o.Rank)
+	case "sum":
+		err = p.sum(ctx, o.Count)
+	case "sum until it fails": // reports once it is under way, too
+		for p.report(report{}, p.sum(ctx, o.Count)); err == nil; {
+			err = p.sum(ctx, o.Count)
+		}
+	case "exercise":
+		err = p.exercise(ctx, o.Count)
+	case "broadcast":
+		data := make([]int64, o.Count)
+		err = p.comm.Do(ctx, tutti.Broadcast(data, data, o.Rank))
+	case "compute":
+		for began := time.Now(); time.Since(began) < o.Time; {
+			spin()
+		}
+	case "close and exit":
+		p.report(report{}, p.comm.Close())
+		os.Exit(0)
+	case "measure memory":
+		r.Bytes, err = memory()
+	default:
+		err = fmt.Errorf("unknown order %q", o.Do)
+	}
+	return err
+}
+
+var sink uint64
+
+// spin makes no calls, so only a signal can preempt it.
+func spin() {
+	for i := range uint64(50_000_000) {
+		sink = sink*31 + i
+	}
+}
+
+func value(rank, i int) int64 { return int64(rank+1) * (int64(i) + 1<<33) }
+
+func fill(rank, count int) []int64 {
+	data := make([]int64, count)
+	for i := range data {
+		data[i] = value(rank, i)
+	}
+	return data
+}
+
+func check(name string, got []int64, want func(i int) int64) error {
+	for i := range got {
+		if got[i] != want(i) {
+			return fmt.Errorf("%s: element %d is %d, want %d", name, i, got[i], want(i))
+		}
+	}
+	return nil
+}
+
+func (p *rankProgram) total(i int) int64 { return value(p.comm.Size()*(p.comm.Size()+1)/2-1, i) }
+
+func (p *rankProgram) sum(ctx context.Context, count int) error {
+	data := fill(p.comm.Rank(), count)
+	if err := p.comm.Do(ctx, tutti.AllReduce(data, data, tutti.Sum)); err != nil {
+		return err
+	}
+	return check("AllReduce", data, p.total)
+}
+
+// exercise runs and checks each collective, with blocks of count elements.
+func (p *rankProgram) exercise(ctx context.Context, count int) (err error) {
+	rank, size := p.comm.Rank(), p.comm.Size()
+	all, dst, root := fill(rank, size*count), make([]int64, size*count), size-1
+	src, one := all[:count], dst[:count]
+	run := func(name string, got []int64, want func(int) int64, ops ...tutti.Op) {
+		if clear(dst); err == nil {
+			err = p.comm.Do(ctx, ops...)
+		}
+		if rooted := name == "Reduce" || name == "Gather"; err == nil && (!rooted || rank == root) {
+			err = check(name, got, want)
+		}
+	}
+	gathered := func(i int) int64 { return value(i/count, i%count) }
+	left := (rank + size - 1) % size
+	run("AllReduce", dst, p.total, tutti.AllReduce(dst, all, tutti.Sum))
+	run("Reduce", dst, p.total, tutti.Reduce(dst, all, tutti.Sum, root))
+	run("ReduceScatter", one, func(i int) int64 { return p.total(rank*count + i) }, tutti.ReduceScatter(one, all, tutti.Sum))
+	run("Broadcast", dst, func(i int) int64 { return value(root, i) }, tutti.Broadcast(dst, all, root))
+	run("AllGather", dst, gathered, tutti.AllGather(dst, src))
+	run("Gather", dst, gathered, tutti.Gather(dst, src, root))
+	run("Scatter", one, func(i int) int64 { return value(root, rank*count+i) }, tutti.Scatter(one, all, root))
+	run("Recv", dst, func(i int) int64 { return value(left, i) }, tutti.Send(all, (rank+1)%size, 0), tutti.Recv(dst, left, 0))
+	run("AllToAll", all, func(i int) int64 { return value(i/count, rank*count+i%count) }, tutti.AllToAll(all, all), tutti.Barrier())
+	return err
+}
+
+func cpuTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
+// memory returns the live heap, and this rank's share of the shared memory that it has touched.
+func memory() (int, error) {
+	debug.FreeOSMemory()
+	var heap runtime.MemStats
+	runtime.ReadMemStats(&heap)
+	rollup, err := os.ReadFile("/proc/self/smaps_rollup")
+	if err != nil {
+		return 0, err
+	}
+	var sharedKiB int
+	_, line, _ := strings.Cut(string(rollup), "Pss_Shmem:")
+	_, err = fmt.Sscan(line, &sharedKiB)
+	return int(heap.HeapAlloc) + sharedKiB<<10, err
+}
