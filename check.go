@@ -91,8 +91,8 @@ func (c *Comm) check(op *Op, checked *engine.Op) error {
 		describeBlocks(op, &dst, &src, checked)
 	}
 	if kind.Reduces() {
-		checked.Call.Op, checked.Factor = op.reduction.decode()
-		return checkReduction(checked.Call.Op, checked.Factor, checked.Type)
+		checked.Op, checked.Factor = op.reduction.decode()
+		return checkReduction(checked.Op, checked.Factor, checked.Type)
 	}
 	return nil
 }

@@ -143,9 +143,10 @@ func (t elementType) reduceIntegers(r tutti.Reduction, inputs [][]byte) *big.Int
 func (t elementType) reduceFloats(r tutti.Reduction, inputs [][]byte) (result, magnitude float64) {
 	for rank, input := range inputs {
 		x := t.decode(input)
-		if r == scaled {
+		switch r {
+		case scaled:
 			x *= factorOf(rank)
-		} else if r == tutti.Avg {
+		case tutti.Avg:
 			x /= float64(len(inputs))
 		}
 		switch magnitude += math.Abs(x); {

@@ -14,12 +14,12 @@ const (
 	silenceSetting = "TUTTI_SILENCE_LIMIT=1s"
 )
 
-func withEachVictim(t *testing.T, test func(t *testing.T, j job, victim int)) {
+func withEachVictim(t *testing.T, test func(j job, victim int)) {
 	for name, l := range layouts {
 		for victim := range len(l) {
 			t.Run(fmt.Sprint(name, "/rank ", victim), func(t *testing.T) {
 				t.Parallel()
-				test(t, l.spawn(t, silenceSetting).init(), victim)
+				test(l.spawn(t, silenceSetting).init(), victim)
 			})
 		}
 	}
@@ -27,7 +27,7 @@ func withEachVictim(t *testing.T, test func(t *testing.T, j job, victim int)) {
 
 func TestAKilledRankIsNamedWithinASecond(t *testing.T) {
 	for _, count := range []int{1, 300_000} {
-		withEachVictim(t, func(t *testing.T, j job, victim int) {
+		withEachVictim(t, func(j job, victim int) {
 			j.do(order{Do: "sum until it fails", Count: count})
 			j.without(victim).blame(victim, "it died", j[victim].signal(syscall.SIGKILL), time.Second)
 		})
@@ -35,7 +35,7 @@ func TestAKilledRankIsNamedWithinASecond(t *testing.T) {
 }
 
 func TestARankKilledBeforeAnyLinkIsUpIsNamed(t *testing.T) {
-	withEachVictim(t, func(t *testing.T, j job, victim int) {
+	withEachVictim(t, func(j job, victim int) {
 		killed := j[victim].signal(syscall.SIGKILL)
 		j.without(victim).tell(order{Do: "sum", Count: 1})
 		j.without(victim).blame(victim, "it died", killed, time.Second)
@@ -43,7 +43,7 @@ func TestARankKilledBeforeAnyLinkIsUpIsNamed(t *testing.T) {
 }
 
 func TestAStoppedRankIsNamedAfterTheSilenceLimit(t *testing.T) {
-	withEachVictim(t, func(t *testing.T, j job, victim int) {
+	withEachVictim(t, func(j job, victim int) {
 		j.do(order{Do: "sum until it fails", Count: 100_000})
 		j.without(victim).blame(victim, "it is silent", j[victim].signal(syscall.SIGSTOP), silence+time.Second)
 
@@ -86,7 +86,7 @@ func TestAJobThatIsPausedAsAWholeCarriesOn(t *testing.T) {
 }
 
 func TestARankMayExitStraightAfterItsLastOperation(t *testing.T) {
-	withEachVictim(t, func(t *testing.T, j job, first int) {
+	withEachVictim(t, func(j job, first int) {
 		broadcast := order{Do: "broadcast", Count: 4000, Rank: first}
 		j[first].tell(broadcast)
 		j[first].tell(order{Do: "close and exit"})

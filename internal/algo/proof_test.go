@@ -216,7 +216,7 @@ func proveAll(t *testing.T, n, repeats int) {
 }
 
 func TestEveryPlanIsRightAndEnds(t *testing.T) {
-	for n := 1; n <= 64; n++ {
+	for n := 1; n <= 64 && (n <= 6 || !testing.Short()); n++ {
 		t.Run(fmt.Sprint(n, " ranks"), func(t *testing.T) {
 			t.Parallel()
 			proveAll(t, n, max(1, 12-n))
@@ -275,6 +275,9 @@ func TestCheckerCatchesPlantedFaults(t *testing.T) {
 func TestStagingIsBoundedAtAnySize(t *testing.T) {
 	random := rand.New(rand.NewPCG(2, 0))
 	for _, n := range []int{2, 3, 5, 17, 64, 65, 1000, MaxRanks} {
+		if n == MaxRanks && testing.Short() {
+			break
+		}
 		for _, topology := range layouts(n, random) {
 			for _, kind := range []call.Kind{call.AllReduce, call.Reduce, call.Broadcast, call.AllGather, call.ReduceScatter, call.AllToAll} {
 				for _, algorithm := range algorithmsFor(kind) {
@@ -292,6 +295,22 @@ func TestStagingIsBoundedAtAnySize(t *testing.T) {
 					}
 				}
 			}
+		}
+	}
+}
+
+// The engine runs such a plan without reading its steps.
+func TestAnExchangeHasTheStepsThatTheEngineAssumes(t *testing.T) {
+	for count, space := range map[int64]plan.Space{plan.InlineSize: plan.Inline, plan.InlineSize + 1: plan.Slot} {
+		shape := plan.Shape{Call: call.Call{Kind: call.AllReduce, Type: elem.Int8, Op: reduce.Sum, Count: count}}
+		p := NewPlanner(NewTopology(make([]int, 3), 1), 1, Tuning{}).Plan(&shape)
+		var actions []plan.Action
+		for _, s := range p.Steps {
+			actions = append(actions, s.Action)
+		}
+		if want := []plan.Action{plan.Claim, plan.Copy, plan.Publish, plan.Await, plan.Reduce}; !p.Exchange || !slices.Equal(actions, want) ||
+			p.Stride != int(count) || p.Steps[1].To != (plan.Place{Space: space, Owner: 1}) {
+			t.Errorf("%d bytes: %+v", count, p)
 		}
 	}
 }

@@ -78,7 +78,7 @@ func (e *Engine) load(op *operation, p *plan.Plan) {
 	if need := p.Scratch * p.Depth; need > len(r.scratch) {
 		r.scratch = make([]byte, min(max(need, 2*len(r.scratch)), plan.ScratchSize))
 	}
-	if op.Call.Op == reduce.ScaledSum {
+	if r.stamp.Op == reduce.ScaledSum {
 		r.factors = slices.Grow(r.factors[:0], e.Size)[:e.Size]
 		r.factors[e.Rank] = op.Factor
 	}
