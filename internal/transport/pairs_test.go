@@ -1,0 +1,108 @@
+package transport_test
+
+import (
+	"errors"
+	"net"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/shm"
+	"github.com/tutti-ccl/tutti/internal/transport/tcp"
+)
+
+// pairs makes the two ends of each kind of connection. A new transport adds a row.
+var pairs = []struct {
+	name   string
+	oneEnd bool
+	open   func(t *testing.T) (a, b transport.Conn)
+}{
+	{name: "shm on the heap", open: heapPair}, // where the race detector sees it
+	{name: "shm mapped", open: func(t *testing.T) (a, b transport.Conn) { return mappedPair(t, 2) }},
+	{name: "shm with small rings", open: func(t *testing.T) (a, b transport.Conn) { return mappedPair(t, 100) }},
+	{name: "loopback", oneEnd: true, open: func(*testing.T) (a, b transport.Conn) { c := shm.Loopback(); return c, c }},
+	{name: "tcp", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10, 0) }},
+	{name: "tcp with an odd ring", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10/7, 0) }},
+	{name: "tcp with tiny buffers", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 0, 4<<10) }},
+}
+
+// eachPair runs a test on every kind of connection, or on those that have two ends.
+func eachPair(t *testing.T, twoEnds bool, test func(t *testing.T, a, b transport.Conn)) {
+	for _, pair := range pairs {
+		if twoEnds && pair.oneEnd {
+			continue
+		}
+		t.Run(pair.name, func(t *testing.T) {
+			a, b := pair.open(t)
+			defer a.Close()
+			defer b.Close()
+			test(t, a, b)
+		})
+	}
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func heapPair(*testing.T) (a, b transport.Conn) {
+	memory := make([]byte, shm.Size(2))
+	return shm.View(memory, 2, 0, nil).Conn(1), shm.View(memory, 2, 1, nil).Conn(0)
+}
+
+// mapped takes its mapping with it when it closes, as a process that exits does.
+type mapped struct {
+	transport.Conn
+	segment *shm.Segment
+}
+
+func (m mapped) Close() {
+	m.Conn.Close()
+	m.segment.Close()
+}
+
+func mappedPair(t *testing.T, ranks int) (a, b transport.Conn) {
+	descriptors, err := shm.Create(ranks, false)
+	check(t, err)
+	defer descriptors.Close()
+	end := func(self, peer int) transport.Conn {
+		segment, err := descriptors.Map(ranks, self)
+		check(t, err)
+		return mapped{segment.Conn(peer), segment}
+	}
+	return end(0, ranks-1), end(ranks-1, 0)
+}
+
+func tcpPair(t *testing.T, replaySize, socketBuffer int) (a, b transport.Conn) {
+	shrink := func(_, _ string, raw syscall.RawConn) (err error) {
+		if socketBuffer == 0 {
+			return nil
+		}
+		controlErr := raw.Control(func(fd uintptr) {
+			err = errors.Join(
+				unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer),
+				unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer),
+				// With room for only one segment, each would wait for a delayed acknowledgement.
+				unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, socketBuffer/4+1))
+		})
+		return errors.Join(err, controlErr)
+	}
+	config := net.ListenConfig{Control: shrink}
+	config.SetMultipathTCP(false)
+	listener, err := config.Listen(t.Context(), "tcp", "127.0.0.1:0")
+	check(t, err)
+	defer listener.Close()
+	end := func(conn net.Conn, err error) transport.Conn {
+		check(t, err)
+		framed, err := tcp.New(conn.(*net.TCPConn), replaySize)
+		check(t, err)
+		return framed
+	}
+	a = end((&net.Dialer{Control: shrink}).Dial("tcp", listener.Addr().String()))
+	return a, end(listener.Accept())
+}

@@ -1,0 +1,115 @@
+package shm
+
+import (
+	"fmt"
+	"os"
+	"sync"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// inBothModes runs a test on three ranks with futexes, and then with events.
+// Each has its own mapping, as in separate processes.
+func inBothModes(t *testing.T, test func(t *testing.T, views []*Segment)) {
+	for _, sockets := range []bool{false, true} {
+		t.Run(fmt.Sprint("sockets=", sockets), func(t *testing.T) {
+			d := create(t, 3, sockets)
+			test(t, []*Segment{mapAs(t, d, 3, 0), mapAs(t, d, 3, 1), mapAs(t, d, 3, 2)})
+		})
+	}
+}
+
+// await waits as the engine does, and reports false if a wake-up was lost.
+func await(bell *Bell, from int, done func() bool) bool {
+	defer bell.Disarm()
+	for began := time.Now(); time.Since(began) < patience; bell.Sleep(patience, nil) {
+		if bell.Arm(from); done() {
+			return true
+		}
+	}
+	return false
+}
+
+func TestNoWakeUpIsLost(t *testing.T) {
+	inBothModes(t, func(t *testing.T, views []*Segment) {
+		var ranks sync.WaitGroup
+		for rank := range 2 {
+			conn := views[rank].Conn(1 - rank)
+			ranks.Go(func() {
+				for turn := range 2000 {
+					if turn%2 == rank {
+						conn.Send(new(wire.Header), nil)
+					} else if await(views[rank].Bell(), 1-rank, func() bool { h, _ := conn.Peek(); return h != nil }) {
+						conn.Read(nil)
+					} else {
+						t.Errorf("rank %d slept through turn %d", rank, turn)
+						return
+					}
+				}
+			})
+		}
+		ranks.Wait()
+	})
+}
+
+func TestOnlyAwaitedNewsEndsASleep(t *testing.T) {
+	inBothModes(t, func(t *testing.T, views []*Segment) {
+		bell := views[0].Bell()
+		views[0].Conn(1).Send(new(wire.Header), nil)
+		conn, board := views[1].Conn(0), views[1].Board()
+		for name, news := range map[string]func(){
+			"Send":    func() { conn.Send(new(wire.Header), nil) },
+			"Read":    func() { conn.Read(nil) },
+			"Publish": func() { board.Publish(0, 0, new(wire.Stamp)) },
+			"Finish":  func() { board.Finish(0) },
+		} {
+			for _, from := range []int{transport.Anyone, 1} {
+				bell.Arm(from)
+				news()
+				expectWaking(t, bell, nil, name)
+			}
+			bell.Arm(2)
+			if news(); bell.word.Load() == awake {
+				t.Errorf("rank 1's %s woke a rank that waits for rank 2", name)
+			}
+			var ringing sync.WaitGroup
+			ringing.Go(bell.Ring)
+			expectWaking(t, bell, nil, "Ring")
+			ringing.Wait()
+		}
+	})
+}
+
+func expectWaking(t *testing.T, bell *Bell, sockets []unix.PollFd, cause string) {
+	t.Helper()
+	began := time.Now()
+	if bell.Sleep(patience, sockets); time.Since(began) >= patience {
+		t.Fatalf("%s did not end the sleep", cause)
+	}
+	bell.Disarm()
+}
+
+func TestReadySocketEndsASleepAndAnOldRingDoesNot(t *testing.T) {
+	bell, err := NewBell(true)
+	check(t, err)
+	defer bell.Close()
+	r, w, err := os.Pipe()
+	check(t, err)
+	defer r.Close()
+	check(t, w.Close())
+
+	bell.Arm(transport.Anyone)
+	expectWaking(t, bell, []unix.PollFd{{Fd: int32(r.Fd()), Events: unix.POLLIN}}, "a ready descriptor")
+	bell.Arm(transport.Anyone)
+	bell.Ring()
+	expectWaking(t, bell, nil, "Ring")
+	bell.Ring()
+	if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(bell.event), Events: unix.POLLIN}}, 0); n > 0 {
+		t.Error("the event is still raised, so the next sleep would end at once")
+	}
+}

@@ -1,0 +1,95 @@
+package shm
+
+import (
+	"runtime"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+const patience = 30 * time.Second
+
+// onHeap returns every rank's view of memory that the race detector watches.
+func onHeap(ranks int) (views []*Segment) {
+	memory := make([]byte, Size(ranks))
+	for rank := range ranks {
+		views = append(views, View(memory, ranks, rank, nil))
+	}
+	return views
+}
+
+func TestSlotIsNotFreeWhileARankMayReadIt(t *testing.T) {
+	views := onHeap(3)
+	writer, quick, slow := views[0].Board(), views[1].Board(), views[2].Board()
+	for round := range uint64(3 * plan.Slots) {
+		if round >= plan.Slots {
+			writer.Finish(round - 1)
+			quick.Finish(round - 1)
+			if reader, free := writer.Claim(round); free || reader != 2 {
+				t.Fatalf("round %d: free %v, reader %d; want it held by rank 2", round, free, reader)
+			}
+			slow.Finish(round - plan.Slots)
+		}
+		if reader, free := writer.Claim(round); !free {
+			t.Fatalf("round %d is held by rank %d", round, reader)
+		}
+		if slow.Published(0, round, 0) != nil {
+			t.Fatalf("round %d shows before it is published", round)
+		}
+		writer.Publish(round, 0, new(wire.Stamp))
+		if slow.Published(0, round, 0) == nil || slow.Published(0, round, 1) != nil || slow.Published(1, round, 0) != nil {
+			t.Fatalf("round %d: want rank 0's first phase to show, and nothing else", round)
+		}
+	}
+}
+
+func TestPassedFreesExactlyTheEarlierRoundsSlots(t *testing.T) {
+	board := onHeap(2)[0].Board()
+	board.Passed(20)
+	board.Passed(3) // old news takes nothing back
+	_, last := board.Claim(20 + plan.Slots - 1)
+	_, beyond := board.Claim(20 + plan.Slots)
+	if !last || beyond {
+		t.Errorf("the slots of rounds 19 and 20 are free: %v and %v; want only the first", last, beyond)
+	}
+}
+
+func TestReadersSeeEveryRoundOfAWriterThatRunsAhead(t *testing.T) {
+	const rounds = 50 * plan.Slots
+	deadline := time.Now().Add(patience)
+	until := func(done func() bool) {
+		for ; !done(); runtime.Gosched() {
+			if time.Now().After(deadline) {
+				t.Error("the board is stuck")
+				runtime.Goexit()
+			}
+		}
+	}
+	var ranks sync.WaitGroup
+	for rank, view := range onHeap(3) {
+		board := view.Board()
+		ranks.Go(func() {
+			for round := range uint64(rounds) {
+				for phase := range plan.Phases {
+					value := round*plan.Phases + uint64(phase)
+					inSlot := &(*[plan.SlotSize / 8]uint64)(board.Slot(0, round))[phase*(plan.SlotSize/8-1)/(plan.Phases-1)]
+					inline := &(*[plan.InlineSize / 8]uint64)(board.Inline(0, round, phase))[plan.InlineSize/8-1]
+					if rank == 0 {
+						until(func() bool { _, free := board.Claim(round); return free })
+						*inSlot, *inline = value, value
+						board.Publish(round, phase, &wire.Stamp{Factor: float64(value)})
+					}
+					until(func() bool { return board.Published(0, round, phase) != nil })
+					if stamp := board.Published(0, round, phase); *inSlot != value || *inline != value || stamp.Factor != float64(value) {
+						t.Errorf("rank %d read %d, %d and %v, want %d", rank, *inSlot, *inline, stamp.Factor, value)
+					}
+				}
+				board.Finish(round)
+			}
+		})
+	}
+	ranks.Wait()
+}
