@@ -52,10 +52,15 @@ func Read(r io.Reader, m Message) error {
 	if size > MaxMessage {
 		return fmt.Errorf("%w: %d bytes long", ErrMalformed, size)
 	}
-	c := Codec{data: make([]byte, size), decoding: true}
-	if _, err := io.ReadFull(r, c.data); err != nil {
+	// Memory is taken as the bytes come, not on the length's word.
+	data, err := io.ReadAll(io.LimitReader(r, int64(size)))
+	if err != nil {
 		return err
 	}
+	if len(data) < int(size) {
+		return io.ErrUnexpectedEOF
+	}
+	c := Codec{data: data, decoding: true}
 	if m.Fields(&c); c.failed || len(c.data) > 0 {
 		return ErrMalformed
 	}
@@ -72,7 +77,7 @@ func Number[T ~int | ~int32 | ~int64 | ~uint8 | ~uint16 | ~uint64](c *Codec, v *
 		return
 	}
 	value, n := binary.Uvarint(c.data)
-	c.Require(n > 0)
+	c.Require(n > 0 && uint64(T(value)) == value)
 	*v, c.data = T(value), c.data[max(n, 0):]
 }
 
@@ -133,13 +138,14 @@ func Optional[T any, P interface {
 	Message
 }](c *Codec, v *P) {
 	present := *v != nil
-	if c.Bool(&present); !present {
-		return
+	if c.Bool(&present); c.decoding {
+		if *v = nil; present {
+			*v = new(T)
+		}
 	}
-	if c.decoding {
-		*v = new(T)
+	if present {
+		(*v).Fields(c)
 	}
-	(*v).Fields(c)
 }
 
 // Record codes a call.
