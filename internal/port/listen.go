@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"sync"
 	"syscall"
@@ -76,7 +77,10 @@ func listenOnAll(addresses []netip.Addr, port uint16) (listeners []net.Listener,
 		listener, err := listen("tcp", ":"+strconv.Itoa(int(port)))
 		return []net.Listener{listener}, err
 	}
-	for _, address := range addresses {
+	for i, address := range addresses {
+		if slices.Contains(addresses[:i], address) {
+			continue // two interfaces may have the same address
+		}
 		var listener net.Listener
 		switch listener, err = listen("tcp", netip.AddrPortFrom(address, port).String()); {
 		case err == nil:
