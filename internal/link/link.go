@@ -93,12 +93,10 @@ func (s *Set) connect(ctx context.Context, peer int, l *link) {
 		if err != nil {
 			return nil, err
 		}
-		return conn, port.Within(ctx, conn, func() error {
-			if _, err := io.ReadFull(conn, answer[:]); err != nil {
-				return fmt.Errorf("tried %v (%w)", conn.RemoteAddr(), err)
-			}
-			return nil
-		})
+		if err := port.Within(ctx, conn, func() error { _, err := io.ReadFull(conn, answer[:]); return err }); err != nil {
+			return nil, tried(conn, err)
+		}
+		return conn, nil
 	})
 	if err == nil && answer[0] == crossed {
 		_ = conn.Close()
@@ -106,7 +104,7 @@ func (s *Set) connect(ctx context.Context, peer int, l *link) {
 		case <-l.settled:
 		case <-ctx.Done():
 		}
-		conn, err = nil, errNeverDialed
+		conn, err = nil, tried(conn, errNeverDialed)
 	}
 	s.mu.Lock()
 	first := !l.claimed
@@ -117,6 +115,11 @@ func (s *Set) connect(ctx context.Context, peer int, l *link) {
 	} else if err == nil {
 		_ = conn.Close()
 	}
+}
+
+// tried names the address of a connection that came to nothing, as a failed dial would.
+func tried(conn net.Conn, err error) error {
+	return fmt.Errorf("tried %v (%w)", conn.RemoteAddr(), err)
 }
 
 // Accept takes a connection that a peer dialed.
