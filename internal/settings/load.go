@@ -58,8 +58,13 @@ func warnOfUnknown(v *Values) {
 	}
 }
 
-// distance counts the insertions and deletions that turn a into b, and so favours a name that was cut short.
+// distance counts the insertions and deletions that turn a into b, less the
+// length of their common start, which favours a name that was cut short.
 func distance(a, b string) int {
+	start := 0
+	for start < min(len(a), len(b)) && a[start] == b[start] {
+		start++
+	}
 	common := make([]int, len(b)+1) // lengths of the longest common subsequences
 	for i := range len(a) {
 		diagonal := 0
@@ -71,5 +76,5 @@ func distance(a, b string) int {
 			diagonal = above
 		}
 	}
-	return len(a) + len(b) - 2*common[len(b)]
+	return len(a) + len(b) - 2*common[len(b)] - start
 }

@@ -20,6 +20,14 @@ func splitList(text string) []string {
 // squeeze removes the differences of case and spacing.
 func squeeze(text string) string { return strings.ToLower(strings.Join(strings.Fields(text), "")) }
 
+// unbracket removes the brackets that an IPv6 address may be written in.
+func unbracket(text string) string {
+	if strings.HasPrefix(text, "[") && strings.HasSuffix(text, "]") {
+		return text[1 : len(text)-1]
+	}
+	return text
+}
+
 func parseInt(v *int, text string, least, most int) (err error) {
 	if *v, err = strconv.Atoi(strings.TrimSpace(text)); err != nil || *v < least || *v > most {
 		return fmt.Errorf("want a whole number from %d to %d", least, most)

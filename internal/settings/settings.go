@@ -166,7 +166,7 @@ func parsePorts(v *Values, text string) error {
 }
 
 func parseAdvertised(v *Values, text string) (err error) {
-	if address, err := netip.ParseAddr(text); err == nil {
+	if address, err := netip.ParseAddr(unbracket(text)); err == nil {
 		v.Advertised = netip.AddrPortFrom(address, 0)
 	} else if v.Advertised, err = netip.ParseAddrPort(text); err != nil {
 		return errors.New("want an IP address, with or without a port")
