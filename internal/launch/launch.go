@@ -55,7 +55,12 @@ func (j Job) Run() error {
 	defer runtime.UnlockOSThread()
 
 	signals := make(chan os.Signal, 16)
-	signal.Notify(signals, forwarded...)
+	for _, s := range forwarded {
+		// Catching a hang-up that nohup ignores would undo that for the ranks.
+		if s != syscall.SIGHUP || !signal.Ignored(s) {
+			signal.Notify(signals, s)
+		}
+	}
 	defer signal.Stop(signals)
 	rendezvous, release, err := reservePort()
 	if err != nil {
