@@ -107,6 +107,7 @@ func (f *flow) allRead() bool     { return f.read == len(f.sizes) }
 func (f *flow) finish(t *testing.T) {
 	t.Helper()
 	check(t, repeat(func() bool { return f.allReleased() && f.allRead() }, f.push, f.pull))
+	check(t, f.pull()) // what an earlier lap left in a ring must not pass for a frame
 }
 
 // repeat runs steps in turn until done.
