@@ -34,8 +34,8 @@ var (
 	workList = flag.String("work", "allreduce:shm:2,allreduce:shm:8,allreduce:tcp:2",
 		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv")
 	sizeList  = flag.String("sizes", "8,1024,32768,1048576,16777216,134217728", "sizes in bytes")
-	repeats   = flag.Int("repeats", 5, "turns for each contender")
-	duration  = flag.Duration("duration", 300*time.Millisecond, "about how long to time each size in a turn")
+	repeats   = flag.Int("repeats", 9, "turns for each contender")
+	duration  = flag.Duration("duration", 100*time.Millisecond, "about how long to time each size in a turn")
 	turnLimit = flag.Duration("limit", 2*time.Minute, "how long a turn may take")
 	only      = flag.String("peers", "", "time only the peers whose name has this text")
 	asJSON    = flag.Bool("json", false, "print JSON, with every repeat's time")

@@ -37,20 +37,20 @@ func (t *table) add(name string, results []result) error {
 	return nil
 }
 
-func (t *table) median(name string, size int) float64 {
-	times := slices.Sorted(slices.Values(t.Microseconds[name][size]))
+func median(times []float64) float64 {
+	times = slices.Sorted(slices.Values(times))
 	return (times[(len(times)-1)/2] + times[len(times)/2]) / 2
 }
 
-// ratio is the fastest peer's time over tutti's.
-func (t *table) ratio(size int) float64 {
+// ratio is the fastest peer's time over tutti's, with each one's turns summed up in the same way.
+func (t *table) ratio(size int, summary func([]float64) float64) float64 {
 	fastest := math.Inf(1)
 	for _, name := range t.names {
 		if name != us {
-			fastest = min(fastest, t.median(name, size))
+			fastest = min(fastest, summary(t.Microseconds[name][size]))
 		}
 	}
-	return fastest / t.median(us, size)
+	return fastest / summary(t.Microseconds[us][size])
 }
 
 // print writes Markdown.
@@ -66,14 +66,19 @@ func (t *table) print() {
 	row("µs", func(size int) string { return sizeName(t.Bytes[size]) })
 	row("---", func(int) string { return "---:" })
 	for _, name := range t.names {
-		row(name, func(size int) string { return threeDigits(t.median(name, size)) })
+		row(name, func(size int) string { return threeDigits(median(t.Microseconds[name][size])) })
 	}
-	logSum, worst := 0.0, math.Inf(1)
-	row("fastest peer / "+us, func(size int) string {
-		logSum, worst = logSum+math.Log(t.ratio(size)), min(worst, t.ratio(size))
-		return fmt.Sprintf("%.2f", t.ratio(size))
-	})
-	fmt.Printf("\nGeometric mean %.2f, worst %.2f.\n", math.Exp(logSum/float64(len(t.Bytes))), worst)
+	ratios := func(label string, summary func([]float64) float64) string {
+		logSum, worst := 0.0, math.Inf(1)
+		row("ratio of "+label, func(size int) string {
+			ratio := t.ratio(size, summary)
+			logSum, worst = logSum+math.Log(ratio), min(worst, ratio)
+			return fmt.Sprintf("%.2f", ratio)
+		})
+		return fmt.Sprintf("Of %s: geometric mean %.2f, worst %.2f.", label, math.Exp(logSum/float64(len(t.Bytes))), worst)
+	}
+	// Where a hypervisor moves the cores nearer and further, times have two modes, and a median may fall in either.
+	fmt.Printf("\n%s %s\n", ratios("medians", median), ratios("best turns", slices.Min[[]float64]))
 }
 
 func threeDigits(x float64) string {

@@ -11,7 +11,7 @@ func TestRatioComparesMediansWithTheFastestPeer(t *testing.T) {
 			}
 		}
 	}
-	if got := tab.ratio(0); got != 3 {
+	if got := tab.ratio(0, median); got != 3 {
 		t.Errorf("ratio %v, want 3", got)
 	}
 	if tab.add("a", []result{{Bytes: 8, Wrong: 1}}) == nil || tab.add("a", []result{{Bytes: 16}}) == nil {

@@ -114,8 +114,8 @@ func newBench(name string, flags benchFlags) (b *bench, err error) {
 	}
 	for _, text := range flags.sizes {
 		size, err := settings.ParseSize(text)
-		if err == nil && size > physicalMemory()/2 {
-			err = errors.New("two buffers of that size do not fit in this machine's memory")
+		if err == nil && size > physicalMemory()/2/max(flags.ranks, 1) {
+			err = errors.New("two buffers of that size for each rank do not fit in this machine's memory")
 		}
 		if err != nil {
 			return nil, fmt.Errorf("--sizes has %q: %w", text, err)
