@@ -2,6 +2,7 @@ package tutti
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -20,9 +21,16 @@ type Comm struct {
 	rank, size int
 	node       *node
 	engine     *engine.Engine
+	previous   []int
 
+	agreeing  agreeing
+	repairing repairing
+	children  children
+	inDoubt   atomic.Bool // the others may have a child that this rank gave up on
+
+	open     context.Context // ends when Close begins
+	shut     context.CancelFunc
 	closing  sync.Once
-	closed   atomic.Bool
 	reported atomic.Bool // a call has returned the failure
 }
 
@@ -31,6 +39,12 @@ func (c *Comm) Rank() int { return c.rank }
 
 // Size returns the number of ranks.
 func (c *Comm) Size() int { return c.size }
+
+// PreviousRanks returns, for each rank, the one that it had in the communicator
+// that this one was made from, or -1 if it had none.
+func (c *Comm) PreviousRanks() []int {
+	return append(slices.Clone(c.previous), slices.Repeat([]int{-1}, c.size-len(c.previous))...)
+}
 
 // Do runs operations, and returns when all have ended. Its messages progress
 // together, and alongside its collectives, which run in the order given. None
@@ -110,7 +124,7 @@ func (c *Comm) Err() error {
 		c.reported.Store(true)
 		return c.node.viewpoint().explain(notice)
 	}
-	if c.closed.Load() {
+	if c.open.Err() != nil {
 		return c.refusal()
 	}
 	return nil
@@ -128,7 +142,9 @@ func (c *Comm) Err() error {
 func (c *Comm) Close() (err error) {
 	c.closing.Do(func() {
 		before := c.engine.Failure()
-		c.closed.Store(true)
+		c.shut()
+		c.children.withdrawIDs()
+		c.repairing.discard()
 		c.node.close()
 		notice := c.engine.Failure()
 		if notice == nil {
@@ -151,10 +167,14 @@ func (c *Comm) Close() (err error) {
 // this rank's operations have ended, with [ErrAborted] if they were unfinished.
 // It may be called at any time, from any goroutine, and again.
 func (c *Comm) Abort() {
-	notice := &failure.Notice{Cause: failure.Aborted, Rank: c.rank}
+	c.fail(&failure.Notice{Cause: failure.Aborted, Rank: c.rank})
+	_ = c.Close() // the caller has no more use for its errors
+}
+
+// fail fails the communicator on every rank, unless it has failed or closed.
+func (c *Comm) fail(notice *failure.Notice) {
 	c.node.monitor.Share(notice)
 	if c.node.life.Err() == nil {
 		c.engine.Fail(notice)
 	}
-	_ = c.Close() // the caller has no more use for its errors
 }

@@ -22,6 +22,8 @@ var (
 	ErrAborted = errors.New("communicator aborted")
 	// ErrClosed follows Close: this rank's, or within a [PeerError] that of a peer that was still needed.
 	ErrClosed = errors.New("communicator closed")
+	// ErrEvicted says that the other ranks have gone on without this one. It can only close, and join anew.
+	ErrEvicted = errors.New("evicted from the group")
 )
 
 // PeerError says which rank failed a communicator, and how.
@@ -37,6 +39,9 @@ func (e *PeerError) Error() string {
 	during := ""
 	if e.Op != "" {
 		during = operationName(e.Op, e.Seq) + ": "
+	}
+	if e.Host == "" {
+		return fmt.Sprintf("tutti: %srank %d: %v", during, e.Rank, e.Err)
 	}
 	return fmt.Sprintf("tutti: %srank %d on %s: %v", during, e.Rank, e.Host, e.Err)
 }
@@ -136,6 +141,8 @@ func (v viewpoint) explain(n *failure.Notice) error {
 		cause = ErrAborted
 	case failure.Closed:
 		cause = fmt.Errorf("%w while it was still needed", ErrClosed)
+	case failure.Repairing:
+		cause = errors.New("it called Repair")
 	case failure.Died:
 		cause, own = errors.New("it died"), false
 	case failure.Silent:
@@ -150,4 +157,13 @@ func (v viewpoint) explain(n *failure.Notice) error {
 		return v.local(cause)
 	}
 	return &PeerError{Rank: n.Rank, Host: v.hostOf(n.Rank), Op: v.op, Seq: v.seq, Err: cause}
+}
+
+// renamed lays the error of an operation that the library ran at the door of the call that the user made.
+func renamed(err error, where string) error {
+	if peer, ok := errors.AsType[*PeerError](err); ok {
+		peer.Op, peer.Seq = where, 0
+		return err
+	}
+	return fmt.Errorf("tutti: %s begins with an AllGather: %w", where, err)
 }

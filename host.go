@@ -55,16 +55,21 @@ func listen(values *settings.Values, loopback bool) (*listener, error) {
 	return l, nil
 }
 
-// newCard describes this process. preferred is its end of the connection to the rendezvous.
-func newCard(values *settings.Values, addresses []netip.AddrPort, preferred netip.Addr) control.Card {
+// preferring moves an address to the front.
+func preferring(preferred netip.Addr, addresses []netip.AddrPort) []netip.AddrPort {
 	if i := slices.IndexFunc(addresses, func(a netip.AddrPort) bool { return a.Addr() == preferred }); i > 0 {
-		addresses = slices.Concat(addresses[i:i+1], addresses[:i], addresses[i+1:])
+		return slices.Concat(addresses[i:i+1], addresses[:i], addresses[i+1:])
 	}
+	return addresses
+}
+
+// newCard describes this process.
+func newCard(values *settings.Values, addresses []netip.AddrPort) control.Card {
 	hostname, _ := os.Hostname() // a label, never an address
 	card := control.Card{
 		Token: wire.Random(), Incarnation: wire.Self, Name: cmp.Or(values.HostID, hostname, "an unnamed host"), Addresses: addresses,
 		Machine: hashOf(sys.BootID()), Network: thisNetwork(), TCP: values.TCP, Cores: sys.Affinity().Bytes(),
-		Silence: values.Silence, Reproducible: values.Reproducible, Algorithm: values.Algorithm, ChunkSize: values.ChunkSize,
+		Silence: values.Silence, Strict: values.Strict, Reproducible: values.Reproducible, Algorithm: values.Algorithm, ChunkSize: values.ChunkSize,
 	}
 	card.Quota, card.QuotaGroup = sys.Quota()
 	if values.Shm {

@@ -12,6 +12,7 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -25,38 +26,49 @@ type invitation struct {
 	Token   uint64
 	Version uint16
 	Port    uint16
+	Members uint16 // of the communicator that is to grow, or 0
 	Network uint64 // the maker's
 	Secret  wire.Secret
 	// Addresses are each a length, 4 or 16, and that many bytes. A zero length ends them.
-	Addresses [84]byte
+	Addresses [82]byte
 }
 
 // NewID makes an ID for [Init]. This process, which need not be a rank, then
 // serves the ranks' first meeting in the background. It may exit once any rank's
 // Init has returned. An ID that no rank uses expires.
 func NewID(opts ...Option) (ID, error) {
-	values, err := load("NewID", opts)
+	values, err := load("NewID", nil, opts)
 	if err != nil {
 		return ID{}, err
 	}
-	listening, err := listen(values, false)
+	id, _, err := invite(values, 0)
 	if err != nil {
 		return ID{}, fmt.Errorf("tutti: NewID: %w", err)
 	}
-	inv := invitation{Token: wire.Random(), Version: wire.Version, Port: listening.addresses[0].Port(), Network: thisNetwork()}
+	return id, nil
+}
+
+// invite starts a rendezvous, and returns its ID.
+func invite(values *settings.Values, members int) (id ID, server *control.Server, err error) {
+	listening, err := listen(values, false)
+	if err != nil {
+		return id, nil, err
+	}
+	inv := invitation{
+		Token: wire.Random(), Version: wire.Version, Port: listening.addresses[0].Port(),
+		Members: uint16(members), Network: thisNetwork(),
+	}
 	_, _ = rand.Read(inv.Secret[:]) // cannot fail
 	inv.setAddresses(listening.addresses)
 
 	route := wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}
-	server := control.NewServer(values.IDLifetime, func() {
+	server = control.NewServer(values.IDLifetime, func() {
 		listening.Unhandle(route)
 		listening.Close()
 	})
 	listening.Handle(route, inv.Secret, server.Serve)
-
-	var id ID
 	_, err = binary.Encode(id[:], binary.LittleEndian, inv)
-	return id, err
+	return id, server, err
 }
 
 // setAddresses keeps the best addresses that fit, with both families among them.
@@ -92,7 +104,7 @@ func (id ID) open() (inv invitation, addresses []netip.AddrPort, err error) {
 	}
 	switch {
 	case len(addresses) == 0 || inv.Port == 0:
-		err = errors.New("the ID is not one that NewID made")
+		err = errors.New("the ID is not one that NewID or GrowID made")
 	case inv.Version != wire.Version:
 		err = fmt.Errorf("the ID's maker does not fit: %w", wire.VersionError{Theirs: inv.Version})
 	}

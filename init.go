@@ -14,27 +14,29 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// meeting is how a rank reaches its rendezvous.
-type meeting struct {
-	secret   wire.Secret
-	loopback bool // so all ranks are on this machine
-	dial     func(context.Context) (net.Conn, error)
-}
-
 // Init joins the communicator of size ranks that id stands for, and returns when
 // all have. ctx governs only Init. If any rank gives up, dies, or gives a rank
 // that is taken or a different size, Init fails on all that have come.
 func Init(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, error) {
-	values, err := load("Init", opts)
+	values, err := load("Init", nil, opts)
 	if err != nil {
 		return nil, err
 	}
-	inv, addresses, err := id.open()
+	at, members, err := id.meeting(values, rank)
+	if err == nil && members > 0 {
+		err = errors.New("an ID from GrowID is for Join")
+	}
 	if err = errors.Join(checkPlace(ctx, size, rank), err); err != nil {
 		return nil, invalid("Init", err)
 	}
+	return birth{call: "Init", values: values, size: size, rank: rank, meeting: at}.run(ctx)
+}
+
+// meeting returns the way to an ID's rendezvous, and the size of the communicator that it is to grow.
+func (id ID) meeting(values *settings.Values, rank int) (at meeting, members int, err error) {
+	inv, addresses, err := id.open()
 	target := port.Target{Secret: inv.Secret, Route: wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}, From: rank}
-	return join(ctx, values, size, rank, meeting{
+	return meeting{
 		secret:   inv.Secret,
 		loopback: !slices.ContainsFunc(addresses, func(a netip.AddrPort) bool { return !a.Addr().IsLoopback() }),
 		dial: func(ctx context.Context) (net.Conn, error) {
@@ -49,7 +51,7 @@ func Init(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 			}
 			return conn, err
 		},
-	})
+	}, int(inv.Members), err
 }
 
 func checkPlace(ctx context.Context, size, rank int) error {
@@ -69,7 +71,7 @@ func checkPlace(ctx context.Context, size, rank int) error {
 // Rank 0 serves the first meeting, and the others keep trying to reach it until
 // ctx ends. Ranks may call it again, one call at a time, for another communicator.
 func InitFromEnv(ctx context.Context, opts ...Option) (*Comm, error) {
-	values, err := load("InitFromEnv", opts)
+	values, err := load("InitFromEnv", nil, opts)
 	if err != nil {
 		return nil, err
 	}
@@ -97,5 +99,8 @@ func InitFromEnv(ctx context.Context, opts ...Option) (*Comm, error) {
 		}
 		defer stop()
 	}
-	return join(ctx, values, values.Size, values.Rank, meeting{secret: at.target.Secret, loopback: at.literal.IsLoopback(), dial: at.dial})
+	return birth{
+		call: "InitFromEnv", values: values, size: values.Size, rank: values.Rank,
+		meeting: meeting{secret: at.target.Secret, loopback: at.literal.IsLoopback(), dial: at.dial},
+	}.run(ctx)
 }

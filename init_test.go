@@ -49,7 +49,7 @@ func TestInitRefusesBadArgumentsAndTheIDStillServes(t *testing.T) {
 		_, err := tutti.Init(ctx, id, size, rank, opts...)
 		expect(t, err, tutti.ErrInvalidArgument, words)
 	}
-	refused("not one that NewID made", tutti.ID{}, 1, 0)
+	refused("not one that NewID", tutti.ID{}, 1, 0)
 	refused("size 0", id, 0, 0)
 	refused("size 1000000", id, 1_000_000, 0)
 	refused("rank 2", id, 2, 2)

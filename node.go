@@ -2,7 +2,6 @@ package tutti
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -30,6 +29,9 @@ type node struct {
 	secret   wire.Secret
 	token    uint64
 	listener *listener
+	loopback bool // all ranks are on this machine
+	lineage  *lineage
+	nursery  *control.Nursery
 	vantage  port.Vantage
 	roster   control.Roster
 	ledger   call.Ledger
@@ -56,85 +58,6 @@ const (
 	// replayBudget is shared by a rank's TCP links.
 	replayBudget = 512 << 10
 )
-
-// join does all of Init but for checking its arguments.
-func join(ctx context.Context, values *settings.Values, size, rank int, at meeting) (*Comm, error) {
-	n := &node{values: values, rank: rank, secret: at.secret, watching: make(chan struct{}), running: make(chan struct{})}
-	n.life, n.end = context.WithCancel(context.Background())
-	err := n.start(ctx, size, at)
-	if err == nil {
-		return &Comm{rank: rank, size: size, node: n, engine: n.engine}, nil
-	}
-	n.close()
-	from := n.viewpoint()
-	from.op, from.ended = "Init", ctx.Err()
-	if refusal, ok := errors.AsType[*control.Refusal](err); ok {
-		if n.roster == nil {
-			from.hostOf = func(rank int) string {
-				if rank == refusal.Rank && refusal.Cause != failure.Mismatched {
-					return refusal.Name
-				}
-				return ""
-			}
-		}
-		return nil, from.explain(refusal.Notice)
-	}
-	if from.ended != nil && !errors.Is(err, from.ended) {
-		err = fmt.Errorf("%w: %w", &WaitError{Err: from.ended}, err)
-	}
-	return nil, from.local(err)
-}
-
-func (n *node) start(ctx context.Context, size int, at meeting) (err error) {
-	if n.listener, err = listen(n.values, at.loopback); err != nil {
-		return err
-	}
-	conn, err := at.dial(ctx)
-	if err != nil {
-		return fmt.Errorf("reach the rendezvous: %w", err)
-	}
-	n.vantage.Own, _ = port.LocalAddresses(nil) // it only improves the order of addresses
-	n.vantage.Reached = addressOf(conn.RemoteAddr())
-	card := newCard(n.values, n.listener.addresses, addressOf(conn.LocalAddr()))
-	n.token = card.Token
-	n.openRoutes()
-	sharing := n.prepareSharing(&card)
-	defer sharing.close()
-
-	if n.roster, err = control.Register(ctx, conn, n.rank, size, card); err != nil {
-		return fmt.Errorf("the rendezvous at %v: %w", conn.RemoteAddr(), err)
-	}
-	tuning, err := n.roster.Tuning()
-	if err == nil {
-		n.topology, err = n.roster.Topology(nil)
-	}
-	if err != nil {
-		return fmt.Errorf("%w: %w", ErrInvalidUsage, err)
-	}
-
-	n.monitor = control.NewMonitor(control.MonitorConfig{
-		Rank: n.rank, Roster: n.roster, Ledger: &n.ledger,
-		Dial: func(ctx context.Context, rank int, at netip.AddrPort) (net.Conn, error) {
-			return n.dial(ctx, rank, wire.Watch, at)
-		},
-	})
-	close(n.watching)
-	n.segment, err = sharing.attach(ctx)
-	detached, notice := n.monitor.Assemble(ctx, err != nil)
-	if notice != nil {
-		return &control.Refusal{Notice: notice}
-	}
-	if err != nil {
-		n.values.Log.Warn("tutti: cannot share memory with the other ranks of this host", "rank", n.rank, "error", err)
-	}
-	if len(detached) > 0 {
-		if n.topology, err = n.roster.Topology(detached); err != nil {
-			return fmt.Errorf("%w: %w", ErrInvalidUsage, err)
-		}
-	}
-	n.planner = algo.NewPlanner(n.topology, n.rank, tuning)
-	return n.startEngine()
-}
 
 func (n *node) startEngine() (err error) {
 	config := engine.Config{
@@ -181,6 +104,7 @@ func (n *node) route(purpose wire.Purpose) wire.Route {
 }
 
 func (n *node) openRoutes() {
+	n.listener.Handle(n.route(wire.Nursery), n.secret, n.nursery.Serve)
 	n.listener.Handle(n.route(wire.Watch), n.secret, n.once(n.watching, func(peer int, conn net.Conn) { n.monitor.Accept(peer, conn) }))
 	n.listener.Handle(n.route(wire.Link), n.secret, n.once(n.running, func(peer int, conn net.Conn) { n.links.Accept(peer, conn) }))
 }
@@ -209,10 +133,14 @@ func (n *node) target(rank int, purpose wire.Purpose) port.Target {
 // dial reaches a rank at one address, or at any of its own if that is zero.
 func (n *node) dial(ctx context.Context, rank int, purpose wire.Purpose, at netip.AddrPort) (net.Conn, error) {
 	addresses := []netip.AddrPort{at}
-	if card := &n.roster[rank]; !at.IsValid() {
-		addresses = n.vantage.Order(card.Addresses, card.Network == n.roster[n.rank].Network)
+	if !at.IsValid() {
+		addresses = n.addressesOf(rank)
 	}
 	return port.Dial(ctx, addresses, n.target(rank, purpose))
+}
+
+func (n *node) addressesOf(rank int) []netip.AddrPort {
+	return n.vantage.Order(n.roster[rank].Addresses, n.roster[rank].Network == n.roster[n.rank].Network)
 }
 
 func addressOf(a net.Addr) netip.Addr { return a.(*net.TCPAddr).AddrPort().Addr().Unmap() }
@@ -271,16 +199,20 @@ func (n *node) close() {
 	if n.engine != nil {
 		n.engine.Close()
 	}
+	var epitaph []byte
 	if n.monitor != nil {
 		n.monitor.Close()
+		epitaph = n.monitor.Epitaph()
 	}
 	n.end()
 	n.building.Wait()
 	if n.listener != nil {
-		n.listener.Unhandle(n.route(wire.Watch))
 		n.listener.Unhandle(n.route(wire.Link))
-		n.listener.Close()
+		n.listener.Unhandle(n.route(wire.Nursery))
+		n.nursery.Close()
+		n.lineage.bury(grave{n.listener.Port, n.route(wire.Watch)}, n.secret, epitaph)
 	}
+	n.lineage.leave()
 	if n.segment != nil {
 		n.segment.Close()
 	}

@@ -11,32 +11,29 @@ import (
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
-// Option gives a setting, in place of its TUTTI_ variable. A bad value is
-// reported, as [ErrInvalidArgument], by the call that takes it.
-type Option struct{ given settings.Given }
+// Option gives a setting, in place of its TUTTI_ variable or of the value that a
+// communicator inherits from its parent. A bad value is reported, as
+// [ErrInvalidArgument], by the call that takes it.
+type Option settings.Option
 
-func option(s *settings.Setting, text string) Option {
-	return Option{settings.Given{Setting: s, Text: text}}
-}
+func option(s *settings.Setting, text string) Option { return Option(settings.Give(s, text)) }
 
 // Format names the setting and leaves out its value, which may be a secret.
 func (o Option) Format(f fmt.State, _ rune) {
-	if o.given.Setting != nil {
-		_, _ = fmt.Fprintf(f, "%s(…)", o.given.Setting.Option)
-	}
+	_, _ = fmt.Fprintf(f, "%s(…)", settings.Option(o).Name())
 }
 
-func load(where string, opts []Option) (*settings.Values, error) {
-	given := make([]settings.Given, len(opts))
-	for i, o := range opts {
-		given[i] = o.given
-	}
-	values, err := settings.Load(given)
+// load returns the settings of a call. parent is nil unless it makes a child.
+func load(where string, parent *settings.Values, opts []Option) (*settings.Values, error) {
+	values, err := settings.Resolve(parent, opts)
 	if err != nil {
 		return nil, invalid(where, err)
 	}
 	return values, nil
 }
+
+// WithAbort has [Comm.Shrink] fail the parent, in place of waiting for its pending operations.
+func WithAbort() Option { return Option(settings.Abort) }
 
 // WithRank gives [InitFromEnv] this process's rank (TUTTI_RANK).
 func WithRank(rank int) Option { return option(settings.Rank, strconv.Itoa(rank)) }
@@ -76,6 +73,17 @@ func WithHostID(id string) Option { return option(settings.HostID, id) }
 
 // WithSilenceLimit sets how long a peer may send no heartbeat, 3 s by default (TUTTI_SILENCE_LIMIT).
 func WithSilenceLimit(limit time.Duration) Option { return option(settings.Silence, limit.String()) }
+
+// WithStrictMajority has [Comm.Agree] and [Comm.Repair] count the dead among the
+// members of whom they need more than half, and break no tie. Use it where a
+// firewall may forge a refused connection (TUTTI_STRICT_MAJORITY).
+func WithStrictMajority(on bool) Option { return option(settings.Strict, strconv.FormatBool(on)) }
+
+// WithDoor gives package elastic the host:port at which this member takes newcomers (TUTTI_DOOR).
+func WithDoor(address string) Option { return option(settings.Door, address) }
+
+// WithJoin gives package elastic the doors through any of which to join a group (TUTTI_JOIN).
+func WithJoin(doors ...string) Option { return option(settings.Join, strings.Join(doors, ",")) }
 
 // WithIDLifetime sets how long an ID waits for its first rank, 30 minutes by default (TUTTI_ID_LIFETIME).
 func WithIDLifetime(lifetime time.Duration) Option {

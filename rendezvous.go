@@ -2,7 +2,6 @@ package tutti
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"net"
@@ -34,8 +33,7 @@ func newFixedRendezvous(values *settings.Values) *fixedRendezvous {
 	}
 	at := &fixedRendezvous{Values: values, host: host, port: uint16(n)}
 	at.literal, _ = netip.ParseAddr(host)
-	key := sha256.Sum256([]byte("tutti job secret\x00" + values.Secret))
-	at.target = port.Target{Secret: wire.Secret(key[:]), Route: wire.Route{Purpose: wire.Rendezvous}, From: values.Rank}
+	at.target = port.Target{Secret: wire.SecretOf(values.Secret), Route: wire.Route{Purpose: wire.Rendezvous}, From: values.Rank}
 	return at
 }
 
@@ -85,13 +83,9 @@ func (at *fixedRendezvous) dial(ctx context.Context) (net.Conn, error) {
 func (at *fixedRendezvous) dialOnce(ctx context.Context) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*at.Silence)
 	defer cancel()
-	resolved, err := net.DefaultResolver.LookupNetIP(ctx, "ip", at.host)
+	addresses, err := port.Resolve(ctx, net.JoinHostPort(at.host, strconv.Itoa(int(at.port))))
 	if err != nil {
 		return nil, err
-	}
-	addresses := make([]netip.AddrPort, len(resolved))
-	for i, address := range resolved {
-		addresses[i] = netip.AddrPortFrom(address.Unmap(), at.port)
 	}
 	return port.Dial(ctx, addresses, at.target)
 }

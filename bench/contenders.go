@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -34,13 +35,14 @@ type result struct {
 func contenders(w work) []contender {
 	ranks := strconv.Itoa(w.Ranks)
 	task := []string{w.Collective, *sizeList, fmt.Sprint(duration.Seconds())}
+	program := append([]string{cached("openmpi-bench")}, task...)
 	crowded := w.Ranks > runtime.NumCPU()
 
 	openMPI := func(name, flags string) contender {
 		if flags += " --allow-run-as-root --mca pml ob1 -n " + ranks + " --host localhost:" + ranks; crowded {
 			flags += " --bind-to none --mca mpi_yield_when_idle 1"
 		}
-		return contender{name: name, command: slices.Concat([]string{cached("openmpi/bin/mpirun")}, strings.Fields(flags), []string{cached("openmpi-bench")}, task)}
+		return contender{name: name, command: slices.Concat([]string{cached("openmpi/bin/mpirun")}, strings.Fields(flags), program)}
 	}
 	mpich := func(name string, environment ...string) contender {
 		binding := "core"
@@ -51,6 +53,17 @@ func contenders(w work) []contender {
 		}
 		launch := []string{cached("mpich/bin/mpiexec"), "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-bind-to", binding, "-n", ranks, cached("mpich-bench")}
 		return contender{name, environment, append(launch, task...)}
+	}
+	if w.Collective == "recover" || w.Collective == "grow" {
+		program = []string{cached("ulfm"), cached("killed-at")}
+		list := []contender{
+			{us, []string{"TUTTI_TRANSPORT=" + w.Transport}, []string{cached("tutti"), "run", "--elastic", "-n", ranks, cached("recovery"), w.Collective, cached("killed-at")}},
+			openMPI("Open MPI ULFM", "--with-ft ulfm --mca btl_tcp_if_include "+device+" --mca btl self,"+strings.Replace(w.Transport, "shm", "sm", 1)),
+		}
+		if w.Collective == "grow" {
+			return list[:1] // no peer can
+		}
+		return list
 	}
 	list := []contender{{name: us, command: []string{
 		cached("tutti"), "bench", w.Collective, "-n", ranks, "--transport", w.Transport, "--sizes", *sizeList, "--duration", duration.String(), "--json",
@@ -81,12 +94,10 @@ func (c contender) run() ([]result, error) {
 	var stderr bytes.Buffer
 	cmd.Stderr = &stderr
 	output, err := cmd.Output()
+	// A full report will do, since a launcher may fail for the rank that was killed on purpose.
 	var report struct{ Results []result }
-	if err == nil {
-		err = json.NewDecoder(bytes.NewReader(output[max(bytes.Index(output, []byte(`{"`)), 0):])).Decode(&report)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("%w\n%s%s", err, output, stderr.Bytes())
+	if bad := json.NewDecoder(bytes.NewReader(output[max(bytes.Index(output, []byte(`{"`)), 0):])).Decode(&report); bad != nil {
+		return nil, fmt.Errorf("%w\n%s%s", errors.Join(err, bad), output, stderr.Bytes())
 	}
 	return report.Results, nil
 }

@@ -34,12 +34,17 @@ func install() error {
 			return err
 		}
 	}
-	for _, mpi := range []string{"openmpi", "mpich"} {
-		lib := cached(mpi, "lib")
-		if err := command("gcc", "-O2", "-Wall", "-o", cached(mpi+"-bench"), "peers/mpi.c", "-I"+cached(mpi, "include"),
+	for _, p := range []struct{ name, source, mpi string }{
+		{"openmpi-bench", "peers/mpi.c", "openmpi"}, {"mpich-bench", "peers/mpi.c", "mpich"}, {"ulfm", "peers/ulfm.c", "openmpi"},
+	} {
+		lib := cached(p.mpi, "lib")
+		if err := command("gcc", "-O2", "-Wall", "-o", cached(p.name), p.source, "-I"+cached(p.mpi, "include"),
 			"-L"+lib, "-Wl,-rpath,"+lib, "-lmpi", "-Wl,--allow-shlib-undefined"); err != nil {
 			return err
 		}
+	}
+	if err := command("go", "build", "-o", cached("recovery"), "./recovery"); err != nil {
+		return err
 	}
 	return command("go", "build", "-C", "..", "-o", cached("tutti"), "./cmd/tutti")
 }

@@ -68,6 +68,9 @@ func (t *table) print() {
 	for _, name := range t.names {
 		row(name, func(size int) string { return threeDigits(median(t.Microseconds[name][size])) })
 	}
+	if len(t.names) == 1 {
+		return
+	}
 	ratios := func(label string, summary func([]float64) float64) string {
 		logSum, worst := 0.0, math.Inf(1)
 		row("ratio of "+label, func(size int) string {

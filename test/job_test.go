@@ -18,11 +18,14 @@ const patience = time.Minute
 const roleVariable = "TEST_IS_A_RANK"
 
 func TestMain(m *testing.M) {
-	if os.Getenv(roleVariable) != "" {
+	switch os.Getenv(roleVariable) {
+	case "":
+		m.Run()
+	case "elastic":
+		stepForever()
+	default:
 		followOrders()
-		return
 	}
-	os.Exit(m.Run())
 }
 
 // process is this test program, started as a rank.

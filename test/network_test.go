@@ -112,6 +112,7 @@ func TestHostsInNamespacesGiveExactResults(t *testing.T) {
 	}
 }
 
+// cabledHosts returns two hosts, which "link set eth0 down" on either cuts apart.
 func cabledHosts(t *testing.T) [2]host {
 	hosts := [2]host{newHost(t), newHost(t)}
 	hosts[0].connect(hosts[1], "eth0")

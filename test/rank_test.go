@@ -1,6 +1,7 @@
 package test
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -22,23 +23,33 @@ type order struct {
 	ID         tutti.ID
 	Size, Rank int
 	Count      int
-	Time       time.Duration
+	Time       time.Duration // the deadline, or how long to compute
+	OnParent   bool          // of the latest communicator
+	Exclude    []int
+	Color, Key int
+	Yes        bool
+	Settings   []string // names in namedOptions
 }
 
 type report struct {
-	Err      string
-	Culprit  int // -1 unless the error is a PeerError
-	Absent   []int
-	Mismatch bool
-	At       time.Time
-	CPU      time.Duration // spent on the order
-	ID       tutti.ID
-	Bytes    int
+	Err        string
+	Culprit    int // -1 unless the error is a PeerError
+	Absent     []int
+	Mismatch   bool
+	At         time.Time
+	CPU        time.Duration // spent on the order
+	ID         tutti.ID
+	Bytes      int
+	Status     status
+	Yes        bool
+	Rank, Size int // of the latest communicator
+	Previous   []int
 }
 
 type rankProgram struct {
-	comm    *tutti.Comm
-	reports *json.Encoder
+	comm, parent *tutti.Comm
+	pending      *tutti.Request
+	reports      *json.Encoder
 }
 
 func followOrders() {
@@ -66,21 +77,24 @@ func (p *rankProgram) report(r report, err error) {
 	if wait, ok := errors.AsType[*tutti.WaitError](err); ok {
 		r.Absent = wait.Absent
 	}
+	if p.comm != nil {
+		r.Rank, r.Size, r.Previous = p.comm.Rank(), p.comm.Size(), p.comm.PreviousRanks()
+	}
 	_ = p.reports.Encode(r) // the test would miss it
 }
 
 func (p *rankProgram) follow(o order, r *report) (err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), cmp.Or(o.Time, patience))
 	defer cancel()
+	if o.OnParent {
+		p.comm, p.parent = p.parent, p.comm
+		defer func() { p.comm, p.parent = p.parent, p.comm }()
+	}
 	switch o.Do {
 	case "make an ID":
 		r.ID, err = tutti.NewID()
 	case "init":
-		if o.Time > 0 {
-			ctx, cancel = context.WithTimeout(ctx, o.Time)
-			defer cancel()
-		}
-		p.comm, err = tutti.Init(ctx, o.ID, o.Size, o.Rank)
+		p.comm, err = tutti.Init(ctx, o.ID, o.Size, o.Rank, o.options()...)
 	case "sum":
 		err = p.sum(ctx, o.Count)
 	case "sum until it fails": // reports once it is under way, too
@@ -97,12 +111,15 @@ func (p *rankProgram) follow(o order, r *report) (err error) {
 			spin()
 		}
 	case "close and exit":
+		if p.parent != nil {
+			_ = p.parent.Close() // it may have failed
+		}
 		p.report(report{}, p.comm.Close())
 		os.Exit(0)
 	case "measure memory":
 		r.Bytes, err = memory()
 	default:
-		err = fmt.Errorf("unknown order %q", o.Do)
+		err = p.regroup(ctx, o, r)
 	}
 	return err
 }

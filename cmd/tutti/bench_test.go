@@ -61,7 +61,7 @@ func TestBareBenchPrintsASweepInColumns(t *testing.T) {
 }
 
 func TestUnderALauncherOnlyRankZeroReports(t *testing.T) {
-	args := []string{"run", "-n", "3", "--", binary, "bench", "All_Gather", "--sizes", "12", "--duration", "1ms", "--json"}
+	args := []string{"run", "-n", "3", "--", built, "bench", "All_Gather", "--sizes", "12", "--duration", "1ms", "--json"}
 	stdout, stderr := invoke(t, 0, args...)
 	if !strings.HasPrefix(stdout, `[0] {"collective":"allgather","ranks":3,`) || strings.Count(stdout, "\n") != 1 || stderr != "" {
 		t.Errorf("got %s%s", stdout, stderr)

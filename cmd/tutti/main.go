@@ -1,4 +1,4 @@
-// Command tutti starts jobs on one machine and measures collectives.
+// Command tutti starts jobs on one machine, measures collectives, and shows a job outliving its workers.
 package main
 
 import (
@@ -20,7 +20,7 @@ func main() {
 		SilenceUsage:  true,
 	}
 	root.CompletionOptions.HiddenDefaultCmd = true
-	root.AddCommand(runCommand(), benchCommand(), &cobra.Command{
+	root.AddCommand(demoCommand(), workerCommand(), runCommand(), benchCommand(), &cobra.Command{
 		Use: launch.GuardCommand, Hidden: true, Run: func(*cobra.Command, []string) { launch.Guard() },
 	})
 	err := root.Execute()

@@ -13,8 +13,8 @@ import (
 
 const patience = time.Minute
 
-// binary is the command, built as a user would build it.
-var binary string
+// built is the command, built as a user would build it.
+var built string
 
 func TestMain(m *testing.M) {
 	for _, entry := range os.Environ() {
@@ -34,8 +34,8 @@ func buildAndRun(m *testing.M) error {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
-	binary = filepath.Join(dir, "tutti")
-	if output, err := exec.Command("go", "build", "-buildvcs=false", "-o", binary, ".").CombinedOutput(); err != nil {
+	built = filepath.Join(dir, "tutti")
+	if output, err := exec.Command("go", "build", "-buildvcs=false", "-o", built, ".").CombinedOutput(); err != nil {
 		return fmt.Errorf("build: %w\n%s", err, output)
 	}
 	m.Run()
@@ -58,11 +58,11 @@ func command(t *testing.T, name string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-// invoke runs the binary, which must exit with code.
+// invoke runs the built, which must exit with code.
 func invoke(t *testing.T, code int, args ...string) (stdout, stderr string) {
 	t.Helper()
 	var out, errs strings.Builder
-	cmd := command(t, binary, args...)
+	cmd := command(t, built, args...)
 	cmd.Stdout, cmd.Stderr = &out, &errs
 	if err := cmd.Run(); cmd.ProcessState.ExitCode() != code {
 		t.Fatalf("%q: got %v, want exit code %d\n%s%s", args, err, code, &out, &errs)

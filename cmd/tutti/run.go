@@ -20,7 +20,11 @@ func runCommand() *cobra.Command {
 
 Each line of output begins with its rank, and signals are passed on. When a rank
 fails, the rest are stopped and its exit code becomes this command's. No rank
-outlives this command, even if it is killed.`,
+outlives this command, even if it is killed.
+
+With --elastic a failure leaves the other ranks running, and the job succeeds if
+any of them does. With --respawn as well, a failed rank is replaced by a process
+that joins through package elastic.`,
 		RunE: func(_ *cobra.Command, args []string) error {
 			if job.Command = args; len(args) == 0 {
 				return errors.New("run needs a command, as in: tutti run -n 4 -- ./program")
@@ -28,11 +32,16 @@ outlives this command, even if it is killed.`,
 			if err := checkRanks(job.Ranks); err != nil {
 				return err
 			}
+			if job.Respawn && !job.Elastic {
+				return errors.New("--respawn needs --elastic")
+			}
 			return job.Run()
 		},
 	}
 	cmd.Flags().SetInterspersed(false)
 	cmd.Flags().IntVarP(&job.Ranks, "ranks", "n", 0, "number of ranks")
+	cmd.Flags().BoolVar(&job.Elastic, "elastic", false, "leave the other ranks running when one fails")
+	cmd.Flags().BoolVar(&job.Respawn, "respawn", false, "replace a rank that fails")
 	return cmd
 }
 

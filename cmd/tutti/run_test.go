@@ -80,7 +80,7 @@ func TestRanksGetLoopbackAndAFreshSecretWhateverTheCallerHasSet(t *testing.T) {
 }
 
 func TestOnlyRankZeroReadsStandardInput(t *testing.T) {
-	cmd := command(t, binary, script(t, 3, "cat")...)
+	cmd := command(t, built, script(t, 3, "cat")...)
 	cmd.Stdin = strings.NewReader("input\n")
 	if got, err := cmd.Output(); string(got) != "[0] input\n" || err != nil {
 		t.Errorf("got %q, %v", got, err)
@@ -92,7 +92,7 @@ const waiting = `sleep 100 & echo ready; wait`
 
 func TestSignalsReachEveryRank(t *testing.T) {
 	for name, signal := range map[string]syscall.Signal{"INT": unix.SIGINT, "TERM": unix.SIGTERM, "QUIT": unix.SIGQUIT, "USR1": unix.SIGUSR1} {
-		cmd := command(t, binary, script(t, 2, "trap 'echo caught; exit 0' "+name+"; "+waiting)...)
+		cmd := command(t, built, script(t, 2, "trap 'echo caught; exit 0' "+name+"; "+waiting)...)
 		_, rest := start(t, cmd, 2)
 		check(t, cmd.Process.Signal(signal))
 		var got []string
@@ -108,7 +108,7 @@ func TestSignalsReachEveryRank(t *testing.T) {
 
 func TestJobUnderNohupOutlastsAHangUp(t *testing.T) {
 	need.Program(t, "nohup")
-	cmd := command(t, "nohup", append([]string{binary}, script(t, 2, "trap 'exit 0' TERM; "+waiting)...)...)
+	cmd := command(t, "nohup", append([]string{built}, script(t, 2, "trap 'exit 0' TERM; "+waiting)...)...)
 	start(t, cmd, 2)
 	check(t, cmd.Process.Signal(unix.SIGHUP))
 	check(t, cmd.Process.Signal(unix.SIGTERM))
@@ -141,7 +141,7 @@ func TestExitCodeIsTheFirstFailures(t *testing.T) {
 func TestNoProcessOutlivesTheLauncher(t *testing.T) {
 	// On USR1 the ranks exit well, and leave their children behind.
 	for _, signal := range []syscall.Signal{unix.SIGKILL, unix.SIGUSR1} {
-		cmd := command(t, binary, script(t, 2, `trap '' USR1 TERM HUP; sleep 100 & trap 'exit 0' USR1; echo $$; echo $!; wait`)...)
+		cmd := command(t, built, script(t, 2, `trap '' USR1 TERM HUP; sleep 100 & trap 'exit 0' USR1; echo $$; echo $!; wait`)...)
 		lines, _ := start(t, cmd, 4)
 		processes := make(map[string]int)
 		for _, line := range lines {

@@ -8,6 +8,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -15,41 +16,55 @@ import (
 type edge struct {
 	rank         int
 	conn         net.Conn
+	dialed       bool          // by this rank
 	due          chan struct{} // holds a value when a heartbeat should go
 	written      uint64        // the last version of the state that went
 	wantsHistory bool          // the ledgers differ, and the next heartbeat should show where
 	saidFarewell bool          // the neighbour knows that this rank has departed
 }
 
-// Accept takes a connection from a rank that watches this one, and returns when it ends.
-func (m *Monitor) Accept(rank int, conn net.Conn) { m.talk(rank, conn, nil) }
-
-// talk exchanges heartbeats until the connection ends. w is nil if the other end is the watcher.
-func (m *Monitor) talk(rank int, conn net.Conn, w *watcher) {
-	defer conn.Close()
-	e := &edge{rank: rank, conn: conn, due: make(chan struct{}, 1)}
-	ended := make(chan struct{})
+// Accept takes a connection that another rank's Monitor dialed.
+func (m *Monitor) Accept(rank int, conn net.Conn) {
 	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.connect(rank, conn, false)
+}
+
+func (m *Monitor) connect(rank int, conn net.Conn, dialed bool) {
 	if m.ctx.Err() != nil {
-		m.mu.Unlock()
+		_ = conn.Close()
 		return
 	}
+	for old := range m.edges {
+		if old.rank == rank && old.dialed == dialed {
+			_ = old.conn.Close() // its dialer has given up on it
+		}
+	}
+	e := &edge{rank: rank, conn: conn, dialed: dialed, due: make(chan struct{}, 1)}
+	ended := make(chan struct{})
 	m.edges[e] = struct{}{}
 	e.beat()
 	m.running.Go(func() { m.speak(e, ended) })
-	m.mu.Unlock()
+	m.running.Go(func() { m.listen(e, ended) })
+}
 
-	for reader := bufio.NewReaderSize(conn, 512); ; {
+func (m *Monitor) listen(e *edge, ended chan<- struct{}) {
+	heard := false
+	for reader := bufio.NewReaderSize(e.conn, 512); ; heard = true {
 		var h heartbeat
 		if wire.Read(reader, &h) != nil {
 			break
 		}
-		m.hear(e, w, &h)
+		m.hear(e, &h)
 	}
 	close(ended)
+	if _ = e.conn.Close(); !heard {
+		port.Pause(m.ctx, time.Millisecond) // a rank that is closing drops connections as fast as they come
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	delete(m.edges, e)
+	m.redial(e.rank)
 	m.stir()
 }
 
@@ -81,9 +96,10 @@ func (m *Monitor) speak(e *edge, ended <-chan struct{}) {
 		if h.State = nil; e.written < version {
 			h.State = &m.state
 		}
-		if e.wantsHistory || m.state.Departed.has(m.Rank) || m.state.Departed.has(e.rank) {
+		if e.wantsHistory || m.departed(m.Rank) || m.departed(e.rank) {
 			calls, e.wantsHistory = call.Remembered, false
 		}
+		h.Message = m.machine.Message(sys.Uptime(), e.rank)
 		h.Calls = m.Ledger.Recent(h.Calls[:0], calls)
 		encoded = wire.Append(encoded[:0], &h)
 		m.mu.Unlock()
@@ -95,19 +111,21 @@ func (m *Monitor) speak(e *edge, ended <-chan struct{}) {
 		e.written = version
 		m.stir()
 		m.mu.Unlock()
-		if m.size() > 8 {
+		if m.size() > 16 {
 			// In a large job each rank has news at once, which is better sent together.
 			port.Pause(m.ctx, min(time.Duration(m.size())*50*time.Microsecond, 20*time.Millisecond))
 		}
 	}
 }
 
-func (m *Monitor) hear(e *edge, w *watcher, h *heartbeat) {
+func (m *Monitor) hear(e *edge, h *heartbeat) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if w != nil {
-		w.hear(e.conn)
+	if m.machine.Receive(sys.Uptime(), e.rank, &h.Message) {
+		e.beat()
 	}
+	e.saidFarewell = h.Left().Has(m.Rank)
+	m.watcher(e.rank).hear(e, m.Roster[e.rank].Addresses)
 	if h.State != nil && h.State.Failure != nil {
 		m.fail(h.State.Failure)
 	}
@@ -116,13 +134,10 @@ func (m *Monitor) hear(e *edge, w *watcher, h *heartbeat) {
 		e.wantsHistory = true
 		e.beat()
 	}
-	if h.State != nil {
-		e.saidFarewell = h.State.Departed.has(m.Rank)
-		if m.state.merge(h.State) {
-			m.changed()
-		}
+	if h.State != nil && m.state.merge(h.State) {
+		m.changed()
 	}
-	m.stir()
+	m.note()
 }
 
 // audit compares this rank's ledger with what a neighbour last sent. As the

@@ -10,6 +10,9 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/member"
+	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // Listener hears what a Monitor learns. Its methods must not block or call the Monitor.
@@ -27,9 +30,9 @@ type MonitorConfig struct {
 	Dial func(ctx context.Context, rank int, at netip.AddrPort) (net.Conn, error)
 }
 
-// Monitor is one rank's part in keeping watch. Each rank watches those 1, 2, 4, …
-// places after it, and spreads what it learns along the same connections, so
-// news reaches all in log n hops and no rank matters more than another.
+// Monitor is one rank's part in keeping watch. It gives a member.Machine its
+// sockets and its clock, and spreads failures, roll calls and the latest call
+// along the same connections.
 //
 // It is safe for concurrent use.
 type Monitor struct {
@@ -40,16 +43,18 @@ type Monitor struct {
 	running           sync.WaitGroup
 
 	mu       sync.Mutex
+	machine  *member.Machine
+	noted    uint64 // the machine's version at the last change
 	state    state
-	version  uint64        // of state
+	version  uint64        // of the machine and the state together
 	stirred  chan struct{} // closed when anything changes, if someone waits
 	edges    map[*edge]struct{}
 	watchers map[int]*watcher
 	calls    map[int][]call.Record // the last heard from each neighbour
 	listener Listener
-	told     rankSet // departures that the listener knows of
-	rolls    int     // roll calls seen through to their end
-	absent   []int   // from the last of those
+	told     member.Set // departures that the listener knows of
+	rolls    int        // roll calls seen through to their end
+	absent   []int      // from the last of those
 	rollDone bool
 }
 
@@ -70,53 +75,58 @@ func NewMonitor(config MonitorConfig) *Monitor {
 		MonitorConfig: config, silence: config.Roster[config.Rank].Silence, version: 1,
 		edges: make(map[*edge]struct{}), watchers: make(map[int]*watcher), calls: make(map[int][]call.Record),
 	}
-	m.interval = heartbeatInterval(m.silence)
+	rules := member.Config{Rank: m.Rank}
 	for i := range m.Roster {
-		m.interval = min(m.interval, heartbeatInterval(m.Roster[i].Silence))
+		rules.Silence, rules.Strict = append(rules.Silence, m.Roster[i].Silence), rules.Strict || m.Roster[i].Strict
 	}
+	m.interval = heartbeatInterval(slices.Min(rules.Silence))
+	rules.Interval = m.interval
+	m.machine = member.New(rules, sys.Uptime())
 	m.ctx, m.stop = context.WithCancel(context.Background())
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.chooseWatched()
+	m.note()
 	m.running.Go(m.keepTime)
 	return m
 }
 
 func (m *Monitor) size() int { return len(m.Roster) }
 
-// changed is called, under the lock, after any change to the state.
-func (m *Monitor) changed() {
-	roll := &m.state.Roll
-	if roll.Number > 0 && !roll.Answered.has(m.Rank) {
-		if roll.Answered.add(m.Rank); m.Ledger.Latest() >= roll.Seq {
-			roll.Arrived.add(m.Rank)
-		}
-		m.rollDone = false
+func (m *Monitor) departed(rank int) bool { return m.machine.Left().Has(rank) }
+
+// note is called, under the lock, after the machine has had an event.
+func (m *Monitor) note() {
+	if m.noted != m.machine.Version() {
+		m.changed()
 	}
-	if roll.Number > 0 && !m.rollDone && m.allAnswered() {
-		m.rollDone, m.absent = true, slices.Collect(roll.Arrived.outside(m.size()))
-		m.rolls++
-	}
-	if m.listener != nil && m.state.Failure == nil && m.told.count() < m.state.Departed.count() {
-		for rank := range m.told.outside(m.size()) {
-			if m.state.Departed.has(rank) {
-				m.listener.Departed(rank)
-			}
-		}
-		m.told.join(m.state.Departed)
-	}
-	m.version++
-	m.beat()
+	m.chooseWatched()
 	m.stir()
 }
 
-func (m *Monitor) allAnswered() bool {
-	for rank := range m.state.Roll.Answered.outside(m.size()) {
-		if !m.state.Departed.has(rank) {
-			return false
+// changed is called, under the lock, after any change to the state.
+func (m *Monitor) changed() {
+	roll, departed := &m.state.Roll, m.machine.Left().Union(m.state.Vanished)
+	if roll.Number > 0 && !roll.Answered.Has(m.Rank) {
+		if roll.Answered = roll.Answered.With(m.Rank); m.Ledger.Latest() >= roll.Seq {
+			roll.Arrived = roll.Arrived.With(m.Rank)
 		}
+		m.rollDone = false
 	}
-	return true
+	if roll.Number > 0 && !m.rollDone && roll.Answered.Union(departed).Count() >= m.size() {
+		m.rollDone, m.absent = true, slices.Collect(roll.Arrived.Outside(m.size()))
+		m.rolls++
+	}
+	if m.listener != nil && m.state.Failure == nil && m.told != departed {
+		for rank := range m.told.Outside(m.size()) {
+			if departed.Has(rank) {
+				m.listener.Departed(rank)
+			}
+		}
+		m.told = departed
+	}
+	m.version, m.noted = m.version+1, m.machine.Version()
+	m.beat()
+	m.stir()
 }
 
 func (m *Monitor) stir() {
@@ -152,10 +162,10 @@ func (m *Monitor) awaitFor(limit time.Duration, met func() bool) {
 	m.await(ctx, met)
 }
 
-// everyEdge reports whether all edges, but those to a rank that is known to be silent, are so.
+// everyEdge reports whether all edges, but those to a rank that is lost, are so.
 func (m *Monitor) everyEdge(so func(*edge) bool) bool {
 	for e := range m.edges {
-		if f := m.state.Failure; !so(e) && (f == nil || f.Cause != failure.Silent || f.Rank != e.rank) {
+		if f := m.state.Failure; !so(e) && !m.machine.Lost(e.rank) && (f == nil || f.Cause != failure.Silent || f.Rank != e.rank) {
 			return false
 		}
 	}
@@ -206,39 +216,10 @@ func (m *Monitor) Subscribe(listener Listener) {
 	defer m.mu.Unlock()
 	if m.listener = listener; m.state.Failure != nil {
 		listener.Fail(m.state.Failure)
-	} else if m.state.Departed.count() > 0 {
+	} else if m.machine.Left() != "" {
 		m.changed()
 	}
 }
-
-// Assemble ends Init: it waits until every rank is watched and has called it.
-// It returns the ranks that said they were detached, or else the failure.
-func (m *Monitor) Assemble(ctx context.Context, detached bool) ([]int, *failure.Notice) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.await(ctx, func() bool { return m.state.Failure != nil || m.watchesAll() }) && m.state.Failure == nil {
-		if m.state.Ready.add(m.Rank); detached {
-			m.state.Detached.add(m.Rank)
-		}
-		m.changed()
-		m.await(ctx, func() bool { return m.state.Failure != nil || m.assembled() })
-	}
-	if !m.assembled() {
-		absent := slices.DeleteFunc(slices.Collect(m.state.Ready.outside(m.size())), func(rank int) bool { return rank == m.Rank })
-		m.fail(&failure.Notice{Cause: failure.CauseOf(ctx.Err()), Rank: m.Rank, Absent: absent})
-		return nil, m.state.Failure
-	}
-	m.spread(spreadLimit) // in case this process exits at once
-	var list []int
-	for rank := range m.size() {
-		if m.state.Detached.has(rank) {
-			list = append(list, rank)
-		}
-	}
-	return list, nil
-}
-
-func (m *Monitor) assembled() bool { return m.state.Ready.count() >= m.size() }
 
 // RollCall returns the ranks that have not reached a collective, or do not say so within limit.
 func (m *Monitor) RollCall(seq uint64, limit time.Duration) []int {
@@ -253,7 +234,7 @@ func (m *Monitor) RollCall(seq uint64, limit time.Duration) []int {
 		return slices.Clone(m.absent)
 	}
 	m.rollDone = true // so that the next one asks afresh
-	return slices.Collect(roll.Arrived.outside(m.size()))
+	return slices.Collect(roll.Arrived.Outside(m.size()))
 }
 
 // Audit compares ledgers without waiting for the next heartbeat, and returns a mismatch if one is known.
@@ -273,8 +254,8 @@ func (m *Monitor) Close() {
 	m.mu.Lock()
 	m.listener = nil
 	m.auditAll()
-	m.state.Departed.add(m.Rank)
-	m.changed()
+	m.machine.Leave(sys.Uptime())
+	m.note()
 	m.spread(min(m.silence, farewellLimit))
 	limit := min(m.silence, farewellLimit)
 	if m.state.Failure != nil {
@@ -288,4 +269,19 @@ func (m *Monitor) Close() {
 	}
 	m.mu.Unlock()
 	m.running.Wait()
+}
+
+// Epitaph returns, after Close, a heartbeat that tells an evicted rank of its
+// fate; or nil if there is none that may come asking.
+func (m *Monitor) Epitaph() []byte {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for rank := range m.size() {
+		if rank != m.Rank && m.machine.Evicted(rank) && !m.machine.Gone(rank) {
+			h := heartbeat{Message: m.machine.Message(sys.Uptime(), rank), State: &m.state}
+			h.Echo = 0 // it is for any rank
+			return wire.Append(nil, &h)
+		}
+	}
+	return nil
 }

@@ -27,26 +27,34 @@ func (r *registration) Fields(c *wire.Codec) {
 	r.Card.Fields(c)
 }
 
-type withdrawal struct{ Cause failure.Cause }
+type withdrawal struct {
+	Cause  failure.Cause
+	Parent *failure.Notice // what befell the communicator that this one comes from, if that is why
+}
 
-func (w *withdrawal) Fields(c *wire.Codec) { wire.Number(c, &w.Cause) }
+func (w *withdrawal) Fields(c *wire.Codec) {
+	wire.Number(c, &w.Cause)
+	wire.Optional(c, &w.Parent)
+}
 
 type answer struct {
-	Roster  Roster
-	Failure *failure.Notice
-	Name    string // of the host of Failure.Rank
+	Roster Roster
+	Refusal
 }
 
 func (a *answer) Fields(c *wire.Codec) {
 	wire.List(c, (*[]Card)(&a.Roster), func(c *wire.Codec, card *Card) { card.Fields(c) })
-	wire.Optional(c, &a.Failure)
+	wire.Optional(c, &a.Notice)
 	c.String(&a.Name)
+	c.Bool(&a.OfParent)
 }
 
-// Refusal is why a rendezvous gave no roster.
+// Refusal is why a communicator was not made.
 type Refusal struct {
 	*failure.Notice
-	Name string // of the host of Rank
+	Name     string // of the host of Rank, if it is known
+	OfParent bool   // the notice is in the ranks of the communicator that it was to come from
+	InDoubt  bool   // the other ranks may have made it all the same
 }
 
 func (r *Refusal) Error() string { return fmt.Sprintf("rendezvous failed because of rank %d", r.Rank) }
@@ -55,14 +63,19 @@ func (r *Refusal) Error() string { return fmt.Sprintf("rendezvous failed because
 const withdrawalWait = time.Second
 
 // Register enters a rank at the rendezvous behind conn, which it closes, and
-// waits for the roster. An error that concerns a rank is a *Refusal.
+// waits for the roster. An error that concerns a rank is a *Refusal, and one
+// that is the cause of ctx's end is passed on to the other ranks.
 func Register(ctx context.Context, conn net.Conn, rank, size int, card Card) (Roster, error) {
 	defer conn.Close()
 	if err := wire.Write(conn, &registration{rank, size, card}); err != nil {
 		return nil, err
 	}
 	defer context.AfterFunc(ctx, func() {
-		_ = wire.Write(conn, &withdrawal{failure.CauseOf(ctx.Err())})
+		w := withdrawal{Cause: failure.CauseOf(ctx.Err())}
+		if refusal, ok := errors.AsType[*Refusal](context.Cause(ctx)); ok {
+			w.Parent = refusal.Notice
+		}
+		_ = wire.Write(conn, &w)
 		time.AfterFunc(withdrawalWait, func() { _ = conn.Close() })
 	})()
 	for {
@@ -72,8 +85,8 @@ func Register(ctx context.Context, conn net.Conn, rank, size int, card Card) (Ro
 			return nil, fmt.Errorf("it has been silent for %v", card.Silence)
 		case err != nil:
 			return nil, fmt.Errorf("it went away before all ranks had come: %w", err)
-		case a.Failure != nil:
-			return nil, &Refusal{a.Failure, a.Name}
+		case a.Notice != nil:
+			return nil, &a.Refusal
 		case len(a.Roster) == size:
 			return a.Roster, nil
 		}

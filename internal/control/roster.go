@@ -26,6 +26,7 @@ type Card struct {
 	QuotaGroup uint64
 
 	Silence      time.Duration
+	Strict       bool
 	Reproducible bool
 	Algorithm    string
 	ChunkSize    int
@@ -50,6 +51,7 @@ func (card *Card) Fields(c *wire.Codec) {
 	wire.Number(c, &card.Quota)
 	wire.Number(c, &card.QuotaGroup)
 	wire.Number(c, &card.Silence)
+	c.Bool(&card.Strict)
 	c.Bool(&card.Reproducible)
 	c.String(&card.Algorithm)
 	wire.Number(c, &card.ChunkSize)

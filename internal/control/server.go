@@ -23,6 +23,7 @@ type Server struct {
 	verdict  []byte        // the final answer, encoded
 	decided  chan struct{} // closed once there is a verdict
 	closing  bool
+	stays    bool // after a failure, until every rank has been told
 	timer    *time.Timer
 	serving  sync.WaitGroup
 	done     chan struct{}
@@ -90,7 +91,7 @@ func (s *Server) Serve(conn net.Conn, _ wire.Hello) {
 	go func() {
 		w := withdrawal{Cause: failure.Died}
 		_ = wire.Read(conn, &w)
-		s.leave(&r, w.Cause)
+		s.leave(&r, &w)
 	}()
 
 	beat := time.NewTicker(heartbeatInterval(r.Card.Silence))
@@ -146,27 +147,35 @@ func (s *Server) enter(r *registration) bool {
 }
 
 // leave notes that a rank has withdrawn or died, which only matters before the verdict.
-func (s *Server) leave(r *registration, cause failure.Cause) {
+func (s *Server) leave(r *registration, w *withdrawal) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.verdict != nil {
 		return
 	}
-	notice := &failure.Notice{Cause: cause}
+	if w.Parent != nil {
+		s.refuse(Refusal{Notice: w.Parent, Name: s.cards[w.Parent.Rank].Name, OfParent: true})
+		return
+	}
+	notice := &failure.Notice{Cause: w.Cause}
 	for rank := range r.Size {
 		if _, came := s.cards[rank]; !came {
 			notice.Absent = append(notice.Absent, rank)
 		}
 	}
-	if s.fail(r, notice); cause != failure.Died {
+	if s.fail(r, notice); w.Cause != failure.Died && !s.stays {
 		s.close() // the rest have had their time
 	}
 }
 
 func (s *Server) fail(r *registration, notice *failure.Notice) {
-	if s.verdict == nil {
-		notice.Rank = r.Rank
-		s.decide(&answer{Failure: notice, Name: r.Card.Name})
+	notice.Rank = r.Rank
+	s.refuse(Refusal{Notice: notice, Name: r.Card.Name})
+}
+
+func (s *Server) refuse(refusal Refusal) {
+	if s.verdict == nil && !s.stays {
 		s.timer.Reset(linger)
 	}
+	s.decide(&answer{Refusal: refusal})
 }

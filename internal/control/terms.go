@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/member"
 )
 
 // What follows is computed by every rank from the same roster, and so needs no agreement.
@@ -75,8 +76,8 @@ func (r Roster) crowding() map[uint64]int {
 		own := new(big.Int).SetBytes(card.Cores)
 		all := cores[card.Machine].Or(cores[card.Machine], own)
 		for p, capacity := range map[pool]int{
-			{machine: card.Machine}:                                  1000 * rankSet(all.Bytes()).count(),
-			{machine: card.Machine, affinity: string(card.Cores)}:    1000 * rankSet(card.Cores).count(),
+			{machine: card.Machine}:                                  1000 * member.Set(all.Bytes()).Count(),
+			{machine: card.Machine, affinity: string(card.Cores)}:    1000 * member.Set(card.Cores).Count(),
 			{machine: card.Machine, quotaGroup: card.QuotaGroup + 1}: card.Quota,
 		} {
 			if capacity > 0 {

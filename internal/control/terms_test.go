@@ -41,12 +41,12 @@ func TestAHostWithADetachedRankSharesNoMemory(t *testing.T) {
 
 func TestGossipMergesInAnyOrder(t *testing.T) {
 	states := []state{
-		{Ready: rankSet{1}, Roll: rollCall{Number: 1, Seq: 4, Answered: rankSet{7}, Arrived: rankSet{7}}},
-		{Departed: rankSet{0, 2}, Roll: rollCall{Number: 2, Seq: 9, Answered: rankSet{1}, Arrived: rankSet{1}}},
-		{Ready: rankSet{4}, Roll: rollCall{Number: 2, Seq: 8, Answered: rankSet{2}}},
-		{Roll: rollCall{Number: 2, Seq: 8, Answered: rankSet{4}, Arrived: rankSet{4}}},
+		{Detached: "\x01", Roll: rollCall{Number: 1, Seq: 4, Answered: "\x07", Arrived: "\x07"}},
+		{Vanished: "\x00\x02", Roll: rollCall{Number: 2, Seq: 9, Answered: "\x01", Arrived: "\x01"}},
+		{Detached: "\x04", Roll: rollCall{Number: 2, Seq: 8, Answered: "\x02"}},
+		{Roll: rollCall{Number: 2, Seq: 8, Answered: "\x04", Arrived: "\x04"}},
 	}
-	want := state{Ready: rankSet{5}, Departed: rankSet{0, 2}, Roll: rollCall{Number: 2, Seq: 8, Answered: rankSet{6}, Arrived: rankSet{4}}}
+	want := state{Detached: "\x05", Vanished: "\x00\x02", Roll: rollCall{Number: 2, Seq: 8, Answered: "\x06", Arrived: "\x04"}}
 	for start := range 2 * len(states) {
 		if start == len(states) {
 			slices.Reverse(states)

@@ -5,129 +5,131 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
-// watcher judges one rank. The Monitor's lock guards its fields.
+// watcher keeps a connection to one rank. The Monitor's lock guards its fields.
 type watcher struct {
-	address netip.AddrPort // at which the rank has been heard, if it has
-	quiet   time.Duration  // since it was
-	dialErr error
-	// vanished means that it was gone when first dialed, after Init. Its own
-	// watchers know whether it closed or died, and their word may be on its way.
-	vanished bool
+	watching bool
+	heard    bool
+	address  netip.AddrPort // that is known to lead to the rank, if any is
+	dialing  bool
+	dialErr  error
+	// vanishedAt is when a rank was found gone that had never been heard. Its own
+	// neighbours know whether it closed or died, and their word may be on its way.
+	vanishedAt time.Time
 }
 
-// vanishedWait is how long to wait for that word, before taking the rank as departed.
+// vanishedWait is how long to wait for that word, before operations take the rank as closed.
 const vanishedWait = time.Second
 
-func (w *watcher) hear(conn net.Conn) {
-	w.quiet, w.dialErr = 0, nil
-	if address, ok := conn.RemoteAddr().(*net.TCPAddr); ok {
-		w.address = address.AddrPort()
+func (m *Monitor) watcher(rank int) *watcher {
+	if m.watchers[rank] == nil {
+		m.watchers[rank] = new(watcher)
+	}
+	return m.watchers[rank]
+}
+
+func (w *watcher) hear(e *edge, addresses []netip.AddrPort) {
+	w.heard, w.dialErr = true, nil
+	remote := e.conn.RemoteAddr().(*net.TCPAddr).AddrPort()
+	source := slices.IndexFunc(addresses, func(a netip.AddrPort) bool { return a.Addr() == remote.Addr().Unmap() })
+	if e.dialed {
+		w.address = remote
+	} else if source >= 0 && !w.address.IsValid() {
+		w.address = addresses[source]
 	}
 }
 
-// chooseWatched starts a watcher for each distance. A rank that has left is
-// replaced by the next one, which keeps those that remain connected.
 func (m *Monitor) chooseWatched() {
-	if m.state.Departed.has(m.Rank) {
+	for rank := range m.machine.Watched() {
+		if w := m.watcher(rank); !w.watching {
+			if w.watching = true; m.machine.DialsFirst(rank) {
+				m.redial(rank)
+			}
+		}
+	}
+}
+
+// redial reaches for a rank to which there is no connection, or only a quiet one.
+// That one is kept meanwhile: a stopped rank will find its fate there when it wakes.
+func (m *Monitor) redial(rank int) {
+	w, connected := m.watcher(rank), false
+	for e := range m.edges {
+		connected = connected || e.rank == rank
+	}
+	if !w.watching || w.dialing || connected && !m.machine.Quiet(rank) || m.machine.Gone(rank) || m.departed(m.Rank) {
 		return
 	}
-	for distance := 1; distance < m.size(); distance *= 2 {
-		for d := distance; d < min(2*distance, m.size()); d++ {
-			rank := (m.Rank + d) % m.size()
-			w := m.watchers[rank]
-			if m.state.Departed.has(rank) || w != nil && w.vanished {
-				continue
-			}
-			if w == nil {
-				w = new(watcher)
-				m.watchers[rank] = w
-				m.running.Go(func() { m.watch(rank, w) })
-			}
-			break
-		}
-	}
-}
-
-func (m *Monitor) watchesAll() bool {
-	for _, w := range m.watchers {
-		if !w.address.IsValid() {
-			return false
-		}
-	}
-	return true
-}
-
-// watch keeps a connection to a rank. A broken one alone proves nothing; a
-// refusal at an address that worked does.
-func (m *Monitor) watch(rank int, w *watcher) {
-	for at, watching := (netip.AddrPort{}), true; watching; {
+	w.dialing = true
+	at := w.address
+	m.running.Go(func() {
 		ctx, cancel := context.WithTimeout(m.ctx, m.silence*3/4)
+		defer cancel()
 		conn, err := port.Persist(ctx, func() (net.Conn, error) { return m.Dial(ctx, rank, at) })
-		cancel()
-		began := time.Now()
-		if err == nil {
-			m.talk(rank, conn, w)
-		}
-
 		m.mu.Lock()
-		at, w.dialErr = w.address, err
-		watching = m.ctx.Err() == nil && !m.state.Departed.has(rank)
-		if watching && port.Gone(err) {
-			if watching = false; at.IsValid() || !m.assembled() {
-				m.fail(&failure.Notice{Cause: failure.Died, Rank: rank, Detail: err.Error()})
-			} else {
-				w.vanished, w.quiet = true, 0
-				m.chooseWatched()
-			}
+		defer m.mu.Unlock()
+		switch w.dialing, w.dialErr = false, err; {
+		case err == nil && !m.assembled() && !w.heard && !m.machine.DialsFirst(rank):
+			_ = conn.Close() // it lives; and if it cannot dial this rank, Init is the time to find out
+		case err == nil:
+			m.connect(rank, conn, true)
+		case port.Gone(err) && !m.machine.Gone(rank):
+			m.refused(rank, w)
 		}
-		m.mu.Unlock()
-		if watching && err == nil && time.Since(began) < time.Millisecond {
-			port.Pause(m.ctx, time.Millisecond)
-		}
+	})
+}
+
+// refused handles the kernel's word that a rank is gone. A broken connection alone proves nothing.
+func (m *Monitor) refused(rank int, w *watcher) {
+	m.machine.Refused(sys.Uptime(), rank)
+	if w.heard || !m.assembled() {
+		m.fail(&failure.Notice{Cause: failure.Died, Rank: rank, Detail: w.dialErr.Error()})
+	} else if w.vanishedAt.IsZero() {
+		w.vanishedAt = time.Now()
 	}
+	m.note()
 }
 
 func (m *Monitor) keepTime() {
 	ticker := time.NewTicker(m.interval)
 	defer ticker.Stop()
-	for last := time.Now(); ; {
+	for {
 		select {
 		case <-m.ctx.Done():
 			return
 		case <-ticker.C:
+			m.tick()
 		}
-		now := time.Now()
-		// A long gap means that this process was paused, which is not the others' silence.
-		m.tick(min(now.Sub(last), 2*m.interval))
-		last = now
 	}
 }
 
-func (m *Monitor) tick(elapsed time.Duration) {
+func (m *Monitor) tick() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	m.machine.Tick(sys.Uptime())
 	m.beat()
 	m.auditAll()
-	for rank, w := range m.watchers {
-		switch w.quiet += elapsed; {
-		case m.state.Departed.has(rank):
-		case w.vanished:
-			if w.quiet > vanishedWait {
-				m.state.Departed.add(rank)
+	for rank := range m.machine.Watched() {
+		switch w := m.watcher(rank); {
+		case m.state.Vanished.Has(rank):
+		case !w.vanishedAt.IsZero():
+			if time.Since(w.vanishedAt) > vanishedWait {
+				m.state.Vanished = m.state.Vanished.With(rank)
 				m.changed()
 			}
-		case w.quiet <= m.silence+m.interval: // the last heartbeat came at any time within a tick
-		case !w.address.IsValid() && w.dialErr != nil:
+		case !m.machine.Quiet(rank):
+		case !w.heard && w.dialErr != nil:
 			m.fail(&failure.Notice{Cause: failure.Unreachable, Rank: rank, Detail: fmt.Sprintf("rank %d %v", m.Rank, w.dialErr)})
 		default:
 			m.fail(&failure.Notice{Cause: failure.Silent, Rank: rank, Detail: fmt.Sprintf("rank %d heard nothing from it for %v", m.Rank, m.silence)})
 		}
+		m.redial(rank)
 	}
-	m.chooseWatched()
+	m.note()
 }

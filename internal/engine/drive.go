@@ -103,14 +103,14 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 		if e.hasMail.Load() {
 			e.readMail()
 		}
-		e.Bell.Arm(e.sleepsFor())
+		e.Bell.Arm(e.awaitedNews())
 		// The sweep comes first, since what it reads may let a send end.
 		e.sweep()
 		moved := e.progress()
 		if !moved {
 			limit := e.review(idleSince)
 			if !done() && !e.hasMail.Load() {
-				e.Bell.Sleep(limit, e.interests())
+				e.sleepFor(limit)
 			}
 		}
 		if e.Bell.Disarm(); moved {
@@ -119,7 +119,17 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 	}
 }
 
-func (e *Engine) sleepsFor() int {
+func (e *Engine) sleepFor(limit time.Duration) {
+	if limit > nap && len(e.sockets) > 0 {
+		e.sweeper.Stop() // the sleeper hears its sockets, and ticks would cost more than all else that it does
+		defer e.startSweeper()
+	}
+	e.Bell.Sleep(limit, e.interests())
+}
+
+func (e *Engine) startSweeper() { e.sweeper.Reset(min(sweepInterval, e.Silence/4)) }
+
+func (e *Engine) awaitedNews() int {
 	if len(e.busy) > 0 || e.running.op == nil {
 		return transport.Anyone
 	}

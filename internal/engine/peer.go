@@ -130,7 +130,7 @@ func (e *Engine) attach(p *peer, conn transport.Conn) {
 	p.conn, p.asked, p.broken = conn, true, nil
 	if _, ok := conn.(transport.Socket); ok {
 		if e.sockets = append(e.sockets, p); len(e.sockets) == 1 {
-			e.sweeper.Reset(min(sweepInterval, e.Silence/4))
+			e.startSweeper()
 		}
 	}
 }

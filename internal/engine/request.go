@@ -48,8 +48,9 @@ type Request struct {
 	ended      bool
 	signal     chan struct{} // gets a value when it ends, if its caller is not the driver
 	signals    bool
-	closes     bool        // signal is closed instead
-	unwatch    func() bool // set once the end of ctx would wake the driver
+	closes     bool              // signal is closed instead
+	watchers   []chan<- struct{} // each gets a value when it ends
+	unwatch    func() bool       // set once the end of ctx would wake the driver
 }
 
 var requestPool = sync.Pool{New: func() any { return &Request{signal: make(chan struct{}, 1)} }}
@@ -105,7 +106,10 @@ func (r *Request) end() {
 		r.unwatch()
 		r.unwatch = nil
 	}
-	if r.closes {
+	for _, watcher := range r.watchers {
+		watcher <- struct{}{}
+	}
+	if r.watchers = nil; r.closes {
 		r.operations, r.ctx = nil, nil
 		close(r.signal)
 	} else if r.signals {
@@ -226,4 +230,27 @@ func (e *Engine) Awaited(r *Request) (seq uint64, peers []int) {
 		<-answered
 	}
 	return seq, peers
+}
+
+// Drain waits until the requests made so far have ended, and reports false if ctx did first.
+func (e *Engine) Drain(ctx context.Context) bool {
+	counted := make(chan chan struct{}, 1)
+	if !e.post(letter{run: func() {
+		ends := make(chan struct{}, len(e.requests))
+		for _, r := range e.requests {
+			r.watchers = append(r.watchers, ends)
+		}
+		counted <- ends
+	}}) {
+		return true
+	}
+	ends := <-counted
+	for range cap(ends) {
+		select {
+		case <-ends:
+		case <-ctx.Done():
+			return false
+		}
+	}
+	return true
 }

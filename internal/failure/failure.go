@@ -23,6 +23,7 @@ const (
 	Cancelled                    // its context was cancelled
 	TimedOut                     // its deadline passed
 	Mismatched                   // its call differs from another rank's
+	Repairing                    // it called Repair
 )
 
 // CauseOf returns the cause that stands for a context's error.

@@ -10,20 +10,13 @@ import (
 	"os/exec"
 	"os/signal"
 	"runtime"
-	"slices"
 	"strconv"
+	"strings"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti-ccl/tutti/internal/settings"
-)
-
-// After a rank fails, the others get time to say what they saw, and then time to clean up.
-const (
-	reportGrace    = time.Second
-	terminateGrace = 3 * time.Second
 )
 
 // Job is what to run.
@@ -31,6 +24,8 @@ type Job struct {
 	Ranks          int
 	Command        []string
 	Tagged         bool // begin each line of output with its rank
+	Elastic        bool // a failure leaves the other ranks running
+	Respawn        bool // and is replaced by a newcomer
 	Stdout, Stderr io.Writer
 }
 
@@ -43,12 +38,7 @@ type Failure struct {
 
 func (f *Failure) Error() string { return fmt.Sprintf("rank %d: %v", f.Rank, f.Err) }
 
-type exit struct {
-	rank int
-	err  error
-}
-
-// Run runs the job to its end. If a rank fails it returns a *Failure.
+// Run runs the job to its end. It returns a *Failure if a rank failed, unless the job is elastic and another succeeded.
 func (j Job) Run() error {
 	// The kernel kills a child when the thread that started it ends.
 	runtime.LockOSThread()
@@ -62,11 +52,18 @@ func (j Job) Run() error {
 		}
 	}
 	defer signal.Stop(signals)
-	rendezvous, release, err := reservePort()
-	if err != nil {
-		return fmt.Errorf("reserve a port: %w", err)
+	ports := make([]string, 1)
+	if j.Elastic {
+		ports = make([]string, 1+j.Ranks)
 	}
-	defer release()
+	for i := range ports {
+		address, release, err := ReservePort()
+		if err != nil {
+			return fmt.Errorf("reserve a port: %w", err)
+		}
+		defer release()
+		ports[i] = address
+	}
 	out := &output{stdout: j.Stdout, stderr: j.Stderr}
 	defer out.wait()
 	group, err := newGroup()
@@ -75,62 +72,17 @@ func (j Job) Run() error {
 	}
 	defer group.end()
 
-	environment := append(os.Environ(),
-		settings.Size.Variable+"="+strconv.Itoa(j.Ranks), settings.Rendezvous.Variable+"="+rendezvous,
-		settings.Secret.Variable+"="+rand.Text(), settings.Interfaces.Variable+"=lo", settings.Advertised.Variable+"=")
-	exits := make(chan exit, j.Ranks)
+	s := &supervisor{Job: j, group: group, out: out, doors: ports[1:], exits: make(chan exit, j.Ranks), strikes: make([]int, j.Ranks)}
+	s.environment = append(os.Environ(),
+		settings.Size.Variable+"="+strconv.Itoa(j.Ranks), settings.Rendezvous.Variable+"="+ports[0],
+		settings.Secret.Variable+"="+rand.Text(), settings.Interfaces.Variable+"=lo", settings.Advertised.Variable+"=",
+		settings.Join.Variable+"="+strings.Join(s.doors, ","), settings.Door.Variable+"=")
 	for rank := range j.Ranks {
-		cmd, err := j.start(rank, environment, group, out)
-		if err != nil {
+		if err := s.start(rank, false); err != nil {
 			return startFailure(rank, err)
 		}
-		go func() { exits <- exit{rank, cmd.Wait()} }()
 	}
-	return j.supervise(group, exits, signals)
-}
-
-func (j Job) start(rank int, environment []string, group *group, out *output) (*exec.Cmd, error) {
-	tag := ""
-	if j.Tagged {
-		tag = fmt.Sprintf("[%d] ", rank)
-	}
-	stdout, stderr, err := out.open(tag)
-	if err != nil {
-		return nil, err
-	}
-	defer stdout.Close()
-	defer stderr.Close()
-	cmd := exec.Command(j.Command[0], j.Command[1:]...)
-	cmd.Env = append(slices.Clip(environment), settings.Rank.Variable+"="+strconv.Itoa(rank))
-	cmd.Stdout, cmd.Stderr = stdout, stderr
-	if _, err := unix.IoctlGetTermios(0, unix.TCGETS); rank == 0 && err != nil {
-		cmd.Stdin = os.Stdin // but not a terminal, which would stop a reader in the background
-	}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pgid: group.id(), Pdeathsig: syscall.SIGKILL}
-	return cmd, cmd.Start()
-}
-
-func (j Job) supervise(group *group, exits <-chan exit, signals <-chan os.Signal) error {
-	var first error
-	var terminate, kill <-chan time.Time
-	for running := j.Ranks; running > 0; {
-		select {
-		case e := <-exits:
-			if running--; e.err != nil && first == nil {
-				first, terminate = exitFailure(e), time.After(reportGrace)
-			}
-		case s := <-signals:
-			if group.signal(s.(syscall.Signal)); s == syscall.SIGTSTP {
-				_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
-			}
-		case <-terminate:
-			group.signal(syscall.SIGTERM)
-			kill = time.After(terminateGrace)
-		case <-kill:
-			group.signal(syscall.SIGKILL)
-		}
-	}
-	return first
+	return s.supervise(signals)
 }
 
 func exitFailure(e exit) *Failure {
@@ -152,9 +104,9 @@ func startFailure(rank int, err error) *Failure {
 	return &Failure{Rank: rank, Code: 126, Err: err}
 }
 
-// reservePort binds a loopback port without listening. Rank 0 can then listen
+// ReservePort binds a loopback port without listening. Rank 0 can then listen
 // there, and the kernel gives the number to no one else meanwhile.
-func reservePort() (address string, release func(), err error) {
+func ReservePort() (address string, release func(), err error) {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return "", nil, err

@@ -56,14 +56,18 @@ func (o *output) relay(tag string, to io.Writer, from *os.File) {
 			if err != nil {
 				line = append(line, '\n')
 			}
-			o.writing.Lock()
-			_, _ = to.Write(line) // the ranks must not block because no one listens
-			o.writing.Unlock()
+			o.write(to, line)
 		}
 		if line = line[:len(tag)]; err != nil && !more {
 			return
 		}
 	}
+}
+
+func (o *output) write(to io.Writer, line []byte) {
+	o.writing.Lock()
+	defer o.writing.Unlock()
+	_, _ = to.Write(line) // the ranks must not block because no one listens
 }
 
 // remains reads a pipe, and past its deadline only what is in it already.

@@ -2,11 +2,13 @@ package port
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net"
 	"net/netip"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -52,6 +54,24 @@ func LocalAddresses(names []string) ([]netip.Addr, error) {
 		return nil, fmt.Errorf("no usable address on the interfaces %v; those that are up are %v", names, up)
 	}
 	return addresses, nil
+}
+
+// Resolve returns the addresses that a host:port stands for.
+func Resolve(ctx context.Context, address string) ([]netip.AddrPort, error) {
+	host, number, err := net.SplitHostPort(address)
+	if err != nil {
+		return nil, err
+	}
+	n, err := strconv.ParseUint(number, 10, 16)
+	if err != nil {
+		return nil, err
+	}
+	resolved, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	addresses := make([]netip.AddrPort, len(resolved))
+	for i, address := range resolved {
+		addresses[i] = netip.AddrPortFrom(address.Unmap(), uint16(n))
+	}
+	return addresses, err
 }
 
 func defaultRouteInterfaces() (names []string) {

@@ -88,6 +88,9 @@ func (p *Port) admit(conn net.Conn, entry *list.Element) {
 	hello, err := wire.Admit(conn, func(route wire.Route) (wire.Secret, bool) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
+		if route.Purpose == wire.Nursery {
+			route.Epoch = 0 // one door serves all children
+		}
 		chosen = p.doors[route]
 		return chosen.secret, chosen.handler != nil
 	})

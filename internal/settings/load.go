@@ -2,6 +2,7 @@ package settings
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -15,6 +16,47 @@ type Given struct {
 	Text    string
 }
 
+// Option is what a public option holds. Its fields are hidden, so that a public type can be defined by it.
+type Option struct {
+	given Given
+	abort bool
+}
+
+// Give returns the option that gives a setting a value.
+func Give(s *Setting, text string) Option { return Option{given: Given{s, text}} }
+
+// Abort is the option that is no setting, but an argument of Shrink.
+var Abort = Option{abort: true}
+
+// Name returns the name of the function that made the option, if any did.
+func (o Option) Name() string {
+	switch {
+	case o.abort:
+		return "WithAbort"
+	case o.given.Setting != nil:
+		return o.given.Setting.Option
+	}
+	return "Option"
+}
+
+// Resolve is Load for options. If there is a parent, its values stand in for the variables.
+func Resolve[O ~struct {
+	given Given
+	abort bool
+}](parent *Values, options []O) (*Values, error) {
+	var given []Given
+	if parent != nil {
+		given = slices.Clone(parent.texts)
+	}
+	for _, o := range options {
+		if Option(o).abort {
+			return nil, errors.New("WithAbort is only for Shrink")
+		}
+		given = append(given, Option(o).given)
+	}
+	return Load(given)
+}
+
 // Load returns the settings in effect. An option wins over a variable, and a
 // later option over an earlier one. An empty value stands for the default.
 func Load(options []Given) (*Values, error) {
@@ -26,6 +68,7 @@ func Load(options []Given) (*Values, error) {
 				source, text = fmt.Sprintf("%s (%s)", s.Option, s.Variable), option.Text
 			}
 		}
+		v.texts = append(v.texts, Given{s, text})
 		if text = cmp.Or(strings.TrimSpace(text), s.Default); text == "" {
 			continue
 		}

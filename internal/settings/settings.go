@@ -32,6 +32,11 @@ type Values struct {
 	Algorithm    string
 	ChunkSize    int
 	Log          *slog.Logger
+	Strict       bool
+	Door         string
+	Join         []string
+
+	texts []Given // what they were read from, for a child to inherit
 }
 
 // Setting is one row of the table.
@@ -64,7 +69,7 @@ var (
 	}
 	Secret = &Setting{
 		Variable: "TUTTI_SECRET", Option: "WithSecret",
-		Doc:   "What the ranks of `InitFromEnv` prove to each other. Make it long and random. An ID carries its own.",
+		Doc:   "What the ranks of `InitFromEnv`, and of an `elastic` group, prove to each other. Make it long and random. An ID carries its own.",
 		parse: func(v *Values, text string) error { v.Secret = text; return nil },
 	}
 	Transport = &Setting{
@@ -97,6 +102,21 @@ var (
 		Doc:   "How long a rank may send no heartbeat before it counts as failed.",
 		parse: func(v *Values, text string) error { return parseDuration(&v.Silence, text, 10*time.Millisecond) },
 	}
+	Strict = &Setting{
+		Variable: "TUTTI_STRICT_MAJORITY", Option: "WithStrictMajority", Default: "off",
+		Doc:   "`Agree` and `Repair` need more than half of the members that have not closed, dead ones included. One rank's setting binds all.",
+		parse: func(v *Values, text string) error { return parseBool(&v.Strict, text) },
+	}
+	Door = &Setting{
+		Variable: "TUTTI_DOOR", Option: "WithDoor",
+		Doc:   "`host:port` at which a member of an `elastic` group takes newcomers. Unset, or port 0, leaves the port to the kernel.",
+		parse: func(v *Values, text string) error { v.Door = text; return checkAddress(text, 0) },
+	}
+	Join = &Setting{
+		Variable: "TUTTI_JOIN", Option: "WithJoin",
+		Doc:   "The doors, as a list of `host:port`, through any of which a newcomer joins an `elastic` group.",
+		parse: parseJoin,
+	}
 	IDLifetime = &Setting{
 		Variable: "TUTTI_ID_LIFETIME", Option: "WithIDLifetime", Default: "30m",
 		Doc:   "How long an ID waits for its first rank before it expires.",
@@ -127,15 +147,29 @@ var (
 // Table lists the settings in the order of their docs.
 var Table = []*Setting{
 	Rank, Size, Rendezvous, Secret, Transport, Interfaces, Ports, Advertised,
-	HostID, Silence, IDLifetime, Reproducible, Algorithm, ChunkSize, Log,
+	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Log,
+}
+
+func checkAddress(text string, leastPort uint64) error {
+	host, number, err := net.SplitHostPort(text)
+	if n, bad := strconv.ParseUint(number, 10, 16); err != nil || bad != nil || host == "" || n < leastPort {
+		return errors.New("want host:port, with an IPv6 address in brackets")
+	}
+	return nil
 }
 
 func parseRendezvous(v *Values, text string) error {
-	host, number, err := net.SplitHostPort(text)
-	if n, _ := strconv.ParseUint(number, 10, 64); err != nil || host == "" || n == 0 || n > 65535 {
-		return errors.New("want host:port, with an IPv6 address in brackets")
-	}
 	v.Rendezvous = text
+	return checkAddress(text, 1)
+}
+
+func parseJoin(v *Values, text string) error {
+	v.Join = splitList(text)
+	for _, address := range v.Join {
+		if err := checkAddress(address, 1); err != nil {
+			return err
+		}
+	}
 	return nil
 }
 

@@ -28,6 +28,13 @@ func FutexWake(word *atomic.Uint32) {
 	_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWake, 1)
 }
 
+// Uptime reads a clock that runs on while the process is stopped, and while the machine is suspended.
+func Uptime() time.Duration {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // cannot fail
+	return time.Duration(now.Nano())
+}
+
 // Yield offers the core to other processes, which runtime.Gosched does not.
 func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 

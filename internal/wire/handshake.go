@@ -24,6 +24,12 @@ import (
 // Secret is what the members of a job share.
 type Secret [24]byte
 
+// SecretOf returns the secret that a text stands for.
+func SecretOf(text string) Secret {
+	key := sha256.Sum256([]byte("tutti job secret\x00" + text))
+	return Secret(key[:])
+}
+
 // Incarnation tells a process from every other, and from its own restart.
 type Incarnation uint64
 
@@ -49,12 +55,14 @@ const (
 	Watch
 	Link
 	Segment
+	Nursery
+	Door
 )
 
 // Route names the receiver of a connection, among all that share a port.
 type Route struct {
-	Token   uint64 // random, and known from the ID or the roster
-	Epoch   uint64
+	Token   uint64 // random, new for each rank of each communicator, and known from the ID or the roster
+	Epoch   uint64 // at a Nursery, which child is meant
 	Purpose Purpose
 	Rank    int32
 }

@@ -1,0 +1,79 @@
+package tutti
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/member"
+)
+
+// agreeing is a rank's place among its communicator's agreements.
+type agreeing struct {
+	turn     sync.Mutex // held during a call
+	answered uint64
+	voted    bool // in the next one, by a call that gave up
+	vote     bool
+}
+
+// Agree reports whether every member passed true. All that get an answer get the
+// same one, whoever dies meanwhile. It works if c has failed, and a member that
+// has died, closed, gone silent or called [Comm.Repair] counts as false.
+//
+// It needs more than half of the members that have neither closed nor died; of
+// exactly half, the side with the lowest such rank. A minority waits until ctx
+// ends, or returns [ErrEvicted] on learning that it was repaired away.
+//
+// A call whose ctx ends fails c, but has voted. The next call waits for that
+// same answer, and must pass the same value.
+func (c *Comm) Agree(ctx context.Context, ok bool) (bool, error) {
+	if ctx == nil {
+		return false, invalid("Agree", errNilContext)
+	}
+	ctx, done := c.whileOpen(ctx)
+	defer done()
+	a := &c.agreeing
+	if !a.turn.TryLock() {
+		return false, c.within("Agree").local(fmt.Errorf("%w: another call of Agree is in progress", ErrInvalidUsage))
+	}
+	defer a.turn.Unlock()
+	if err := c.standing("Agree"); err != nil {
+		return false, err
+	}
+	if a.voted && a.vote != ok {
+		return false, invalid("Agree", fmt.Errorf("the last call voted %v and gave up, so this one must too", a.vote))
+	}
+	outcome, err := c.node.monitor.Decide(ctx, member.Agreement, control.Assembly+a.answered+1, ok, "")
+	if a.voted, a.vote = err != nil, ok; err != nil {
+		return false, c.undecided("Agree", member.Agreement, err)
+	}
+	a.answered++
+	return outcome.Yes, nil
+}
+
+// standing says why this rank may take no part in a decision, if it may not.
+func (c *Comm) standing(where string) error {
+	switch {
+	case c.open.Err() != nil:
+		return c.refusal()
+	case c.inDoubt.Load():
+		return c.within(where).local(fmt.Errorf("%w: it lost touch while a new communicator was being made, which the others may have", ErrEvicted))
+	}
+	return nil
+}
+
+// undecided explains the error of a wait for a decision.
+func (c *Comm) undecided(where string, topic member.Topic, err error) error {
+	switch {
+	case c.open.Err() != nil:
+		return c.refusal()
+	case errors.Is(err, control.ErrEvicted):
+		return c.within(where).local(ErrEvicted)
+	}
+	absent := c.node.monitor.Absent(topic)
+	c.fail(&failure.Notice{Cause: failure.CauseOf(err), Rank: c.rank, Absent: absent})
+	return c.within(where).local(&WaitError{Absent: absent, Err: err}, absent...)
+}

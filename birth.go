@@ -1,0 +1,221 @@
+package tutti
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// Every communicator is made in one way. Its ranks register at a rendezvous and
+// get the roster, start to watch each other, map their host's memory, and agree
+// that all are ready. The calls differ in where they meet, and in who comes.
+
+// meeting is how a rank reaches its rendezvous.
+type meeting struct {
+	secret   wire.Secret
+	loopback bool // so all ranks are on this machine
+	dial     func(context.Context) (net.Conn, error)
+}
+
+// birth is one rank's part in making a communicator.
+type birth struct {
+	call       string
+	values     *settings.Values
+	size, rank int
+	meeting
+
+	parent   *Comm // nil for a rank that has none
+	previous []int // the parent's ranks that come first in the child
+	reliance control.Reliance
+}
+
+// run returns the communicator, or the error for the caller.
+func (b birth) run(ctx context.Context) (*Comm, error) {
+	if b.parent != nil {
+		var done func()
+		ctx, done = b.parent.whileOpen(ctx)
+		defer done()
+	}
+	c, err := b.attempt(ctx)
+	if err == nil {
+		return c, nil
+	}
+	refusal, refused := errors.AsType[*control.Refusal](err)
+	from := viewpoint{rank: b.rank, hostOf: func(rank int) string {
+		if refused && rank == refusal.Rank && refusal.Cause != failure.Mismatched {
+			return refusal.Name
+		}
+		return ""
+	}}
+	if b.parent != nil {
+		if b.parent.open.Err() != nil {
+			return nil, b.parent.refusal()
+		}
+		named := from.hostOf
+		from = b.parent.node.viewpoint()
+		known := from.hostOf
+		from.hostOf = func(rank int) string { return cmp.Or(known(rank), named(rank)) }
+	}
+	from.op, from.ended = b.call, ctx.Err()
+	switch {
+	case refused:
+		if refusal.InDoubt && b.parent != nil {
+			b.parent.inDoubt.Store(true)
+		}
+		return nil, from.explain(b.inParent(refusal))
+	case from.ended != nil && !errors.Is(err, from.ended):
+		err = fmt.Errorf("%w: %w", &WaitError{Err: from.ended}, err)
+	}
+	return nil, from.local(err)
+}
+
+// inParent renumbers a refusal for a caller that knows ranks as they are in the parent.
+func (b birth) inParent(refusal *control.Refusal) *failure.Notice {
+	if refusal.OfParent {
+		return refusal.Notice
+	}
+	previous := func(rank int) int {
+		if rank < len(b.previous) {
+			return b.previous[rank]
+		}
+		return rank
+	}
+	notice := *refusal.Notice
+	notice.Rank, notice.Other, notice.Absent = previous(notice.Rank), previous(notice.Other), nil
+	for _, rank := range refusal.Absent {
+		notice.Absent = append(notice.Absent, previous(rank))
+	}
+	slices.Sort(notice.Absent)
+	return &notice
+}
+
+// attempt is run without the explaining. An error that concerns a rank is a *control.Refusal.
+func (b birth) attempt(ctx context.Context) (*Comm, error) {
+	n := &node{
+		values: b.values, rank: b.rank, secret: b.secret, loopback: b.loopback, lineage: new(lineage),
+		nursery: control.NewNursery(), watching: make(chan struct{}), running: make(chan struct{}),
+	}
+	if b.parent != nil {
+		n.lineage = b.parent.node.lineage
+	}
+	n.lineage.enter()
+	n.life, n.end = context.WithCancel(context.Background())
+	if err := b.start(ctx, n); err != nil {
+		n.close()
+		return nil, err
+	}
+	c := &Comm{rank: b.rank, size: b.size, node: n, engine: n.engine, previous: b.previous}
+	c.open, c.shut = context.WithCancel(context.Background())
+	return c, nil
+}
+
+func (b birth) start(ctx context.Context, n *node) (err error) {
+	if n.listener, err = listen(n.values, b.loopback); err != nil {
+		return err
+	}
+	card := newCard(n.values, n.listener.addresses)
+	n.token = card.Token
+	n.openRoutes()
+	sharing := n.prepareSharing(&card)
+	defer sharing.close()
+	if n.roster, err = b.meet(ctx, n, card); err != nil {
+		return err
+	}
+	tuning, err := n.roster.Tuning()
+	if err == nil {
+		n.topology, err = n.roster.Topology(nil)
+	}
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrInvalidUsage, err)
+	}
+
+	n.monitor = control.NewMonitor(control.MonitorConfig{
+		Rank: n.rank, Roster: n.roster, Ledger: &n.ledger,
+		Dial: func(ctx context.Context, rank int, at netip.AddrPort) (net.Conn, error) {
+			return n.dial(ctx, rank, wire.Watch, at)
+		},
+	})
+	close(n.watching)
+	n.segment, err = sharing.attach(ctx)
+	detached, refusal := n.monitor.Assemble(ctx, err != nil, b.doubt())
+	if refusal != nil {
+		refusal.Name = n.roster[refusal.Rank].Name
+		return refusal
+	}
+	if err != nil {
+		n.values.Log.Warn("tutti: cannot share memory with the other ranks of this host", "rank", n.rank, "error", err)
+	}
+	if len(detached) > 0 {
+		if n.topology, err = n.roster.Topology(detached); err != nil {
+			return fmt.Errorf("%w: %w", ErrInvalidUsage, err)
+		}
+	}
+	n.planner = algo.NewPlanner(n.topology, n.rank, tuning)
+	return n.startEngine()
+}
+
+// doubt is how long a rank waits to learn whether the others made the communicator.
+func (b birth) doubt() time.Duration {
+	switch {
+	case b.reliance.Repair > 0:
+		return 0 // as a minority does, for as long as it takes
+	case b.parent != nil:
+		return 2 * b.values.Silence
+	}
+	return 200 * time.Millisecond // it has no group to split
+}
+
+// meet gets the roster. Until then only the parent can tell that a rank will never come.
+func (b birth) meet(ctx context.Context, n *node, card control.Card) (control.Roster, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	if b.parent != nil {
+		go func() {
+			if notice := b.parent.node.monitor.AwaitLetdown(ctx, b.reliance); notice != nil {
+				cancel(&control.Refusal{Notice: notice, OfParent: true})
+			}
+		}()
+	}
+	roster, err := b.register(ctx, n, card)
+	if _, refused := errors.AsType[*control.Refusal](err); err == nil || refused || b.parent == nil {
+		return roster, err
+	}
+	// The rendezvous is gone, and the parent is about to say why.
+	port.Pause(ctx, min(b.values.Silence, 250*time.Millisecond))
+	if refusal, ok := errors.AsType[*control.Refusal](context.Cause(ctx)); ok {
+		return nil, refusal
+	}
+	return nil, &lostMeeting{err}
+}
+
+// lostMeeting is a rendezvous that could not be reached, or did not answer.
+type lostMeeting struct{ error }
+
+func (l *lostMeeting) Unwrap() error { return l.error }
+
+func (b birth) register(ctx context.Context, n *node, card control.Card) (control.Roster, error) {
+	conn, err := b.dial(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("reach the rendezvous: %w", err)
+	}
+	n.vantage.Own, _ = port.LocalAddresses(nil) // it only improves the order of addresses
+	n.vantage.Reached = addressOf(conn.RemoteAddr())
+	card.Addresses = preferring(addressOf(conn.LocalAddr()), card.Addresses)
+	roster, err := control.Register(ctx, conn, b.rank, b.size, card)
+	if err != nil {
+		return nil, fmt.Errorf("the rendezvous at %v: %w", conn.RemoteAddr(), err)
+	}
+	return roster, nil
+}

@@ -1,0 +1,110 @@
+package tutti
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// children is what a communicator keeps for Grow, Shrink and Split.
+type children struct {
+	mu     sync.Mutex
+	offers []offer           // IDs from GrowID, oldest first
+	made   map[uint64]uint64 // how often each kind of child has been asked for
+}
+
+// epoch names a child in a way that all its members share, with no word between them.
+func (ch *children) epoch(kind string, members []int) uint64 {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	if ch.made == nil {
+		ch.made = make(map[uint64]uint64)
+	}
+	key := call.MixAll(hashOf(kind), members)
+	ch.made[key]++
+	return call.Mix(key, ch.made[key])
+}
+
+// whileOpen returns a context that also ends when Close begins.
+func (c *Comm) whileOpen(ctx context.Context) (_ context.Context, done func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	stop := context.AfterFunc(c.open, cancel)
+	return ctx, func() {
+		stop()
+		cancel()
+	}
+}
+
+// prepare checks what all calls that make a child have in common, with bad being the fault in their own arguments.
+func (c *Comm) prepare(ctx context.Context, where string, opts []Option, bad error) (*settings.Values, error) {
+	values, err := load(where, c.node.values, opts)
+	switch {
+	case err != nil:
+		return nil, err
+	case ctx == nil:
+		return nil, invalid(where, errNilContext)
+	case bad != nil:
+		return nil, invalid(where, bad)
+	case c.open.Err() != nil:
+		return nil, c.refusal()
+	}
+	return values, nil
+}
+
+// childOf returns the birth of a child of some of this communicator's ranks, who meet at the first of them.
+func (c *Comm) childOf(members []int, where string, values *settings.Values, epoch uint64) birth {
+	n := c.node
+	target := n.target(members[0], wire.Nursery)
+	target.Route.Epoch = epoch
+	return birth{
+		call: where, values: values, size: len(members), rank: slices.Index(members, c.rank),
+		parent: c, previous: members, reliance: control.Reliance{Members: members},
+		meeting: meeting{secret: n.secret, loopback: n.loopback, dial: func(ctx context.Context) (net.Conn, error) {
+			return port.Persist(ctx, func() (net.Conn, error) { return port.Dial(ctx, n.addressesOf(members[0]), target) })
+		}},
+	}
+}
+
+// wish is what each rank tells the others at the start of a Grow or a Split.
+type wish struct {
+	Call       [5]byte
+	Color, Key int64 // of a Split
+	Size       int64 // of a Grow, as is the rest
+	ID         ID
+	Given      bool  // the ID was the call's argument, and not just the last that this rank made
+	Made       int64 // when it made it
+}
+
+// gatherWishes returns every rank's wish.
+func (c *Comm) gatherWishes(ctx context.Context, where string, own wish) ([]wish, error) {
+	copy(own.Call[:], where)
+	src, _ := binary.Append(nil, binary.LittleEndian, own) // its size is fixed
+	dst, wishes := make([]byte, c.size*len(src)), make([]wish, c.size)
+	if err := c.Do(ctx, AllGather(dst, src)); err != nil {
+		return nil, renamed(err, where)
+	}
+	_, _ = binary.Decode(dst, binary.LittleEndian, wishes)
+	if other := slices.IndexFunc(wishes, func(w wish) bool { return w.Call != own.Call }); other >= 0 {
+		return nil, c.differs(where, other, fmt.Sprintf("rank %d called %s, and rank %d did not", c.rank, where, other))
+	}
+	return wishes, nil
+}
+
+func (c *Comm) differs(where string, other int, detail string) error {
+	return c.within(where).local(fmt.Errorf("%w: %s", ErrMismatch, detail), c.rank, other)
+}
+
+func (c *Comm) within(where string) viewpoint {
+	from := c.node.viewpoint()
+	from.op = where
+	return from
+}

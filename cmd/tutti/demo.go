@@ -1,0 +1,280 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tutti-ccl/tutti/internal/launch"
+	"github.com/tutti-ccl/tutti/internal/settings"
+)
+
+const (
+	stepsBetween = 80
+	demoLimit    = 2 * time.Minute
+	// rounding allows for sums in another order, which training then carries along.
+	rounding = 1e-9
+)
+
+// moment is a line of the timeline.
+type moment struct {
+	Seconds      float64 `json:"seconds"`
+	Step         uint64  `json:"step"`
+	Workers      int     `json:"workers"`
+	Loss         float64 `json:"loss"`
+	Event        string  `json:"event"`
+	Milliseconds float64 `json:"milliseconds,omitempty"` // that the event took
+}
+
+type worker struct {
+	name   string
+	cmd    *exec.Cmd
+	orders io.Writer
+}
+
+// demo directs the workers. After an error its methods do nothing.
+type demo struct {
+	ctx         context.Context
+	err         error
+	environment []string
+	workers     []*worker // by rank, but for newcomers
+	started     []*worker
+	news        chan news
+	doors       []string
+
+	began    time.Time
+	now      moment
+	timeline []moment
+	asJSON   bool
+}
+
+func demoCommand() *cobra.Command {
+	d := &demo{news: make(chan news, 1024)}
+	cmd := &cobra.Command{
+		Use:   "demo",
+		Short: "Train a small model while its workers die, join and leave",
+		Long: `Train a small model on four processes. Rank 0 is killed, a replacement joins, two more
+join and one leaves. It fails unless all end with identical weights, which equal
+those of an undisturbed run within rounding.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return d.run(cmd.Context()) },
+	}
+	cmd.Flags().BoolVar(&d.asJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func (d *demo) run(ctx context.Context) error {
+	// The kernel kills a worker when the thread that started it ends.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	rendezvous, release, err := launch.ReservePort()
+	if err != nil {
+		return err
+	}
+	defer release()
+	ctx, cancel := context.WithTimeout(ctx, demoLimit)
+	defer func() {
+		cancel()
+		for _, w := range d.started {
+			_ = w.cmd.Wait() // how it ended is known from what it said
+		}
+	}()
+	d.ctx, d.began = ctx, time.Now()
+	d.environment = append(os.Environ(), settings.Secret.Variable+"="+rand.Text(), settings.Interfaces.Variable+"=lo",
+		settings.Advertised.Variable+"=", settings.Door.Variable+"=", settings.Rank.Variable+"=",
+		settings.Size.Variable+"=4", settings.Rendezvous.Variable+"="+rendezvous)
+	if !d.asJSON {
+		fmt.Printf("%7s %5s %8s %7s\n", "time", "step", "workers", "loss")
+	}
+	d.perform()
+	if d.err == nil && d.asJSON {
+		return json.NewEncoder(os.Stdout).Encode(map[string]any{"timeline": d.timeline})
+	}
+	return d.err
+}
+
+func (d *demo) perform() {
+	for rank, name := range []string{"a", "b", "c", "d"} {
+		d.start(name, fmt.Sprint(settings.Rank.Variable, "=", rank))
+	}
+	d.awaitChange()
+	d.train(1)
+	d.note("four workers train", 0)
+
+	d.train(stepsBetween)
+	killed := d.dismiss(0, func(w *worker) error { return w.cmd.Process.Kill() })
+	whole, _ := d.awaitChange()
+	d.note("rank 0 is killed; from SIGKILL until the rest are ready again:", whole.Sub(killed))
+
+	d.join("a replacement joins and gets the weights; the others pause for", "e")
+	d.join("two more join; the others pause for", "f", "g")
+
+	d.train(stepsBetween)
+	d.dismiss(1, func(w *worker) error { return w.tell(orderLeave) })
+	_, pause := d.awaitChange()
+	d.note("one leaves; the others pause for", pause)
+
+	d.train(stepsBetween)
+	d.finish()
+}
+
+func (w *worker) tell(order string) error {
+	_, err := fmt.Fprintln(w.orders, order)
+	return err
+}
+
+func (d *demo) start(name, setting string) {
+	if d.err != nil {
+		return
+	}
+	w := &worker{name: name, cmd: exec.CommandContext(d.ctx, "/proc/self/exe", workerName, name)}
+	w.cmd.Args[0], w.cmd.Env, w.cmd.Stderr = os.Args[0], append(slices.Clip(d.environment), setting), os.Stderr
+	w.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	var said io.Reader
+	if w.orders, d.err = w.cmd.StdinPipe(); d.err == nil {
+		said, d.err = w.cmd.StdoutPipe()
+	}
+	if d.err == nil {
+		d.err = w.cmd.Start()
+	}
+	if d.err != nil {
+		return
+	}
+	d.workers, d.started = append(d.workers, w), append(d.started, w)
+	go func() {
+		for lines, more := json.NewDecoder(said), true; more; {
+			n := news{Worker: name} // with no time, if it has exited
+			more = lines.Decode(&n) == nil
+			select {
+			case d.news <- n:
+			case <-d.ctx.Done():
+				return
+			}
+		}
+	}()
+}
+
+func (d *demo) dismiss(rank int, how func(*worker) error) time.Time {
+	now := time.Now()
+	if d.err == nil {
+		d.err = how(d.workers[rank])
+		d.workers = slices.Delete(d.workers, rank, rank+1)
+	}
+	return now
+}
+
+func (d *demo) join(event string, names ...string) {
+	d.train(stepsBetween)
+	for _, name := range names {
+		d.start(name, settings.Join.Variable+"="+strings.Join(d.doors, ","))
+	}
+	_, pause := d.awaitChange(names...)
+	d.note(event, pause)
+}
+
+// await returns the first wanted news from each present worker.
+func (d *demo) await(wanted func(news) bool) (heard []news) {
+	for d.err == nil && len(heard) < len(d.workers) {
+		select {
+		case <-d.ctx.Done():
+			d.err = fmt.Errorf("the demo did not end within %v", demoLimit)
+		case n := <-d.news:
+			present := slices.ContainsFunc(d.workers, func(w *worker) bool { return w.name == n.Worker })
+			if n.Loss > 0 && n.Step > d.now.Step {
+				d.now.Step, d.now.Loss = n.Step, n.Loss
+			}
+			switch {
+			case !present || slices.ContainsFunc(heard, func(h news) bool { return h.Worker == n.Worker }):
+			case n.At.IsZero():
+				d.err = fmt.Errorf("worker %s failed", n.Worker)
+			case wanted(n):
+				heard = append(heard, n)
+			}
+		}
+	}
+	return heard
+}
+
+func (d *demo) train(steps uint64) {
+	until := d.now.Step + steps
+	d.await(func(n news) bool { return n.Step >= until })
+}
+
+// awaitChange returns when the last worker saw the group as it now is, and the longest pause among all but the newcomers.
+func (d *demo) awaitChange(newcomers ...string) (at time.Time, pause time.Duration) {
+	pauses := make(map[string]time.Duration) // newcomers may come in one by one
+	for _, n := range d.await(func(n news) bool {
+		if n.Change != nil && !slices.Contains(newcomers, n.Worker) {
+			pauses[n.Worker] += n.Change.Took
+		}
+		return n.Change != nil && len(n.Change.Members) == len(d.workers)
+	}) {
+		if pause, d.doors = max(pause, pauses[n.Worker]), nil; n.At.After(at) {
+			at = n.At
+		}
+		for _, member := range n.Change.Members {
+			d.doors = append(d.doors, member.Door)
+		}
+	}
+	return at, pause
+}
+
+func (d *demo) note(event string, took time.Duration) {
+	if d.err != nil {
+		return
+	}
+	m := d.now
+	m.Seconds, m.Workers, m.Event, m.Milliseconds = time.Since(d.began).Seconds(), len(d.workers), event, took.Seconds()*1e3
+	if d.timeline = append(d.timeline, m); took > 0 {
+		event += fmt.Sprintf(" %.1f ms", m.Milliseconds)
+	}
+	if !d.asJSON {
+		fmt.Printf("%5.2f s %5d %8d %7.4f  %s\n", m.Seconds, m.Step, m.Workers, m.Loss, event)
+	}
+}
+
+func (d *demo) finish() {
+	if d.err == nil {
+		d.err = d.workers[0].tell(orderFinish)
+	}
+	results := d.await(func(n news) bool { return n.Weights != nil })
+	if d.err != nil {
+		return
+	}
+	var distance float64
+	distance, d.err = compare(results)
+	d.note(fmt.Sprintf("all have identical weights, within %.0e of an undisturbed run's", distance), 0)
+}
+
+// compare returns how far the workers' weights are from those that one process gets.
+func compare(results []news) (distance float64, err error) {
+	first, alone := results[0], newModel()
+	for _, r := range results {
+		if r.Step != first.Step || !slices.Equal(r.Weights, first.Weights) {
+			return 0, errors.New("the workers ended with different weights")
+		}
+	}
+	for step := range first.Step {
+		alone.descend(new(alone.share(step, 0, 1)))
+	}
+	for i, w := range alone.Weights {
+		distance = max(distance, math.Abs(w-first.Weights[i]))
+	}
+	if !(distance <= rounding) {
+		return 0, fmt.Errorf("the weights are %g away from an undisturbed run's", distance)
+	}
+	return distance, nil
+}

@@ -1,0 +1,105 @@
+package elastic
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// enter gets this process its first communicator.
+func (g *Group) enter(ctx context.Context) (err error) {
+	switch {
+	case g.settings.Rank >= 0:
+		g.comm, err = tutti.InitFromEnv(ctx, g.options...)
+	case len(g.settings.Join) > 0:
+		return g.join(ctx, g.settings.Join)
+	default:
+		var id tutti.ID
+		if id, err = tutti.NewID(g.options...); err == nil {
+			g.comm, err = tutti.Init(ctx, id, 1, 0, g.options...)
+		}
+	}
+	g.becomeMember(initial)
+	return err
+}
+
+func (g *Group) becomeMember(holds holding) {
+	g.self, g.holds = Member{Name: g.config.Name, Door: g.door.address, id: wire.Random()}, holds
+}
+
+// join is the newcomer's side of admit.
+func (g *Group) join(ctx context.Context, doors []string) error {
+	for answered := time.Now(); ; {
+		conn, err := knock(ctx, doors, g.settings)
+		if err == nil {
+			err = port.Within(ctx, conn, func() error {
+				t, err := awaitTicket(conn, g.settings.Silence)
+				if err == nil {
+					g.comm, err = tutti.Join(ctx, t.ID, t.Size, t.Rank, g.options...)
+				}
+				if err == nil {
+					_, _ = conn.Write(joined)
+				}
+				return err
+			})
+			_ = conn.Close()
+			answered = time.Now()
+		}
+		switch {
+		case g.comm != nil:
+			g.becomeMember(nothing)
+			return nil
+		case errors.Is(err, tutti.ErrInvalidUsage), errors.Is(err, tutti.ErrInvalidArgument), errors.As(err, new(wire.VersionError)):
+			return err
+		case time.Since(answered) > 3*g.settings.Silence:
+			return fmt.Errorf("no member answers: %w", err)
+		case !port.Pause(ctx, 10*time.Millisecond):
+			return fmt.Errorf("%w before this process was admitted: %w", ctx.Err(), err)
+		}
+	}
+}
+
+// admit grows the group by the newcomers that wait at its doors, as far as there is room.
+func (g *Group) admit(ctx context.Context) (grew bool, err error) {
+	size := g.comm.Size()
+	guests := g.door.waiting(g.maxSize - size)
+	total := []int{len(guests)}
+	if err := g.comm.Do(ctx, tutti.AllReduce(total, total, tutti.Sum)); err != nil || total[0] == 0 {
+		return false, err
+	}
+	g.stoppedAt = time.Now()
+	counts := make([]int, size)
+	if err := g.comm.Do(ctx, tutti.AllGather(counts, []int{len(guests)})); err != nil {
+		return false, err
+	}
+	var id tutti.ID
+	if g.comm.Rank() == 0 {
+		if id, err = g.comm.GrowID(); err != nil {
+			return false, err
+		}
+	}
+	if err := g.comm.Do(ctx, tutti.Broadcast(id[:], id[:], 0)); err != nil {
+		return false, err
+	}
+
+	// A newcomer that stops on its way in must not hold up the group for long, and one that dies not at all.
+	ctx, giveUp := context.WithTimeout(ctx, 2*g.settings.Silence)
+	defer giveUp()
+	t := ticket{ID: id, Size: min(size+total[0], g.maxSize), Rank: size}
+	for _, count := range counts[:g.comm.Rank()] {
+		t.Rank += count
+	}
+	for ; len(guests) > 0 && t.Rank < t.Size; guests, t.Rank = guests[1:], t.Rank+1 {
+		g.door.invite(guests[0], t, giveUp)
+	}
+	grown, err := g.comm.Grow(ctx, id, t.Size)
+	if err == nil {
+		g.moveTo(grown)
+	}
+	return err == nil, err
+}

@@ -1,0 +1,191 @@
+package elastic
+
+import (
+	"context"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// A newcomer proves the secret and waits. It hears empty tickets while the member
+// lives, and then its own. Once it has joined it says so, and hangs up.
+
+var (
+	doorRoute = wire.Route{Purpose: wire.Door}
+	joined    = []byte{1}
+)
+
+// ticket holds the arguments of a newcomer's Join.
+type ticket struct {
+	ID         tutti.ID
+	Size, Rank int
+}
+
+func (t *ticket) Fields(c *wire.Codec) {
+	id := t.ID[:]
+	c.Bytes(&id)
+	c.Require(copy(t.ID[:], id) == len(t.ID))
+	wire.Number(c, &t.Size)
+	wire.Number(c, &t.Rank)
+}
+
+// door is where newcomers wait for a member to admit them.
+type door struct {
+	port    *port.Port
+	address string
+	values  *settings.Values
+
+	mu     sync.Mutex
+	guests []*guest // in order of arrival
+	isOpen bool
+}
+
+type guest struct {
+	conn   net.Conn
+	ticket chan ticket
+	failed context.Context // ends if it hangs up without having joined
+}
+
+func newDoor(values *settings.Values) (*door, error) {
+	own, err := port.LocalAddresses(values.Interfaces)
+	if err != nil {
+		return nil, err
+	}
+	address := values.Door
+	if address == "" {
+		address = netip.AddrPortFrom(own[0], 0).String()
+	}
+	opened, err := port.OpenAt("tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	host, _, _ := net.SplitHostPort(address) // checked as a setting
+	if bound, err := netip.ParseAddr(host); err == nil && bound.IsUnspecified() {
+		host = own[0].String()
+	}
+	return &door{port: opened, address: net.JoinHostPort(host, strconv.Itoa(int(opened.Number()))), values: values}, nil
+}
+
+func (d *door) open() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.isOpen = true
+	d.port.Handle(doorRoute, wire.SecretOf(d.values.Secret), d.receive)
+}
+
+// shut sends newcomers to other doors, while this process is no member.
+func (d *door) shut() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.isOpen = false
+	d.port.Unhandle(doorRoute)
+	for _, g := range d.guests {
+		_ = g.conn.Close()
+	}
+}
+
+func (d *door) close() {
+	d.shut()
+	d.port.Close()
+}
+
+func (d *door) receive(conn net.Conn, _ wire.Hello) {
+	defer conn.Close()
+	g := &guest{conn: conn, ticket: make(chan ticket, 1)}
+	var fail context.CancelFunc
+	g.failed, fail = context.WithCancel(context.Background())
+	hungUp := make(chan struct{})
+	go func() {
+		defer close(hungUp)
+		if _, err := io.ReadFull(conn, make([]byte, len(joined))); err != nil {
+			fail()
+		}
+	}()
+	if !d.add(g) {
+		return
+	}
+	defer d.remove(g)
+	beat := time.NewTicker(min(d.values.Silence/8, 250*time.Millisecond))
+	defer beat.Stop()
+	for t := (ticket{}); t.Size == 0; {
+		select {
+		case t = <-g.ticket:
+		case <-beat.C:
+		case <-hungUp:
+			return
+		}
+		_ = conn.SetWriteDeadline(time.Now().Add(d.values.Silence))
+		if wire.Write(conn, &t) != nil {
+			return
+		}
+	}
+	_ = conn.SetReadDeadline(time.Now().Add(4 * d.values.Silence)) // by when its admission is over
+	<-hungUp
+}
+
+func (d *door) add(g *guest) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.isOpen {
+		d.guests = append(d.guests, g)
+	}
+	return d.isOpen
+}
+
+func (d *door) remove(g *guest) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.guests = slices.DeleteFunc(d.guests, func(other *guest) bool { return other == g })
+}
+
+// waiting returns the first guests, up to most.
+func (d *door) waiting(most int) []*guest {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Clone(d.guests[:min(len(d.guests), max(most, 0))])
+}
+
+// invite hands a guest its ticket, and calls giveUp if it is then lost.
+func (d *door) invite(g *guest, t ticket, giveUp func()) {
+	d.remove(g)
+	g.ticket <- t
+	context.AfterFunc(g.failed, giveUp)
+}
+
+// knock reaches the first of some doors that answers.
+func knock(ctx context.Context, doors []string, values *settings.Values) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, values.Silence)
+	defer cancel()
+	var addresses []netip.AddrPort
+	var unresolved error
+	for _, door := range doors {
+		resolved, err := port.Resolve(ctx, door)
+		addresses, unresolved = append(addresses, resolved...), errors.Join(unresolved, err)
+	}
+	if len(addresses) == 0 {
+		return nil, unresolved
+	}
+	slices.SortFunc(addresses, netip.AddrPort.Compare)
+	addresses = slices.Compact(addresses)
+	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] }) // so that dead ones do not always come first
+	return port.Dial(ctx, addresses, port.Target{Secret: wire.SecretOf(values.Secret), Route: doorRoute})
+}
+
+func awaitTicket(conn net.Conn, silence time.Duration) (t ticket, err error) {
+	for err == nil && t.Size == 0 {
+		_ = conn.SetReadDeadline(time.Now().Add(max(silence, time.Second)))
+		err = wire.Read(conn, &t)
+	}
+	return t, err
+}

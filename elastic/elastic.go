@@ -1,0 +1,268 @@
+// Package elastic runs a loop of steps on a group whose members die, join and leave.
+//
+// Every member holds a copy of some state. A step has two parts: compute, which
+// may communicate but leaves the state alone, and apply, which changes it and runs
+// only once all members have agreed that compute succeeded. So a step commits on
+// every survivor or on none, without a snapshot, and one that fails is computed
+// again by the repaired group. Newcomers knock at any member's door, are admitted
+// between steps, and get the state from the members.
+package elastic
+
+import (
+	"cmp"
+	"context"
+	"encoding"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/settings"
+)
+
+// State is what every member has a copy of. It is saved and loaded only between steps.
+type State interface {
+	encoding.BinaryMarshaler
+	encoding.BinaryUnmarshaler
+}
+
+// Config describes a member. MinSize and MaxSize should be the same on all; where they are not, the strictest hold.
+type Config struct {
+	State   State
+	MinSize int    // with fewer members, steps wait for newcomers; 0 means 1
+	MaxSize int    // with this many, newcomers wait as spares; 0 means no limit
+	Name    string // by which others hear of this member; the default is its host and process ID
+	// OnChange, if set, is called from Open and Step when the members have changed and all have the state.
+	OnChange func(Change)
+}
+
+// Member is one process of a group.
+type Member struct {
+	Name string
+	Door string // the host:port at which it takes newcomers
+
+	id uint64
+}
+
+// Change says how a group's members have changed. In the first that a member sees, all have joined.
+type Change struct {
+	Step         uint64   // how many have been committed
+	Members      []Member // by rank
+	Joined, Left []Member
+	Took         time.Duration // since this member stopped for it
+}
+
+// Group is one member's end of a group. Only Door may be called during another call.
+type Group struct {
+	config   Config
+	options  []tutti.Option
+	settings *settings.Values
+	door     *door
+	comm     *tutti.Comm // nil once this member has left
+	err      error       // why it left
+
+	self             Member
+	members          []Member
+	minSize, maxSize int
+	steps            uint64
+	holds            holding
+
+	closing            sync.WaitGroup // a communicator may take a while to take leave of a silent rank
+	broken, introduced bool
+	stoppedAt          time.Time // zero while steps go on
+}
+
+// Open makes this process a member, and returns once it has the state.
+//
+// With TUTTI_RANK set, it founds a group with the other ranks of
+// [tutti.InitFromEnv], and all start from the state of one of them. Otherwise it
+// joins through the doors in TUTTI_JOIN, and fails if none answers for three
+// silence limits. With neither, it founds a group alone. It always needs TUTTI_SECRET.
+// "tutti run --elastic" sets all that.
+func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, error) {
+	values, err := settings.Resolve(nil, opts)
+	if err = errors.Join(err, config.check(ctx)); err != nil {
+		return nil, fmt.Errorf("elastic: Open: %w: %w", tutti.ErrInvalidArgument, err)
+	}
+	if values.Secret == "" {
+		return nil, fmt.Errorf(`elastic: Open: %w: start the program with "tutti run --elastic", or set TUTTI_SECRET`, tutti.ErrInvalidUsage)
+	}
+	host, _ := os.Hostname() // only a label
+	config.Name = cmp.Or(config.Name, fmt.Sprintf("%s/%d", cmp.Or(values.HostID, host), os.Getpid()))
+	config.MaxSize = min(cmp.Or(config.MaxSize, algo.MaxRanks), algo.MaxRanks)
+	g := &Group{config: config, options: slices.Clone(opts), settings: values, stoppedAt: time.Now()}
+	if g.door, err = newDoor(values); err != nil {
+		return nil, fmt.Errorf("elastic: Open: listen at TUTTI_DOOR: %w", err)
+	}
+	if err = g.enter(ctx); err == nil {
+		err = g.settle(ctx)
+	}
+	if err != nil {
+		return nil, g.leave("Open", err)
+	}
+	return g, nil
+}
+
+func (c Config) check(ctx context.Context) error {
+	switch {
+	case ctx == nil || c.State == nil:
+		return errors.New("the context or the state is nil")
+	case c.MinSize < 0 || c.MaxSize < 0 || c.MaxSize > 0 && c.MaxSize < c.MinSize:
+		return fmt.Errorf("no size is from MinSize %d to MaxSize %d", c.MinSize, c.MaxSize)
+	}
+	return nil
+}
+
+// Steps returns how many steps the group has committed, which is the number of the one being computed.
+func (g *Group) Steps() uint64 { return g.steps }
+
+// Door returns the host:port at which this member takes newcomers.
+func (g *Group) Door() string { return g.door.address }
+
+// Step commits one step. It calls compute as often as it takes, each time with the
+// present communicator, whose rank and size may differ from the last. Then it
+// calls apply, once. compute must not change the state, keep or close the
+// communicator, or leave operations pending.
+//
+// A member that finds itself evicted, as after a long pause, joins again and takes
+// the group's state. So Steps may rise by more than one.
+//
+// Step fails if ctx ends, if compute fails for a reason of its own or through
+// mismatched calls, or if this member cannot go on. It has then left the group,
+// which may or may not commit the step without it.
+func (g *Group) Step(ctx context.Context, compute func(context.Context, *tutti.Comm) error, apply func()) error {
+	if ctx == nil || compute == nil || apply == nil {
+		return fmt.Errorf("elastic: Step: %w: the context or a function is nil", tutti.ErrInvalidArgument)
+	}
+	for g.err == nil {
+		committed, err := g.try(ctx, compute)
+		if err != nil {
+			return g.leave("Step", err)
+		}
+		if committed {
+			apply()
+			g.steps++
+			return nil
+		}
+		g.interrupt()
+	}
+	return g.err
+}
+
+func (g *Group) try(ctx context.Context, compute func(context.Context, *tutti.Comm) error) (committed bool, err error) {
+	if err := g.gather(ctx); err != nil {
+		return false, err
+	}
+	if err := compute(ctx, g.comm); err != nil || g.comm.Err() != nil {
+		return false, g.unlessRepairable(ctx, err) // to the others, a repair is a vote against
+	}
+	if committed, err = g.comm.Agree(ctx, true); errors.Is(err, tutti.ErrEvicted) {
+		return false, nil
+	}
+	return committed, err
+}
+
+// unlessRepairable returns err, unless it is one that a repaired group would not meet again.
+func (g *Group) unlessRepairable(ctx context.Context, err error) error {
+	if failure := g.comm.Err(); ctx.Err() == nil && failure != nil && !errors.Is(failure, tutti.ErrMismatch) {
+		return nil
+	}
+	return cmp.Or(err, ctx.Err(), g.comm.Err())
+}
+
+func (g *Group) interrupt() {
+	if g.broken = true; g.stoppedAt.IsZero() {
+		g.stoppedAt = time.Now()
+	}
+}
+
+// gather returns when the group is whole, has admitted whom it can, and is large enough.
+func (g *Group) gather(ctx context.Context) error {
+	for {
+		if err := g.settle(ctx); err != nil {
+			return err
+		}
+		switch grew, err := g.admit(ctx); {
+		case err != nil && ctx.Err() != nil:
+			return err
+		case err != nil:
+			g.settings.Log.Info("tutti: admitting newcomers failed", "error", err)
+			g.interrupt()
+		case grew:
+		case g.comm.Size() >= g.minSize:
+			return nil
+		case !port.Pause(ctx, 10*time.Millisecond):
+			return fmt.Errorf("the group has %d of the %d members that it needs: %w", g.comm.Size(), g.minSize, ctx.Err())
+		}
+	}
+}
+
+// settle returns when this member has a working communicator, all of whose ranks have the state.
+func (g *Group) settle(ctx context.Context) error {
+	for {
+		if g.broken {
+			if err := g.repair(ctx); err != nil {
+				return err
+			}
+		}
+		if g.introduced {
+			return nil
+		}
+		if err := g.introduce(ctx); err != nil {
+			if err = g.unlessRepairable(ctx, err); err != nil {
+				return err
+			}
+			g.interrupt()
+		}
+	}
+}
+
+func (g *Group) repair(ctx context.Context) error {
+	repaired, err := g.comm.Repair(ctx)
+	if err == nil {
+		g.moveTo(repaired)
+	}
+	if !errors.Is(err, tutti.ErrEvicted) {
+		return err
+	}
+	g.door.shut()
+	g.moveTo(nil)
+	doors := slices.Clone(g.settings.Join)
+	for _, m := range g.members {
+		doors = append(doors, m.Door)
+	}
+	if failed := g.join(ctx, doors); failed != nil {
+		return fmt.Errorf("%w, and could not join again: %w", err, failed)
+	}
+	return nil
+}
+
+func (g *Group) moveTo(next *tutti.Comm) {
+	if g.comm != nil {
+		g.closing.Go(closer(g.comm))
+	}
+	g.comm, g.broken, g.introduced = next, false, false
+}
+
+// closer returns what closes a communicator that has been replaced, and whose errors no longer matter.
+func closer(c *tutti.Comm) func() { return func() { _ = c.Close() } }
+
+func (g *Group) leave(call string, err error) error {
+	g.err = fmt.Errorf("elastic: %s: %w", call, err)
+	g.door.close()
+	g.moveTo(nil)
+	g.closing.Wait()
+	return g.err
+}
+
+// Close leaves the group, which goes on without this member if it has steps left.
+func (g *Group) Close() {
+	if g.err == nil {
+		_ = g.leave("Step", tutti.ErrClosed) // for later calls
+	}
+}

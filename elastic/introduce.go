@@ -1,0 +1,147 @@
+package elastic
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// holding says what a member's state is worth.
+type holding uint8
+
+const (
+	nothing holding = iota
+	initial         // a founder's own, which may differ from the next one's
+	current
+)
+
+var errStateLost = errors.New("every member that had the state is gone")
+
+// introduction is what each member tells the others on a new communicator.
+type introduction struct {
+	Member
+	holds            holding
+	steps            uint64
+	minSize, maxSize int
+}
+
+func (i *introduction) Fields(c *wire.Codec) {
+	c.String(&i.Name)
+	c.String(&i.Door)
+	wire.Number(c, &i.id)
+	wire.Number(c, &i.holds)
+	wire.Number(c, &i.steps)
+	wire.Number(c, &i.minSize)
+	wire.Number(c, &i.maxSize)
+}
+
+// introduce finds out who is in the communicator, and gets the state to those that lack it.
+func (g *Group) introduce(ctx context.Context) error {
+	all, err := exchange(ctx, g.comm, introduction{g.self, g.holds, g.steps, g.config.MinSize, g.config.MaxSize})
+	if err != nil {
+		return err
+	}
+	best := slices.MaxFunc(all, func(a, b introduction) int { return cmp.Compare(a.holds, b.holds) })
+	if best.holds == nothing {
+		return errStateLost
+	}
+	source := slices.Index(all, best)
+	var lacking []int
+	var members []Member
+	g.minSize, g.maxSize = g.config.MinSize, g.config.MaxSize
+	for rank, i := range all {
+		if i.holds != current && rank != source {
+			lacking = append(lacking, rank)
+		}
+		members, g.minSize, g.maxSize = append(members, i.Member), max(g.minSize, i.minSize), min(g.maxSize, i.maxSize)
+	}
+	switch {
+	case g.comm.Rank() == source && lacking != nil:
+		err = g.sendState(ctx, lacking)
+	case slices.Contains(lacking, g.comm.Rank()):
+		err = g.receiveState(ctx, source)
+	}
+	if err != nil {
+		return err
+	}
+	g.holds, g.steps, g.introduced = current, best.steps, true
+	g.door.open()
+	g.report(members)
+	return nil
+}
+
+func exchange(ctx context.Context, c *tutti.Comm, own introduction) ([]introduction, error) {
+	src, lengths, total := wire.Append(nil, &own), make([]int, c.Size()), 0
+	if err := c.Do(ctx, tutti.AllGather(lengths, []int{len(src)})); err != nil {
+		return nil, err
+	}
+	for _, length := range lengths {
+		total += length
+	}
+	dst, all := make([]byte, total), make([]introduction, c.Size())
+	err := c.Do(ctx, tutti.AllGatherV(dst, src, lengths, nil))
+	for rank, reader := 0, bytes.NewReader(dst); rank < len(all) && err == nil; rank++ {
+		err = wire.Read(reader, &all[rank])
+	}
+	return all, err
+}
+
+// label goes ahead of a state: its length, and then its hash.
+func label(state []byte) []byte {
+	hash := sha256.Sum256(state)
+	return append(binary.LittleEndian.AppendUint64(nil, uint64(len(state))), hash[:]...)
+}
+
+func (g *Group) sendState(ctx context.Context, ranks []int) error {
+	state, err := g.config.State.MarshalBinary()
+	if err != nil {
+		return fmt.Errorf("save the state: %w", err)
+	}
+	var sends []tutti.Op
+	ahead := label(state)
+	for _, rank := range ranks {
+		sends = append(sends, tutti.Send(ahead, rank, 0), tutti.Send(state, rank, 0))
+	}
+	return g.comm.Do(ctx, sends...)
+}
+
+func (g *Group) receiveState(ctx context.Context, source int) error {
+	ahead := label(nil)
+	if err := g.comm.Do(ctx, tutti.Recv(ahead, source, 0)); err != nil {
+		return err
+	}
+	state := make([]byte, binary.LittleEndian.Uint64(ahead))
+	if err := g.comm.Do(ctx, tutti.Recv(state, source, 0)); err != nil {
+		return err
+	}
+	if !bytes.Equal(label(state), ahead) {
+		return fmt.Errorf("the state from rank %d does not have the hash that it gave", source)
+	}
+	g.holds = nothing // if loading fails halfway
+	if err := g.config.State.UnmarshalBinary(state); err != nil {
+		return fmt.Errorf("load the state: %w", err)
+	}
+	return nil
+}
+
+func (g *Group) report(members []Member) {
+	only := func(these, notThose []Member) []Member {
+		return slices.DeleteFunc(slices.Clone(these), func(m Member) bool { return slices.Contains(notThose, m) })
+	}
+	change := Change{
+		Step: g.steps, Members: slices.Clone(members), Took: time.Since(g.stoppedAt),
+		Joined: only(members, g.members), Left: only(g.members, members),
+	}
+	if g.members, g.stoppedAt = members, (time.Time{}); g.config.OnChange != nil && len(change.Joined)+len(change.Left) > 0 {
+		g.config.OnChange(change)
+	}
+}

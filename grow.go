@@ -1,0 +1,156 @@
+package tutti
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/control"
+)
+
+// offer is an ID that this rank made with GrowID.
+type offer struct {
+	id     ID
+	made   time.Time
+	server *control.Server
+}
+
+// GrowID makes an ID for one [Comm.Grow], which the application carries to the
+// newcomers. It is local, and any member may call it. This rank then serves their
+// meeting, so the ID lasts until it is used or expires, or c is closed.
+func (c *Comm) GrowID() (ID, error) {
+	ch := &c.children
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	if c.open.Err() != nil {
+		return ID{}, c.refusal()
+	}
+	id, server, err := invite(c.node.values, c.size)
+	if err != nil {
+		return ID{}, c.within("GrowID").local(err)
+	}
+	ch.offers = append(slices.DeleteFunc(ch.offers, offer.spent), offer{id, time.Now(), server})
+	return id, nil
+}
+
+func (o offer) spent() bool { return o.server.Decided() }
+
+func (ch *children) lastOffer() (last offer) {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	if ch.offers = slices.DeleteFunc(ch.offers, offer.spent); len(ch.offers) > 0 {
+		last = ch.offers[len(ch.offers)-1]
+	}
+	return last
+}
+
+// withdrawIDs ends the wait of newcomers for whom no Grow can come.
+func (ch *children) withdrawIDs() {
+	ch.mu.Lock()
+	offers := ch.offers
+	ch.offers = nil
+	ch.mu.Unlock()
+	for _, o := range offers {
+		o.server.Close()
+		<-o.server.Done()
+	}
+}
+
+// Grow returns a communicator of size ranks, in which the members of c keep their
+// ranks, and newcomers that call [Join] have the rest. Every member calls it, in
+// its place among the collectives, with the ID from [Comm.GrowID] or with the
+// zero ID. If all give the zero ID, it is the newest unused one that any made.
+//
+// All ranks get the new communicator, or none. c stays usable, also if a
+// newcomer fails to come, and may be closed before or after its child.
+func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm, error) {
+	values, err := c.prepare(ctx, "Grow", opts, c.checkGrowth(id, size))
+	if err != nil {
+		return nil, err
+	}
+	own := wish{Size: int64(size), ID: id, Given: id != ID{}}
+	if last := c.children.lastOffer(); !own.Given && last.server != nil {
+		own.ID, own.Made = last.id, last.made.UnixNano()
+	}
+	wishes, err := c.gatherWishes(ctx, "Grow", own)
+	if err != nil {
+		c.children.withdrawIDs()
+		return nil, err
+	}
+	if id, err = c.chooseID(wishes); err != nil {
+		return nil, err
+	}
+	at, _, _ := id.meeting(values, c.rank) // the rank that gave it has checked it
+	members := upTo(c.size)
+	return birth{
+		call: "Grow", values: values, size: size, rank: c.rank, meeting: at,
+		parent: c, previous: members, reliance: control.Reliance{Members: members, Healthy: true},
+	}.run(ctx)
+}
+
+func (c *Comm) checkGrowth(id ID, size int) error {
+	if size <= c.size || size > algo.MaxRanks {
+		return fmt.Errorf("size %d is not above the present %d, and at most %d", size, c.size, algo.MaxRanks)
+	}
+	if id == (ID{}) {
+		return nil
+	}
+	inv, _, err := id.open()
+	if err == nil && int(inv.Members) != c.size {
+		return errors.New("the ID is not from this communicator's GrowID")
+	}
+	return err
+}
+
+func (c *Comm) chooseID(wishes []wish) (ID, error) {
+	chosen := 0
+	for rank, w := range wishes {
+		switch best := wishes[chosen]; {
+		case w.Size != best.Size:
+			return ID{}, c.differs("Grow", rank, fmt.Sprintf("rank %d gave size %d, rank %d gave size %d", chosen, best.Size, rank, w.Size))
+		case w.Given && best.Given && w.ID != best.ID:
+			return ID{}, c.differs("Grow", rank, fmt.Sprintf("rank %d gave %v, rank %d gave %v", chosen, best.ID, rank, w.ID))
+		case !best.Given && (w.Given || w.Made > best.Made):
+			chosen = rank
+		}
+	}
+	if wishes[chosen].ID == (ID{}) {
+		return ID{}, c.within("Grow").local(fmt.Errorf("%w: no member gave an ID, or has an unused one from GrowID", ErrInvalidUsage))
+	}
+	return wishes[chosen].ID, nil
+}
+
+// Join is a newcomer's side of [Comm.Grow]. Its rank is from the old size up to the new.
+func Join(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, error) {
+	values, err := load("Join", nil, opts)
+	if err != nil {
+		return nil, err
+	}
+	at, members, err := id.meeting(values, rank)
+	switch {
+	case err != nil:
+	case members == 0:
+		err = errors.New("an ID from NewID is for Init")
+	case size <= members:
+		err = fmt.Errorf("size %d is not above the present %d", size, members)
+	case rank < members || rank >= size:
+		err = fmt.Errorf("a newcomer's rank is from %d to %d, not %d", members, size-1, rank)
+	default:
+		err = checkPlace(ctx, size, rank)
+	}
+	if err != nil {
+		return nil, invalid("Join", err)
+	}
+	return birth{call: "Join", values: values, size: size, rank: rank, meeting: at, previous: upTo(members)}.run(ctx)
+}
+
+func upTo(n int) []int {
+	ranks := make([]int, n)
+	for i := range ranks {
+		ranks[i] = i
+	}
+	return ranks
+}

@@ -1,0 +1,105 @@
+package member
+
+import (
+	"bytes"
+	"flag"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+var (
+	firstSeed = flag.Uint64("seed", 0, "the first seed to simulate")
+	seeds     = flag.Uint64("seeds", 4000, "how many seeds to simulate")
+)
+
+func TestOneOutcomeAndProgressUnderFaults(t *testing.T) {
+	count := *seeds
+	if testing.Short() {
+		count /= 20
+	}
+	decisions, evictions := 0, 0
+	for seed := *firstSeed; seed < *firstSeed+count; seed++ {
+		w := newWorld(seed, nil)
+		if err := w.run(); err != nil {
+			t.Fatalf("replay with -seed %d -seeds 1: %v", seed, err)
+		}
+		decisions += len(w.outcomes)
+		if slices.ContainsFunc(w.ranks, func(r *simulated) bool { return r.Evicted(r.Rank) }) {
+			evictions++
+		}
+	}
+	t.Logf("%d seeds: %d decisions, and %d runs in which a living rank was evicted", count, decisions, evictions)
+}
+
+func TestTheSimulatorCatchesPlantedFaults(t *testing.T) {
+	if testing.Short() {
+		return
+	}
+	for name, plant := range map[string]func(*Machine){
+		"a tie goes to both sides": func(m *Machine) {
+			m.isQuorum = func(ranks Set) bool { return m.majority(ranks) || 2*ranks.Count() >= m.size() }
+		},
+		"the silent count as gone": func(m *Machine) {
+			m.isQuorum = func(ranks Set) bool { return m.majority(ranks.Union(setWhere(m.size(), m.Lost))) }
+		},
+		"any refusal is a death": func(m *Machine) {
+			for _, n := range m.neighbours {
+				n.leaseEnds = time.Hour
+			}
+		},
+		"a rank does not wait for the holders of leases": func(m *Machine) {
+			for rank := range m.Silence {
+				if rank != m.Rank {
+					m.Silence[rank] = -1
+				}
+			}
+		},
+	} {
+		var err error
+		seed := uint64(0)
+		for ; err == nil && seed < 100_000; seed++ {
+			err = newWorld(seed, plant).run()
+		}
+		if t.Logf("%s: seed %d", name, seed-1); err == nil || !strings.Contains(err.Error(), "two outcomes") {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
+
+func machines(size int) (all []*Machine) {
+	for rank := range size {
+		all = append(all, New(Config{Rank: rank, Silence: slices.Repeat([]time.Duration{silence}, size), Interval: interval}, 1))
+	}
+	return all
+}
+
+func TestWatchingIsMutualAndOfLogarithmicDegree(t *testing.T) {
+	for size, degree := range map[int]int{1: 0, 2: 1, 8: 7, 9: 8, 64: 13, 300: 20} {
+		all := machines(size)
+		for _, m := range all {
+			watched := slices.Collect(m.Watched())
+			if len(watched) != degree {
+				t.Fatalf("rank %d of %d watches %v", m.Rank, size, watched)
+			}
+			for _, rank := range watched {
+				if all[rank].find(m.Rank) == nil || m.DialsFirst(rank) == all[rank].DialsFirst(m.Rank) {
+					t.Fatalf("of %d ranks, %d and %d do not make one connection", size, m.Rank, rank)
+				}
+			}
+		}
+	}
+}
+
+func TestMessagesSurviveTheWire(t *testing.T) {
+	sent := Message{Stamp: 1, Echo: 2, state: state{facts: facts{left: "a", dead: "b", repairing: "c"}, doubts: []doubt{{3, 4}}}}
+	sent.polls[Repair] = poll{5, 6, "d", open{"e", true, "f", 7, "g", 8, Outcome{true, "h"}, "i"}}
+	var got Message
+	if err := wire.Read(bytes.NewReader(wire.Append(nil, &sent)), &got); err != nil || !reflect.DeepEqual(got, sent) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}

@@ -1,0 +1,118 @@
+package tutti
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/member"
+	"github.com/tutti-ccl/tutti/internal/settings"
+)
+
+// repairing is a communicator's repair. It runs in the background, because the
+// others count on a rank that has voted, even if its caller has stopped waiting.
+type repairing struct {
+	turn     sync.Mutex    // held during a call, and guards the rest
+	ended    chan struct{} // nil unless a repair is running, or its result is still to be taken
+	attempts uint64        // the rest is the background's until it has ended
+	child    *Comm
+	err      error
+}
+
+// Repair returns a communicator of the ranks of c that are still there, in their
+// order; see [Comm.PreviousRanks]. It waits for every rank to call it that has not
+// died, closed or gone silent, and starts over if more do meanwhile. It fails c,
+// if nothing has, so that ranks which wait in an operation come too.
+//
+// It needs a majority as [Comm.Agree] does, so at most one side of a partition
+// goes on. A rank that was left out gets [ErrEvicted].
+//
+// If ctx ends the repair goes on. Call Repair again to wait for it, or close c.
+func (c *Comm) Repair(ctx context.Context, opts ...Option) (*Comm, error) {
+	values, err := c.prepare(ctx, "Repair", opts, nil)
+	if err != nil {
+		return nil, err
+	}
+	r := &c.repairing
+	if !r.turn.TryLock() {
+		return nil, errors.Join(c.standing("Repair"), c.within("Repair").local(fmt.Errorf("%w: another call of Repair is in progress", ErrInvalidUsage)))
+	}
+	defer r.turn.Unlock()
+	if err := c.standing("Repair"); err != nil {
+		return nil, err
+	}
+	if r.ended == nil {
+		c.fail(&failure.Notice{Cause: failure.Repairing, Rank: c.rank})
+		ended := make(chan struct{})
+		r.ended = ended
+		go func() {
+			defer close(ended)
+			r.child, r.err = c.repair(values)
+		}()
+	}
+	select {
+	case <-r.ended:
+		return r.take()
+	case <-ctx.Done():
+		return nil, c.undecided("Repair", member.Repair, ctx.Err())
+	}
+}
+
+func (r *repairing) take() (*Comm, error) {
+	child := r.child
+	r.ended, r.child = nil, nil
+	return child, r.err
+}
+
+// discard waits for a repair whose communicator is closing, and closes a child that no one took.
+func (r *repairing) discard() {
+	r.turn.Lock()
+	defer r.turn.Unlock()
+	if r.ended != nil {
+		<-r.ended
+		if child, err := r.take(); err == nil {
+			_ = child.Close() // it was never used
+		}
+	}
+}
+
+func (c *Comm) repair(values *settings.Values) (*Comm, error) {
+	ctx, cancel := context.WithCancelCause(c.open)
+	defer cancel(nil)
+	go func() {
+		if c.node.monitor.AwaitEviction(ctx) {
+			cancel(control.ErrEvicted)
+		}
+	}()
+	for accused := member.Set(""); ; {
+		c.repairing.attempts++
+		attempt := c.repairing.attempts
+		outcome, err := c.node.monitor.Decide(ctx, member.Repair, attempt, true, accused)
+		if ctx.Err() != nil {
+			err = context.Cause(ctx)
+		}
+		if err != nil {
+			return nil, c.undecided("Repair", member.Repair, err)
+		}
+		members := slices.Collect(outcome.Members.All())
+		b := c.childOf(members, "Repair", values, attempt)
+		b.reliance.Repair = attempt
+		child, err := b.attempt(ctx)
+		if err == nil {
+			return child, nil
+		}
+		// Two ranks that cannot reach each other both seem fine to the rest, so one has to be named.
+		accused = ""
+		if refusal, ok := errors.AsType[*control.Refusal](err); ok {
+			if notice := b.inParent(refusal); notice.Cause == failure.Silent || notice.Cause == failure.Unreachable {
+				accused = accused.With(notice.Rank)
+			}
+		} else if _, lost := errors.AsType[*lostMeeting](err); !lost {
+			return nil, c.within("Repair").local(err)
+		}
+	}
+}

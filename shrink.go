@@ -1,0 +1,75 @@
+package tutti
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/failure"
+)
+
+// Shrink returns a communicator of the ranks of c that are not excluded, in their
+// order. Those ranks call it, with the same list. It needs nothing from the
+// excluded, be they alive, closed, stopped or dead, and works if c has failed.
+//
+// It first waits for this rank's pending operations on c to end. With [WithAbort]
+// it fails c instead. All ranks get the new communicator, or none.
+//
+// Shrink needs no majority, so two sides of a partition can each exclude the
+// other. [Comm.Repair] rules that out, and needs no list.
+func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm, error) {
+	settings := slices.DeleteFunc(slices.Clone(opts), func(o Option) bool { return o == WithAbort() })
+	members, err := c.ranksBut(exclude)
+	values, err := c.prepare(ctx, "Shrink", settings, err)
+	if err != nil {
+		return nil, err
+	}
+	if len(settings) < len(opts) {
+		c.fail(&failure.Notice{Cause: failure.Aborted, Rank: c.rank, Detail: "by Shrink"})
+	}
+	if !c.engine.Drain(ctx) {
+		return nil, c.within("Shrink").local(fmt.Errorf("operations are still pending, which WithAbort would end: %w", &WaitError{Err: ctx.Err()}))
+	}
+	return c.childOf(members, "Shrink", values, c.children.epoch("Shrink", members)).run(ctx)
+}
+
+func (c *Comm) ranksBut(exclude []int) ([]int, error) {
+	excluded := make([]bool, c.size)
+	for _, rank := range exclude {
+		switch {
+		case rank < 0 || rank >= c.size:
+			return nil, fmt.Errorf("rank %d is not in this communicator of %d", rank, c.size)
+		case rank == c.rank:
+			return nil, fmt.Errorf("rank %d is excluded, and so does not call it", rank)
+		}
+		excluded[rank] = true
+	}
+	return slices.DeleteFunc(upTo(c.size), func(rank int) bool { return excluded[rank] }), nil
+}
+
+// NoColor is the color of a rank that wants no communicator from [Comm.Split].
+const NoColor = -1
+
+// Split returns a communicator of the ranks that give the same color, ordered by
+// key and then by their rank in c. Every member calls it, in its place among the
+// collectives. Colors are not negative, but for [NoColor], which returns nil.
+func (c *Comm) Split(ctx context.Context, color, key int, opts ...Option) (*Comm, error) {
+	var bad error
+	if color < NoColor {
+		bad = fmt.Errorf("color %d is negative, and not NoColor", color)
+	}
+	values, err := c.prepare(ctx, "Split", opts, bad)
+	if err != nil {
+		return nil, err
+	}
+	wishes, err := c.gatherWishes(ctx, "Split", wish{Color: int64(color), Key: int64(key)})
+	if err != nil || color == NoColor {
+		return nil, err
+	}
+	members := slices.DeleteFunc(upTo(c.size), func(rank int) bool { return wishes[rank].Color != int64(color) })
+	slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(wishes[a].Key, wishes[b].Key) })
+	child := c.childOf(members, "Split", values, c.children.epoch("Split", members))
+	child.reliance.Healthy = true
+	return child.run(ctx)
+}
