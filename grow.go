@@ -47,7 +47,17 @@ func (ch *children) lastOffer() (last offer) {
 	return last
 }
 
-// withdrawIDs ends the wait of newcomers for whom no Grow can come.
+// withdraw ends the wait of newcomers for whom no Grow can come any more.
+func (ch *children) withdraw(id ID) {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	for _, o := range ch.offers {
+		if o.id == id && !o.spent() {
+			o.server.Close()
+		}
+	}
+}
+
 func (ch *children) withdrawIDs() {
 	ch.mu.Lock()
 	offers := ch.offers
@@ -85,6 +95,7 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 	}
 	at, _, _ := id.meeting(values, c.rank) // the rank that gave it has checked it
 	members := upTo(c.size)
+	defer c.children.withdraw(id) // this rank may fail before it gets as far as its own rendezvous
 	return birth{
 		call: "Grow", values: values, size: size, rank: c.rank, meeting: at,
 		parent: c, previous: members, reliance: control.Reliance{Members: members, Healthy: true},

@@ -124,6 +124,7 @@ func (m *Monitor) tick() {
 				m.changed()
 			}
 		case !m.machine.Quiet(rank):
+		case !w.heard && w.dialErr == nil && !m.machine.DialsFirst(rank): // it answers, and knows best why it has not dialed
 		case !w.heard && w.dialErr != nil:
 			m.fail(&failure.Notice{Cause: failure.Unreachable, Rank: rank, Detail: fmt.Sprintf("rank %d %v", m.Rank, w.dialErr)})
 		default:
