@@ -210,7 +210,11 @@ func (b birth) register(ctx context.Context, n *node, card control.Card) (contro
 	if err != nil {
 		return nil, fmt.Errorf("reach the rendezvous: %w", err)
 	}
-	n.vantage.Own, _ = port.LocalAddresses(nil) // it only improves the order of addresses
+	if b.parent != nil {
+		n.vantage.Own = b.parent.node.vantage.Own // asking the kernel would show in the time of a repair
+	} else {
+		n.vantage.Own, _ = port.LocalAddresses(nil) // it only improves the order of addresses
+	}
 	n.vantage.Reached = addressOf(conn.RemoteAddr())
 	card.Addresses = preferring(addressOf(conn.LocalAddr()), card.Addresses)
 	roster, err := control.Register(ctx, conn, b.rank, b.size, card)

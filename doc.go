@@ -15,4 +15,8 @@
 // between ranks are [ErrMismatch]. Any of these fails the communicator on every
 // rank. Once an operation has ended, however it ended, its buffers are the
 // caller's again.
+//
+// After a failure, [Comm.Agree] gives the survivors one outcome and [Comm.Repair]
+// a working communicator. [Comm.Grow], [Comm.Shrink] and [Comm.Split] change a
+// group on purpose. Package elastic puts these together as a loop of steps.
 package tutti

@@ -153,10 +153,10 @@ var (
 )
 
 func TestElasticOutlivesRandomKillsStopsAndJoins(t *testing.T) {
-	const silence = 400 * time.Millisecond
+	silence := 400 * time.Millisecond // short, since each stop lasts about as long
 	events, random := *chaosEvents, rand.New(rand.NewPCG(*chaosSeed, 0))
 	if testing.Short() {
-		events /= 10
+		events, silence = events/10, 4*silence
 	}
 	g := &troupe{t: t, environment: []string{"TUTTI_SILENCE_LIMIT=" + silence.String()}}
 	join := func() { g.add(nil, "TUTTI_HOST_ID="+fmt.Sprint(random.IntN(2))) }

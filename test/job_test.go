@@ -3,6 +3,7 @@ package test
 import (
 	"bytes"
 	"encoding/json"
+	"flag"
 	"os"
 	"os/exec"
 	"slices"
@@ -20,6 +21,7 @@ const roleVariable = "TEST_IS_A_RANK"
 func TestMain(m *testing.M) {
 	switch os.Getenv(roleVariable) {
 	case "":
+		_ = flag.Set("test.parallel", "4") // most of these tests wait; the command line still wins
 		m.Run()
 	case "elastic":
 		stepForever()

@@ -72,6 +72,6 @@ func (m *model) backpropagate(g *gradient, x, y float64, inRing bool) {
 func (m *model) descend(g *gradient) {
 	for i := range m.Weights {
 		m.Momentum[i] = 0.9*m.Momentum[i] + g[i]
-		m.Weights[i] -= 0.1 * m.Momentum[i]
+		m.Weights[i] -= 0.2 * m.Momentum[i]
 	}
 }

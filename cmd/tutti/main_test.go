@@ -72,21 +72,22 @@ func invoke(t *testing.T, code int, args ...string) (stdout, stderr string) {
 
 func TestBadArgumentsGetOneClearLine(t *testing.T) {
 	for args, want := range map[string]string{
-		"dance":                  `unknown command "dance"`,
-		"run -n 2":               "run needs a command",
-		"run -- true":            "give -n a number of ranks",
-		"run -n -1 -- true":      "give -n a number of ranks",
-		"run -n many -- true":    `invalid argument "many"`,
-		"bench -n 0":             "give -n a number of ranks",
-		"bench allredeuce":       `unknown collective "allredeuce": want one of allgather, allreduce`,
-		"bench reduce gather":    "at most 1 arg",
-		"bench --type complex":   `unknown type "complex": want one of bfloat16`,
-		"bench --sizes 8,1X":     `--sizes has "1X": want a number of bytes`,
-		"bench --sizes 1000000G": "do not fit in this machine's memory",
-		"bench --sizes=":         "--sizes needs a size",
-		"bench --duration 0":     "--duration must be positive",
-		"bench --transport udp":  `--transport is "udp"`,
-		"bench --fast":           "unknown flag: --fast",
+		"dance":                      `unknown command "dance"`,
+		"run -n 2":                   "run needs a command",
+		"run -- true":                "give -n a number of ranks",
+		"run -n -1 -- true":          "give -n a number of ranks",
+		"run -n many -- true":        `invalid argument "many"`,
+		"run -n 2 --respawn -- true": "--respawn needs --elastic",
+		"bench -n 0":                 "give -n a number of ranks",
+		"bench allredeuce":           `unknown collective "allredeuce": want one of allgather, allreduce`,
+		"bench reduce gather":        "at most 1 arg",
+		"bench --type complex":       `unknown type "complex": want one of bfloat16`,
+		"bench --sizes 8,1X":         `--sizes has "1X": want a number of bytes`,
+		"bench --sizes 1000000G":     "do not fit in this machine's memory",
+		"bench --sizes=":             "--sizes needs a size",
+		"bench --duration 0":         "--duration must be positive",
+		"bench --transport udp":      `--transport is "udp"`,
+		"bench --fast":               "unknown flag: --fast",
 	} {
 		stdout, stderr := invoke(t, 1, strings.Fields(args)...)
 		if stdout != "" || !strings.HasPrefix(stderr, "tutti: ") || !strings.Contains(stderr, want) || strings.Count(stderr, "\n") != 1 {

@@ -1,6 +1,7 @@
 // Command allreduce averages a vector over its ranks. Start it with:
 //
-//	go run ./cmd/tutti run -n 4 -- go run ./examples/allreduce
+//	go build -o /tmp/allreduce ./examples/allreduce
+//	go run ./cmd/tutti run -n 4 -- /tmp/allreduce
 package main
 
 import (

@@ -36,7 +36,7 @@ func (m *Monitor) Assemble(ctx context.Context, detached bool, doubt time.Durati
 		absent := slices.DeleteFunc(m.machine.Absent(member.Agreement), func(rank int) bool { return rank == m.Rank })
 		m.fail(&failure.Notice{Cause: failure.CauseOf(ctx.Err()), Rank: m.Rank, Absent: absent})
 	}
-	if !m.await(ctx, func() bool { return failed() || m.machine.Acquainted() }) {
+	if !m.await(ctx, func() bool { return failed() || m.acquainted() }) {
 		giveUp()
 	}
 	if detached {

@@ -16,6 +16,7 @@ import (
 // watcher keeps a connection to one rank. The Monitor's lock guards its fields.
 type watcher struct {
 	watching bool
+	owesDial bool // even if the rank dials this one: Init is the time to find an address that does not work
 	heard    bool
 	address  netip.AddrPort // that is known to lead to the rank, if any is
 	dialing  bool
@@ -36,7 +37,7 @@ func (m *Monitor) watcher(rank int) *watcher {
 }
 
 func (w *watcher) hear(e *edge, addresses []netip.AddrPort) {
-	w.heard, w.dialErr = true, nil
+	w.heard = true
 	remote := e.conn.RemoteAddr().(*net.TCPAddr).AddrPort()
 	source := slices.IndexFunc(addresses, func(a netip.AddrPort) bool { return a.Addr() == remote.Addr().Unmap() })
 	if e.dialed {
@@ -50,10 +51,21 @@ func (m *Monitor) chooseWatched() {
 	for rank := range m.machine.Watched() {
 		if w := m.watcher(rank); !w.watching {
 			if w.watching = true; m.machine.DialsFirst(rank) {
+				w.owesDial = !m.assembled()
 				m.redial(rank)
 			}
 		}
 	}
+}
+
+// acquainted reports whether this rank is in touch with all that it watches.
+func (m *Monitor) acquainted() bool {
+	for _, w := range m.watchers {
+		if w.owesDial {
+			return false
+		}
+	}
+	return m.machine.Acquainted()
 }
 
 // redial reaches for a rank to which there is no connection, or only a quiet one.
@@ -63,11 +75,11 @@ func (m *Monitor) redial(rank int) {
 	for e := range m.edges {
 		connected = connected || e.rank == rank
 	}
-	if !w.watching || w.dialing || connected && !m.machine.Quiet(rank) || m.machine.Gone(rank) || m.departed(m.Rank) {
+	if !w.watching || w.dialing || connected && !w.owesDial && !m.machine.Quiet(rank) || m.machine.Gone(rank) || m.departed(m.Rank) {
 		return
 	}
 	w.dialing = true
-	at := w.address
+	at, again := w.address, w.dialErr != nil // one failure may be this rank's own pause
 	m.running.Go(func() {
 		ctx, cancel := context.WithTimeout(m.ctx, m.silence*3/4)
 		defer cancel()
@@ -75,12 +87,14 @@ func (m *Monitor) redial(rank int) {
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		switch w.dialing, w.dialErr = false, err; {
-		case err == nil && !m.assembled() && !w.heard && !m.machine.DialsFirst(rank):
-			_ = conn.Close() // it lives; and if it cannot dial this rank, Init is the time to find out
 		case err == nil:
+			w.owesDial = false
 			m.connect(rank, conn, true)
+			m.stir()
 		case port.Gone(err) && !m.machine.Gone(rank):
 			m.refused(rank, w)
+		case w.owesDial && again:
+			m.fail(&failure.Notice{Cause: failure.Unreachable, Rank: rank, Detail: fmt.Sprintf("rank %d %v", m.Rank, err)})
 		}
 	})
 }
@@ -124,7 +138,6 @@ func (m *Monitor) tick() {
 				m.changed()
 			}
 		case !m.machine.Quiet(rank):
-		case !w.heard && w.dialErr == nil && !m.machine.DialsFirst(rank): // it answers, and knows best why it has not dialed
 		case !w.heard && w.dialErr != nil:
 			m.fail(&failure.Notice{Cause: failure.Unreachable, Rank: rank, Detail: fmt.Sprintf("rank %d %v", m.Rank, w.dialErr)})
 		default:

@@ -31,8 +31,7 @@ func (p *Patience) pause(idlePasses int) {
 
 const (
 	// nap bounds the first sleep of a wait, which spares it the allocation that
-	// it takes for a context to wake it. Later ones are long, since each costs
-	// the runtime milliseconds of watching the system call.
+	// it takes for a context to wake it. Later ones are long.
 	nap       = 20 * time.Millisecond
 	longSleep = time.Second
 
@@ -98,8 +97,6 @@ func (e *Engine) progress() bool {
 // sleep returns when some work has moved, or is done.
 func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 	for !done() {
-		// The system call holds this thread's P until the runtime notices.
-		runtime.Gosched()
 		if e.hasMail.Load() {
 			e.readMail()
 		}

@@ -70,7 +70,10 @@ func New(config Config, now time.Duration) *Machine {
 // distances yields 1, 2, 3, 4, 8, 16, … so news takes log n hops, and up to nine ranks all watch each other.
 func distances(size int) iter.Seq[int] {
 	return func(yield func(int) bool) {
-		for distance := 1; distance < size && yield(distance); distance += max(1, distance&^3) {
+		for distance := 1; distance < size; distance += max(1, distance&^3) {
+			if !yield(distance) {
+				return
+			}
 		}
 	}
 }

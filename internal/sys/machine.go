@@ -7,12 +7,13 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
 
 // BootID identifies the running kernel, and so the machine. It is empty if unknown.
-func BootID() string { return firstLine("/proc/sys/kernel/random/boot_id") }
+var BootID = sync.OnceValue(func() string { return firstLine("/proc/sys/kernel/random/boot_id") })
 
 // Namespace identifies this process's namespace of a kind, such as "net", on this machine.
 func Namespace(kind string) string {

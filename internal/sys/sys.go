@@ -20,7 +20,7 @@ const (
 // early. The word may be shared with other processes.
 func FutexWait(word *atomic.Uint32, value uint32, limit time.Duration) {
 	timeout := unix.NsecToTimespec(int64(limit))
-	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWait, uintptr(value), uintptr(unsafe.Pointer(&timeout)), 0, 0)
+	block(unix.SYS_FUTEX, unsafe.Pointer(word), futexWait, uintptr(value), nil, &timeout)
 }
 
 // FutexWake wakes a thread that sleeps on word.
@@ -44,7 +44,11 @@ func Relax()
 // Poll waits for at most limit until one of fds is ready. It may return early.
 func Poll(fds []unix.PollFd, limit time.Duration) {
 	timeout := unix.NsecToTimespec(int64(limit))
-	_, _ = unix.Ppoll(fds, &timeout, nil)
+	if limit > 0 {
+		block(unix.SYS_PPOLL, unsafe.Pointer(unsafe.SliceData(fds)), uintptr(len(fds)), 0, &timeout, nil)
+	} else {
+		_, _ = unix.Ppoll(fds, &timeout, nil)
+	}
 }
 
 // Event is an eventfd: a flag that a poll can wait for, across processes too.

@@ -1,0 +1,194 @@
+package elastic_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/elastic"
+)
+
+// These tests run members in one process. Those in test/ kill, stop and cut off real ones.
+
+func TestMain(m *testing.M) {
+	for _, entry := range os.Environ() {
+		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "TUTTI_") {
+			_ = os.Unsetenv(name)
+		}
+	}
+	_, _ = os.Setenv("TUTTI_IFACE", "lo"), os.Setenv("TUTTI_SECRET", "a secret")
+	m.Run()
+}
+
+// counter is a state that counts the steps applied to it.
+type counter struct{ n uint64 }
+
+func (c *counter) MarshalBinary() ([]byte, error) { return strconv.AppendUint(nil, c.n, 10), nil }
+
+func (c *counter) UnmarshalBinary(text []byte) (err error) {
+	c.n, err = strconv.ParseUint(string(text), 10, 64)
+	return err
+}
+
+func barrier(ctx context.Context, c *tutti.Comm) error { return c.Do(ctx, tutti.Barrier()) }
+
+// player is a member that takes steps until it is stopped, or one fails.
+type player struct {
+	door    chan string
+	changes chan string
+	stop    context.CancelFunc
+	result  chan error
+}
+
+func play(t *testing.T, config elastic.Config, compute func(context.Context, *tutti.Comm) error, opts ...tutti.Option) *player {
+	ctx, stop := context.WithTimeout(context.Background(), time.Minute)
+	p := &player{door: make(chan string, 1), changes: make(chan string, 100), stop: stop, result: make(chan error, 1)}
+	names := func(members []elastic.Member) (list string) {
+		for _, m := range members {
+			list += m.Name
+		}
+		return list
+	}
+	state := new(counter)
+	config.State, config.OnChange = state, func(c elastic.Change) {
+		p.changes <- fmt.Sprintf("%s +%s -%s", names(c.Members), names(c.Joined), names(c.Left))
+	}
+	go func() {
+		defer close(p.result)
+		group, err := elastic.Open(ctx, config, opts...)
+		if err == nil {
+			defer group.Close()
+			p.door <- group.Door()
+		}
+		for err == nil {
+			if err = group.Step(ctx, compute, func() { state.n++ }); state.n != group.Steps() {
+				t.Errorf("%s has applied %d of %d steps", config.Name, state.n, group.Steps())
+			}
+			time.Sleep(time.Millisecond)
+		}
+		p.result <- err
+	}()
+	t.Cleanup(func() {
+		stop()
+		<-p.result
+		<-p.result // closed once it has left
+	})
+	return p
+}
+
+func (p *player) sees(t *testing.T, want string) {
+	t.Helper()
+	select {
+	case got := <-p.changes:
+		if got != want {
+			t.Fatalf("saw %q, want %q", got, want)
+		}
+	case err := <-p.result:
+		t.Fatalf("got %v, want to see %q", err, want)
+	}
+}
+
+func (p *player) fails(t *testing.T, target error, words string) {
+	t.Helper()
+	if err := <-p.result; target != nil && !errors.Is(err, target) || !strings.Contains(err.Error(), words) {
+		t.Fatalf("got %v, want %v with %q", err, target, words)
+	}
+}
+
+func TestSizesAreKeptAndChangesReported(t *testing.T) {
+	sized := func(name string) elastic.Config { return elastic.Config{Name: name, MinSize: 2, MaxSize: 3} }
+	stepped := make(chan int, 1)
+	checked := func(ctx context.Context, c *tutti.Comm) error {
+		if c.Size() < 2 || c.Size() > 3 {
+			t.Errorf("a step on %d members", c.Size())
+		}
+		select {
+		case stepped <- c.Size():
+		default:
+		}
+		return barrier(ctx, c)
+	}
+	a := play(t, sized("a"), checked)
+	a.sees(t, "a +a -")
+	b := play(t, sized("b"), checked, tutti.WithJoin(<-a.door))
+	a.sees(t, "ab +b -")
+	b.sees(t, "ab +ab -")
+	c := play(t, sized("c"), checked, tutti.WithJoin(<-b.door))
+	a.sees(t, "abc +c -")
+
+	spare := play(t, sized("d"), checked, tutti.WithJoin(<-c.door))
+	for range 50 {
+		<-stepped
+	}
+	b.stop()
+	a.sees(t, "ac + -b")
+	a.sees(t, "acd +d -")
+	spare.sees(t, "acd +acd -")
+}
+
+func TestAMemberWhoseComputeFailsLeavesAndTheRestGoOn(t *testing.T) {
+	own := errors.New("out of memory")
+	a := play(t, elastic.Config{Name: "a"}, barrier)
+	b := play(t, elastic.Config{Name: "b"}, func(context.Context, *tutti.Comm) error { return own }, tutti.WithJoin(<-a.door))
+	b.fails(t, own, "")
+	for _, change := range []string{"a +a -", "ab +b -", "a + -b"} {
+		a.sees(t, change)
+	}
+}
+
+func TestMismatchedCallsAreNotRetried(t *testing.T) {
+	byRank := func(ctx context.Context, c *tutti.Comm) error {
+		data := make([]int, 1+c.Rank())
+		return c.Do(ctx, tutti.AllReduce(data, data, tutti.Sum))
+	}
+	a := play(t, elastic.Config{}, byRank)
+	play(t, elastic.Config{}, byRank, tutti.WithJoin(<-a.door)).fails(t, tutti.ErrMismatch, "")
+	a.fails(t, tutti.ErrMismatch, "")
+}
+
+func TestANewcomerThatCannotJoinIsToldWhyAndDisturbsNoOne(t *testing.T) {
+	a := play(t, elastic.Config{Name: "a"}, barrier)
+	a.sees(t, "a +a -")
+	join, brief := tutti.WithJoin(<-a.door), tutti.WithSilenceLimit(300*time.Millisecond)
+	play(t, elastic.Config{}, barrier, join, brief, tutti.WithSecret("another")).fails(t, nil, "another secret")
+	play(t, elastic.Config{}, barrier, join, tutti.WithReproducible(true)).fails(t, tutti.ErrInvalidUsage, "TUTTI_REPRODUCIBLE")
+	play(t, elastic.Config{}, barrier, tutti.WithSecret("")).fails(t, tutti.ErrInvalidUsage, "TUTTI_SECRET")
+	play(t, elastic.Config{MinSize: 3, MaxSize: 2}, barrier).fails(t, tutti.ErrInvalidArgument, "MaxSize")
+	play(t, elastic.Config{}, barrier, tutti.WithJoin("nowhere")).fails(t, tutti.ErrInvalidArgument, "TUTTI_JOIN")
+	play(t, elastic.Config{Name: "b"}, barrier, join)
+	a.sees(t, "ab +b -")
+}
+
+func TestAStepThatFailsOnOneMemberIsAppliedOnNoneAndComputedAgain(t *testing.T) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	var attempts atomic.Int64
+	a := play(t, elastic.Config{MinSize: 2}, func(ctx context.Context, c *tutti.Comm) error {
+		if attempts.Add(1) > 2 {
+			return nil
+		}
+		expired, cancel := context.WithTimeout(ctx, 0)
+		defer cancel()
+		return barrier(expired, c)
+	})
+	state, computed := new(counter), 0
+	group, err := elastic.Open(ctx, elastic.Config{State: state}, tutti.WithJoin(<-a.door))
+	if err != nil {
+		t.Fatal(err)
+	}
+	err = group.Step(ctx, func(context.Context, *tutti.Comm) error { computed++; return nil }, func() { state.n++ })
+	if err != nil || state.n != 1 || group.Steps() != 1 || computed == 0 || attempts.Load() < 3 {
+		t.Errorf("%v after %d attempts, with %d applied", err, attempts.Load(), state.n)
+	}
+	group.Close()
+	if err := group.Step(ctx, barrier, func() {}); !errors.Is(err, tutti.ErrClosed) {
+		t.Errorf("a step after Close gave %v", err)
+	}
+}
