@@ -35,6 +35,7 @@ func TestABadArgumentIsRefusedLocallyAndHasNoEffect(t *testing.T) {
 		"as in an in-place":    tutti.AllGather(x, x[4:]),
 		"of -1 elements":       tutti.ReduceScatterV(floats(2), x, []int{2, -1}, nil, tutti.Sum),
 		"an in-place call":     tutti.AllToAllV(x, x, []int{2, 2}, nil, []int{2, 3}, nil),
+		"blocks 0 and 1 overl": tutti.ReduceScatterV(x[:2], x, []int{2, 2}, []int{0, 1}, tutti.Sum),
 		"-4 elements at addre": tutti.Send(tutti.BufferAt[int8](nil, -4), 1, 0),
 	}
 	refused := func() {
@@ -42,6 +43,13 @@ func TestABadArgumentIsRefusedLocallyAndHasNoEffect(t *testing.T) {
 			expect(t, g[0].Do(ctx, op), tutti.ErrInvalidArgument, words)
 			expect(t, g[0].Do(ctx, tutti.Barrier(), op), tutti.ErrInvalidArgument, words)
 			expect(t, g[0].Start(ctx, op).Wait(ctx), tutti.ErrInvalidArgument, words)
+		}
+		for _, ops := range [][]tutti.Op{
+			{tutti.Recv(x, 1, 0), tutti.AllReduce(floats(8), x, tutti.Sum)},
+			{tutti.AllReduce(x, x, tutti.Sum), tutti.Send(x[7:], 1, 0)},
+			{tutti.Send(x, 1, 0), tutti.Send(x[1:2], 1, 0), tutti.Recv(x[4:5], 1, 0)},
+		} {
+			expect(t, g[0].Do(ctx, ops...), tutti.ErrInvalidArgument, "shares a buffer")
 		}
 		var none context.Context
 		expect(t, g[0].Do(none, allReduce(4, tutti.Sum)), tutti.ErrInvalidArgument, "nil")

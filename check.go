@@ -133,7 +133,7 @@ func (c *Comm) checkSide(s *side, op *Op, b *Buffer, blocks *plan.Layout) error 
 	return nil
 }
 
-func (c *Comm) checkBlocks(s *side, length int, blocks *plan.Layout, written bool) error {
+func (c *Comm) checkBlocks(s *side, length int, blocks *plan.Layout, isDst bool) error {
 	if len(blocks.Counts) != c.size || blocks.Offsets != nil && len(blocks.Offsets) != c.size {
 		return fmt.Errorf("%d counts and %d offsets for %d ranks", len(blocks.Counts), len(blocks.Offsets), c.size)
 	}
@@ -151,7 +151,7 @@ func (c *Comm) checkBlocks(s *side, length int, blocks *plan.Layout, written boo
 		}
 		end, inOrder, s.total = start+count, inOrder && start >= end, s.total+count
 	}
-	if written && !inOrder {
+	if isDst && !inOrder {
 		return checkDisjoint(blocks)
 	}
 	return nil
@@ -193,6 +193,9 @@ func checkPair(op *Op, dst, src *side) error {
 	inPlace := to+uintptr(dst.start*size) == from+uintptr(src.start*size)
 	if inPlace && op.kind == call.AllToAllV {
 		inPlace = to == from && op.dstBlocks.Equal(&op.srcBlocks)
+	}
+	if inPlace && op.kind == call.ReduceScatterV && op.srcBlocks.Offsets != nil {
+		return checkDisjoint(&op.srcBlocks) // one of them is written
 	}
 	if !inPlace {
 		return errors.New("dst and src overlap, but not as in an in-place call")

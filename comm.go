@@ -2,6 +2,7 @@ package tutti
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -47,8 +48,8 @@ func (c *Comm) PreviousRanks() []int {
 }
 
 // Do runs operations, and returns when all have ended. Its messages progress
-// together, and alongside its collectives, which run in the order given. None
-// of them may write a buffer that another uses, except a later collective.
+// together, and alongside its collectives, which run in the order given. So
+// collectives may share buffers, but a message may share only one that is just read.
 //
 // If any argument is bad, nothing is run and the communicator stays usable.
 func (c *Comm) Do(ctx context.Context, ops ...Op) error {
@@ -57,7 +58,7 @@ func (c *Comm) Do(ctx context.Context, ops ...Op) error {
 		made := call.Call{Kind: op.kind, Type: op.src.typ, Op: reduce.Op(op.reduction), Count: int64(op.src.length)}
 		switch ran, outcome := c.engine.Exchange(ctx, &made, op.dst.data, op.src.data); {
 		case outcome != nil:
-			return c.result(ctx, outcome)
+			return c.result(outcome)
 		case ran:
 			return nil
 		}
@@ -66,7 +67,7 @@ func (c *Comm) Do(ctx context.Context, ops ...Op) error {
 	err := c.fill(ctx, request, ops)
 	if err == nil {
 		c.engine.Do(ctx, request)
-		err = c.result(ctx, &request.Outcome)
+		err = c.result(&request.Outcome)
 	}
 	c.engine.Return(request)
 	return err
@@ -94,10 +95,13 @@ func (c *Comm) fill(ctx context.Context, request *engine.Request, ops []Op) erro
 			return invalid(ops[i].kind.String(), err)
 		}
 	}
+	if len(ops) > 1 && !c.apart(ops) {
+		return invalid("Do or Start", errors.New("a message shares a buffer with another operation, and one of them writes it"))
+	}
 	return nil
 }
 
-func (c *Comm) result(ctx context.Context, outcome *engine.Outcome) error {
+func (c *Comm) result(outcome *engine.Outcome) error {
 	switch {
 	case outcome.Refused:
 		return c.refusal()
@@ -106,8 +110,18 @@ func (c *Comm) result(ctx context.Context, outcome *engine.Outcome) error {
 	}
 	c.reported.Store(true)
 	from := c.node.viewpoint().during(outcome.During)
-	from.ended = ctx.Err()
-	return from.explain(outcome.Failure)
+	notice := *outcome.Failure
+	// With one deadline on all ranks, which of them gave up first is of no interest.
+	if gaveUp := notice.Cause == failure.Cancelled || notice.Cause == failure.TimedOut; gaveUp && outcome.Ended != nil {
+		if !outcome.Collective {
+			notice.Absent = nil
+		}
+		if !outcome.Collective || notice.RollCall || notice.Rank == c.rank {
+			from.ended = outcome.Ended
+			notice.Absent = slices.Compact(slices.Sorted(slices.Values(slices.Concat(notice.Absent, outcome.Peers))))
+		}
+	}
+	return from.explain(&notice)
 }
 
 // refusal is the error of a call that comes after Close or Abort.
@@ -135,7 +149,8 @@ func (c *Comm) Err() error {
 // A rank that exits without it has died, as far as its peers can tell.
 //
 // Close waits, for the silence limit at most, until peers have what was sent to
-// them. Operations in progress get that long too while they move, and then fail.
+// them. Operations in progress get that long too, but fail once they have not
+// moved for 0.5 s. Wait for those that matter first.
 //
 // It returns an error if it cut something short, or for a mismatch that no call
 // has reported, as may happen to a rank that only sent. Later calls return nil.

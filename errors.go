@@ -133,7 +133,9 @@ func (v viewpoint) explain(n *failure.Notice) error {
 		case n.Cause == failure.Cancelled:
 			wait.Err = context.Canceled
 		}
-		if own {
+		if own && v.ended == nil {
+			return v.local(fmt.Errorf("a call on this rank gave up: %w", wait), n.Absent...)
+		} else if own {
 			return v.local(wait, n.Absent...)
 		}
 		cause = fmt.Errorf("it gave up: %w", wait)

@@ -76,7 +76,7 @@ func TestARankThatClosesFailsOnlyWhatStillNeedsIt(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, l layout) {
 		ctx, g := bounded(t), l.start(t)
 		data := message(0, 0, 0, 20<<10)
-		must(t, g[0].Do(ctx, tutti.Broadcast(data, data, 0), tutti.Send(data, 2, 5)), g[0].Close())
+		must(t, g[0].Do(ctx, tutti.Broadcast(data, data, 0)), g[0].Do(ctx, tutti.Send(data, 2, 5)), g[0].Close())
 		expect(t, g[0].Do(ctx, tutti.Barrier()), tutti.ErrClosed)
 		expect(t, g[0].Err(), tutti.ErrClosed)
 
@@ -126,4 +126,41 @@ func TestBuffersComeBackWhenAnOperationFails(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestEachRankIsToldWhomItWasWaitingForItself(t *testing.T) {
+	g := layout("aabb").start(t)
+	ctx := within(t, 200*time.Millisecond)
+	for rank, err := range g[:2].each(func(c *tutti.Comm) error { return c.Do(ctx, tutti.Recv(floats(1), 2+c.Rank(), 0)) }) {
+		if _, second := errors.AsType[*tutti.PeerError](err); second { // it heard of the other's before its own timer fired
+			rank = 1 - rank
+		}
+		absent(t, err, 2+rank)
+	}
+}
+
+func TestARequestKeepsItsError(t *testing.T) {
+	ctx, g := bounded(t), layout("ab").start(t)
+	governing, cancel := context.WithCancel(ctx)
+	request := g[1].Start(governing, tutti.Recv(floats(1), 0, 0))
+	expect(t, g[0].Do(within(t, time.Millisecond), tutti.Barrier()), context.DeadlineExceeded)
+	blames(t, request.Wait(ctx), 0)
+	cancel()
+	blames(t, request.Wait(ctx), 0)
+}
+
+func TestARankThatIsBusyInTheBackgroundStillLetsAPeerClose(t *testing.T) {
+	ctx, g := bounded(t), layout("ab").start(t, tutti.WithSilenceLimit(5*time.Second))
+	must(t, g[1].Do(ctx, tutti.Send(floats(2), 0, 0)))
+	start := func() *tutti.Request {
+		return g[0].Start(ctx, tutti.Send(floats(1<<18), 0, 0), tutti.Recv(floats(1<<18), 0, 0))
+	}
+	pipeline := []*tutti.Request{start(), start(), start(), start()}
+	closed := make(chan error, 1)
+	go func() { closed <- g[1].Close() }()
+	for len(closed) == 0 {
+		must(t, pipeline[0].Wait(ctx))
+		pipeline = append(pipeline[1:], start())
+	}
+	must(t, <-closed, g[0].Do(ctx, tutti.Recv(floats(2), 1, 0)))
 }

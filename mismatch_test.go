@@ -119,3 +119,23 @@ func TestASkippedCallIsNotTakenForTheNext(t *testing.T) {
 		}
 	})
 }
+
+func TestARankThatOnlySendsCannotOutrunAMismatch(t *testing.T) {
+	for _, l := range []layout{"aa", "ab", "aaaaaaaaaaaa"} {
+		for _, calls := range []int{300, 100_000} {
+			g := l.start(t)
+			ctx, odd := within(t, mismatchLimit), len(l)/2
+			for _, err := range g.each(func(c *tutti.Comm) (err error) {
+				if c.Rank() == odd {
+					err = c.Do(ctx, tutti.Barrier())
+				}
+				for i := 0; i < calls && err == nil; i++ {
+					err = c.Do(ctx, tutti.Gather(floats(len(l)), floats(1), 1))
+				}
+				return errors.Join(err, c.Close())
+			}) {
+				expect(t, err, tutti.ErrMismatch, "Barrier() #1", "Gather(")
+			}
+		}
+	}
+}

@@ -36,7 +36,7 @@ func (r *Request) Wait(ctx context.Context) error {
 	if r.invalid != nil {
 		return r.invalid
 	}
-	return r.comm.result(r.ctx, &r.inner.Outcome)
+	return r.comm.result(&r.inner.Outcome)
 }
 
 // gaveUp returns the error of a wait whose context ended, or nil if the operations did too.

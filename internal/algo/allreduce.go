@@ -21,14 +21,17 @@ type reduction struct {
 	radix    int  // hosts that combine in one level
 }
 
-// widestLevel is the number of hosts among which narrow floats are rounded only once.
-const widestLevel = 64
+const (
+	// widestLevel is the number of hosts among which narrow floats are rounded only once.
+	widestLevel = 64
+	narrowLevel = 4
+)
 
 var reductions = []algorithm{
 	reduction{exchange: true, radix: widestLevel}.named("direct"),
-	reduction{radix: 4}.named("tree"),
+	reduction{radix: narrowLevel}.named("tree"),
 	reduction{lanes: true, radix: widestLevel}.named("slices"),
-	reduction{lanes: true, radix: 4}.named("grid"),
+	reduction{lanes: true, radix: narrowLevel}.named("grid"),
 }
 
 func (r reduction) named(name string) algorithm {

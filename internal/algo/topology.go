@@ -29,6 +29,9 @@ func NewTopology[Label comparable](labels []Label, crowding int) *Topology {
 		t.Hosts[host] = append(t.Hosts[host], rank)
 		t.widest = max(t.widest, len(t.Hosts[host]))
 	}
+	if len(t.Hosts) > narrowLevel {
+		t.Crowding = 1 // here algorithms differ in their order of rounding, and bits must not depend on the cores at hand
+	}
 	return t
 }
 

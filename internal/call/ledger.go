@@ -2,8 +2,13 @@ package call
 
 import "sync"
 
-// Remembered is the number of collectives that a Ledger keeps.
-const Remembered = 256
+const (
+	// Remembered is the number of collectives that a Ledger keeps.
+	Remembered = 1024
+	// MaxLead is how many a rank may get ahead of one that it sends to. Two ranks
+	// can compare ledgers only within Remembered, even down a deep tree of senders.
+	MaxLead = Remembered / 8
+)
 
 // Ledger numbers one rank's collectives and remembers the last of them. It is
 // safe for concurrent use.

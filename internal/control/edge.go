@@ -96,8 +96,10 @@ func (m *Monitor) speak(e *edge, ended <-chan struct{}) {
 		if h.State = nil; e.written < version {
 			h.State = &m.state
 		}
-		if e.wantsHistory || m.departed(m.Rank) || m.departed(e.rank) {
+		if e.wantsHistory {
 			calls, e.wantsHistory = call.Remembered, false
+		} else if m.departed(m.Rank) || m.departed(e.rank) {
+			calls = m.lastWord(e.rank)
 		}
 		h.Message = m.machine.Message(sys.Uptime(), e.rank)
 		h.Calls = m.Ledger.Recent(h.Calls[:0], calls)
@@ -116,6 +118,15 @@ func (m *Monitor) speak(e *edge, ended <-chan struct{}) {
 			port.Pause(m.ctx, min(time.Duration(m.size())*50*time.Microsecond, 20*time.Millisecond))
 		}
 	}
+}
+
+// lastWord is how many calls to show a neighbour that will get no chance to ask for more.
+func (m *Monitor) lastWord(rank int) int {
+	latest, theirs := m.Ledger.Latest(), uint64(0)
+	if heard := m.calls[rank]; len(heard) > 0 {
+		theirs = heard[len(heard)-1].Seq
+	}
+	return call.MaxLead + int(min(latest-min(latest, theirs), call.Remembered))
 }
 
 func (m *Monitor) hear(e *edge, h *heartbeat) {

@@ -162,14 +162,19 @@ func (m *Monitor) awaitFor(limit time.Duration, met func() bool) {
 	m.await(ctx, met)
 }
 
-// everyEdge reports whether all edges, but those to a rank that is lost, are so.
 func (m *Monitor) everyEdge(so func(*edge) bool) bool {
 	for e := range m.edges {
-		if f := m.state.Failure; !so(e) && !m.machine.Lost(e.rank) && (f == nil || f.Cause != failure.Silent || f.Rank != e.rank) {
+		if !so(e) {
 			return false
 		}
 	}
 	return true
+}
+
+// hasBidFarewell reports whether a neighbour has answered this rank's goodbye, or is not expected to.
+func (m *Monitor) hasBidFarewell(e *edge) bool {
+	f := m.state.Failure
+	return e.saidFarewell || m.machine.Lost(e.rank) || f != nil && f.Cause == failure.Silent && f.Rank == e.rank
 }
 
 // spread waits until the present state has been written to every neighbour.
@@ -261,7 +266,7 @@ func (m *Monitor) Close() {
 	if m.state.Failure != nil {
 		limit = spreadLimit
 	}
-	m.awaitFor(limit, func() bool { return m.everyEdge(func(e *edge) bool { return e.saidFarewell }) })
+	m.awaitFor(limit, func() bool { return m.everyEdge(m.hasBidFarewell) })
 	m.spread(spreadLimit)
 	m.stop()
 	for e := range m.edges {

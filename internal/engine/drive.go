@@ -21,10 +21,14 @@ type Patience struct {
 }
 
 // pause lets a moment pass, after that many fruitless passes in a row.
-func (p *Patience) pause(idlePasses int) {
-	if idlePasses <= p.Spins {
+func (e *Engine) pause(idlePasses int) {
+	spinning := idlePasses <= e.Patience.Spins
+	if spinning {
 		sys.Relax()
-	} else if sys.Yield(); p.Goroutine {
+	} else {
+		sys.Yield()
+	}
+	if e.polite && idlePasses == 1 || !spinning && (e.polite || e.Patience.Goroutine) {
 		runtime.Gosched()
 	}
 }
@@ -67,7 +71,7 @@ func (e *Engine) drive(done func() bool) {
 			idlePasses = 0
 			continue
 		}
-		e.Patience.pause(idlePasses)
+		e.pause(idlePasses)
 	}
 }
 
@@ -107,7 +111,7 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 		if !moved {
 			limit := e.review(idleSince)
 			if !done() && !e.hasMail.Load() {
-				e.sleepFor(limit)
+				e.Bell.Sleep(limit, e.interests())
 			}
 		}
 		if e.Bell.Disarm(); moved {
@@ -115,16 +119,6 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 		}
 	}
 }
-
-func (e *Engine) sleepFor(limit time.Duration) {
-	if limit > nap && len(e.sockets) > 0 {
-		e.sweeper.Stop() // the sleeper hears its sockets, and ticks would cost more than all else that it does
-		defer e.startSweeper()
-	}
-	e.Bell.Sleep(limit, e.interests())
-}
-
-func (e *Engine) startSweeper() { e.sweeper.Reset(min(sweepInterval, e.Silence/4)) }
 
 func (e *Engine) awaitedNews() int {
 	if len(e.busy) > 0 || e.running.op == nil {

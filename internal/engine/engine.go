@@ -80,7 +80,8 @@ type Engine struct {
 	doubtUntil time.Time
 	closeBy    time.Time // zero until Close
 	yielding   time.Duration
-	sweeper    *time.Ticker
+	sweeper    *time.Timer // set again by the sweep that it asks for
+	polite     bool        // another goroutine may be waiting for this thread
 }
 
 // letter is a request to admit, or a function to run on the driver.
@@ -95,9 +96,14 @@ const sweepInterval = 50 * time.Millisecond
 // New starts an engine. Close stops it.
 func New(config Config) *Engine {
 	e := &Engine{
-		Config: config, peers: make([]*peer, config.Size), sweeper: time.NewTicker(sweepInterval),
+		Config: config, peers: make([]*peer, config.Size),
 		kick: make(chan struct{}, 1), stop: make(chan struct{}), stopped: make(chan struct{}),
 	}
+	e.sweeper = time.AfterFunc(time.Hour, func() {
+		e.sweepDue.Store(true)
+		e.hasMail.Store(true)
+		e.wakeBackground()
+	})
 	e.sweeper.Stop() // until there is a socket
 	go e.background()
 	return e
@@ -110,11 +116,9 @@ func (e *Engine) background() {
 		case <-e.stop:
 			return
 		case <-e.kick:
-		case <-e.sweeper.C:
-			e.sweepDue.Store(true)
-			e.hasMail.Store(true)
 		}
 		if e.token.TryLock() {
+			e.polite = true
 			e.readMail()
 			e.drive(e.idle)
 			e.release()
@@ -128,6 +132,7 @@ func (e *Engine) idle() bool { return len(e.requests) == 0 }
 // whose sender found the token taken, must not be left unread.
 func (e *Engine) release() {
 	unfinished := !e.idle()
+	e.polite = false
 	e.token.Unlock()
 	if unfinished || e.hasMail.Load() {
 		e.wakeBackground()
@@ -171,8 +176,11 @@ func (e *Engine) readMail() {
 	clear(e.opened)
 	if e.sweepDue.Swap(false) {
 		e.sweep()
+		e.startSweeper()
 	}
 }
+
+func (e *Engine) startSweeper() { e.sweeper.Reset(min(sweepInterval, e.Silence/4)) }
 
 // Attach hands over the link to a peer.
 func (e *Engine) Attach(rank int, conn transport.Conn) {

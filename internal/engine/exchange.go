@@ -50,7 +50,7 @@ func (e *Engine) exchange(size int, out, in unsafe.Pointer) bool {
 		if rank != e.Rank {
 			stamp := e.Board.Published(rank, round, 0)
 			if idlePasses++; stamp == nil && idlePasses <= e.Patience.Spins+yieldsPerClock {
-				e.Patience.pause(idlePasses)
+				e.pause(idlePasses)
 				continue
 			}
 			if stamp == nil || stamp.Record != r.stamp.Record {

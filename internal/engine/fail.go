@@ -40,6 +40,10 @@ func (e *Engine) abandon() {
 		if i := slices.IndexFunc(r.operations, func(op operation) bool { return !op.done }); i >= 0 {
 			r.Outcome.During = e.numbered(&r.operations[i])
 		}
+		if r.Outcome.Ended = r.ctx.Err(); r.Outcome.Ended != nil {
+			seq, peers := e.awaited(r)
+			r.Outcome.Collective, r.Outcome.Peers = seq > 0, peers
+		}
 		e.retire(r)
 	}
 }
@@ -82,8 +86,8 @@ func (e *Engine) mismatch(peer int, ours, theirs call.Record) {
 	}
 }
 
-func (e *Engine) gaveUp(err error, absent []int) *failure.Notice {
-	return &failure.Notice{Cause: failure.CauseOf(err), Rank: e.Rank, Absent: absent}
+func (e *Engine) gaveUp(err error) *failure.Notice {
+	return &failure.Notice{Cause: failure.CauseOf(err), Rank: e.Rank}
 }
 
 // review fails the communicator if its work should not go on, and otherwise
@@ -102,11 +106,12 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 	for _, r := range e.requests {
 		if err := r.ctx.Err(); err != nil && e.doubt == nil {
 			seq, absent := e.awaited(r)
-			if seq > 0 {
+			notice := e.gaveUp(err)
+			if notice.RollCall = seq > 0 && absent == nil; seq > 0 {
 				absent = append(absent, e.World.RollCall(seq)...)
 			}
-			slices.Sort(absent)
-			e.fail(e.gaveUp(err, slices.Compact(absent)))
+			notice.Absent = slices.Compact(slices.Sorted(slices.Values(absent)))
+			e.fail(notice)
 			return limit
 		}
 		if deadline, ok := r.ctx.Deadline(); ok {

@@ -3,6 +3,7 @@ package engine
 import (
 	"math/bits"
 
+	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -74,6 +75,14 @@ const (
 func earlyClass(size int) int { return bits.Len(uint(max(size, minEarly) - 1)) }
 
 func creditFor(size int) int { return 1 << earlyClass(size) }
+
+// cost is the credit that an eager message takes.
+func (p *peer) cost(h *wire.Header, size int) int {
+	if h.Kind.Tagged() {
+		return creditFor(size)
+	}
+	return max(creditFor(size), p.window/call.MaxLead)
+}
 
 // earlyPool recycles the records of early messages.
 type earlyPool struct {

@@ -56,7 +56,7 @@ func (e *Engine) deliverEarly(p *peer, t, early *transfer) {
 		p.accepts = append(p.accepts, early.number)
 		p.expecting.push(t)
 	} else {
-		p.owed += creditFor(copy(t.data, early.data))
+		p.owed += p.cost(&t.header, copy(t.data, early.data))
 		e.complete(p, t)
 	}
 	e.early.put(early)
@@ -94,7 +94,7 @@ func (e *Engine) receive(p *peer) bool {
 			p.early[streamOf(&t.header)].push(t)
 		}
 	case kind == wire.Eager:
-		p.owed += creditFor(len(t.data))
+		p.owed += p.cost(&t.header, len(t.data))
 		e.complete(p, t)
 	case kind == wire.Data && t.moved == len(t.data):
 		e.complete(p, p.expecting.pop())

@@ -35,6 +35,11 @@ type Outcome struct {
 	Refused bool // the engine was closed
 	Failure *failure.Notice
 	During  call.Record // the request's first operation that did not finish
+
+	// If its own context had ended by then: with what, and what it was waiting for.
+	Ended      error
+	Collective bool
+	Peers      []int
 }
 
 // Request is a group of operations that end together.
@@ -147,7 +152,7 @@ func (e *Engine) Start(ctx context.Context, r *Request) {
 func (e *Engine) admit(r *Request) {
 	e.enlist(r)
 	if err := r.ctx.Err(); err != nil && r.left > 0 {
-		e.fail(e.gaveUp(err, nil))
+		e.fail(e.gaveUp(err))
 		return
 	}
 	if e.Failure() != nil {
@@ -205,6 +210,7 @@ func (e *Engine) retire(r *Request) {
 	last := len(e.requests) - 1
 	e.requests[r.index], e.requests[last].index = e.requests[last], r.index
 	e.requests[last], e.requests = nil, e.requests[:last]
+	e.polite = e.polite || r.signals || r.closes
 	r.end()
 }
 

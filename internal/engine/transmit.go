@@ -60,7 +60,7 @@ func (p *peer) send(header *wire.Header, payload []byte) bool {
 // announce sends new messages, or offers of them, in order.
 func (e *Engine) announce(p *peer) {
 	for t := p.unsent.head; t != nil && !e.halted(); t = p.unsent.head {
-		cost := creditFor(len(t.data))
+		cost := p.cost(&t.header, len(t.data))
 		fits := len(t.data) <= p.conn.MaxPayload() && cost <= p.window
 		if fits && cost > p.credit {
 			e.receive(p) // a rank that only sends has had no other reason to read its credit

@@ -36,11 +36,12 @@ func CauseOf(err error) Cause {
 
 // Notice is one failure. It does not change once it is shared.
 type Notice struct {
-	Cause  Cause
-	Rank   int
-	Other  int // for Mismatched: the rank that it differs from
-	Detail string
-	Absent []int // for Cancelled and TimedOut: the ranks that had not arrived
+	Cause    Cause
+	Rank     int
+	Other    int // for Mismatched: the rank that it differs from
+	Detail   string
+	Absent   []int // for Cancelled and TimedOut: the ranks that had not arrived
+	RollCall bool  // those are the ranks missing from a collective, and so hold up others too
 }
 
 // Fields implements wire.Message.
@@ -49,6 +50,7 @@ func (n *Notice) Fields(c *wire.Codec) {
 	wire.Number(c, &n.Rank)
 	wire.Number(c, &n.Other)
 	c.String(&n.Detail)
+	c.Bool(&n.RollCall)
 	wire.List(c, &n.Absent, wire.Number)
 }
 

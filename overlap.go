@@ -1,0 +1,59 @@
+package tutti
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+)
+
+// span is the bytes of a buffer that one operation of a call uses.
+type span struct {
+	start, end uintptr
+	use        int
+}
+
+// The flags of a use.
+const (
+	written = 1 << iota
+	byMessage
+	uses
+)
+
+var spanLists = sync.Pool{New: func() any { return new([]span) }}
+
+// apart reports whether valid operations can progress together. Collectives run
+// one after another, but a message runs alongside everything.
+func (c *Comm) apart(ops []Op) bool {
+	var few [8]span
+	spans := few[:0]
+	if 2*len(ops) > len(few) {
+		room := spanLists.Get().(*[]span)
+		defer spanLists.Put(room)
+		*room = slices.Grow((*room)[:0], 2*len(ops))
+		spans = *room
+	}
+	for i := range ops {
+		op, use := &ops[i], 0
+		if op.kind.Tagged() {
+			use = byMessage
+		}
+		add := func(b *Buffer, r role, use int) {
+			if r != unused && (r&rootOnly == 0 || op.rank == c.rank) && b.length > 0 {
+				spans = append(spans, span{uintptr(b.data), uintptr(b.data) + uintptr(b.bytes()), use})
+			}
+		}
+		add(&op.src, roles[op.kind].src, use)
+		add(&op.dst, roles[op.kind].dst, use|written)
+	}
+	slices.SortFunc(spans, func(a, b span) int { return cmp.Compare(a.start, b.start) })
+	var reached [uses]uintptr
+	for _, s := range spans {
+		for use, end := range reached {
+			if use|s.use == written|byMessage && end > s.start {
+				return false
+			}
+		}
+		reached[s.use] = max(reached[s.use], s.end)
+	}
+	return true
+}
