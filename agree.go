@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/member"
 )
@@ -22,6 +24,8 @@ type agreeing struct {
 // Agree reports whether every member passed true. All that get an answer get the
 // same one, whoever dies meanwhile. It works if c has failed, and a member that
 // has died, closed, gone silent or called [Comm.Repair] counts as false.
+// While c works, it has its place among the collectives: a rank that is in another
+// one gets [ErrMismatch], and can then come here.
 //
 // It needs more than half of the members that have neither closed nor died; of
 // exactly half, the side with the lowest such rank. A minority waits until ctx
@@ -45,6 +49,11 @@ func (c *Comm) Agree(ctx context.Context, ok bool) (bool, error) {
 	}
 	if a.voted && a.vote != ok {
 		return false, invalid("Agree", fmt.Errorf("the last call voted %v and gave up, so this one must too", a.vote))
+	}
+	if !a.voted {
+		place := engine.NewRequest()
+		place.Add().Kind = call.Agree
+		c.engine.Start(context.Background(), place)
 	}
 	outcome, err := c.node.monitor.Decide(ctx, member.Agreement, control.Assembly+a.answered+1, ok, "")
 	if a.voted, a.vote = err != nil, ok; err != nil {

@@ -105,7 +105,7 @@ func (b birth) inParent(refusal *control.Refusal) *failure.Notice {
 func (b birth) attempt(ctx context.Context) (*Comm, error) {
 	n := &node{
 		values: b.values, rank: b.rank, secret: b.secret, loopback: b.loopback, lineage: new(lineage),
-		nursery: control.NewNursery(), watching: make(chan struct{}), running: make(chan struct{}),
+		watching: make(chan struct{}), running: make(chan struct{}),
 	}
 	if b.parent != nil {
 		n.lineage = b.parent.node.lineage
@@ -142,14 +142,14 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 	}
 
 	n.monitor = control.NewMonitor(control.MonitorConfig{
-		Rank: n.rank, Roster: n.roster, Ledger: &n.ledger,
+		Rank: n.rank, Roster: n.roster, Founders: len(b.previous), Ledger: &n.ledger,
 		Dial: func(ctx context.Context, rank int, at netip.AddrPort) (net.Conn, error) {
 			return n.dial(ctx, rank, wire.Watch, at)
 		},
 	})
 	close(n.watching)
 	n.segment, err = sharing.attach(ctx)
-	detached, refusal := n.monitor.Assemble(ctx, err != nil, b.doubt())
+	detached, refusal := n.monitor.Assemble(ctx, err != nil, b.doubt(n.roster))
 	if refusal != nil {
 		refusal.Name = n.roster[refusal.Rank].Name
 		return refusal
@@ -167,12 +167,12 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 }
 
 // doubt is how long a rank waits to learn whether the others made the communicator.
-func (b birth) doubt() time.Duration {
+func (b birth) doubt(roster control.Roster) time.Duration {
 	switch {
 	case b.reliance.Repair > 0:
 		return 0 // as a minority does, for as long as it takes
-	case b.parent != nil:
-		return 2 * b.values.Silence
+	case b.previous != nil:
+		return 2 * slices.MaxFunc(roster, func(a, b control.Card) int { return cmp.Compare(a.Silence, b.Silence) }).Silence
 	}
 	return 200 * time.Millisecond // it has no group to split
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"slices"
-	"sync"
 
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/control"
@@ -14,25 +13,6 @@ import (
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
-
-// children is what a communicator keeps for Grow, Shrink and Split.
-type children struct {
-	mu     sync.Mutex
-	offers []offer           // IDs from GrowID, oldest first
-	made   map[uint64]uint64 // how often each kind of child has been asked for
-}
-
-// epoch names a child in a way that all its members share, with no word between them.
-func (ch *children) epoch(kind string, members []int) uint64 {
-	ch.mu.Lock()
-	defer ch.mu.Unlock()
-	if ch.made == nil {
-		ch.made = make(map[uint64]uint64)
-	}
-	key := call.MixAll(hashOf(kind), members)
-	ch.made[key]++
-	return call.Mix(key, ch.made[key])
-}
 
 // whileOpen returns a context that also ends when Close begins.
 func (c *Comm) whileOpen(ctx context.Context) (_ context.Context, done func()) {
@@ -60,11 +40,12 @@ func (c *Comm) prepare(ctx context.Context, where string, opts []Option, bad err
 	return values, nil
 }
 
-// childOf returns the birth of a child of some of this communicator's ranks, who meet at the first of them.
-func (c *Comm) childOf(members []int, where string, values *settings.Values, epoch uint64) birth {
+// childOf returns the birth of a child of some of this communicator's ranks, who
+// meet at the first of them. number tells it from others, where all know one.
+func (c *Comm) childOf(members []int, where string, values *settings.Values, number uint64) birth {
 	n := c.node
 	target := n.target(members[0], wire.Nursery)
-	target.Route.Epoch = epoch
+	target.Route.Epoch = call.MixAll(call.Mix(hashOf(where), number), members)
 	return birth{
 		call: where, values: values, size: len(members), rank: slices.Index(members, c.rank),
 		parent: c, previous: members, reliance: control.Reliance{Members: members},
@@ -100,7 +81,7 @@ func (c *Comm) gatherWishes(ctx context.Context, where string, own wish) ([]wish
 }
 
 func (c *Comm) differs(where string, other int, detail string) error {
-	return c.within(where).local(fmt.Errorf("%w: %s", ErrMismatch, detail), c.rank, other)
+	return c.within(where).local(fmt.Errorf("%w: %s", ErrMismatch, detail), other)
 }
 
 func (c *Comm) within(where string) viewpoint {

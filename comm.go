@@ -26,7 +26,8 @@ type Comm struct {
 
 	agreeing  agreeing
 	repairing repairing
-	children  children
+	offers    offers
+	splits    atomic.Uint64
 	inDoubt   atomic.Bool // the others may have a child that this rank gave up on
 
 	open     context.Context // ends when Close begins
@@ -158,7 +159,7 @@ func (c *Comm) Close() (err error) {
 	c.closing.Do(func() {
 		before := c.engine.Failure()
 		c.shut()
-		c.children.withdrawIDs()
+		c.offers.withdrawAll()
 		c.repairing.discard()
 		c.node.close()
 		notice := c.engine.Failure()

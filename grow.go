@@ -5,13 +5,19 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/control"
 )
 
-// offer is an ID that this rank made with GrowID.
+// offers is the IDs that a rank has made with GrowID.
+type offers struct {
+	mu   sync.Mutex
+	list []offer // oldest first
+}
+
 type offer struct {
 	id     ID
 	made   time.Time
@@ -22,9 +28,9 @@ type offer struct {
 // newcomers. It is local, and any member may call it. This rank then serves their
 // meeting, so the ID lasts until it is used or expires, or c is closed.
 func (c *Comm) GrowID() (ID, error) {
-	ch := &c.children
-	ch.mu.Lock()
-	defer ch.mu.Unlock()
+	own := &c.offers
+	own.mu.Lock()
+	defer own.mu.Unlock()
 	if c.open.Err() != nil {
 		return ID{}, c.refusal()
 	}
@@ -32,37 +38,37 @@ func (c *Comm) GrowID() (ID, error) {
 	if err != nil {
 		return ID{}, c.within("GrowID").local(err)
 	}
-	ch.offers = append(slices.DeleteFunc(ch.offers, offer.spent), offer{id, time.Now(), server})
+	own.list = append(slices.DeleteFunc(own.list, offer.spent), offer{id, time.Now(), server})
 	return id, nil
 }
 
 func (o offer) spent() bool { return o.server.Decided() }
 
-func (ch *children) lastOffer() (last offer) {
-	ch.mu.Lock()
-	defer ch.mu.Unlock()
-	if ch.offers = slices.DeleteFunc(ch.offers, offer.spent); len(ch.offers) > 0 {
-		last = ch.offers[len(ch.offers)-1]
+func (own *offers) last() (last offer) {
+	own.mu.Lock()
+	defer own.mu.Unlock()
+	if own.list = slices.DeleteFunc(own.list, offer.spent); len(own.list) > 0 {
+		last = own.list[len(own.list)-1]
 	}
 	return last
 }
 
 // withdraw ends the wait of newcomers for whom no Grow can come any more.
-func (ch *children) withdraw(id ID) {
-	ch.mu.Lock()
-	defer ch.mu.Unlock()
-	for _, o := range ch.offers {
+func (own *offers) withdraw(id ID) {
+	own.mu.Lock()
+	defer own.mu.Unlock()
+	for _, o := range own.list {
 		if o.id == id && !o.spent() {
 			o.server.Close()
 		}
 	}
 }
 
-func (ch *children) withdrawIDs() {
-	ch.mu.Lock()
-	offers := ch.offers
-	ch.offers = nil
-	ch.mu.Unlock()
+func (own *offers) withdrawAll() {
+	own.mu.Lock()
+	offers := own.list
+	own.list = nil
+	own.mu.Unlock()
 	for _, o := range offers {
 		o.server.Close()
 		<-o.server.Done()
@@ -82,12 +88,12 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 		return nil, err
 	}
 	own := wish{Size: int64(size), ID: id, Given: id != ID{}}
-	if last := c.children.lastOffer(); !own.Given && last.server != nil {
+	if last := c.offers.last(); !own.Given && last.server != nil {
 		own.ID, own.Made = last.id, last.made.UnixNano()
 	}
 	wishes, err := c.gatherWishes(ctx, "Grow", own)
 	if err != nil {
-		c.children.withdrawIDs()
+		c.offers.withdrawAll()
 		return nil, err
 	}
 	if id, err = c.chooseID(wishes); err != nil {
@@ -95,7 +101,7 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 	}
 	at, _, _ := id.meeting(values, c.rank) // the rank that gave it has checked it
 	members := upTo(c.size)
-	defer c.children.withdraw(id) // this rank may fail before it gets as far as its own rendezvous
+	defer c.offers.withdraw(id) // this rank may fail before it gets as far as its own rendezvous
 	return birth{
 		call: "Grow", values: values, size: size, rank: c.rank, meeting: at,
 		parent: c, previous: members, reliance: control.Reliance{Members: members, Healthy: true},

@@ -31,7 +31,7 @@ type node struct {
 	listener *listener
 	loopback bool // all ranks are on this machine
 	lineage  *lineage
-	nursery  *control.Nursery
+	nursery  control.Nursery
 	vantage  port.Vantage
 	roster   control.Roster
 	ledger   call.Ledger

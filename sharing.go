@@ -65,7 +65,15 @@ func (s *sharing) attach(ctx context.Context) (*shm.Segment, error) {
 		}
 		return s.descriptors.Map(len(host), 0)
 	}
+	// A time limit may pass while the whole job is suspended, so one failure proves nothing.
+	segment, err := s.fetch(ctx, host, sockets)
+	for retries := 2; err != nil && retries > 0 && ctx.Err() == nil && s.monitor.Failure() == nil; retries-- {
+		segment, err = s.fetch(ctx, host, sockets)
+	}
+	return segment, err
+}
 
+func (s *sharing) fetch(ctx context.Context, host []int, sockets bool) (*shm.Segment, error) {
 	ctx, cancel := context.WithTimeout(ctx, s.values.Silence)
 	defer cancel()
 	conn, err := port.DialUnix(ctx, socketName(s.roster[host[0]].Token), s.target(host[0], wire.Segment))

@@ -17,7 +17,8 @@ import (
 // it fails c instead. All ranks get the new communicator, or none.
 //
 // Shrink needs no majority, so two sides of a partition can each exclude the
-// other. [Comm.Repair] rules that out, and needs no list.
+// other, and an excluded rank may repair c by itself once the rest have closed it.
+// [Comm.Repair] rules that out, and needs no list.
 func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm, error) {
 	settings := slices.DeleteFunc(slices.Clone(opts), func(o Option) bool { return o == WithAbort() })
 	members, err := c.ranksBut(exclude)
@@ -31,7 +32,7 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm
 	if !c.engine.Drain(ctx) {
 		return nil, c.within("Shrink").local(fmt.Errorf("operations are still pending, which WithAbort would end: %w", &WaitError{Err: ctx.Err()}))
 	}
-	return c.childOf(members, "Shrink", values, c.children.epoch("Shrink", members)).run(ctx)
+	return c.childOf(members, "Shrink", values, 0).run(ctx)
 }
 
 func (c *Comm) ranksBut(exclude []int) ([]int, error) {
@@ -64,12 +65,13 @@ func (c *Comm) Split(ctx context.Context, color, key int, opts ...Option) (*Comm
 		return nil, err
 	}
 	wishes, err := c.gatherWishes(ctx, "Split", wish{Color: int64(color), Key: int64(key)})
+	number := c.splits.Add(1)
 	if err != nil || color == NoColor {
 		return nil, err
 	}
 	members := slices.DeleteFunc(upTo(c.size), func(rank int) bool { return wishes[rank].Color != int64(color) })
 	slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(wishes[a].Key, wishes[b].Key) })
-	child := c.childOf(members, "Split", values, c.children.epoch("Split", members))
+	child := c.childOf(members, "Split", values, number)
 	child.reliance.Healthy = true
 	return child.run(ctx)
 }

@@ -34,11 +34,12 @@ func (g *Group) becomeMember(holds holding) {
 
 // join is the newcomer's side of admit.
 func (g *Group) join(ctx context.Context, doors []string) error {
-	for answered := time.Now(); ; {
+	for unanswered, last := time.Duration(0), time.Now(); ; {
 		conn, err := knock(ctx, doors, g.settings)
+		unanswered, last = unanswered+min(time.Since(last), g.settings.Silence), time.Now() // a pause of this process counts for little
 		if err == nil {
 			err = port.Within(ctx, conn, func() error {
-				t, err := awaitTicket(conn, g.settings.Silence)
+				t, err := awaitTicket(conn, g.settings)
 				if err == nil {
 					g.comm, err = tutti.Join(ctx, t.ID, t.Size, t.Rank, g.options...)
 				}
@@ -48,7 +49,7 @@ func (g *Group) join(ctx context.Context, doors []string) error {
 				return err
 			})
 			_ = conn.Close()
-			answered = time.Now()
+			unanswered, last = 0, time.Now()
 		}
 		switch {
 		case g.comm != nil:
@@ -56,7 +57,7 @@ func (g *Group) join(ctx context.Context, doors []string) error {
 			return nil
 		case errors.Is(err, tutti.ErrInvalidUsage), errors.Is(err, tutti.ErrInvalidArgument), errors.As(err, new(wire.VersionError)):
 			return err
-		case time.Since(answered) > 3*g.settings.Silence:
+		case unanswered >= 3*g.settings.Silence:
 			return fmt.Errorf("no member answers: %w", err)
 		case !port.Pause(ctx, 10*time.Millisecond):
 			return fmt.Errorf("%w before this process was admitted: %w", ctx.Err(), err)
@@ -90,7 +91,8 @@ func (g *Group) admit(ctx context.Context) (grew bool, err error) {
 	// A newcomer that stops on its way in must not hold up the group for long, and one that dies not at all.
 	ctx, giveUp := context.WithTimeout(ctx, 2*g.settings.Silence)
 	defer giveUp()
-	t := ticket{ID: id, Size: min(size+total[0], g.maxSize), Rank: size}
+	// Those that have the state stay a majority.
+	t := ticket{ID: id, Size: min(size+total[0], 2*size, g.maxSize), Rank: size}
 	for _, count := range counts[:g.comm.Rank()] {
 		t.Rank += count
 	}

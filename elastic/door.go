@@ -3,6 +3,7 @@ package elastic
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"math/rand/v2"
 	"net"
@@ -18,7 +19,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// A newcomer proves the secret and waits. It hears empty tickets while the member
+// A newcomer proves the secret, gives its terms and waits. It hears empty tickets while the member
 // lives, and then its own. Once it has joined it says so, and hangs up.
 
 var (
@@ -30,7 +31,13 @@ var (
 type ticket struct {
 	ID         tutti.ID
 	Size, Rank int
+	Refusal    string
 }
+
+// terms is what would fail a Grow for every newcomer in it.
+type terms struct{ Reproducible bool }
+
+func (t *terms) Fields(c *wire.Codec) { c.Bool(&t.Reproducible) }
 
 func (t *ticket) Fields(c *wire.Codec) {
 	id := t.ID[:]
@@ -38,6 +45,7 @@ func (t *ticket) Fields(c *wire.Codec) {
 	c.Require(copy(t.ID[:], id) == len(t.ID))
 	wire.Number(c, &t.Size)
 	wire.Number(c, &t.Rank)
+	c.String(&t.Refusal)
 }
 
 // door is where newcomers wait for a member to admit them.
@@ -102,6 +110,9 @@ func (d *door) close() {
 
 func (d *door) receive(conn net.Conn, _ wire.Hello) {
 	defer conn.Close()
+	if !d.fits(conn) {
+		return
+	}
 	g := &guest{conn: conn, ticket: make(chan ticket, 1)}
 	var fail context.CancelFunc
 	g.failed, fail = context.WithCancel(context.Background())
@@ -132,6 +143,19 @@ func (d *door) receive(conn net.Conn, _ wire.Hello) {
 	}
 	_ = conn.SetReadDeadline(time.Now().Add(4 * d.values.Silence)) // by when its admission is over
 	<-hungUp
+}
+
+func (d *door) fits(conn net.Conn) bool {
+	var theirs terms
+	_ = conn.SetDeadline(time.Now().Add(d.values.Silence))
+	if wire.Read(conn, &theirs) != nil {
+		return false
+	}
+	if theirs.Reproducible != d.values.Reproducible {
+		_ = wire.Write(conn, &ticket{Refusal: fmt.Sprintf("TUTTI_REPRODUCIBLE is %v in the group and %v here", d.values.Reproducible, theirs.Reproducible)})
+		return false
+	}
+	return conn.SetDeadline(time.Time{}) == nil
 }
 
 func (d *door) add(g *guest) bool {
@@ -182,10 +206,12 @@ func knock(ctx context.Context, doors []string, values *settings.Values) (net.Co
 	return port.Dial(ctx, addresses, port.Target{Secret: wire.SecretOf(values.Secret), Route: doorRoute})
 }
 
-func awaitTicket(conn net.Conn, silence time.Duration) (t ticket, err error) {
-	for err == nil && t.Size == 0 {
-		_ = conn.SetReadDeadline(time.Now().Add(max(silence, time.Second)))
-		err = wire.Read(conn, &t)
+func awaitTicket(conn net.Conn, values *settings.Values) (t ticket, err error) {
+	for err = wire.Write(conn, &terms{values.Reproducible}); err == nil && t.Size == 0; {
+		_ = conn.SetReadDeadline(time.Now().Add(max(values.Silence, time.Second)))
+		if err = wire.Read(conn, &t); t.Refusal != "" {
+			err = fmt.Errorf("%w: %s", tutti.ErrInvalidUsage, t.Refusal)
+		}
 	}
 	return t, err
 }

@@ -31,7 +31,7 @@ type State interface {
 	encoding.BinaryUnmarshaler
 }
 
-// Config describes a member. MinSize and MaxSize should be the same on all; where they are not, the strictest hold.
+// Config describes a member. It gets MinSize and MaxSize from the group, along with the state.
 type Config struct {
 	State   State
 	MinSize int    // with fewer members, steps wait for newcomers; 0 means 1
@@ -94,8 +94,8 @@ func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, err
 	}
 	host, _ := os.Hostname() // only a label
 	config.Name = cmp.Or(config.Name, fmt.Sprintf("%s/%d", cmp.Or(values.HostID, host), os.Getpid()))
-	config.MaxSize = min(cmp.Or(config.MaxSize, algo.MaxRanks), algo.MaxRanks)
 	g := &Group{config: config, options: slices.Clone(opts), settings: values, stoppedAt: time.Now()}
+	g.minSize, g.maxSize = config.MinSize, min(cmp.Or(config.MaxSize, algo.MaxRanks), algo.MaxRanks)
 	if g.door, err = newDoor(values); err != nil {
 		return nil, fmt.Errorf("elastic: Open: listen at TUTTI_DOOR: %w", err)
 	}
@@ -133,19 +133,22 @@ func (g *Group) Door() string { return g.door.address }
 // the group's state. So Steps may rise by more than one.
 //
 // Step fails if ctx ends, if compute fails for a reason of its own or through
-// mismatched calls, or if this member cannot go on. It has then left the group,
+// mismatched calls, if apply fails, or if this member cannot go on.
+// It has then left the group,
 // which may or may not commit the step without it.
-func (g *Group) Step(ctx context.Context, compute func(context.Context, *tutti.Comm) error, apply func()) error {
+func (g *Group) Step(ctx context.Context, compute func(context.Context, *tutti.Comm) error, apply func() error) error {
 	if ctx == nil || compute == nil || apply == nil {
 		return fmt.Errorf("elastic: Step: %w: the context or a function is nil", tutti.ErrInvalidArgument)
 	}
 	for g.err == nil {
 		committed, err := g.try(ctx, compute)
+		if committed {
+			err = apply()
+		}
 		if err != nil {
 			return g.leave("Step", err)
 		}
 		if committed {
-			apply()
 			g.steps++
 			return nil
 		}
@@ -260,9 +263,11 @@ func (g *Group) leave(call string, err error) error {
 	return g.err
 }
 
-// Close leaves the group, which goes on without this member if it has steps left.
-func (g *Group) Close() {
+// Close leaves the group, which goes on without this member if it has steps left. Later calls return nil.
+func (g *Group) Close() (err error) {
 	if g.err == nil {
+		err = g.comm.Close()
 		_ = g.leave("Step", tutti.ErrClosed) // for later calls
 	}
+	return err
 }

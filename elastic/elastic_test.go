@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"strconv"
 	"strings"
@@ -28,9 +29,19 @@ func TestMain(m *testing.M) {
 }
 
 // counter is a state that counts the steps applied to it.
-type counter struct{ n uint64 }
+type counter struct {
+	n         uint64
+	unsavable error
+}
 
-func (c *counter) MarshalBinary() ([]byte, error) { return strconv.AppendUint(nil, c.n, 10), nil }
+func (c *counter) apply() error {
+	c.n++
+	return nil
+}
+
+func (c *counter) MarshalBinary() ([]byte, error) {
+	return strconv.AppendUint(nil, c.n, 10), c.unsavable
+}
 
 func (c *counter) UnmarshalBinary(text []byte) (err error) {
 	c.n, err = strconv.ParseUint(string(text), 10, 64)
@@ -56,7 +67,10 @@ func play(t *testing.T, config elastic.Config, compute func(context.Context, *tu
 		}
 		return list
 	}
-	state := new(counter)
+	state, given := config.State.(*counter)
+	if !given {
+		state = new(counter)
+	}
 	config.State, config.OnChange = state, func(c elastic.Change) {
 		p.changes <- fmt.Sprintf("%s +%s -%s", names(c.Members), names(c.Joined), names(c.Left))
 	}
@@ -68,7 +82,7 @@ func play(t *testing.T, config elastic.Config, compute func(context.Context, *tu
 			p.door <- group.Door()
 		}
 		for err == nil {
-			if err = group.Step(ctx, compute, func() { state.n++ }); state.n != group.Steps() {
+			if err = group.Step(ctx, compute, state.apply); state.n != group.Steps() {
 				t.Errorf("%s has applied %d of %d steps", config.Name, state.n, group.Steps())
 			}
 			time.Sleep(time.Millisecond)
@@ -120,7 +134,7 @@ func TestSizesAreKeptAndChangesReported(t *testing.T) {
 	b := play(t, sized("b"), checked, tutti.WithJoin(<-a.door))
 	a.sees(t, "ab +b -")
 	b.sees(t, "ab +ab -")
-	c := play(t, sized("c"), checked, tutti.WithJoin(<-b.door))
+	c := play(t, elastic.Config{Name: "c", MinSize: 9}, checked, tutti.WithJoin(<-b.door))
 	a.sees(t, "abc +c -")
 
 	spare := play(t, sized("d"), checked, tutti.WithJoin(<-c.door))
@@ -183,12 +197,25 @@ func TestAStepThatFailsOnOneMemberIsAppliedOnNoneAndComputedAgain(t *testing.T) 
 	if err != nil {
 		t.Fatal(err)
 	}
-	err = group.Step(ctx, func(context.Context, *tutti.Comm) error { computed++; return nil }, func() { state.n++ })
+	err = group.Step(ctx, func(context.Context, *tutti.Comm) error { computed++; return nil }, state.apply)
 	if err != nil || state.n != 1 || group.Steps() != 1 || computed == 0 || attempts.Load() < 3 {
 		t.Errorf("%v after %d attempts, with %d applied", err, attempts.Load(), state.n)
 	}
-	group.Close()
-	if err := group.Step(ctx, barrier, func() {}); !errors.Is(err, tutti.ErrClosed) {
+	_ = group.Close()
+	if err := group.Step(ctx, barrier, state.apply); !errors.Is(err, tutti.ErrClosed) {
 		t.Errorf("a step after Close gave %v", err)
 	}
+}
+
+func TestAStateThatCannotBeSavedCostsOnlyTheNewcomer(t *testing.T) {
+	a := play(t, elastic.Config{Name: "a", State: &counter{unsavable: errors.New("disk full")}}, barrier, tutti.WithLogLevel(slog.LevelError))
+	play(t, elastic.Config{Name: "b"}, barrier, tutti.WithJoin(<-a.door)).fails(t, nil, "could not save")
+	for _, change := range []string{"a +a -", "ab +b -", "a + -b"} {
+		a.sees(t, change)
+	}
+}
+
+func TestAMemberThatSkipsItsLastCollectiveIsAMismatch(t *testing.T) {
+	a := play(t, elastic.Config{MinSize: 2}, func(context.Context, *tutti.Comm) error { return nil })
+	play(t, elastic.Config{}, barrier, tutti.WithJoin(<-a.door)).fails(t, tutti.ErrMismatch, "Agree")
 }

@@ -46,7 +46,7 @@ func (i *introduction) Fields(c *wire.Codec) {
 
 // introduce finds out who is in the communicator, and gets the state to those that lack it.
 func (g *Group) introduce(ctx context.Context) error {
-	all, err := exchange(ctx, g.comm, introduction{g.self, g.holds, g.steps, g.config.MinSize, g.config.MaxSize})
+	all, err := exchange(ctx, g.comm, introduction{g.self, g.holds, g.steps, g.minSize, g.maxSize})
 	if err != nil {
 		return err
 	}
@@ -57,12 +57,12 @@ func (g *Group) introduce(ctx context.Context) error {
 	source := slices.Index(all, best)
 	var lacking []int
 	var members []Member
-	g.minSize, g.maxSize = g.config.MinSize, g.config.MaxSize
+	g.minSize, g.maxSize = best.minSize, best.maxSize
 	for rank, i := range all {
 		if i.holds != current && rank != source {
 			lacking = append(lacking, rank)
 		}
-		members, g.minSize, g.maxSize = append(members, i.Member), max(g.minSize, i.minSize), min(g.maxSize, i.maxSize)
+		members = append(members, i.Member)
 	}
 	switch {
 	case g.comm.Rank() == source && lacking != nil:
@@ -103,11 +103,12 @@ func label(state []byte) []byte {
 
 func (g *Group) sendState(ctx context.Context, ranks []int) error {
 	state, err := g.config.State.MarshalBinary()
-	if err != nil {
-		return fmt.Errorf("save the state: %w", err)
+	ahead := label(state)
+	if err != nil { // which should cost the newcomers their place, and not the group its state
+		g.settings.Log.Warn("tutti: cannot save the state for newcomers", "error", err)
+		state, ahead = nil, make([]byte, len(ahead))
 	}
 	var sends []tutti.Op
-	ahead := label(state)
 	for _, rank := range ranks {
 		sends = append(sends, tutti.Send(ahead, rank, 0), tutti.Send(state, rank, 0))
 	}
@@ -122,6 +123,9 @@ func (g *Group) receiveState(ctx context.Context, source int) error {
 	state := make([]byte, binary.LittleEndian.Uint64(ahead))
 	if err := g.comm.Do(ctx, tutti.Recv(state, source, 0)); err != nil {
 		return err
+	}
+	if bytes.Equal(ahead, make([]byte, len(ahead))) {
+		return fmt.Errorf("rank %d could not save the state; its log says why", source)
 	}
 	if !bytes.Equal(label(state), ahead) {
 		return fmt.Errorf("the state from rank %d does not have the hash that it gave", source)

@@ -77,7 +77,7 @@ func stepForever() {
 		err = group.Step(ctx, func(ctx context.Context, c *tutti.Comm) error {
 			sum[0] = share(group.Steps(), c.Rank(), c.Size())
 			return c.Do(ctx, tutti.AllReduce(sum, sum, tutti.Sum))
-		}, func() { state.apply(sum[0]) })
+		}, func() error { state.apply(sum[0]); return nil })
 		s := status{tally: state, Door: group.Door(), Members: members}
 		_, measure := asked.LoadAndDelete("measure")
 		if _, wanted := asked.LoadAndDelete("report"); err == nil && (wanted || measure) {

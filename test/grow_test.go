@@ -231,3 +231,20 @@ func TestSplitOrdersByKeyThenRank(t *testing.T) {
 	job{j[2], j[0], j[4]}.verify()
 	job{j[1], j[5]}.verify()
 }
+
+func TestRanksMeetInAShrinkHoweverOftenOneHasFailedAlone(t *testing.T) {
+	t.Parallel()
+	j := layout("aab").spawn(t).init()
+	for range 2 {
+		j[1:2].refuse(order{Do: "shrink", Exclude: []int{2}, Time: 1}, "deadline")
+	}
+	j.shrink(2)
+}
+
+func TestAShrinkDoesNotWaitForARankThatRepairs(t *testing.T) {
+	t.Parallel()
+	j := layout("aab").spawn(t).init()
+	j[1].tell(order{Do: "repair"})
+	j[0].tell(order{Do: "shrink", Exclude: []int{2}})
+	j[:1].blame(1, "called Repair", time.Now(), patience)
+}

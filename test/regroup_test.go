@@ -3,6 +3,7 @@ package test
 import (
 	"context"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -42,6 +43,10 @@ func (p *rankProgram) regroup(ctx context.Context, o order, r *report) (err erro
 		child, err = p.comm.Repair(ctx, o.options()...)
 	case "agree":
 		r.Yes, err = p.comm.Agree(ctx, o.Yes)
+	case "agree and exit":
+		_, err = p.comm.Agree(ctx, true)
+		p.report(report{}, err)
+		os.Exit(0)
 	case "agree until no":
 		for yes := true; yes && err == nil; r.Bytes++ {
 			yes, err = p.comm.Agree(ctx, true)

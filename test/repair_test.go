@@ -196,3 +196,20 @@ func TestAWholeJobThatIsSuspendedLosesNobody(t *testing.T) {
 	j.succeed()
 	j.verify()
 }
+
+func TestAgreeFetchesARankOutOfAnotherCollective(t *testing.T) {
+	t.Parallel()
+	j := layout("ab").spawn(t).init()
+	j[0].tell(order{Do: "agree"})
+	j[1:].refuse(order{Do: "sum", Count: 1}, "mismatched", "Agree() #1", "AllReduce")
+	j[1:].agree(false, true)
+	j[:1].succeed()
+}
+
+func TestRanksThatExitStraightAfterAgreeLeaveNoOneWaiting(t *testing.T) {
+	t.Parallel()
+	for range 20 {
+		j := layout("aab").spawn(t, "TUTTI_STRICT_MAJORITY=1").init()
+		j.do(order{Do: "agree and exit", Time: 10 * time.Second})
+	}
+}

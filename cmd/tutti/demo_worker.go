@@ -67,6 +67,10 @@ func work(ctx context.Context, name string) error {
 		g = m.share(group.Steps(), c.Rank(), c.Size())
 		return c.Do(ctx, tutti.AllReduce(g[:], g[:], tutti.Sum), tutti.AllReduce(finish, finish, tutti.Or))
 	}
+	apply := func() error {
+		m.descend(&g)
+		return nil
+	}
 	for finish[0] == 0 {
 		select {
 		case order = <-orders:
@@ -75,7 +79,7 @@ func work(ctx context.Context, name string) error {
 			}
 		case <-time.After(pace):
 		}
-		if err := group.Step(ctx, compute, func() { m.descend(&g) }); err != nil {
+		if err := group.Step(ctx, compute, apply); err != nil {
 			return err
 		}
 		tell(news{Step: group.Steps(), Loss: g[weights]})

@@ -55,12 +55,18 @@ func TestRespawnReplacesTheExamplesKilledWorker(t *testing.T) {
 	}
 }
 
-func TestAnElasticJobOutlastsAFailureAndFailsOnlyIfAllDo(t *testing.T) {
+func TestAnElasticJobOutlastsAFailureAndEndsAsItsLastRankDoes(t *testing.T) {
 	t.Parallel()
 	// Longer than the grace that an ordinary job's ranks get.
 	stdout, stderr := invoke(t, 0, "run", "-n", "2", "--elastic", "--", "sh", "-c", `[ $TUTTI_RANK = 0 ] && exit 3; sleep 1.5; echo done`)
 	if stdout != "[1] done\n" || !strings.Contains(stderr, "rank 0: exit status 3; the others go on") {
 		t.Errorf("got %s%s", stdout, stderr)
+	}
+	// One rank leaves, the next fails and is replaced, and the last fails.
+	stdout, _ = invoke(t, 4, "run", "-n", "3", "--elastic", "--respawn", "--", "sh", "-c",
+		`case $TUTTI_RANK in 0) ;; 1) sleep 0.5; exit 3;; 2) sleep 2; exit 4;; *) echo newcomer;; esac`)
+	if stdout != "[1] newcomer\n" {
+		t.Errorf("got %q", stdout)
 	}
 	_, stderr = invoke(t, 3, "run", "-n", "2", "--elastic", "--respawn", "--", "sh", "-c", `exit 3`)
 	if n := strings.Count(stderr, "replaced"); n > 4 {

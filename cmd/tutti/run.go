@@ -22,8 +22,8 @@ Each line of output begins with its rank, and signals are passed on. When a rank
 fails, the rest are stopped and its exit code becomes this command's. No rank
 outlives this command, even if it is killed.
 
-With --elastic a failure leaves the other ranks running, and the job succeeds if
-any of them does. With --respawn as well, a failed rank is replaced by a process
+With --elastic a failure leaves the other ranks running, and the exit code is that
+of the last to end. With --respawn as well, a failed rank is replaced by a process
 that joins through package elastic.`,
 		RunE: func(_ *cobra.Command, args []string) error {
 			if job.Command = args; len(args) == 0 {

@@ -55,7 +55,10 @@ func train(ctx context.Context) error {
 		}
 		return c.Do(ctx, tutti.AllReduce(gradient[:], gradient[:], tutti.Sum))
 	}
-	apply := func() { fit[0], fit[1] = fit[0]-gradient[0]/20, fit[1]-gradient[1]/20 }
+	apply := func() error {
+		fit[0], fit[1] = fit[0]-gradient[0]/20, fit[1]-gradient[1]/20
+		return nil
+	}
 
 	for group.Steps() < 300 {
 		if err := group.Step(ctx, compute, apply); err != nil {

@@ -59,6 +59,8 @@ func algorithmsFor(kind call.Kind) []algorithm {
 	switch kind {
 	case call.Barrier, call.AllReduce, call.Reduce:
 		return reductions
+	case call.Agree:
+		return only(func(b *builder) { b.setStride(0, 0) })
 	case call.Broadcast:
 		return broadcasts
 	case call.AllGather, call.AllGatherV:

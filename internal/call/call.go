@@ -32,6 +32,7 @@ const (
 	ScatterV
 	Send
 	Recv
+	Agree // moves no data; it is in the ledger so that a rank which waits elsewhere is found
 
 	// Limit is one past the last kind.
 	Limit
@@ -44,7 +45,7 @@ func (k Kind) String() string {
 	return [Limit]string{
 		"no operation", "Barrier", "AllReduce", "Reduce", "Broadcast", "AllGather", "AllGatherV",
 		"ReduceScatter", "ReduceScatterV", "AllToAll", "AllToAllV", "Gather", "GatherV",
-		"Scatter", "ScatterV", "Send", "Recv",
+		"Scatter", "ScatterV", "Send", "Recv", "Agree",
 	}[k]
 }
 
@@ -92,7 +93,7 @@ type Record struct {
 func (r Record) String() string {
 	var arguments []string
 	switch {
-	case r.Kind == Barrier:
+	case r.Kind == Barrier || r.Kind == Agree:
 	case r.Kind.Pairwise() && r.Count == 0:
 		arguments = append(arguments, r.Type.String())
 	default:

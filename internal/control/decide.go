@@ -78,6 +78,7 @@ func (m *Monitor) Decide(ctx context.Context, t member.Topic, number uint64, yes
 	if m.machine.Evicted(m.Rank) {
 		return outcome, ErrEvicted
 	}
+	m.spread(spreadLimit) // in case this process exits at once, and leaves the rest too few
 	return outcome, nil
 }
 
@@ -130,6 +131,8 @@ func (m *Monitor) letdown(r Reliance, silenceCounts bool) *failure.Notice {
 			notice.Cause = failure.Closed
 		case m.machine.Gone(rank):
 			notice.Cause = failure.Died
+		case r.Repair == 0 && m.machine.Repairing(rank) && !m.machine.Repairing(m.Rank):
+			notice.Cause = failure.Repairing
 		case silenceCounts && m.machine.Lost(rank):
 			notice.Cause = failure.Silent
 		default:

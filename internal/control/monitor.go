@@ -23,9 +23,10 @@ type Listener interface {
 
 // MonitorConfig describes a rank to its Monitor.
 type MonitorConfig struct {
-	Rank   int
-	Roster Roster
-	Ledger *call.Ledger
+	Rank     int
+	Roster   Roster
+	Founders int // as in member.Config
+	Ledger   *call.Ledger
 	// Dial makes one attempt to reach a rank's Accept: at one address, or at any if that is zero.
 	Dial func(ctx context.Context, rank int, at netip.AddrPort) (net.Conn, error)
 }
@@ -75,7 +76,7 @@ func NewMonitor(config MonitorConfig) *Monitor {
 		MonitorConfig: config, silence: config.Roster[config.Rank].Silence, version: 1,
 		edges: make(map[*edge]struct{}), watchers: make(map[int]*watcher), calls: make(map[int][]call.Record),
 	}
-	rules := member.Config{Rank: m.Rank}
+	rules := member.Config{Rank: m.Rank, Founders: m.Founders}
 	for i := range m.Roster {
 		rules.Silence, rules.Strict = append(rules.Silence, m.Roster[i].Silence), rules.Strict || m.Roster[i].Strict
 	}

@@ -1,7 +1,6 @@
 package control
 
 import (
-	"maps"
 	"math"
 	"net"
 	"slices"
@@ -13,44 +12,54 @@ import (
 // Nursery holds the rendezvous of each child of a communicator in which this rank
 // is to be the first. It opens one for whoever comes, so no rank has to poll.
 type Nursery struct {
-	mu      sync.Mutex
-	servers map[uint64]*Server // by epoch; nil once closed
+	mu       sync.Mutex
+	meetings []meeting // oldest first
+	closed   bool
 }
 
-// NewNursery returns an empty nursery.
-func NewNursery() *Nursery { return &Nursery{servers: make(map[uint64]*Server)} }
+type meeting struct {
+	epoch uint64
+	*Server
+}
 
-// Serve is the nursery's port.Handler.
+// Serve is the nursery's port.Handler. A rank that comes again for an epoch goes to
+// its next rendezvous, so ranks that retry meet however often each has failed alone.
 func (n *Nursery) Serve(conn net.Conn, hello wire.Hello) {
-	if server := n.server(hello.To.Epoch); server != nil {
-		server.Serve(conn, hello)
-	} else {
-		_ = conn.Close()
-	}
+	receive(conn, func(r *registration) *Server {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		if n.closed {
+			return nil
+		}
+		for _, m := range n.meetings {
+			if m.epoch == hello.To.Epoch && !m.has(r.Rank) && m.enter(r) {
+				return m.Server
+			}
+		}
+		s := n.open(hello.To.Epoch)
+		s.enter(r)
+		return s
+	})
 }
 
-func (n *Nursery) server(epoch uint64) *Server {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if n.servers != nil && n.servers[epoch] == nil {
-		n.servers[epoch] = NewServer(math.MaxInt64, func() {
-			n.mu.Lock()
-			defer n.mu.Unlock()
-			delete(n.servers, epoch)
-		})
-		n.servers[epoch].stays = true
-	}
-	return n.servers[epoch]
+func (n *Nursery) open(epoch uint64) (s *Server) {
+	s = NewServer(math.MaxInt64, func() {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		n.meetings = slices.DeleteFunc(n.meetings, func(m meeting) bool { return m.Server == s })
+	})
+	s.stays, n.meetings = true, append(n.meetings, meeting{epoch, s})
+	return s
 }
 
 // Close ends every rendezvous, once it has given the answer that it has.
 func (n *Nursery) Close() {
 	n.mu.Lock()
-	servers := slices.Collect(maps.Values(n.servers))
-	n.servers = nil
+	meetings := n.meetings
+	n.meetings, n.closed = nil, true
 	n.mu.Unlock()
-	for _, server := range servers {
-		server.Close()
-		<-server.Done()
+	for _, m := range meetings {
+		m.Close()
+		<-m.Done()
 	}
 }

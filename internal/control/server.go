@@ -81,17 +81,40 @@ func (s *Server) decide(a *answer) {
 
 // Serve is the port.Handler of the rendezvous.
 func (s *Server) Serve(conn net.Conn, _ wire.Hello) {
+	receive(conn, func(r *registration) *Server {
+		if s.enter(r) {
+			return s
+		}
+		return nil
+	})
+}
+
+// receive reads a registration, and answers it from the server that enter has entered it at, if any.
+func receive(conn net.Conn, enter func(*registration) *Server) {
 	defer conn.Close()
 	var r registration
-	if wire.Read(patient{conn, time.Minute}, &r) != nil || r.Rank < 0 || r.Rank >= r.Size || !s.enter(&r) {
+	if wire.Read(patient{conn, time.Minute}, &r) != nil || r.Rank < 0 || r.Rank >= r.Size {
 		return
 	}
+	if s := enter(&r); s != nil {
+		s.answer(conn, &r)
+	}
+}
+
+func (s *Server) has(rank int) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_, came := s.cards[rank]
+	return came
+}
+
+func (s *Server) answer(conn net.Conn, r *registration) {
 	defer s.serving.Done()
 	_ = conn.SetReadDeadline(time.Time{})
 	go func() {
 		w := withdrawal{Cause: failure.Died}
 		_ = wire.Read(conn, &w)
-		s.leave(&r, &w)
+		s.leave(r, &w)
 	}()
 
 	beat := time.NewTicker(heartbeatInterval(r.Card.Silence))

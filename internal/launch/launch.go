@@ -29,7 +29,7 @@ type Job struct {
 	Stdout, Stderr io.Writer
 }
 
-// Failure is the first rank that did not exit with 0.
+// Failure is a rank that did not exit with 0.
 type Failure struct {
 	Rank int
 	Code int // as a shell would give it
@@ -38,7 +38,7 @@ type Failure struct {
 
 func (f *Failure) Error() string { return fmt.Sprintf("rank %d: %v", f.Rank, f.Err) }
 
-// Run runs the job to its end. It returns a *Failure if a rank failed, unless the job is elastic and another succeeded.
+// Run runs the job to its end. It returns a *Failure if a rank failed; in an elastic job, if the last to end did.
 func (j Job) Run() error {
 	// The kernel kills a child when the thread that started it ends.
 	runtime.LockOSThread()

@@ -39,9 +39,10 @@ type supervisor struct {
 }
 
 type exit struct {
-	rank  int
-	err   error
-	lived time.Duration
+	rank        int
+	err         error
+	lived       time.Duration
+	replacement bool
 }
 
 func (s *supervisor) start(rank int, replacement bool) error {
@@ -73,28 +74,25 @@ func (s *supervisor) start(rank int, replacement bool) error {
 	}
 	s.running++
 	began := time.Now()
-	go func() { s.exits <- exit{rank, cmd.Wait(), time.Since(began)} }()
+	go func() { s.exits <- exit{rank, cmd.Wait(), time.Since(began), replacement} }()
 	return nil
 }
 
 func (s *supervisor) supervise(signals <-chan os.Signal) error {
-	var first error
+	var result error
 	var terminate, kill <-chan time.Time
 	for s.running > 0 {
 		select {
 		case e := <-s.exits:
-			s.running--
-			if e.err == nil {
-				s.succeeded = true
-				continue
-			}
-			if s.Elastic {
-				s.carryOn(e)
-			} else if first == nil {
-				terminate = time.After(reportGrace)
-			}
-			if first == nil {
-				first = exitFailure(e)
+			switch s.running--; {
+			case s.Elastic && e.err == nil:
+				result, s.succeeded = nil, true
+			case s.Elastic:
+				if s.carryOn(e); !s.cameTooLate(e) {
+					result = exitFailure(e)
+				}
+			case e.err != nil && result == nil:
+				result, terminate = exitFailure(e), time.After(reportGrace)
 			}
 		case signal := <-signals:
 			s.forward(signal.(syscall.Signal))
@@ -105,10 +103,12 @@ func (s *supervisor) supervise(signals <-chan os.Signal) error {
 			s.group.signal(syscall.SIGKILL)
 		}
 	}
-	if s.Elastic && s.succeeded {
-		return nil
-	}
-	return first
+	return result
+}
+
+// cameTooLate reports whether a rank most likely failed for want of a group to join.
+func (s *supervisor) cameTooLate(e exit) bool {
+	return e.replacement && s.succeeded && e.lived < probation && exitFailure(e).Code < 128
 }
 
 func (s *supervisor) forward(signal syscall.Signal) {
@@ -131,8 +131,7 @@ func (s *supervisor) carryOn(e exit) {
 		s.strikes[e.rank] = 0
 	}
 	next := "the others go on"
-	// Once a rank has finished, a newcomer most likely failed for want of a group to join.
-	if s.Respawn && s.strikes[e.rank] < maxStrikes && (s.strikes[e.rank] == 0 || !s.succeeded) {
+	if s.Respawn && s.strikes[e.rank] < maxStrikes && !s.cameTooLate(e) {
 		next = "it is replaced"
 		if err := s.start(e.rank, true); err != nil {
 			next = "it cannot be replaced: " + err.Error()

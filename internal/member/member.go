@@ -18,6 +18,9 @@ type Config struct {
 	Rank     int
 	Silence  []time.Duration // each rank's limit
 	Interval time.Duration   // between ticks
+	// Founders, if not 0, is how many of the first ranks the first agreement needs a
+	// majority of. So newcomers that fall silent cannot leave members in doubt.
+	Founders int
 	// Strict takes no refusal for a death, and breaks no tie. It is the same on every rank.
 	Strict bool
 }

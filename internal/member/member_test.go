@@ -103,3 +103,17 @@ func TestMessagesSurviveTheWire(t *testing.T) {
 		t.Errorf("got %+v, %v", got, err)
 	}
 }
+
+func TestFoundersSettleTheFirstAgreementWithoutSilentNewcomers(t *testing.T) {
+	m := machines(3)[0]
+	m.Founders = 1
+	m.Vote(1, Agreement, 1, true, "")
+	for now := interval; now < 5*silence; now += interval {
+		m.Tick(now)
+		m.Vote(now, Agreement, 2, true, "")
+	}
+	first, decided := m.Outcome(Agreement, 1)
+	if _, again := m.Outcome(Agreement, 2); !decided || first.Yes || again {
+		t.Errorf("the first is %+v, decided: %v; the second is decided: %v", first, decided, again)
+	}
+}

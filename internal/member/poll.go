@@ -88,13 +88,19 @@ func (m *Machine) Evicted(rank int) bool {
 	return p.decided > 0 && !p.members.Has(rank) || m.dead.Has(rank)
 }
 
+// Repairing reports whether a rank has called for a repair.
+func (m *Machine) Repairing(rank int) bool { return m.repairing.Has(rank) }
+
 func (m *Machine) came(t Topic, rank int) bool {
 	return m.polls[t].voted.Has(rank) || t == Agreement && m.repairing.Has(rank)
 }
 
 func (m *Machine) majority(ranks Set) bool {
-	standing, among, lowest := 0, 0, false
-	for rank := range m.size() {
+	standing, among, lowest, electors := 0, 0, false, m.size()
+	if m.Founders > 0 && m.polls[Agreement].decided == 0 {
+		electors = m.Founders
+	}
+	for rank := range electors {
 		if m.Gone(rank) {
 			continue
 		}

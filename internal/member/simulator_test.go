@@ -214,13 +214,17 @@ func newWorld(seed uint64, plant func(*Machine)) *world {
 		w.script = append(w.script, call{Agreement, number + 1})
 	}
 	w.script = append(w.script, []call{{Repair, 1}, {Repair, 2}}[:1+w.random.IntN(2)]...)
+	founders := 0
+	if w.chance(0.15) && !w.onlyKills { // the making of a grown communicator
+		founders, w.script = 1+w.random.IntN(size), []call{{Agreement, 1}}
+	}
 	for rank := range size {
-		config := Config{Rank: rank, Silence: slices.Repeat([]time.Duration{silence}, size), Interval: interval, Strict: strict}
+		config := Config{Rank: rank, Silence: slices.Repeat([]time.Duration{silence}, size), Interval: interval, Strict: strict, Founders: founders}
 		r := &simulated{Machine: New(config, w.now), world: w}
 		if w.ranks = append(w.ranks, r); plant != nil {
 			plant(r.Machine)
 		}
-		if w.chance(0.05) { // its operation failed, and it goes straight to the repair
+		if founders == 0 && w.chance(0.05) { // its operation failed, and it goes straight to the repair
 			r.next = slices.Index(w.script, call{Repair, 1})
 		}
 		r.act(w.upTo(time.Millisecond), r.tick)
