@@ -13,6 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/control"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -148,7 +149,9 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 		},
 	})
 	close(n.watching)
-	n.segment, err = sharing.attach(ctx)
+	if n.segment, err = sharing.attach(ctx); n.segment != nil && new(n.faultsOf(inject.Shm)).Refuses(inject.NoPeer) {
+		err = errors.New("injected fault")
+	}
 	detached, refusal := n.monitor.Assemble(ctx, err != nil, b.doubt(n.roster))
 	if refusal != nil {
 		refusal.Name = n.roster[refusal.Rank].Name

@@ -13,6 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/control"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/link"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/port"
@@ -47,6 +48,7 @@ type node struct {
 	planner  *algo.Planner
 	segment  *shm.Segment // nil if the rank is alone on its host
 	ownBell  *shm.Bell    // nil otherwise
+	gate     inject.Gate
 	links    *link.Set
 	engine   *engine.Engine
 	running  chan struct{} // closed once engine is set
@@ -64,8 +66,12 @@ func (n *node) startEngine() (err error) {
 		World: n, Rank: n.rank, Size: len(n.roster), Ledger: &n.ledger,
 		Host: n.topology.HostOf(n.rank), Patience: n.patience(), Silence: n.values.Silence,
 	}
+	n.gate = inject.Gate{Site: n.faultsOf(inject.Shm), Wake: func() { n.engine.Wake(n.rank) }, Break: func() {
+		notice := &failure.Notice{Cause: failure.Unreachable, Rank: n.rank, Detail: "an injected fault broke its shared memory"}
+		n.monitor.Share(notice)
+	}}
 	if len(config.Host) > 1 {
-		config.Board, config.Bell = n.segment.Board(), n.segment.Bell()
+		config.Board, config.Bell = n.gate.Board(n.segment.Board(), n.topology.Index(n.rank)), n.segment.Bell()
 	} else {
 		if n.ownBell, err = shm.NewBell(config.Size > 1); err != nil {
 			return err
@@ -76,16 +82,24 @@ func (n *node) startEngine() (err error) {
 	n.links = link.NewSet(link.Config{
 		Rank: n.rank, ReplaySize: replayBudget / max(config.Size-len(config.Host), 1),
 		Limit: 2 * n.values.Silence, // so that a stopped peer is reported as what it is
-		Ready: n.engine.Attach,
+		Stall: min(n.values.Silence/3, time.Second), Faults: n.faultsOf(inject.TCP), Log: n.values.Log,
+		Ready: n.engine.Attach, Wake: n.engine.Wake,
 		Dial: func(ctx context.Context, peer int) (net.Conn, error) {
 			return n.dial(ctx, peer, wire.Link, netip.AddrPort{})
 		},
 	})
+	if n.values.Faults != nil {
+		n.values.Faults.Warn(n.values.Log)
+	}
 	close(n.running)
 	n.monitor.Subscribe(n.engine)
 	n.values.Log.Info("tutti: communicator ready", "rank", n.rank, "size", config.Size,
 		"hosts", len(n.topology.Hosts), "ranks_on_host", len(config.Host), "ranks_per_core", n.topology.Crowding)
 	return nil
+}
+
+func (n *node) faultsOf(transport string) inject.Site {
+	return inject.Site{Set: n.values.Faults, Transport: transport, Rank: n.rank, Log: n.values.Log}
 }
 
 func (n *node) patience() engine.Patience {
@@ -163,7 +177,7 @@ func (n *node) Connect(peers []int) {
 	}
 	if remote != nil {
 		n.building.Go(func() {
-			for peer, err := range n.links.Build(n.life, remote) {
+			for peer, err := range n.links.Build(remote) {
 				n.engine.Unreachable(peer, fmt.Errorf("rank %d %w", n.rank, err))
 			}
 		})
@@ -175,7 +189,7 @@ func (n *node) localConn(peer int) transport.Conn {
 	case peer == n.rank:
 		return shm.Loopback()
 	case n.topology.HostOf(peer)[0] == n.topology.HostOf(n.rank)[0]:
-		return n.segment.Conn(n.topology.Index(peer))
+		return n.gate.Conn(n.segment.Conn(n.topology.Index(peer)), peer)
 	}
 	return nil
 }
@@ -205,6 +219,9 @@ func (n *node) close() {
 		epitaph = n.monitor.Epitaph()
 	}
 	n.end()
+	if n.links != nil {
+		n.links.Close()
+	}
 	n.building.Wait()
 	if n.listener != nil {
 		n.listener.Unhandle(n.route(wire.Link))

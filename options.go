@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tutti-ccl/tutti/fault"
+	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
@@ -100,6 +102,9 @@ func WithAlgorithm(name string) Option { return option(settings.Algorithm, name)
 
 // WithChunkSize bounds the bytes that a collective moves per round (TUTTI_CHUNK_SIZE).
 func WithChunkSize(bytes int) Option { return option(settings.ChunkSize, strconv.Itoa(bytes)) }
+
+// WithFaults has the communicator obey whatever rules are armed in a set, or none if that is nil (TUTTI_FAULTS).
+func WithFaults(set *fault.Set) Option { return Option(settings.GiveFaults((*inject.Set)(set))) }
 
 // WithLogLevel sets how much is logged. Warnings go to [slog.Default], unless a
 // lower level sends everything to standard error (TUTTI_LOG).

@@ -40,6 +40,7 @@ type report struct {
 	CPU        time.Duration // spent on the order
 	ID         tutti.ID
 	Bytes      int
+	Links      tutti.LinkStats
 	Status     status
 	Yes        bool
 	Rank, Size int // of the latest communicator
@@ -100,6 +101,12 @@ func (p *rankProgram) follow(o order, r *report) (err error) {
 	case "sum until it fails": // reports once it is under way, too
 		for p.report(report{}, p.sum(ctx, o.Count)); err == nil; {
 			err = p.sum(ctx, o.Count)
+		}
+	case "sum for a while":
+		ctx = context.WithoutCancel(ctx)
+		for began, over := time.Now(), []int{0}; over[0] == 0 && err == nil; r.Bytes++ {
+			over[0] = int(time.Since(began) / o.Time)
+			err = errors.Join(p.sum(ctx, o.Count), p.comm.Do(ctx, tutti.AllReduce(over, over, tutti.Max)))
 		}
 	case "exercise":
 		err = p.exercise(ctx, o.Count)

@@ -55,6 +55,8 @@ func (p *rankProgram) regroup(ctx context.Context, o order, r *report) (err erro
 		p.pending = p.comm.Start(context.Background(), tutti.Barrier())
 	case "wait":
 		err = p.pending.Wait(ctx)
+	case "count links":
+		r.Links = tutti.TotalLinkStats()
 	case "close":
 		err = p.comm.Close()
 	case "abort":

@@ -16,6 +16,7 @@ import (
 type edge struct {
 	rank         int
 	conn         net.Conn
+	heard        bool
 	dialed       bool          // by this rank
 	due          chan struct{} // holds a value when a heartbeat should go
 	written      uint64        // the last version of the state that went
@@ -49,8 +50,7 @@ func (m *Monitor) connect(rank int, conn net.Conn, dialed bool) {
 }
 
 func (m *Monitor) listen(e *edge, ended chan<- struct{}) {
-	heard := false
-	for reader := bufio.NewReaderSize(e.conn, 512); ; heard = true {
+	for reader := bufio.NewReaderSize(e.conn, 512); ; {
 		var h heartbeat
 		if wire.Read(reader, &h) != nil {
 			break
@@ -58,7 +58,7 @@ func (m *Monitor) listen(e *edge, ended chan<- struct{}) {
 		m.hear(e, &h)
 	}
 	close(ended)
-	if _ = e.conn.Close(); !heard {
+	if _ = e.conn.Close(); !e.heard { // which only this goroutine sets
 		port.Pause(m.ctx, time.Millisecond) // a rank that is closing drops connections as fast as they come
 	}
 	m.mu.Lock()
@@ -136,7 +136,10 @@ func (m *Monitor) hear(e *edge, h *heartbeat) {
 		e.beat()
 	}
 	e.saidFarewell = h.Left().Has(m.Rank)
-	m.watcher(e.rank).hear(e, m.Roster[e.rank].Addresses)
+	if !e.heard {
+		e.heard = true
+		m.watcher(e.rank).hear(e, m.Roster[e.rank].Addresses)
+	}
 	if h.State != nil && h.State.Failure != nil {
 		m.fail(h.State.Failure)
 	}

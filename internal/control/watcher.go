@@ -20,6 +20,7 @@ type watcher struct {
 	heard    bool
 	address  netip.AddrPort // that is known to lead to the rank, if any is
 	dialing  bool
+	pinned   bool // the last dial was to that address alone
 	dialErr  error
 	// vanishedAt is when a rank was found gone that had never been heard. Its own
 	// neighbours know whether it closed or died, and their word may be on its way.
@@ -36,13 +37,14 @@ func (m *Monitor) watcher(rank int) *watcher {
 	return m.watchers[rank]
 }
 
+// hear notes the first heartbeat on a connection, which shows a path that works.
 func (w *watcher) hear(e *edge, addresses []netip.AddrPort) {
 	w.heard = true
 	remote := e.conn.RemoteAddr().(*net.TCPAddr).AddrPort()
 	source := slices.IndexFunc(addresses, func(a netip.AddrPort) bool { return a.Addr() == remote.Addr().Unmap() })
 	if e.dialed {
 		w.address = remote
-	} else if source >= 0 && !w.address.IsValid() {
+	} else if source >= 0 {
 		w.address = addresses[source]
 	}
 }
@@ -75,13 +77,18 @@ func (m *Monitor) redial(rank int) {
 	for e := range m.edges {
 		connected = connected || e.rank == rank
 	}
-	if !w.watching || w.dialing || connected && !w.owesDial && !m.machine.Quiet(rank) || m.machine.Gone(rank) || m.departed(m.Rank) {
+	if !w.watching || w.dialing || connected && !w.owesDial && !m.machine.Late(rank) || m.machine.Gone(rank) || m.departed(m.Rank) {
 		return
 	}
 	w.dialing = true
-	at, again := w.address, w.dialErr != nil // one failure may be this rank's own pause
+	again := w.dialErr != nil // one failure may be this rank's own pause
+	// Only the known address can show a death, since others may never answer. But it may be the one that has failed.
+	at, limit := netip.AddrPort{}, m.silence*3/4
+	if w.pinned = w.address.IsValid() && !connected && (!again || !w.pinned); w.pinned {
+		at, limit = w.address, m.silence/4
+	}
 	m.running.Go(func() {
-		ctx, cancel := context.WithTimeout(m.ctx, m.silence*3/4)
+		ctx, cancel := context.WithTimeout(m.ctx, limit)
 		defer cancel()
 		conn, err := port.Persist(ctx, func() (net.Conn, error) { return m.Dial(ctx, rank, at) })
 		m.mu.Lock()

@@ -142,21 +142,24 @@ func (e *Engine) interests() []unix.PollFd {
 
 // sweep reads and acknowledges what has come on any socket, wanted yet or not.
 func (e *Engine) sweep() {
-	const framesPerSweep = 4096
 	if len(e.sockets) == 0 || e.halted() {
 		return
 	}
 	sys.Poll(e.interests(), 0)
 	for i, p := range e.sockets {
-		if e.fds[i].Revents == 0 && !p.unread {
-			continue
+		if e.fds[i].Revents != 0 || p.unread {
+			e.serve(p)
 		}
-		// A first miss may only mean that the transport's own buffer is empty.
-		for frames, misses := 0, 0; misses < 2 && frames < framesPerSweep; frames++ {
-			if !e.receive(p) {
-				misses++
-			}
-		}
-		e.transmit(p)
 	}
+}
+
+func (e *Engine) serve(p *peer) {
+	const mostFrames = 4096
+	// A first miss may only mean that the transport's own buffer is empty.
+	for frames, misses := 0, 0; misses < 2 && frames < mostFrames; frames++ {
+		if !e.receive(p) {
+			misses++
+		}
+	}
+	e.transmit(p)
 }

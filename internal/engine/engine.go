@@ -182,11 +182,14 @@ func (e *Engine) readMail() {
 
 func (e *Engine) startSweeper() { e.sweeper.Reset(min(sweepInterval, e.Silence/4)) }
 
-// Attach hands over the link to a peer.
+// Attach hands over the link to a peer. After Close it is ignored, and stays its maker's to close.
 func (e *Engine) Attach(rank int, conn transport.Conn) {
-	if !e.post(letter{run: func() { e.attach(e.peer(rank), conn) }}) {
-		conn.Close()
-	}
+	e.post(letter{run: func() { e.attach(e.peer(rank), conn) }})
+}
+
+// Wake says that a link, or the board, has news that nothing else would show.
+func (e *Engine) Wake(rank int) {
+	e.post(letter{run: func() { e.serve(e.peer(rank)) }})
 }
 
 // Unreachable says that no link to a peer could be made. That fails whatever needs it.

@@ -1,154 +1,212 @@
-// Package link builds a rank's links to other hosts, in batches and on demand.
+// Package link keeps a rank's links to other hosts. A link outlives its
+// connections: when one breaks or falls silent, both ends make another, tell each
+// other how far they had got, and go on from there.
 package link
 
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io"
 	"net"
+	"net/netip"
 	"sync"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/port"
-	"github.com/tutti-ccl/tutti/internal/transport"
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
+	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// Either end may dial, and the acceptor answers with one byte. If both dial at
-// once, the lower rank's connection is the one kept.
-const (
-	kept    = 'k'
-	crossed = 'x'
+var (
+	errUnlinked = errors.New("the peer has closed the link")
+	errSilent   = errors.New("the connection fell silent")
+	errInjected = errors.New("injected fault")
 )
 
-var errNeverDialed = errors.New("it said that it was dialing this rank, but no connection came")
+// Link implements transport.Socket. While it recovers it is merely a connection on
+// which nothing moves. No step under its lock blocks: goroutines do the dialing.
+type Link struct {
+	set     *Set
+	peer    int
+	wake    func()
+	began   time.Time
+	settled chan struct{} // closed when it is no longer connecting
 
-// Config describes a Set.
-type Config struct {
-	Rank       int
-	Limit      time.Duration // for a whole batch
-	ReplaySize int           // of each link
-	// Dial makes one attempt to reach a peer's Accept.
-	Dial func(ctx context.Context, peer int) (net.Conn, error)
-	// Ready takes over a link. It is called once for a peer, whichever end dialed.
-	Ready func(peer int, conn transport.Conn)
+	mu      sync.Mutex
+	state   State
+	err     error // why it is over
+	cause   error // why its last connection ended, or the next could not be made
+	conn    *tcp.Conn
+	address netip.Addr // of the peer, on the latest connection
+	stats   Stats
+
+	negotiation
+	stopReaching context.CancelFunc
+
+	ticks    int    // in this state, or since the peer was last heard
+	heard    uint64 // bytes, at the last tick
+	leftAt   time.Time
+	released uint64
+	strike   inject.Strike
 }
 
-// Set is the links of one rank. It is safe for concurrent use.
-type Set struct {
-	Config
-	mu    sync.Mutex
-	links map[int]*link
-}
+// MaxPayload implements transport.Conn.
+func (l *Link) MaxPayload() int { return tcp.MaxPayload }
 
-// link is connecting until it is settled, and then ready or failed. One that fails is forgotten.
-type link struct {
-	claimed bool // a connection has been chosen
-	settled chan struct{}
-	err     error // valid once settled
-}
-
-// NewSet returns a set with no links.
-func NewSet(config Config) *Set { return &Set{Config: config, links: make(map[int]*link)} }
-
-// Build skips the peers that are linked, starts all the others at once, and
-// waits for them under one deadline. It returns why each that failed did.
-func (s *Set) Build(ctx context.Context, peers []int) map[int]error {
-	ctx, cancel := context.WithTimeout(ctx, s.Limit)
-	defer cancel()
-	var dialing sync.WaitGroup
-	awaited := make(map[int]*link)
-	s.mu.Lock()
-	for _, peer := range peers {
-		l, begun := s.entry(peer)
-		if awaited[peer] = l; !begun {
-			dialing.Go(func() { s.connect(ctx, peer, l) })
-		}
+// Send implements transport.Conn.
+func (l *Link) Send(header *wire.Header, payload []byte) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.connected() || !l.conn.Send(header, payload) {
+		return false
 	}
-	s.mu.Unlock()
-	failures := make(map[int]error)
-	for peer, l := range awaited {
-		if <-l.settled; l.err != nil { // another batch's link has an earlier deadline
-			failures[peer] = l.err
-		}
+	switch strike := l.set.Faults.Sending(l.peer, l.wake); {
+	case strike.Kind == inject.Reset:
+		l.conn.Flush()
+		l.lose(errInjected)
+	case strike.Kind != "" && !l.strike.Holds():
+		l.strike = strike
 	}
-	cancel()
-	dialing.Wait()
-	return failures
+	return true
 }
 
-func (s *Set) entry(peer int) (l *link, existed bool) {
-	if l, existed = s.links[peer]; !existed {
-		l = &link{settled: make(chan struct{})}
-		s.links[peer] = l
+// Flush implements transport.Conn.
+func (l *Link) Flush() uint64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.over() && !l.strike.Holds() {
+		l.released = l.conn.Flush()
 	}
-	return l, existed
+	return l.released
 }
 
-func (s *Set) connect(ctx context.Context, peer int, l *link) {
-	var answer [1]byte
-	conn, err := port.Persist(ctx, func() (net.Conn, error) {
-		conn, err := s.Dial(ctx, peer)
-		if err != nil {
-			return nil, err
-		}
-		if err := port.Within(ctx, conn, func() error { _, err := io.ReadFull(conn, answer[:]); return err }); err != nil {
-			return nil, tried(conn, err)
-		}
-		return conn, nil
-	})
-	if err == nil && answer[0] == crossed {
-		_ = conn.Close()
-		select {
-		case <-l.settled:
-		case <-ctx.Done():
-		}
-		conn, err = nil, tried(conn, errNeverDialed)
+func (l *Link) stalled() bool { return l.strike.Holds() && l.strike.Kind == inject.Stall }
+
+// Peek implements transport.Conn.
+func (l *Link) Peek() (*wire.Header, int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.connected() || l.stalled() {
+		return nil, 0
 	}
-	s.mu.Lock()
-	first := !l.claimed
-	l.claimed = true
-	s.mu.Unlock()
-	if first {
-		s.settle(peer, l, conn, err)
-	} else if err == nil {
-		_ = conn.Close()
+	header, size := l.conn.Peek()
+	if header == nil {
+		l.check()
+	}
+	return header, size
+}
+
+// Read implements transport.Conn.
+func (l *Link) Read(dst []byte) (int, bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.connected() || l.stalled() {
+		return 0, false
+	}
+	moved, done := l.conn.Read(dst)
+	if !done {
+		l.check()
+	}
+	return moved, done
+}
+
+func (l *Link) check() {
+	if err := l.conn.Err(); err != nil {
+		l.lose(err)
 	}
 }
 
-// tried names the address of a connection that came to nothing, as a failed dial would.
-func tried(conn net.Conn, err error) error {
-	return fmt.Errorf("tried %v (%w)", conn.RemoteAddr(), err)
+// lose handles the end of a connection.
+func (l *Link) lose(cause error) {
+	switch l.cause, l.strike = cause, (inject.Strike{}); {
+	case errors.Is(cause, tcp.ErrProtocol):
+		l.fail(cause)
+	case l.conn.Pulse().PeerLeaving || l.conn.Settled():
+		l.close(true, errUnlinked)
+	case l.enter(Recovering):
+		l.set.Log.Debug("tutti: link lost its connection", "rank", l.set.Rank, "peer", l.peer, "cause", cause)
+	}
 }
 
-// Accept takes a connection that a peer dialed.
-func (s *Set) Accept(peer int, conn net.Conn) {
-	s.mu.Lock()
-	l, begun := s.entry(peer)
-	keep := !l.claimed && (!begun || peer < s.Rank)
-	l.claimed = l.claimed || keep
-	s.mu.Unlock()
-	if !keep {
-		_, _ = conn.Write([]byte{crossed})
-		_ = conn.Close()
+// Interest implements transport.Socket.
+func (l *Link) Interest() (int, int16) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	fd, events := l.conn.Interest()
+	switch {
+	case !l.connected() || l.stalled():
+		return -1, 0
+	case l.strike.Holds():
+		return fd, unix.POLLIN
+	}
+	return fd, events
+}
+
+// Err implements transport.Conn.
+func (l *Link) Err() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.err
+}
+
+// Settle implements transport.Conn. It is the handshake of an unlink: this end
+// announces, behind all that it has sent, and the peer confirms.
+func (l *Link) Settle() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.leftAt.IsZero() {
+		if l.leftAt = time.Now(); l.state == Ready {
+			l.enter(Unlinking)
+		}
+	}
+	if l.connected() && !l.strike.Holds() {
+		l.conn.Settle()
+	}
+	return l.conn.Settled() || errors.Is(l.err, errUnlinked)
+}
+
+// Close implements transport.Conn. Unless either end has settled, it is a forced unlink, which is local.
+func (l *Link) Close() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.close(l.conn.Settled() || l.conn.Pulse().PeerLeaving, net.ErrClosed)
+}
+
+func (l *Link) close(orderly bool, err error) {
+	final := l.state
+	if !l.enter(Closed) {
 		return
 	}
-	_, _ = conn.Write([]byte{kept}) // if this fails, so will the link's first use
-	s.settle(peer, l, conn, nil)
+	if l.err == nil {
+		l.err = err
+	}
+	if l.leftAt.IsZero() {
+		l.leftAt = time.Now()
+	}
+	if l.stats.Link.Successes > 0 {
+		l.stats.Unlink.record(orderly, l.leftAt)
+	}
+	l.conn.Close()
+	l.set.Log.Debug("tutti: link closed", "rank", l.set.Rank, "peer", l.peer, "state", final, "orderly", orderly, "stats", l.count())
 }
 
-func (s *Set) settle(peer int, l *link, conn net.Conn, err error) {
-	if err == nil {
-		var framed *tcp.Conn
-		if framed, err = tcp.New(conn.(*net.TCPConn), s.ReplaySize); err == nil {
-			s.Ready(peer, framed)
-		}
+// tick lets time pass. Counting ticks, and not the clock, leaves out this process's own pauses.
+func (l *Link) tick() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	pulse := l.conn.Pulse()
+	l.ticks++
+	switch {
+	case l.state == Recovering && time.Duration(l.ticks)*l.set.interval() > l.set.Limit:
+		l.fail(l.lastCause())
+	case !l.connected():
+	case !pulse.Waiting || pulse.Received != l.heard:
+		l.ticks, l.heard = 0, pulse.Received
+	case l.ticks == 1: // a small frame has not asked for an answer
+		l.conn.Ping()
+		l.wake()
+	case l.ticks > ticksToStall:
+		l.lose(errSilent)
 	}
-	if l.err = err; err != nil {
-		s.mu.Lock()
-		delete(s.links, peer)
-		s.mu.Unlock()
-	}
-	close(l.settled)
 }

@@ -3,6 +3,7 @@ package link
 import (
 	"context"
 	"io"
+	"log/slog"
 	"maps"
 	"net"
 	"net/netip"
@@ -42,7 +43,7 @@ func newJob(t *testing.T, ranks int, limit time.Duration) *job {
 	j := &job{port: p, address: netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), p.Number()), ready: make(map[[2]int][]transport.Conn)}
 	for rank := range ranks {
 		j.sets = append(j.sets, NewSet(Config{
-			Rank: rank, Limit: limit,
+			Rank: rank, Limit: limit, Stall: time.Minute, Log: slog.New(slog.DiscardHandler), Wake: func(int) {},
 			Dial: func(ctx context.Context, peer int) (net.Conn, error) {
 				if j.dials.Add(1); j.beforeDial != nil {
 					j.beforeDial(ctx)
@@ -67,18 +68,14 @@ func (j *job) listen(rank int) {
 
 func (j *job) close() {
 	j.port.Close()
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	for _, conns := range j.ready {
-		for _, conn := range conns {
-			conn.Close()
-		}
+	for _, set := range j.sets {
+		set.Close()
 	}
 }
 
 func (j *job) build(t *testing.T, rank int, peers ...int) {
 	t.Helper()
-	if failures := j.sets[rank].Build(t.Context(), peers); len(failures) > 0 {
+	if failures := j.sets[rank].Build(peers); len(failures) > 0 {
 		t.Errorf("rank %d: %v", rank, failures)
 	}
 }
@@ -133,16 +130,12 @@ func TestBatchSkipsLinksThatAreUp(t *testing.T) {
 func TestBatchStartsAllLinksAtOnceUnderOneDeadline(t *testing.T) {
 	j := newJob(t, 6, patience)
 	defer j.close()
-	var deadlines sync.Map
-	wait := together(5)
-	j.beforeDial = func(ctx context.Context) {
-		deadline, _ := ctx.Deadline()
-		deadlines.Store(deadline, true)
-		wait(ctx)
-	}
+	j.beforeDial = together(5)
 	j.build(t, 0, 1, 2, 3, 4, 5)
-	if got := maps.Collect(deadlines.Range); len(got) != 1 || got[time.Time{}] != nil {
-		t.Errorf("the deadlines were %v", got)
+	for _, l := range j.sets[0].all() {
+		if l.began != j.sets[0].links[1].began || l.Info().Retries > 0 {
+			t.Errorf("the link to rank %d has a deadline of its own, or waited for another", l.peer)
+		}
 	}
 }
 
@@ -170,13 +163,13 @@ func TestFailureNamesTheAddressesTried(t *testing.T) {
 	behaviours := map[int]func(net.Conn){
 		2: func(conn net.Conn) { _, _ = io.Copy(io.Discard, conn) }, // never answers
 		3: func(net.Conn) {},                                        // hangs up
-		4: func(conn net.Conn) { _, _ = conn.Write([]byte{crossed}) },
+		4: func(conn net.Conn) { _, _ = wire.Read(conn, new(request)), wire.Write(conn, new(answer)) },
 	}
 	for rank, behave := range behaviours {
 		j.port.Handle(routeTo(rank), wire.Secret{}, func(conn net.Conn, _ wire.Hello) { behave(conn); _ = conn.Close() })
 	}
 	j.port.Unhandle(routeTo(1))
-	failures := j.sets[0].Build(t.Context(), []int{1, 2, 3, 4, 5})
+	failures := j.sets[0].Build([]int{1, 2, 3, 4, 5})
 	if failed := slices.Sorted(maps.Keys(failures)); !slices.Equal(failed, []int{1, 2, 3, 4}) {
 		t.Errorf("got %v, want all but rank 5 to fail", failures)
 	}
@@ -185,10 +178,4 @@ func TestFailureNamesTheAddressesTried(t *testing.T) {
 			t.Errorf("rank %d: %q does not name %v", peer, err, j.address)
 		}
 	}
-
-	// A failure is not remembered.
-	j.listen(1)
-	j.build(t, 0, 1)
-	j.build(t, 1, 0)
-	j.expectLink(t, 0, 1)
 }

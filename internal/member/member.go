@@ -134,6 +134,12 @@ func (m *Machine) Quiet(rank int) bool {
 	return n != nil && n.quiet > m.Silence[m.Rank]+m.Interval // its last heartbeat came at any time within a tick
 }
 
+// Late reports whether a watched rank has missed enough heartbeats that another path to it is worth a try.
+func (m *Machine) Late(rank int) bool {
+	n := m.find(rank)
+	return n != nil && n.quiet > m.Silence[m.Rank]/3
+}
+
 // Lost reports whether a rank is not worth waiting for, though it may come back.
 // Hearsay counts only once the rank has had time to deny it.
 func (m *Machine) Lost(rank int) bool {

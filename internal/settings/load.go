@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/tutti-ccl/tutti/internal/inject"
 )
 
 // Given is a value that an option gives to a setting.
@@ -18,9 +20,13 @@ type Given struct {
 
 // Option is what a public option holds. Its fields are hidden, so that a public type can be defined by it.
 type Option struct {
-	given Given
-	abort bool
+	given  Given
+	abort  bool
+	faults *inject.Set
 }
+
+// GiveFaults returns the option that puts a set in the place of TUTTI_FAULTS.
+func GiveFaults(set *inject.Set) Option { return Option{given: Given{Setting: Faults}, faults: set} }
 
 // Give returns the option that gives a setting a value.
 func Give(s *Setting, text string) Option { return Option{given: Given{s, text}} }
@@ -41,20 +47,28 @@ func (o Option) Name() string {
 
 // Resolve is Load for options. If there is a parent, its values stand in for the variables.
 func Resolve[O ~struct {
-	given Given
-	abort bool
+	given  Given
+	abort  bool
+	faults *inject.Set
 }](parent *Values, options []O) (*Values, error) {
 	var given []Given
+	var faults *inject.Set
 	if parent != nil {
-		given = slices.Clone(parent.texts)
+		given, faults = slices.Clone(parent.texts), parent.Faults
 	}
 	for _, o := range options {
 		if Option(o).abort {
 			return nil, errors.New("WithAbort is only for Shrink")
 		}
-		given = append(given, Option(o).given)
+		if given = append(given, Option(o).given); Option(o).given.Setting == Faults {
+			faults = Option(o).faults
+		}
 	}
-	return Load(given)
+	v, err := Load(given)
+	if err == nil && faults != nil {
+		v.Faults = faults
+	}
+	return v, err
 }
 
 // Load returns the settings in effect. An option wins over a variable, and a

@@ -10,9 +10,11 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/port"
 )
 
@@ -32,6 +34,7 @@ type Values struct {
 	Algorithm    string
 	ChunkSize    int
 	Log          *slog.Logger
+	Faults       *inject.Set // nil if there are none
 	Strict       bool
 	Door         string
 	Join         []string
@@ -137,6 +140,11 @@ var (
 		Doc:   "The most bytes that a collective moves per round, or 0 for its own choice. The lowest rank that sets it decides.",
 		parse: func(v *Values, text string) (err error) { v.ChunkSize, err = ParseSize(text); return err },
 	}
+	Faults = &Setting{
+		Variable: "TUTTI_FAULTS", Option: "WithFaults",
+		Doc:   "Faults to [rehearse](faults.md), such as `tcp.reset rank=1 nth=100`.",
+		parse: parseFaults,
+	}
 	Log = &Setting{
 		Variable: "TUTTI_LOG", Option: "WithLogLevel", Default: "warn",
 		Doc:   "`warn` logs through `slog.Default`; `info` and `debug` log more, to standard error; `error` and `off` log nothing.",
@@ -147,7 +155,7 @@ var (
 // Table lists the settings in the order of their docs.
 var Table = []*Setting{
 	Rank, Size, Rendezvous, Secret, Transport, Interfaces, Ports, Advertised,
-	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Log,
+	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Faults, Log,
 }
 
 func checkAddress(text string, leastPort uint64) error {
@@ -218,6 +226,21 @@ func parseAlgorithm(v *Values, text string) error {
 		return fmt.Errorf("want auto or one of %s", strings.Join(algo.Names, ", "))
 	}
 	return nil
+}
+
+// armedByText has one set for each text, so that a rule counts its calls across all of a process's communicators.
+var armedByText sync.Map
+
+func parseFaults(v *Values, text string) error {
+	rules, err := inject.Parse(text)
+	if err != nil {
+		return err
+	}
+	fresh := new(inject.Set)
+	err = fresh.Arm(rules)
+	set, _ := armedByText.LoadOrStore(text, fresh)
+	v.Faults = set.(*inject.Set)
+	return err
 }
 
 // Markdown returns the table as the docs show it.

@@ -1,13 +1,17 @@
 package transport_test
 
 import (
+	"context"
 	"errors"
+	"log/slog"
 	"net"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tutti-ccl/tutti/internal/link"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
@@ -26,6 +30,7 @@ var pairs = []struct {
 	{name: "tcp", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10, 0) }},
 	{name: "tcp with an odd ring", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10/7, 0) }},
 	{name: "tcp with tiny buffers", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 0, 4<<10) }},
+	{name: "a link over tcp", open: linkPair},
 }
 
 // eachPair runs a test on every kind of connection, or on those that have two ends.
@@ -99,10 +104,33 @@ func tcpPair(t *testing.T, replaySize, socketBuffer int) (a, b transport.Conn) {
 	defer listener.Close()
 	end := func(conn net.Conn, err error) transport.Conn {
 		check(t, err)
-		framed, err := tcp.New(conn.(*net.TCPConn), replaySize)
-		check(t, err)
+		framed := tcp.New(replaySize)
+		check(t, framed.Resume(conn.(*net.TCPConn), tcp.Position{}))
 		return framed
 	}
 	a = end((&net.Dialer{Control: shrink}).Dial("tcp", listener.Addr().String()))
 	return a, end(listener.Accept())
+}
+
+func linkPair(t *testing.T) (a, b transport.Conn) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	check(t, err)
+	defer listener.Close()
+	ends := [2]chan transport.Conn{make(chan transport.Conn, 1), make(chan transport.Conn, 1)}
+	var sets [2]*link.Set
+	for rank := range sets {
+		sets[rank] = link.NewSet(link.Config{
+			Rank: rank, Limit: time.Minute, Stall: time.Minute, ReplaySize: 512 << 10, Log: slog.New(slog.DiscardHandler),
+			Dial:  func(context.Context, int) (net.Conn, error) { return net.Dial("tcp", listener.Addr().String()) },
+			Ready: func(_ int, conn transport.Conn) { ends[rank] <- conn }, Wake: func(int) {},
+		})
+		t.Cleanup(sets[rank].Close)
+	}
+	go func() {
+		if conn, err := listener.Accept(); err == nil {
+			sets[1].Accept(0, conn)
+		}
+	}()
+	check(t, sets[0].Build([]int{1})[1])
+	return <-ends[0], <-ends[1]
 }

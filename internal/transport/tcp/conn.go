@@ -3,11 +3,10 @@
 //
 // Frames are numbered and acknowledged, and a sender holds each until it is
 // acknowledged: a small one as a copy in the replay ring, a large one in the
-// caller's buffer. So all that the peer may lack can be sent again.
+// caller's buffer. So all that the peer may lack can be sent again, on another connection.
 package tcp
 
 import (
-	"fmt"
 	"net"
 	"unsafe"
 
@@ -43,25 +42,13 @@ type Conn struct {
 	err error
 	out outbound
 	in  inbound
+
+	sent, received uint64 // bytes
 }
 
-// New takes over an established connection, with a replay ring of the given size.
-func New(established *net.TCPConn, replaySize int) (*Conn, error) {
-	defer established.Close()
-	raw, err := established.SyscallConn()
-	if err != nil {
-		return nil, err
-	}
-	// A duplicate leaves Go's poller behind, which would wake a thread for every packet.
-	c := new(Conn)
-	if controlErr := raw.Control(func(fd uintptr) { c.fd, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) }); controlErr != nil {
-		return nil, controlErr
-	}
-	if err != nil {
-		return nil, fmt.Errorf("duplicate socket: %w", err)
-	}
-	c.out.replay = make([]byte, max(replaySize, minReplay))
-	return c, nil
+// New returns a suspended Conn, with a replay ring of the given size. Resume gives it a connection.
+func New(replaySize int) *Conn {
+	return &Conn{fd: -1, err: errSuspended, out: outbound{replay: make([]byte, max(replaySize, minReplay))}}
 }
 
 // MaxPayload implements transport.Conn.
@@ -83,7 +70,7 @@ func (c *Conn) Close() {
 	if c.fd >= 0 {
 		_ = unix.Close(c.fd)
 	}
-	*c = Conn{fd: -1, err: net.ErrClosed}
+	c.fd, c.err, c.out = -1, net.ErrClosed, outbound{}
 }
 
 func iovec(b []byte) unix.Iovec { return unix.Iovec{Base: unsafe.SliceData(b), Len: uint64(len(b))} }

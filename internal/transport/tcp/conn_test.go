@@ -36,8 +36,8 @@ func open(t *testing.T) (*Conn, peer) {
 	p.check(p.socket.SetDeadline(time.Now().Add(patience)))
 	accepted, err := listener.Accept()
 	p.check(err)
-	c, err := New(accepted.(*net.TCPConn), 0)
-	p.check(err)
+	c := New(0)
+	p.check(c.Resume(accepted.(*net.TCPConn), Position{}))
 	t.Cleanup(c.Close)
 	return c, p
 }

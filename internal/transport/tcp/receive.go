@@ -25,6 +25,8 @@ type inbound struct {
 
 	read   uint64 // frames read whole
 	ackDue uint64 // frames whose acknowledgement must not wait
+	pinged bool   // an acknowledgement is due even if it says nothing new
+	fenced bool
 }
 
 // Peek implements transport.Conn.
@@ -43,13 +45,15 @@ func (c *Conn) Peek() (*wire.Header, int) {
 		}
 		in.start += copy(unsafe.Slice((*byte)(unsafe.Pointer(&in.current)), prefixSize), in.buffer[in.start:in.end])
 		if err := c.check(&in.current); err != nil {
-			c.err, in.start = err, in.end
+			c.err, in.start = fmt.Errorf("%w: %w", ErrProtocol, err), in.end
 			return nil, 0
 		}
 		c.out.acknowledge(in.current.ack)
 		switch {
 		case in.current.number == 0:
+			in.pinged = in.pinged || in.current.flags&ackNow != 0
 		case in.current.flags&fence != 0:
+			in.fenced = true
 			in.finish()
 		default:
 			in.open = true
@@ -115,6 +119,7 @@ func (c *Conn) fill(dst []byte) int {
 	case n == 0:
 		c.err = errClosedByPeer
 	}
+	c.received += uint64(n)
 	in.end += max(n-len(dst), 0)
 	in.emptied = in.end < len(in.buffer)
 	return min(n, len(dst))

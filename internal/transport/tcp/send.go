@@ -39,6 +39,7 @@ type outbound struct {
 	fenced    bool
 
 	ackSent uint64
+	pingDue bool
 	bareAck prefix
 	unacked []byte // what is left to write of bareAck
 	refused bool   // a write failed; reading will find out why
@@ -94,10 +95,13 @@ func (c *Conn) Flush() uint64 {
 	o := &c.out
 	for c.err == nil {
 		if !o.unwritten() {
-			if o.refused || c.in.ackDue <= o.ackSent {
+			if o.refused || c.in.ackDue <= o.ackSent && !c.in.pinged && !o.pingDue {
 				break
 			}
-			o.bareAck.ack, o.ackSent = c.in.read, c.in.read
+			if o.bareAck, o.ackSent = (prefix{ack: c.in.read}), c.in.read; o.pingDue {
+				o.bareAck.flags = ackNow
+			}
+			c.in.pinged, o.pingDue = false, false
 			o.unacked = unsafe.Slice((*byte)(unsafe.Pointer(&o.bareAck)), prefixSize)
 		}
 		if !c.write() {
@@ -135,6 +139,7 @@ func (c *Conn) write() bool {
 		o.refused = errno != unix.EAGAIN && errno != unix.EINTR && errno != unix.ENOBUFS && errno != unix.ENOMEM
 		return false
 	}
+	c.sent += uint64(n)
 	ofAck := min(n, len(o.unacked))
 	o.unacked = o.unacked[ofAck:]
 	for o.partial += n - ofAck; o.written < o.queued; o.written++ {
@@ -168,5 +173,8 @@ func (c *Conn) Settle() bool {
 		c.out.fenced = c.queue(new(wire.Header), nil, fence|ackNow)
 	}
 	c.Flush()
-	return c.out.fenced && c.out.acked == c.out.queued
+	return c.Settled()
 }
+
+// Settled returns what Settle would, and sends nothing.
+func (c *Conn) Settled() bool { return c.out.fenced && c.out.acked == c.out.queued }

@@ -1,0 +1,105 @@
+// Package fault rehearses the failures of links, in any build.
+//
+// A rule says what goes wrong, and chooses among a transport's calls. A call is a
+// frame sent to a peer, or a round of a collective in shared memory; for [Refuse]
+// it is an attempt to connect. Arm rules in a [Set], at any time, and give that to
+// tutti.WithFaults; or write them in TUTTI_FAULTS, as [Parse] reads them.
+package fault
+
+import (
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/inject"
+)
+
+// Transport is what a rule applies to.
+type Transport string
+
+// The transports.
+const (
+	TCP Transport = inject.TCP
+	Shm Transport = inject.Shm
+)
+
+// Rule is a fault, and the calls that it strikes: all of them, until its methods narrow that. Rules are comparable.
+type Rule inject.Rule
+
+func newRule(t Transport, kind string, d time.Duration) Rule {
+	return Rule(inject.NewRule(string(t), kind, d))
+}
+
+// Reset breaks a connection, and loses what is in flight. A TCP link recovers. In shared memory the communicator fails.
+func Reset(t Transport) Rule { return newRule(t, inject.Reset, 0) }
+
+// Stall silences a connection without an error, for d, or if that is 0 until the
+// rule is disarmed. A TCP link that is silent for long moves to a new connection.
+func Stall(t Transport, d time.Duration) Rule { return newRule(t, inject.Stall, d) }
+
+// Delay holds back what is sent for d.
+func Delay(t Transport, d time.Duration) Rule { return newRule(t, inject.Delay, d) }
+
+// Refuse fails an attempt to connect. A TCP link tries again. A host whose memory cannot be shared uses TCP.
+func Refuse(t Transport) Rule { return newRule(t, inject.Refuse, 0) }
+
+func (r Rule) with(key string, value any) Rule {
+	return Rule(inject.Rule(r).With(key, fmt.Sprint(value)))
+}
+
+// Rank narrows r to the calls that one rank makes.
+func (r Rule) Rank(rank int) Rule { return r.with("rank", rank) }
+
+// Peer narrows r to the calls that concern one other rank alone.
+func (r Rule) Peer(rank int) Rule { return r.with("peer", rank) }
+
+// Nth has r strike call number n, from 1. With [Rule.Times] or [Rule.Probability] it strikes from that call on.
+func (r Rule) Nth(n int) Rule { return r.with("nth", n) }
+
+// Probability has r strike each call by chance. One seed always picks the same numbers of calls.
+func (r Rule) Probability(p float64, seed uint64) Rule {
+	return r.with("p", strconv.FormatFloat(p, 'g', -1, 64)).with("seed", seed)
+}
+
+// Times has r strike at most n calls.
+func (r Rule) Times(n int) Rule { return r.with("times", n) }
+
+// String returns the text that [Parse] reads as r.
+func (r Rule) String() string { return inject.Rule(r).String() }
+
+// Parse reads rules that semicolons or newlines divide, such as
+//
+//	tcp.reset rank=1 peer=0 nth=100; shm.delay for=2ms p=0.01 seed=7 times=5
+func Parse(text string) ([]Rule, error) {
+	parsed, err := inject.Parse(text)
+	if err != nil {
+		return nil, fmt.Errorf("fault: %w", err)
+	}
+	rules := make([]Rule, len(parsed))
+	for i, r := range parsed {
+		rules[i] = Rule(r)
+	}
+	return rules, nil
+}
+
+// Set is the rules that some communicators obey, which count their calls
+// together. The zero Set is empty, and it is safe for concurrent use.
+type Set inject.Set
+
+// Arm adds rules, or none if one is bad. A rule that was armed before starts afresh.
+func (s *Set) Arm(rules ...Rule) error {
+	inner := make([]inject.Rule, len(rules))
+	for i, r := range rules {
+		inner[i] = inject.Rule(r)
+	}
+	if err := (*inject.Set)(s).Arm(inner); err != nil {
+		return fmt.Errorf("fault: %w", err)
+	}
+	return nil
+}
+
+// Disarm ends all rules. A stall that was to last until now passes within a second.
+func (s *Set) Disarm() { (*inject.Set)(s).Disarm() }
+
+// Hits returns how often a rule has struck since it was last armed.
+func (s *Set) Hits(r Rule) int { return (*inject.Set)(s).Hits(inject.Rule(r)) }

@@ -1,0 +1,84 @@
+package fault_test
+
+import (
+	"log/slog"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/tutti-ccl/tutti/fault"
+	"github.com/tutti-ccl/tutti/internal/inject"
+)
+
+func TestRulesPrintAsTheyParse(t *testing.T) {
+	for text, rule := range map[string]fault.Rule{
+		"tcp.reset":                         fault.Reset(fault.TCP),
+		"tcp.stall rank=0 peer=3 nth=7":     fault.Stall(fault.TCP, 0).Nth(7).Peer(3).Rank(0),
+		"shm.delay for=1.5ms p=0.01 seed=9": fault.Delay(fault.Shm, 1500*time.Microsecond).Probability(0.01, 9),
+		"shm.refuse p=0 times=2":            fault.Refuse(fault.Shm).Times(2).Probability(0, 0),
+	} {
+		sloppy := "\r\n " + strings.ToUpper(strings.NewReplacer("=", " = ", " ", ", ").Replace(text)) + " ;"
+		if got, err := fault.Parse(text + ";" + sloppy); rule.String() != text || !slices.Equal(got, []fault.Rule{rule, rule}) {
+			t.Errorf("%v prints as %q, and parses as %v, %v", text, rule, got, err)
+		}
+	}
+}
+
+func TestBadRulesSayWhatIsWrong(t *testing.T) {
+	for text, want := range map[string]string{
+		"reset": "want tcp or shm", "udp.reset": "want tcp or shm", "tcp.explode": "want tcp or shm",
+		"tcp.delay": "for=20ms", "tcp.stall for=-1s": "a duration", "tcp.reset for=1s": "only a stall",
+		"tcp.reset rank=-1": "want a rank", "tcp.reset nth=0": "from 1", "tcp.reset p=2": "probability", "tcp.reset p=nan": "probability",
+		"tcp.reset seed=1": "needs a probability", "tcp.reset rnak=1": `"rnak"`, "tcp.reset rank": "key=value", "tcp.reset tcp.stall": "key=value",
+	} {
+		if _, err := fault.Parse(text); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %q", text, err, want)
+		}
+	}
+	var set fault.Set
+	for _, bad := range []fault.Rule{{}, fault.Reset(fault.TCP).Nth(0), fault.Delay(fault.TCP, 0)} {
+		if set.Arm(fault.Reset(fault.TCP), bad) == nil || struck(&set, 0, 1) != nil {
+			t.Errorf("%v was armed, or the rule beside it", bad)
+		}
+	}
+}
+
+// struck returns which of twenty TCP frames from a rank to a peer are struck.
+func struck(set *fault.Set, rank, peer int) (calls []int) {
+	site := inject.Site{Set: (*inject.Set)(set), Transport: inject.TCP, Rank: rank, Log: slog.New(slog.DiscardHandler)}
+	for call := 1; call <= 20; call++ {
+		if site.Sending(peer, func() {}).Kind != "" {
+			calls = append(calls, call)
+		}
+	}
+	return calls
+}
+
+func TestRulesChooseTheirCallsAndCountTheirHits(t *testing.T) {
+	reset := fault.Reset(fault.TCP)
+	for rule, want := range map[fault.Rule][]int{
+		reset.Nth(3): {3}, reset.Nth(3).Times(2): {3, 4}, reset.Times(1).Rank(4).Peer(5): {1}, reset.Nth(19).Probability(1, 0): {19, 20},
+		reset.Rank(5): nil, reset.Peer(4): nil, fault.Reset(fault.Shm): nil, fault.Refuse(fault.TCP): nil,
+	} {
+		var set fault.Set
+		if err := set.Arm(rule); err != nil {
+			t.Fatal(err)
+		}
+		if got := struck(&set, 4, 5); !slices.Equal(got, want) || set.Hits(rule) != len(want) {
+			t.Errorf("%v struck %v with %d hits, want %v", rule, got, set.Hits(rule), want)
+		}
+		if set.Disarm(); struck(&set, 4, 5) != nil || set.Hits(rule) != len(want) {
+			t.Errorf("%v struck, or lost its count, once disarmed", rule)
+		}
+	}
+	var set fault.Set
+	draw := func(seed uint64) []int {
+		set.Disarm()
+		_ = set.Arm(reset.Probability(0.5, seed)) // or nothing would be struck
+		return struck(&set, 0, 1)
+	}
+	if first := draw(1); len(first) == 0 || !slices.Equal(first, draw(1)) || slices.Equal(first, draw(2)) {
+		t.Error("the seed does not decide the calls")
+	}
+}

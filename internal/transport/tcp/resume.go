@@ -1,0 +1,89 @@
+package tcp
+
+import (
+	"errors"
+	"fmt"
+	"net"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrProtocol marks an error that another connection would not cure.
+var ErrProtocol = errors.New("the peer broke the protocol")
+
+var errSuspended = errors.New("no connection")
+
+// Position is how much one end has taken of what the other has sent.
+type Position struct {
+	Frames uint64 // whole
+	Bytes  int    // of the next, its prefix included
+}
+
+// Suspend drops the connection and all that has come unread, and returns where the peer must go on from.
+func (c *Conn) Suspend() Position {
+	if c.fd >= 0 {
+		// A reset, so that the kernel does not go on sending what will be sent again.
+		_ = unix.SetsockoptLinger(c.fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+		_ = unix.Close(c.fd)
+	}
+	in, at := &c.in, Position{Frames: c.in.read}
+	if in.open {
+		at.Bytes = prefixSize + in.got
+	}
+	c.fd, c.err, c.out.ackSent = -1, errSuspended, at.Frames
+	in.start, in.end, in.emptied, in.pinged = 0, 0, false, false
+	return at
+}
+
+// Resume takes over an established connection, at whose other end the peer stands at a position.
+func (c *Conn) Resume(established *net.TCPConn, theirs Position) error {
+	defer established.Close()
+	if err := c.out.rewind(theirs); err != nil {
+		return err
+	}
+	raw, err := established.SyscallConn()
+	if err != nil {
+		return err
+	}
+	// A duplicate leaves Go's poller behind, which would wake a thread for every packet.
+	fd := -1
+	if controlErr := raw.Control(func(own uintptr) { fd, err = unix.FcntlInt(own, unix.F_DUPFD_CLOEXEC, 0) }); controlErr != nil {
+		return controlErr
+	}
+	if err != nil {
+		return fmt.Errorf("duplicate socket: %w", err)
+	}
+	c.fd, c.err = fd, nil
+	return nil
+}
+
+func (o *outbound) rewind(to Position) error {
+	next, size := &o.frames[to.Frames%maxHeld], 0
+	if to.Frames < o.queued {
+		size = len(next.copied) + len(next.borrowed)
+	}
+	if to.Frames < o.acked || to.Frames > o.queued || to.Bytes < 0 || to.Bytes > size {
+		return fmt.Errorf("%w: it stands at %+v, with %d frames sent and %d acknowledged", ErrProtocol, to, o.queued, o.acked)
+	}
+	o.acknowledge(to.Frames)
+	o.written, o.partial, o.unacked, o.refused, o.pingDue = to.Frames, to.Bytes, nil, false, false
+	if size > 0 && to.Bytes == size { // it has the prefix of an empty frame
+		o.written, o.partial = o.written+1, 0
+	}
+	return nil
+}
+
+// Pulse is what tells whether a connection is moving.
+type Pulse struct {
+	Sent, Received uint64 // bytes, on all connections so far
+	Waiting        bool   // for an acknowledgement
+	PeerLeaving    bool   // it has begun to Settle
+}
+
+// Pulse returns the connection's pulse.
+func (c *Conn) Pulse() Pulse {
+	return Pulse{c.sent, c.received, c.out.acked < c.out.queued, c.in.fenced}
+}
+
+// Ping has the next Flush ask for an acknowledgement.
+func (c *Conn) Ping() { c.out.pingDue = true }
