@@ -135,9 +135,11 @@ var sink uint64
 
 // spin makes no calls, so only a signal can preempt it.
 func spin() {
+	hash := sink
 	for i := range uint64(50_000_000) {
-		sink = sink*31 + i
+		hash = hash*31 + i
 	}
+	sink = hash
 }
 
 func value(rank, i int) int64 { return int64(rank+1) * (int64(i) + 1<<33) }

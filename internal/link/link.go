@@ -6,6 +6,7 @@ package link
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"sync"
@@ -44,11 +45,13 @@ type Link struct {
 	negotiation
 	stopReaching context.CancelFunc
 
-	ticks    int    // in this state, or since the peer was last heard
-	heard    uint64 // bytes, at the last tick
-	leftAt   time.Time
-	released uint64
-	strike   inject.Strike
+	ticks        int    // in this state, or since the peer was last heard
+	heard        uint64 // bytes, at the last tick
+	fruitless    int    // ticks without progress, across connections
+	acknowledged uint64 // frames, at the last progress
+	leftAt       time.Time
+	released     uint64
+	strike       inject.Strike
 }
 
 // MaxPayload implements transport.Conn.
@@ -197,7 +200,12 @@ func (l *Link) tick() {
 	defer l.mu.Unlock()
 	pulse := l.conn.Pulse()
 	l.ticks++
+	if l.fruitless++; !pulse.Waiting || pulse.Received != l.heard || pulse.Acknowledged != l.acknowledged {
+		l.fruitless, l.acknowledged = 0, pulse.Acknowledged
+	}
 	switch {
+	case l.connected() && time.Duration(l.fruitless)*l.set.interval() > 2*l.set.Limit:
+		l.fail(fmt.Errorf("has a link to %v on which connections are made, but nothing gets through", l.address))
 	case l.state == Recovering && time.Duration(l.ticks)*l.set.interval() > l.set.Limit:
 		l.fail(l.lastCause())
 	case !l.connected():

@@ -77,8 +77,12 @@ func (l *Link) lastCause() error {
 }
 
 func (l *Link) attempt(reaching context.Context) (err error) {
-	// A path may fall silent in the middle of an attempt, too.
-	ctx, cancel := context.WithTimeout(reaching, l.set.Limit/2)
+	// A path that has fallen silent once may do so again, in the middle of an attempt.
+	limit := l.set.Limit / 2
+	if _, first := reaching.Deadline(); first {
+		limit = l.set.Limit
+	}
+	ctx, cancel := context.WithTimeout(reaching, limit)
 	defer cancel()
 	defer func() {
 		l.mu.Lock()

@@ -76,13 +76,14 @@ func (o *outbound) rewind(to Position) error {
 // Pulse is what tells whether a connection is moving.
 type Pulse struct {
 	Sent, Received uint64 // bytes, on all connections so far
+	Acknowledged   uint64 // frames
 	Waiting        bool   // for an acknowledgement
 	PeerLeaving    bool   // it has begun to Settle
 }
 
 // Pulse returns the connection's pulse.
 func (c *Conn) Pulse() Pulse {
-	return Pulse{c.sent, c.received, c.out.acked < c.out.queued, c.in.fenced}
+	return Pulse{c.sent, c.received, c.out.acked, c.out.acked < c.out.queued, c.in.fenced}
 }
 
 // Ping has the next Flush ask for an acknowledgement.
