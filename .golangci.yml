@@ -1,4 +1,6 @@
 version: "2"
+run:
+  build-tags: [guest]
 linters:
   default: standard
   enable: [copyloopvar, errorlint, misspell, nolintlint, revive, usestdlibvars]

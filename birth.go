@@ -127,6 +127,9 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 		return err
 	}
 	card := newCard(n.values, n.listener.addresses)
+	if !card.RDMA && !card.TCP && !n.values.Shm {
+		return fmt.Errorf("%w: TUTTI_TRANSPORT allows only rdma, but %s", ErrInvalidUsage, card.NoRDMA)
+	}
 	n.token = card.Token
 	n.openRoutes()
 	sharing := n.prepareSharing(&card)
@@ -149,7 +152,7 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 		},
 	})
 	close(n.watching)
-	if n.segment, err = sharing.attach(ctx); n.segment != nil && new(n.faultsOf(inject.Shm)).Refuses(inject.NoPeer) {
+	if n.segment, err = sharing.attach(ctx); n.segment != nil && new(n.faults()).Refuses(inject.Shm, inject.NoPeer) {
 		err = errors.New("injected fault")
 	}
 	detached, refusal := n.monitor.Assemble(ctx, err != nil, b.doubt(n.roster))

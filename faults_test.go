@@ -28,7 +28,7 @@ func TestAThousandFaultsThatLeaveAPathLeaveResultsExact(t *testing.T) {
 				fault.Delay(fault.TCP, time.Millisecond).Probability(0.02, 1), fault.Stall(fault.TCP, time.Millisecond).Probability(0.02, 2),
 				fault.Delay(fault.Shm, time.Millisecond).Probability(0.02, 3))
 			ctx, random := bounded(t), seeded(t)
-			for faults.Hits(reset) < 250 {
+			for faults.Hits(reset) < 25 || faults.Hits(reset) < 250 && !testing.Short() {
 				count := []int{0, 3, 900, 40_000}[random.IntN(4)]
 				must(t, trial{collective: collectives[random.IntN(len(collectives))], typ: elementTypes[10], reduction: tutti.Max, count: count}.run(ctx, g, random, 1))
 				must(t, g.each(func(c *tutti.Comm) error { return sum(ctx, c, 8*count) })...)

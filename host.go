@@ -13,6 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -72,6 +73,17 @@ func newCard(values *settings.Values, addresses []netip.AddrPort) control.Card {
 		Silence: values.Silence, Strict: values.Strict, Reproducible: values.Reproducible, Algorithm: values.Algorithm, ChunkSize: values.ChunkSize,
 	}
 	card.Quota, card.QuotaGroup = sys.Quota()
+	if values.RDMA {
+		// A port that is down now may come up, so it is enough that there is one, unless nothing else would do.
+		err := values.Rails.Present()
+		if err == nil && !values.TCP {
+			err = verbs.Endpoint{Choice: values.Rails}.Usable()
+		}
+		if card.RDMA = err == nil; err != nil {
+			card.NoRDMA = err.Error()
+			values.Log.Info("tutti: no RDMA", "reason", err)
+		}
+	}
 	if values.Shm {
 		card.Host = hashOf(sys.BootID(), sys.Namespace("net"), values.HostID)
 	}

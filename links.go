@@ -8,9 +8,11 @@ import (
 
 // Link describes one rank's end of a link to a rank on another host.
 type Link struct {
-	Peer  int
-	State string // connecting, ready, recovering, unlinking, closed or failed
-	Stats LinkStats
+	Peer      int
+	State     string   // connecting, ready, recovering, unlinking, closed or failed
+	Transport string   // rdma or tcp, once it has connected
+	Rails     []string // the local RDMA ports in use, as device:port
+	Stats     LinkStats
 }
 
 // LinkStats is what a link has done, or many links have.
@@ -36,7 +38,7 @@ func linkStats(s link.Stats) LinkStats {
 func (c *Comm) Links() []Link {
 	var links []Link
 	for _, info := range c.node.links.Infos() {
-		links = append(links, Link{info.Peer, info.State.String(), linkStats(info.Stats)})
+		links = append(links, Link{info.Peer, info.State.String(), info.Transport, info.Rails, linkStats(info.Stats)})
 	}
 	return links
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
+	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -57,8 +58,8 @@ type node struct {
 const (
 	// rollCallLimit bounds the wait for ranks to say whether they have arrived.
 	rollCallLimit = 500 * time.Millisecond
-	// replayBudget is shared by a rank's TCP links.
-	replayBudget = 512 << 10
+	// linkBudget is shared by a rank's links: once for replay, and over RDMA once more for each direction.
+	linkBudget = 512 << 10
 )
 
 func (n *node) startEngine() (err error) {
@@ -66,7 +67,7 @@ func (n *node) startEngine() (err error) {
 		World: n, Rank: n.rank, Size: len(n.roster), Ledger: &n.ledger,
 		Host: n.topology.HostOf(n.rank), Patience: n.patience(), Silence: n.values.Silence,
 	}
-	n.gate = inject.Gate{Site: n.faultsOf(inject.Shm), Wake: func() { n.engine.Wake(n.rank) }, Break: func() {
+	n.gate = inject.Gate{Site: n.faults(), Wake: func() { n.engine.Wake(n.rank) }, Break: func() {
 		notice := &failure.Notice{Cause: failure.Unreachable, Rank: n.rank, Detail: "an injected fault broke its shared memory"}
 		n.monitor.Share(notice)
 	}}
@@ -79,10 +80,13 @@ func (n *node) startEngine() (err error) {
 		config.Bell = n.ownBell
 	}
 	n.engine = engine.New(config)
+	share := linkBudget / max(config.Size-len(config.Host), 1)
 	n.links = link.NewSet(link.Config{
-		Rank: n.rank, ReplaySize: replayBudget / max(config.Size-len(config.Host), 1),
-		Limit: 2 * n.values.Silence, // so that a stopped peer is reported as what it is
-		Stall: min(n.values.Silence/3, time.Second), Faults: n.faultsOf(inject.TCP), Log: n.values.Log,
+		Rank: n.rank, ReplaySize: share,
+		RDMA:    verbs.Endpoint{Choice: n.values.Rails, RingSize: share, Faults: n.faults()},
+		Allowed: func(peer int) (tcp, rdma bool) { return n.roster.Between(n.rank, peer) },
+		Limit:   2 * n.values.Silence, // so that a stopped peer is reported as what it is
+		Stall:   min(n.values.Silence/3, time.Second), Faults: n.faults(), Log: n.values.Log,
 		Ready: n.engine.Attach, Wake: n.engine.Wake,
 		Dial: func(ctx context.Context, peer int) (net.Conn, error) {
 			return n.dial(ctx, peer, wire.Link, netip.AddrPort{})
@@ -98,8 +102,8 @@ func (n *node) startEngine() (err error) {
 	return nil
 }
 
-func (n *node) faultsOf(transport string) inject.Site {
-	return inject.Site{Set: n.values.Faults, Transport: transport, Rank: n.rank, Log: n.values.Log}
+func (n *node) faults() inject.Site {
+	return inject.Site{Set: n.values.Faults, Rank: n.rank, Log: n.values.Log}
 }
 
 func (n *node) patience() engine.Patience {

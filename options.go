@@ -54,6 +54,14 @@ func WithTransports(names ...string) Option {
 	return option(settings.Transport, strings.Join(names, ","))
 }
 
+// WithRDMADevices uses only the named RDMA devices, each as "mlx5_0" or with a port as "mlx5_0:1" (TUTTI_RDMA_DEVICES).
+func WithRDMADevices(names ...string) Option {
+	return option(settings.RDMADevices, strings.Join(names, ","))
+}
+
+// WithRDMAGID uses the GID at that index on every RDMA port (TUTTI_RDMA_GID).
+func WithRDMAGID(index int) Option { return option(settings.RDMAGID, strconv.Itoa(index)) }
+
 // WithInterfaces listens on the named network interfaces only, best first (TUTTI_IFACE).
 func WithInterfaces(names ...string) Option {
 	return option(settings.Interfaces, strings.Join(names, ","))

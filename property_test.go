@@ -246,6 +246,9 @@ func seeded(t *testing.T) *rand.Rand {
 func TestEveryOperationTypeAlgorithmAndTransportMatchesTheReference(t *testing.T) {
 	for _, l := range []layout{"a", "aa", "aaaaa", "ab", "abcde", "ababb", "abbbb"} {
 		for i, algorithm := range []string{"auto", "direct", "tree", "slices", "grid", "chain"} {
+			if testing.Short() && (i+len(l))%3 != int(l[len(l)-1])%3 {
+				continue
+			}
 			t.Run(fmt.Sprint(l, "/", algorithm), func(t *testing.T) {
 				t.Parallel()
 				ctx, random := bounded(t), seeded(t)

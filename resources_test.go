@@ -77,7 +77,7 @@ func TestFiveHundredCommunicatorsLeaveNothingBehind(t *testing.T) {
 	}
 	round(0) // the runtime opens its poller
 	before, mappingsBefore := held(t)
-	for i := range 500 {
+	for i := 0; i < 50 || i < 500 && !testing.Short(); i++ {
 		round(i)
 	}
 	// A goroutine that has been waited for may still have to return.

@@ -9,6 +9,7 @@ package fault
 import (
 	"fmt"
 	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/inject"
@@ -19,8 +20,9 @@ type Transport string
 
 // The transports.
 const (
-	TCP Transport = inject.TCP
-	Shm Transport = inject.Shm
+	TCP  Transport = inject.TCP
+	Shm  Transport = inject.Shm
+	RDMA Transport = inject.RDMA
 )
 
 // Rule is a fault, and the calls that it strikes: all of them, until its methods narrow that. Rules are comparable.
@@ -30,18 +32,38 @@ func newRule(t Transport, kind string, d time.Duration) Rule {
 	return Rule(inject.NewRule(string(t), kind, d))
 }
 
-// Reset breaks a connection, and loses what is in flight. A TCP link recovers. In shared memory the communicator fails.
+// Reset breaks a connection, and loses what is in flight. A link between hosts recovers. In shared memory the communicator fails.
 func Reset(t Transport) Rule { return newRule(t, inject.Reset, 0) }
 
 // Stall silences a connection without an error, for d, or if that is 0 until the
-// rule is disarmed. A TCP link that is silent for long moves to a new connection.
+// rule is disarmed. A link that is silent for long moves to a new connection.
 func Stall(t Transport, d time.Duration) Rule { return newRule(t, inject.Stall, d) }
 
 // Delay holds back what is sent for d.
 func Delay(t Transport, d time.Duration) Rule { return newRule(t, inject.Delay, d) }
 
-// Refuse fails an attempt to connect. A TCP link tries again. A host whose memory cannot be shared uses TCP.
+// Refuse fails an attempt to connect. Over TCP a link tries again, and over RDMA it does without that rail.
+// A host whose memory cannot be shared uses TCP.
 func Refuse(t Transport) Rule { return newRule(t, inject.Refuse, 0) }
+
+// PostSend has an RDMA adapter refuse a batch of writes.
+func PostSend(errno syscall.Errno) Rule {
+	return newRule(RDMA, inject.PostSend, 0).with("errno", int(errno))
+}
+
+// PostRecv has an RDMA adapter refuse a batch of receives.
+func PostRecv(errno syscall.Errno) Rule {
+	return newRule(RDMA, inject.PostRecv, 0).with("errno", int(errno))
+}
+
+// Poll gives the next completion after a batch of writes an ibv_wc_status, such as 12 for a peer that does not answer.
+func Poll(status int) Rule { return newRule(RDMA, inject.Poll, 0).with("status", status) }
+
+// Idle has a [Poll] make up a failed completion, if there is no real one.
+func (r Rule) Idle() Rule { return r.with("idle", true) }
+
+// Rail narrows an RDMA post, poll or refusal to one of the rank's active ports, from 0 in the order of their names.
+func (r Rule) Rail(rail int) Rule { return r.with("rail", rail) }
 
 func (r Rule) with(key string, value any) Rule {
 	return Rule(inject.Rule(r).With(key, fmt.Sprint(value)))

@@ -16,6 +16,8 @@ func TestRulesPrintAsTheyParse(t *testing.T) {
 		"tcp.reset":                         fault.Reset(fault.TCP),
 		"tcp.stall rank=0 peer=3 nth=7":     fault.Stall(fault.TCP, 0).Nth(7).Peer(3).Rank(0),
 		"shm.delay for=1.5ms p=0.01 seed=9": fault.Delay(fault.Shm, 1500*time.Microsecond).Probability(0.01, 9),
+		"rdma.post-recv errno=5 rail=1":     fault.PostRecv(5).Rail(1),
+		"rdma.poll status=10 idle=true":     fault.Poll(10).Idle(),
 		"shm.refuse p=0 times=2":            fault.Refuse(fault.Shm).Times(2).Probability(0, 0),
 	} {
 		sloppy := "\r\n " + strings.ToUpper(strings.NewReplacer("=", " = ", " ", ", ").Replace(text)) + " ;"
@@ -27,9 +29,10 @@ func TestRulesPrintAsTheyParse(t *testing.T) {
 
 func TestBadRulesSayWhatIsWrong(t *testing.T) {
 	for text, want := range map[string]string{
-		"reset": "want tcp or shm", "udp.reset": "want tcp or shm", "tcp.explode": "want tcp or shm",
+		"reset": "want tcp, shm", "udp.reset": "want tcp, shm", "tcp.explode": "want tcp, shm",
 		"tcp.delay": "for=20ms", "tcp.stall for=-1s": "a duration", "tcp.reset for=1s": "only a stall",
-		"tcp.reset rank=-1": "want a rank", "tcp.reset nth=0": "from 1", "tcp.reset p=2": "probability", "tcp.reset p=nan": "probability",
+		"tcp.reset rank=-1": "from 0", "tcp.reset nth=0": "from 1", "tcp.reset p=2": "probability", "tcp.reset p=nan": "probability",
+		"tcp.poll": "want tcp, shm", "tcp.reset rail=0": "has a rail", "rdma.poll errno=1": "only a post", "rdma.poll status=0": "from 1",
 		"tcp.reset seed=1": "needs a probability", "tcp.reset rnak=1": `"rnak"`, "tcp.reset rank": "key=value", "tcp.reset tcp.stall": "key=value",
 	} {
 		if _, err := fault.Parse(text); err == nil || !strings.Contains(err.Error(), want) {
@@ -46,9 +49,9 @@ func TestBadRulesSayWhatIsWrong(t *testing.T) {
 
 // struck returns which of twenty TCP frames from a rank to a peer are struck.
 func struck(set *fault.Set, rank, peer int) (calls []int) {
-	site := inject.Site{Set: (*inject.Set)(set), Transport: inject.TCP, Rank: rank, Log: slog.New(slog.DiscardHandler)}
+	site := inject.Site{Set: (*inject.Set)(set), Rank: rank, Log: slog.New(slog.DiscardHandler)}
 	for call := 1; call <= 20; call++ {
-		if site.Sending(peer, func() {}).Kind != "" {
+		if site.Sending(inject.TCP, peer, func() {}).Kind != "" {
 			calls = append(calls, call)
 		}
 	}

@@ -20,7 +20,7 @@ func main() {
 		SilenceUsage:  true,
 	}
 	root.CompletionOptions.HiddenDefaultCmd = true
-	root.AddCommand(demoCommand(), workerCommand(), runCommand(), benchCommand(), &cobra.Command{
+	root.AddCommand(demoCommand(), workerCommand(), runCommand(), benchCommand(), doctorCommand(), &cobra.Command{
 		Use: launch.GuardCommand, Hidden: true, Run: func(*cobra.Command, []string) { launch.Guard() },
 	})
 	err := root.Execute()

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
@@ -68,6 +69,20 @@ func invoke(t *testing.T, code int, args ...string) (stdout, stderr string) {
 		t.Fatalf("%q: got %v, want exit code %d\n%s%s", args, err, code, &out, &errs)
 	}
 	return out.String(), errs.String()
+}
+
+func TestDoctorSaysWhyATransportIsNotUsed(t *testing.T) {
+	t.Setenv("TUTTI_TRANSPORT", "shm,rdma")
+	t.Setenv("TUTTI_RDMA_DEVICES", "no-such-device")
+	text, _ := invoke(t, 0, "doctor")
+	encoded, _ := invoke(t, 0, "doctor", "--json")
+	var got struct{ Transports []finding }
+	check(t, json.Unmarshal([]byte(encoded), &got))
+	for i, usable := range []bool{true, false, false} {
+		if f := got.Transports[i]; f.Usable != usable || !strings.Contains(text, f.Details[0]) {
+			t.Errorf("got %+v and %q", f, text)
+		}
+	}
 }
 
 func TestBadArgumentsGetOneClearLine(t *testing.T) {

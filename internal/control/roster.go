@@ -20,6 +20,8 @@ type Card struct {
 	Network uint64 // and, with that, its network namespace
 	Host    uint64 // and, with that, its host ID; 0 if it cannot share memory
 	TCP     bool
+	RDMA    bool
+	NoRDMA  string // why not, if it was allowed
 
 	Cores      []byte // its affinity, as a big-endian number
 	Quota      int    // thousandths of a core, or 0
@@ -47,6 +49,8 @@ func (card *Card) Fields(c *wire.Codec) {
 	wire.Number(c, &card.Network)
 	wire.Number(c, &card.Host)
 	c.Bool(&card.TCP)
+	c.Bool(&card.RDMA)
+	c.String(&card.NoRDMA)
 	c.Bytes(&card.Cores)
 	wire.Number(c, &card.Quota)
 	wire.Number(c, &card.QuotaGroup)

@@ -3,6 +3,7 @@ package control
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"math/big"
 	"slices"
 
@@ -47,13 +48,41 @@ func (r Roster) Topology(detached []int) (*algo.Topology, error) {
 	for _, c := range r.crowding() {
 		crowding = max(crowding, c)
 	}
-	topology := algo.NewTopology(labels, crowding)
-	if rank := slices.IndexFunc(r, func(card Card) bool { return !card.TCP }); rank >= 0 && len(topology.Hosts) > 1 {
-		other := slices.IndexFunc(labels, func(l label) bool { return l != labels[rank] })
-		return nil, fmt.Errorf("ranks %d (%s) and %d (%s) have no transport in common: they share no memory, and TUTTI_TRANSPORT on rank %[1]d rules out tcp",
-			rank, r[rank].Name, other, r[other].Name)
+	// Most ranks are alike, so one of each kind is enough to compare with.
+	type kind struct{ tcp, rdma bool }
+	samples := make(map[kind][]int)
+	for rank := range r {
+		k := kind{r[rank].TCP, r[rank].RDMA}
+		if s := samples[k]; s == nil || len(s) == 1 && labels[s[0]] != labels[rank] {
+			samples[k] = append(s, rank)
+		}
 	}
-	return topology, nil
+	ranks := slices.Sorted(slices.Values(slices.Concat(slices.Collect(maps.Values(samples))...)))
+	for _, a := range ranks {
+		for _, b := range ranks {
+			if tcp, rdma := r.Between(a, b); labels[a] != labels[b] && !tcp && !rdma {
+				return nil, fmt.Errorf("ranks %d (%s) and %d (%s) have no transport in common: they share no memory; %s; %s",
+					a, r[a].Name, b, r[b].Name, r.reach(a), r.reach(b))
+			}
+		}
+	}
+	return algo.NewTopology(labels, crowding), nil
+}
+
+// Between says which transports a link between two ranks may use.
+func (r Roster) Between(a, b int) (tcp, rdma bool) {
+	return r[a].TCP && r[b].TCP, r[a].RDMA && r[b].RDMA
+}
+
+func (r Roster) reach(rank int) string {
+	text := fmt.Sprintf("TUTTI_TRANSPORT on rank %d allows tcp", rank)
+	if !r[rank].TCP {
+		text = fmt.Sprintf("TUTTI_TRANSPORT on rank %d rules out tcp", rank)
+	}
+	if r[rank].NoRDMA != "" {
+		text += ", and it has no RDMA because " + r[rank].NoRDMA
+	}
+	return text
 }
 
 // Crowded reports whether the ranks on a rank's machine outnumber the cores that they may use.

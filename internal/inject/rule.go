@@ -14,8 +14,9 @@ import (
 
 // The transports.
 const (
-	TCP = "tcp"
-	Shm = "shm"
+	TCP  = "tcp"
+	Shm  = "shm"
+	RDMA = "rdma"
 )
 
 // The kinds of fault.
@@ -24,26 +25,32 @@ const (
 	Stall  = "stall"
 	Delay  = "delay"
 	Refuse = "refuse"
+
+	PostSend = "post-send"
+	PostRecv = "post-recv"
+	Poll     = "poll"
 )
 
-// choice selects one rank, or any.
+// choice selects one rank or rail, or any.
 type choice struct {
-	given bool
-	rank  int
+	given  bool
+	number int
 }
 
-func (c choice) takes(rank int) bool { return !c.given || c.rank == rank }
+func (c choice) takes(number int) bool { return !c.given || c.number == number }
 
 // Rule is comparable. Its fields are hidden, so that a public type can be defined by it.
 type Rule struct {
-	transport, kind string
-	duration        time.Duration
-	rank, peer      choice
-	nth, times      int64
-	random          bool
-	probability     float64
-	seed            uint64
-	bad             string // what is wrong with how it was made
+	transport, kind  string
+	duration         time.Duration
+	rank, peer, rail choice
+	errno, status    int64
+	idle             bool
+	nth, times       int64
+	random           bool
+	probability      float64
+	seed             uint64
+	bad              string // what is wrong with how it was made
 }
 
 // NewRule returns a rule that strikes every call.
@@ -57,13 +64,17 @@ func (r Rule) With(key, value string) Rule {
 	number, notNumber := strconv.ParseInt(value, 10, 64)
 	want := "a whole number from 1"
 	switch key {
-	case "rank", "peer":
-		if want, err = "a rank", notNumber; key == "rank" {
-			r.rank = choice{true, int(number)}
-		} else {
-			r.peer = choice{true, int(number)}
+	case "rank", "peer", "rail":
+		*map[string]*choice{"rank": &r.rank, "peer": &r.peer, "rail": &r.rail}[key] = choice{true, int(number)}
+		want, err, number = "a number from 0", notNumber, number+1
+	case "errno", "status":
+		*map[string]*int64{"errno": &r.errno, "status": &r.status}[key] = number
+		if want, err = "a number from 1 to 255", notNumber; number > 255 {
+			number = 0
 		}
-		number++
+	case "idle":
+		r.idle, err = strconv.ParseBool(value)
+		want, number = "true or false", 1
 	case "nth":
 		r.nth, err = number, notNumber
 	case "times":
@@ -80,7 +91,7 @@ func (r Rule) With(key, value string) Rule {
 			number = 1
 		}
 	default:
-		r.bad = cmp.Or(r.bad, fmt.Sprintf("%q is none of for, rank, peer, nth, p, seed and times", key))
+		r.bad = cmp.Or(r.bad, fmt.Sprintf("%q is none of for, rank, peer, rail, nth, p, seed, times, errno, status and idle", key))
 		return r
 	}
 	if err != nil || number < 1 {
@@ -90,15 +101,21 @@ func (r Rule) With(key, value string) Rule {
 }
 
 func (r Rule) check() error {
+	posts := r.kind == PostSend || r.kind == PostRecv
+	verbs := r.transport == RDMA && (posts || r.kind == Poll)
 	switch {
-	case r.transport != TCP && r.transport != Shm || !slices.Contains([]string{Reset, Stall, Delay, Refuse}, r.kind):
-		return errors.New("want tcp or shm, a dot, and reset, stall, delay or refuse")
+	case !verbs && (!slices.Contains([]string{TCP, Shm, RDMA}, r.transport) || !slices.Contains([]string{Reset, Stall, Delay, Refuse}, r.kind)):
+		return errors.New("want tcp, shm or rdma, a dot, and reset, stall, delay or refuse; or rdma.post-send, rdma.post-recv or rdma.poll")
 	case r.bad != "":
 		return errors.New(r.bad)
 	case r.duration < 0 || r.kind == Delay && r.duration == 0:
 		return errors.New("it needs a positive duration, as in for=20ms")
 	case r.duration > 0 && r.kind != Delay && r.kind != Stall:
 		return errors.New("only a stall or a delay has a duration")
+	case r.rail.given && !verbs && (r.transport != RDMA || r.kind != Refuse):
+		return errors.New("only an RDMA post, poll or refusal has a rail")
+	case r.errno != 0 && !posts || (r.status != 0 || r.idle) && r.kind != Poll:
+		return errors.New("only a post has an errno, and only a poll has a status or is idle")
 	case r.seed != 0 && !r.random:
 		return errors.New("a seed needs a probability, as in p=0.01")
 	}
@@ -113,8 +130,12 @@ func (r Rule) String() string {
 		}
 	}
 	add(r.duration != 0, "for", r.duration)
-	add(r.rank.given, "rank", r.rank.rank)
-	add(r.peer.given, "peer", r.peer.rank)
+	add(r.errno != 0, "errno", r.errno)
+	add(r.status != 0, "status", r.status)
+	add(r.idle, "idle", r.idle)
+	add(r.rank.given, "rank", r.rank.number)
+	add(r.peer.given, "peer", r.peer.number)
+	add(r.rail.given, "rail", r.rail.number)
 	add(r.nth != 0, "nth", r.nth)
 	add(r.random, "p", r.probability)
 	add(r.seed != 0, "seed", r.seed)

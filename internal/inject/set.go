@@ -1,6 +1,7 @@
 package inject
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
@@ -81,10 +82,9 @@ func (s *Set) Warn(log *slog.Logger) {
 
 // Site is where one rank asks whether a fault strikes. With a nil Set none does.
 type Site struct {
-	Set       *Set
-	Transport string
-	Rank      int
-	Log       *slog.Logger
+	Set  *Set
+	Rank int
+	Log  *slog.Logger
 }
 
 // NoPeer is the peer of a call that concerns a whole host.
@@ -98,11 +98,11 @@ type Strike struct {
 }
 
 // Sending counts a frame or a round, and returns what strikes it. If that is to pass by itself, wake is called when it has.
-func (at *Site) Sending(peer int, wake func()) Strike {
+func (at *Site) Sending(transport string, peer int, wake func()) Strike {
 	if at.Set == nil || !at.Set.any.Load() {
 		return Strike{}
 	}
-	strike := at.consult(peer, false)
+	strike := at.consult(transport, "", peer, 0)
 	if strike.rule != nil && strike.rule.duration > 0 {
 		time.AfterFunc(strike.rule.duration, wake)
 	}
@@ -110,14 +110,26 @@ func (at *Site) Sending(peer int, wake func()) Strike {
 }
 
 // Refuses counts an attempt to connect, and reports whether it fails.
-func (at *Site) Refuses(peer int) bool { return at.Set != nil && at.consult(peer, true).rule != nil }
+func (at *Site) Refuses(transport string, peer int) bool {
+	return at.Set != nil && at.consult(transport, Refuse, peer, 0).rule != nil
+}
 
-// consult counts the call for every rule that selects it. Of those that are due, the first strikes.
-func (at *Site) consult(peer int, connecting bool) (strike Strike) {
+// OnRail counts a call on an RDMA rail for the rules of one kind, and returns what strikes it.
+func (at *Site) OnRail(kind string, peer, rail int) Strike {
+	if !at.Set.any.Load() {
+		return Strike{}
+	}
+	return at.consult(RDMA, kind, peer, rail)
+}
+
+// consult counts the call for every rule that selects it. Of those that are due, the
+// first strikes. With no kind, it is for those that strike what is sent.
+func (at *Site) consult(transport, kind string, peer, rail int) (strike Strike) {
 	at.Set.mu.Lock()
 	defer at.Set.mu.Unlock()
 	for _, a := range at.Set.rules {
-		if a.off.Load() || a.transport != at.Transport || a.kind == Refuse != connecting || !a.rank.takes(at.Rank) || !a.peer.takes(peer) {
+		meant := a.kind == kind || kind == "" && (a.kind == Reset || a.kind == Stall || a.kind == Delay)
+		if !meant || a.off.Load() || a.transport != transport || !a.rank.takes(at.Rank) || !a.peer.takes(peer) || !a.rail.takes(rail) {
 			continue
 		}
 		a.calls++
@@ -141,6 +153,12 @@ func (r Rule) budget() int64 {
 	}
 	return 1<<63 - 1
 }
+
+// Code returns the errno of a post, or the status of a completion. 12 is both ENOMEM and a peer that does not answer.
+func (s *Strike) Code() int { return int(cmp.Or(s.rule.errno, s.rule.status, 12)) }
+
+// Idle reports whether a poll fails even if nothing has completed.
+func (s *Strike) Idle() bool { return s.rule.idle }
 
 // Holds reports whether the strike is a stall or a delay that has not passed.
 func (s *Strike) Holds() bool {

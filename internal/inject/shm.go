@@ -22,7 +22,7 @@ type turnstile struct {
 
 func (t *turnstile) open(call uint64) bool {
 	if t.asked <= call {
-		if t.asked, t.strike = call+1, t.Sending(t.peer, t.Wake); t.strike.Kind == Reset {
+		if t.asked, t.strike = call+1, t.Sending(Shm, t.peer, t.Wake); t.strike.Kind == Reset {
 			t.Break()
 		}
 	}

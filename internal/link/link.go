@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"sync"
 	"time"
 
@@ -34,16 +33,18 @@ type Link struct {
 	began   time.Time
 	settled chan struct{} // closed when it is no longer connecting
 
-	mu      sync.Mutex
-	state   State
-	err     error // why it is over
-	cause   error // why its last connection ended, or the next could not be made
-	conn    *tcp.Conn
-	address netip.Addr // of the peer, on the latest connection
-	stats   Stats
+	mu    sync.Mutex
+	state State
+	err   error // why it is over
+	cause error // why its last connection ended, or the next could not be made
+	conn  *tcp.Conn
+	route route // of the latest connection
+	stats Stats
 
 	negotiation
-	stopReaching context.CancelFunc
+	stopReaching                 context.CancelFunc
+	improving                    bool
+	sinceResume, nextImprovement int // ticks
 
 	ticks        int    // in this state, or since the peer was last heard
 	heard        uint64 // bytes, at the last tick
@@ -64,7 +65,7 @@ func (l *Link) Send(header *wire.Header, payload []byte) bool {
 	if !l.connected() || !l.conn.Send(header, payload) {
 		return false
 	}
-	switch strike := l.set.Faults.Sending(l.peer, l.wake); {
+	switch strike := l.set.Faults.Sending(l.route.transport, l.peer, l.wake); {
 	case strike.Kind == inject.Reset:
 		l.conn.Flush()
 		l.lose(errInjected)
@@ -199,13 +200,15 @@ func (l *Link) tick() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	pulse := l.conn.Pulse()
-	l.ticks++
+	if l.ticks++; l.state == Ready {
+		l.seekRails()
+	}
 	if l.fruitless++; !pulse.Waiting || pulse.Received != l.heard || pulse.Acknowledged != l.acknowledged {
 		l.fruitless, l.acknowledged = 0, pulse.Acknowledged
 	}
 	switch {
 	case l.connected() && time.Duration(l.fruitless)*l.set.interval() > 2*l.set.Limit:
-		l.fail(fmt.Errorf("has a link to %v on which connections are made, but nothing gets through", l.address))
+		l.fail(fmt.Errorf("has a link over %v on which connections are made, but nothing gets through", l.route))
 	case l.state == Recovering && time.Duration(l.ticks)*l.set.interval() > l.set.Limit:
 		l.fail(l.lastCause())
 	case !l.connected():
@@ -216,5 +219,18 @@ func (l *Link) tick() {
 		l.wake()
 	case l.ticks > ticksToStall:
 		l.lose(errSilent)
+	}
+}
+
+// A rail that has come back is looked for after this many ticks, and then ever more rarely.
+const firstImprovement, rarestImprovement = ticksToStall, 32 * ticksToStall
+
+func (l *Link) seekRails() {
+	if _, rdma := l.set.Allowed(l.peer); !rdma || l.set.Rank > l.peer || l.improving {
+		return
+	}
+	if l.sinceResume++; l.sinceResume >= l.nextImprovement {
+		l.nextImprovement += min(l.nextImprovement, rarestImprovement)
+		l.improve()
 	}
 }

@@ -44,6 +44,7 @@ func newJob(t *testing.T, ranks int, limit time.Duration) *job {
 	for rank := range ranks {
 		j.sets = append(j.sets, NewSet(Config{
 			Rank: rank, Limit: limit, Stall: time.Minute, Log: slog.New(slog.DiscardHandler), Wake: func(int) {},
+			Allowed: func(int) (bool, bool) { return true, false },
 			Dial: func(ctx context.Context, peer int) (net.Conn, error) {
 				if j.dials.Add(1); j.beforeDial != nil {
 					j.beforeDial(ctx)

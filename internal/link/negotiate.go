@@ -13,8 +13,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// The first connection and every later one begin alike. Either end may dial, and
-// sends a request. The other gives up any connection that it has, and answers.
+// The first connection and every later one begin alike. Either end may dial; the two
+// lay a path, and the dialer sends a request. The other gives up any connection that it has, and answers.
 // If both dial at once, the lower rank's request is the one granted.
 
 type request struct {
@@ -63,7 +63,7 @@ func (l *Link) reach() {
 		ctx, l.stopReaching = context.WithCancel(l.set.life)
 	}
 	l.set.running.Go(func() {
-		_, err := port.Persist(ctx, func() (net.Conn, error) { return nil, l.attempt(ctx) })
+		_, err := port.Persist(ctx, func() (net.Conn, error) { return nil, l.attempt(ctx, 0) })
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		if err != nil && (ctx.Err() == nil || l.state == Connecting && !errors.Is(ctx.Err(), context.Canceled)) {
@@ -76,7 +76,26 @@ func (l *Link) lastCause() error {
 	return fmt.Errorf("lost its link, and could not make it again in %v: %w", l.set.Limit, l.cause)
 }
 
-func (l *Link) attempt(reaching context.Context) (err error) {
+// improve looks, beside a link that works, for a path of more rails than it has.
+func (l *Link) improve() {
+	ctx, stop := context.WithCancel(l.set.life)
+	l.stopReaching, l.improving = stop, true
+	width := l.route.width()
+	l.set.running.Go(func() {
+		defer stop()
+		if ports, _ := l.set.RDMA.Ports(); len(ports) > width {
+			_ = l.attempt(ctx, width+1) // there is a next time
+		}
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.improving = false
+	})
+}
+
+var errNoBetter = errors.New("no better path")
+
+// attempt makes a connection with at least that many rails.
+func (l *Link) attempt(reaching context.Context, width int) (err error) {
 	// A path that has fallen silent once may do so again, in the middle of an attempt.
 	limit := l.set.Limit / 2
 	if _, first := reaching.Deadline(); first {
@@ -87,12 +106,12 @@ func (l *Link) attempt(reaching context.Context) (err error) {
 	defer func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		if err != nil && reaching.Err() == nil {
+		if err != nil && reaching.Err() == nil && width == 0 {
 			l.cause = err
 			l.stats.Retries++
 		}
 	}()
-	if l.set.Faults.Refuses(l.peer) {
+	if l.set.Faults.Refuses(inject.TCP, l.peer) {
 		return errInjected
 	}
 	conn, err := l.set.Dial(ctx, l.peer)
@@ -100,9 +119,21 @@ func (l *Link) attempt(reaching context.Context) (err error) {
 		return err
 	}
 	defer conn.Close()
-	asked, needed := l.ask(reaching)
-	if !needed {
-		return fmt.Errorf("tried %v (too late)", conn.RemoteAddr())
+	var p path
+	defer p.discard()
+	err = port.Within(ctx, conn, func() (err error) {
+		p, err = l.set.lay(conn, l.peer, true)
+		return err
+	})
+	if err == nil && p.route().width() < width {
+		err = errNoBetter
+	}
+	var asked request
+	if err == nil {
+		asked, err = l.ask(reaching)
+	}
+	if err != nil {
+		return fmt.Errorf("tried %v (%w)", conn.RemoteAddr(), err)
 	}
 	var got answer
 	err = port.Within(ctx, conn, func() error {
@@ -122,7 +153,10 @@ func (l *Link) attempt(reaching context.Context) (err error) {
 	}
 	if l.pending = false; err == nil && !l.over() {
 		l.used = asked.Number
-		err = l.resume(conn, got.At)
+		err = l.resume(&p, got.At)
+	}
+	if err != nil && width > 0 && l.state == Recovering {
+		l.reach()
 	}
 	if err != nil {
 		return fmt.Errorf("tried %v (%w)", conn.RemoteAddr(), err)
@@ -130,18 +164,22 @@ func (l *Link) attempt(reaching context.Context) (err error) {
 	return nil
 }
 
-func (l *Link) ask(reaching context.Context) (_ request, needed bool) {
+func (l *Link) ask(reaching context.Context) (request, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if reaching.Err() != nil {
-		return request{}, false
+		return request{}, errors.New("too late")
+	}
+	if l.connected() { // it gives up a path that works for a better one, and this attempt is its recovery
+		l.state, l.ticks = Recovering, 0
+		l.wake()
 	}
 	l.requested, l.pending = l.requested+1, true
-	return request{Number: l.requested, Granted: l.granted, At: l.conn.Suspend()}, true
+	return request{Number: l.requested, Granted: l.granted, At: l.conn.Suspend()}, nil
 }
 
 // accept answers a request.
-func (l *Link) accept(conn net.Conn, r *request) {
+func (l *Link) accept(p *path, r *request) {
 	stale := r.Number <= l.granted || r.Granted < l.used
 	crossed := l.pending && l.set.Rank < l.peer && r.Granted < l.requested
 	// A link that has closed still answers a peer that lost the confirmation of its unlink.
@@ -150,13 +188,13 @@ func (l *Link) accept(conn net.Conn, r *request) {
 	if granted {
 		l.granted, l.pending, a.At = r.Number, false, l.conn.Suspend()
 	}
-	_ = conn.SetWriteDeadline(time.Now().Add(time.Second)) // a new socket has room for it
-	err := wire.Write(conn, &a)
+	_ = p.socket.SetWriteDeadline(time.Now().Add(time.Second)) // a new socket has room for it
+	err := wire.Write(p.socket, &a)
 	if !granted || l.over() {
 		return
 	}
 	if err == nil {
-		err = l.resume(conn, r.At)
+		err = l.resume(p, r.At)
 	}
 	if err == nil || l.over() {
 		return
@@ -168,24 +206,35 @@ func (l *Link) accept(conn net.Conn, r *request) {
 	}
 }
 
-func (l *Link) resume(conn net.Conn, theirs tcp.Position) error {
-	address := conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
-	if err := l.conn.Resume(conn.(*net.TCPConn), theirs); err != nil {
+func (l *Link) resume(p *path, theirs tcp.Position) error {
+	var bypass tcp.Bypass
+	if p.stream != nil {
+		bypass = p.stream
+	}
+	route := p.route()
+	if err := l.conn.Resume(p.socket.(*net.TCPConn), bypass, theirs); err != nil {
 		if errors.Is(err, tcp.ErrProtocol) {
 			l.fail(err)
 		}
 		return err
 	}
+	p.stream = nil // the link's, from here on
 	if l.state != Connecting {
-		if l.stats.Recoveries++; address != l.address {
-			l.stats.Failovers++
-		}
+		l.stats.Recoveries++
 	}
+	switch moved := l.state != Connecting && !route.equal(l.route); {
+	case moved:
+		l.stats.Failovers++
+		l.set.Log.Warn("tutti: a link has changed its path", "rank", l.set.Rank, "peer", l.peer, "from", l.route, "to", route, "cause", l.cause)
+	case l.state == Connecting && p.lacks != nil:
+		l.set.warnOfTCP.Do(func() { l.set.Log.Warn("tutti: using TCP", "rank", l.set.Rank, "peer", l.peer, "error", p.lacks) })
+	}
+	l.cause, l.nextImprovement, l.sinceResume = nil, firstImprovement, 0
 	next := Ready
 	if !l.leftAt.IsZero() {
 		next = Unlinking
 	}
-	if l.address, l.strike, l.ticks = address, (inject.Strike{}), 0; !l.enter(next) {
+	if l.route, l.strike, l.ticks = route, (inject.Strike{}), 0; !l.enter(next) {
 		l.wake() // it was there already, on the connection that the peer gave up
 	}
 	return nil

@@ -13,6 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
+	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -23,7 +24,10 @@ type Config struct {
 	Stall      time.Duration // how long a connection may leave a frame unacknowledged in silence
 	ReplaySize int           // of each link
 	Faults     inject.Site
-	Log        *slog.Logger
+	RDMA       verbs.Endpoint
+	// Allowed says which transports the link to a peer may use. Both ends get the same answer.
+	Allowed func(peer int) (tcp, rdma bool)
+	Log     *slog.Logger
 	// Dial makes one attempt to reach a peer's Accept.
 	Dial func(ctx context.Context, peer int) (net.Conn, error)
 	// Ready takes over a link. It is called once for a peer, whichever end dialed.
@@ -39,9 +43,10 @@ const ticksToStall = 4
 // Set is the links of one rank. It is safe for concurrent use.
 type Set struct {
 	Config
-	life    context.Context
-	end     context.CancelFunc
-	running sync.WaitGroup
+	life      context.Context
+	end       context.CancelFunc
+	running   sync.WaitGroup
+	warnOfTCP sync.Once
 
 	mu    sync.Mutex
 	links map[int]*Link
@@ -122,12 +127,19 @@ func (s *Set) Accept(peer int, conn net.Conn) {
 	ctx, cancel := context.WithTimeout(s.life, s.Limit)
 	defer cancel()
 	var r request
-	if port.Within(ctx, conn, func() error { return wire.Read(conn, &r) }) != nil || s.Faults.Refuses(peer) {
+	var p path
+	defer p.discard()
+	if s.Faults.Refuses(inject.TCP, peer) || port.Within(ctx, conn, func() (err error) {
+		if p, err = s.lay(conn, peer, false); err != nil {
+			return err
+		}
+		return wire.Read(conn, &r)
+	}) != nil {
 		return
 	}
 	if l := s.link(peer); l != nil {
 		defer l.mu.Unlock()
-		l.accept(conn, &r)
+		l.accept(&p, &r)
 	}
 }
 

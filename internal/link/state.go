@@ -28,7 +28,7 @@ var successors = [...][]State{
 	Closed:     nil,
 }
 
-// enter is the only way that a link's state changes. It reports false, and does nothing, if next cannot follow.
+// enter changes a link's state, and starts what the new one needs. It reports false, and does nothing, if next cannot follow.
 func (l *Link) enter(next State) bool {
 	previous := l.state
 	if !slices.Contains(successors[previous], next) {

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"slices"
 	"sync"
 	"time"
 )
@@ -47,8 +48,10 @@ func (s *Stats) add(other Stats) {
 
 // Info describes a link as it is now.
 type Info struct {
-	Peer  int
-	State State
+	Peer      int
+	State     State
+	Transport string
+	Rails     []string
 	Stats
 }
 
@@ -56,7 +59,7 @@ type Info struct {
 func (l *Link) Info() Info {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return Info{l.peer, l.state, l.count()}
+	return Info{l.peer, l.state, l.route.transport, slices.Clone(l.route.rails[:l.route.width()]), l.count()}
 }
 
 func (l *Link) count() Stats {

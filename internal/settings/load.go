@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
 // Given is a value that an option gives to a setting.
@@ -74,7 +75,7 @@ func Resolve[O ~struct {
 // Load returns the settings in effect. An option wins over a variable, and a
 // later option over an earlier one. An empty value stands for the default.
 func Load(options []Given) (*Values, error) {
-	v := &Values{Rank: -1, Size: -1}
+	v := &Values{Rank: -1, Size: -1, Rails: verbs.Choice{GID: -1}}
 	for _, s := range Table {
 		source, text := s.Variable, os.Getenv(s.Variable)
 		for _, option := range options {

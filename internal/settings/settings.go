@@ -16,6 +16,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
 // Values are the settings in effect.
@@ -23,6 +24,8 @@ type Values struct {
 	Rank, Size   int // -1 if not set
 	Rendezvous   string
 	Secret       string
+	RDMA         bool
+	Rails        verbs.Choice
 	Shm, TCP     bool
 	Interfaces   []string
 	Ports        port.Range
@@ -77,8 +80,18 @@ var (
 	}
 	Transport = &Setting{
 		Variable: "TUTTI_TRANSPORT", Option: "WithTransports", Default: "shm,rdma,tcp",
-		Doc:   "The transports allowed for data. `rdma` is accepted, but this release has no such transport.",
+		Doc:   "The transports allowed for data. `rdma` needs [its package](rdma.md).",
 		parse: parseTransports,
+	}
+	RDMADevices = &Setting{
+		Variable: "TUTTI_RDMA_DEVICES", Option: "WithRDMADevices",
+		Doc:   "The RDMA devices to use, each as `mlx5_0` or with a port as `mlx5_0:1`. Unset means all.",
+		parse: func(v *Values, text string) error { v.Rails.Devices = splitList(text); return nil },
+	}
+	RDMAGID = &Setting{
+		Variable: "TUTTI_RDMA_GID", Option: "WithRDMAGID",
+		Doc:   "The index of the GID to use on every RDMA port. Unset picks a routable RoCE v2 one, IPv4 first.",
+		parse: func(v *Values, text string) error { return parseInt(&v.Rails.GID, text, 0, 255) },
 	}
 	Interfaces = &Setting{
 		Variable: "TUTTI_IFACE", Option: "WithInterfaces",
@@ -154,7 +167,7 @@ var (
 
 // Table lists the settings in the order of their docs.
 var Table = []*Setting{
-	Rank, Size, Rendezvous, Secret, Transport, Interfaces, Ports, Advertised,
+	Rank, Size, Rendezvous, Secret, Transport, RDMADevices, RDMAGID, Interfaces, Ports, Advertised,
 	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Faults, Log,
 }
 
@@ -188,8 +201,8 @@ func parseTransports(v *Values, text string) error {
 			return errors.New("want a list of shm, rdma and tcp")
 		}
 	}
-	if v.Shm, v.TCP = slices.Contains(names, "shm"), slices.Contains(names, "tcp"); !v.Shm && !v.TCP {
-		return errors.New("allow shm or tcp: this release has no other transport")
+	if v.Shm, v.RDMA, v.TCP = slices.Contains(names, "shm"), slices.Contains(names, "rdma"), slices.Contains(names, "tcp"); len(names) == 0 {
+		return errors.New("want a list of shm, rdma and tcp")
 	}
 	return nil
 }

@@ -77,7 +77,7 @@ func TestBadValueNamesItsVariableAndNeverTheSecret(t *testing.T) {
 		Rank:         "-1|one|1.5|99999999",
 		Size:         "0|99999999999999999999",
 		Rendezvous:   "host|:80|host:0|host:65536|host:http|::1:80",
-		Transport:    "udp|rdma|,|shm;tcp",
+		Transport:    "udp|,|shm;tcp",
 		Ports:        "0|2-1|1-65536|-5|1-2-3",
 		Advertised:   "example|127.0.0.1:65536|[::1",
 		Silence:      "soon|0|-1s|1ms|NaN|inf",

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"log/slog"
 	"net"
+	"os"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -15,6 +17,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
+	"github.com/tutti-ccl/tutti/internal/transport/verbs"
+	_ "github.com/tutti-ccl/tutti/rdma"
 )
 
 // pairs makes the two ends of each kind of connection. A new transport adds a row.
@@ -30,7 +34,7 @@ var pairs = []struct {
 	{name: "tcp", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10, 0) }},
 	{name: "tcp with an odd ring", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10/7, 0) }},
 	{name: "tcp with tiny buffers", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 0, 4<<10) }},
-	{name: "a link over tcp", open: linkPair},
+	{name: "a link over tcp", open: func(t *testing.T) (a, b transport.Conn) { return linkPair(t, nil) }},
 }
 
 // eachPair runs a test on every kind of connection, or on those that have two ends.
@@ -38,6 +42,9 @@ func eachPair(t *testing.T, twoEnds bool, test func(t *testing.T, a, b transport
 	for _, pair := range pairs {
 		if twoEnds && pair.oneEnd {
 			continue
+		}
+		if os.Getenv("IN_RDMA_GUEST") != "" && !strings.HasPrefix(pair.name, "rdma") {
+			continue // emulation is slow, and the rest run outside
 		}
 		t.Run(pair.name, func(t *testing.T) {
 			a, b := pair.open(t)
@@ -105,21 +112,39 @@ func tcpPair(t *testing.T, replaySize, socketBuffer int) (a, b transport.Conn) {
 	end := func(conn net.Conn, err error) transport.Conn {
 		check(t, err)
 		framed := tcp.New(replaySize)
-		check(t, framed.Resume(conn.(*net.TCPConn), tcp.Position{}))
+		check(t, framed.Resume(conn.(*net.TCPConn), nil, tcp.Position{}))
 		return framed
 	}
 	a = end((&net.Dialer{Control: shrink}).Dial("tcp", listener.Addr().String()))
 	return a, end(listener.Accept())
 }
 
-func linkPair(t *testing.T) (a, b transport.Conn) {
+// In the guest of rdma/guest.sh, each end has a device on each of two rails.
+func init() {
+	if os.Getenv("IN_RDMA_GUEST") == "" {
+		return
+	}
+	for name, devices := range map[string][][]string{"one rail": {{"rxe0a"}, {"rxe0b"}}, "two rails": {{"rxe0a", "rxe1a"}, {"rxe0b", "rxe1b"}}} {
+		row := pairs[0]
+		row.name, row.open = "rdma on "+name, func(t *testing.T) (a, b transport.Conn) { return linkPair(t, devices) }
+		pairs = append(pairs, row)
+	}
+}
+
+// linkPair uses RDMA if it is given each end's devices.
+func linkPair(t *testing.T, devices [][]string) (a, b transport.Conn) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	check(t, err)
 	defer listener.Close()
 	ends := [2]chan transport.Conn{make(chan transport.Conn, 1), make(chan transport.Conn, 1)}
 	var sets [2]*link.Set
 	for rank := range sets {
+		endpoint := verbs.Endpoint{Choice: verbs.Choice{GID: -1}, RingSize: 128 << 10}
+		if devices != nil {
+			endpoint.Devices = devices[rank]
+		}
 		sets[rank] = link.NewSet(link.Config{
+			RDMA: endpoint, Allowed: func(int) (bool, bool) { return devices == nil, devices != nil },
 			Rank: rank, Limit: time.Minute, Stall: time.Minute, ReplaySize: 512 << 10, Log: slog.New(slog.DiscardHandler),
 			Dial:  func(context.Context, int) (net.Conn, error) { return net.Dial("tcp", listener.Addr().String()) },
 			Ready: func(_ int, conn transport.Conn) { ends[rank] <- conn }, Wake: func(int) {},

@@ -43,6 +43,10 @@ type Conn struct {
 	out outbound
 	in  inbound
 
+	bypass Bypass // nil if frames take the socket
+	hungUp bool
+	views  [maxParts][]byte
+
 	sent, received uint64 // bytes
 }
 
@@ -56,6 +60,9 @@ func (c *Conn) MaxPayload() int { return MaxPayload }
 
 // Interest implements transport.Socket.
 func (c *Conn) Interest() (int, int16) {
+	if c.bypass != nil {
+		return c.bypassedInterest()
+	}
 	if c.out.unwritten() {
 		return c.fd, unix.POLLIN | unix.POLLOUT
 	}
@@ -67,7 +74,7 @@ func (c *Conn) Err() error { return c.err }
 
 // Close implements transport.Conn.
 func (c *Conn) Close() {
-	if c.fd >= 0 {
+	if c.closeBypass(); c.fd >= 0 {
 		_ = unix.Close(c.fd)
 	}
 	c.fd, c.err, c.out = -1, net.ErrClosed, outbound{}
@@ -76,13 +83,30 @@ func (c *Conn) Close() {
 func iovec(b []byte) unix.Iovec { return unix.Iovec{Base: unsafe.SliceData(b), Len: uint64(len(b))} }
 
 // transfer makes one send or receive call over parts. The socket never blocks,
-// so the call need not tell the scheduler.
-func (c *Conn) transfer(single, vectored, flags uintptr, parts []unix.Iovec) (int, unix.Errno) {
-	if len(parts) == 1 {
-		n, _, errno := unix.RawSyscall6(single, uintptr(c.fd), uintptr(unsafe.Pointer(parts[0].Base)), uintptr(parts[0].Len), flags, 0, 0)
-		return int(n), errno
+// so the call need not tell the scheduler. It moves nothing if it would have to wait.
+func (c *Conn) transfer(writing bool, parts []unix.Iovec) (int, error) {
+	if c.bypass != nil {
+		return c.bypassed(writing, parts)
 	}
-	message := unix.Msghdr{Iov: &parts[0], Iovlen: uint64(len(parts))}
-	n, _, errno := unix.RawSyscall(vectored, uintptr(c.fd), uintptr(unsafe.Pointer(&message)), flags)
-	return int(n), errno
+	var single, vectored, flags uintptr = unix.SYS_RECVFROM, unix.SYS_RECVMSG, 0
+	if writing {
+		single, vectored, flags = unix.SYS_SENDTO, unix.SYS_SENDMSG, unix.MSG_NOSIGNAL
+	}
+	var n uintptr
+	var errno unix.Errno
+	if len(parts) == 1 {
+		n, _, errno = unix.RawSyscall6(single, uintptr(c.fd), uintptr(unsafe.Pointer(parts[0].Base)), uintptr(parts[0].Len), flags, 0, 0)
+	} else {
+		message := unix.Msghdr{Iov: &parts[0], Iovlen: uint64(len(parts))}
+		n, _, errno = unix.RawSyscall(vectored, uintptr(c.fd), uintptr(unsafe.Pointer(&message)), flags)
+	}
+	switch {
+	case errno == unix.EAGAIN || errno == unix.EINTR || errno == unix.ENOBUFS || errno == unix.ENOMEM:
+		return 0, nil
+	case errno != 0:
+		return 0, errno
+	case n == 0:
+		return 0, errClosedByPeer
+	}
+	return int(n), nil
 }

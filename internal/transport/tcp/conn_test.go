@@ -37,7 +37,7 @@ func open(t *testing.T) (*Conn, peer) {
 	accepted, err := listener.Accept()
 	p.check(err)
 	c := New(0)
-	p.check(c.Resume(accepted.(*net.TCPConn), Position{}))
+	p.check(c.Resume(accepted.(*net.TCPConn), nil, Position{}))
 	t.Cleanup(c.Close)
 	return c, p
 }

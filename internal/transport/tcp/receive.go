@@ -109,15 +109,9 @@ func (c *Conn) fill(dst []byte) int {
 	if len(dst) == 0 {
 		parts = room[1:]
 	}
-	n, errno := c.transfer(unix.SYS_RECVFROM, unix.SYS_RECVMSG, 0, parts)
-	switch {
-	case errno == unix.EAGAIN || errno == unix.EINTR:
+	var n int
+	if n, c.err = c.transfer(false, parts); n == 0 {
 		return 0
-	case errno != 0:
-		c.err = errno
-		return 0
-	case n == 0:
-		c.err = errClosedByPeer
 	}
 	c.received += uint64(n)
 	in.end += max(n-len(dst), 0)

@@ -21,7 +21,7 @@ type Position struct {
 
 // Suspend drops the connection and all that has come unread, and returns where the peer must go on from.
 func (c *Conn) Suspend() Position {
-	if c.fd >= 0 {
+	if c.closeBypass(); c.fd >= 0 {
 		// A reset, so that the kernel does not go on sending what will be sent again.
 		_ = unix.SetsockoptLinger(c.fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
 		_ = unix.Close(c.fd)
@@ -36,7 +36,8 @@ func (c *Conn) Suspend() Position {
 }
 
 // Resume takes over an established connection, at whose other end the peer stands at a position.
-func (c *Conn) Resume(established *net.TCPConn, theirs Position) error {
+// If it succeeds it takes over the bypass too, unless that is nil.
+func (c *Conn) Resume(established *net.TCPConn, bypass Bypass, theirs Position) error {
 	defer established.Close()
 	if err := c.out.rewind(theirs); err != nil {
 		return err
@@ -53,7 +54,12 @@ func (c *Conn) Resume(established *net.TCPConn, theirs Position) error {
 	if err != nil {
 		return fmt.Errorf("duplicate socket: %w", err)
 	}
-	c.fd, c.err = fd, nil
+	if bypass != nil {
+		if err := bypass.Watch(fd); err != nil {
+			return errors.Join(err, unix.Close(fd))
+		}
+	}
+	c.fd, c.bypass, c.err = fd, bypass, nil
 	return nil
 }
 

@@ -134,9 +134,8 @@ func (c *Conn) write() bool {
 		add(frame.borrowed[max(skip-len(frame.copied), 0):])
 		skip = 0
 	}
-	n, errno := c.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, unix.MSG_NOSIGNAL, parts)
-	if errno != 0 {
-		o.refused = errno != unix.EAGAIN && errno != unix.EINTR && errno != unix.ENOBUFS && errno != unix.ENOMEM
+	n, err := c.transfer(true, parts)
+	if o.refused = err != nil; n == 0 {
 		return false
 	}
 	c.sent += uint64(n)

@@ -1,0 +1,260 @@
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/inject"
+)
+
+const (
+	sendDepth = 64
+	recvDepth = 256
+	batch     = 16 // requests in a post, and completions in a poll
+	maxInline = 188
+)
+
+// rail is one queue pair, with all that belongs to it alone.
+type rail struct {
+	Port
+	index  int // among this rank's ports, for rules
+	own    address
+	theirs address
+	faults func(kind string, rail int) inject.Strike // nil if there are none
+
+	channel, queue uintptr
+	regions        [2]uintptr // of the incoming ring, and the outgoing one
+	qp             *cQueuePair
+	inline         int
+	armed          bool
+
+	posted, completed uint64 // sends
+	load              uint64 // bytes, over its speed
+	unposted          int    // receives
+	staged            int    // sends
+
+	frame
+	event       [2]uintptr
+	sends       [batch]cSend
+	parts       [batch]cPart
+	recvs       [4 * batch]cRecv
+	completions [batch]cCompletion
+}
+
+func (r *rail) open(incoming, outgoing []byte) (err error) {
+	d := r.device
+	if err = d.open(); err != nil {
+		return err
+	}
+	if !d.operations.Load().complete() {
+		return errors.New("its provider cannot post and poll")
+	}
+	if r.faults != nil {
+		_ = installFaults(d) // it is not nil
+	}
+	for i, ring := range [][]byte{incoming, outgoing} {
+		access := [...]uintptr{accessLocalWrite | accessRemoteWrite, 0}[i]
+		if r.regions[i], err = create("ibv_reg_mr", d.domain, addressOf(&ring[0]), uintptr(len(ring)), access); err != nil {
+			return withMemlock(err)
+		}
+	}
+	if r.channel, err = create("ibv_create_comp_channel", d.context); err != nil {
+		return err
+	}
+	if err = unix.SetNonblock(r.descriptor(), true); err != nil {
+		return err
+	}
+	if r.queue, err = create("ibv_create_cq", d.context, sendDepth+recvDepth, 0, r.channel, 0); err != nil {
+		return withMemlock(err)
+	}
+	if err = r.createPair(); err != nil {
+		return err
+	}
+	var port cPortAttr
+	if err = do("ibv_query_port", d.context, uintptr(r.number), uintptr(unsafe.Pointer(&port))); err != nil {
+		return err
+	}
+	r.own = address{
+		Name: r.Name, Gbps: r.Gbps, Ethernet: r.Ethernet, GID: r.GID.As16(), LID: r.lid, MTU: uint64(port.mtu),
+		Pair: uint64(r.qp.number), PSN: rand.Uint64N(1 << 24), Key: uint64(at[cRegion](r.regions[0]).rkey),
+	}
+	if err = r.modify(maskInit, cAttr{state: stateInit, port: r.number, access: accessRemoteWrite}); err != nil {
+		return err
+	}
+	for i := range len(r.recvs) - 1 {
+		r.recvs[i].next = addressOf(&r.recvs[i+1])
+	}
+	r.unposted = recvDepth
+	return r.replenish()
+}
+
+func withMemlock(err error) error {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY ||
+		!errors.Is(err, unix.ENOMEM) && !errors.Is(err, unix.EPERM) {
+		return err
+	}
+	return fmt.Errorf("%w: the memlock limit of %d KiB is too low (ulimit -l)", err, limit.Cur>>10)
+}
+
+func (r *rail) descriptor() int { return int(at[cChannel](r.channel).fd) }
+
+func (r *rail) createPair() (err error) {
+	for _, r.inline = range []int{maxInline, 0} { // no call tells how much a device takes
+		attr := cInitAttr{
+			sendCQ: r.queue, recvCQ: r.queue, sends: sendDepth, recvs: recvDepth,
+			sendParts: 1, recvParts: 1, inline: uint32(r.inline), kind: reliableConnected,
+		}
+		var qp uintptr
+		if qp, err = create("ibv_create_qp", r.device.domain, uintptr(unsafe.Pointer(&attr))); err == nil {
+			r.qp = at[cQueuePair](qp)
+			return nil
+		}
+	}
+	return withMemlock(err)
+}
+
+func (r *rail) modify(mask uintptr, attr cAttr) error {
+	return do("ibv_modify_qp", addressOf(r.qp), uintptr(unsafe.Pointer(&attr)), mask)
+}
+
+func (r *rail) connect(theirs address) error {
+	r.theirs = theirs
+	path := cAttr{
+		state: stateReceiving, mtu: uint32(min(r.own.MTU, theirs.MTU)), peer: uint32(theirs.Pair), recvPSN: uint32(theirs.PSN),
+		notReadyWait: 12, peerReads: 1, pathPort: r.number, lid: theirs.LID,
+	}
+	if r.Ethernet || [8]byte(r.own.GID[:]) != [8]byte(theirs.GID[:]) { // InfiniBand needs a GID only between subnets
+		path.global, path.gid, path.gidIndex, path.hopLimit = 1, theirs.GID, uint8(r.GIDIndex), 255
+	}
+	err := r.modify(maskReceiving, path)
+	if err == nil {
+		// It gives up on a peer after about half a second; with 7 retries Soft-RoCE never would. For receives it waits for ever.
+		err = r.modify(maskSending, cAttr{state: stateSending, sendPSN: uint32(r.own.PSN), timeout: 14, retries: 6, notReadyTry: 7, reads: 1})
+	}
+	return r.named(err)
+}
+
+func (r *rail) named(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("from %v to %v: %w", r.own, r.theirs, err)
+}
+
+func (r *rail) close() {
+	if r.qp != nil {
+		_ = clearFaults(r.device, r.qp.number) // it is not nil
+		destroy("ibv_destroy_qp", addressOf(r.qp))
+	}
+	destroy("ibv_destroy_cq", r.queue)
+	destroy("ibv_destroy_comp_channel", r.channel)
+	for _, region := range r.regions {
+		destroy("ibv_dereg_mr", region)
+	}
+}
+
+func (r *rail) post(kind postKind, first uintptr) error {
+	name := [...]string{inject.PostSend, inject.PostRecv}[kind]
+	if r.faults != nil {
+		if strike := r.faults(name, r.index); strike.Kind != "" {
+			_ = armPost(r.device, kind, r.qp.number, syscall.Errno(strike.Code()))
+			defer func() { _ = armPost(r.device, kind, r.qp.number, 0) }()
+		}
+	}
+	ops := r.device.operations.Load()
+	if errno := [...]postFunc{ops.postSend, ops.postRecv}[kind](&r.frame, r.qp, first, nil); errno != 0 {
+		return r.named(fmt.Errorf("%s: %w", name, errno))
+	}
+	return nil
+}
+
+func (r *rail) replenish() error {
+	for ; r.unposted >= len(r.recvs); r.unposted -= len(r.recvs) {
+		if err := r.post(recvPosts, addressOf(&r.recvs[0])); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *rail) hasRoom() bool {
+	return r.staged < batch && r.posted+uint64(r.staged)-r.completed < sendDepth
+}
+
+// stage adds a write to the next post.
+func (r *rail) stage(data []byte, remote uint64, immediate uint32) {
+	send, part := &r.sends[r.staged], &r.parts[r.staged]
+	*send = cSend{opcode: writeWithImm, immediate: immediate, remote: remote, rkey: uint32(r.theirs.Key)}
+	if len(data) > 0 {
+		*part = cPart{addressOf(&data[0]), uint32(len(data)), at[cRegion](r.regions[1]).lkey}
+		if send.parts, send.partCount = addressOf(part), 1; len(data) <= r.inline {
+			send.flags = flagInline
+		}
+	}
+	if r.staged > 0 {
+		r.sends[r.staged-1].next = addressOf(send)
+	}
+	r.staged++
+}
+
+// flush posts what is staged. It asks for a completion only now and then, which stands for all before it.
+func (r *rail) flush(confirmed bool) error {
+	if r.staged == 0 {
+		return nil
+	}
+	before, last := r.posted, &r.sends[r.staged-1]
+	if r.posted, r.staged = r.posted+uint64(r.staged), 0; confirmed || r.posted/batch != before/batch {
+		last.id, last.flags = r.posted, last.flags|flagSignaled
+	}
+	if r.faults != nil {
+		if strike := r.faults(inject.Poll, r.index); strike.Kind != "" {
+			_ = armPoll(r.device, r.qp.number, pollRule{uint32(strike.Code()), 1, strike.Idle()})
+		}
+	}
+	return r.post(sendPosts, addressOf(&r.sends[0]))
+}
+
+// reap hands on each write that has come.
+func (r *rail) reap(arrived func(immediate uint32, length int) error) (err error) {
+	for n := batch; n == batch; {
+		if n = r.device.operations.Load().poll(&r.frame, r.queue, r.completions[:]); n < 0 {
+			return r.named(errors.New("polling for completions failed"))
+		}
+		for i := range n {
+			switch c := &r.completions[i]; {
+			case c.status != 0:
+				err = fmt.Errorf("%s (status %d, vendor code %#x)", inWords(c.status), c.status, c.vendor)
+			case c.opcode&completedRecv == 0:
+				r.completed = c.id
+			default:
+				r.unposted++
+				err = arrived(c.immediate, int(c.length))
+			}
+			if err != nil {
+				return r.named(err)
+			}
+		}
+	}
+	return r.replenish()
+}
+
+// arm has the next completion make the channel readable.
+func (r *rail) arm() error {
+	if r.armed {
+		if r.call(getEvent, r.channel, addressOf(&r.event[0]), addressOf(&r.event[1])) != 0 {
+			return nil // it has not fired
+		}
+		r.call(ackEvents, r.queue, 1, 0)
+	}
+	r.armed = true
+	if result := r.call(at[cContext](r.device.context).reqNotifyCQ, r.queue, 0, 0); result != 0 {
+		return r.named(fmt.Errorf("ibv_req_notify_cq: %w", syscall.Errno(result)))
+	}
+	return nil
+}

@@ -1,0 +1,263 @@
+//go:build guest
+
+package rdma_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/fault"
+	"github.com/tutti-ccl/tutti/rdma"
+)
+
+// These tests need the devices of guest.sh. Ranks take the two ends of its rails in turn.
+
+type group []*tutti.Comm
+
+func must(t testing.TB, errs ...error) {
+	t.Helper()
+	if err := errors.Join(errs...); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func (g group) each(f func(rank int, c *tutti.Comm) error) []error {
+	errs := make([]error, len(g))
+	var running sync.WaitGroup
+	for rank, c := range g {
+		running.Go(func() { errs[rank] = f(rank, c) })
+	}
+	running.Wait()
+	return errs
+}
+
+func bounded(t testing.TB) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func optionsOf(rank int, more ...tutti.Option) []tutti.Option {
+	end := string("ab"[rank%2])
+	return append([]tutti.Option{
+		tutti.WithRDMADevices("rxe0"+end, "rxe1"+end), tutti.WithTransports("rdma"), tutti.WithSilenceLimit(20 * time.Second), tutti.WithLogLevel(slog.LevelError),
+	}, more...)
+}
+
+// derive returns the communicators that a call gives some ranks.
+func derive(t testing.TB, ranks int, call func(rank int) (*tutti.Comm, error)) group {
+	g := make(group, ranks)
+	must(t, g.each(func(rank int, _ *tutti.Comm) (err error) {
+		g[rank], err = call(rank)
+		return err
+	})...)
+	t.Cleanup(func() { g.each(func(_ int, c *tutti.Comm) error { return c.Close() }) })
+	return g
+}
+
+func start(t testing.TB, ranks int, more ...tutti.Option) group {
+	id, err := tutti.NewID()
+	must(t, err)
+	ctx := bounded(t)
+	return derive(t, ranks, func(rank int) (*tutti.Comm, error) {
+		return tutti.Init(ctx, id, ranks, rank, optionsOf(rank, more...)...)
+	})
+}
+
+func values(count int, value func(i int) int) []int {
+	list := make([]int, count)
+	for i := range list {
+		list[i] = value(i)
+	}
+	return list
+}
+
+func (g group) sum(ctx context.Context, count int) []error {
+	return g.each(func(rank int, c *tutti.Comm) error {
+		data := values(count, func(i int) int { return i * (rank + 1) })
+		err := c.Do(ctx, tutti.AllReduce(data, data, tutti.Sum))
+		if err == nil && !slices.Equal(data, values(count, func(i int) int { return i * len(g) * (len(g) + 1) / 2 })) {
+			return fmt.Errorf("rank %d has a wrong sum", rank)
+		}
+		return err
+	})
+}
+
+func (g group) path() string {
+	l := g[0].Links()[0]
+	return strings.Join(append([]string{l.Transport}, l.Rails...), " ")
+}
+
+func (g group) mustTake(t testing.TB, path string) {
+	t.Helper()
+	for ctx := bounded(t); ; {
+		if must(t, g.sum(ctx, 100_000)...); g.path() == path {
+			return
+		}
+	}
+}
+
+const bothRails = "rdma rxe0a:1 rxe1a:1"
+
+func TestInGuestEveryCollectiveAndAGrowAndShrink(t *testing.T) {
+	ctx, g := bounded(t), start(t, 2)
+	id, err := g[1].GrowID()
+	must(t, err)
+	grown := derive(t, 3, func(rank int) (*tutti.Comm, error) {
+		if rank == 2 {
+			return tutti.Join(ctx, id, 3, rank, optionsOf(rank)...)
+		}
+		return g[rank].Grow(ctx, id, 3)
+	})
+	for _, n := range []int{0, 1, 30_001} {
+		must(t, grown.each(func(rank int, c *tutti.Comm) (err error) {
+			input := func(rank, i int) int { return (rank + 1) * (i + 7) }
+			all, dst, counts := values(3*n, func(i int) int { return input(rank, i) }), make([]int, 3*n), []int{n, n, n}
+			run := func(length int, want func(int) int, ops ...tutti.Op) {
+				if clear(dst); err == nil {
+					if err = c.Do(ctx, ops...); err == nil && !slices.Equal(dst[:length], values(length, want)) {
+						err = fmt.Errorf("rank %d has a wrong result from %+v", rank, ops[0])
+					}
+				}
+			}
+			total, gathered := func(i int) int { return 6 * (i + 7) }, func(i int) int { return input(i/n, i%n) }
+			atRoot := 3 * n * (rank / 2)
+			run(3*n, total, tutti.AllReduce(dst, all, tutti.Sum), tutti.Barrier())
+			run(atRoot, total, tutti.Reduce(dst, all, tutti.Sum, 2))
+			run(n, func(i int) int { return total(rank*n + i) }, tutti.ReduceScatter(dst[:n], all, tutti.Sum))
+			run(3*n, func(i int) int { return input(1, i) }, tutti.Broadcast(dst, all, 1))
+			run(3*n, gathered, tutti.AllGather(dst, all[:n]))
+			run(atRoot, gathered, tutti.GatherV(dst, all[:n], counts, nil, 2))
+			run(n, func(i int) int { return input(0, rank*n+i) }, tutti.Scatter(dst[:n], all, 0))
+			run(3*n, func(i int) int { return input(i/n, rank*n+i%n) }, tutti.AllToAll(dst, all))
+			run(3*n, func(i int) int { return input((rank+2)%3, i) }, tutti.Send(all, (rank+1)%3, 0), tutti.Recv(dst, (rank+2)%3, 0))
+			return err
+		})...)
+	}
+	grown.mustTake(t, bothRails)
+	shrunk := derive(t, 2, func(rank int) (*tutti.Comm, error) { return grown[rank+1].Shrink(ctx, []int{0}) })
+	shrunk.mustTake(t, "rdma rxe0b:1 rxe1b:1")
+	for _, l := range grown[0].Links() {
+		if l.Stats.Recoveries > 0 {
+			t.Logf("a link had to recover: %+v", l)
+		}
+	}
+}
+
+func setLink(t *testing.T, device, state string) {
+	must(t, exec.Command("/sbin/ip", "link", "set", device, state).Run())
+}
+
+func TestInGuestRailsGoDownOneAfterTheOtherAndComeBack(t *testing.T) {
+	ctx, g := bounded(t), start(t, 2, tutti.WithTransports("rdma", "tcp"))
+	g.mustTake(t, bothRails)
+	for _, step := range [][2]string{{"eth0a", "rdma rxe1a:1"}, {"eth1b", "tcp"}} {
+		before, ended := g[0].Links()[0].Stats.BytesSent, make(chan []error, 1)
+		go func() { ended <- g.sum(ctx, 4<<20) }()
+		for g[0].Links()[0].Stats.BytesSent < before+1<<20 && len(ended) == 0 {
+			time.Sleep(time.Millisecond)
+		}
+		setLink(t, step[0], "down")
+		defer setLink(t, step[0], "up")
+		if must(t, <-ended...); g.path() != step[1] {
+			t.Fatalf("with %s down, the sum ended on %s", step[0], g.path())
+		}
+	}
+	setLink(t, "eth0a", "up")
+	setLink(t, "eth1b", "up")
+	g.mustTake(t, bothRails)
+	t.Logf("%+v", g[0].Links())
+}
+
+func TestInGuestAThousandFaultsThatLeaveAPathLeaveResultsExact(t *testing.T) {
+	var faults fault.Set
+	rules := []fault.Rule{
+		fault.PostSend(syscall.ENOMEM).Probability(0.12, 1), fault.PostRecv(syscall.EINVAL).Probability(0.04, 2),
+		fault.Poll(12).Probability(0.08, 3), fault.Poll(10).Idle().Probability(0.08, 4),
+		fault.Reset(fault.RDMA).Probability(0.03, 5), fault.Reset(fault.TCP).Probability(0.3, 6),
+	}
+	must(t, faults.Arm(rules...))
+	ctx, g := bounded(t), start(t, 2, tutti.WithTransports("rdma", "tcp"), tutti.WithFaults(&faults))
+	for round, total := 0, 0; total < 1000; round++ {
+		must(t, g.sum(ctx, []int{1, 500, 20_000}[round%3])...)
+		total = 0
+		for _, rule := range rules {
+			total += faults.Hits(rule)
+		}
+	}
+	for _, rule := range rules {
+		if t.Logf("%v: %d", rule, faults.Hits(rule)); faults.Hits(rule) == 0 {
+			t.Error("it never struck")
+		}
+	}
+	t.Logf("%+v", g[0].Links())
+	faults.Disarm()
+	g.mustTake(t, bothRails)
+}
+
+func TestInGuestARailThatAlwaysFailsIsLeftOutAndWithNoneLeftBothEndsAreNamed(t *testing.T) {
+	var faults fault.Set
+	must(t, faults.Arm(fault.PostSend(syscall.EIO).Rail(0)))
+	ctx, g := bounded(t), start(t, 2, tutti.WithFaults(&faults), tutti.WithSilenceLimit(3*time.Second))
+	g.mustTake(t, "rdma rxe1a:1")
+	must(t, faults.Arm(fault.Poll(12).Rail(1)))
+	for _, err := range g.sum(ctx, 100_000) {
+		if !errors.As(err, new(*tutti.PeerError)) || !strings.Contains(err.Error(), "the peer did not answer") ||
+			!strings.Contains(err.Error(), "rxe1a:1 (10.0.1.1") || !strings.Contains(err.Error(), "rxe1b:1 (10.0.1.2") {
+			t.Errorf("got %v", err)
+		}
+	}
+}
+
+func TestInGuestAWaitingRankSleepsAndLinksLeaveNothingBehind(t *testing.T) {
+	descriptors := func() int {
+		open, err := os.ReadDir("/proc/self/fd")
+		must(t, err)
+		return len(open)
+	}
+	before := descriptors()
+	t.Run("wait", func(t *testing.T) {
+		ctx, g := bounded(t), start(t, 2)
+		g.mustTake(t, bothRails)
+		var usage [2]unix.Rusage
+		waiting := g[0].Start(ctx, tutti.Barrier())
+		must(t, unix.Getrusage(unix.RUSAGE_SELF, &usage[0]))
+		time.Sleep(2 * time.Second)
+		must(t, unix.Getrusage(unix.RUSAGE_SELF, &usage[1]), g[1].Do(ctx, tutti.Barrier()), waiting.Wait(ctx))
+		used := time.Duration(usage[1].Utime.Nano() + usage[1].Stime.Nano() - usage[0].Utime.Nano() - usage[0].Stime.Nano())
+		if t.Log(used); used > time.Second { // emulation makes every wake-up dear
+			t.Errorf("two ranks used %v in a wait of 2 s", used)
+		}
+	})
+	if after := descriptors(); after > before+8 { // each device keeps two
+		t.Errorf("%d descriptors became %d", before, after)
+	}
+}
+
+// It gives up root for good, and so comes last.
+func TestInGuestALowMemlockLimitMeansTCPAndSaysWhy(t *testing.T) {
+	must(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 64 << 10, Max: 64 << 10}), syscall.Setuid(1000))
+	start(t, 2, tutti.WithTransports("rdma", "tcp")).mustTake(t, "tcp")
+	ports, err := rdma.Probe()
+	if must(t, err); ports[0].Err == nil || !strings.Contains(ports[0].Err.Error(), "memlock limit of 64 KiB") {
+		t.Errorf("got %+v", ports)
+	}
+	id, err := tutti.NewID()
+	must(t, err)
+	if _, err := tutti.Init(bounded(t), id, 2, 0, optionsOf(0)...); !errors.Is(err, tutti.ErrInvalidUsage) || !strings.Contains(err.Error(), "memlock") {
+		t.Errorf("with only RDMA allowed: %v", err)
+	}
+}
