@@ -2,9 +2,11 @@ package tutti_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 	"testing"
 	"time"
 
@@ -105,10 +107,30 @@ func TestAStallInSharedMemoryLastsUntilItIsDisarmed(t *testing.T) {
 	must(t, requests[0].Wait(ctx), requests[1].Wait(ctx))
 }
 
+// lines is a log whose writer asks for statistics, as a handler may.
+type lines chan string
+
+func (l lines) Write(line []byte) (int, error) {
+	tutti.TotalLinkStats()
+	l <- string(line)
+	return len(line), nil
+}
+
+func TestAFailedCommunicatorLeavesItsLinksAlone(t *testing.T) {
+	g := layout("ab").start(t, tutti.WithSilenceLimit(600*time.Millisecond))
+	g.mustWork(t)
+	expect(t, sum(within(t, 0), g[0], 1), context.DeadlineExceeded)
+	blames(t, sum(bounded(t), g[1], 1), 0)
+	before := g[1].Links()[0].Stats.Recoveries
+	if time.Sleep(time.Second); g[1].Links()[0].Stats.Recoveries > before+1 {
+		t.Errorf("got %+v", g[1].Links())
+	}
+}
+
 func TestFaultsFromTheEnvironmentAreObeyedInheritedAndWarnedOf(t *testing.T) {
-	var logged bytes.Buffer
+	logged := make(lines, 100)
 	defer slog.SetDefault(slog.Default())
-	slog.SetDefault(slog.New(slog.NewTextHandler(&logged, nil)))
+	slog.SetDefault(slog.New(slog.NewTextHandler(logged, nil)))
 	t.Setenv("TUTTI_FAULTS", fmt.Sprint("tcp.reset rank=0 nth=1 p=1 times=1 seed=", time.Now().UnixNano())) // a text of its own has a count of its own
 	ctx, parent, child := bounded(t), layout("ab").start(t), make(group, 2)
 	t.Setenv("TUTTI_FAULTS", "")
@@ -118,9 +140,9 @@ func TestFaultsFromTheEnvironmentAreObeyedInheritedAndWarnedOf(t *testing.T) {
 	})...)
 	child.mustWork(t)
 	must(t, child.each((*tutti.Comm).Close)...)
-	for words, want := range map[string]int{"a fault is armed": 4, "injecting a fault": 1} {
-		if got := bytes.Count(logged.Bytes(), []byte(words)); got != want {
-			t.Errorf("%d warnings say %q, want %d", got, words, want)
+	for _, words := range []string{"is armed", "is armed", "is armed", "is armed", "injecting a fault"} {
+		if line := <-logged; !strings.Contains(line, words) {
+			t.Errorf("got %q, want %q", line, words)
 		}
 	}
 	t.Setenv("TUTTI_FAULTS", "tcp.melt")

@@ -19,7 +19,7 @@ type Link struct {
 type LinkStats struct {
 	BytesSent, BytesReceived uint64 // with headers, and with what was sent again
 	Retries                  int    // attempts to connect that failed
-	Recoveries               int    // connections that took the place of a lost one
+	Recoveries               int    // connections that took the place of another
 	Failovers                int    // recoveries on another path
 	Link, Unlink             Timing // an unlink fails if it is forced, or the peer does not confirm it
 }

@@ -58,8 +58,9 @@ type node struct {
 const (
 	// rollCallLimit bounds the wait for ranks to say whether they have arrived.
 	rollCallLimit = 500 * time.Millisecond
-	// linkBudget is shared by a rank's links: once for replay, and over RDMA once more for each direction.
-	linkBudget = 512 << 10
+	// A rank's links share these: one for replay, and over RDMA the other for each direction.
+	replayBudget = 512 << 10
+	ringBudget   = 1 << 20
 )
 
 func (n *node) startEngine() (err error) {
@@ -80,20 +81,24 @@ func (n *node) startEngine() (err error) {
 		config.Bell = n.ownBell
 	}
 	n.engine = engine.New(config)
-	share := linkBudget / max(config.Size-len(config.Host), 1)
+	remote, stall := max(config.Size-len(config.Host), 1), min(n.values.Silence/3, time.Second)
+	ring := ringBudget / remote
+	if len(config.Host) > 1 {
+		ring /= 4 // the board has most of this rank's staging memory, and its host's ranks share the adapters
+	}
 	n.links = link.NewSet(link.Config{
-		Rank: n.rank, ReplaySize: share,
-		RDMA:    verbs.Endpoint{Choice: n.values.Rails, RingSize: share, Faults: n.faults()},
+		Rank: n.rank, ReplaySize: replayBudget / remote,
+		RDMA:    verbs.Endpoint{Choice: n.values.Rails, RingSize: ring, ProbeLimit: stall, Faults: n.faults()},
 		Allowed: func(peer int) (tcp, rdma bool) { return n.roster.Between(n.rank, peer) },
 		Limit:   2 * n.values.Silence, // so that a stopped peer is reported as what it is
-		Stall:   min(n.values.Silence/3, time.Second), Faults: n.faults(), Log: n.values.Log,
-		Ready: n.engine.Attach, Wake: n.engine.Wake,
+		Stall:   stall, Faults: n.faults(), Log: n.values.Log,
+		Ready: n.engine.Attach, Wake: n.engine.Wake, Halted: func() bool { return n.engine.Failure() != nil },
 		Dial: func(ctx context.Context, peer int) (net.Conn, error) {
 			return n.dial(ctx, peer, wire.Link, netip.AddrPort{})
 		},
 	})
 	if n.values.Faults != nil {
-		n.values.Faults.Warn(n.values.Log)
+		n.values.Faults.WarnOn(n.values.Log)
 	}
 	close(n.running)
 	n.monitor.Subscribe(n.engine)

@@ -39,7 +39,7 @@ func Reset(t Transport) Rule { return newRule(t, inject.Reset, 0) }
 // rule is disarmed. A link that is silent for long moves to a new connection.
 func Stall(t Transport, d time.Duration) Rule { return newRule(t, inject.Stall, d) }
 
-// Delay holds back what is sent for d.
+// Delay holds back what is sent for d, or until the link has moved to a new connection.
 func Delay(t Transport, d time.Duration) Rule { return newRule(t, inject.Delay, d) }
 
 // Refuse fails an attempt to connect. Over TCP a link tries again, and over RDMA it does without that rail.

@@ -150,11 +150,6 @@ func TestInGuestEveryCollectiveAndAGrowAndShrink(t *testing.T) {
 	grown.mustTake(t, bothRails)
 	shrunk := derive(t, 2, func(rank int) (*tutti.Comm, error) { return grown[rank+1].Shrink(ctx, []int{0}) })
 	shrunk.mustTake(t, "rdma rxe0b:1 rxe1b:1")
-	for _, l := range grown[0].Links() {
-		if l.Stats.Recoveries > 0 {
-			t.Logf("a link had to recover: %+v", l)
-		}
-	}
 }
 
 func setLink(t *testing.T, device, state string) {

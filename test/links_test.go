@@ -3,6 +3,7 @@ package test
 import (
 	"os/exec"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -42,7 +43,8 @@ func TestAJobOutlivesEachOfTwoCablesInTurn(t *testing.T) {
 	for i, h := range hosts {
 		h.bringUp("eth1", "198.51.100.N/24", i+1)
 	}
-	j := slices.Concat(hosts[0].spawn(2), hosts[1].spawn(1)).init().verify()
+	const quiet = "TUTTI_LOG=error" // a change of path is a warning
+	j := slices.Concat(hosts[0].spawn(2, quiet), hosts[1].spawn(1, quiet)).init().verify()
 	for _, cables := range [][2]string{{"eth1", "eth0"}, {"eth0", "eth1"}} {
 		_, before := j.links()
 		j.tell(order{Do: "sum for a while", Count: 1 << 18, Time: 4 * time.Second}) // longer than the silence limit
@@ -54,4 +56,17 @@ func TestAJobOutlivesEachOfTwoCablesInTurn(t *testing.T) {
 		}
 	}
 	j.verify()
+}
+
+func TestASlowPathIsNotTakenForASilentOne(t *testing.T) {
+	t.Parallel()
+	need.Program(t, "tc")
+	hosts := cabledHosts(t)
+	j := slices.Concat(hosts[0].spawn(1), hosts[1].spawn(1)).init()
+	shape := strings.Fields("tc qdisc add dev eth0 root tbf rate 1500kbit burst 4kb latency 20ms")
+	must(t, exec.Command("nsenter", append(hosts[0].enter()[1:], shape...)...).Run())
+	j.do(order{Do: "send", Count: 64 << 10}) // one frame, which takes three times as long as a stall
+	if recoveries, _ := j.links(); recoveries > 0 {
+		t.Errorf("%d recoveries", recoveries)
+	}
 }

@@ -113,6 +113,9 @@ func (p *rankProgram) follow(o order, r *report) (err error) {
 	case "broadcast":
 		data := make([]int64, o.Count)
 		err = p.comm.Do(ctx, tutti.Broadcast(data, data, o.Rank))
+	case "send":
+		data := make([]int64, o.Count)
+		err = p.comm.Do(ctx, []tutti.Op{tutti.Send(data, 1, 0), tutti.Recv(data, 0, 0)}[p.comm.Rank()])
 	case "compute":
 		for began := time.Now(); time.Since(began) < o.Time; {
 			spin()

@@ -16,6 +16,7 @@ type Set struct {
 	mu    sync.Mutex
 	rules []*armed // disarmed ones too, for their counts
 	any   atomic.Bool
+	log   atomic.Pointer[slog.Logger] // of the last communicator that took the set
 }
 
 type armed struct {
@@ -32,6 +33,7 @@ func (s *Set) Arm(rules []Rule) error {
 			return fmt.Errorf("in the rule %q: %w", r, err)
 		}
 	}
+	warn(s.log.Load(), rules)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, r := range rules {
@@ -69,14 +71,23 @@ func (s *Set) Hits(r Rule) int {
 	return 0
 }
 
-// Warn logs the armed rules.
-func (s *Set) Warn(log *slog.Logger) {
+// WarnOn logs the rules that are armed, now and later.
+func (s *Set) WarnOn(log *slog.Logger) {
+	var rules []Rule
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	for _, a := range s.rules {
 		if !a.off.Load() {
-			log.Warn("tutti: a fault is armed", "rule", a.String())
+			rules = append(rules, a.Rule)
 		}
+	}
+	s.mu.Unlock()
+	s.log.Store(log)
+	warn(log, rules)
+}
+
+func warn(log *slog.Logger, rules []Rule) {
+	for i := 0; i < len(rules) && log != nil; i++ {
+		log.Warn("tutti: a fault is armed", "rule", rules[i].String())
 	}
 }
 
@@ -135,8 +146,8 @@ func (at *Site) consult(transport, kind string, peer, rail int) (strike Strike) 
 		a.calls++
 		due := (!a.random || a.dice.Float64() < a.probability) && a.calls >= a.nth && a.hits < a.budget()
 		if due && strike.rule == nil {
-			if a.hits++; a.hits&(a.hits-1) == 0 { // ever more rarely
-				at.Log.Warn("tutti: injecting a fault", "rule", a.String(), "rank", at.Rank, "hits", a.hits)
+			if a.hits++; a.hits&(a.hits-1) == 0 { // ever more rarely, and outside the locks
+				go at.Log.Warn("tutti: injecting a fault", "rule", a.String(), "rank", at.Rank, "hits", a.hits)
 			}
 			strike = Strike{a.kind, a, time.Now()}
 		}

@@ -6,7 +6,7 @@ package link
 import (
 	"context"
 	"errors"
-	"fmt"
+	"log/slog"
 	"net"
 	"sync"
 	"time"
@@ -33,26 +33,21 @@ type Link struct {
 	began   time.Time
 	settled chan struct{} // closed when it is no longer connecting
 
-	mu    sync.Mutex
-	state State
-	err   error // why it is over
-	cause error // why its last connection ended, or the next could not be made
-	conn  *tcp.Conn
-	route route // of the latest connection
-	stats Stats
+	mu       sync.Mutex
+	state    State
+	err      error // why it is over
+	conn     *tcp.Conn
+	route    route // of the latest connection
+	released uint64
+	leftAt   time.Time // when it began to unlink
+	strike   inject.Strike
+	stats    Stats
 
 	negotiation
-	stopReaching                 context.CancelFunc
-	improving                    bool
-	sinceResume, nextImprovement int // ticks
-
-	ticks        int    // in this state, or since the peer was last heard
-	heard        uint64 // bytes, at the last tick
-	fruitless    int    // ticks without progress, across connections
-	acknowledged uint64 // frames, at the last progress
-	leftAt       time.Time
-	released     uint64
-	strike       inject.Strike
+	watch
+	stopReaching context.CancelFunc
+	cause        error // why its last connection ended
+	obstacle     error // why the last attempt at another failed
 }
 
 // MaxPayload implements transport.Conn.
@@ -129,7 +124,7 @@ func (l *Link) lose(cause error) {
 	case l.conn.Pulse().PeerLeaving || l.conn.Settled():
 		l.close(true, errUnlinked)
 	case l.enter(Recovering):
-		l.set.Log.Debug("tutti: link lost its connection", "rank", l.set.Rank, "peer", l.peer, "cause", cause)
+		l.log(slog.LevelDebug, "tutti: link lost its connection", "cause", cause)
 	}
 }
 
@@ -192,45 +187,14 @@ func (l *Link) close(orderly bool, err error) {
 		l.stats.Unlink.record(orderly, l.leftAt)
 	}
 	l.conn.Close()
-	l.set.Log.Debug("tutti: link closed", "rank", l.set.Rank, "peer", l.peer, "state", final, "orderly", orderly, "stats", l.count())
+	l.log(slog.LevelDebug, "tutti: link closed", "state", final, "orderly", orderly, "stats", l.count())
 }
 
-// tick lets time pass. Counting ticks, and not the clock, leaves out this process's own pauses.
-func (l *Link) tick() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	pulse := l.conn.Pulse()
-	if l.ticks++; l.state == Ready {
-		l.seekRails()
-	}
-	if l.fruitless++; !pulse.Waiting || pulse.Received != l.heard || pulse.Acknowledged != l.acknowledged {
-		l.fruitless, l.acknowledged = 0, pulse.Acknowledged
-	}
-	switch {
-	case l.connected() && time.Duration(l.fruitless)*l.set.interval() > 2*l.set.Limit:
-		l.fail(fmt.Errorf("has a link over %v on which connections are made, but nothing gets through", l.route))
-	case l.state == Recovering && time.Duration(l.ticks)*l.set.interval() > l.set.Limit:
-		l.fail(l.lastCause())
-	case !l.connected():
-	case !pulse.Waiting || pulse.Received != l.heard:
-		l.ticks, l.heard = 0, pulse.Received
-	case l.ticks == 1: // a small frame has not asked for an answer
-		l.conn.Ping()
-		l.wake()
-	case l.ticks > ticksToStall:
-		l.lose(errSilent)
-	}
-}
-
-// A rail that has come back is looked for after this many ticks, and then ever more rarely.
-const firstImprovement, rarestImprovement = ticksToStall, 32 * ticksToStall
-
-func (l *Link) seekRails() {
-	if _, rdma := l.set.Allowed(l.peer); !rdma || l.set.Rank > l.peer || l.improving {
-		return
-	}
-	if l.sinceResume++; l.sinceResume >= l.nextImprovement {
-		l.nextImprovement += min(l.nextImprovement, rarestImprovement)
-		l.improve()
+// log leaves the work to another goroutine, since a handler may block, or ask for this very link's statistics.
+func (l *Link) log(level slog.Level, message string, args ...any) {
+	if log := l.set.Log; log.Enabled(context.Background(), level) {
+		l.set.running.Go(func() {
+			log.Log(context.Background(), level, message, append([]any{"rank", l.set.Rank, "peer", l.peer}, args...)...)
+		})
 	}
 }

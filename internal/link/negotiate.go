@@ -1,9 +1,11 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"time"
 
@@ -66,14 +68,14 @@ func (l *Link) reach() {
 		_, err := port.Persist(ctx, func() (net.Conn, error) { return nil, l.attempt(ctx, 0) })
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		if err != nil && (ctx.Err() == nil || l.state == Connecting && !errors.Is(ctx.Err(), context.Canceled)) {
+		switch {
+		case err == nil || errors.Is(ctx.Err(), context.Canceled):
+		case l.state == Connecting:
 			l.fail(err)
+		case ctx.Err() == nil:
+			l.fail(l.unrecovered(err))
 		}
 	})
-}
-
-func (l *Link) lastCause() error {
-	return fmt.Errorf("lost its link, and could not make it again in %v: %w", l.set.Limit, l.cause)
 }
 
 // improve looks, beside a link that works, for a path of more rails than it has.
@@ -83,16 +85,22 @@ func (l *Link) improve() {
 	width := l.route.width()
 	l.set.running.Go(func() {
 		defer stop()
+		var err error
 		if ports, _ := l.set.RDMA.Ports(); len(ports) > width {
-			_ = l.attempt(ctx, width+1) // there is a next time
+			err = l.attempt(ctx, width+1)
 		}
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.improving = false
+		if l.improving = false; err != nil && !l.over() {
+			l.log(slog.LevelDebug, "tutti: a link found no more rails", "error", err)
+		}
 	})
 }
 
-var errNoBetter = errors.New("no better path")
+var (
+	errImproved  = errors.New("there is a path of more rails")
+	errPeerMoved = errors.New("the peer asked for it")
+)
 
 // attempt makes a connection with at least that many rails.
 func (l *Link) attempt(reaching context.Context, width int) (err error) {
@@ -103,12 +111,16 @@ func (l *Link) attempt(reaching context.Context, width int) (err error) {
 	}
 	ctx, cancel := context.WithTimeout(reaching, limit)
 	defer cancel()
+	laying := false
 	defer func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		if err != nil && reaching.Err() == nil && width == 0 {
-			l.cause = err
+			l.obstacle = err
 			l.stats.Retries++
+			if laying && ctx.Err() != nil {
+				l.setbacks = maxSetbacks // there is no time for another such attempt
+			}
 		}
 	}()
 	if l.set.Faults.Refuses(inject.TCP, l.peer) {
@@ -122,11 +134,12 @@ func (l *Link) attempt(reaching context.Context, width int) (err error) {
 	var p path
 	defer p.discard()
 	err = port.Within(ctx, conn, func() (err error) {
+		laying = true
 		p, err = l.set.lay(conn, l.peer, true)
 		return err
 	})
 	if err == nil && p.route().width() < width {
-		err = errNoBetter
+		err = errors.Join(errors.New("no better path"), p.lacks)
 	}
 	var asked request
 	if err == nil {
@@ -171,7 +184,7 @@ func (l *Link) ask(reaching context.Context) (request, error) {
 		return request{}, errors.New("too late")
 	}
 	if l.connected() { // it gives up a path that works for a better one, and this attempt is its recovery
-		l.state, l.ticks = Recovering, 0
+		l.state, l.ticks, l.cause = Recovering, 0, errImproved
 		l.wake()
 	}
 	l.requested, l.pending = l.requested+1, true
@@ -225,11 +238,15 @@ func (l *Link) resume(p *path, theirs tcp.Position) error {
 	switch moved := l.state != Connecting && !route.equal(l.route); {
 	case moved:
 		l.stats.Failovers++
-		l.set.Log.Warn("tutti: a link has changed its path", "rank", l.set.Rank, "peer", l.peer, "from", l.route, "to", route, "cause", l.cause)
+		l.log(slog.LevelWarn, "tutti: a link has changed its path", "from", l.route, "to", route, "cause", errors.Join(cmp.Or(l.cause, errPeerMoved), p.lacks))
 	case l.state == Connecting && p.lacks != nil:
-		l.set.warnOfTCP.Do(func() { l.set.Log.Warn("tutti: using TCP", "rank", l.set.Rank, "peer", l.peer, "error", p.lacks) })
+		l.set.warnOfRails.Do(func() {
+			l.log(slog.LevelWarn, "tutti: a link does not use every RDMA port", "path", route, "unused", p.lacks)
+		})
 	}
-	l.cause, l.nextImprovement, l.sinceResume = nil, firstImprovement, 0
+	if l.cause, l.obstacle, l.nextImprovement, l.sinceResume = nil, nil, firstImprovement, 0; l.setbacks >= maxSetbacks {
+		l.nextImprovement = rarestImprovement
+	}
 	next := Ready
 	if !l.leftAt.IsZero() {
 		next = Unlinking

@@ -14,7 +14,7 @@ import (
 type path struct {
 	socket net.Conn
 	stream *verbs.Stream // nil for the socket itself
-	lacks  error         // why there is none, where one is allowed
+	lacks  error         // why it does without some rail
 }
 
 // lay makes the best path that a socket leads to. Both ends call it.
@@ -24,15 +24,32 @@ func (s *Set) lay(socket net.Conn, peer int, dialed bool) (p path, err error) {
 	if !rdma {
 		return p, nil
 	}
+	endpoint := s.RDMA
+	endpoint.Shunned = tcp && s.shunsRDMA(peer)
 	if dialed {
-		p.stream, err = s.RDMA.Dial(socket, peer)
+		p.stream, err = endpoint.Dial(socket, peer)
 	} else {
-		p.stream, err = s.RDMA.Accept(socket, peer)
+		p.stream, err = endpoint.Accept(socket, peer)
+	}
+	if err == nil {
+		p.lacks = p.stream.Lacks
 	}
 	if errors.As(err, new(*verbs.Unusable)) && tcp {
 		p.lacks, err = err, nil
 	}
 	return p, err
+}
+
+func (s *Set) shunsRDMA(peer int) bool {
+	s.mu.Lock()
+	l := s.links[peer]
+	s.mu.Unlock()
+	if l == nil {
+		return false
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.setbacks >= maxSetbacks
 }
 
 // discard releases what a link has not taken over.

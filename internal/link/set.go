@@ -35,18 +35,17 @@ type Config struct {
 	// Wake says that a link has news that its descriptor would not show.
 	// Neither function may block, or call the link.
 	Wake func(peer int)
+	// Halted reports that the links will be used no more, so that their silence means nothing.
+	Halted func() bool
 }
-
-// ticksToStall is how many ticks make up Config.Stall.
-const ticksToStall = 4
 
 // Set is the links of one rank. It is safe for concurrent use.
 type Set struct {
 	Config
-	life      context.Context
-	end       context.CancelFunc
-	running   sync.WaitGroup
-	warnOfTCP sync.Once
+	life        context.Context
+	end         context.CancelFunc
+	running     sync.WaitGroup
+	warnOfRails sync.Once
 
 	mu    sync.Mutex
 	links map[int]*Link
@@ -64,6 +63,9 @@ func (s *Set) interval() time.Duration { return s.Stall / ticksToStall }
 
 func (s *Set) keepTime() {
 	for port.Pause(s.life, s.interval()) {
+		if s.Halted() {
+			return
+		}
 		for _, l := range s.all() {
 			l.tick()
 		}

@@ -139,7 +139,7 @@ func linkPair(t *testing.T, devices [][]string) (a, b transport.Conn) {
 	ends := [2]chan transport.Conn{make(chan transport.Conn, 1), make(chan transport.Conn, 1)}
 	var sets [2]*link.Set
 	for rank := range sets {
-		endpoint := verbs.Endpoint{Choice: verbs.Choice{GID: -1}, RingSize: 128 << 10}
+		endpoint := verbs.Endpoint{Choice: verbs.Choice{GID: -1}, RingSize: 128 << 10, ProbeLimit: 10 * time.Second}
 		if devices != nil {
 			endpoint.Devices = devices[rank]
 		}
@@ -147,7 +147,7 @@ func linkPair(t *testing.T, devices [][]string) (a, b transport.Conn) {
 			RDMA: endpoint, Allowed: func(int) (bool, bool) { return devices == nil, devices != nil },
 			Rank: rank, Limit: time.Minute, Stall: time.Minute, ReplaySize: 512 << 10, Log: slog.New(slog.DiscardHandler),
 			Dial:  func(context.Context, int) (net.Conn, error) { return net.Dial("tcp", listener.Addr().String()) },
-			Ready: func(_ int, conn transport.Conn) { ends[rank] <- conn }, Wake: func(int) {},
+			Ready: func(_ int, conn transport.Conn) { ends[rank] <- conn }, Wake: func(int) {}, Halted: func() bool { return false },
 		})
 		t.Cleanup(sets[rank].Close)
 	}

@@ -84,13 +84,17 @@ type Pulse struct {
 	Sent, Received uint64 // bytes, on all connections so far
 	Acknowledged   uint64 // frames
 	Waiting        bool   // for an acknowledgement
+	Reading        bool   // in the middle of a frame
 	PeerLeaving    bool   // it has begun to Settle
 }
 
 // Pulse returns the connection's pulse.
 func (c *Conn) Pulse() Pulse {
-	return Pulse{c.sent, c.received, c.out.acked, c.out.acked < c.out.queued, c.in.fenced}
+	return Pulse{c.sent, c.received, c.out.acked, c.out.acked < c.out.queued, c.in.open, c.in.fenced}
 }
 
 // Ping has the next Flush ask for an acknowledgement.
 func (c *Conn) Ping() { c.out.pingDue = true }
+
+// Nod has the next Flush send an acknowledgement, even one that says nothing new.
+func (c *Conn) Nod() { c.in.pinged = true }

@@ -22,8 +22,8 @@ import (
 const (
 	minRing = 32 << 10
 	maxRing = 1 << 20
-	// probeLimit is a little more than a queue pair takes to give up. With its own port down it may never.
-	probeLimit = time.Second
+	// probeSize is two of the largest packets, which a switch with a smaller MTU would drop.
+	probeSize = 8 << 10
 )
 
 // address is how to reach one end of a rail. The zero value is none.
@@ -80,7 +80,10 @@ func (v *verdict) Fields(c *wire.Codec) {
 type Endpoint struct {
 	Choice
 	RingSize int // a wish, which is rounded down to a power of two
-	Faults   inject.Site
+	// ProbeLimit bounds the test of a path. A queue pair whose own port is down may never give up.
+	ProbeLimit time.Duration
+	Shunned    bool // it offers no rail
+	Faults     inject.Site
 }
 
 // Unusable is why two ranks have no stream, though the socket between them is fine.
@@ -99,6 +102,9 @@ type setUp struct {
 func (e Endpoint) begin(peer, most int) (*setUp, []Port) {
 	s := &setUp{Endpoint: e, peer: peer}
 	ports, err := e.Ports()
+	if e.Shunned {
+		err = errors.New("the last ones carried nothing")
+	}
 	if err == nil {
 		s.Stream, err = newStream(1 << (bits.Len(uint(max(min(e.RingSize, most), minRing))) - 1))
 	}
@@ -172,6 +178,9 @@ func (s *setUp) finish(working func(*rail) bool, err error) (*Stream, error) {
 		s.Close()
 		return nil, err
 	}
+	if s.troubles != nil {
+		s.Lacks = errors.New(strings.Join(s.troubles, "; "))
+	}
 	return s.Stream, nil
 }
 
@@ -208,7 +217,7 @@ func (s *setUp) probe(theirs []address) []bool {
 	working, waiting := make([]bool, len(theirs)), make(map[int]*rail)
 	for i, r := range s.rails {
 		if theirs[i].Name != "" && s.fine(r.connect(theirs[i])) {
-			if r.stage(nil, s.remote, creditMark); s.fine(r.flush(true)) {
+			if r.stage(s.outgoing[:probeSize], s.remote, creditMark); s.fine(r.flush(true)) {
 				waiting[i] = r
 			}
 		}
@@ -216,7 +225,7 @@ func (s *setUp) probe(theirs []address) []bool {
 	for waited, pause := time.Duration(0), 50*time.Microsecond; len(waiting) > 0; waited, pause = waited+pause, min(2*pause, 20*time.Millisecond) {
 		for i, r := range waiting {
 			err := r.reap(s.arrive)
-			if err == nil && r.completed == 0 && waited > probeLimit {
+			if err == nil && r.completed == 0 && waited > s.ProbeLimit {
 				err = r.named(errors.New("a test write never completed"))
 			}
 			if working[i] = s.fine(err) && r.completed > 0; working[i] || err != nil {
@@ -270,6 +279,9 @@ func pair(theirs []address, ports []Port) []int {
 			for likeness < len(gid)-1 && gid[likeness] == a.GID[likeness] && (p.Ethernet || likeness < 8) {
 				likeness++
 			}
+			if likeness *= 2; p.Name == a.Name { // hosts of one kind are most often cabled alike
+				likeness++
+			}
 			if p.Ethernet == a.Ethernet && p.GID.Is4In6() == netip.AddrFrom16(a.GID).Is4In6() {
 				candidates = append(candidates, candidate{slot, index, likeness})
 			}
@@ -290,7 +302,7 @@ func (e Endpoint) Check() (ports []Port, troubles []error, err error) {
 	if ports, err = e.Ports(); err != nil {
 		return nil, nil, err
 	}
-	s, err := newStream(maxRing / 2)
+	s, err := newStream(maxRing)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -79,6 +79,18 @@ func removeFaults(d *device) error {
 	return nil
 }
 
+// useFaults keeps the layer installed while any rail needs it, and returns the device's operations.
+func (d *device) useFaults(change int) *operations {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.faultyRails += change; d.faultyRails > 0 {
+		_ = installFaults(d) // it is not nil
+	} else {
+		_ = removeFaults(d)
+	}
+	return d.operations.Load()
+}
+
 func changeRules(d *device, change func(*layer)) error {
 	installed.Lock()
 	l := installed.layers[d]

@@ -108,6 +108,8 @@ type device struct {
 
 	mu              sync.Mutex
 	context, domain uintptr
+	originals       *operations
+	faultyRails     int
 }
 
 var listDevices = sync.OnceValues(func() (devices []*device, err error) {
@@ -145,7 +147,8 @@ func (d *device) open() (err error) {
 		if d.context, err = create("ibv_open_device", d.handle); err != nil {
 			return err
 		}
-		d.operations.Store(realOperations(at[cContext](d.context)))
+		d.originals = realOperations(at[cContext](d.context))
+		d.operations.Store(d.originals)
 	}
 	if d.domain == 0 {
 		d.domain, err = create("ibv_alloc_pd", d.context)

@@ -60,6 +60,10 @@ func TestRailsPairBySubnet(t *testing.T) {
 	if got := pair(theirs, ports); !slices.Equal(got, []int{1, -1, 0}) {
 		t.Errorf("got %v", got)
 	}
+	// On InfiniBand only the names tell, and here the peer's first port is down.
+	if got := pair([]address{{Name: "ib1:1"}}, []Port{{Name: "ib0:1"}, {Name: "ib1:1"}}); got[0] != 1 {
+		t.Errorf("got %v", got)
+	}
 }
 
 func TestLargeWritesAreStripedBySpeed(t *testing.T) {

@@ -27,6 +27,7 @@ type rail struct {
 	theirs address
 	faults func(kind string, rail int) inject.Strike // nil if there are none
 
+	operations     *operations // so that only a rail with faults pays for them
 	channel, queue uintptr
 	regions        [2]uintptr // of the incoming ring, and the outgoing one
 	qp             *cQueuePair
@@ -51,11 +52,11 @@ func (r *rail) open(incoming, outgoing []byte) (err error) {
 	if err = d.open(); err != nil {
 		return err
 	}
-	if !d.operations.Load().complete() {
+	if !d.originals.complete() {
 		return errors.New("its provider cannot post and poll")
 	}
-	if r.faults != nil {
-		_ = installFaults(d) // it is not nil
+	if r.operations = d.originals; r.faults != nil {
+		r.operations = d.useFaults(+1)
 	}
 	for i, ring := range [][]byte{incoming, outgoing} {
 		access := [...]uintptr{accessLocalWrite | accessRemoteWrite, 0}[i]
@@ -157,6 +158,9 @@ func (r *rail) close() {
 	for _, region := range r.regions {
 		destroy("ibv_dereg_mr", region)
 	}
+	if r.faults != nil && r.operations != nil {
+		r.device.useFaults(-1)
+	}
 }
 
 func (r *rail) post(kind postKind, first uintptr) error {
@@ -167,7 +171,7 @@ func (r *rail) post(kind postKind, first uintptr) error {
 			defer func() { _ = armPost(r.device, kind, r.qp.number, 0) }()
 		}
 	}
-	ops := r.device.operations.Load()
+	ops := r.operations
 	if errno := [...]postFunc{ops.postSend, ops.postRecv}[kind](&r.frame, r.qp, first, nil); errno != 0 {
 		return r.named(fmt.Errorf("%s: %w", name, errno))
 	}
@@ -223,7 +227,7 @@ func (r *rail) flush(confirmed bool) error {
 // reap hands on each write that has come.
 func (r *rail) reap(arrived func(immediate uint32, length int) error) (err error) {
 	for n := batch; n == batch; {
-		if n = r.device.operations.Load().poll(&r.frame, r.queue, r.completions[:]); n < 0 {
+		if n = r.operations.poll(&r.frame, r.queue, r.completions[:]); n < 0 {
 			return r.named(errors.New("polling for completions failed"))
 		}
 		for i := range n {

@@ -19,6 +19,8 @@ var errBadWrite = errors.New("the peer wrote outside the free part of the ring")
 
 // Stream implements tcp.Bypass over one or more rails. If any fails, so does the stream.
 type Stream struct {
+	Lacks error // why some port is not among its rails
+
 	rails              []*rail
 	memory             []byte
 	incoming, outgoing []byte // rings, whose size is a power of two
@@ -140,6 +142,10 @@ func (s *Stream) Write(parts [][]byte) (written int) {
 		}
 		r.stage(segment, s.remote+offset, uint32(offset))
 		s.sent, left, written = s.sent+uint64(len(segment)), left-len(segment), written+len(segment)
+		if len(segment) == longest && left > eager { // the adapter should not wait for the next copy
+			s.flush()
+			s.reap()
+		}
 	}
 	s.flush()
 	return written
