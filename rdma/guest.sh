@@ -50,7 +50,7 @@ run() {
 	cat >"$root/init" <<'INIT'
 #!/bin/busybox sh
 /bin/busybox --install -s /bin
-export PATH=/sbin:/bin IN_RDMA_GUEST=1 TUTTI_IFACE=lo
+export PATH=/sbin:/bin TUTTI_IFACE=lo
 mount -t proc none /proc && mount -t sysfs none /sys && mount -t devtmpfs none /dev
 for module in /modules/*; do insmod "$module"; done
 /sbin/ip link set lo up

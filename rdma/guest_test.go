@@ -29,7 +29,8 @@ func TestOnSoftRoCE(t *testing.T) {
 		"unset TUTTI_RDMA_DEVICES", "conformance", "guest -test.v -test.run InGuest",
 	}, "; ")}
 	for name, build := range map[string][]string{
-		"tutti": {"build", "../cmd/tutti"}, "conformance": {"test", "-c", "../internal/transport"}, "guest": {"test", "-c", "-tags=guest", "."},
+		"tutti": {"build", "../cmd/tutti"}, "conformance": {"test", "-c", "-tags=guest", "../internal/transport"},
+		"guest": {"test", "-c", "-tags=guest", "."},
 	} {
 		program := filepath.Join(t.TempDir(), name)
 		cmd := exec.Command("go", append([]string{build[0], "-buildvcs=false", "-o", program}, build[1:]...)...)

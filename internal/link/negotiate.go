@@ -15,9 +15,9 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// The first connection and every later one begin alike. Either end may dial; the two
-// lay a path, and the dialer sends a request. The other gives up any connection that it has, and answers.
-// If both dial at once, the lower rank's request is the one granted.
+// The first connection and every later one begin alike. Either end may dial; the
+// two lay a path, and the dialer sends a request. The other gives up any connection
+// that it has, and answers. If both dial at once, the lower rank's request is granted.
 
 type request struct {
 	Number  uint64 // among the dialer's requests

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"log/slog"
 	"net"
-	"os"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -18,7 +16,6 @@ import (
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
-	_ "github.com/tutti-ccl/tutti/rdma"
 )
 
 // pairs makes the two ends of each kind of connection. A new transport adds a row.
@@ -42,9 +39,6 @@ func eachPair(t *testing.T, twoEnds bool, test func(t *testing.T, a, b transport
 	for _, pair := range pairs {
 		if twoEnds && pair.oneEnd {
 			continue
-		}
-		if os.Getenv("IN_RDMA_GUEST") != "" && !strings.HasPrefix(pair.name, "rdma") {
-			continue // emulation is slow, and the rest run outside
 		}
 		t.Run(pair.name, func(t *testing.T) {
 			a, b := pair.open(t)
@@ -117,18 +111,6 @@ func tcpPair(t *testing.T, replaySize, socketBuffer int) (a, b transport.Conn) {
 	}
 	a = end((&net.Dialer{Control: shrink}).Dial("tcp", listener.Addr().String()))
 	return a, end(listener.Accept())
-}
-
-// In the guest of rdma/guest.sh, each end has a device on each of two rails.
-func init() {
-	if os.Getenv("IN_RDMA_GUEST") == "" {
-		return
-	}
-	for name, devices := range map[string][][]string{"one rail": {{"rxe0a"}, {"rxe0b"}}, "two rails": {{"rxe0a", "rxe1a"}, {"rxe0b", "rxe1b"}}} {
-		row := pairs[0]
-		row.name, row.open = "rdma on "+name, func(t *testing.T) (a, b transport.Conn) { return linkPair(t, devices) }
-		pairs = append(pairs, row)
-	}
 }
 
 // linkPair uses RDMA if it is given each end's devices.
