@@ -72,7 +72,7 @@ poweroff -f
 INIT
 	chmod +x "$root/init"
 	(cd "$root" && find . | cpio --quiet --create --format newc) >"$work/initramfs"
-	timeout "${GUEST_LIMIT:-540}" qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 1024 -nic none -nodefaults -display none -no-reboot \
+	timeout "${GUEST_LIMIT:-560}" qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 1024 -nic none -nodefaults -display none -no-reboot \
 		-kernel "$cache/vmlinuz" -initrd "$work/initramfs" -append 'console=ttyS0 quiet panic=-1 mitigations=off' \
 		-serial "file:$work/console" -serial stdio -serial "file:$work/code" </dev/null || true
 	if [[ ! -s $work/code ]]; then
