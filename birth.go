@@ -153,7 +153,7 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 	})
 	close(n.watching)
 	if n.segment, err = sharing.attach(ctx); n.segment != nil && new(n.faults()).Refuses(inject.Shm, inject.NoPeer) {
-		err = errors.New("injected fault")
+		err = inject.ErrInjected
 	}
 	detached, refusal := n.monitor.Assemble(ctx, err != nil, b.doubt(n.roster))
 	if refusal != nil {

@@ -11,16 +11,13 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/need"
 )
 
 // The tests of this package run all ranks in one process. Those in test/ use real processes.
 
 func TestMain(m *testing.M) {
-	for _, entry := range os.Environ() {
-		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "TUTTI_") {
-			_ = os.Unsetenv(name)
-		}
-	}
+	need.DefaultSettings()
 	_ = os.Setenv("TUTTI_IFACE", "lo")
 	os.Exit(m.Run())
 }

@@ -14,16 +14,13 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/elastic"
+	"github.com/tutti-ccl/tutti/internal/need"
 )
 
 // These tests run members in one process. Those in test/ kill, stop and cut off real ones.
 
 func TestMain(m *testing.M) {
-	for _, entry := range os.Environ() {
-		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "TUTTI_") {
-			_ = os.Unsetenv(name)
-		}
-	}
+	need.DefaultSettings()
 	_, _ = os.Setenv("TUTTI_IFACE", "lo"), os.Setenv("TUTTI_SECRET", "a secret")
 	m.Run()
 }

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/tutti-ccl/tutti/internal/need"
 )
 
 const patience = time.Minute
@@ -18,11 +20,7 @@ const patience = time.Minute
 var built string
 
 func TestMain(m *testing.M) {
-	for _, entry := range os.Environ() {
-		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(strings.ToUpper(name), "TUTTI_") {
-			_ = os.Unsetenv(name)
-		}
-	}
+	need.DefaultSettings()
 	if err := buildAndRun(m); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)

@@ -2,6 +2,7 @@ package inject
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
@@ -97,6 +98,9 @@ type Site struct {
 	Rank int
 	Log  *slog.Logger
 }
+
+// ErrInjected is the error of a call that a fault has struck.
+var ErrInjected = errors.New("injected fault")
 
 // NoPeer is the peer of a call that concerns a whole host.
 const NoPeer = -1

@@ -21,7 +21,6 @@ import (
 var (
 	errUnlinked = errors.New("the peer has closed the link")
 	errSilent   = errors.New("the connection fell silent")
-	errInjected = errors.New("injected fault")
 )
 
 // Link implements transport.Socket. While it recovers it is merely a connection on
@@ -63,7 +62,7 @@ func (l *Link) Send(header *wire.Header, payload []byte) bool {
 	switch strike := l.set.Faults.Sending(l.route.transport, l.peer, l.wake); {
 	case strike.Kind == inject.Reset:
 		l.conn.Flush()
-		l.lose(errInjected)
+		l.lose(inject.ErrInjected)
 	case strike.Kind != "" && !l.strike.Holds():
 		l.strike = strike
 	}

@@ -124,7 +124,7 @@ func (l *Link) attempt(reaching context.Context, width int) (err error) {
 		}
 	}()
 	if l.set.Faults.Refuses(inject.TCP, l.peer) {
-		return errInjected
+		return inject.ErrInjected
 	}
 	conn, err := l.set.Dial(ctx, l.peer)
 	if err != nil {

@@ -5,6 +5,7 @@ package need
 import (
 	"os"
 	"os/exec"
+	"strings"
 	"testing"
 )
 
@@ -31,5 +32,14 @@ func Namespaces(t testing.TB) {
 	Program(t, "unshare")
 	if exec.Command("unshare", "--net", "--mount", "true").Run() != nil {
 		Skip(t, "root, to make namespaces")
+	}
+}
+
+// DefaultSettings unsets every TUTTI_ variable, so that the caller's shell cannot change a test.
+func DefaultSettings() {
+	for _, entry := range os.Environ() {
+		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(strings.ToUpper(name), "TUTTI_") {
+			_ = os.Unsetenv(name)
+		}
 	}
 }

@@ -128,7 +128,7 @@ func (s *setUp) add(ports []Port, index int) *rail {
 		site, peer := s.Faults, s.peer
 		r.faults = func(kind string, rail int) inject.Strike { return site.OnRail(kind, peer, rail) }
 	}
-	err := errors.New("injected fault")
+	err := inject.ErrInjected
 	if r.faults == nil || r.faults(inject.Refuse, index).Kind == "" {
 		err = r.open(s.incoming, s.outgoing)
 	}
