@@ -68,20 +68,25 @@ func TestRepairLeavesOutExactlyThoseWhoAreGone(t *testing.T) {
 	}
 }
 
+// One rank waits at a time. Two in different calls would be a mismatch, which may be found before the Repair is.
 func TestRepairFetchesRanksOutOfOperationsAndWaitsForThoseThatCompute(t *testing.T) {
 	t.Parallel()
-	j := layout("aabb").spawn(t, silenceSetting).init()
-	j[1].tell(order{Do: "sum", Count: 1})
-	j[2].tell(order{Do: "compute", Time: 2 * silence})
-	j[3].tell(order{Do: "agree", Yes: true})
-	j[0].tell(order{Do: "repair"})
-	j[1:2].blame(0, "called Repair", time.Now(), patience)
-	j[1:].tell(order{Do: "repair"})
-	if j[2].hear(); j[3].hear().Yes {
-		t.Error("Agree is true though others called Repair")
+	for _, waiting := range []order{{Do: "sum", Count: 1}, {Do: "agree", Yes: true}} {
+		j := layout("aab").spawn(t, silenceSetting).init()
+		j[1].tell(waiting)
+		j[2].tell(order{Do: "compute", Time: 2 * silence})
+		j[0].tell(order{Do: "repair"})
+		j[2].tell(order{Do: "repair"})
+		if waiting.Do == "sum" {
+			j[1:2].blame(0, "called Repair", time.Now(), patience)
+		} else if j[1].hear().Yes {
+			t.Error("Agree is true though others called Repair")
+		}
+		j[1].tell(order{Do: "repair"})
+		j[2].hear()
+		j.succeed()
+		j.verify()
 	}
-	j.succeed()
-	j.verify()
 }
 
 func TestTheOneSurvivorOfManyKilledGoesOn(t *testing.T) {
