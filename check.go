@@ -11,6 +11,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/engine"
+	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
@@ -71,16 +72,16 @@ func (c *Comm) check(op *Op, checked *engine.Op) error {
 
 	checked.Kind = kind
 	if dst.role != unused {
-		checked.Type, checked.Count, checked.Out = op.dst.typ, int64(dst.count), op.dst.data
+		checked.Type, checked.Count, checked.Out = op.dst.Type, int64(dst.count), op.dst.Data
 	}
 	if src.role != unused {
-		checked.Type, checked.Count, checked.In = op.src.typ, int64(src.count), op.src.data
+		checked.Type, checked.Count, checked.In = op.src.Type, int64(src.count), op.src.Data
 	}
 	if dst.role != unused && src.role != unused {
 		if err := checkPair(op, &dst, &src); err != nil {
 			return err
 		}
-		checked.InPlace = dst.role&src.role&blocked != 0 && op.dst.data == op.src.data
+		checked.InPlace = dst.role&src.role&blocked != 0 && op.dst.Data == op.src.Data
 	}
 	if kind.Tagged() {
 		checked.Peer, checked.Tag = op.rank, op.tag
@@ -103,31 +104,30 @@ func (op *Op) mayExchange() bool {
 	if op.kind != call.AllReduce {
 		return op.kind == call.Barrier
 	}
-	to, from := uintptr(op.dst.data), uintptr(op.src.data)
+	to, from := uintptr(op.dst.Data), uintptr(op.src.Data)
 	return op.reduction < Reduction(reduce.Limit) && op.reduction != Reduction(reduce.ScaledSum) &&
-		op.dst.typ == op.src.typ && op.dst.length == op.src.length && to != 0 && from != 0 &&
-		(to == from || max(to, from)-min(to, from) >= uintptr(op.src.bytes()))
+		op.dst.Type == op.src.Type && op.dst.Length == op.src.Length && to != 0 && from != 0 &&
+		(to == from || max(to, from)-min(to, from) >= uintptr(op.src.Size()))
 }
 
-func (c *Comm) checkSide(s *side, op *Op, b *Buffer, blocks *plan.Layout) error {
-	const maxLength = 1 << 56 // no size in bytes overflows
+func (c *Comm) checkSide(s *side, op *Op, b *memory.View, blocks *plan.Layout) error {
 	if s.role&rootOnly != 0 && op.rank != c.rank {
 		s.role = unused
 	}
 	switch {
 	case s.role == unused:
-	case b.typ == elem.None:
+	case b.Type == elem.None:
 		return errors.New("the zero Buffer has no type")
-	case uint(b.length) > maxLength || b.data == nil && b.length > 0:
-		return fmt.Errorf("%d elements at address %p", b.length, b.data)
+	case !b.Valid():
+		return fmt.Errorf("%d elements at address %p", b.Length, b.Data)
 	case s.role&whole != 0:
-		s.count = b.length
+		s.count = b.Length
 	case op.kind.Varied():
-		return c.checkBlocks(s, b.length, blocks, b == &op.dst)
-	case b.length%c.size != 0:
-		return fmt.Errorf("%d elements do not divide among %d ranks", b.length, c.size)
+		return c.checkBlocks(s, b.Length, blocks, b == &op.dst)
+	case b.Length%c.size != 0:
+		return fmt.Errorf("%d elements do not divide among %d ranks", b.Length, c.size)
 	default:
-		s.count = b.length / c.size
+		s.count = b.Length / c.size
 		s.start = s.count * c.rank
 	}
 	return nil
@@ -179,15 +179,15 @@ func checkDisjoint(blocks *plan.Layout) error {
 }
 
 func checkPair(op *Op, dst, src *side) error {
-	if op.dst.typ != op.src.typ {
-		return fmt.Errorf("dst is %v and src is %v", op.dst.typ, op.src.typ)
+	if op.dst.Type != op.src.Type {
+		return fmt.Errorf("dst is %v and src is %v", op.dst.Type, op.src.Type)
 	}
 	if dst.count != src.count {
 		return fmt.Errorf("this rank's part has %d elements in dst (of length %d) and %d in src (of length %d)",
-			dst.count, op.dst.length, src.count, op.src.length)
+			dst.count, op.dst.Length, src.count, op.src.Length)
 	}
-	to, from, size := uintptr(op.dst.data), uintptr(op.src.data), op.dst.typ.Size()
-	if max(to, from) >= min(to+uintptr(op.dst.bytes()), from+uintptr(op.src.bytes())) {
+	to, from, size := uintptr(op.dst.Data), uintptr(op.src.Data), op.dst.Type.Size()
+	if max(to, from) >= min(to+uintptr(op.dst.Size()), from+uintptr(op.src.Size())) {
 		return nil
 	}
 	inPlace := to+uintptr(dst.start*size) == from+uintptr(src.start*size)

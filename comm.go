@@ -56,8 +56,8 @@ func (c *Comm) PreviousRanks() []int {
 func (c *Comm) Do(ctx context.Context, ops ...Op) error {
 	if len(ops) == 1 && ctx != nil && ops[0].mayExchange() {
 		op := &ops[0]
-		made := call.Call{Kind: op.kind, Type: op.src.typ, Op: reduce.Op(op.reduction), Count: int64(op.src.length)}
-		switch ran, outcome := c.engine.Exchange(ctx, &made, op.dst.data, op.src.data); {
+		made := call.Call{Kind: op.kind, Type: op.src.Type, Op: reduce.Op(op.reduction), Count: int64(op.src.Length)}
+		switch ran, outcome := c.engine.Exchange(ctx, &made, op.dst.Data, op.src.Data); {
 		case outcome != nil:
 			return c.result(outcome)
 		case ran:

@@ -5,6 +5,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/memory"
 )
 
 // Element is a type that operations work on. An int counts as an int64.
@@ -21,11 +22,7 @@ type Data interface {
 
 // Buffer is a view of memory whose element type is known only at run time, or
 // that Go does not own. The zero Buffer may be passed where a buffer is ignored.
-type Buffer struct {
-	data   unsafe.Pointer
-	length int
-	typ    elem.Type
-}
+type Buffer memory.Sealed
 
 // BufferOf returns a view of a slice.
 func BufferOf[E Element](s []E) Buffer {
@@ -35,21 +32,19 @@ func BufferOf[E Element](s []E) Buffer {
 // BufferAt returns a view of length elements at data, which need not be aligned.
 // The memory must stay valid until every operation on it has ended.
 func BufferAt[E Element](data unsafe.Pointer, length int) Buffer {
-	return Buffer{data, length, typeOf[[]E]()}
+	return Buffer(memory.View{Data: data, Length: length, Type: typeOf[[]E]()}.Seal())
 }
 
 // Len returns the number of elements in b.
-func (b Buffer) Len() int { return b.length }
+func (b Buffer) Len() int { return memory.Sealed(b).Open().Length }
 
-func (b Buffer) bytes() int { return b.length * b.typ.Size() }
-
-func view[D Data](d D) Buffer {
+func view[D Data](d D) memory.View {
 	typ := typeOf[D]()
 	if typ == elem.None {
-		return *(*Buffer)(unsafe.Pointer(&d))
+		return (*memory.Sealed)(unsafe.Pointer(&d)).Open()
 	}
 	s := *(*[]struct{})(unsafe.Pointer(&d)) // every slice has this form
-	return Buffer{unsafe.Pointer(unsafe.SliceData(s)), len(s), typ}
+	return memory.View{Data: unsafe.Pointer(unsafe.SliceData(s)), Length: len(s), Type: typ}
 }
 
 // typeOf returns the element type of a slice type, or None for Buffer.

@@ -2,6 +2,7 @@ package tutti
 
 import (
 	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/plan"
 )
 
@@ -17,7 +18,7 @@ import (
 // this rank's block of the larger. Any other overlap is refused.
 type Op struct {
 	kind                 call.Kind
-	dst, src             Buffer
+	dst, src             memory.View
 	reduction            Reduction
 	rank                 int // the root or the peer
 	tag                  int

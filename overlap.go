@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"slices"
 	"sync"
+
+	"github.com/tutti-ccl/tutti/internal/memory"
 )
 
 // span is the bytes of a buffer that one operation of a call uses.
@@ -37,9 +39,9 @@ func (c *Comm) apart(ops []Op) bool {
 		if op.kind.Tagged() {
 			use = byMessage
 		}
-		add := func(b *Buffer, r role, use int) {
-			if r != unused && (r&rootOnly == 0 || op.rank == c.rank) && b.length > 0 {
-				spans = append(spans, span{uintptr(b.data), uintptr(b.data) + uintptr(b.bytes()), use})
+		add := func(b *memory.View, r role, use int) {
+			if r != unused && (r&rootOnly == 0 || op.rank == c.rank) && b.Length > 0 {
+				spans = append(spans, span{uintptr(b.Data), uintptr(b.Data) + uintptr(b.Size()), use})
 			}
 		}
 		add(&op.src, roles[op.kind].src, use)

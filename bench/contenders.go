@@ -33,6 +33,9 @@ type result struct {
 
 // contenders gives each peer the best settings known for it. tutti runs with its defaults.
 func contenders(w work) []contender {
+	if w.Collective == "transfer" {
+		return transferContenders(w.Transport)
+	}
 	ranks := strconv.Itoa(w.Ranks)
 	task := []string{w.Collective, *sizeList, fmt.Sprint(duration.Seconds())}
 	program := append([]string{cached("openmpi-bench")}, task...)
@@ -95,9 +98,16 @@ func (c contender) run() ([]result, error) {
 	cmd.Stderr = &stderr
 	output, err := cmd.Output()
 	// A full report will do, since a launcher may fail for the rank that was killed on purpose.
-	var report struct{ Results []result }
+	var report struct {
+		Results []result
+		Rate    float64 `json:"bytes_per_second"`
+		Wrong   int
+	}
 	if bad := json.NewDecoder(bytes.NewReader(output[max(bytes.Index(output, []byte(`{"`)), 0):])).Decode(&report); bad != nil {
 		return nil, fmt.Errorf("%w\n%s%s", errors.Join(err, bad), output, stderr.Bytes())
+	}
+	if report.Rate > 0 {
+		return []result{{transferBytes, transferBytes / report.Rate * 1e6, report.Wrong}}, nil
 	}
 	return report.Results, nil
 }

@@ -6,31 +6,56 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 )
 
 // Each peer needs an environment of its own, since both MPIs are libmpi.
-var environments = []struct{ name, pkg, proof string }{
-	{"openmpi", "openmpi=5.0", "bin/mpirun"},
-	{"mpich", "mpich=5.0", "bin/mpiexec"},
-	{"gloo", "pytorch-cpu", "bin/torchrun"},
-}
+type environment struct{ name, pkg, proof string }
+
+var (
+	collectivePeers = []environment{
+		{"openmpi", "openmpi=5.0", "bin/mpirun"},
+		{"mpich", "mpich=5.0", "bin/mpiexec"},
+		{"gloo", "pytorch-cpu", "bin/torchrun"},
+	}
+	transferPeer = environment{"ucx", "ucx", "bin/ucx_perftest"}
+)
 
 func cached(parts ...string) string { return filepath.Join(append([]string{*cache}, parts...)...) }
 
-// install gets the peers, once, and builds every contender's program afresh.
-func install() error {
+// install gets the peers that the works need, once, and builds every contender's program afresh.
+func install(works []work) error {
 	for _, tool := range []string{"micromamba", "gcc", "ip"} {
 		if _, err := exec.LookPath(tool); err != nil {
 			return fmt.Errorf("install %s first: %w", tool, err)
 		}
 	}
-	for _, e := range environments {
-		if _, err := os.Stat(cached(e.name, e.proof)); err == nil {
-			continue
+	isTransfer := func(w work) bool { return w.Collective == "transfer" }
+	if slices.ContainsFunc(works, isTransfer) {
+		if err := errors.Join(transferPeer.install(), command("go", "build", "-o", cached("blocks"), "./blocks")); err != nil {
+			return err
 		}
-		if err := command("micromamba", "create", "--yes", "--quiet", "--prefix", cached(e.name), "--override-channels", "--channel", "conda-forge", e.pkg); err != nil {
+	}
+	if len(slices.DeleteFunc(slices.Clone(works), isTransfer)) > 0 {
+		if err := installForCollectives(); err != nil {
+			return err
+		}
+	}
+	return command("go", "build", "-C", "..", "-o", cached("tutti"), "./cmd/tutti")
+}
+
+func (e environment) install() error {
+	if _, err := os.Stat(cached(e.name, e.proof)); err == nil {
+		return nil
+	}
+	return command("micromamba", "create", "--yes", "--quiet", "--prefix", cached(e.name), "--override-channels", "--channel", "conda-forge", e.pkg)
+}
+
+func installForCollectives() error {
+	for _, e := range collectivePeers {
+		if err := e.install(); err != nil {
 			return err
 		}
 	}
@@ -43,10 +68,7 @@ func install() error {
 			return err
 		}
 	}
-	if err := command("go", "build", "-o", cached("recovery"), "./recovery"); err != nil {
-		return err
-	}
-	return command("go", "build", "-C", "..", "-o", cached("tutti"), "./cmd/tutti")
+	return command("go", "build", "-o", cached("recovery"), "./recovery")
 }
 
 // isolate runs this command again in a network namespace of its own, which no traffic can leave.

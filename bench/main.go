@@ -31,8 +31,8 @@ type work struct {
 func (w work) String() string { return fmt.Sprintf("%s:%s:%d", w.Collective, w.Transport, w.Ranks) }
 
 var (
-	workList = flag.String("work", "allreduce:shm:2,allreduce:shm:8,allreduce:tcp:2,recover:shm:4,grow:shm:4",
-		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv, and recover and grow time changes of membership")
+	workList = flag.String("work", "allreduce:shm:2,allreduce:shm:8,allreduce:tcp:2,recover:shm:4,grow:shm:4,transfer",
+		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv, and recover and grow time changes of membership; transfer stands alone")
 	sizeList  = flag.String("sizes", "8,1024,32768,1048576,16777216,134217728", "sizes in bytes")
 	repeats   = flag.Int("repeats", 9, "turns for each contender")
 	duration  = flag.Duration("duration", 100*time.Millisecond, "about how long to time each size in a turn")
@@ -65,7 +65,7 @@ func run() error {
 		return errors.New("-repeats must be at least 1")
 	}
 	if !*isolated {
-		if err := install(); err != nil {
+		if err := install(works); err != nil {
 			return err
 		}
 		return isolate()
@@ -91,6 +91,10 @@ func run() error {
 
 func parseWork(list string) (works []work, err error) {
 	for item := range strings.SplitSeq(list, ",") {
+		if strings.TrimSpace(item) == "transfer" {
+			works = append(works, transferWorks...)
+			continue
+		}
 		fields := append(strings.Split(strings.TrimSpace(item), ":"), "", "")
 		ranks, _ := strconv.Atoi(fields[2])
 		if ranks < 1 || fields[1] != "shm" && fields[1] != "tcp" {
@@ -105,7 +109,7 @@ func race(w work) (*table, error) {
 	t := &table{Work: w, Microseconds: make(map[string][][]float64)}
 	for repeat := range *repeats {
 		for _, c := range contenders(w) {
-			if c.name != us && !strings.Contains(c.name, *only) {
+			if !strings.HasPrefix(c.name, us) && !strings.Contains(c.name, *only) {
 				continue
 			}
 			log.Printf("%v, turn %d of %d: %s", w, repeat+1, *repeats, c.name)

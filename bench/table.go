@@ -55,6 +55,10 @@ func (t *table) ratio(size int, summary func([]float64) float64) float64 {
 
 // print writes Markdown.
 func (t *table) print() {
+	if t.Work.Collective == "transfer" {
+		t.printTransfers()
+		return
+	}
 	row := func(label string, cell func(size int) string) {
 		fmt.Printf("| %-20s |", label)
 		for size := range t.Bytes {

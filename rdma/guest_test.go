@@ -27,10 +27,11 @@ func TestOnSoftRoCE(t *testing.T) {
 	run := []string{"run", strings.Join([]string{
 		"set -e", "export TUTTI_RDMA_DEVICES=rxe0a,rxe1a", "tutti doctor", "tutti bench --transport rdma --sizes 8,1M --duration 50ms",
 		"unset TUTTI_RDMA_DEVICES", "conformance", "guest -test.v -test.run InGuest",
+		"transfer -test.v -test.short -test.skip 'ManyShortLived|Overtake|Unread|BadArguments'",
 	}, "; ")}
 	for name, build := range map[string][]string{
 		"tutti": {"build", "../cmd/tutti"}, "conformance": {"test", "-c", "-tags=guest", "../internal/transport"},
-		"guest": {"test", "-c", "-tags=guest", "."},
+		"guest": {"test", "-c", "-tags=guest", "."}, "transfer": {"test", "-c", "-tags=guest", "../transfer"},
 	} {
 		program := filepath.Join(t.TempDir(), name)
 		cmd := exec.Command("go", append([]string{build[0], "-buildvcs=false", "-o", program}, build[1:]...)...)

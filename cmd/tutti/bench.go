@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -9,21 +10,18 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/launch"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
 type benchFlags struct {
-	ranks          int
-	sizes          []string
-	typ, transport string
-	duration       time.Duration
-	json           bool
+	commonFlags
+	ranks int
+	sizes []string
+	typ   string
 }
 
 // report is the output of bench.
@@ -61,23 +59,17 @@ Under a launcher this command is one rank, and rank 0 reports. Otherwise it star
 			if err != nil {
 				return err
 			}
-			if os.Getenv(settings.Rank.Variable) != "" {
-				return b.runRank(cmd.Context(), cmd.Flags().Changed("ranks"))
-			}
-			self, err := os.Executable()
-			if err != nil {
-				return err
-			}
-			return launch.Job{Ranks: flags.ranks, Command: append([]string{self}, os.Args[1:]...), Stdout: os.Stdout, Stderr: os.Stderr}.Run()
+			return flags.asRanks(cmd.Context(), flags.ranks, func(ctx context.Context, c *tutti.Comm) error {
+				return b.runRank(ctx, c, cmd.Flags().Changed("ranks"))
+			})
 		},
 	}
 	f := cmd.Flags()
 	f.IntVarP(&flags.ranks, "ranks", "n", 2, "number of ranks")
 	f.StringSliceVar(&flags.sizes, "sizes", []string{"8", "1K", "32K", "1M", "16M"}, "sizes in bytes")
 	f.StringVar(&flags.typ, "type", "float32", "element type: "+names(elementTypes))
-	f.StringVar(&flags.transport, "transport", "", "transports to allow, such as shm or tcp (default all)")
-	f.DurationVar(&flags.duration, "duration", 200*time.Millisecond, "about how long to time each size")
-	f.BoolVar(&flags.json, "json", false, "print JSON")
+	flags.addTo(cmd)
+	cmd.AddCommand(transferCommand(&flags.commonFlags))
 	return cmd
 }
 
@@ -125,26 +117,14 @@ func newBench(name string, flags benchFlags) (b *bench, err error) {
 	if b.collective.source == nil {
 		b.bytes = []int{0}
 	}
-	if len(b.bytes) == 0 || flags.duration <= 0 {
-		return nil, errors.New("--sizes needs a size, and --duration must be positive")
+	if len(b.bytes) == 0 {
+		return nil, errors.New("--sizes needs a size")
 	}
-	if flags.transport != "" {
-		if err := settings.Transport.Check(flags.transport); err != nil {
-			return nil, fmt.Errorf("--transport is %q: %w", flags.transport, err)
-		}
-	}
-	return b, checkRanks(flags.ranks)
+	return b, cmp.Or(flags.check(), checkRanks(flags.ranks))
 }
 
-func (b *bench) runRank(ctx context.Context, ranksGiven bool) (err error) {
-	var options []tutti.Option
-	if b.transport != "" {
-		options = append(options, tutti.WithTransports(b.transport))
-	}
-	if b.comm, err = tutti.InitFromEnv(ctx, options...); err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, b.comm.Close()) }()
+func (b *bench) runRank(ctx context.Context, c *tutti.Comm, ranksGiven bool) (err error) {
+	b.comm = c
 	if b.report.Ranks = b.comm.Size(); ranksGiven && b.ranks != b.comm.Size() {
 		return fmt.Errorf("-n is %d, but the launcher started %d ranks", b.ranks, b.comm.Size())
 	}

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/transfer"
 )
 
 func TestEveryCollectiveIsTimedWithNoWrongValue(t *testing.T) {
@@ -81,7 +82,7 @@ func TestPlantedWrongValuesAreCounted(t *testing.T) {
 		if c.source == nil {
 			continue
 		}
-		b, err := newBench(name, benchFlags{ranks: 1, sizes: []string{"4000"}, typ: "float32", duration: 1})
+		b, err := newBench(name, benchFlags{ranks: 1, sizes: []string{"4000"}, typ: "float32", commonFlags: commonFlags{duration: 1}})
 		check(t, err)
 		b.comm = comm
 		trial := b.newTrial(4000)
@@ -96,5 +97,22 @@ func TestPlantedWrongValuesAreCounted(t *testing.T) {
 		if untouched := trial.wrong(); right != 0 || planted != 3 || untouched != 1000 {
 			t.Errorf("%s: counted %d, %d and %d wrong values, want 0, 3 and 1000", name, right, planted, untouched)
 		}
+	}
+}
+
+func TestATransferIsTimedWithNoWrongBlock(t *testing.T) {
+	t.Parallel()
+	for flags, want := range map[string]string{"": "pull ordinary shm", "--shareable --push": "push shareable shm", "--transport tcp": "pull ordinary tcp"} {
+		stdout, _ := invoke(t, 0, strings.Fields("bench transfer --block 1001 --blocks 300 --duration 1ms --json "+flags)...)
+		var got transferReport
+		check(t, json.Unmarshal([]byte(stdout), &got))
+		if got.Direction+" "+got.Memory+" "+got.Transport != want || got.Wrong != 0 || math.Abs(got.BytesPerSecond*got.Microseconds/1e6-300300) > 1 {
+			t.Errorf("with %q, got %s", flags, stdout)
+		}
+	}
+	cache := make([]byte, 3*20)
+	fillBlocks(cache, 20, 1)
+	if wrong := wrongBlocks(cache, 20, transfer.Blocks{Dst: []int{0, 1, 2}, Src: []int{0, 2, 1}}); wrong != 2 {
+		t.Errorf("%d of two misplaced blocks are counted", wrong)
 	}
 }

@@ -51,21 +51,28 @@ func (b *board) Claim(round uint64) (reader int, free bool) {
 }
 
 // Conn returns a connection on which faults strike the frames that this rank sends.
-func (g *Gate) Conn(c transport.Conn, peer int) transport.Conn {
+func (g *Gate) Conn(c transport.Scatterer, peer int) transport.Scatterer {
 	if g.Set == nil {
 		return c
 	}
-	return &conn{Conn: c, gate: turnstile{Gate: g, peer: peer}}
+	return &conn{Scatterer: c, gate: turnstile{Gate: g, peer: peer}}
 }
 
 type conn struct {
-	transport.Conn
+	transport.Scatterer
 	gate turnstile
 	sent uint64
 }
 
 func (c *conn) Send(header *wire.Header, payload []byte) bool {
-	sent := c.gate.open(c.sent) && c.Conn.Send(header, payload)
+	return c.count(c.gate.open(c.sent) && c.Scatterer.Send(header, payload))
+}
+
+func (c *conn) SendParts(header *wire.Header, parts [][]byte) bool {
+	return c.count(c.gate.open(c.sent) && c.Scatterer.SendParts(header, parts))
+}
+
+func (c *conn) count(sent bool) bool {
 	if sent {
 		c.sent++
 	}

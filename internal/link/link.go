@@ -15,6 +15,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
+	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -23,7 +24,7 @@ var (
 	errSilent   = errors.New("the connection fell silent")
 )
 
-// Link implements transport.Socket. While it recovers it is merely a connection on
+// Link implements transport.Socket and transport.Scatterer. While it recovers it is merely a connection on
 // which nothing moves. No step under its lock blocks: goroutines do the dialing.
 type Link struct {
 	set     *Set
@@ -36,7 +37,8 @@ type Link struct {
 	state    State
 	err      error // why it is over
 	conn     *tcp.Conn
-	route    route // of the latest connection
+	stream   *verbs.Stream // of the latest connection, if it has one
+	route    route         // of the latest connection
 	released uint64
 	leftAt   time.Time // when it began to unlink
 	strike   inject.Strike
@@ -54,9 +56,14 @@ func (l *Link) MaxPayload() int { return tcp.MaxPayload }
 
 // Send implements transport.Conn.
 func (l *Link) Send(header *wire.Header, payload []byte) bool {
+	return l.SendParts(header, [][]byte{payload})
+}
+
+// SendParts implements transport.Scatterer.
+func (l *Link) SendParts(header *wire.Header, parts [][]byte) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !l.connected() || !l.conn.Send(header, payload) {
+	if !l.connected() || !l.conn.SendParts(header, parts) {
 		return false
 	}
 	switch strike := l.set.Faults.Sending(l.route.transport, l.peer, l.wake); {
@@ -96,17 +103,27 @@ func (l *Link) Peek() (*wire.Header, int) {
 }
 
 // Read implements transport.Conn.
-func (l *Link) Read(dst []byte) (int, bool) {
+func (l *Link) Read(dst []byte) (int, bool) { return l.ReadParts([][]byte{dst}) }
+
+// ReadParts implements transport.Scatterer.
+func (l *Link) ReadParts(parts [][]byte) (int, bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if !l.connected() || l.stalled() {
 		return 0, false
 	}
-	moved, done := l.conn.Read(dst)
+	moved, done := l.conn.ReadParts(parts)
 	if !done {
 		l.check()
 	}
 	return moved, done
+}
+
+// Disown implements transport.Scatterer.
+func (l *Link) Disown() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.conn.Disown()
 }
 
 func (l *Link) check() {
@@ -183,7 +200,7 @@ func (l *Link) close(orderly bool, err error) {
 		l.leftAt = time.Now()
 	}
 	if l.stats.Link.Successes > 0 {
-		l.stats.Unlink.record(orderly, l.leftAt)
+		l.stats.Unlink.Record(orderly, l.leftAt)
 	}
 	l.conn.Close()
 	l.log(slog.LevelDebug, "tutti: link closed", "state", final, "orderly", orderly, "stats", l.count())

@@ -231,7 +231,7 @@ func (l *Link) resume(p *path, theirs tcp.Position) error {
 		}
 		return err
 	}
-	p.stream = nil // the link's, from here on
+	l.stream, p.stream = p.stream, nil
 	if l.state != Connecting {
 		l.stats.Recoveries++
 	}

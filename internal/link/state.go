@@ -40,7 +40,7 @@ func (l *Link) enter(next State) bool {
 		l.stopReaching = nil
 	}
 	if previous == Connecting {
-		l.stats.Link.record(next == Ready, l.began)
+		l.stats.Link.Record(next == Ready, l.began)
 		defer close(l.settled)
 	}
 	switch {

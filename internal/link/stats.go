@@ -12,7 +12,8 @@ type Timing struct {
 	Least, Greatest, Total time.Duration
 }
 
-func (t *Timing) record(success bool, began time.Time) {
+// Record counts one outcome.
+func (t *Timing) Record(success bool, began time.Time) {
 	took := time.Since(began)
 	one := Timing{Failures: 1, Least: took, Greatest: took, Total: took}
 	if success {
@@ -39,7 +40,8 @@ type Stats struct {
 	Link, Unlink                   Timing
 }
 
-func (s *Stats) add(other Stats) {
+// Add counts what others have done.
+func (s *Stats) Add(other Stats) {
 	s.BytesSent, s.BytesReceived = s.BytesSent+other.BytesSent, s.BytesReceived+other.BytesReceived
 	s.Retries, s.Recoveries, s.Failovers = s.Retries+other.Retries, s.Recoveries+other.Recoveries, s.Failovers+other.Failovers
 	s.Link.add(other.Link)
@@ -102,7 +104,7 @@ func (r *registry) retire(s *Set) {
 
 func (s *Set) addTo(total *Stats) {
 	for _, info := range s.Infos() {
-		total.add(info.Stats)
+		total.Add(info.Stats)
 	}
 }
 

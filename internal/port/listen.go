@@ -38,6 +38,15 @@ func Open(addresses []netip.Addr, numbers Range) (*Port, error) {
 	return p, nil
 }
 
+// OpenOwn is Open, for a port that nothing else in this process uses.
+func OpenOwn(addresses []netip.Addr, numbers Range) (*Port, error) {
+	listeners, err := listenInRange(addresses, numbers)
+	if err != nil {
+		return nil, err
+	}
+	return serve(listeners...), nil
+}
+
 // OpenAt returns a port of its own on a TCP address, or on a Unix one if network says so.
 func OpenAt(network, address string) (*Port, error) {
 	listener, err := listen(network, address)

@@ -2,7 +2,10 @@ package reduce
 
 import "unsafe"
 
-// vectorCopy copies a multiple of vectorBlock bytes. If stream is set, dst is
+// copyBlock is a cache line for each of four lanes.
+const copyBlock = 256
+
+// vectorCopy copies a multiple of copyBlock bytes. If stream is set, dst is
 // aligned to a cache line and is written past the cache.
 var vectorCopy func(dst, src *byte, size int, stream bool)
 
@@ -15,7 +18,7 @@ func Copy(dst, src unsafe.Pointer, size int, stream bool) {
 		return
 	}
 	head := copy(to[:-uintptr(dst)%64], from)
-	body := (size - head) &^ (vectorBlock - 1)
+	body := (size - head) &^ (copyBlock - 1)
 	vectorCopy(&to[head], &from[head], body, stream)
 	copy(to[head+body:], from[head+body:])
 }

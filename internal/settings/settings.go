@@ -75,7 +75,7 @@ var (
 	}
 	Secret = &Setting{
 		Variable: "TUTTI_SECRET", Option: "WithSecret",
-		Doc:   "What the ranks of `InitFromEnv`, and of an `elastic` group, prove to each other. Make it long and random. An ID carries its own.",
+		Doc:   "What the ranks of `InitFromEnv`, the members of an `elastic` group, and `transfer` agents prove to each other. Make it long and random. An ID carries its own.",
 		parse: func(v *Values, text string) error { v.Secret = text; return nil },
 	}
 	Transport = &Setting{

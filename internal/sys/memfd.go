@@ -29,6 +29,13 @@ func NewMemory(size int) (int, error) {
 // MapMemory maps what NewMemory made. It insists on the seals, since touching
 // memory that a peer truncated would kill this process.
 func MapMemory(fd, size int) ([]byte, error) {
+	return mapSealed(fd, size, unix.PROT_READ|unix.PROT_WRITE)
+}
+
+// ViewMemory is MapMemory for reading only.
+func ViewMemory(fd, size int) ([]byte, error) { return mapSealed(fd, size, unix.PROT_READ) }
+
+func mapSealed(fd, size, protection int) ([]byte, error) {
 	var stat unix.Stat_t
 	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
 	if err = errors.Join(err, unix.Fstat(fd, &stat)); err != nil {
@@ -37,7 +44,7 @@ func MapMemory(fd, size int) ([]byte, error) {
 	if seals&sizeSeals != sizeSeals || stat.Size != int64(size) {
 		return nil, fmt.Errorf("shared memory has %d bytes and seals %#x, want %d bytes, sealed", stat.Size, seals, size)
 	}
-	memory, err := unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	memory, err := unix.Mmap(fd, 0, size, protection, unix.MAP_SHARED)
 	if err != nil {
 		return nil, fmt.Errorf("map %d bytes of shared memory: %w", size, err)
 	}

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"sync/atomic"
+	"syscall"
 	"time"
 	"unsafe"
 
@@ -49,6 +50,21 @@ func Poll(fds []unix.PollFd, limit time.Duration) {
 	} else {
 		_, _ = unix.Ppoll(fds, &timeout, nil)
 	}
+}
+
+// Detach returns a duplicate of a socket's descriptor. That leaves Go's poller behind, which would wake a thread for every packet.
+func Detach(socket syscall.Conn) (fd int, err error) {
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return -1, err
+	}
+	if controlErr := raw.Control(func(own uintptr) { fd, err = unix.FcntlInt(own, unix.F_DUPFD_CLOEXEC, 0) }); controlErr != nil {
+		return -1, controlErr
+	}
+	if err != nil {
+		return -1, fmt.Errorf("duplicate socket: %w", err)
+	}
+	return fd, nil
 }
 
 // Event is an eventfd: a flag that a poll can wait for, across processes too.

@@ -56,6 +56,22 @@ type Socket interface {
 	Interest() (fd int, events int16)
 }
 
+// Scatterer is a Conn whose payloads may lie in many parts.
+type Scatterer interface {
+	Conn
+
+	// SendParts and ReadParts are Send and Read, for up to MaxParts parts that count as one
+	// payload. Between two calls for one frame, ReadParts may be given other parts.
+	SendParts(header *wire.Header, parts [][]byte) bool
+	ReadParts(parts [][]byte) (moved int, done bool)
+
+	// Disown copies what it still needs of the payloads sent so far, which are then the caller's again.
+	Disown()
+}
+
+// MaxParts is the most parts in a payload.
+const MaxParts = 256
+
 // Board is where the ranks of a host show each other data without copying it
 // to anyone. They go through the same numbered rounds. In each, a rank may fill
 // its slot and publish it, and may read any slot that has been published. Ranks

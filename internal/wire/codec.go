@@ -60,6 +60,18 @@ func Read(r io.Reader, m Message) error {
 	if len(data) < int(size) {
 		return io.ErrUnexpectedEOF
 	}
+	return Decode(data, m)
+}
+
+// Encode returns m without its length, for a frame to carry.
+func Encode(m Message) []byte {
+	var c Codec
+	m.Fields(&c)
+	return c.data
+}
+
+// Decode undoes Encode.
+func Decode(data []byte, m Message) error {
 	c := Codec{data: data, decoding: true}
 	if m.Fields(&c); c.failed || len(c.data) > 0 {
 		return ErrMalformed

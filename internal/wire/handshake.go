@@ -57,6 +57,7 @@ const (
 	Segment
 	Nursery
 	Door
+	Agent
 )
 
 // Route names the receiver of a connection, among all that share a port.

@@ -168,19 +168,35 @@ func copyKernel() {
 	size, stream := Load(Param("size"), GP64()), Load(Param("stream"), GP8())
 	at := GP64()
 	XORQ(at, at)
-	loop := func(label string, store func(...Op)) {
-		Label(label)
-		storeAll(store, loadPlain(Mem{Base: src, Index: at, Scale: 1}), Mem{Base: dst, Index: at, Scale: 1})
-		ADDQ(U32(accumulators*vectorBytes), at)
-		CMPQ(at, size)
-		JL(LabelRef(label))
-	}
 	TESTB(stream, stream)
 	JNZ(LabelRef("stream"))
-	loop("cached", move)
+	Label("cached")
+	storeAll(move, loadPlain(Mem{Base: src, Index: at, Scale: 1}), Mem{Base: dst, Index: at, Scale: 1})
+	ADDQ(U32(accumulators*vectorBytes), at)
+	CMPQ(at, size)
+	JL(LabelRef("cached"))
 	VZEROUPPER()
 	RET()
-	loop("stream", streamStore)
+
+	// The processor prefetches within a page only, so four lanes keep four times as many misses in flight.
+	Label("stream")
+	SHRQ(Imm(2), size)
+	LEAQ(Mem{Base: size, Index: size, Scale: 2}, at)
+	left := GP64()
+	MOVQ(size, left)
+	Label("lanes")
+	for _, lane := range []Mem{{}, {Index: size, Scale: 1}, {Index: size, Scale: 2}, {Index: at, Scale: 1}} {
+		from, to, line := lane, lane, []vector{YMM(), YMM()}
+		from.Base, to.Base = src, dst
+		for i, v := range line {
+			move(from.Offset(i*vectorBytes), v)
+		}
+		storeAll(streamStore, line, to)
+	}
+	ADDQ(Imm(2*vectorBytes), src)
+	ADDQ(Imm(2*vectorBytes), dst)
+	SUBQ(Imm(2*vectorBytes), left)
+	JG(LabelRef("lanes"))
 	SFENCE()
 	VZEROUPPER()
 	RET()

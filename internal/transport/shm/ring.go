@@ -43,11 +43,19 @@ func (r *ring) cell(position uint64) *cell {
 	return (*cell)(unsafe.Pointer(&r.data[r.offset(position)]))
 }
 
-func (r *ring) payload(position uint64) unsafe.Pointer {
-	return unsafe.Add(unsafe.Pointer(r.cell(position)), cellSize)
+func (r *ring) payload(position uint64, size int) unsafe.Pointer {
+	return unsafe.Add(unsafe.Pointer(r.cell(position)), lead(size))
 }
 
-func footprint(size int) int { return (cellSize + size + cellAlign - 1) &^ (cellAlign - 1) }
+// lead is what comes before a payload. A large one starts on a cache line.
+func lead(size int) int {
+	if size >= 2048 {
+		return cellAlign
+	}
+	return cellSize
+}
+
+func footprint(size int) int { return (lead(size) + size + cellAlign - 1) &^ (cellAlign - 1) }
 
 // Conn implements transport.Conn over a pair of rings.
 type Conn struct {
@@ -55,6 +63,7 @@ type Conn struct {
 	limit   uint64 // out is known to be free up to here
 	sent    uint64
 	peeked  wire.Header
+	size    int   // of its payload
 	bell    *Bell // the peer's
 	self    int
 	err     error
@@ -62,10 +71,10 @@ type Conn struct {
 
 // Conn returns the connection to another rank. There must be only one for each.
 func (s *Segment) Conn(peer int) *Conn {
-	ranks := len(s.regions)
+	ranks, regionSize := len(s.regions), len(s.memory)/len(s.regions)
 	between := func(from, to int) ring {
-		size := line + ringSize(ranks)
-		return ringOver(s.memory[from*regionSize(ranks)+regionHead+to*size:][:size])
+		size := (regionSize - regionHead) / ranks
+		return ringOver(s.memory[from*regionSize+regionHead+to*size:][:size])
 	}
 	return &Conn{out: between(s.self, peer), in: between(peer, s.self), bell: &s.bells[peer], self: s.self}
 }
@@ -81,8 +90,24 @@ func (c *Conn) MaxPayload() int { return len(c.out.data)/4 - 2*cellAlign }
 
 // Send implements transport.Conn.
 func (c *Conn) Send(header *wire.Header, payload []byte) bool {
-	r := &c.out
-	start, size := r.position, footprint(len(payload))
+	return c.send(header, [][]byte{payload}, false)
+}
+
+// SendParts implements transport.Scatterer.
+func (c *Conn) SendParts(header *wire.Header, parts [][]byte) bool {
+	return c.send(header, parts, true)
+}
+
+// bulky reports whether a frame in parts is likely to be one of many, which are best stored past the cache. Between
+// cores that share none, that is four times as fast, since no line has to be taken from the other.
+func (c *Conn) bulky(payload int) bool { return payload > c.MaxPayload()/2 }
+
+func (c *Conn) send(header *wire.Header, parts [][]byte, mayStream bool) bool {
+	r, payload := &c.out, 0
+	for _, part := range parts {
+		payload += len(part)
+	}
+	start, size := r.position, footprint(payload)
 	if left := len(r.data) - r.offset(start); size > left {
 		start += uint64(left)
 	}
@@ -94,9 +119,13 @@ func (c *Conn) Send(header *wire.Header, payload []byte) bool {
 	}
 	// Old payload where the next mark will be must not pass for one.
 	*(*uint64)(unsafe.Pointer(r.cell(end))) = 0
-	reduce.Copy(r.payload(start), unsafe.Pointer(unsafe.SliceData(payload)), len(payload), false)
+	at := r.payload(start, payload)
+	for _, part := range parts {
+		reduce.Copy(at, unsafe.Pointer(unsafe.SliceData(part)), len(part), mayStream && c.bulky(payload))
+		at = unsafe.Add(at, len(part))
+	}
 	r.cell(start).header = *header
-	r.cell(start).mark.Store(markFrame + uint64(len(payload)))
+	r.cell(start).mark.Store(markFrame + uint64(payload))
 	if start != r.position {
 		r.cell(r.position).mark.Store(markWrap)
 	}
@@ -125,19 +154,30 @@ func (c *Conn) Peek() (*wire.Header, int) {
 		c.err = errCorrupt
 		return nil, 0
 	}
-	c.peeked = r.cell(r.position).header
+	c.peeked, c.size = r.cell(r.position).header, int(size)
 	return &c.peeked, int(size)
 }
 
 // Read implements transport.Conn.
-func (c *Conn) Read(dst []byte) (int, bool) {
-	r := &c.in
-	reduce.Copy(unsafe.Pointer(unsafe.SliceData(dst)), r.payload(r.position), len(dst), false)
-	r.position += uint64(footprint(len(dst)))
+func (c *Conn) Read(dst []byte) (int, bool) { return c.read([][]byte{dst}, false) }
+
+// ReadParts implements transport.Scatterer.
+func (c *Conn) ReadParts(parts [][]byte) (int, bool) { return c.read(parts, c.bulky(c.size)) }
+
+func (c *Conn) read(parts [][]byte, stream bool) (int, bool) {
+	r, moved := &c.in, 0
+	for _, part := range parts {
+		reduce.Copy(unsafe.Pointer(unsafe.SliceData(part)), unsafe.Add(r.payload(r.position, c.size), moved), len(part), stream)
+		moved += len(part)
+	}
+	r.position += uint64(footprint(moved))
 	r.consumed.Store(r.position)
 	c.bell.ringFrom(c.self)
-	return len(dst), true
+	return moved, true
 }
+
+// Disown implements transport.Scatterer. A ring borrows nothing.
+func (c *Conn) Disown() {}
 
 // Settle implements transport.Conn. The peer's own mapping keeps the ring alive.
 func (c *Conn) Settle() bool { return true }

@@ -23,6 +23,7 @@ const (
 	ringBudget = 1 << 20 // for all the rings out of one rank
 	minRing    = 1 << 10
 	maxRing    = 256 << 10
+	pairRing   = 1 << 20 // with room for either end to fall behind for a while
 )
 
 // region is the start of one rank's part of a segment. Its rings follow it.
@@ -48,17 +49,17 @@ func ringSize(ranks int) int {
 	return min(max(1<<(bits.Len(uint(ringBudget/ranks))-1), minRing), maxRing)
 }
 
-func regionSize(ranks int) int { return regionHead + ranks*(line+ringSize(ranks)) }
+func sizeWith(ranks, ring int) int { return ranks * (regionHead + ranks*(line+ring)) }
 
 // Size returns the number of bytes in a segment for that many ranks.
-func Size(ranks int) int { return ranks * regionSize(ranks) }
+func Size(ranks int) int { return sizeWith(ranks, ringSize(ranks)) }
 
 // View lays a segment over zeroed memory of the right Size. If ranks will also
 // wait for sockets, there must be an event for each, which the segment takes over.
 func View(memory []byte, ranks, self int, events []sys.Event) *Segment {
 	s := &Segment{memory: memory, self: self, events: events, regions: make([]*region, ranks), bells: make([]Bell, ranks)}
 	for rank := range ranks {
-		s.regions[rank] = (*region)(unsafe.Pointer(&memory[rank*regionSize(ranks)]))
+		s.regions[rank] = (*region)(unsafe.Pointer(&memory[rank*(len(memory)/ranks)]))
 		s.bells[rank] = Bell{word: &s.regions[rank].bell.Uint32, event: noEvent}
 		if events != nil {
 			s.bells[rank].event = events[rank]

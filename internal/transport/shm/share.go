@@ -21,8 +21,13 @@ const fdBatch = 32
 type Descriptors []int
 
 // Create makes a segment for that many ranks. Sockets says whether they will also wait for sockets.
-func Create(ranks int, sockets bool) (Descriptors, error) {
-	memory, err := sys.NewMemory(Size(ranks))
+func Create(ranks int, sockets bool) (Descriptors, error) { return createSized(Size(ranks), ranks, sockets) }
+
+// CreatePair makes a segment with larger rings, for two ranks that use nothing else and also wait for sockets.
+func CreatePair() (Descriptors, error) { return createSized(sizeWith(2, pairRing), 2, true) }
+
+func createSized(size, ranks int, sockets bool) (Descriptors, error) {
+	memory, err := sys.NewMemory(size)
 	if err != nil {
 		return nil, err
 	}
@@ -83,10 +88,7 @@ func receiveBatch(conn *net.UnixConn) ([]int, error) {
 	if err != nil {
 		return nil, err
 	}
-	var fds []int
-	if messages, _ := unix.ParseSocketControlMessage(control[:size]); len(messages) == 1 {
-		fds, _ = unix.ParseUnixRights(&messages[0])
-	}
+	fds := DescriptorsIn(control[:size])
 	if flags&unix.MSG_CTRUNC != 0 {
 		return fds, errors.New("too many open files")
 	}
@@ -94,8 +96,23 @@ func receiveBatch(conn *net.UnixConn) ([]int, error) {
 	return fds, err
 }
 
+// DescriptorsIn returns those that came with a message on a Unix socket.
+func DescriptorsIn(control []byte) (d Descriptors) {
+	if messages, _ := unix.ParseSocketControlMessage(control); len(messages) == 1 {
+		d, _ = unix.ParseUnixRights(&messages[0])
+	}
+	return d
+}
+
 // Map returns one rank's view of the segment. The descriptors stay the caller's.
-func (d Descriptors) Map(ranks, self int) (*Segment, error) {
+func (d Descriptors) Map(ranks, self int) (*Segment, error) { return d.view(Size(ranks), ranks, self) }
+
+// MapPair is Map for what CreatePair made.
+func (d Descriptors) MapPair(self int) (*Segment, error) {
+	return d.view(sizeWith(2, pairRing), 2, self)
+}
+
+func (d Descriptors) view(size, ranks, self int) (*Segment, error) {
 	var events []sys.Event
 	for _, fd := range d[1:] {
 		event, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
@@ -105,7 +122,7 @@ func (d Descriptors) Map(ranks, self int) (*Segment, error) {
 		}
 		events = append(events, sys.Event(event))
 	}
-	memory, err := sys.MapMemory(d[0], Size(ranks))
+	memory, err := sys.MapMemory(d[0], size)
 	if err != nil {
 		closeEvents(events)
 		return nil, err

@@ -25,10 +25,11 @@ type Bypass interface {
 
 // bypassed is transfer, on the bypass.
 func (c *Conn) bypassed(writing bool, parts []unix.Iovec) (n int, err error) {
-	views := c.views[:len(parts)]
-	for i, part := range parts {
-		views[i] = unsafe.Slice(part.Base, part.Len)
+	views := c.views[:0]
+	for _, part := range parts {
+		views = append(views, unsafe.Slice(part.Base, part.Len))
 	}
+	c.views = views
 	if writing {
 		n = c.bypass.Write(views)
 	} else {

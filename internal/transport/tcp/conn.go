@@ -45,14 +45,16 @@ type Conn struct {
 
 	bypass Bypass // nil if frames take the socket
 	hungUp bool
-	views  [maxParts][]byte
+	views  [][]byte
+
+	vector []unix.Iovec // for the next system call
 
 	sent, received uint64 // bytes
 }
 
 // New returns a suspended Conn, with a replay ring of the given size. Resume gives it a connection.
 func New(replaySize int) *Conn {
-	return &Conn{fd: -1, err: errSuspended, out: outbound{replay: make([]byte, max(replaySize, minReplay))}}
+	return &Conn{fd: -1, err: errSuspended, out: outbound{replay: make([]byte, max(replaySize, minReplay))}, vector: make([]unix.Iovec, 0, 32)}
 }
 
 // MaxPayload implements transport.Conn.
@@ -82,12 +84,26 @@ func (c *Conn) Close() {
 
 func iovec(b []byte) unix.Iovec { return unix.Iovec{Base: unsafe.SliceData(b), Len: uint64(len(b))} }
 
-// transfer makes one send or receive call over parts. The socket never blocks,
-// so the call need not tell the scheduler. It moves nothing if it would have to wait.
-func (c *Conn) transfer(writing bool, parts []unix.Iovec) (int, error) {
+// transfer moves what it can of the vector without waiting, and empties it.
+func (c *Conn) transfer(writing bool) (n int, err error) {
 	if c.bypass != nil {
-		return c.bypassed(writing, parts)
+		n, err = c.bypassed(writing, c.vector)
+	} else {
+		n, err = c.call(writing, c.vector)
 	}
+	c.dropVector()
+	return n, err
+}
+
+func (c *Conn) dropVector() {
+	for i := range c.vector {
+		c.vector[i].Base = nil // so that it keeps no buffer alive
+	}
+	c.vector = c.vector[:0]
+}
+
+// call makes one send or receive call. The socket never blocks, so it need not tell the scheduler.
+func (c *Conn) call(writing bool, parts []unix.Iovec) (int, error) {
 	var single, vectored, flags uintptr = unix.SYS_RECVFROM, unix.SYS_RECVMSG, 0
 	if writing {
 		single, vectored, flags = unix.SYS_SENDTO, unix.SYS_SENDMSG, unix.MSG_NOSIGNAL

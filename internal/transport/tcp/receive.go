@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"unsafe"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -39,7 +37,7 @@ func (c *Conn) Peek() (*wire.Header, int) {
 				in.emptied = false
 				return nil, 0
 			}
-			if c.fill(nil); in.end-in.start < prefixSize {
+			if c.fill(0); in.end-in.start < prefixSize {
 				return nil, 0
 			}
 		}
@@ -75,19 +73,7 @@ func (c *Conn) check(p *prefix) error {
 }
 
 // Read implements transport.Conn.
-func (c *Conn) Read(dst []byte) (int, bool) {
-	in := &c.in
-	moved := copy(dst[in.got:], in.buffer[in.start:in.end])
-	in.start += moved
-	if in.got+moved < len(dst) {
-		moved += c.fill(dst[in.got+moved:])
-	}
-	if in.got += moved; in.got < len(dst) {
-		return moved, false
-	}
-	in.finish()
-	return moved, true
-}
+func (c *Conn) Read(dst []byte) (int, bool) { return c.ReadParts([][]byte{dst}) }
 
 func (in *inbound) finish() {
 	in.open, in.got = false, 0
@@ -97,24 +83,21 @@ func (in *inbound) finish() {
 	}
 }
 
-// fill reads into dst and then into the buffer, and returns how much dst got.
-func (c *Conn) fill(dst []byte) int {
+// fill reads into the vector, which has room for that many bytes, and then into the buffer. It returns how much the vector got.
+func (c *Conn) fill(room int) int {
 	in := &c.in
 	if c.err != nil {
+		c.dropVector()
 		return 0
 	}
 	in.start, in.end = 0, copy(in.buffer[:], in.buffer[in.start:in.end])
-	room := [2]unix.Iovec{iovec(dst), iovec(in.buffer[in.end:])}
-	parts := room[:]
-	if len(dst) == 0 {
-		parts = room[1:]
-	}
+	c.vector = append(c.vector, iovec(in.buffer[in.end:]))
 	var n int
-	if n, c.err = c.transfer(false, parts); n == 0 {
+	if n, c.err = c.transfer(false); n == 0 {
 		return 0
 	}
 	c.received += uint64(n)
-	in.end += max(n-len(dst), 0)
+	in.end += max(n-room, 0)
 	in.emptied = in.end < len(in.buffer)
-	return min(n, len(dst))
+	return min(n, room)
 }

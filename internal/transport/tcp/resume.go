@@ -6,6 +6,8 @@ import (
 	"net"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
 // ErrProtocol marks an error that another connection would not cure.
@@ -42,17 +44,9 @@ func (c *Conn) Resume(established *net.TCPConn, bypass Bypass, theirs Position) 
 	if err := c.out.rewind(theirs); err != nil {
 		return err
 	}
-	raw, err := established.SyscallConn()
+	fd, err := sys.Detach(established)
 	if err != nil {
 		return err
-	}
-	// A duplicate leaves Go's poller behind, which would wake a thread for every packet.
-	fd := -1
-	if controlErr := raw.Control(func(own uintptr) { fd, err = unix.FcntlInt(own, unix.F_DUPFD_CLOEXEC, 0) }); controlErr != nil {
-		return controlErr
-	}
-	if err != nil {
-		return fmt.Errorf("duplicate socket: %w", err)
 	}
 	if bypass != nil {
 		if err := bypass.Watch(fd); err != nil {
@@ -66,7 +60,7 @@ func (c *Conn) Resume(established *net.TCPConn, bypass Bypass, theirs Position) 
 func (o *outbound) rewind(to Position) error {
 	next, size := &o.frames[to.Frames%maxHeld], 0
 	if to.Frames < o.queued {
-		size = len(next.copied) + len(next.borrowed)
+		size = next.size
 	}
 	if to.Frames < o.acked || to.Frames > o.queued || to.Bytes < 0 || to.Bytes > size {
 		return fmt.Errorf("%w: it stands at %+v, with %d frames sent and %d acknowledged", ErrProtocol, to, o.queued, o.acked)

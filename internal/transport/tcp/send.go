@@ -3,8 +3,6 @@ package tcp
 import (
 	"unsafe"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -14,14 +12,17 @@ const (
 	maxCopied = 64 << 10
 	minReplay = 4 << 10
 	maxHeld   = 128 // frames that await acknowledgement
-	maxParts  = 32  // in one system call
+	fullCall  = 256 // a system call with this many parts takes no further frame
 )
 
 // held is a frame that the peer has not acknowledged.
 type held struct {
-	copied   []byte // in the replay ring: the prefix, and a small payload
-	borrowed []byte // the caller's large payload
-	end      uint64 // position in the replay ring after this frame
+	copied   []byte    // in the replay ring: the prefix, and a small payload
+	borrowed [][]byte  // the caller's large payload
+	onePart  [1][]byte // room for it, in the usual case
+	disowned bool      // it has been copied after all
+	size     int       // of prefix and payload
+	end      uint64    // position in the replay ring after this frame
 }
 
 // outbound is the sending half. Its counts of frames keep
@@ -50,19 +51,24 @@ func (o *outbound) unwritten() bool {
 }
 
 // Send implements transport.Conn.
-func (c *Conn) Send(header *wire.Header, payload []byte) bool { return c.queue(header, payload, 0) }
+func (c *Conn) Send(header *wire.Header, payload []byte) bool {
+	return c.queue(header, [][]byte{payload}, 0)
+}
 
-func (c *Conn) queue(header *wire.Header, payload []byte, flags uint32) bool {
+func (c *Conn) queue(header *wire.Header, parts [][]byte, flags uint32) bool {
 	o := &c.out
 	if c.err != nil || o.queued-o.acked == maxHeld {
 		return false
 	}
-	var frame held
+	payload := 0
+	for _, part := range parts {
+		payload += len(part)
+	}
 	size, ring := uint64(prefixSize), uint64(len(o.replay))
-	if len(payload) <= min(maxCopied, len(o.replay)/4) {
-		size += uint64(len(payload))
+	small := payload <= min(maxCopied, len(o.replay)/4)
+	if small {
+		size += uint64(payload)
 	} else {
-		frame.borrowed = payload
 		flags |= ackNow
 	}
 	start, padded := o.head, (size+7)&^7
@@ -81,10 +87,16 @@ func (c *Conn) queue(header *wire.Header, payload []byte, flags uint32) bool {
 	if flags&ackNow != 0 {
 		o.asked, o.askedHead = o.queued, o.head
 	}
-	frame.copied, frame.end = o.replay[start%ring:][:size], o.head
-	*frame.prefix() = prefix{number: o.queued, size: uint32(len(payload)), flags: flags, header: *header}
-	copy(frame.copied[prefixSize:], payload)
-	o.frames[(o.queued-1)%maxHeld] = frame
+	frame := &o.frames[(o.queued-1)%maxHeld]
+	frame.copied, frame.size, frame.end = o.replay[start%ring:][:size], prefixSize+payload, o.head
+	*frame.prefix() = prefix{number: o.queued, size: uint32(payload), flags: flags, header: *header}
+	if !small {
+		frame.borrowed = append(frame.onePart[:0], parts...)
+		return true
+	}
+	for room := frame.copied[prefixSize:]; len(room) > 0; parts = parts[1:] {
+		room = room[copy(room, parts[0]):]
+	}
 	return true
 }
 
@@ -117,24 +129,25 @@ func (c *Conn) Flush() uint64 {
 // write makes one system call, and reports whether the socket took all of it.
 func (c *Conn) write() bool {
 	o := &c.out
-	var room [maxParts]unix.Iovec
-	parts, total, skip := room[:0], 0, o.partial
-	add := func(b []byte) {
-		if len(b) > 0 {
-			parts, total = append(parts, iovec(b)), total+len(b)
+	total, skip := 0, 0
+	add := func(part []byte) {
+		if part, skip = past(part, skip); len(part) > 0 {
+			c.vector, total = append(c.vector, iovec(part)), total+len(part)
 		}
 	}
 	add(o.unacked)
-	for i := o.written; i < o.queued && len(parts)+2 <= maxParts; i++ {
+	skip = o.partial
+	for i := o.written; i < o.queued && len(c.vector) < fullCall; i++ {
 		frame := &o.frames[i%maxHeld]
 		if skip == 0 {
 			frame.prefix().ack = c.in.read
 		}
-		add(frame.copied[min(skip, len(frame.copied)):])
-		add(frame.borrowed[max(skip-len(frame.copied), 0):])
-		skip = 0
+		add(frame.copied)
+		for _, part := range frame.borrowed {
+			add(part)
+		}
 	}
-	n, err := c.transfer(true, parts)
+	n, err := c.transfer(true)
 	if o.refused = err != nil; n == 0 {
 		return false
 	}
@@ -143,11 +156,10 @@ func (c *Conn) write() bool {
 	o.unacked = o.unacked[ofAck:]
 	for o.partial += n - ofAck; o.written < o.queued; o.written++ {
 		frame := &o.frames[o.written%maxHeld]
-		size := len(frame.copied) + len(frame.borrowed)
-		if o.partial < size {
+		if o.partial < frame.size {
 			break
 		}
-		o.partial -= size
+		o.partial -= frame.size
 		o.ackSent = max(o.ackSent, frame.prefix().ack)
 	}
 	return n == total

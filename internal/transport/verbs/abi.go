@@ -34,6 +34,14 @@ type cQueuePair struct {
 	number uint32 `c:"qp_num"`
 }
 
+type cDeviceAttr struct {
+	_         [18]uint64
+	peerReads int32 `c:"max_qp_rd_atom"`
+	_         [2]int32
+	reads     int32 `c:"max_qp_init_rd_atom"`
+	_         [9]uint64
+}
+
 type cPortAttr struct {
 	_   [2]uint32
 	mtu uint32 `c:"active_mtu"`
@@ -124,6 +132,7 @@ type cCompletion struct {
 const (
 	accessLocalWrite  = 1
 	accessRemoteWrite = 2
+	accessRemoteRead  = 4
 	reliableConnected = 2
 	stateInit         = 1
 	stateReceiving    = 2
@@ -132,6 +141,7 @@ const (
 	maskReceiving     = 0x129181
 	maskSending       = 0x12e01
 	writeWithImm      = 1
+	rdmaRead          = 4
 	flagSignaled      = 2
 	flagInline        = 8
 	completedRecv     = 128

@@ -26,7 +26,7 @@ func TestStructsAndConstantsMatchTheRealHeader(t *testing.T) {
 		size   string
 	}{
 		"context": {cContext{}, ">="}, "comp_channel": {cChannel{}, ">="}, "mr": {cRegion{}, ">="}, "qp": {cQueuePair{}, ">="},
-		"port_attr": {cPortAttr{}, "<="}, "qp_init_attr": {cInitAttr{}, "=="}, "qp_attr": {cAttr{}, "=="},
+		"device_attr": {cDeviceAttr{}, "=="}, "port_attr": {cPortAttr{}, "<="}, "qp_init_attr": {cInitAttr{}, "=="}, "qp_attr": {cAttr{}, "=="},
 		"sge": {cPart{}, "=="}, "send_wr": {cSend{}, "=="}, "recv_wr": {cRecv{}, "=="}, "wc": {cCompletion{}, "=="},
 	} {
 		mirror := reflect.TypeOf(c.mirror)
@@ -39,6 +39,7 @@ func TestStructsAndConstantsMatchTheRealHeader(t *testing.T) {
 	}
 	for expression, value := range map[string]int{
 		"IBV_ACCESS_LOCAL_WRITE": accessLocalWrite, "IBV_ACCESS_REMOTE_WRITE": accessRemoteWrite, "IBV_QPT_RC": reliableConnected,
+		"IBV_ACCESS_REMOTE_READ": accessRemoteRead, "IBV_WR_RDMA_READ": rdmaRead,
 		"IBV_QPS_INIT": stateInit, "IBV_QPS_RTR": stateReceiving, "IBV_QPS_RTS": stateSending, "IBV_WR_RDMA_WRITE_WITH_IMM": writeWithImm,
 		"IBV_SEND_SIGNALED": flagSignaled, "IBV_SEND_INLINE": flagInline, "IBV_WC_RECV": completedRecv, "IBV_WC_RETRY_EXC_ERR": 12,
 		"IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS":                                                            maskInit,

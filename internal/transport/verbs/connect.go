@@ -34,6 +34,7 @@ type address struct {
 	GID                 [16]byte
 	LID                 uint16
 	MTU, Pair, PSN, Key uint64
+	Reads               uint64 // that may be in flight
 }
 
 func (a address) String() string {
@@ -59,7 +60,7 @@ func (o *offer) Fields(c *wire.Codec) {
 		c.Bool(&a.Ethernet)
 		wire.Number(c, &a.Gbps)
 		wire.Number(c, &a.LID)
-		for _, number := range [...]*uint64{&a.MTU, &a.Pair, &a.PSN, &a.Key} {
+		for _, number := range [...]*uint64{&a.MTU, &a.Pair, &a.PSN, &a.Key, &a.Reads} {
 			wire.Number(c, number)
 		}
 		c.Require(a.Gbps > 0 || a.Name == "")

@@ -2,7 +2,7 @@
 //
 // Each end has a ring of registered memory that the other writes, with the place
 // of each write as its immediate value. So writes may take any rail and arrive in
-// any order, and no adapter ever touches a caller's buffer.
+// any order, and no adapter touches a caller's buffer unless that was registered.
 package verbs
 
 import (

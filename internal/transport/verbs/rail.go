@@ -35,6 +35,7 @@ type rail struct {
 	armed          bool
 
 	posted, completed uint64 // sends
+	lastFetch         uint64 // posted, after the last read
 	load              uint64 // bytes, over its speed
 	unposted          int    // receives
 	staged            int    // sends
@@ -80,11 +81,16 @@ func (r *rail) open(incoming, outgoing []byte) (err error) {
 	if err = do("ibv_query_port", d.context, uintptr(r.number), uintptr(unsafe.Pointer(&port))); err != nil {
 		return err
 	}
+	var limits cDeviceAttr
+	if err = do("ibv_query_device", d.context, uintptr(unsafe.Pointer(&limits))); err != nil {
+		return err
+	}
 	r.own = address{
-		Name: r.Name, Gbps: r.Gbps, Ethernet: r.Ethernet, GID: r.GID.As16(), LID: r.lid, MTU: uint64(port.mtu),
+		Reads: uint64(min(max(min(limits.reads, limits.peerReads), 1), batch)),
+		Name:  r.Name, Gbps: r.Gbps, Ethernet: r.Ethernet, GID: r.GID.As16(), LID: r.lid, MTU: uint64(port.mtu),
 		Pair: uint64(r.qp.number), PSN: rand.Uint64N(1 << 24), Key: uint64(at[cRegion](r.regions[0]).rkey),
 	}
-	if err = r.modify(maskInit, cAttr{state: stateInit, port: r.number, access: accessRemoteWrite}); err != nil {
+	if err = r.modify(maskInit, cAttr{state: stateInit, port: r.number, access: accessRemoteWrite | accessRemoteRead}); err != nil {
 		return err
 	}
 	for i := range len(r.recvs) - 1 {
@@ -126,9 +132,10 @@ func (r *rail) modify(mask uintptr, attr cAttr) error {
 
 func (r *rail) connect(theirs address) error {
 	r.theirs = theirs
+	reads := uint8(min(r.own.Reads, theirs.Reads))
 	path := cAttr{
 		state: stateReceiving, mtu: uint32(min(r.own.MTU, theirs.MTU)), peer: uint32(theirs.Pair), recvPSN: uint32(theirs.PSN),
-		notReadyWait: 12, peerReads: 1, pathPort: r.number, lid: theirs.LID,
+		notReadyWait: 12, peerReads: reads, pathPort: r.number, lid: theirs.LID,
 	}
 	if r.Ethernet || [8]byte(r.own.GID[:]) != [8]byte(theirs.GID[:]) { // InfiniBand needs a GID only between subnets
 		path.global, path.gid, path.gidIndex, path.hopLimit = 1, theirs.GID, uint8(r.GIDIndex), 255
@@ -136,7 +143,7 @@ func (r *rail) connect(theirs address) error {
 	err := r.modify(maskReceiving, path)
 	if err == nil {
 		// It gives up on a peer after about half a second; with 7 retries Soft-RoCE never would. For receives it waits for ever.
-		err = r.modify(maskSending, cAttr{state: stateSending, sendPSN: uint32(r.own.PSN), timeout: 14, retries: 6, notReadyTry: 7, reads: 1})
+		err = r.modify(maskSending, cAttr{state: stateSending, sendPSN: uint32(r.own.PSN), timeout: 14, retries: 6, notReadyTry: 7, reads: reads})
 	}
 	return r.named(err)
 }
@@ -193,13 +200,18 @@ func (r *rail) hasRoom() bool {
 
 // stage adds a write to the next post.
 func (r *rail) stage(data []byte, remote uint64, immediate uint32) {
+	write := cSend{opcode: writeWithImm, immediate: immediate, remote: remote, rkey: uint32(r.theirs.Key)}
+	if len(data) > 0 && len(data) <= r.inline {
+		write.flags = flagInline
+	}
+	r.add(write, data, at[cRegion](r.regions[1]).lkey)
+}
+
+func (r *rail) add(request cSend, local []byte, key uint32) {
 	send, part := &r.sends[r.staged], &r.parts[r.staged]
-	*send = cSend{opcode: writeWithImm, immediate: immediate, remote: remote, rkey: uint32(r.theirs.Key)}
-	if len(data) > 0 {
-		*part = cPart{addressOf(&data[0]), uint32(len(data)), at[cRegion](r.regions[1]).lkey}
-		if send.parts, send.partCount = addressOf(part), 1; len(data) <= r.inline {
-			send.flags = flagInline
-		}
+	if *send = request; len(local) > 0 {
+		*part = cPart{addressOf(&local[0]), uint32(len(local)), key}
+		send.parts, send.partCount = addressOf(part), 1
 	}
 	if r.staged > 0 {
 		r.sends[r.staged-1].next = addressOf(send)

@@ -1,0 +1,212 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/transfer"
+)
+
+type transferBench struct {
+	block           string
+	shareable, push bool
+	common          *commonFlags
+	report          transferReport
+}
+
+type transferReport struct {
+	Block          int     `json:"block"`
+	Blocks         int     `json:"blocks"`
+	Direction      string  `json:"direction"`
+	Memory         string  `json:"memory"`
+	Transport      string  `json:"transport"`
+	Microseconds   float64 `json:"microseconds"`
+	BytesPerSecond float64 `json:"bytes_per_second"`
+	Wrong          int     `json:"wrong"` // blocks
+}
+
+func transferCommand(common *commonFlags) *cobra.Command {
+	b := &transferBench{common: common}
+	cmd := &cobra.Command{
+		Use:   "transfer",
+		Short: "Time a transfer of shuffled blocks between two processes, and check it",
+		Long:  "Time a transfer of shuffled blocks between two processes, and check it.\n\nUnder a launcher this command is one of two ranks. Otherwise it starts both.",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := b.check(); err != nil {
+				return err
+			}
+			return common.asRanks(cmd.Context(), 2, b.run)
+		},
+	}
+	f := cmd.Flags()
+	f.StringVar(&b.block, "block", "16K", "bytes in a block")
+	f.IntVar(&b.report.Blocks, "blocks", 16384, "number of blocks")
+	f.BoolVar(&b.shareable, "shareable", false, "use shareable memory, and not Go's heap")
+	f.BoolVar(&b.push, "push", false, "push, and do not pull")
+	return cmd
+}
+
+func (b *transferBench) check() (err error) {
+	r := &b.report
+	switch r.Block, err = settings.ParseSize(b.block); {
+	case err != nil:
+		return fmt.Errorf("--block is %q: %w", b.block, err)
+	case r.Block < 1 || r.Blocks < 1 || r.Blocks > transfer.MaxPieces:
+		return fmt.Errorf("--block must be positive, and --blocks from 1 to %d", transfer.MaxPieces)
+	case r.Block > physicalMemory()/2/r.Blocks:
+		return errors.New("two caches of that size do not fit in this machine's memory")
+	}
+	r.Direction, r.Memory = "pull", "ordinary"
+	if b.push {
+		r.Direction = "push"
+	}
+	if b.shareable {
+		r.Memory = "shareable"
+	}
+	return b.common.check()
+}
+
+// run is one of the two ranks. Rank 0 has the destination.
+func (b *transferBench) run(ctx context.Context, c *tutti.Comm) (err error) {
+	if c.Size() != 2 {
+		return fmt.Errorf("a transfer needs 2 ranks, and the launcher started %d", c.Size())
+	}
+	r := &b.report
+	cache := make([]byte, r.Block*r.Blocks)
+	if b.shareable {
+		if cache, err = transfer.Alloc[byte](len(cache)); err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, transfer.Free(cache)) }()
+	}
+	agent, err := transfer.Listen(agentAddress(), b.common.options()...)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, agent.Close()) }()
+	region, err := agent.RegisterCache("cache", tutti.BufferOf(cache), transfer.Writable, transfer.Layout{Layers: 1, Blocks: r.Blocks, BlockSize: r.Block})
+	if err != nil {
+		return err
+	}
+	theirs, err := swapHandles(ctx, c, region.Handle())
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(agent.Link(ctx, theirs.Peer())...); err != nil {
+		return err
+	}
+	r.Transport = agent.Peers()[0].Transport
+	random := rand.New(rand.NewPCG(1, 2))
+	blocks := transfer.Blocks{Dst: random.Perm(r.Blocks), Src: random.Perm(r.Blocks)}
+	op, starts := transfer.PullBlocks(region, theirs, blocks), c.Rank() == 0
+	if b.push {
+		op, starts = transfer.PushBlocks(theirs, region, blocks), c.Rank() == 1
+	}
+	seconds := []float64{0}
+	for round, least := range []time.Duration{0, b.common.duration} { // the first touches every page
+		if c.Rank() == 1 {
+			fillBlocks(cache, r.Block, round)
+		}
+		if err = c.Do(ctx, tutti.Barrier()); err == nil && starts {
+			seconds[0], err = repeatFor(least, func() error { return agent.Do(ctx, op) })
+		}
+		if err == nil {
+			err = c.Do(ctx, tutti.AllReduce(seconds, seconds, tutti.Max))
+		}
+		if err != nil {
+			return err
+		}
+		if round == 0 {
+			seconds[0] = 0
+		}
+	}
+	if c.Rank() != 0 {
+		return nil
+	}
+	r.Microseconds, r.BytesPerSecond, r.Wrong = seconds[0]*1e6, float64(len(cache))/seconds[0], wrongBlocks(cache, r.Block, blocks)
+	return b.print()
+}
+
+// agentAddress stays on loopback if the ranks have met there.
+func agentAddress() string {
+	if values, err := settings.Load(nil); err == nil && len(values.Interfaces) == 0 {
+		if at, err := netip.ParseAddrPort(values.Rendezvous); err == nil && at.Addr().IsLoopback() {
+			return netip.AddrPortFrom(at.Addr(), 0).String()
+		}
+	}
+	return ":0"
+}
+
+func swapHandles(ctx context.Context, c *tutti.Comm, own transfer.Handle) (theirs transfer.Handle, err error) {
+	out, _ := own.MarshalText()
+	length := []int{0}
+	if err := c.Do(ctx, tutti.Send([]int{len(out)}, 1-c.Rank(), 0), tutti.Recv(length, 1-c.Rank(), 0)); err != nil {
+		return theirs, err
+	}
+	in := make([]byte, length[0])
+	if err := c.Do(ctx, tutti.Send(out, 1-c.Rank(), 0), tutti.Recv(in, 1-c.Rank(), 0)); err != nil {
+		return theirs, err
+	}
+	return theirs, theirs.UnmarshalText(in)
+}
+
+// repeatFor returns the mean seconds of a call, over at least one.
+func repeatFor(least time.Duration, call func() error) (float64, error) {
+	for began, calls := time.Now(), 1; ; calls++ {
+		if err := call(); err != nil || time.Since(began) >= least {
+			return time.Since(began).Seconds() / float64(calls), err
+		}
+	}
+}
+
+// fillBlock tells every block, place in it and round from the others.
+func fillBlock(bytes []byte, block, round int) {
+	var word [8]byte
+	for value := uint64(block*2+round+1) * 0x9e3779b97f4a7c15; len(bytes) > 0; value += 0x0101010101010103 {
+		binary.BigEndian.PutUint64(word[:], value)
+		bytes = bytes[copy(bytes, word[:]):]
+	}
+}
+
+func fillBlocks(cache []byte, size, round int) {
+	for block := range len(cache) / size {
+		fillBlock(cache[block*size:][:size], block, round)
+	}
+}
+
+func wrongBlocks(cache []byte, size int, blocks transfer.Blocks) (wrong int) {
+	want := make([]byte, size)
+	for i, block := range blocks.Dst {
+		if fillBlock(want, blocks.Src[i], 1); !bytes.Equal(cache[block*size:][:size], want) {
+			wrong++
+		}
+	}
+	return wrong
+}
+
+func (b *transferBench) print() (err error) {
+	r := &b.report
+	if b.common.json {
+		err = json.NewEncoder(os.Stdout).Encode(r)
+	} else {
+		fmt.Printf("%s of %d shuffled blocks of %d B, %s memory, over %s: %.0f us, %.2f GB/s, %d wrong\n",
+			r.Direction, r.Blocks, r.Block, r.Memory, r.Transport, r.Microseconds, r.BytesPerSecond/1e9, r.Wrong)
+	}
+	if r.Wrong > 0 {
+		return fmt.Errorf("%d blocks were wrong", r.Wrong)
+	}
+	return err
+}

@@ -1,0 +1,152 @@
+package transfer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/link"
+	"github.com/tutti-ccl/tutti/internal/port"
+)
+
+// departure is how far a link is on its way out. Each end says that it will open no more flows. When both have, and
+// all flows have ended, each waits until the other has what it sent, and closes.
+type departure struct {
+	leaving, peerLeaving bool
+	peerClosing          bool
+	leftAt               time.Time
+	settling             bool // nothing more is sent
+	lost                 bool // the route broke, which may be the peer's death
+}
+
+// inquestLimit bounds the search for why a route broke.
+const inquestLimit = 500 * time.Millisecond
+
+var (
+	errAgreed = errors.New("both ends agreed")
+	errForced = errors.New("it was unlinked by force")
+)
+
+func (p *peer) leave(closing bool) {
+	switch {
+	case closing:
+		p.tellCount(leaveFrame, 0, 1)
+	case !p.leaving:
+		p.tell(leaveFrame, 0, nil)
+	}
+	if !p.leaving {
+		p.leaving, p.leftAt = true, time.Now()
+		p.ending.Store(true)
+	}
+}
+
+// review ends a link that has drained or broken. All that has come has been read.
+func (p *peer) review() {
+	drained := p.peerLeaving && len(p.flows) == 0
+	p.settling = p.settling || drained && len(p.lookups) == 0 && len(p.control) == 0
+	if p.settling && p.route.Settle() {
+		p.fail(errAgreed)
+	} else if err := p.route.Err(); err != nil {
+		if header, _ := p.route.Peek(); header != nil {
+			return // it came just before the end
+		}
+		if p.lost = !drained; drained {
+			err = errAgreed
+		}
+		p.fail(err)
+	}
+}
+
+// finish frees all that the link holds, and tells everyone who waits for it.
+func (p *peer) finish() {
+	p.ending.Store(true)
+	p.leaving = true
+	p.readMail(true)
+	p.ticker.Stop()
+	flows := slices.Collect(maps.Values(p.flows))
+	for _, f := range flows { // first, since a Revoke may be waiting
+		f.release(true)
+	}
+	p.route.Close()
+	if p.leftAt.IsZero() {
+		p.leftAt = time.Now()
+	}
+
+	gone := p.peerClosing
+	switch {
+	case errors.Is(p.err, errAgreed):
+	case p.lost && p.inquest():
+		p.cause, gone = describe(fmt.Sprintf("the agent at %s has died, so its handles are stale", p.address), ErrNotLinked, ErrStale), true
+	case p.lost:
+		p.cause = fmt.Errorf("%w: the link to %s was dropped there, or broke: %w", ErrNotLinked, p.address, p.err)
+	default:
+		p.cause = fmt.Errorf("%w: the agent at %s: %w", ErrNotLinked, p.address, p.err)
+	}
+	p.agent.remove(p, gone)
+	for _, f := range flows {
+		if f.request != nil {
+			f.answered(f.inDoubt(p.ended()))
+		}
+	}
+}
+
+// inquest reports whether the peer is known to be gone: nothing listens at its address, or another agent does.
+func (p *peer) inquest() bool {
+	ctx, cancel := context.WithTimeout(p.agent.life, inquestLimit)
+	defer cancel()
+	conn, theirs, err := p.agent.call(ctx, p.card.at)
+	if err != nil {
+		return port.Gone(err)
+	}
+	_ = conn.Close()
+	return theirs.Incarnation != p.card.Incarnation
+}
+
+// verdict waits for the link's end, and returns it as the error of whatever needed the link.
+func (p *peer) verdict() error {
+	<-p.done
+	return p.ended()
+}
+
+func (p *peer) ended() error {
+	switch {
+	case p.cause != nil:
+		return p.cause
+	case p.peerClosing:
+		return staleAgent(p.address)
+	}
+	return fmt.Errorf("%w: the agent at %s has been unlinked", ErrNotLinked, p.address)
+}
+
+func staleAgent(address string) error {
+	return describe(fmt.Sprintf("the handle is stale: the agent that was at %s is gone", address), ErrStale, ErrNotLinked)
+}
+
+// unlink ends the link by agreement, or by force once ctx ends.
+func (p *peer) unlink(ctx context.Context, closing bool) error {
+	p.post(func() { p.leave(closing) })
+	select {
+	case <-p.done:
+	case <-ctx.Done():
+		p.drop(fmt.Errorf("%w: %w", errForced, ctx.Err()))
+	}
+	return p.cause
+}
+
+func (p *peer) drop(why error) {
+	p.post(func() { p.fail(why) })
+	<-p.done
+}
+
+// usable reports whether the link works, as far as can be told without a word from the peer.
+func (p *peer) usable() bool {
+	answer := make(chan bool, 1)
+	return p.post(func() {
+		p.route.inspect()
+		p.route.Peek()
+		answer <- p.err == nil && !p.leaving && p.route.Err() == nil && p.route.describe().State == link.Ready
+	}) && <-answer
+}

@@ -1,0 +1,126 @@
+package transfer
+
+import (
+	"context"
+	"errors"
+	"net"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/link"
+	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/shm"
+	"github.com/tutti-ccl/tutti/internal/transport/verbs"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// distant is the route to an agent on another host: a link like a communicator's, between the ranks 0 and 1.
+type distant struct {
+	*link.Link
+	set     *link.Set
+	ownBell *shm.Bell
+	shut    func() // closes the door through which the peer dials
+}
+
+const (
+	replaySize = 64 << 10
+	ringSize   = 1 << 20
+	// Smaller pieces than this are packed into the rings, rather than read one by one.
+	minFetched = 4 << 10
+)
+
+// joinDistant makes the route. The end that asked for the link dials, since it is known to get through.
+func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
+	a, site := m.agent, m.faults()
+	bell, err := shm.NewBell(true)
+	if err != nil {
+		return nil, m.agree(err)
+	}
+	// The token is the same at both ends, and no other link of either agent has it.
+	door := wire.Route{Purpose: wire.Link, Token: p.number, Epoch: min(a.card.Incarnation, p.card.Incarnation)}
+	ready, stall := make(chan transport.Conn, 1), min(a.card.Silence/3, time.Second)
+	d := &distant{ownBell: bell, shut: func() { a.port.Unhandle(door) }}
+	d.set = link.NewSet(link.Config{
+		Rank: site.Rank, Limit: 2 * a.card.Silence, Stall: stall, ReplaySize: replaySize, Faults: site, Log: a.values.Log.With("agent", p.address),
+		RDMA:    verbs.Endpoint{Choice: a.values.Rails, RingSize: ringSize, ProbeLimit: stall, Faults: site},
+		Allowed: func(int) (tcp, rdma bool) { return a.card.between(&p.card) },
+		Ready:   func(_ int, conn transport.Conn) { ready <- conn },
+		Wake:    func(int) { p.wake() },
+		Halted:  func() bool { return false },
+		Dial: func(ctx context.Context, _ int) (net.Conn, error) {
+			conn, err := port.Dial(ctx, p.card.at, port.Target{Secret: a.secret, Route: door})
+			if err == nil {
+				p.reached.Store(true)
+			}
+			return conn, err
+		},
+	})
+	a.port.Handle(door, a.secret, func(conn net.Conn, _ wire.Hello) {
+		p.reached.Store(true)
+		d.set.Accept(1-site.Rank, conn)
+	})
+	if err = m.agree(nil); err == nil {
+		if site.Rank == 0 {
+			stop := context.AfterFunc(ctx, d.set.Close)
+			err = d.set.Build([]int{1})[1]
+			stop()
+		}
+		err = m.agree(err)
+	}
+	if err == nil {
+		select {
+		case conn := <-ready:
+			d.Link = conn.(*link.Link)
+			return d, nil
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+	}
+	d.Close()
+	return nil, err
+}
+
+func (d *distant) bell() transport.Bell { return d.ownBell }
+func (d *distant) describe() link.Info  { return d.Info() }
+func (d *distant) inspect()             {}
+func (d *distant) forget(*Region)       {}
+func (d *distant) drop(uint64)          {}
+
+func (d *distant) Close() {
+	d.shut()
+	d.set.Close()
+	d.ownBell.Close()
+}
+
+func (d *distant) offer(r *Region, pieceSize int) *offer {
+	if r.pinned == nil || pieceSize < minFetched || d.Info().Transport != "rdma" {
+		return nil
+	}
+	return &offer{Pinned: r.pinned.Remote()}
+}
+
+func (d *distant) reader(o *offer, into *Region) reader {
+	if o.Pinned == nil || into.pinned == nil {
+		return nil
+	}
+	return &fetcher{d.Link, into.pinned, o.Pinned}
+}
+
+// fetcher has the adapter read a peer's region.
+type fetcher struct {
+	link *link.Link
+	into *verbs.Memory
+	from *verbs.Remote
+}
+
+func (*fetcher) portion() (bytes, pieces int) { return 256 << 10, verbs.MaxFetched }
+
+func (f *fetcher) read(pieces pieceList) (bool, receipt, error) {
+	fetch, err := f.link.Fetch(f.into, f.from, pieces)
+	if fetch == nil {
+		return false, nil, err
+	}
+	return true, fetch, nil
+}
+
+var errNoTransport = errors.New("the two agents have no transport in common")

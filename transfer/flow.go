@@ -1,0 +1,263 @@
+package transfer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+)
+
+const (
+	// confirmWait is how long an initiator that gives up waits for its target to say that it has too.
+	confirmWait = 500 * time.Millisecond
+	// Up to this size, sending the data is quicker than the two more messages that an offer takes.
+	maxUnoffered = 64 << 10
+)
+
+// flow is one end of a transfer. Once it has been handed to its peer's driver, only that touches it.
+type flow struct {
+	opening
+	peer    *peer
+	id      uint64
+	source  bool     // this end has the data
+	request *Request // nil at the target
+
+	region   *Region
+	grant    *Grant        // at the target
+	released chan struct{} // closed once the region is no longer touched
+
+	pieces pieceList
+	listed int // pieces sent, or at the target checked
+	size   int
+	stage  stage
+	next   cursor // to send, to receive or to read
+	landed int    // bytes at the destination
+
+	reader  reader // while this end reads an offer
+	offered bool
+
+	cause error // why the initiator gave up
+	stops []func() bool
+}
+
+type stage uint8
+
+const (
+	listing stage = iota
+	moving
+	waiting // for the other end's word
+	stopped // it has let go of its region
+)
+
+func (p *peer) newFlow(source bool, o opening) *flow {
+	return &flow{peer: p, source: source, opening: o, released: make(chan struct{})}
+}
+
+func (f *flow) initiate() {
+	p := f.peer
+	if p.leaving && p.err == nil {
+		f.conclude(describe("the link is being unlinked", ErrNotLinked))
+		return
+	}
+	f.id = p.newID()
+	p.flows[f.id] = f
+	f.stops = append(f.stops, context.AfterFunc(f.request.ctx, func() {
+		p.post(func() { f.abort(f.request.ctx.Err()) })
+	}))
+	p.tell(openFrame, f.id, &f.opening)
+	if f.Pieces == 0 {
+		f.begin()
+	} else {
+		p.sending.join(f)
+	}
+}
+
+// open makes the target's end of a flow.
+func (p *peer) open(id uint64, o opening) {
+	f := p.newFlow(!o.Push, o)
+	f.id = id
+	var err error
+	switch r := p.agent.region(o.Name); {
+	case r == nil:
+		err = ErrUnknownRegion
+	case r.ref.generation != o.Generation:
+		err = describe("the handle is stale: the name has been registered anew", ErrStale)
+	case o.Notify && p.agent.events.backlogged():
+		err = ErrBacklog
+	default:
+		err = r.admit(f, o.Grant)
+	}
+	if err != nil {
+		p.tell(endFrame, id, outcomeOf(err))
+		return
+	}
+	p.flows[id], f.pieces = f, make(pieceList, 0, o.Pieces)
+	f.checkList()
+}
+
+// checkList checks the pieces that have come since the last call, and begins once all have.
+func (f *flow) checkList() {
+	for _, piece := range f.pieces[f.listed:] {
+		offset := piece.Dst
+		if f.source {
+			offset = piece.Src
+		}
+		if !f.grant.covers(offset, piece.Size) {
+			f.answer(fmt.Errorf("%w: %d bytes at offset %d are not all open to this handle", ErrOutOfBounds, piece.Size, offset))
+			return
+		}
+	}
+	if f.listed = len(f.pieces); f.listed == f.Pieces {
+		f.begin()
+	}
+}
+
+// begin starts the data on its way, once this end has sent or checked the whole list.
+func (f *flow) begin() {
+	f.stage, f.size, f.next = moving, f.pieces.size(), cursor{rest: f.pieces}
+	if !f.source {
+		f.land(0)
+		return
+	}
+	if f.size > maxUnoffered {
+		if o := f.peer.route.offer(f.region, f.size/len(f.pieces)); o != nil {
+			f.offered, f.stage = true, waiting
+			f.peer.tell(offerFrame, f.id, o)
+			return
+		}
+	}
+	f.stream(0)
+}
+
+// stream has the source send the data from some byte on.
+func (f *flow) stream(from int) {
+	if f.next.advance(from); f.next.atEnd() {
+		f.stage = waiting
+		return
+	}
+	f.stage = moving
+	f.peer.sending.join(f)
+}
+
+// land counts bytes that have reached the destination.
+func (f *flow) land(bytes int) {
+	if f.landed += bytes; f.landed < f.size {
+		return
+	}
+	if f.stage, f.reader = waiting, nil; f.request == nil && !f.offered {
+		f.answer(nil)
+	} else {
+		f.peer.tell(haveFrame, f.id, nil)
+	}
+}
+
+// vouch is the source's reply to a destination that has all: the region has been held throughout.
+func (f *flow) vouch() {
+	if f.request == nil {
+		f.answer(nil)
+	} else {
+		f.peer.tell(sealFrame, f.id, nil)
+	}
+}
+
+// answer ends a flow at its target.
+func (f *flow) answer(err error) {
+	p := f.peer
+	if err == nil && f.Notify { // before the region is let go, so that no note follows a Revoke
+		p.agent.events.add(Event{Kind: Notified, Peer: p.address, Region: f.Name, Note: f.Note})
+	}
+	f.release(err != nil)
+	delete(p.flows, f.id)
+	p.tell(endFrame, f.id, outcomeOf(err))
+}
+
+// abort ends a flow for a reason of this end's.
+func (f *flow) abort(why error) {
+	p := f.peer
+	switch {
+	case f.stage == stopped:
+	case f.request == nil:
+		f.answer(why)
+	default:
+		f.cause = why
+		f.release(true)
+		p.tell(abortFrame, f.id, nil)
+		if !f.Push && !f.Notify { // nothing can happen at the target
+			f.conclude(why)
+			return
+		}
+		f.stops = append(f.stops, time.AfterFunc(confirmWait, func() {
+			p.post(func() { f.conclude(f.inDoubt(why)) })
+		}).Stop)
+	}
+}
+
+func (f *flow) inDoubt(err error) error {
+	if !f.Push {
+		return err
+	}
+	return fmt.Errorf("%w (%w)", err, ErrUnconfirmed)
+}
+
+// answered ends a flow at its initiator, with the target's word.
+func (f *flow) answered(err error) {
+	if f.cause != nil && (err != nil || !f.Push && errors.Is(f.cause, ErrRevoked)) {
+		err = f.cause
+	}
+	f.conclude(err)
+}
+
+func (f *flow) conclude(err error) {
+	if closed(f.request.done) {
+		return
+	}
+	f.release(err != nil)
+	delete(f.peer.flows, f.id)
+	for _, stop := range f.stops {
+		stop()
+	}
+	f.request.end(err)
+}
+
+// release makes sure that nothing touches the region for this flow again. Early says that data may be on its way.
+func (f *flow) release(early bool) {
+	if f.stage == stopped {
+		return
+	}
+	if early && f.source {
+		f.peer.route.Disown()
+	}
+	f.peer.recall(f)
+	f.stage, f.pieces, f.next, f.reader = stopped, nil, cursor{}, nil
+	f.region.takeBack(f)
+	close(f.released)
+}
+
+// turns is the flows that have something to do. Each gets a portion in turn, and every other portion
+// goes to one that has had none, so that a small transfer waits for neither large ones nor their number.
+type turns struct {
+	queues [2][]*flow // the new, and the rest
+	due    int
+}
+
+func (t *turns) join(f *flow) { t.queues[0] = append(t.queues[0], f) }
+
+// serve gives the next flow a turn, and reports whether that was taken. The turn says so, and whether the flow wants another.
+func (t *turns) serve(turn func(*flow) (taken, again bool)) bool {
+	if len(t.queues[t.due]) == 0 {
+		t.due = 1 - t.due
+	}
+	queue := &t.queues[t.due]
+	if len(*queue) == 0 {
+		return false
+	}
+	f := (*queue)[0]
+	taken, again := turn(f)
+	if taken {
+		(*queue)[0], *queue, t.due = nil, (*queue)[1:], 1-t.due
+	}
+	if taken && again {
+		t.queues[1] = append(t.queues[1], f)
+	}
+	return taken
+}

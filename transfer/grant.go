@@ -1,0 +1,80 @@
+package transfer
+
+import (
+	"cmp"
+	"slices"
+)
+
+// Grant opens some blocks of a region to whoever has its handle, until it is revoked.
+// Give each request's pages a grant of their own, in a [Private] region.
+type Grant struct {
+	region *Region
+	id     uint64
+	access Access
+	spans  []span // in order, and apart
+}
+
+type span struct{ start, end int }
+
+// Grant opens blocks, in all layers, for pulls or for pushes too. A [ReadOnly] region grants only pulls.
+func (r *Region) Grant(access Access, blocks []int) (*Grant, error) {
+	g, err := r.newGrant(access, blocks)
+	return g, during(err, "grant blocks of %q", r.ref.name)
+}
+
+func (r *Region) newGrant(access Access, blocks []int) (*Grant, error) {
+	layout := &r.ref.layout
+	switch {
+	case access != ReadOnly && access != Writable:
+		return nil, invalid("a grant is ReadOnly or Writable")
+	case access == Writable && r.access == ReadOnly:
+		return nil, ErrReadOnly
+	}
+	if err := layout.check(blocks); err != nil {
+		return nil, err
+	}
+	g := &Grant{region: r, access: access, spans: layout.spans(blocks)}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.gone != nil {
+		return nil, r.gone
+	}
+	r.lastGrant++
+	g.id, r.grants[r.lastGrant] = r.lastGrant, g
+	return g, nil
+}
+
+// spans returns the bytes of some blocks, in all layers.
+func (l *Layout) spans(blocks []int) (spans []span) {
+	blocks = slices.Compact(slices.Sorted(slices.Values(blocks)))
+	for layer, i := range walk(l.Layers, len(blocks), l.blockMajor()) {
+		start := l.offset(layer, blocks[i])
+		if last := len(spans) - 1; last >= 0 && spans[last].end == start {
+			spans[last].end += l.BlockSize
+		} else {
+			spans = append(spans, span{start, start + l.BlockSize})
+		}
+	}
+	return spans
+}
+
+// Handle returns the handle through which a peer uses the grant. Blocks keep their numbers in the region.
+func (g *Grant) Handle() Handle {
+	h := g.region.Handle()
+	h.ref.grant = g.id
+	return h
+}
+
+// Revoke ends the grant and the transfers that use it, and needs nothing from any peer. Once it returns,
+// none of them changes a byte, and none that was reading succeeds. It may be repeated.
+func (g *Grant) Revoke() {
+	g.region.withdraw(g, describe("its owner has revoked the grant", ErrRevoked))
+}
+
+func (g *Grant) covers(offset, size int) bool {
+	i, found := slices.BinarySearchFunc(g.spans, offset, func(s span, offset int) int { return cmp.Compare(s.start, offset) })
+	if !found {
+		i--
+	}
+	return i >= 0 && size > 0 && size <= g.spans[i].end-offset
+}

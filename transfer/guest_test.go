@@ -1,0 +1,42 @@
+//go:build guest
+
+package transfer_test
+
+import (
+	"bytes"
+	"os/exec"
+	"slices"
+	"testing"
+
+	"github.com/tutti-ccl/tutti"
+	_ "github.com/tutti-ccl/tutti/rdma"
+	"github.com/tutti-ccl/tutti/transfer"
+)
+
+// In the guest of rdma/guest.sh, the tests run on Soft-RoCE.
+func init() {
+	paths = []path{{Name: "rdma", Transport: "rdma", Devices: [2][]string{{"rxe0a", "rxe1a"}, {"rxe0b", "rxe1b"}}}}
+	large = 4 << 20
+}
+
+func TestBlocksAreReadByTheAdapterAndOutliveItsRails(t *testing.T) {
+	a, b := paths[0].pair(t, tutti.WithTransports("rdma,tcp"))
+	dst, src := a.region("dst", transfer.Private, large), b.region("src", transfer.ReadOnly, large)
+	must(t, a.Do(bounded(t), transfer.Pull(dst.Region, src.Handle(), dst.all())))
+	if sent := b.Stats().BytesSent; sent > 10_000 || !bytes.Equal(dst.bytes, src.bytes) {
+		t.Fatalf("the source sent %d bytes itself, or the wrong ones came", sent)
+	}
+	for _, device := range []string{"eth1b", "eth0b"} {
+		fill(src.bytes)
+		r := a.Start(bounded(t), transfer.Pull(dst.Region, src.Handle(), slices.Repeat([]transfer.Range{dst.all()}, 6)...))
+		a.awaitBytes(1 << 20)
+		must(t, exec.Command("ip", "link", "set", device, "down").Run())
+		t.Cleanup(func() { must(t, exec.Command("ip", "link", "set", device, "up").Run()) })
+		if must(t, r.Wait(bounded(t))); !bytes.Equal(dst.bytes, src.bytes) {
+			t.Fatal("wrong bytes")
+		}
+	}
+	if link := a.Peers()[0]; link.Transport != "tcp" || link.Stats.Failovers < 2 {
+		t.Errorf("got %+v", link)
+	}
+}

@@ -1,0 +1,140 @@
+package transfer
+
+import (
+	"cmp"
+	"fmt"
+	"iter"
+	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/memory"
+)
+
+// MaxPieces is the most ranges in one transfer, and the most blocks times layers.
+const MaxPieces = 1 << 22
+
+// Layout describes a region as a paged cache. Block b of layer l has BlockSize bytes,
+// and starts at byte l*LayerStride + b*BlockStride. Keys and values that lie apart count as two layers.
+type Layout struct {
+	Layers, Blocks, BlockSize int
+	// If both are zero, each layer's blocks lie end to end, and so do the layers.
+	LayerStride, BlockStride int
+}
+
+// Range is Size bytes at offset Src of one region, which go to offset Dst of another.
+type Range struct{ Dst, Src, Size int }
+
+// Blocks sends block Src[i] to block Dst[i], in each of some layers.
+type Blocks struct {
+	Dst, Src   []int
+	FirstLayer int
+	Layers     int // 0 for all from FirstLayer on
+}
+
+// within returns the layout with its strides filled in, if it fits in that many bytes.
+func (l Layout) within(size int) (Layout, error) {
+	if l.Layers < 1 || l.Blocks < 1 || l.BlockSize < 1 || l.LayerStride < 0 || l.BlockStride < 0 {
+		return l, invalid("the layout %+v needs positive counts and strides", l)
+	}
+	if l.Blocks > size/l.BlockSize/l.Layers {
+		return l, invalid("the layout %+v does not fit in %d bytes", l, size)
+	}
+	if l.LayerStride == 0 && l.BlockStride == 0 {
+		l.LayerStride, l.BlockStride = l.Blocks*l.BlockSize, l.BlockSize
+	}
+	type axis struct{ count, stride int }
+	axes := []axis{{l.Blocks, l.BlockStride}, {l.Layers, l.LayerStride}}
+	slices.SortFunc(axes, func(a, b axis) int { return cmp.Compare(a.stride, b.stride) })
+	reach := l.BlockSize
+	for _, a := range axes {
+		switch {
+		case a.count == 1:
+		case a.stride < reach:
+			return l, invalid("the strides of the layout %+v make blocks overlap", l)
+		case a.stride > (size-reach)/(a.count-1):
+			return l, invalid("the layout %+v does not fit in %d bytes", l, size)
+		}
+		reach += (a.count - 1) * a.stride
+	}
+	return l, nil
+}
+
+func (l *Layout) offset(layer, block int) int { return layer*l.LayerStride + block*l.BlockStride }
+
+func (l *Layout) blockMajor() bool { return l.BlockStride > l.LayerStride }
+
+// walk yields each pair of a layer and a block, layer by layer or block by block.
+func walk(layers, blocks int, blockMajor bool) iter.Seq2[int, int] {
+	return func(yield func(layer, block int) bool) {
+		for n := range layers * blocks {
+			layer, block := n/blocks, n%blocks
+			if blockMajor {
+				layer, block = n%layers, n/layers
+			}
+			if !yield(layer, block) {
+				return
+			}
+		}
+	}
+}
+
+func (l *Layout) check(blocks []int) error {
+	if i := slices.IndexFunc(blocks, func(b int) bool { return b < 0 || b >= l.Blocks }); i >= 0 {
+		return fmt.Errorf("%w: block %d of %d", ErrOutOfBounds, blocks[i], l.Blocks)
+	}
+	return nil
+}
+
+// pieces lists the bytes that the blocks stand for, in the order that lets most of them merge.
+func (b *Blocks) pieces(dst, src *Layout) (list pieceList, err error) {
+	layers := cmp.Or(b.Layers, src.Layers-b.FirstLayer)
+	switch {
+	case len(b.Dst) != len(b.Src):
+		return nil, invalid("%d destination blocks for %d source blocks", len(b.Dst), len(b.Src))
+	case dst.BlockSize != src.BlockSize:
+		return nil, invalid("the destination's blocks have %d bytes, and the source's %d", dst.BlockSize, src.BlockSize)
+	case b.Layers == 0 && dst.Layers != src.Layers:
+		return nil, invalid("the destination has %d layers and the source %d: say how many are meant", dst.Layers, src.Layers)
+	case b.FirstLayer < 0 || layers < 1 || layers > min(dst.Layers, src.Layers)-b.FirstLayer:
+		return nil, fmt.Errorf("%w: %d layers from layer %d, of %d", ErrOutOfBounds, layers, b.FirstLayer, min(dst.Layers, src.Layers))
+	case len(b.Src) > MaxPieces/layers:
+		return nil, invalid("%d blocks in %d layers are more than the limit of %d pieces", len(b.Src), layers, MaxPieces)
+	}
+	if err := cmp.Or(dst.check(b.Dst), src.check(b.Src)); err != nil {
+		return nil, err
+	}
+	if block, found := repeated(b.Dst); found {
+		return nil, invalid("block %d is a destination twice", block)
+	}
+	list = make(pieceList, 0, layers*len(b.Src))
+	for layer, i := range walk(layers, len(b.Src), dst.blockMajor() && src.blockMajor()) {
+		list.add(memory.Piece{Dst: dst.offset(b.FirstLayer+layer, b.Dst[i]), Src: src.offset(b.FirstLayer+layer, b.Src[i]), Size: src.BlockSize})
+	}
+	return list, nil
+}
+
+func repeated(blocks []int) (block int, found bool) {
+	seen := make(map[int]uint64) // a sparse bitmap
+	for _, b := range blocks {
+		if seen[b/64]>>(b%64)&1 != 0 {
+			return b, true
+		}
+		seen[b/64] |= 1 << (b % 64)
+	}
+	return 0, false
+}
+
+func rangePieces(ranges []Range, dstSize, srcSize int) (list pieceList, err error) {
+	if len(ranges) > MaxPieces {
+		return nil, invalid("%d ranges are more than the limit of %d", len(ranges), MaxPieces)
+	}
+	list = make(pieceList, 0, len(ranges))
+	for _, r := range ranges {
+		if !fits(r.Dst, r.Size, dstSize) || !fits(r.Src, r.Size, srcSize) {
+			return nil, fmt.Errorf("%w: %+v, from a region of %d bytes to one of %d", ErrOutOfBounds, r, srcSize, dstSize)
+		}
+		list.add(memory.Piece(r))
+	}
+	return list, nil
+}
+
+func fits(offset, size, in int) bool { return offset >= 0 && size >= 0 && size <= in-offset }

@@ -1,0 +1,171 @@
+package transfer
+
+import (
+	"context"
+	"fmt"
+	"slices"
+)
+
+// MaxNote is the most bytes in a notification.
+const MaxNote = 16 << 10
+
+// Op is a transfer that has not been run. Making one checks and does nothing, and it may be run any number of times.
+type Op struct {
+	push   bool
+	local  *Region
+	remote Handle
+	ranges []Range
+	blocks *Blocks
+	notify bool
+	note   []byte
+}
+
+// Push copies ranges of a local region to a peer's. Where destinations overlap, either source may win.
+func Push(dst Handle, src *Region, ranges ...Range) Op {
+	return Op{push: true, local: src, remote: dst, ranges: ranges}
+}
+
+// Pull copies ranges of a peer's region to a local one.
+func Pull(dst *Region, src Handle, ranges ...Range) Op {
+	return Op{local: dst, remote: src, ranges: ranges}
+}
+
+// PushBlocks copies blocks of a local cache to a peer's, whose blocks must have the same size.
+func PushBlocks(dst Handle, src *Region, blocks Blocks) Op {
+	return Op{push: true, local: src, remote: dst, blocks: &blocks}
+}
+
+// PullBlocks copies blocks of a peer's cache to a local one, whose blocks must have the same size.
+func PullBlocks(dst *Region, src Handle, blocks Blocks) Op {
+	return Op{local: dst, remote: src, blocks: &blocks}
+}
+
+// Notify returns the transfer with a note, which the peer gets as an [Event] once all the data has moved.
+func (o Op) Notify(note []byte) Op {
+	o.notify, o.note = true, note
+	return o
+}
+
+func (o *Op) String() string {
+	if o.push {
+		return fmt.Sprint("push to ", o.remote)
+	}
+	return fmt.Sprint("pull from ", o.remote)
+}
+
+func (o *Op) pieces(a *Agent) (pieceList, error) {
+	switch {
+	case o.local == nil || o.local.agent != a:
+		return nil, invalid("the local region is not this agent's")
+	case o.remote == Handle{}:
+		return nil, invalid("the zero Handle names no region")
+	case len(o.note) > MaxNote:
+		return nil, invalid("a note of %d bytes is past the limit of %d", len(o.note), MaxNote)
+	}
+	dst, src := &o.local.ref, &o.remote.ref
+	if o.push {
+		dst, src = src, dst
+	}
+	if o.blocks != nil {
+		return o.blocks.pieces(&dst.layout, &src.layout)
+	}
+	return rangePieces(o.ranges, dst.size, src.size)
+}
+
+// Request is a transfer that has been started. It is safe for concurrent use.
+type Request struct {
+	op     Op // without its lists
+	ctx    context.Context
+	cancel context.CancelFunc
+	done   chan struct{}
+	err    error
+}
+
+// Do runs a transfer. Success means that every byte is in place at its destination. A refusal writes
+// nothing. After any other error the destination may hold part of the data, and the agent stays usable.
+func (a *Agent) Do(ctx context.Context, op Op) error {
+	r := a.Start(ctx, op)
+	<-r.done
+	return r.err
+}
+
+// Start is [Agent.Do] in the background. The end of ctx cancels the transfer. The lists and the
+// note may be changed at once. Transfers take turns, and end in no particular order.
+func (a *Agent) Start(ctx context.Context, op Op) *Request {
+	r := &Request{op: Op{push: op.push, remote: op.remote}, ctx: context.Background(), cancel: func() {}, done: make(chan struct{})}
+	if ctx == nil {
+		r.end(errNilContext)
+		return r
+	}
+	r.ctx, r.cancel = context.WithCancel(ctx)
+	if err := a.start(r, &op); err != nil {
+		r.end(err)
+	}
+	return r
+}
+
+func (a *Agent) start(r *Request, op *Op) error {
+	pieces, err := op.pieces(a)
+	if err != nil {
+		return err
+	}
+	if err := r.ctx.Err(); err != nil {
+		return err
+	}
+	p, err := a.ownerOf(&op.remote.ref)
+	if err != nil {
+		return err
+	}
+	f := p.newFlow(op.push, opening{
+		Push: op.push, Name: op.remote.ref.name, Generation: op.remote.ref.generation, Grant: op.remote.ref.grant,
+		Pieces: len(pieces), Notify: op.notify, Note: slices.Clone(op.note),
+	})
+	f.request, f.region, f.pieces = r, op.local, pieces
+	started, err := op.local.lend(f, func() bool { return p.post(f.initiate) })
+	if !started && err == nil {
+		go func() { r.end(p.verdict()) }()
+	}
+	return err
+}
+
+func (r *Request) end(err error) {
+	r.err = during(err, "%v", &r.op)
+	r.cancel()
+	close(r.done)
+}
+
+// Done is closed when the transfer has ended, and the local region is no longer used.
+func (r *Request) Done() <-chan struct{} { return r.done }
+
+// Wait returns the transfer's result, as often as it is called. If ctx ends first it returns ctx's error, and the transfer goes on.
+func (r *Request) Wait(ctx context.Context) error {
+	if ctx == nil {
+		return during(errNilContext, "Wait")
+	}
+	select {
+	case <-r.done:
+	case <-ctx.Done():
+		if !closed(r.done) && r.ctx.Err() == nil {
+			return during(ctx.Err(), "wait for a %v", &r.op)
+		}
+		<-r.done // it has been cancelled, and with the same context the caller expects its end
+	}
+	return r.err
+}
+
+// Cancel stops the transfer, and returns its result: nil if it was complete already. It waits half a
+// second at most for the peer to confirm that nothing more will land; see [ErrUnconfirmed].
+func (r *Request) Cancel() error {
+	r.cancel()
+	<-r.done
+	return r.err
+}
+
+func closed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}

@@ -1,0 +1,120 @@
+package transfer
+
+import (
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+const (
+	// window bounds the bytes that a small transfer may find ahead of it, and that an abort has to copy.
+	window = 4 << 20
+	// framesPerPass keeps a driver from sending for long without listening.
+	framesPerPass = 4
+	// Frames cut blocks at whole pages, where copies are fastest.
+	pageSize = 4 << 10
+)
+
+// outbox is the sending half of a peer's driver.
+type outbox struct {
+	control []frame // go before any flow's
+	sending turns
+
+	sent, released uint64 // frames
+	unreleased     []int  // the sizes of those in between
+	inFlight       int    // their sum
+	bytesSent      uint64
+}
+
+type frame struct {
+	header  wire.Header
+	payload []byte
+}
+
+func headerOf(kind wire.Frame, id uint64) (h wire.Header) {
+	h.Frame, h.Seq = kind, id
+	return h
+}
+
+// tell queues a frame, whose message may be nil.
+func (p *peer) tell(kind wire.Frame, id uint64, message wire.Message) {
+	f := frame{header: headerOf(kind, id)}
+	if message != nil {
+		f.payload = wire.Encode(message)
+	}
+	p.control = append(p.control, f)
+}
+
+func (p *peer) tellCount(kind wire.Frame, id uint64, count int) {
+	p.tell(kind, id, nil)
+	p.control[len(p.control)-1].header.Count = int64(count)
+}
+
+// transmit reports whether it sent anything.
+func (p *peer) transmit() bool {
+	before := p.sent
+	p.flush()
+	for frames := 0; !p.settling && p.sendControl() && frames < framesPerPass && p.inFlight < window && p.sending.serve(p.sendPortion); {
+		frames++
+	}
+	if p.sent != before {
+		p.flush()
+	}
+	return p.sent != before
+}
+
+func (p *peer) flush() {
+	for released := p.route.Flush(); p.released < released && len(p.unreleased) > 0; p.released++ {
+		p.inFlight, p.unreleased = p.inFlight-p.unreleased[0], p.unreleased[1:]
+	}
+}
+
+func (p *peer) send(header wire.Header, size int, parts [][]byte) bool {
+	defer clear(parts)
+	if p.outHeader = header; !p.route.SendParts(&p.outHeader, parts) {
+		return false
+	}
+	p.sent, p.unreleased, p.inFlight, p.bytesSent = p.sent+1, append(p.unreleased, size), p.inFlight+size, p.bytesSent+uint64(size)
+	return true
+}
+
+func (p *peer) sendWhole(header wire.Header, payload []byte) bool {
+	return p.send(header, len(payload), append(p.parts[:0], payload))
+}
+
+// sendControl reports whether it sent all.
+func (p *peer) sendControl() bool {
+	for len(p.control) > 0 && p.sendWhole(p.control[0].header, p.control[0].payload) {
+		p.control[0], p.control = frame{}, p.control[1:]
+	}
+	return len(p.control) == 0
+}
+
+// sendPortion is a flow's turn.
+func (p *peer) sendPortion(f *flow) (taken, again bool) {
+	switch f.stage {
+	case listing:
+		list := f.pieces[f.listed:]
+		list = list[:min(len(list), p.route.MaxPayload()/pieceSize)]
+		if !p.sendWhole(headerOf(listFrame, f.id), list.bytes()) {
+			return false, true
+		}
+		if f.listed += len(list); f.listed < f.Pieces {
+			return true, true
+		}
+		f.begin()
+	case moving:
+		p.portion = f.next.ahead(p.portion, p.route.MaxPayload()&^(pageSize-1), transport.MaxParts)
+		parts, bytes, size := p.parts[:0], f.region.view.Bytes(), p.portion.size()
+		for _, piece := range p.portion {
+			parts = append(parts, bytes[piece.Src:][:piece.Size])
+		}
+		if !p.send(headerOf(dataFrame, f.id), size, parts) {
+			return false, true
+		}
+		if f.next.advance(size); !f.next.atEnd() {
+			return true, true
+		}
+		f.stage = waiting
+	}
+	return true, false
+}
