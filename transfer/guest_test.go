@@ -7,9 +7,10 @@ import (
 	"os/exec"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/tutti-ccl/tutti"
-	_ "github.com/tutti-ccl/tutti/rdma"
+	"github.com/tutti-ccl/tutti/rdma"
 	"github.com/tutti-ccl/tutti/transfer"
 )
 
@@ -26,6 +27,13 @@ func TestBlocksAreReadByTheAdapterAndOutliveItsRails(t *testing.T) {
 	if sent := b.Stats().BytesSent; sent > 10_000 || !bytes.Equal(dst.bytes, src.bytes) {
 		t.Fatalf("the source sent %d bytes itself, or the wrong ones came", sent)
 	}
+	t.Cleanup(func() {
+		for began := time.Now(); time.Since(began) < patience; time.Sleep(10 * time.Millisecond) {
+			if ports, _ := rdma.Probe(); len(ports) == 4 { // the other tests need them
+				return
+			}
+		}
+	})
 	for _, device := range []string{"eth1b", "eth0b"} {
 		fill(src.bytes)
 		r := a.Start(bounded(t), transfer.Pull(dst.Region, src.Handle(), slices.Repeat([]transfer.Range{dst.all()}, 6)...))

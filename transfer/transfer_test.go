@@ -102,7 +102,9 @@ func TestARefusalReachesTheInitiatorAndWritesNothing(t *testing.T) {
 		a, b := p.pair(t)
 		const blocks = 30_000 // whose list takes several frames
 		layout := transfer.Layout{Layers: 1, Blocks: blocks, BlockSize: 8}
-		cache := func(on agent, name string, access transfer.Access) region { return on.cache(name, access, blocks*8, layout) }
+		cache := func(on agent, name string, access transfer.Access) region {
+			return on.cache(name, access, blocks*8, layout)
+		}
 		own, private, readOnly := cache(a, "own", transfer.Private), cache(b, "private", transfer.Private), cache(b, "read-only", transfer.ReadOnly)
 		revoked, gone, renewed := cache(b, "revoked", transfer.Writable), cache(b, "gone", transfer.Writable), cache(b, "renewed", transfer.Writable)
 		list := transfer.Blocks{Dst: rand.New(rand.NewPCG(1, 0)).Perm(blocks)}

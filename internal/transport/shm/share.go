@@ -21,7 +21,9 @@ const fdBatch = 32
 type Descriptors []int
 
 // Create makes a segment for that many ranks. Sockets says whether they will also wait for sockets.
-func Create(ranks int, sockets bool) (Descriptors, error) { return createSized(Size(ranks), ranks, sockets) }
+func Create(ranks int, sockets bool) (Descriptors, error) {
+	return createSized(Size(ranks), ranks, sockets)
+}
 
 // CreatePair makes a segment with larger rings, for two ranks that use nothing else and also wait for sockets.
 func CreatePair() (Descriptors, error) { return createSized(sizeWith(2, pairRing), 2, true) }
