@@ -119,6 +119,7 @@ func (b birth) attempt(ctx context.Context) (*Comm, error) {
 	}
 	c := &Comm{rank: b.rank, size: b.size, node: n, engine: n.engine, previous: b.previous}
 	c.open, c.shut = context.WithCancel(context.Background())
+	c.attachGPU(ctx)
 	return c, nil
 }
 

@@ -44,6 +44,10 @@ var roles = [call.Limit]struct{ dst, src role }{
 	call.Recv:           {whole, unused},
 }
 
+func (c *Comm) uses(op *Op, r role) bool {
+	return r != unused && (r&rootOnly == 0 || op.rank == c.rank)
+}
+
 // side is a buffer that has been checked.
 type side struct {
 	role
@@ -106,7 +110,7 @@ func (op *Op) mayExchange() bool {
 	}
 	to, from := uintptr(op.dst.Data), uintptr(op.src.Data)
 	return op.reduction < Reduction(reduce.Limit) && op.reduction != Reduction(reduce.ScaledSum) &&
-		op.dst.Type == op.src.Type && op.dst.Length == op.src.Length && to != 0 && from != 0 &&
+		op.dst.Type == op.src.Type && op.dst.Length == op.src.Length && to != 0 && from != 0 && op.dst.Device|op.src.Device == 0 &&
 		(to == from || max(to, from)-min(to, from) >= uintptr(op.src.Size()))
 }
 

@@ -66,6 +66,9 @@ func (c *Comm) Do(ctx context.Context, ops ...Op) error {
 	}
 	request := c.engine.Borrow()
 	err := c.fill(ctx, request, ops)
+	if err == nil && onDevice(ops) {
+		err = c.prepareForGPU(ctx, request, ops)
+	}
 	if err == nil {
 		c.engine.Do(ctx, request)
 		err = c.result(&request.Outcome)
@@ -78,11 +81,12 @@ func (c *Comm) Do(ctx context.Context, ops ...Op) error {
 // buffers must be left alone until the request is done.
 func (c *Comm) Start(ctx context.Context, ops ...Op) *Request {
 	r := &Request{comm: c, ctx: ctx, inner: engine.NewRequest()}
-	if r.invalid = c.fill(ctx, r.inner, ops); r.invalid != nil {
-		r.inner.Refuse()
-	} else {
+	if r.invalid = c.fill(ctx, r.inner, ops); r.invalid == nil {
 		r.inner.Detach()
-		c.engine.Start(ctx, r.inner)
+		r.invalid = c.start(ctx, r.inner, ops)
+	}
+	if r.invalid != nil {
+		r.inner.Refuse()
 	}
 	return r
 }

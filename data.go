@@ -21,7 +21,7 @@ type Data interface {
 }
 
 // Buffer is a view of memory whose element type is known only at run time, or
-// that Go does not own. The zero Buffer may be passed where a buffer is ignored.
+// that Go does not own, such as a device's from package cuda. The zero Buffer may be passed where a buffer is ignored.
 type Buffer memory.Sealed
 
 // BufferOf returns a view of a slice.
@@ -37,6 +37,23 @@ func BufferAt[E Element](data unsafe.Pointer, length int) Buffer {
 
 // Len returns the number of elements in b.
 func (b Buffer) Len() int { return memory.Sealed(b).Open().Length }
+
+// Pointer returns the address of b's first element. If that is in device memory, only the device can follow it.
+func (b Buffer) Pointer() unsafe.Pointer { return memory.Sealed(b).Open().Data }
+
+// Slice returns a view of the elements from up to to. If they are not all in b, it returns a Buffer that every call refuses.
+func (b Buffer) Slice(from, to int) Buffer {
+	v := memory.Sealed(b).Open()
+	switch {
+	case from < 0 || from > to || to > v.Length:
+		v.Length = -1
+	case from == to:
+		v.Length = 0 // and no pointer past the end
+	default:
+		v.Data, v.Length = unsafe.Add(v.Data, from*v.Type.Size()), to-from
+	}
+	return Buffer(v.Seal())
+}
 
 func view[D Data](d D) memory.View {
 	typ := typeOf[D]()

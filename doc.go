@@ -1,5 +1,6 @@
 // Package tutti does collective communication between processes, over shared
-// memory and TCP, and with package rdma over InfiniBand and RoCE.
+// memory and TCP, and with package rdma over InfiniBand and RoCE. Package
+// cuda adds device memory.
 //
 // Each process is a rank of a communicator, a [Comm]. Operations are values:
 // build one with [AllReduce], [Send] or their like, and run it with [Comm.Do]

@@ -145,6 +145,8 @@ func (v viewpoint) explain(n *failure.Notice) error {
 		cause = fmt.Errorf("%w while it was still needed", ErrClosed)
 	case failure.Repairing:
 		cause = errors.New("it called Repair")
+	case failure.GPUFailed:
+		cause = errors.New("its GPU failed")
 	case failure.Died:
 		cause, own = errors.New("it died"), false
 	case failure.Silent:

@@ -84,6 +84,9 @@ func newCard(values *settings.Values, addresses []netip.AddrPort) control.Card {
 			values.Log.Info("tutti: no RDMA", "reason", err)
 		}
 	}
+	if values.Device != nil && values.IPC && values.Shm {
+		card.GPU = values.Device.Card(values.Log)
+	}
 	if values.Shm {
 		card.Host = hashOf(sys.BootID(), sys.Namespace("net"), values.HostID)
 	}

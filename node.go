@@ -13,6 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/control"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/link"
 	"github.com/tutti-ccl/tutti/internal/plan"
@@ -51,6 +52,7 @@ type node struct {
 	ownBell  *shm.Bell    // nil otherwise
 	gate     inject.Gate
 	links    *link.Set
+	gpu      *gpu.Member // nil if the rank has no GPU
 	engine   *engine.Engine
 	running  chan struct{} // closed once engine is set
 }
@@ -239,7 +241,10 @@ func (n *node) close() {
 		n.lineage.bury(grave{n.listener.Port, n.route(wire.Watch)}, n.secret, epitaph)
 	}
 	n.lineage.leave()
-	if n.segment != nil {
+	switch {
+	case n.gpu != nil:
+		n.gpu.Close() // and the segment, once the GPU has let go of it
+	case n.segment != nil:
 		n.segment.Close()
 	}
 	if n.ownBell != nil {

@@ -62,6 +62,9 @@ func WithRDMADevices(names ...string) Option {
 // WithRDMAGID uses the GID at that index on every RDMA port (TUTTI_RDMA_GID).
 func WithRDMAGID(index int) Option { return option(settings.RDMAGID, strconv.Itoa(index)) }
 
+// WithCUDAIPC says whether processes on one host may map each other's device memory, as they do by default (TUTTI_CUDA_IPC).
+func WithCUDAIPC(on bool) Option { return option(settings.IPC, strconv.FormatBool(on)) }
+
 // WithInterfaces listens on the named network interfaces only, best first (TUTTI_IFACE).
 func WithInterfaces(names ...string) Option {
 	return option(settings.Interfaces, strings.Join(names, ","))

@@ -40,7 +40,7 @@ func (c *Comm) apart(ops []Op) bool {
 			use = byMessage
 		}
 		add := func(b *memory.View, r role, use int) {
-			if r != unused && (r&rootOnly == 0 || op.rank == c.rank) && b.Length > 0 {
+			if c.uses(op, r) && b.Length > 0 {
 				spans = append(spans, span{uintptr(b.Data), uintptr(b.Data) + uintptr(b.Size()), use})
 			}
 		}

@@ -176,15 +176,12 @@ func (a *Agent) lookup(ctx context.Context, address, name string) (Handle, error
 		return Handle{}, err
 	}
 	answer := make(chan *outcome, 1)
-	p.post(func() {
-		if !p.leaving {
-			id := p.newID()
-			p.lookups[id] = answer
-			p.tell(lookupFrame, id, (*text)(&name))
-		}
-	})
+	p.post(func() { p.ask(name, answer) })
 	select {
 	case o := <-answer:
+		if o == nil {
+			return Handle{}, errLeaving
+		}
 		if o.Found == nil {
 			return Handle{}, cmp.Or(o.err(), errProtocol)
 		}
@@ -194,6 +191,17 @@ func (a *Agent) lookup(ctx context.Context, address, name string) (Handle, error
 	case <-ctx.Done():
 		return Handle{}, ctx.Err()
 	}
+}
+
+// ask starts a lookup, or closes the channel if it is too late for one.
+func (p *peer) ask(name string, answer chan<- *outcome) {
+	if p.leaving && p.err == nil {
+		close(answer)
+		return
+	}
+	id := p.newID()
+	p.lookups[id] = answer
+	p.tell(lookupFrame, id, (*text)(&name))
 }
 
 // find answers a peer's Lookup.

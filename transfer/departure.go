@@ -1,6 +1,7 @@
 package transfer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,8 +27,9 @@ type departure struct {
 const inquestLimit = 500 * time.Millisecond
 
 var (
-	errAgreed = errors.New("both ends agreed")
-	errForced = errors.New("it was unlinked by force")
+	errAgreed  = errors.New("both ends agreed")
+	errLeaving = fmt.Errorf("%w: the link is being unlinked", ErrNotLinked)
+	errForced  = errors.New("it was unlinked by force")
 )
 
 func (p *peer) leave(closing bool) {
@@ -71,6 +73,7 @@ func (p *peer) finish() {
 		f.release(true)
 	}
 	p.route.Close()
+	p.returnStaging()
 	if p.leftAt.IsZero() {
 		p.leftAt = time.Now()
 	}
@@ -80,15 +83,17 @@ func (p *peer) finish() {
 	case errors.Is(p.err, errAgreed):
 	case p.lost && p.inquest():
 		p.cause, gone = describe(fmt.Sprintf("the agent at %s has died, so its handles are stale", p.address), ErrNotLinked, ErrStale), true
+	case p.lost && (port.Gone(p.err) || errors.Is(p.err, errHungUp)):
+		p.cause = fmt.Errorf("%w: the agent at %s has dropped the link", ErrNotLinked, p.address)
 	case p.lost:
-		p.cause = fmt.Errorf("%w: the link to %s was dropped there, or broke: %w", ErrNotLinked, p.address, p.err)
+		p.cause = fmt.Errorf("%w: the link to %s broke: %w", ErrNotLinked, p.address, p.err)
 	default:
 		p.cause = fmt.Errorf("%w: the agent at %s: %w", ErrNotLinked, p.address, p.err)
 	}
 	p.agent.remove(p, gone)
 	for _, f := range flows {
 		if f.request != nil {
-			f.answered(f.inDoubt(p.ended()))
+			f.conclude(f.inDoubt(cmp.Or(f.cause, p.ended())))
 		}
 	}
 }
@@ -139,6 +144,27 @@ func (p *peer) unlink(ctx context.Context, closing bool) error {
 func (p *peer) drop(why error) {
 	p.post(func() { p.fail(why) })
 	<-p.done
+}
+
+// forget has the peer drop what it holds of a region that is being deregistered.
+func (p *peer) forget(r *Region) {
+	// A read that the peer began before it heard would break the link's path if the keys were gone. A round trip is after any such.
+	const grace = 100 * time.Millisecond
+	var answer chan *outcome
+	if r.pinned != nil && p.route.describe().Transport == "rdma" && r.interrupted.Load() {
+		answer = make(chan *outcome, 1)
+	}
+	posted := p.post(func() {
+		if p.route.forget(r); answer != nil {
+			p.ask("", answer)
+		}
+	})
+	if posted && answer != nil {
+		select {
+		case <-answer:
+		case <-time.After(grace):
+		}
+	}
 }
 
 // usable reports whether the link works, as far as can be told without a word from the peer.

@@ -41,11 +41,12 @@ type Event struct {
 const maxUnread = 1 << 14
 
 type eventQueue struct {
-	mu      sync.Mutex
-	all     list.List       // of Event
-	ofLinks []*list.Element // those that may be dropped
-	news    chan struct{}   // closed at the next change, if anyone waits
-	over    bool
+	mu       sync.Mutex
+	all      list.List       // of Event
+	ofLinks  []*list.Element // those that may be dropped
+	news     chan struct{}   // closed at the next change, if anyone waits
+	reserved int
+	over     bool
 }
 
 func (q *eventQueue) add(e Event) {
@@ -74,10 +75,21 @@ func (q *eventQueue) announce() {
 	}
 }
 
-func (q *eventQueue) backlogged() bool {
+// reserve sets room aside for a transfer's notification, until unreserve.
+func (q *eventQueue) reserve() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return q.all.Len()-len(q.ofLinks) >= maxUnread
+	if q.all.Len()-len(q.ofLinks)+q.reserved >= maxUnread {
+		return false
+	}
+	q.reserved++
+	return true
+}
+
+func (q *eventQueue) unreserve() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.reserved--
 }
 
 func (q *eventQueue) close() {

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
 const (
@@ -33,8 +35,10 @@ type flow struct {
 	next   cursor // to send, to receive or to read
 	landed int    // bytes at the destination
 
-	reader  reader // while this end reads an offer
-	offered bool
+	reader   reader // while this end reads an offer
+	offered  bool
+	lent     int        // bytes that the other end reads for itself
+	gathered *gpu.Block // the next portion of a source on a device
 
 	cause error // why the initiator gave up
 	stops []func() bool
@@ -56,7 +60,7 @@ func (p *peer) newFlow(source bool, o opening) *flow {
 func (f *flow) initiate() {
 	p := f.peer
 	if p.leaving && p.err == nil {
-		f.conclude(describe("the link is being unlinked", ErrNotLinked))
+		f.conclude(errLeaving)
 		return
 	}
 	f.id = p.newID()
@@ -82,27 +86,33 @@ func (p *peer) open(id uint64, o opening) {
 		err = ErrUnknownRegion
 	case r.ref.generation != o.Generation:
 		err = describe("the handle is stale: the name has been registered anew", ErrStale)
-	case o.Notify && p.agent.events.backlogged():
+	case o.Notify && !p.agent.events.reserve():
 		err = ErrBacklog
 	default:
-		err = r.admit(f, o.Grant)
+		if err = r.admit(f, o.Grant); err != nil && o.Notify {
+			p.agent.events.unreserve()
+		}
 	}
 	if err != nil {
 		p.tell(endFrame, id, outcomeOf(err))
 		return
 	}
-	p.flows[id], f.pieces = f, make(pieceList, 0, o.Pieces)
+	p.flows[id], f.pieces = f, newList(o.Pieces)
 	f.checkList()
 }
 
 // checkList checks the pieces that have come since the last call, and begins once all have.
 func (f *flow) checkList() {
+	var open span // the last piece's, which most often has the next too
 	for _, piece := range f.pieces[f.listed:] {
 		offset := piece.Dst
-		if f.source {
+		if f.size += piece.Size; f.source {
 			offset = piece.Src
 		}
-		if !f.grant.covers(offset, piece.Size) {
+		if !open.covers(offset, piece.Size) {
+			open = f.grant.spanAt(offset)
+		}
+		if !open.covers(offset, piece.Size) {
 			f.answer(fmt.Errorf("%w: %d bytes at offset %d are not all open to this handle", ErrOutOfBounds, piece.Size, offset))
 			return
 		}
@@ -114,14 +124,14 @@ func (f *flow) checkList() {
 
 // begin starts the data on its way, once this end has sent or checked the whole list.
 func (f *flow) begin() {
-	f.stage, f.size, f.next = moving, f.pieces.size(), cursor{rest: f.pieces}
+	f.stage, f.next = moving, cursor{rest: f.pieces, left: f.size}
 	if !f.source {
 		f.land(0)
 		return
 	}
-	if f.size > maxUnoffered {
+	if f.size > maxUnoffered || f.region.device != nil && f.size > 0 {
 		if o := f.peer.route.offer(f.region, f.size/len(f.pieces)); o != nil {
-			f.offered, f.stage = true, waiting
+			f.offered, f.stage, f.lent = true, waiting, f.size
 			f.peer.tell(offerFrame, f.id, o)
 			return
 		}
@@ -131,6 +141,7 @@ func (f *flow) begin() {
 
 // stream has the source send the data from some byte on.
 func (f *flow) stream(from int) {
+	f.lent = from
 	if f.next.advance(from); f.next.atEnd() {
 		f.stage = waiting
 		return
@@ -153,6 +164,7 @@ func (f *flow) land(bytes int) {
 
 // vouch is the source's reply to a destination that has all: the region has been held throughout.
 func (f *flow) vouch() {
+	f.peer.bytesLent += uint64(f.lent)
 	if f.request == nil {
 		f.answer(nil)
 	} else {
@@ -217,6 +229,7 @@ func (f *flow) conclude(err error) {
 		stop()
 	}
 	f.request.end(err)
+	f.peer.told = true
 }
 
 // release makes sure that nothing touches the region for this flow again. Early says that data may be on its way.
@@ -226,8 +239,18 @@ func (f *flow) release(early bool) {
 	}
 	if early && f.source {
 		f.peer.route.Disown()
+		if f.offered {
+			f.region.interrupted.Store(true)
+		}
+	}
+	if f.request == nil && f.Notify {
+		f.peer.agent.events.unreserve()
 	}
 	f.peer.recall(f)
+	f.dropGathered()
+	if !early { // else a link may still be sending it
+		f.pieces.recycle()
+	}
 	f.stage, f.pieces, f.next, f.reader = stopped, nil, cursor{}, nil
 	f.region.takeBack(f)
 	close(f.released)

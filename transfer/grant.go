@@ -1,8 +1,8 @@
 package transfer
 
 import (
-	"cmp"
 	"slices"
+	"sort"
 )
 
 // Grant opens some blocks of a region to whoever has its handle, until it is revoked.
@@ -71,10 +71,15 @@ func (g *Grant) Revoke() {
 	g.region.withdraw(g, describe("its owner has revoked the grant", ErrRevoked))
 }
 
-func (g *Grant) covers(offset, size int) bool {
-	i, found := slices.BinarySearchFunc(g.spans, offset, func(s span, offset int) int { return cmp.Compare(s.start, offset) })
-	if !found {
-		i--
+// spanAt returns the last span that starts at or before an offset, or an empty one.
+func (g *Grant) spanAt(offset int) span {
+	after := sort.Search(len(g.spans), func(i int) bool { return g.spans[i].start > offset })
+	if after == 0 {
+		return span{}
 	}
-	return i >= 0 && size > 0 && size <= g.spans[i].end-offset
+	return g.spans[after-1]
+}
+
+func (s span) covers(offset, size int) bool {
+	return offset >= s.start && size > 0 && size <= s.end-offset
 }

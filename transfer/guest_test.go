@@ -23,8 +23,9 @@ func init() {
 func TestBlocksAreReadByTheAdapterAndOutliveItsRails(t *testing.T) {
 	a, b := paths[0].pair(t, tutti.WithTransports("rdma,tcp"))
 	dst, src := a.region("dst", transfer.Private, large), b.region("src", transfer.ReadOnly, large)
+	before := tutti.TotalLinkStats().BytesSent // which counts only frames
 	must(t, a.Do(bounded(t), transfer.Pull(dst.Region, src.Handle(), dst.all())))
-	if sent := b.Stats().BytesSent; sent > 10_000 || !bytes.Equal(dst.bytes, src.bytes) {
+	if sent := tutti.TotalLinkStats().BytesSent - before; sent > 10_000 || !bytes.Equal(dst.bytes, src.bytes) {
 		t.Fatalf("the source sent %d bytes itself, or the wrong ones came", sent)
 	}
 	t.Cleanup(func() {

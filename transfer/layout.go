@@ -65,13 +65,19 @@ func (l *Layout) blockMajor() bool { return l.BlockStride > l.LayerStride }
 // walk yields each pair of a layer and a block, layer by layer or block by block.
 func walk(layers, blocks int, blockMajor bool) iter.Seq2[int, int] {
 	return func(yield func(layer, block int) bool) {
-		for n := range layers * blocks {
-			layer, block := n/blocks, n%blocks
-			if blockMajor {
-				layer, block = n%layers, n/layers
-			}
-			if !yield(layer, block) {
-				return
+		outer, inner := layers, blocks
+		if blockMajor {
+			outer, inner = inner, outer
+		}
+		for i := range outer {
+			for j := range inner {
+				layer, block := i, j
+				if blockMajor {
+					layer, block = j, i
+				}
+				if !yield(layer, block) {
+					return
+				}
 			}
 		}
 	}
@@ -102,23 +108,33 @@ func (b *Blocks) pieces(dst, src *Layout) (list pieceList, err error) {
 	if err := cmp.Or(dst.check(b.Dst), src.check(b.Src)); err != nil {
 		return nil, err
 	}
-	if block, found := repeated(b.Dst); found {
+	if block, found := repeated(b.Dst, dst.Blocks); found {
 		return nil, invalid("block %d is a destination twice", block)
 	}
-	list = make(pieceList, 0, layers*len(b.Src))
+	list = newList(layers * len(b.Src))
 	for layer, i := range walk(layers, len(b.Src), dst.blockMajor() && src.blockMajor()) {
 		list.add(memory.Piece{Dst: dst.offset(b.FirstLayer+layer, b.Dst[i]), Src: src.offset(b.FirstLayer+layer, b.Src[i]), Size: src.BlockSize})
 	}
 	return list, nil
 }
 
-func repeated(blocks []int) (block int, found bool) {
-	seen := make(map[int]uint64) // a sparse bitmap
+// repeated finds a block that a list has twice, among that many.
+func repeated(blocks []int, among int) (block int, found bool) {
+	if among > 1024*len(blocks) { // a bitmap would cost more than the list
+		sorted := slices.Sorted(slices.Values(blocks))
+		for i := 1; i < len(sorted); i++ {
+			if sorted[i] == sorted[i-1] {
+				return sorted[i], true
+			}
+		}
+		return 0, false
+	}
+	seen := make([]uint64, among/64+1)
 	for _, b := range blocks {
-		if seen[b/64]>>(b%64)&1 != 0 {
+		if seen[uint(b)/64]>>(uint(b)%64)&1 != 0 {
 			return b, true
 		}
-		seen[b/64] |= 1 << (b % 64)
+		seen[uint(b)/64] |= 1 << (uint(b) % 64)
 	}
 	return 0, false
 }
@@ -127,7 +143,7 @@ func rangePieces(ranges []Range, dstSize, srcSize int) (list pieceList, err erro
 	if len(ranges) > MaxPieces {
 		return nil, invalid("%d ranges are more than the limit of %d", len(ranges), MaxPieces)
 	}
-	list = make(pieceList, 0, len(ranges))
+	list = newList(len(ranges))
 	for _, r := range ranges {
 		if !fits(r.Dst, r.Size, dstSize) || !fits(r.Src, r.Size, srcSize) {
 			return nil, fmt.Errorf("%w: %+v, from a region of %d bytes to one of %d", ErrOutOfBounds, r, srcSize, dstSize)

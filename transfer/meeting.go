@@ -154,6 +154,9 @@ func (m *meeting) within(ctx context.Context, introduce func() error) error {
 	if err == nil {
 		err = m.hold(ctx)
 	}
+	if p, _ := m.agent.at(m.address); err != nil && p != nil && p.ending.Load() {
+		return errLeaving
+	}
 	if err != nil && ctx.Err() != nil {
 		return errors.New("it stopped answering")
 	}

@@ -62,12 +62,14 @@ type offer struct {
 	Generation uint64 // of a region whose shareable memory has been passed
 	Offset     int    // of the region in it
 	Pinned     *verbs.Remote
+	OnDevice   []byte // a deviceOffer
 }
 
 func (o *offer) Fields(c *wire.Codec) {
 	wire.Number(c, &o.Generation)
 	wire.Number(c, &o.Offset)
 	wire.Optional(c, &o.Pinned)
+	c.Bytes(&o.OnDevice)
 }
 
 // outcome ends a flow or a lookup.

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/link"
 	"github.com/tutti-ccl/tutti/internal/port"
@@ -29,8 +30,9 @@ type nearby struct {
 	socket  int
 	err     error
 
-	passed map[uint64]bool     // this agent's regions that the peer has, by generation
-	mapped map[uint64]*mapping // the peer's
+	passed   map[uint64]bool         // this agent's regions that the peer has, by generation
+	mapped   map[uint64]*mapping     // the peer's
+	onDevice map[uint64]*gpu.Mapping // the peer's; nil if it cannot be mapped
 }
 
 type mapping struct{ bytes []byte } // nil once dropped
@@ -44,8 +46,11 @@ func (m *meeting) joinNearby(ctx context.Context, p *peer) (route, error) {
 		return nil, err
 	}
 	defer socket.Close()
-	n := &nearby{peer: p, passed: make(map[uint64]bool), mapped: make(map[uint64]*mapping)}
+	n := &nearby{peer: p, passed: make(map[uint64]bool), mapped: make(map[uint64]*mapping), onDevice: make(map[uint64]*gpu.Mapping)}
 	err = port.Within(ctx, socket, func() error { return n.attach(socket, m.agent.leads(&m.theirs)) })
+	if err == nil && new(m.faults()).Refuses(inject.Shm, inject.NoPeer) {
+		err = inject.ErrInjected
+	}
 	if err = m.agree(err); err != nil {
 		if n.segment != nil {
 			n.Close()
@@ -127,6 +132,9 @@ func (n *nearby) Close() {
 	for generation := range n.mapped {
 		n.unmap(generation)
 	}
+	for generation := range n.onDevice {
+		n.unmap(generation)
+	}
 	n.segment.Close()
 	_ = unix.Close(n.socket)
 }
@@ -135,6 +143,9 @@ func (n *nearby) Close() {
 type label [16]byte
 
 func (n *nearby) offer(r *Region, _ int) *offer {
+	if r.device != nil {
+		return n.offerOnDevice(r)
+	}
 	if r.shareable == nil {
 		return nil
 	}
@@ -185,6 +196,10 @@ func (n *nearby) drop(generation uint64) {
 }
 
 func (n *nearby) unmap(generation uint64) {
+	if m := n.onDevice[generation]; m != nil {
+		m.Release()
+	}
+	delete(n.onDevice, generation)
 	if m := n.mapped[generation]; m != nil {
 		_ = unix.Munmap(m.bytes)
 		m.bytes = nil
@@ -193,6 +208,9 @@ func (n *nearby) unmap(generation uint64) {
 }
 
 func (n *nearby) reader(o *offer, into *Region) reader {
+	if len(o.OnDevice) > 0 || into.device != nil {
+		return n.readerOnDevice(o, into)
+	}
 	if n.mapped[o.Generation] == nil {
 		n.inspect()
 	}

@@ -121,6 +121,9 @@ func (a *Agent) start(r *Request, op *Op) error {
 		Pieces: len(pieces), Notify: op.notify, Note: slices.Clone(op.note),
 	})
 	f.request, f.region, f.pieces = r, op.local, pieces
+	for _, piece := range pieces {
+		f.size += piece.Size
+	}
 	started, err := op.local.lend(f, func() bool { return p.post(f.initiate) })
 	if !started && err == nil {
 		go func() { r.end(p.verdict()) }()

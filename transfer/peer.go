@@ -54,7 +54,7 @@ type peer struct {
 	hasMail atomic.Bool
 	reached atomic.Bool // it has answered a dial, or made one, since the last tick
 	ending  atomic.Bool // it takes no more transfers
-	counts  struct{ sent, received, read atomic.Uint64 }
+	counts  struct{ sent, received, read, lent atomic.Uint64 }
 
 	done  chan struct{} // closed once it has left the agent
 	cause error         // of its end, once done: nil if both agreed
@@ -64,25 +64,27 @@ type peer struct {
 	inbox
 	readings
 	departure
-	flows       map[uint64]*flow
-	lookups     map[uint64]chan<- *outcome
-	lastID      uint64 // odd at one end and even at the other
-	bytesRead   uint64
-	silentTicks int
-	ticker      *time.Timer
-	err         error
+	flows                map[uint64]*flow
+	lookups              map[uint64]chan<- *outcome
+	lastID               uint64 // odd at one end and even at the other
+	bytesRead, bytesLent uint64 // in place: by this end, and by the other
+	told                 bool   // a request has ended since it last made way
+	silentTicks          int
+	ticker               *time.Timer
+	err                  error
 
-	outHeader wire.Header
-	portion   pieceList
-	parts     [transport.MaxParts][]byte
+	outHeader     wire.Header
+	portion, room pieceList // the pieces of one frame or read, and memory for them
+	parts         [transport.MaxParts][]byte
 }
 
 const (
 	// ticksToSilence is how many heartbeats fit in the shorter of two agents' silence limits.
 	ticksToSilence = 6
 	// alertFor is how long a driver stays awake after its last work, since more is likely.
-	alertFor         = 200 * time.Microsecond
-	passesPerGosched = 128
+	alertFor = 200 * time.Microsecond
+	// rudeFor is how long it keeps its thread from other goroutines.
+	rudeFor = 250 * time.Microsecond
 )
 
 func (a *Agent) newPeer(theirs card, number uint64, address string) *peer {
@@ -133,17 +135,19 @@ func (p *peer) drive() {
 	p.mail.bell = p.route.bell()
 	p.mail.Unlock()
 	p.ticker = time.AfterFunc(p.interval(), func() { p.post(p.tick) })
-	for busyAt, idlePasses := time.Now(), 0; p.err == nil; {
+	for busyAt, politeAt := time.Now(), time.Now(); p.err == nil; {
 		before := p.bytesSent + p.bytesReceived
-		switch moved := p.step(); {
+		moved, now := p.step(), time.Now()
+		// Making way for goroutines wakes other threads, so it is rare unless a caller has just been told.
+		if p.told || now.Sub(politeAt) > rudeFor {
+			runtime.Gosched()
+			p.told, politeAt = false, time.Now()
+		}
+		switch {
 		case moved && (len(p.flows) > 0 || p.bytesSent+p.bytesReceived != before): // not just a heartbeat
-			busyAt, idlePasses = time.Now(), 0
+			busyAt = now
 		case moved || p.err != nil:
-		case time.Since(busyAt) < alertFor:
-			// Making way for goroutines wakes other threads, so it is rare unless a caller may just have been told.
-			if idlePasses++; idlePasses%passesPerGosched == 0 || idlePasses == 1 && len(p.flows) == 0 {
-				runtime.Gosched()
-			}
+		case now.Sub(busyAt) < alertFor || p.awaitsGPU() && now.Sub(busyAt) < 10*alertFor:
 			sys.Yield()
 		default:
 			p.sleep()
@@ -169,6 +173,7 @@ func (p *peer) step() (moved bool) {
 	p.counts.sent.Store(p.bytesSent)
 	p.counts.received.Store(p.bytesReceived)
 	p.counts.read.Store(p.bytesRead)
+	p.counts.lent.Store(p.bytesLent)
 	if frames == 0 {
 		p.review()
 	}
@@ -181,7 +186,11 @@ func (p *peer) sleep() {
 	fd, events := p.route.Interest()
 	sleeps := !p.step() && p.err == nil
 	if sleeps {
-		bell.Sleep(p.interval(), []unix.PollFd{{Fd: int32(fd), Events: events}})
+		limit := p.interval()
+		if p.awaitsGPU() {
+			limit = alertFor
+		}
+		bell.Sleep(limit, []unix.PollFd{{Fd: int32(fd), Events: events}})
 	}
 	if bell.Disarm(); sleeps {
 		p.route.inspect()
@@ -214,7 +223,8 @@ func (p *peer) stats() link.Info {
 	if info.Link, info.Unlink = p.linking, (link.Timing{}); info.Transport == "shm" {
 		info.BytesSent, info.BytesReceived = p.counts.sent.Load(), p.counts.received.Load()
 	}
-	if info.BytesReceived += p.counts.read.Load(); info.State == link.Ready && p.ending.Load() {
+	info.BytesSent += p.counts.lent.Load()
+	if info.BytesReceived += p.counts.read.Load(); info.State <= link.Recovering && p.ending.Load() {
 		info.State = link.Unlinking
 	}
 	return info

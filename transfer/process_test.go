@@ -199,6 +199,27 @@ func TestAStoppedPeerHoldsUpNoCancelAndIsUnlinkedAsSilent(t *testing.T) {
 	})
 }
 
+func TestACancelledPushStaysUnconfirmedIfItsLinkEndsFirst(t *testing.T) {
+	onEachPath(t, func(t *testing.T, p path) {
+		a, peer := p.listen(t, 0), spawn(t, role{Path: p, Size: 8})
+		own := a.region("own", transfer.Private, 8)
+		must(t, a.Link(bounded(t), peer.region.Peer())...)
+		peer.stop()
+		ctx, cancel := context.WithCancel(bounded(t))
+		r := a.Start(ctx, transfer.Push(peer.region, own.Region, own.all()))
+		cancel()
+		own.Revoke() // by which time it has given up
+		unlinked := make(chan []error)
+		go func() { unlinked <- a.Unlink(bounded(t), peer.region.Peer()) }()
+		until(t, "the unlink began", func() bool { return a.Peers()[0].State == "unlinking" })
+		_, err := a.Lookup(bounded(t), peer.region.Peer(), "own")
+		want(t, err, transfer.ErrNotLinked)
+		a.ForceUnlink(peer.region.Peer())
+		want(t, r.Wait(bounded(t)), transfer.ErrUnconfirmed)
+		want(t, (<-unlinked)[0], transfer.ErrNotLinked)
+	})
+}
+
 func held(t *testing.T) (descriptors, mappings int) {
 	runtime.GC()
 	open, err := os.ReadDir("/proc/self/fd")

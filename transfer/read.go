@@ -44,7 +44,7 @@ func (f *flow) take(o *offer) {
 // fallBack asks for the rest as frames, which outlive any path.
 func (f *flow) fallBack() {
 	f.peer.recall(f)
-	f.reader, f.next = nil, cursor{rest: f.pieces}
+	f.reader, f.next = nil, cursor{rest: f.pieces, left: f.size}
 	f.next.advance(f.landed)
 	f.peer.tellCount(streamFrame, f.id, f.landed)
 }
@@ -57,11 +57,17 @@ func (p *peer) read() (moved bool) {
 		if !done && err == nil {
 			break
 		}
-		if moved, p.pending = true, slices.Delete(p.pending, 0, 1); done {
+		moved, p.pending = true, slices.Delete(p.pending, 0, 1)
+		switch f := oldest.flow; {
+		case done && f.reader != nil:
 			p.bytesRead += uint64(oldest.size)
-			oldest.flow.land(oldest.size)
-		} else {
-			oldest.flow.fallBack()
+			fallthrough
+		case done:
+			f.land(oldest.size)
+		case f.region.device != nil:
+			f.abort(gpuFailed(err))
+		default:
+			f.fallBack()
 		}
 	}
 	return len(p.pending) < maxPending && p.reading.serve(p.readPortion) || moved
@@ -73,9 +79,8 @@ func (p *peer) readPortion(f *flow) (taken, again bool) {
 		return true, false
 	}
 	bytes, count := f.reader.portion()
-	p.portion = f.next.ahead(p.portion, bytes, count)
-	started, r, err := f.reader.read(p.portion)
-	switch size := p.portion.size(); {
+	pieces, size := f.next.ahead(&p.room, bytes, count)
+	switch started, r, err := f.reader.read(pieces); {
 	case err != nil:
 		f.fallBack()
 		return true, false

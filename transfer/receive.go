@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -13,16 +14,18 @@ var errProtocol = errors.New("it broke the protocol")
 
 // inbox is the receiving half of a peer's driver.
 type inbox struct {
-	scratch       []byte // for a frame that is not a live flow's data
+	scratch       []byte  // for a frame that is not a live flow's data
+	staging       staging // for one that is a device's
 	bytesReceived uint64
 }
 
 // receive takes what has come of the next frame, and reports whether anything had.
 func (p *peer) receive() bool {
 	header, size := p.route.Peek()
-	if header == nil {
+	if header == nil || header.Frame == dataFrame && len(p.pending) >= 2*maxPending { // a GPU has fallen behind
 		return false
 	}
+	sys.RaceAcquire()
 	h := *header
 	f := p.flows[h.Seq]
 	if f != nil && f.stage == stopped && h.Frame != endFrame {
@@ -50,6 +53,12 @@ func (p *peer) receive() bool {
 // that the rest of a frame is thrown away if its flow has been stopped in between.
 func (p *peer) roomFor(kind wire.Frame, f *flow, size int) ([][]byte, error) {
 	parts := p.parts[:0]
+	if kind == listFrame && f != nil {
+		if f.request != nil || f.stage != listing || size%pieceSize != 0 || size/pieceSize > f.Pieces-f.listed {
+			return nil, fmt.Errorf("%w: a list came that was not due", errProtocol)
+		}
+		return append(parts, f.pieces[f.listed:][:size/pieceSize].bytes()), nil
+	}
 	if kind != dataFrame || f == nil {
 		if size > maxControl && kind != dataFrame && kind != listFrame {
 			return nil, fmt.Errorf("%w: a frame of kind %d has %d bytes", errProtocol, kind, size)
@@ -57,9 +66,13 @@ func (p *peer) roomFor(kind wire.Frame, f *flow, size int) ([][]byte, error) {
 		p.scratch = slices.Grow(p.scratch[:0], size)[:size]
 		return append(parts, p.scratch), nil
 	}
-	p.portion = f.next.ahead(p.portion, size, transport.MaxParts)
-	if f.source || f.stage != moving || f.reader != nil || p.portion.size() != size {
+	var due int
+	p.portion, due = f.next.ahead(&p.room, size, transport.MaxParts)
+	if f.source || f.stage != moving || f.reader != nil || due != size {
 		return nil, fmt.Errorf("%w: %d bytes came that were not due", errProtocol, size)
+	}
+	if f.region.device != nil {
+		return p.roomInStaging(f, size)
 	}
 	bytes := f.region.view.Bytes()
 	for _, piece := range p.portion {
@@ -109,12 +122,14 @@ func (p *peer) handle(h *wire.Header, f *flow, size int) (err error) {
 func (f *flow) handle(h *wire.Header, size int) error {
 	payload, atTarget := f.peer.scratch, f.request == nil
 	switch kind := h.Frame; {
+	case kind == dataFrame && f.region.device != nil:
+		f.next.advance(size)
+		f.scatter(size)
 	case kind == dataFrame:
 		f.next.advance(size)
 		f.land(size)
-	case kind == listFrame && atTarget && f.stage == listing && size%pieceSize == 0 && size/pieceSize <= f.Pieces-f.listed:
+	case kind == listFrame:
 		f.pieces = f.pieces[:f.listed+size/pieceSize]
-		copy(f.pieces[f.listed:].bytes(), payload)
 		f.checkList()
 	case kind == offerFrame && !f.source && f.stage == moving && !f.offered && f.landed == 0:
 		var o offer
@@ -122,7 +137,7 @@ func (f *flow) handle(h *wire.Header, size int) error {
 			return err
 		}
 		f.take(&o)
-	case kind == streamFrame && f.source && f.offered && f.stage == waiting && f.next.passed == 0 && uint64(h.Count) < uint64(f.size):
+	case kind == streamFrame && f.source && f.offered && f.stage == waiting && f.next.left == f.size && uint64(h.Count) < uint64(f.size):
 		f.stream(int(h.Count))
 	case kind == haveFrame && f.source && f.stage == waiting:
 		f.vouch()

@@ -3,8 +3,10 @@ package transfer
 import (
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
@@ -31,9 +33,12 @@ type Region struct {
 	access Access
 	view   memory.View
 
-	shareable *memory.Shareable // nil unless it lies in such memory
-	pinned    *verbs.Memory     // nil unless adapters can reach it
-	releasing sync.Once
+	shareable   *memory.Shareable // nil unless it lies in such memory
+	device      *gpu.Device       // nil unless it lies there
+	allocation  gpu.Allocation
+	pinned      *verbs.Memory // nil unless adapters can reach it
+	releasing   sync.Once
+	interrupted atomic.Bool // a peer's reading of it has been cut short
 
 	mu        sync.Mutex
 	grants    map[uint64]*Grant // that are live
@@ -78,14 +83,20 @@ func (a *Agent) newRegion(name string, view memory.View, access Access, layout L
 		return nil, err
 	}
 	r := &Region{
-		agent: a, access: access, view: view, shareable: memory.Hold(view),
+		agent: a, access: access, view: view, device: gpu.Of(view),
 		ref:    reference{a.card.Address, name, a.card.Incarnation, a.numbers.Add(1), byName, view.Size(), layout},
 		grants: make(map[uint64]*Grant), flows: make(map[*flow]struct{}),
 	}
 	if access != Private {
 		r.grants[byName] = &Grant{region: r, access: access, spans: []span{{0, view.Size()}}}
 	}
-	if a.card.RDMA {
+	if r.device != nil {
+		if r.allocation, err = r.device.Locate(view); err != nil {
+			return nil, invalid("%v", err)
+		}
+		return r, nil
+	}
+	if r.shareable = memory.Hold(view); a.card.RDMA {
 		if r.pinned, err = a.values.Rails.Register(view.Bytes()); err != nil {
 			a.values.Log.Info("tutti: a region will be copied through RDMA rings", "region", name, "reason", err)
 		}
@@ -117,7 +128,7 @@ func (a *Agent) region(name string) *Region {
 func (r *Region) Handle() Handle { return Handle{r.ref} }
 
 // Revoke ends every transfer that uses the region, its own agent's too, and all handles and grants so far.
-// It needs nothing from any peer. Once it returns, no byte changes until the owner starts a pull or makes a
+// Its name stays closed to peers until it is registered anew. It needs nothing from any peer. Once it returns, no byte changes until the owner starts a pull or makes a
 // new grant, and no pull that was reading the region succeeds.
 func (r *Region) Revoke() { r.withdraw(nil, describe("its owner has revoked it", ErrRevoked)) }
 
@@ -138,9 +149,7 @@ func (r *Region) deregister(why error) {
 		a.mu.Lock()
 		delete(a.regions, r.ref.name)
 		a.mu.Unlock()
-		for _, p := range a.linked() {
-			p.post(func() { p.route.forget(r) })
-		}
+		each(a.linked(), func(p *peer) error { p.forget(r); return nil })
 		r.release()
 	})
 }

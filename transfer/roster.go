@@ -152,6 +152,6 @@ func (a *Agent) settled(ctx context.Context, incarnation uint64) (*peer, error) 
 	case <-p.done:
 		return nil, nil
 	case <-ctx.Done():
-		return nil, ctx.Err()
+		return nil, errLeaving
 	}
 }

@@ -1,6 +1,7 @@
 package transfer
 
 import (
+	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -19,10 +20,15 @@ type outbox struct {
 	control []frame // go before any flow's
 	sending turns
 
-	sent, released uint64 // frames
-	unreleased     []int  // the sizes of those in between
-	inFlight       int    // their sum
+	sent, released uint64      // frames
+	unreleased     []sentFrame // those in between
+	inFlight       int         // bytes in them
 	bytesSent      uint64
+}
+
+type sentFrame struct {
+	size int
+	free func() // nil unless it lies in staging memory
 }
 
 type frame struct {
@@ -64,16 +70,20 @@ func (p *peer) transmit() bool {
 
 func (p *peer) flush() {
 	for released := p.route.Flush(); p.released < released && len(p.unreleased) > 0; p.released++ {
-		p.inFlight, p.unreleased = p.inFlight-p.unreleased[0], p.unreleased[1:]
+		if free := p.unreleased[0].free; free != nil {
+			free()
+		}
+		p.inFlight, p.unreleased = p.inFlight-p.unreleased[0].size, p.unreleased[1:]
 	}
 }
 
 func (p *peer) send(header wire.Header, size int, parts [][]byte) bool {
 	defer clear(parts)
+	sys.RaceRelease()
 	if p.outHeader = header; !p.route.SendParts(&p.outHeader, parts) {
 		return false
 	}
-	p.sent, p.unreleased, p.inFlight, p.bytesSent = p.sent+1, append(p.unreleased, size), p.inFlight+size, p.bytesSent+uint64(size)
+	p.sent, p.unreleased, p.inFlight, p.bytesSent = p.sent+1, append(p.unreleased, sentFrame{size: size}), p.inFlight+size, p.bytesSent+uint64(size)
 	return true
 }
 
@@ -103,13 +113,14 @@ func (p *peer) sendPortion(f *flow) (taken, again bool) {
 		}
 		f.begin()
 	case moving:
-		p.portion = f.next.ahead(p.portion, p.route.MaxPayload()&^(pageSize-1), transport.MaxParts)
-		parts, bytes, size := p.parts[:0], f.region.view.Bytes(), p.portion.size()
-		for _, piece := range p.portion {
-			parts = append(parts, bytes[piece.Src:][:piece.Size])
+		var size int
+		p.portion, size = f.next.ahead(&p.room, p.route.MaxPayload()&^(pageSize-1), transport.MaxParts)
+		send := p.sendInPlace
+		if f.region.device != nil {
+			send = p.sendGathered
 		}
-		if !p.send(headerOf(dataFrame, f.id), size, parts) {
-			return false, true
+		if !send(f, size) {
+			return f.stage == stopped, false
 		}
 		if f.next.advance(size); !f.next.atEnd() {
 			return true, true
@@ -117,4 +128,12 @@ func (p *peer) sendPortion(f *flow) (taken, again bool) {
 		f.stage = waiting
 	}
 	return true, false
+}
+
+func (p *peer) sendInPlace(f *flow, size int) bool {
+	parts, bytes := p.parts[:0], f.region.view.Bytes()
+	for _, piece := range p.portion {
+		parts = append(parts, bytes[piece.Src:][:piece.Size])
+	}
+	return p.send(headerOf(dataFrame, f.id), size, parts)
 }

@@ -29,6 +29,7 @@ type report struct {
 	Collective string   `json:"collective"`
 	Ranks      int      `json:"ranks"`
 	Type       string   `json:"type"`
+	Device     string   `json:"device"`
 	Results    []result `json:"results"`
 }
 
@@ -59,7 +60,7 @@ Under a launcher this command is one rank, and rank 0 reports. Otherwise it star
 			if err != nil {
 				return err
 			}
-			return flags.asRanks(cmd.Context(), flags.ranks, func(ctx context.Context, c *tutti.Comm) error {
+			return b.asRanks(cmd.Context(), flags.ranks, func(ctx context.Context, c *tutti.Comm) error {
 				return b.runRank(ctx, c, cmd.Flags().Changed("ranks"))
 			})
 		},
@@ -124,14 +125,16 @@ func newBench(name string, flags benchFlags) (b *bench, err error) {
 }
 
 func (b *bench) runRank(ctx context.Context, c *tutti.Comm, ranksGiven bool) (err error) {
-	b.comm = c
+	if b.comm, b.report.Device = c, "cpu"; b.device != nil {
+		b.report.Device = b.device.Report().Facts.Device
+	}
 	if b.report.Ranks = b.comm.Size(); ranksGiven && b.ranks != b.comm.Size() {
 		return fmt.Errorf("-n is %d, but the launcher started %d ranks", b.ranks, b.comm.Size())
 	}
 
 	prints := b.comm.Rank() == 0
 	if prints && !b.json {
-		fmt.Printf("# %s, %d ranks, %s\n", b.report.Collective, b.report.Ranks, b.report.Type)
+		fmt.Printf("# %s, %d ranks, %s, %s\n", b.report.Collective, b.report.Ranks, b.report.Type, b.report.Device)
 		fmt.Printf("#%11s %12s %12s %12s %12s %7s\n", "size (B)", "count", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "wrong")
 	}
 	wrong := 0

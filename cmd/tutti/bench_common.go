@@ -5,30 +5,40 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/cuda"
 	"github.com/tutti-ccl/tutti/internal/launch"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
 // commonFlags are those of every benchmark.
 type commonFlags struct {
-	transport string
-	duration  time.Duration
-	json      bool
+	transport  string
+	duration   time.Duration
+	json       bool
+	deviceName string
+	device     *cuda.Device // nil for the host
 }
 
 func (c *commonFlags) addTo(cmd *cobra.Command) {
 	f := cmd.PersistentFlags()
 	f.StringVar(&c.transport, "transport", "", "transports to allow, such as shm or tcp (default all)")
 	f.DurationVar(&c.duration, "duration", 200*time.Millisecond, "about how long to time each size")
+	f.StringVar(&c.deviceName, "device", "cpu", "where the buffers are: cpu, cuda for a GPU for each rank in turn, or cuda:N")
 	f.BoolVar(&c.json, "json", false, "print JSON")
 }
 
 func (c *commonFlags) check() error {
+	if !regexp.MustCompile(`^(cpu|cuda(:\d{1,4})?)$`).MatchString(c.deviceName) {
+		return fmt.Errorf("--device is %q: want cpu, cuda or cuda:N", c.deviceName)
+	}
 	if c.duration <= 0 {
 		return errors.New("--duration must be positive")
 	}
@@ -39,10 +49,25 @@ func (c *commonFlags) check() error {
 }
 
 func (c *commonFlags) options() []tutti.Option {
-	if c.transport == "" {
+	options := []tutti.Option{cuda.WithDevice(c.device)}
+	if c.transport != "" {
+		options = append(options, tutti.WithTransports(c.transport))
+	}
+	return options
+}
+
+func (c *commonFlags) openDevice() (err error) {
+	kind, number, chosen := strings.Cut(c.deviceName, ":")
+	if kind == "cpu" {
 		return nil
 	}
-	return []tutti.Option{tutti.WithTransports(c.transport)}
+	ordinal, _ := strconv.Atoi(number)
+	if !chosen {
+		rank, _ := strconv.Atoi(os.Getenv(settings.Rank.Variable))
+		ordinal = rank % max(cuda.Count(), 1)
+	}
+	c.device, err = cuda.Open(ordinal, cuda.RequireGPU)
+	return err
 }
 
 // asRanks runs a rank if a launcher has started this process, and otherwise starts that many.
@@ -53,6 +78,9 @@ func (c *commonFlags) asRanks(ctx context.Context, ranks int, rank func(context.
 			return err
 		}
 		return launch.Job{Ranks: ranks, Command: append([]string{self}, os.Args[1:]...), Stdout: os.Stdout, Stderr: os.Stderr}.Run()
+	}
+	if err := c.openDevice(); err != nil {
+		return err
 	}
 	comm, err := tutti.InitFromEnv(ctx, c.options()...)
 	if err != nil {

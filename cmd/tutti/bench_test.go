@@ -50,7 +50,7 @@ func TestBareBenchPrintsASweepInColumns(t *testing.T) {
 	t.Parallel()
 	stdout, _ := invoke(t, 0, "bench")
 	lines := slices.Collect(strings.Lines(stdout))
-	if len(lines) != 7 || lines[0] != "# allreduce, 2 ranks, float32\n" ||
+	if len(lines) != 7 || lines[0] != "# allreduce, 2 ranks, float32, cpu\n" ||
 		strings.Join(strings.Fields(lines[1]), " ") != "# size (B) count time (us) algbw (GB/s) busbw (GB/s) wrong" {
 		t.Fatalf("got\n%s", stdout)
 	}
@@ -82,7 +82,7 @@ func TestPlantedWrongValuesAreCounted(t *testing.T) {
 		if c.source == nil {
 			continue
 		}
-		b, err := newBench(name, benchFlags{ranks: 1, sizes: []string{"4000"}, typ: "float32", commonFlags: commonFlags{duration: 1}})
+		b, err := newBench(name, benchFlags{ranks: 1, sizes: []string{"4000"}, typ: "float32", commonFlags: commonFlags{deviceName: "cpu", duration: 1}})
 		check(t, err)
 		b.comm = comm
 		trial := b.newTrial(4000)

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"encoding/json"
@@ -10,6 +11,8 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"os"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -29,6 +32,7 @@ type transferBench struct {
 type transferReport struct {
 	Block          int     `json:"block"`
 	Blocks         int     `json:"blocks"`
+	InFlight       int     `json:"in_flight"`
 	Direction      string  `json:"direction"`
 	Memory         string  `json:"memory"`
 	Transport      string  `json:"transport"`
@@ -54,6 +58,7 @@ func transferCommand(common *commonFlags) *cobra.Command {
 	f := cmd.Flags()
 	f.StringVar(&b.block, "block", "16K", "bytes in a block")
 	f.IntVar(&b.report.Blocks, "blocks", 16384, "number of blocks")
+	f.IntVar(&b.report.InFlight, "in-flight", 1, "transfers to keep under way at once")
 	f.BoolVar(&b.shareable, "shareable", false, "use shareable memory, and not Go's heap")
 	f.BoolVar(&b.push, "push", false, "push, and do not pull")
 	return cmd
@@ -66,6 +71,10 @@ func (b *transferBench) check() (err error) {
 		return fmt.Errorf("--block is %q: %w", b.block, err)
 	case r.Block < 1 || r.Blocks < 1 || r.Blocks > transfer.MaxPieces:
 		return fmt.Errorf("--block must be positive, and --blocks from 1 to %d", transfer.MaxPieces)
+	case r.InFlight < 1 || r.InFlight > 1024:
+		return errors.New("--in-flight must be from 1 to 1024")
+	case b.shareable && b.common.deviceName != "cpu":
+		return errors.New("--shareable is for host memory")
 	case r.Block > physicalMemory()/2/r.Blocks:
 		return errors.New("two caches of that size do not fit in this machine's memory")
 	}
@@ -75,6 +84,9 @@ func (b *transferBench) check() (err error) {
 	}
 	if b.shareable {
 		r.Memory = "shareable"
+	}
+	if b.common.deviceName != "cpu" {
+		r.Memory = "device"
 	}
 	return b.common.check()
 }
@@ -92,12 +104,17 @@ func (b *transferBench) run(ctx context.Context, c *tutti.Comm) (err error) {
 		}
 		defer func() { err = errors.Join(err, transfer.Free(cache)) }()
 	}
+	memory, err := newBuffer(b.common.device, cache)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, memory.free()) }()
 	agent, err := transfer.Listen(agentAddress(), b.common.options()...)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, agent.Close()) }()
-	region, err := agent.RegisterCache("cache", tutti.BufferOf(cache), transfer.Writable, transfer.Layout{Layers: 1, Blocks: r.Blocks, BlockSize: r.Block})
+	region, err := agent.RegisterCache("cache", typed[byte](memory), transfer.Writable, transfer.Layout{Layers: 1, Blocks: r.Blocks, BlockSize: r.Block})
 	if err != nil {
 		return err
 	}
@@ -119,9 +136,10 @@ func (b *transferBench) run(ctx context.Context, c *tutti.Comm) (err error) {
 	for round, least := range []time.Duration{0, b.common.duration} { // the first touches every page
 		if c.Rank() == 1 {
 			fillBlocks(cache, r.Block, round)
+			err = memory.upload()
 		}
-		if err = c.Do(ctx, tutti.Barrier()); err == nil && starts {
-			seconds[0], err = repeatFor(least, func() error { return agent.Do(ctx, op) })
+		if err = cmp.Or(err, c.Do(ctx, tutti.Barrier())); err == nil && starts {
+			seconds[0], err = repeatFor(least, r.InFlight, func() error { return agent.Do(ctx, op) })
 		}
 		if err == nil {
 			err = c.Do(ctx, tutti.AllReduce(seconds, seconds, tutti.Max))
@@ -133,8 +151,8 @@ func (b *transferBench) run(ctx context.Context, c *tutti.Comm) (err error) {
 			seconds[0] = 0
 		}
 	}
-	if c.Rank() != 0 {
-		return nil
+	if err = memory.download(); err != nil || c.Rank() != 0 {
+		return err
 	}
 	r.Microseconds, r.BytesPerSecond, r.Wrong = seconds[0]*1e6, float64(len(cache))/seconds[0], wrongBlocks(cache, r.Block, blocks)
 	return b.print()
@@ -163,13 +181,21 @@ func swapHandles(ctx context.Context, c *tutti.Comm, own transfer.Handle) (their
 	return theirs, theirs.UnmarshalText(in)
 }
 
-// repeatFor returns the mean seconds of a call, over at least one.
-func repeatFor(least time.Duration, call func() error) (float64, error) {
-	for began, calls := time.Now(), 1; ; calls++ {
-		if err := call(); err != nil || time.Since(began) >= least {
-			return time.Since(began).Seconds() / float64(calls), err
-		}
+// repeatFor has some goroutines repeat a call, each at least once, and returns the seconds for each call.
+func repeatFor(least time.Duration, goroutines int, call func() error) (float64, error) {
+	var calls atomic.Int64
+	var running sync.WaitGroup
+	began, errs := time.Now(), make([]error, goroutines)
+	for i := range errs {
+		running.Go(func() {
+			for more := true; more; more = errs[i] == nil && time.Since(began) < least {
+				errs[i] = call()
+				calls.Add(1)
+			}
+		})
 	}
+	running.Wait()
+	return time.Since(began).Seconds() / float64(calls.Load()), cmp.Or(errs...)
 }
 
 // fillBlock tells every block, place in it and round from the others.

@@ -78,7 +78,7 @@ var collectives = map[string]collective{
 // elementType lets bench treat every type as bytes.
 type elementType struct {
 	size   int
-	view   func([]byte) tutti.Buffer
+	view   func(*buffer) tutti.Buffer
 	append func(to []byte, value int) []byte
 }
 
@@ -86,9 +86,7 @@ func element[E tutti.Element](from func(float32) E) elementType {
 	size := int(unsafe.Sizeof(from(0)))
 	return elementType{
 		size: size,
-		view: func(b []byte) tutti.Buffer {
-			return tutti.BufferAt[E](unsafe.Pointer(unsafe.SliceData(b)), len(b)/size)
-		},
+		view: typed[E],
 		append: func(to []byte, value int) []byte {
 			e := from(float32(value))
 			return append(to, unsafe.Slice((*byte)(unsafe.Pointer(&e)), size)...)

@@ -2,91 +2,116 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/cuda"
 	"github.com/tutti-ccl/tutti/internal/settings"
-	"github.com/tutti-ccl/tutti/internal/transport/shm"
-	"github.com/tutti-ccl/tutti/rdma"
 )
 
-// finding says whether a transport would be used here, and on what or why not.
+// diagnosis is the output of doctor.
+type diagnosis struct {
+	CPU        finding           `json:"cpu"`
+	CUDA       gpuReport         `json:"cuda"`
+	Transports []finding         `json:"transports"`
+	Interfaces []finding         `json:"interfaces"`
+	Limits     []finding         `json:"limits"`
+	Settings   map[string]string `json:"settings"`
+}
+
+// finding says whether something is in order, and if it is not, what to do.
 type finding struct {
-	Transport string   `json:"transport"`
-	Usable    bool     `json:"usable"`
-	Details   []string `json:"details"`
+	Name    string   `json:"name"`
+	Usable  bool     `json:"usable"`
+	Details []string `json:"details"`
+	Remedy  string   `json:"remedy,omitempty"`
+}
+
+type gpuReport struct {
+	cuda.Report
+	Remedy string `json:"remedy,omitempty"`
+}
+
+// found makes a finding whose text is safe to paste.
+func found(name string, usable bool, remedy string, details ...string) finding {
+	f := finding{Name: cuda.Sanitize(name), Usable: usable}
+	for _, detail := range details {
+		f.Details = append(f.Details, cuda.Sanitize(detail))
+	}
+	if !usable {
+		f.Remedy = cuda.Sanitize(remedy)
+	}
+	return f
 }
 
 func doctorCommand() *cobra.Command {
-	var asJSON bool
+	var asJSON, requireGPU bool
+	var ordinal int
 	cmd := &cobra.Command{
 		Use:   "doctor",
-		Short: "Say which transports work on this machine, and why others do not",
-		Long:  "Say which transports work on this machine with the present TUTTI_ variables, and why others do not. It sends nothing.",
-		Args:  cobra.NoArgs,
+		Short: "Say what works on this machine, and what to do about the rest",
+		Long: `Say what works on this machine with the present TUTTI_ variables, and what to do about the rest.
+It sends nothing. Paths and secrets are left out, so the output is safe to paste.`,
+		Args: cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
 			values, err := settings.Load(nil)
 			if err != nil {
-				return err
+				return errors.New(cuda.Sanitize(err.Error()))
 			}
-			findings := []finding{
-				examine("shm", values.Shm, examineShm), examine("rdma", values.RDMA, examineRDMA),
-				examine("tcp", values.TCP, func() (bool, []string, error) {
-					addresses, err := port.LocalAddresses(values.Interfaces)
-					return true, []string{fmt.Sprint("on ", addresses)}, err
-				}),
+			if ordinal < 0 {
+				return errors.New("--gpu must not be negative")
 			}
+			d := diagnose(values, ordinal)
 			if asJSON {
-				return json.NewEncoder(os.Stdout).Encode(map[string]any{"transports": findings})
+				encoder := json.NewEncoder(os.Stdout)
+				encoder.SetEscapeHTML(false)
+				err = encoder.Encode(d)
+			} else {
+				d.print()
 			}
-			for _, f := range findings {
-				verdict := map[bool]string{true: "yes", false: "no"}[f.Usable]
-				fmt.Printf("%-5s %-4s %s\n", f.Transport, verdict, strings.Join(f.Details, "\n           "))
+			if requireGPU && d.CUDA.Fallback != nil {
+				return d.CUDA.Fallback
 			}
-			return nil
+			return err
 		},
 	}
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	f := cmd.Flags()
+	f.BoolVar(&asJSON, "json", false, "print JSON")
+	f.BoolVar(&requireGPU, "require-gpu", false, "exit with 1 if the GPU cannot be used")
+	f.IntVar(&ordinal, "gpu", 0, "which GPU to probe")
 	return cmd
 }
 
-func examine(transport string, allowed bool, look func() (usable bool, details []string, err error)) finding {
-	if !allowed {
-		return finding{transport, false, []string{"TUTTI_TRANSPORT rules it out"}}
+func (d *diagnosis) print() {
+	gpu := finding{Name: "cuda", Usable: d.CUDA.Fallback == nil, Remedy: d.CUDA.Remedy}
+	if facts := d.CUDA.Facts; gpu.Usable {
+		gpu.Details = []string{fmt.Sprintf("%s, sm_%d", facts.Device, facts.Capability)}
+	} else {
+		gpu.Details = []string{fmt.Sprintf("%s: %s", d.CUDA.Fallback.Reason, d.CUDA.Fallback.Detail)}
 	}
-	usable, details, err := look()
-	if err != nil {
-		return finding{transport, false, []string{err.Error()}}
-	}
-	return finding{transport, usable, details}
-}
-
-func examineShm() (bool, []string, error) {
-	descriptors, err := shm.Create(2, false)
-	if err != nil {
-		return false, nil, err
-	}
-	defer descriptors.Close()
-	segment, err := descriptors.Map(2, 0)
-	if err == nil {
-		segment.Close()
-	}
-	return true, []string{"between the ranks of this machine"}, err
-}
-
-func examineRDMA() (usable bool, details []string, err error) {
-	ports, err := rdma.Probe()
-	for rail, p := range ports {
-		kind := map[bool]string{true: "RoCE", false: "InfiniBand"}[p.RoCE]
-		line := fmt.Sprintf("rail %d is %s: %s, %d Gbit/s, GID %d is %v", rail, p.Name, kind, p.Gbps, p.GIDIndex, p.GID)
-		if usable = usable || p.Err == nil; p.Err != nil {
-			line += "; unusable: " + p.Err.Error()
+	for _, section := range []struct {
+		title    string
+		findings []finding
+	}{{"Processors", []finding{d.CPU, gpu}}, {"Transports", d.Transports}, {"Interfaces", d.Interfaces}, {"Limits", d.Limits}} {
+		fmt.Println(section.title)
+		for _, f := range section.findings {
+			lines := f.Details
+			if f.Remedy != "" {
+				lines = append(slices.Clip(lines), "remedy: "+f.Remedy)
+			}
+			verdict := map[bool]string{true: "yes", false: "no"}[f.Usable]
+			fmt.Printf("  %-10s %-4s %s\n", f.Name, verdict, strings.Join(lines, "\n"+strings.Repeat(" ", 18)))
 		}
-		details = append(details, line)
 	}
-	return usable, details, err
+	fmt.Println("Settings")
+	for _, s := range settings.Table {
+		if text, set := d.Settings[s.Variable]; set {
+			fmt.Printf("  %s=%s\n", s.Variable, text)
+		}
+	}
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
@@ -69,20 +68,6 @@ func invoke(t *testing.T, code int, args ...string) (stdout, stderr string) {
 	return out.String(), errs.String()
 }
 
-func TestDoctorSaysWhyATransportIsNotUsed(t *testing.T) {
-	t.Setenv("TUTTI_TRANSPORT", "shm,rdma")
-	t.Setenv("TUTTI_RDMA_DEVICES", "no-such-device")
-	text, _ := invoke(t, 0, "doctor")
-	encoded, _ := invoke(t, 0, "doctor", "--json")
-	var got struct{ Transports []finding }
-	check(t, json.Unmarshal([]byte(encoded), &got))
-	for i, usable := range []bool{true, false, false} {
-		if f := got.Transports[i]; f.Usable != usable || !strings.Contains(text, f.Details[0]) {
-			t.Errorf("got %+v and %q", f, text)
-		}
-	}
-}
-
 func TestBadArgumentsGetOneClearLine(t *testing.T) {
 	for args, want := range map[string]string{
 		"dance":                      `unknown command "dance"`,
@@ -100,6 +85,8 @@ func TestBadArgumentsGetOneClearLine(t *testing.T) {
 		"bench --sizes=":             "--sizes needs a size",
 		"bench --duration 0":         "--duration must be positive",
 		"bench --transport udp":      `--transport is "udp"`,
+		"bench --device tpu":         `--device is "tpu"`,
+		"bench transfer --blocks 0":  "--blocks from 1 to",
 		"bench --fast":               "unknown flag: --fast",
 	} {
 		stdout, stderr := invoke(t, 1, strings.Fields(args)...)

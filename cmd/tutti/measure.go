@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"math"
 	"runtime"
@@ -17,26 +18,35 @@ type trial struct {
 	*bench
 	count    int // elements in a block
 	dst, src []byte
+	buffers  [2]*buffer   // for those
 	ops      [][]tutti.Op // by root
 	calls    int
 }
 
-func (b *bench) measure(ctx context.Context, size int) (result, error) {
+func (b *bench) measure(ctx context.Context, size int) (_ result, err error) {
 	runtime.GC() // the last size's buffers should not be collected on this one's time
 	t := b.newTrial(size)
+	for i, host := range [][]byte{t.dst, t.src} {
+		if t.buffers[i], err = newBuffer(b.device, host); err != nil {
+			return result{}, err
+		}
+		defer func() { err = cmp.Or(err, t.buffers[i].free()) }()
+	}
+	t.makeOps()
 	// Warm up, doubling until a batch is long enough to tell how many calls fill the time.
 	calls, seconds := 1, 0.0
 	for seconds < b.duration.Seconds()/4 && calls < 1<<30 {
 		calls *= 2
-		var err error
 		if seconds, err = t.time(ctx, calls); err != nil {
 			return result{}, err
 		}
 	}
 	calls = max(3, int(b.duration.Seconds()/seconds*float64(calls)))
 	clear(t.dst)
-	seconds, err := t.time(ctx, calls)
-	if err != nil {
+	if err = t.buffers[0].upload(); err == nil {
+		seconds, err = t.time(ctx, calls)
+	}
+	if err = cmp.Or(err, t.buffers[0].download()); err != nil {
 		return result{}, err
 	}
 	wrong := []int{t.wrong()}
@@ -67,14 +77,17 @@ func (b *bench) newTrial(size int) *trial {
 			block = block[copy(block, pattern):]
 		}
 	}
+	return t
+}
+
+func (t *trial) makeOps() {
 	roots := 1
-	if b.collective.rooted {
-		roots = ranks
+	if t.collective.rooted {
+		roots = t.comm.Size()
 	}
 	for root := range roots {
-		t.ops = append(t.ops, b.collective.ops(b.element.view(t.dst), b.element.view(t.src), root, b.comm))
+		t.ops = append(t.ops, t.collective.ops(t.element.view(t.buffers[0]), t.element.view(t.buffers[1]), root, t.comm))
 	}
-	return t
 }
 
 // time returns the seconds that the slowest rank takes for that many calls.

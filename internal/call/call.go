@@ -73,11 +73,13 @@ func (k Kind) Pairwise() bool { return k.in(1<<AllToAllV | 1<<GatherV | 1<<Scatt
 
 // Call holds the arguments that must be the same on every rank.
 type Call struct {
-	Kind  Kind
-	Type  elem.Type
-	Op    reduce.Op
-	Root  int32
-	Count int64 // elements per rank; for AllGatherV and ReduceScatterV, of all ranks
+	Kind Kind
+	Type elem.Type
+	Op   reduce.Op
+	// Direct marks a call whose data the GPUs of one host move among themselves.
+	Direct bool
+	Root   int32
+	Count  int64 // elements per rank; for AllGatherV and ReduceScatterV, of all ranks
 }
 
 // Record is a call in its place among a communicator's calls.
@@ -108,12 +110,18 @@ func (r Record) String() string {
 	if r.Kind.Tagged() {
 		arguments = append(arguments, fmt.Sprintf("tag %d", r.Digest))
 	}
+	if r.Direct {
+		arguments = append(arguments, "in device memory")
+	}
 	return fmt.Sprintf("%v(%s) #%d", r.Kind, strings.Join(arguments, ", "), r.Seq)
 }
 
 // Fingerprint hashes c with the per-rank counts that all ranks share, if any.
 func (c Call) Fingerprint(counts []int) uint64 {
 	hash := Mix(uint64(c.Kind)|uint64(c.Type)<<8|uint64(c.Op)<<16|uint64(uint32(c.Root))<<32, 0)
+	if c.Direct {
+		hash = ^hash
+	}
 	return MixAll(Mix(hash, uint64(c.Count)), counts)
 }
 

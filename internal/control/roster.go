@@ -22,6 +22,7 @@ type Card struct {
 	TCP     bool
 	RDMA    bool
 	NoRDMA  string // why not, if it was allowed
+	GPU     []byte // empty unless it has one that it would share
 
 	Cores      []byte // its affinity, as a big-endian number
 	Quota      int    // thousandths of a core, or 0
@@ -51,6 +52,7 @@ func (card *Card) Fields(c *wire.Codec) {
 	c.Bool(&card.TCP)
 	c.Bool(&card.RDMA)
 	c.String(&card.NoRDMA)
+	c.Bytes(&card.GPU)
 	c.Bytes(&card.Cores)
 	wire.Number(c, &card.Quota)
 	wire.Number(c, &card.QuotaGroup)

@@ -81,6 +81,9 @@ func (e *Engine) progress() bool {
 		return false
 	}
 	moved := e.advance()
+	if len(e.held) > 0 {
+		moved = e.advanceHeld() || moved
+	}
 	if len(e.busy) == 0 {
 		return moved
 	}
@@ -121,7 +124,7 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 }
 
 func (e *Engine) awaitedNews() int {
-	if len(e.busy) > 0 || e.running.op == nil {
+	if len(e.busy) > 0 || e.running.op == nil || len(e.held) > 0 {
 		return transport.Anyone
 	}
 	return e.running.blockedOn

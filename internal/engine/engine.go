@@ -68,6 +68,9 @@ type Engine struct {
 	requests   []*Request
 	queue      fifo[operation, *operation] // collectives that wait their turn
 	running    runner
+	held       []*operation // messages that have a program, and those that came after one
+	holding    map[channel]bool
+	programs   int // unfinished
 	plans      planCache
 	messages   uint64 // tagged operations so far
 	peers      []*peer

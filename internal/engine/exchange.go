@@ -26,7 +26,7 @@ func (e *Engine) Exchange(ctx context.Context, made *call.Call, out, in unsafe.P
 		_, ran = e.Board.Claim(e.running.base)
 	}
 	if ran {
-		if e.enter(cached, 0); !e.exchange(cached.Stride, out, in) {
+		if e.enter(made, cached.fingerprint, 0); !e.exchange(cached.Stride, out, in) {
 			outcome = e.takeOver(ctx, cached, out, in)
 		}
 	}

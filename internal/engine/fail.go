@@ -33,7 +33,7 @@ func (e *Engine) fail(notice *failure.Notice) {
 // abandon ends every request with the communicator's failure.
 func (e *Engine) abandon() {
 	e.doubt = e.Failure()
-	e.running.op, e.queue.head = nil, nil
+	e.running.op, e.queue.head, e.held, e.programs = nil, nil, nil, 0
 	for len(e.requests) > 0 {
 		r := e.requests[len(e.requests)-1]
 		r.Outcome.Failure = e.doubt
@@ -120,6 +120,9 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 	}
 	stalled := !idleSince.IsZero()
 	if stalled {
+		if e.programs > 0 {
+			limit = min(limit, pollInterval(now.Sub(idleSince)))
+		}
 		e.reviewPeers()
 	}
 	switch closing := !e.closeBy.IsZero(); {

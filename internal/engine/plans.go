@@ -44,15 +44,18 @@ func (c *planCache) get(shape *plan.Shape, world World) *cachedPlan {
 func newCachedPlan(shape *plan.Shape, world World) *cachedPlan {
 	cached := &cachedPlan{shape: shape.Clone()}
 	cached.Plan = world.Plan(&cached.shape)
-	var shared []int
+	cached.fingerprint = fingerprintOf(shape)
+	return cached
+}
+
+func fingerprintOf(shape *plan.Shape) uint64 {
 	switch shape.Kind {
 	case call.AllGatherV:
-		shared = shape.Dst.Counts
+		return shape.Fingerprint(shape.Dst.Counts)
 	case call.ReduceScatterV:
-		shared = shape.Src.Counts
+		return shape.Fingerprint(shape.Src.Counts)
 	}
-	cached.fingerprint = shape.Fingerprint(shared)
-	return cached
+	return shape.Fingerprint(nil)
 }
 
 func (c *planCache) add(hash uint64, cached *cachedPlan) {

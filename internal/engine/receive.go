@@ -37,7 +37,7 @@ func (e *Engine) agrees(p *peer, t *transfer, sent *wire.Header, size int) bool 
 	ours, theirs := &t.header.Record, &sent.Record
 	same := *ours == *theirs
 	if ours.Kind == call.Recv {
-		same = ours.Type == theirs.Type && ours.Count == theirs.Count
+		same = ours.Type == theirs.Type && ours.Count == theirs.Count && ours.Direct == theirs.Direct
 	} else if same {
 		e.running.noteFactor(p.rank, &sent.Stamp)
 	}
@@ -98,6 +98,8 @@ func (e *Engine) receive(p *peer) bool {
 		e.complete(p, t)
 	case kind == wire.Data && t.moved == len(t.data):
 		e.complete(p, p.expecting.pop())
+	case kind == wire.Data && t.program() != nil:
+		t.program().Produced(t.moved)
 	}
 	return true
 }

@@ -18,6 +18,7 @@ type Op struct {
 	Out, In   unsafe.Pointer
 	Factor    float64
 	Peer, Tag int
+	Program   Program // nil unless its buffers are on a device
 }
 
 // operation is an Op in progress.
@@ -28,6 +29,7 @@ type operation struct {
 	seq     uint64 // 0 until it starts
 	done    bool
 	message transfer // of a Send or Recv
+	inPart  bool     // a part of its program is running
 }
 
 // Outcome is how a request ended. The zero value is success.
@@ -45,6 +47,8 @@ type Outcome struct {
 // Request is a group of operations that end together.
 type Request struct {
 	Outcome Outcome // valid once the request has ended
+	// OnEnd, if it is set, is called just before the request ends.
+	OnEnd func(succeeded bool)
 
 	ctx        context.Context
 	operations []operation
@@ -90,6 +94,15 @@ func (r *Request) Add() *Op {
 	return &r.operations[n].Op
 }
 
+// Ops yields the operations that have been added.
+func (r *Request) Ops(yield func(*Op) bool) {
+	for i := range r.operations {
+		if !yield(&r.operations[i].Op) {
+			return
+		}
+	}
+}
+
 // Detach copies the counts and offsets, so that a caller who does not wait may change them.
 func (r *Request) Detach() {
 	for i := range r.operations {
@@ -107,6 +120,10 @@ func (r *Request) Refuse() {
 }
 
 func (r *Request) end() {
+	if r.OnEnd != nil {
+		r.OnEnd(r.Outcome.Failure == nil && !r.Outcome.Refused)
+		r.OnEnd = nil
+	}
 	if r.ended = true; r.unwatch != nil {
 		r.unwatch()
 		r.unwatch = nil
@@ -166,10 +183,16 @@ func (e *Engine) admit(r *Request) {
 	operations := r.operations // the last one to start may end the request
 	for i := range operations {
 		op := &operations[i]
-		if op.request = r; op.Kind.Tagged() {
-			e.startMessage(op)
-		} else {
+		if op.request = r; op.Program != nil {
+			e.programs++
+		}
+		switch {
+		case !op.Kind.Tagged():
 			e.queue.push(op)
+		case op.Program != nil || len(e.held) > 0:
+			e.held = append(e.held, op)
+		default:
+			e.startMessage(op, &op.Op, int(op.Count)*op.Type.Size())
 		}
 	}
 }
@@ -179,16 +202,19 @@ func (e *Engine) enlist(r *Request) {
 	e.requests = append(e.requests, r)
 }
 
-func (e *Engine) startMessage(op *operation) {
-	e.messages++
-	op.seq = e.messages
+// startMessage starts an operation's message, which is the operation itself unless it has a program.
+func (e *Engine) startMessage(op *operation, message *Op, size int) {
+	if op.seq == 0 {
+		e.messages++
+		op.seq = e.messages
+	}
 	t := &op.message
-	t.owner, t.header = op, wire.Header{Stamp: wire.Stamp{Record: op.record()}}
-	if size := int(op.Count) * op.Type.Size(); op.Kind == call.Send {
-		t.data = unsafe.Slice((*byte)(op.In), size)
+	t.owner, t.header = op, wire.Header{Stamp: wire.Stamp{Record: call.Record{Call: message.Call, Seq: op.seq, Digest: uint64(message.Tag)}}}
+	if message.Kind == call.Send {
+		t.data = unsafe.Slice((*byte)(message.In), size)
 		e.startSend(e.peer(op.Peer), t)
 	} else {
-		t.data = unsafe.Slice((*byte)(op.Out), size)
+		t.data = unsafe.Slice((*byte)(message.Out), size)
 		e.startRecv(e.peer(op.Peer), t)
 	}
 }
@@ -198,6 +224,13 @@ func (op *operation) record() call.Record {
 }
 
 func (e *Engine) finish(op *operation) {
+	if op.inPart {
+		op.inPart = false
+		return
+	}
+	if op.Program != nil {
+		e.programs, op.Program = e.programs-1, nil
+	}
 	r := op.request
 	op.done, op.Out, op.In = true, nil, nil // a queue may still point here, and must keep no buffer alive
 	if r.left--; r.left == 0 {

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"unsafe"
 
+	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/transport"
@@ -13,7 +14,7 @@ import (
 // runner is the collective in progress. There is one at a time, in the order issued.
 type runner struct {
 	op    *operation
-	plan  *plan.Plan
+	plan  *plan.Plan // nil between the parts of a program
 	stamp wire.Stamp
 
 	tick, step int
@@ -37,6 +38,14 @@ func (e *Engine) advance() (moved bool) {
 		e.begin(e.queue.pop())
 		moved = true
 	}
+	if r.op.Program != nil {
+		if r.plan == nil {
+			return e.nextPart() || moved
+		}
+		if r.step == 0 && !r.op.Program.Ready((r.tick+1)*r.plan.Stride) {
+			return moved
+		}
+	}
 	p := r.plan
 	for ; r.step < len(p.Steps); r.step++ {
 		step := &p.Steps[r.step]
@@ -55,16 +64,20 @@ func (e *Engine) advance() (moved bool) {
 }
 
 func (e *Engine) begin(op *operation) {
+	if r := &e.running; op.Program != nil {
+		r.op, r.plan, r.blockedOn = op, nil, transport.Anyone
+		return
+	}
 	cached := e.plans.get(&op.Shape, e.World)
-	e.enter(cached, op.Factor)
+	e.enter(&cached.shape.Call, cached.fingerprint, op.Factor)
 	e.load(op, cached.Plan)
 }
 
 // enter gives a collective its place in the ledger, and its stamp.
-func (e *Engine) enter(cached *cachedPlan, factor float64) {
+func (e *Engine) enter(made *call.Call, fingerprint uint64, factor float64) {
 	stamp := &e.running.stamp
-	stamp.Call, stamp.Factor = cached.shape.Call, factor
-	e.Ledger.Append(&stamp.Record, cached.fingerprint)
+	stamp.Call, stamp.Factor = *made, factor
+	e.Ledger.Append(&stamp.Record, fingerprint)
 }
 
 func (e *Engine) load(op *operation, p *plan.Plan) {
@@ -94,7 +107,9 @@ func (e *Engine) end() {
 		r.base += uint64(r.plan.Rounds)
 	}
 	op := r.op
-	r.op = nil
+	if r.plan = nil; !op.inPart {
+		r.op = nil
+	}
 	e.finish(op)
 }
 
@@ -107,6 +122,9 @@ func (e *Engine) retireRound(round int) bool {
 	}
 	if r.seen = 0; r.plan.Board {
 		e.Board.Finish(r.base + uint64(round))
+	}
+	if r.op.Program != nil {
+		r.op.Program.Produced((round + 1) * r.plan.Stride)
 	}
 	return true
 }

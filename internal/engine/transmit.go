@@ -66,7 +66,7 @@ func (e *Engine) announce(p *peer) {
 			e.receive(p) // a rank that only sends has had no other reason to read its credit
 		}
 		if fits && cost <= p.credit {
-			if t.header.Frame = wire.Eager; !p.send(&t.header, t.data) {
+			if t.header.Frame = wire.Eager; !t.ready(len(t.data)) || !p.send(&t.header, t.data) {
 				return
 			}
 			p.credit, t.number = p.credit-cost, p.frames
@@ -107,7 +107,7 @@ func (p *peer) stream() {
 	for t := p.accepted.head; t != nil && p.frames-p.released < dataAhead; t = p.accepted.head {
 		part := t.data[t.moved:]
 		part = part[:min(len(part), p.conn.MaxPayload())]
-		if t.header.Frame = wire.Data; !p.send(&t.header, part) {
+		if t.header.Frame = wire.Data; !t.ready(t.moved+len(part)) || !p.send(&t.header, part) {
 			return
 		}
 		if t.moved += len(part); t.moved == len(t.data) {

@@ -24,6 +24,7 @@ const (
 	TimedOut                     // its deadline passed
 	Mismatched                   // its call differs from another rank's
 	Repairing                    // it called Repair
+	GPUFailed                    // its GPU or the driver failed
 )
 
 // CauseOf returns the cause that stands for a context's error.

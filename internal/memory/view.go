@@ -12,6 +12,7 @@ type View struct {
 	Data   unsafe.Pointer
 	Length int
 	Type   elem.Type
+	Device uint8 // 0 for host memory, or a number that package gpu gives out
 }
 
 // Size returns the number of bytes.
@@ -20,7 +21,7 @@ func (v View) Size() int { return v.Length * v.Type.Size() }
 // Valid reports whether the view could be real. No size in bytes then overflows.
 func (v View) Valid() bool { return uint(v.Length) <= 1<<56 && (v.Data != nil || v.Length == 0) }
 
-// Bytes returns the memory itself.
+// Bytes returns host memory itself.
 func (v View) Bytes() []byte { return unsafe.Slice((*byte)(v.Data), v.Size()) }
 
 // Sealed is a View whose fields are hidden, so that a public type can be defined by it.

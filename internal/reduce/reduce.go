@@ -138,3 +138,6 @@ func (j *Job) divisor() float64 {
 	}
 	return total
 }
+
+// Vectorised reports whether this processor runs the vector kernels.
+func Vectorised() bool { return vectorCopy != nil }

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
@@ -24,7 +25,14 @@ type Option struct {
 	given  Given
 	abort  bool
 	faults *inject.Set
+	device *gpu.Device
 }
+
+// GiveDevice returns the option that gives a communicator its GPU, or none.
+func GiveDevice(d *gpu.Device) Option { return Option{given: Given{Setting: device}, device: d} }
+
+// device is a setting that has no variable.
+var device = &Setting{Option: "WithDevice"}
 
 // GiveFaults returns the option that puts a set in the place of TUTTI_FAULTS.
 func GiveFaults(set *inject.Set) Option { return Option{given: Given{Setting: Faults}, faults: set} }
@@ -51,11 +59,13 @@ func Resolve[O ~struct {
 	given  Given
 	abort  bool
 	faults *inject.Set
+	device *gpu.Device
 }](parent *Values, options []O) (*Values, error) {
 	var given []Given
 	var faults *inject.Set
+	var own *gpu.Device
 	if parent != nil {
-		given, faults = slices.Clone(parent.texts), parent.Faults
+		given, faults, own = slices.Clone(parent.texts), parent.Faults, parent.Device
 	}
 	for _, o := range options {
 		if Option(o).abort {
@@ -63,11 +73,13 @@ func Resolve[O ~struct {
 		}
 		if given = append(given, Option(o).given); Option(o).given.Setting == Faults {
 			faults = Option(o).faults
+		} else if Option(o).given.Setting == device {
+			own = Option(o).device
 		}
 	}
 	v, err := Load(given)
-	if err == nil && faults != nil {
-		v.Faults = faults
+	if err == nil {
+		v.Faults, v.Device = cmp.Or(faults, v.Faults), own
 	}
 	return v, err
 }
@@ -93,6 +105,11 @@ func Load(options []Given) (*Values, error) {
 	}
 	warnOfUnknown(v)
 	return v, nil
+}
+
+// Text returns what a setting was read from, or its default.
+func (v *Values) Text(s *Setting) string {
+	return cmp.Or(strings.TrimSpace(v.texts[slices.Index(Table, s)].Text), s.Default)
 }
 
 var warned sync.Map

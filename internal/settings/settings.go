@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
@@ -41,6 +42,8 @@ type Values struct {
 	Strict       bool
 	Door         string
 	Join         []string
+	Device       *gpu.Device // nil if there is none
+	IPC          bool
 
 	texts []Given // what they were read from, for a child to inherit
 }
@@ -92,6 +95,11 @@ var (
 		Variable: "TUTTI_RDMA_GID", Option: "WithRDMAGID",
 		Doc:   "The index of the GID to use on every RDMA port. Unset picks a routable RoCE v2 one, IPv4 first.",
 		parse: func(v *Values, text string) error { return parseInt(&v.Rails.GID, text, 0, 255) },
+	}
+	IPC = &Setting{
+		Variable: "TUTTI_CUDA_IPC", Option: "WithCUDAIPC", Default: "on",
+		Doc:   "Processes on one host may map each other's [device memory](cuda.md). Off stages it through host memory.",
+		parse: func(v *Values, text string) error { return parseBool(&v.IPC, text) },
 	}
 	Interfaces = &Setting{
 		Variable: "TUTTI_IFACE", Option: "WithInterfaces",
@@ -167,7 +175,7 @@ var (
 
 // Table lists the settings in the order of their docs.
 var Table = []*Setting{
-	Rank, Size, Rendezvous, Secret, Transport, RDMADevices, RDMAGID, Interfaces, Ports, Advertised,
+	Rank, Size, Rendezvous, Secret, Transport, RDMADevices, RDMAGID, IPC, Interfaces, Ports, Advertised,
 	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Faults, Log,
 }
 

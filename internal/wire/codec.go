@@ -165,6 +165,7 @@ func Record(c *Codec, r *call.Record) {
 	Number(c, &r.Kind)
 	Number(c, &r.Type)
 	Number(c, &r.Op)
+	c.Bool(&r.Direct)
 	Number(c, &r.Root)
 	Number(c, &r.Count)
 	Number(c, &r.Seq)

@@ -26,10 +26,14 @@ const (
 	pairRing   = 1 << 20 // with room for either end to fall behind for a while
 )
 
+// NoticeSize is the room in each region for what a rank has to say about its GPU.
+const NoticeSize = 8 << 10
+
 // region is the start of one rank's part of a segment. Its rings follow it.
 type region struct {
-	bell  bellWord
-	board boardRegion
+	bell    bellWord
+	board   boardRegion
+	notices [NoticeSize / 8]uint64
 }
 
 const regionHead = (int(unsafe.Sizeof(region{})) + 4095) &^ 4095
@@ -70,6 +74,9 @@ func View(memory []byte, ranks, self int, events []sys.Event) *Segment {
 
 // Bell returns this rank's bell.
 func (s *Segment) Bell() *Bell { return &s.bells[s.self] }
+
+// Notices returns that room of a rank's.
+func (s *Segment) Notices(rank int) unsafe.Pointer { return unsafe.Pointer(&s.regions[rank].notices) }
 
 // Close releases the segment. Nothing that came from it may be used afterwards.
 func (s *Segment) Close() {

@@ -1,0 +1,145 @@
+package main
+
+import (
+	"fmt"
+	"net"
+	"runtime"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/cuda"
+	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/transport/shm"
+	"github.com/tutti-ccl/tutti/rdma"
+)
+
+func diagnose(values *settings.Values, ordinal int) diagnosis {
+	d := diagnosis{CPU: examineCPU(), CUDA: gpuReport{Report: cuda.Assess(cuda.Probe(ordinal))}, Interfaces: examineInterfaces(values)}
+	if d.CUDA.Fallback != nil {
+		d.CUDA.Remedy = gpuRemedies[d.CUDA.Fallback.Reason]
+	}
+	for _, t := range []struct {
+		name    string
+		allowed bool
+		examine func() finding
+	}{{"shm", values.Shm, examineShm}, {"rdma", values.RDMA, examineRDMA}, {"tcp", values.TCP, func() finding { return examineTCP(values) }}} {
+		f := found(t.name, false, "add it to TUTTI_TRANSPORT", "TUTTI_TRANSPORT rules it out")
+		if t.allowed {
+			f = t.examine()
+		}
+		d.Transports = append(d.Transports, f)
+	}
+	d.Limits = []finding{
+		examineLimit("files", unix.RLIMIT_NOFILE, 1024, "raise ulimit -n to 1024 or more"),
+		examineLimit("memlock", unix.RLIMIT_MEMLOCK, 8<<20, "for RDMA, set ulimit -l unlimited"),
+	}
+	d.Settings = make(map[string]string)
+	for _, s := range settings.Table {
+		if text := values.Text(s); text != "" {
+			d.Settings[s.Variable] = cuda.Sanitize(text)
+		}
+	}
+	if values.Secret != "" {
+		d.Settings[settings.Secret.Variable] = "<redacted>"
+	}
+	return d
+}
+
+var gpuRemedies = map[cuda.Reason]string{
+	cuda.FeatureNotBuilt:                 "build without the tag nocuda",
+	cuda.DriverRuntimeFailure:            "install NVIDIA's driver, 525 or later, and check that nvidia-smi works; a container needs the GPU passed in",
+	cuda.DeviceUnavailable:               "check CUDA_VISIBLE_DEVICES, and that nvidia-smi lists the GPU",
+	cuda.UnsupportedHardware:             "use a newer GPU",
+	cuda.KernelSpecializationUnavailable: "update the driver to 525 or later, and check that the GPU has free memory",
+}
+
+func examineCPU() finding {
+	cores := fmt.Sprintf("%s, %d cores", runtime.GOARCH, runtime.NumCPU())
+	if quota, _ := sys.Quota(); quota > 0 {
+		cores += fmt.Sprintf(", with a quota of %g", float64(quota)/1000)
+	}
+	if reduce.Vectorised() {
+		return found("cpu", true, "", cores, "AVX2 and F16C: reductions are vectorised")
+	}
+	f := found("cpu", true, "", cores, "no AVX2 with F16C: reductions use the portable kernels, which are slower")
+	if runtime.GOARCH == "amd64" {
+		f.Remedy = "in a virtual machine, pass the host's processor features through"
+	}
+	return f
+}
+
+func examineShm() finding {
+	const remedy = "allow memfd_create in the container's system-call filter"
+	descriptors, err := shm.Create(2, false)
+	if err != nil {
+		return found("shm", false, remedy, err.Error())
+	}
+	defer descriptors.Close()
+	segment, err := descriptors.Map(2, 0)
+	if err != nil {
+		return found("shm", false, remedy, err.Error())
+	}
+	segment.Close()
+	return found("shm", true, "", "between the ranks of this machine")
+}
+
+func examineRDMA() finding {
+	ports, err := rdma.Probe()
+	if err != nil {
+		return found("rdma", false, "if there is an adapter, install libibverbs and its provider, load ib_uverbs, and check TUTTI_RDMA_DEVICES", err.Error())
+	}
+	var details []string
+	for rail, p := range ports {
+		kind := map[bool]string{true: "RoCE", false: "InfiniBand"}[p.RoCE]
+		line := fmt.Sprintf("rail %d is %s: %s, %d Gbit/s, GID %d is %v", rail, p.Name, kind, p.Gbps, p.GIDIndex, p.GID)
+		if p.Err != nil {
+			line += "; unusable: " + p.Err.Error()
+		}
+		details = append(details, line)
+	}
+	usable := slices.ContainsFunc(ports, func(p rdma.Port) bool { return p.Err == nil })
+	return found("rdma", usable, "set ulimit -l unlimited, and give this user access to the devices", details...)
+}
+
+func examineTCP(values *settings.Values) finding {
+	addresses, err := port.LocalAddresses(values.Interfaces)
+	if err != nil {
+		return found("tcp", false, "bring an interface up, or correct TUTTI_IFACE", err.Error())
+	}
+	return found("tcp", true, "", fmt.Sprint("on ", addresses))
+}
+
+// examineInterfaces lists those that TUTTI_IFACE names, or else all that are up.
+func examineInterfaces(values *settings.Values) (findings []finding) {
+	names := values.Interfaces
+	if len(names) == 0 {
+		all, _ := net.Interfaces() // examineTCP reports that
+		for _, i := range all {
+			if i.Flags&net.FlagUp != 0 {
+				names = append(names, i.Name)
+			}
+		}
+	}
+	for _, name := range names {
+		addresses, err := port.LocalAddresses([]string{name})
+		detail := fmt.Sprint(addresses)
+		if err != nil {
+			detail = "it is missing or down, or has no usable address"
+		}
+		findings = append(findings, found(name, err == nil, "give it an address if peers should use it, or leave it out of TUTTI_IFACE", detail))
+	}
+	return findings
+}
+
+func examineLimit(name string, resource int, least uint64, remedy string) finding {
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(resource, &limit) // cannot fail
+	if limit.Cur == unix.RLIM_INFINITY {
+		return found(name, true, "", "unlimited")
+	}
+	return found(name, limit.Cur >= least, remedy, fmt.Sprint(limit.Cur))
+}

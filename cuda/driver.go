@@ -1,0 +1,215 @@
+//go:build !nocuda
+
+package cuda
+
+import (
+	"errors"
+	"runtime"
+	"sync"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti/internal/gpu"
+)
+
+// driver implements gpu.Driver, in a device's primary context. That is the one that the CUDA runtime and PyTorch use.
+type driver struct {
+	self            gpu.Identity
+	device, context uintptr
+	width           int
+	kernels         map[gpu.Kernel]uintptr
+	reached         sync.Map // the ordinals whose memory is open to it
+}
+
+// within runs calls with the context current, and then puts back the thread's own.
+func (d *driver) within(calls func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := cuCtxPush.call(d.context); err != nil {
+		return err
+	}
+	defer func() { _ = cuCtxPop.call(0) }() // it was just pushed
+	return calls()
+}
+
+// do calls one function so. It is exempt from the rule by which such a call would spoil another thread's capture of a graph.
+//
+//go:uintptrescapes
+func (d *driver) do(f *function, args ...uintptr) error {
+	return d.within(func() error {
+		mode := new(int32(2)) // relaxed
+		_ = cuExchangeCaptureMode.call(uintptr(unsafe.Pointer(mode)))
+		defer func() { _ = cuExchangeCaptureMode.call(uintptr(unsafe.Pointer(mode))) }()
+		return f.call(args...)
+	})
+}
+
+func (d *driver) load(family gpu.Family, ptx []byte) error {
+	var module uintptr
+	if err := d.do(cuModuleLoadData, uintptr(unsafe.Pointer(&module)), uintptr(unsafe.Pointer(&append(ptx, 0)[0]))); err != nil {
+		return err
+	}
+	for _, kernel := range family.Kernels() { // now, since loading one later would wait for every stream
+		var function uintptr
+		if err := d.do(cuModuleGetFunction, uintptr(unsafe.Pointer(&function)), module, uintptr(unsafe.Pointer(&[]byte(kernel.String() + "\x00")[0]))); err != nil {
+			return err
+		}
+		d.kernels[kernel] = function
+	}
+	return nil
+}
+
+func (d *driver) abandon() { _ = cuPrimaryRelease.call(d.device) }
+
+func (d *driver) Identity() gpu.Identity { return d.self }
+func (d *driver) Width() int             { return d.width }
+
+func (d *driver) Alloc(size int) (at gpu.Pointer, err error) {
+	err = d.do(cuMemAlloc, uintptr(unsafe.Pointer(&at)), uintptr(size))
+	return at, err
+}
+
+func (d *driver) Free(at gpu.Pointer) error { return d.do(cuMemFree, uintptr(at)) }
+
+// pointerQuery is the arguments of cuPointerGetAttributes.
+type pointerQuery struct {
+	which         [5]int32
+	into          [5]unsafe.Pointer
+	kind, ordinal int32
+	found         gpu.Allocation
+}
+
+func (d *driver) Locate(at gpu.Pointer) (gpu.Allocation, error) {
+	const memoryType, bufferID, deviceOrdinal, rangeStart, rangeSize, onDevice = 2, 7, 9, 11, 12, 2
+	q := &pointerQuery{which: [...]int32{memoryType, deviceOrdinal, bufferID, rangeStart, rangeSize}}
+	q.into = [...]unsafe.Pointer{
+		unsafe.Pointer(&q.kind), unsafe.Pointer(&q.ordinal), unsafe.Pointer(&q.found.ID), unsafe.Pointer(&q.found.Base), unsafe.Pointer(&q.found.Size),
+	}
+	switch err := cuPointerGetAttributes.call(uintptr(len(q.which)), uintptr(unsafe.Pointer(&q.which)), uintptr(unsafe.Pointer(&q.into)), uintptr(at)); {
+	case err != nil:
+		return q.found, err
+	case q.kind != onDevice:
+		return q.found, errors.New("it is not device memory, or it has been freed")
+	case int64(q.ordinal) != d.self.Ordinal:
+		return q.found, errors.New("it is on another GPU")
+	}
+	return q.found, nil
+}
+
+const portableAndMapped = 3
+
+func (d *driver) Pin(size int) ([]byte, error) {
+	var at *byte
+	if err := d.do(cuMemHostAlloc, uintptr(unsafe.Pointer(&at)), uintptr(size), portableAndMapped); err != nil {
+		return nil, err
+	}
+	return unsafe.Slice(at, size), nil
+}
+
+func (d *driver) Unpin(b []byte) { _ = d.do(cuMemFreeHost, uintptr(unsafe.Pointer(&b[0]))) }
+
+func (d *driver) Register(b []byte) (at gpu.Pointer, err error) {
+	if err = d.do(cuMemHostRegister, uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), portableAndMapped); err != nil {
+		return 0, err
+	}
+	if err = d.do(cuMemHostGetDevicePointer, uintptr(unsafe.Pointer(&at)), uintptr(unsafe.Pointer(&b[0])), 0); err != nil {
+		d.Unregister(b)
+		return 0, err
+	}
+	return at, nil
+}
+
+func (d *driver) Unregister(b []byte) { _ = d.do(cuMemHostUnregister, uintptr(unsafe.Pointer(&b[0]))) }
+
+func (d *driver) Export(base gpu.Pointer) (h gpu.Handle, err error) {
+	err = d.do(cuIpcGet, uintptr(unsafe.Pointer(&h)), uintptr(base))
+	return h, err
+}
+
+func (d *driver) Map(h *gpu.Handle) (at gpu.Pointer, err error) {
+	const enablePeerAccess = 1
+	err = d.within(func() error {
+		code := ipcOpen(&at, *(*struct{ A, B, C, D, E, F, G, H uint64 })(unsafe.Pointer(h)), enablePeerAccess)
+		return cuIpcOpen.result(uintptr(code), 0, 0)
+	})
+	return at, err
+}
+
+func (d *driver) Unmap(at gpu.Pointer) { _ = d.do(cuIpcClose, uintptr(at)) }
+
+func (d *driver) Reach(ordinal int) error {
+	if _, before := d.reached.Load(ordinal); before {
+		return nil
+	}
+	var other uintptr
+	device, err := deviceAt(ordinal)
+	if err == nil {
+		err = cuPrimaryRetain.call(uintptr(unsafe.Pointer(&other)), device)
+	}
+	if err == nil {
+		err = unless(peerAlreadyEnabled, d.do(cuCtxEnablePeerAccess, other, 0))
+	}
+	if err == nil {
+		d.reached.Store(ordinal, true)
+	}
+	return err
+}
+
+func (d *driver) NewStream() (s gpu.Stream, err error) {
+	const nonBlocking = 1
+	err = d.do(cuStreamCreate, uintptr(unsafe.Pointer(&s)), nonBlocking)
+	return s, err
+}
+
+func (d *driver) Accepts(s gpu.Stream) error {
+	const perThread = 2
+	if s == perThread {
+		return errors.New("a goroutine has no thread of its own, and so no per-thread default stream")
+	}
+	return d.within(func() error {
+		var found struct {
+			context   uintptr
+			capturing int32
+		}
+		switch err := errors.Join(
+			cuStreamIsCapturing.call(uintptr(s), uintptr(unsafe.Pointer(&found.capturing))),
+			cuStreamGetCtx.call(uintptr(s), uintptr(unsafe.Pointer(&found.context))),
+		); {
+		case err != nil:
+			return err
+		case found.capturing != 0:
+			return errors.New("the stream is being captured, and a graph cannot replay an operation")
+		case found.context != d.context:
+			return errors.New("the stream is another GPU's, or another context's")
+		}
+		return nil
+	})
+}
+
+// kernelCall is what cuLaunchKernel reads.
+type kernelCall struct {
+	launch     gpu.Launch
+	parameters [1]*gpu.Launch
+}
+
+func (d *driver) Submit(s gpu.Stream, commands []gpu.Command) error {
+	const atLeast = 0
+	return d.within(func() (err error) {
+		for i := 0; i < len(commands) && err == nil; i++ {
+			switch c := &commands[i]; c.Verb {
+			case gpu.Mark:
+				err = cuStreamWriteValue.call(uintptr(s), uintptr(c.Dst), uintptr(c.Value), 0)
+			case gpu.Await:
+				err = cuStreamWaitValue.call(uintptr(s), uintptr(c.Src), uintptr(c.Value), atLeast)
+			case gpu.Copy:
+				err = cuMemcpyAsync.call(uintptr(c.Dst), uintptr(c.Src), uintptr(c.Size), uintptr(s))
+			case gpu.Run:
+				k := &kernelCall{launch: c.Launch}
+				k.parameters[0] = &k.launch
+				err = cuLaunchKernel.call(d.kernels[c.Kernel], uintptr(c.Size), 1, 1, gpu.Threads, 1, 1, 0, uintptr(s), uintptr(unsafe.Pointer(&k.parameters)), 0)
+			}
+		}
+		return err
+	})
+}
+
+func (d *driver) Check(s gpu.Stream) error { return unless(notReady, d.do(cuStreamQuery, uintptr(s))) }

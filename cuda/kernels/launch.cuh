@@ -1,0 +1,145 @@
+// What every kernel has in common: its one argument, the gate, and how it says that it has finished.
+
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+// These are the same in package gpu.
+constexpr u32 THREADS = 256;
+constexpr u32 TICKETS = 1000;
+
+// Launch is gpu.Launch.
+struct Launch {
+  const u64 *job;      // in host memory, written after the launch was queued
+  volatile u32 *gate;  // in shared host memory, or null: whether it is closed, then a word for each ticket
+  volatile u32 *mark;  // in host memory; gets value at the end
+  u32 words, ticket, value, unused;
+  u64 args[5];
+};
+
+#define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS, 4) name(const Launch launch)
+
+enum Verdict { PENDING, OPEN, CLOSED };
+
+// The blocks of one launch meet here. All is zero again when it ends.
+__device__ struct { u32 entered, finished; volatile u32 verdict; } meetings[TICKETS];
+
+// finish has the last block to get here tell the host.
+__device__ __forceinline__ void finish(const Launch &launch) {
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  if (gridDim.x > 1) {
+    __threadfence();
+    if (atomicInc(&meetings[launch.ticket].finished, gridDim.x - 1) != gridDim.x - 1) return;
+    meetings[launch.ticket].verdict = PENDING;
+  }
+  __threadfence_system();
+  if (launch.gate) launch.gate[1 + launch.ticket] = 0;
+  *launch.mark = launch.value;
+}
+
+// pass_gate says that the kernel is running before it looks at the gate. An owner closes
+// the gate before it looks at what is running. So one of the two sees the other.
+__device__ __forceinline__ Verdict pass_gate(const Launch &launch) {
+  if (!launch.gate) return OPEN;
+  launch.gate[1 + launch.ticket] = 1;
+  __threadfence_system();
+  return launch.gate[0] ? CLOSED : OPEN;
+}
+
+// enter returns the job, or null if its buffers have been taken back. Reads of one line of host memory take a
+// microsecond each, in turn. So the first block to run does them for all, and leaves the job in args[0].
+__device__ __forceinline__ const u64 *enter(const Launch &launch) {
+  constexpr u32 CACHED = 512, WARP = 32;
+  __shared__ u64 cache[CACHED];
+  __shared__ bool first;
+  __shared__ u32 verdict;
+  auto &meeting = meetings[launch.ticket];
+  u64 *const relay = (u64 *)launch.args[0];
+  const bool alone = gridDim.x == 1, fits = launch.words <= CACHED;
+  if (!alone) {
+    if (threadIdx.x == 0) first = atomicInc(&meeting.entered, gridDim.x - 1) == 0;
+    __syncthreads();
+  }
+  if (alone || first) {
+    if (threadIdx.x == 0) verdict = pass_gate(launch);
+    for (u32 i = threadIdx.x - WARP; threadIdx.x >= WARP && i < launch.words; i += THREADS - WARP) {
+      const u64 word = __ldcv(launch.job + i);
+      if (fits) cache[i] = word;
+      relay[i] = word;
+    }
+    __syncthreads();
+    if (threadIdx.x == 0 && !alone) __threadfence(), meeting.verdict = verdict;
+  } else {
+    if (threadIdx.x == 0) {
+      while ((verdict = meeting.verdict) == PENDING) __nanosleep(100);
+      __threadfence();
+    }
+    __syncthreads();
+    for (u32 i = threadIdx.x; fits && i < launch.words; i += THREADS) cache[i] = __ldcg(relay + i);
+    __syncthreads();
+  }
+  return verdict == CLOSED ? nullptr : fits ? cache : relay;
+}
+
+// Task is a part of a job: it combines some inputs, or copies one, to some outputs.
+struct Task {
+  const u64 *words;
+  __device__ u64 bytes() const { return words[0]; }
+  __device__ u32 inputs() const { return words[1]; }
+  __device__ u32 outputs() const { return words[2]; }
+  __device__ const u8 *input(u32 i) const { return (const u8 *)words[3 + i]; }
+  __device__ u8 *output(u32 i) const { return (u8 *)words[3 + inputs() + i]; }
+  __device__ Task next() const { return {words + 3 + inputs() + outputs()}; }
+  // misalignment has the low bits that any of its addresses has.
+  __device__ u32 misalignment() const {
+    u32 bits = 0;
+    for (u32 i = 0; i < inputs() + outputs(); i++) bits |= words[3 + i];
+    return bits % 16;
+  }
+};
+
+// Job is a count of tasks, a reduction, a count of weights, the weights, and the tasks.
+struct Job {
+  const u64 *words;
+  __device__ u32 op() const { return words[1]; }
+  __device__ u64 weight(u32 input) const { return words[3 + input]; }
+
+  // each_tile deals the tiles of all tasks to the blocks in turn.
+  template <u64 TILE, class Work>
+  __device__ __forceinline__ void each_tile(Work work) const {
+    if (!words) return;
+    Task task{words + 3 + words[2]};
+    u64 tile = blockIdx.x;
+    for (u32 left = words[0]; left > 0; left--, task = task.next()) {
+      const u64 tiles = (task.bytes() + TILE - 1) / TILE;
+      const u32 misalignment = tile < tiles ? task.misalignment() : 0;
+      for (; tile < tiles; tile += gridDim.x) work(task, tile * TILE, (u32)min(TILE, task.bytes() - tile * TILE), misalignment);
+      tile -= tiles;
+    }
+  }
+};
+
+// Data passes once, and another process may have written it since an earlier kernel read it.
+template <class T>
+__device__ __forceinline__ T load(const u8 *at) { return __ldcg((const T *)at); }
+template <class T>
+__device__ __forceinline__ void store(u8 *at, T value) { __stcg((T *)at, value); }
+
+// load_any and store_any need no alignment.
+template <class T>
+__device__ __forceinline__ T load_any(const u8 *at) {
+  if ((u64)at % sizeof(T) == 0) return load<T>(at);
+  u64 bits = 0;
+  for (u32 i = 0; i < sizeof(T); i++) bits |= (u64)load<u8>(at + i) << 8 * i;
+  return bits;
+}
+template <class T>
+__device__ __forceinline__ void store_any(u8 *at, T bits) {
+  if ((u64)at % sizeof(T) == 0) return store(at, bits);
+  for (u32 i = 0; i < sizeof(T); i++) store<u8>(at + i, (u64)bits >> 8 * i);
+}

@@ -1,0 +1,39 @@
+// Copying by one block.
+
+#include "launch.cuh"
+
+constexpr u32 IN_FLIGHT = 4;  // loads of each thread
+constexpr u64 COPY_TILE = THREADS * IN_FLIGHT * sizeof(uint4);
+
+// move_as copies the whole Ts in some bytes, to output(0) up to output(outputs - 1), and returns how many bytes that was.
+template <class T, class Output>
+__device__ __forceinline__ u32 move_as(const u8 *from, u32 bytes, u32 outputs, Output output) {
+  bytes -= bytes % sizeof(T);
+  constexpr u32 ROW = THREADS * sizeof(T);
+  for (u32 at = threadIdx.x * sizeof(T); at < bytes; at += IN_FLIGHT * ROW) {
+    T held[IN_FLIGHT];
+#pragma unroll
+    for (u32 k = 0; k < IN_FLIGHT; k++)
+      if (at + k * ROW < bytes) held[k] = load<T>(from + at + k * ROW);
+#pragma unroll 1
+    for (u32 i = 0; i < outputs; i++) {
+      u8 *to = output(i) + at;
+#pragma unroll
+      for (u32 k = 0; k < IN_FLIGHT; k++)
+        if (at + k * ROW < bytes) store(to + k * ROW, held[k]);
+    }
+  }
+  return bytes;
+}
+
+// move copies in the widest units that the addresses allow.
+template <class Output>
+__device__ __forceinline__ void move(const u8 *from, u32 bytes, u32 misalignment, u32 outputs, Output output) {
+  u32 done = 0;
+  if (misalignment == 0) {
+    done = move_as<uint4>(from, bytes, outputs, output);
+  } else if (misalignment % 4 == 0) {
+    done = move_as<u32>(from, bytes, outputs, output);
+  }
+  if (done < bytes) move_as<u8>(from + done, bytes - done, outputs, [&](u32 i) { return output(i) + done; });
+}

@@ -1,0 +1,170 @@
+//go:build !nocuda
+
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"unsafe"
+
+	"github.com/ebitengine/purego"
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// function is one of the driver's.
+type function struct {
+	name    string
+	address uintptr
+}
+
+var functions []*function
+
+func declare(name string) *function {
+	functions = append(functions, &function{name: name})
+	return functions[len(functions)-1]
+}
+
+var (
+	cuInit, cuGetErrorName, cuGetErrorString = declare("cuInit"), declare("cuGetErrorName"), declare("cuGetErrorString")
+
+	cuDeviceGetCount, cuDeviceGet    = declare("cuDeviceGetCount"), declare("cuDeviceGet")
+	cuDeviceGetName, cuDeviceGetUUID = declare("cuDeviceGetName"), declare("cuDeviceGetUuid_v2")
+	cuDeviceGetAttribute             = declare("cuDeviceGetAttribute")
+
+	cuPrimaryRetain, cuPrimaryRelease = declare("cuDevicePrimaryCtxRetain"), declare("cuDevicePrimaryCtxRelease_v2")
+	cuCtxPush, cuCtxPop               = declare("cuCtxPushCurrent_v2"), declare("cuCtxPopCurrent_v2")
+	cuCtxEnablePeerAccess             = declare("cuCtxEnablePeerAccess")
+
+	cuModuleLoadData, cuModuleGetFunction = declare("cuModuleLoadData"), declare("cuModuleGetFunction")
+
+	cuMemAlloc, cuMemFree                  = declare("cuMemAlloc_v2"), declare("cuMemFree_v2")
+	cuMemHostAlloc, cuMemFreeHost          = declare("cuMemHostAlloc"), declare("cuMemFreeHost")
+	cuMemHostRegister, cuMemHostUnregister = declare("cuMemHostRegister_v2"), declare("cuMemHostUnregister")
+	cuMemHostGetDevicePointer              = declare("cuMemHostGetDevicePointer_v2")
+	cuPointerGetAttributes                 = declare("cuPointerGetAttributes")
+	cuIpcGet, cuIpcOpen, cuIpcClose        = declare("cuIpcGetMemHandle"), declare("cuIpcOpenMemHandle_v2"), declare("cuIpcCloseMemHandle")
+
+	cuStreamCreate, cuStreamQuery         = declare("cuStreamCreate"), declare("cuStreamQuery")
+	cuStreamIsCapturing, cuStreamGetCtx   = declare("cuStreamIsCapturing"), declare("cuStreamGetCtx")
+	cuStreamWriteValue, cuStreamWaitValue = declare("cuStreamWriteValue32_v2"), declare("cuStreamWaitValue32_v2")
+	cuMemcpyAsync, cuLaunchKernel         = declare("cuMemcpyAsync"), declare("cuLaunchKernel")
+	cuExchangeCaptureMode                 = declare("cuThreadExchangeStreamCaptureMode")
+)
+
+// The driver's codes that are no failure here.
+const (
+	noDevice           = 100
+	notReady           = 600
+	peerAlreadyEnabled = 704
+)
+
+// driverError is a function's result.
+type driverError struct {
+	function string
+	code     int32
+}
+
+func (e driverError) Error() string {
+	var name, words *byte
+	_, _, _ = purego.SyscallN(cuGetErrorName.address, uintptr(e.code), uintptr(unsafe.Pointer(&name)))
+	_, _, _ = purego.SyscallN(cuGetErrorString.address, uintptr(e.code), uintptr(unsafe.Pointer(&words)))
+	return fmt.Sprintf("%s: %s (%s, %d)", e.function, unix.BytePtrToString(words), unix.BytePtrToString(name), e.code)
+}
+
+func unless(code int32, err error) error {
+	if failure, ok := errors.AsType[driverError](err); ok && failure.code == code {
+		return nil
+	}
+	return err
+}
+
+//go:uintptrescapes
+func (f *function) call(args ...uintptr) error { return f.result(purego.SyscallN(f.address, args...)) }
+
+func (f *function) result(code, _, _ uintptr) error {
+	if int32(code) != 0 {
+		return driverError{f.name, int32(code)}
+	}
+	return nil
+}
+
+// library is libcuda.
+type library struct{}
+
+// ipcOpen takes a struct by value, which only a registered function can.
+var ipcOpen func(at *gpu.Pointer, handle struct{ A, B, C, D, E, F, G, H uint64 }, flags uint32) int32
+
+var loadLibrary = sync.OnceValue(func() error {
+	handle, err := purego.Dlopen("libcuda.so.1", purego.RTLD_NOW)
+	for i := 0; i < len(functions) && err == nil; i++ {
+		functions[i].address, err = purego.Dlsym(handle, functions[i].name)
+	}
+	if err != nil {
+		return err
+	}
+	purego.RegisterFunc(&ipcOpen, cuIpcOpen.address)
+	return cuInit.call(0)
+})
+
+func (*library) devices() (int, error) {
+	if err := loadLibrary(); err != nil {
+		return 0, unless(noDevice, err)
+	}
+	var count int32
+	err := cuDeviceGetCount.call(uintptr(unsafe.Pointer(&count)))
+	return int(count), err
+}
+
+func deviceAt(ordinal int) (uintptr, error) {
+	var device int32
+	err := cuDeviceGet.call(uintptr(unsafe.Pointer(&device)), uintptr(ordinal))
+	return uintptr(device), err
+}
+
+const (
+	multiprocessors = 16
+	capabilityMajor = 75
+	capabilityMinor = 76
+)
+
+func attribute(device, which uintptr) (int, error) {
+	var value int32
+	err := cuDeviceGetAttribute.call(uintptr(unsafe.Pointer(&value)), which, device)
+	return int(value), err
+}
+
+func (*library) describe(ordinal int) (string, int, error) {
+	device, err := deviceAt(ordinal)
+	if err != nil {
+		return "", 0, err
+	}
+	var name [256]byte
+	_ = cuDeviceGetName.call(uintptr(unsafe.Pointer(&name)), uintptr(len(name)), device) // it is only for people
+	major, majorErr := attribute(device, capabilityMajor)
+	minor, minorErr := attribute(device, capabilityMinor)
+	if err = errors.Join(majorErr, minorErr); err != nil {
+		major, minor = 0, 0
+	}
+	return unix.ByteSliceToString(name[:]), 10*major + minor, err
+}
+
+func (*library) open(ordinal int) (loader, error) {
+	const blocksEach = 4 // as the kernels' launch bounds have it
+	d := &driver{self: gpu.Identity{Process: uint64(wire.Self), Ordinal: int64(ordinal)}, kernels: make(map[gpu.Kernel]uintptr)}
+	var err error
+	if d.device, err = deviceAt(ordinal); err != nil {
+		return nil, err
+	}
+	count, err := attribute(d.device, multiprocessors)
+	if d.width = blocksEach * count; err == nil {
+		err = cuDeviceGetUUID.call(uintptr(unsafe.Pointer(&d.self.GPU)), d.device)
+	}
+	if err == nil {
+		err = cuPrimaryRetain.call(uintptr(unsafe.Pointer(&d.context)), d.device)
+	}
+	return d, err
+}

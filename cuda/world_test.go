@@ -1,0 +1,252 @@
+package cuda
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/need"
+)
+
+// A scenario is one rank's part in a test. It runs as goroutines on fake drivers, and as processes on a real GPU.
+
+const patience = 3 * time.Minute
+
+// world is what a rank has.
+type world struct {
+	*testing.T
+	*tutti.Comm
+	ctx     context.Context
+	device  *Device
+	driver  gpu.Driver
+	fake    *fakeDriver // nil on a GPU
+	stream  gpu.Stream
+	options []tutti.Option
+	number  int    // among the processes
+	mailbox string // a directory
+}
+
+// layout has a letter for each rank's host. A capital puts the rank on a second GPU, and a dot is a process that is no rank yet.
+type layout string
+
+func (l layout) size() int { return len(strings.TrimRight(string(l), ".")) }
+
+func TestMain(m *testing.M) {
+	need.DefaultSettings()
+	m.Run()
+}
+
+func (w *world) must(errs ...error) {
+	w.Helper()
+	if err := errors.Join(errs...); err != nil {
+		w.Fatalf("process %d: %v", w.number, err)
+	}
+}
+
+func (w *world) want(got, kind error) {
+	w.Helper()
+	if !errors.Is(got, kind) {
+		w.Fatalf("process %d: got %v, want %v", w.number, got, kind)
+	}
+}
+
+func (w *world) until(what string, holds func() bool) {
+	w.Helper()
+	for !holds() {
+		if time.Sleep(200 * time.Microsecond); w.ctx.Err() != nil {
+			w.Fatalf("process %d waited in vain until %s", w.number, what)
+		}
+	}
+}
+
+func (w *world) post(name, text string) {
+	path := filepath.Join(w.mailbox, name)
+	w.must(os.WriteFile(path+".new", []byte(text), 0o600), os.Rename(path+".new", path))
+}
+
+func (w *world) collect(name string) (text []byte) {
+	w.until(name+" came", func() bool {
+		var err error
+		text, err = os.ReadFile(filepath.Join(w.mailbox, name))
+		return err == nil
+	})
+	return text
+}
+
+func (w *world) postID(name string, id tutti.ID, err error) {
+	text, _ := id.MarshalText()
+	w.must(err)
+	w.post(name, string(text))
+}
+
+func (w *world) collectID(name string) (id tutti.ID) {
+	w.must(id.UnmarshalText(w.collect(name)))
+	return id
+}
+
+func (w *world) adopt(c *tutti.Comm, err error) {
+	w.Helper()
+	w.must(err)
+	w.Cleanup(func() { _ = c.Close() })
+	w.Comm = c
+}
+
+func (w *world) play(l layout, scenario func(*world)) {
+	var err error
+	w.options = append(w.options, WithDevice(w.device), tutti.WithInterfaces("lo"), tutti.WithReproducible(true), tutti.WithSilenceLimit(time.Minute),
+		tutti.WithHostID(strings.ToLower(strings.Replace(string(l[w.number]), ".", "a", 1))), tutti.WithLogLevel(slog.LevelError))
+	w.stream, err = w.driver.NewStream()
+	if w.must(err); w.number == 0 {
+		id, err := tutti.NewID(w.options...)
+		w.postID("id", id, err)
+	}
+	if w.number < l.size() {
+		w.adopt(tutti.Init(w.ctx, w.collectID("id"), l.size(), w.number, w.options...))
+	}
+	scenario(w)
+}
+
+// onFakes lets prepare change each rank first.
+func onFakes(t *testing.T, l layout, scenario func(*world), prepare ...func(*world)) {
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	machine, mailbox := &fakeMachine{t: t}, t.TempDir()
+	var ranks sync.WaitGroup
+	for number, letter := range l {
+		ordinal := 0
+		if letter >= 'A' && letter <= 'Z' {
+			ordinal = 1
+		}
+		fake := machine.process(ordinal)
+		device, err := gpu.Open(fake)
+		w := &world{T: t, ctx: ctx, device: &Device{Report{Backend: CUDA}, device}, driver: fake, fake: fake, number: number, mailbox: mailbox}
+		for _, change := range prepare {
+			change(w)
+		}
+		ranks.Go(func() {
+			defer func() {
+				if t.Failed() {
+					cancel()
+				}
+			}()
+			w.must(err)
+			w.play(l, scenario)
+		})
+	}
+	ranks.Wait()
+}
+
+const roleVariable = "TEST_IS_ON_A_GPU"
+
+// onAGPU runs the calling test again in a process for each rank. One that stops is resumed when another has posted "resume".
+func onAGPU(t *testing.T, l layout, scenario func(*world)) {
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	device, err := Open(0, RequireGPU)
+	if err != nil {
+		t.Skip("needs a GPU:", err)
+	}
+	if number, mailbox, isRank := strings.Cut(os.Getenv(roleVariable), " "); isRank {
+		w := &world{T: t, ctx: ctx, device: device, mailbox: mailbox}
+		w.number, _ = strconv.Atoi(number)
+		w.driver, err = installed.open(0)
+		w.must(err)
+		w.play(l, scenario)
+		return
+	}
+	parent := &world{T: t, ctx: ctx, mailbox: t.TempDir(), number: -1}
+	var ranks sync.WaitGroup
+	for number := range len(l) {
+		cmd := exec.CommandContext(ctx, os.Args[0], "-test.run=^"+strings.ReplaceAll(t.Name(), "/", "$/^")+"$", fmt.Sprint("-test.short=", testing.Short()))
+		var output strings.Builder
+		cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), fmt.Sprintf("%s=%d %s", roleVariable, number, parent.mailbox)), &output, &output
+		parent.must(cmd.Start())
+		go func() {
+			for ctx.Err() == nil {
+				if _, err := os.Stat(filepath.Join(parent.mailbox, "resume")); err == nil {
+					_ = cmd.Process.Signal(syscall.SIGCONT)
+				}
+				time.Sleep(10 * time.Millisecond)
+			}
+		}()
+		ranks.Go(func() {
+			err := cmd.Wait()
+			if _, doomed := os.Stat(filepath.Join(parent.mailbox, fmt.Sprint("dying ", number))); err != nil && doomed != nil {
+				t.Errorf("%v: %s", err, output.String()[:min(output.Len(), 3000)])
+				time.AfterFunc(time.Second, cancel)
+			}
+		})
+	}
+	ranks.Wait()
+}
+
+// die ends a rank as abruptly as can be.
+func (w *world) die() {
+	if w.fake != nil {
+		w.Abort()
+		return
+	}
+	w.post(fmt.Sprint("dying ", w.number), "")
+	w.must(syscall.Kill(os.Getpid(), syscall.SIGKILL))
+}
+
+func (w *world) alloc(size int) tutti.Buffer {
+	b, err := Alloc[byte](w.device, size)
+	w.must(err)
+	return b
+}
+
+func (w *world) upload(to tutti.Buffer, from []byte) tutti.Buffer {
+	w.must(w.device.Copy(to.Slice(0, len(from)), tutti.BufferOf(from)))
+	return to.Slice(0, len(from))
+}
+
+func (w *world) download(from tutti.Buffer) []byte {
+	bytes := make([]byte, from.Len())
+	w.must(w.device.Copy(tutti.BufferOf(bytes), from))
+	return bytes
+}
+
+// latch is a pinned word, by which a test holds its stream up or sees how far it is.
+type latch struct {
+	*atomic.Uint32
+	at gpu.Pointer
+}
+
+func (w *world) newLatch() latch {
+	page, err := w.driver.Pin(4096)
+	w.must(err)
+	l := latch{(*atomic.Uint32)(unsafe.Pointer(&page[0])), gpu.Pointer(uintptr(unsafe.Pointer(&page[0])))}
+	l.Store(0)
+	return l
+}
+
+func (w *world) submit(commands ...gpu.Command) { w.must(w.driver.Submit(w.stream, commands)) }
+
+// drain waits until the stream is past all that has been queued.
+func (w *world) drain() {
+	w.Helper()
+	l := w.newLatch()
+	w.submit(gpu.Command{Verb: gpu.Mark, Dst: l.at, Value: 1})
+	w.until("the stream went on", func() bool { return l.Load() == 1 })
+}
+
+func (w *world) enqueue(ops ...tutti.Op) *tutti.Request {
+	return Enqueue(w.ctx, w.Comm, Stream(w.stream), ops...)
+}
+
+func address(b tutti.Buffer) gpu.Pointer { return gpu.AddressOf(viewOf(b)) }

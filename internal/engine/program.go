@@ -1,0 +1,115 @@
+package engine
+
+import (
+	"slices"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/failure"
+)
+
+// Program stands in for an operation on device memory. It has the engine run parts, which are operations on host
+// memory, and waits for the device in between. All parts carry the stamp of the operation itself, so it keeps
+// its place in the order, is checked for mismatches, and fails like any other.
+//
+// Only the driver calls it. No method waits.
+type Program interface {
+	// Next is called when no part is running, until it is done.
+	Next() Turn
+	// Ready reports whether that many bytes of each of the running part's source blocks are in place.
+	Ready(bytes int) bool
+	// Produced says that that many bytes of each of its destination blocks are final.
+	Produced(bytes int)
+}
+
+// Turn is what a program wants. The zero Turn is to be asked again.
+type Turn struct {
+	Part *Op
+	Size int // in bytes, if the part is a message
+	Done bool
+
+	Failure *failure.Notice
+	// Symptom says that the failure only follows from another, whose notice is on its way.
+	Symptom bool
+}
+
+// pollInterval is how long to sleep after waiting that long, since a device wakes nobody.
+func pollInterval(waited time.Duration) time.Duration {
+	return min(max(waited/32, 20*time.Microsecond), time.Millisecond)
+}
+
+// ask returns a program's turn, and acts on a failure.
+func (e *Engine) ask(op *operation) Turn {
+	turn := op.Program.Next()
+	if op.inPart = turn.Part != nil; turn.Symptom {
+		e.suspect(turn.Failure, verdictWait)
+	} else if turn.Failure != nil {
+		e.suspect(turn.Failure, 0)
+	}
+	return turn
+}
+
+// nextPart moves the running collective's program on, and reports whether it could.
+func (e *Engine) nextPart() bool {
+	op := e.running.op
+	switch turn := e.ask(op); {
+	case turn.Done:
+		e.running.op = nil
+		e.finish(op)
+	case turn.Part != nil:
+		if op.seq == 0 { // a rank has arrived only once its stream has
+			e.enter(&op.Call, fingerprintOf(&op.Shape), op.Factor)
+		}
+		op.Out, op.In = turn.Part.Out, turn.Part.In
+		e.load(op, e.plans.get(&turn.Part.Shape, e.World).Plan)
+	default:
+		return false
+	}
+	return true
+}
+
+// channel is what messages keep their order in.
+type channel struct {
+	kind      call.Kind
+	peer, tag int
+}
+
+// advanceHeld moves the held messages on, and reports whether any did. None starts before an earlier one of its channel.
+func (e *Engine) advanceHeld() (moved bool) {
+	if clear(e.holding); e.holding == nil {
+		e.holding = make(map[channel]bool)
+	}
+	// An operation that finishes may end its request, and is then its caller's again.
+	e.held = slices.DeleteFunc(e.held, func(op *operation) bool {
+		own := channel{op.Kind, op.Peer, op.Tag}
+		switch {
+		case e.halted() || op.inPart || op.seq == 0 && e.holding[own]:
+			return false
+		case op.Program == nil:
+			moved = true
+			e.startMessage(op, &op.Op, int(op.Count)*op.Type.Size())
+			return true
+		}
+		turn := e.ask(op)
+		switch {
+		case turn.Done:
+			e.finish(op)
+		case turn.Part != nil:
+			e.startMessage(op, turn.Part, turn.Size)
+		case op.seq == 0:
+			e.holding[own] = true
+		}
+		moved = moved || turn.Done || turn.Part != nil
+		return turn.Done
+	})
+	return moved
+}
+
+func (t *transfer) program() Program {
+	if t.owner == nil {
+		return nil
+	}
+	return t.owner.Program
+}
+
+func (t *transfer) ready(bytes int) bool { return t.program() == nil || t.program().Ready(bytes) }

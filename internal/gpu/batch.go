@@ -1,0 +1,266 @@
+package gpu
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/engine"
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/memory"
+)
+
+// Buffers are an operation's. One that it does not use is the zero View.
+type Buffers struct{ Dst, Src memory.View }
+
+// batch is the operations of one call, and their script. That has the sends' first halves, then the collectives in
+// order, then the receives, and then waits for the sends. So nothing that a peer needs is held up by a message.
+type batch struct {
+	*script
+	member  *Member
+	queued  bool
+	err     atomic.Pointer[error]
+	exposed bool         // a kernel may touch its buffers on the strength of what a peer has been told
+	users   atomic.Int32 // the engine, and a caller that is still submitting
+
+	arrived  signal // counts the direct receives that may run
+	receives []*message
+	receipts []receipt
+	taken    int // of those
+}
+
+// operand is an operation and where its buffers lie.
+type operand struct {
+	*engine.Op
+	dst, src side
+}
+
+type side struct {
+	at         Pointer
+	allocation Allocation
+	blocks     []block
+}
+
+type streamKey struct{}
+
+// OnStream returns a context that has Start queue its operations on a stream.
+func OnStream(ctx context.Context, stream Stream) context.Context {
+	return context.WithValue(ctx, streamKey{}, stream)
+}
+
+// StreamOf undoes OnStream.
+func StreamOf(ctx context.Context) (Stream, bool) {
+	stream, named := ctx.Value(streamKey{}).(Stream)
+	return stream, named
+}
+
+// Prepare gives a request's operations programs that the engine's driver pumps. An error is a bad argument.
+func (m *Member) Prepare(ctx context.Context, request *engine.Request, buffers []Buffers) error {
+	_, err := m.newBatch(ctx, m.device.forCollectives, false, request, buffers)
+	return err
+}
+
+// Enqueue is Prepare for a caller's stream. Unless it fails it calls start, which must hand the request to the engine.
+func (m *Member) Enqueue(ctx context.Context, stream Stream, request *engine.Request, buffers []Buffers, start func()) error {
+	if err := m.device.driver.Accepts(stream); err != nil && m.device.inspect() == nil {
+		return err
+	}
+	b, err := m.newBatch(ctx, stream, true, request, buffers)
+	if err != nil {
+		return err
+	}
+	m.queueing.Lock()
+	defer m.queueing.Unlock()
+	start() // first, since a full stream takes more only as the operations move on
+	if b != nil {
+		b.fail(b.submit(len(b.commands)))
+		b.leave()
+	}
+	return nil
+}
+
+// newBatch returns nil and no error if the request is bound to fail.
+func (m *Member) newBatch(ctx context.Context, stream Stream, queued bool, request *engine.Request, buffers []Buffers) (*batch, error) {
+	operands, jobWords := make([]operand, 0, len(buffers)), 0
+	for op := range request.Ops {
+		o, err := m.locate(op, &buffers[len(operands)])
+		if err != nil && m.device.inspect() == nil {
+			return nil, err
+		}
+		operands, jobWords = append(operands, o), jobWords+m.jobWords(op)
+	}
+	b := &batch{member: m, queued: queued}
+	if err := b.begin(ctx, stream, operands, jobWords); err != nil {
+		for _, o := range operands {
+			o.Program = doomed{m.notice(err)}
+		}
+		return nil, nil
+	}
+	if b.users.Store(1); queued {
+		b.users.Add(1)
+	}
+	request.OnEnd = b.end
+	return b, nil
+}
+
+func (b *batch) begin(ctx context.Context, stream Stream, operands []operand, jobWords int) (err error) {
+	m := b.member
+	if err = m.turns.take(ctx, b.queued); err != nil {
+		return err
+	}
+	if b.queued {
+		m.device.beginWaiting() // from here on, not even Close takes the gate away
+	}
+	if err = m.device.Err(); err == nil && (m.Failed() || m.isClosed()) {
+		err = errors.New("the communicator has ended")
+	}
+	if err == nil {
+		err = b.write(stream, operands, jobWords)
+	}
+	if err != nil {
+		m.turns.end()
+		b.endWaiting()
+	}
+	return err
+}
+
+func (b *batch) endWaiting() {
+	if b.queued {
+		b.member.device.waiting.Add(-1)
+	}
+}
+
+func (m *Member) locate(op *engine.Op, buffers *Buffers) (o operand, err error) {
+	o = operand{Op: op, dst: side{at: AddressOf(buffers.Dst)}, src: side{at: AddressOf(buffers.Src)}}
+	o.dst.blocks, o.src.blocks = blocksOf(&buffers.Dst, &op.Dst, op, dstBlocked, m.Size), blocksOf(&buffers.Src, &op.Src, op, srcBlocked, m.Size)
+	if o.dst.allocation, err = m.device.Locate(buffers.Dst); err != nil {
+		return o, err
+	}
+	o.src.allocation, err = m.device.Locate(buffers.Src)
+	return o, err
+}
+
+func (b *batch) write(stream Stream, operands []operand, jobWords int) (err error) {
+	m := b.member
+	if b.script, err = m.device.newScript(stream, 1+len(operands), jobWords); err != nil {
+		return err
+	}
+	b.arrived = b.newSignal()
+	b.mark()
+	var sent []signal
+	for phase := range phases {
+		if phase == stagedReceives {
+			b.addReceipts()
+		}
+		for i := range operands {
+			if o := &operands[i]; m.phaseOf(o.Op) == phase && err == nil {
+				own := b.newSignal()
+				if o.Program, err = b.add(o, own); o.Kind == call.Send {
+					sent = append(sent, own)
+				}
+			}
+		}
+	}
+	for _, own := range sent {
+		b.await(own, released)
+	}
+	if b.seal(); err != nil {
+		b.recycle()
+	}
+	return err
+}
+
+// The parts of a script. Staged receives come last, since no peer waits for their copies.
+const (
+	sends = iota
+	collectives
+	directReceives
+	stagedReceives
+	phases
+)
+
+func (m *Member) phaseOf(op *engine.Op) int {
+	switch {
+	case op.Kind == call.Send:
+		return sends
+	case op.Kind != call.Recv:
+		return collectives
+	case m.direct(op.Peer) != nil:
+		return directReceives
+	}
+	return stagedReceives
+}
+
+// add writes an operation's part of the script.
+func (b *batch) add(o *operand, own signal) (engine.Program, error) {
+	m := b.member
+	switch {
+	case o.Kind == call.Send && m.direct(o.Peer) != nil:
+		return b.addSend(o, own)
+	case o.Kind == call.Recv && m.direct(o.Peer) != nil:
+		return b.addRecv(o), nil
+	case !o.Kind.Tagged() && o.Kind != call.Barrier && m.launchers != nil:
+		return b.addCollective(o, own)
+	}
+	return b.addStaged(o, own)
+}
+
+func (b *batch) fail(err error) {
+	if err != nil {
+		b.err.CompareAndSwap(nil, &err)
+	}
+}
+
+// poll moves a pumped script on, and reports whether its stream has reached a mark.
+func (b *batch) poll(mark uint32) bool {
+	if !b.queued && b.err.Load() == nil {
+		b.fail(b.pump())
+	}
+	return b.reached(mark)
+}
+
+// wait is the turn of a program whose stream has not got far enough.
+func (b *batch) wait() engine.Turn {
+	if b.fail(b.device.Err()); b.err.Load() != nil {
+		return engine.Turn{Failure: b.member.notice(*b.err.Load())}
+	}
+	return engine.Turn{}
+}
+
+func (m *Member) notice(err error) *failure.Notice {
+	return &failure.Notice{Cause: failure.GPUFailed, Rank: m.Rank, Detail: err.Error()}
+}
+
+// end takes the buffers back, and lets the stream go on.
+func (b *batch) end(succeeded bool) {
+	if !succeeded && b.exposed {
+		b.member.withdraw()
+	}
+	b.release(b.arrived)
+	if !b.queued && b.last.Load() != released {
+		_ = b.device.wait(b.passed) // a broken GPU writes nothing more
+	}
+	b.member.turns.end()
+	b.leave()
+}
+
+func (b *batch) leave() {
+	if b.users.Add(-1) == 0 {
+		b.endWaiting()
+		b.retire()
+	}
+}
+
+// unpaced is for programs whose parts do not wait for the device.
+type unpaced struct{}
+
+func (unpaced) Ready(int) bool { return true }
+func (unpaced) Produced(int)   {}
+
+// doomed is the program of an operation that could not be prepared.
+type doomed struct{ why *failure.Notice }
+
+func (d doomed) Next() engine.Turn { return engine.Turn{Failure: d.why} }
+func (doomed) Ready(int) bool      { return true }
+func (doomed) Produced(int)        {}

@@ -1,0 +1,213 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/sys"
+)
+
+// Device is one GPU, as all of a process's communicators and agents share it. It lasts as long as the process.
+type Device struct {
+	driver Driver
+	self   Identity
+	number uint8 // in views of its memory
+	// Nothing on these ever waits, so all can share them. A large transfer should not hold up a collective.
+	forCollectives, forBlocks Stream
+	relays                    Pointer
+	broken                    atomic.Pointer[error]
+
+	sample        func() (Ref, error)
+	pinned, spare pool
+	exports
+	imports
+	janitor
+
+	mu        sync.Mutex
+	tickets   []uint32  // that are free
+	retiring  []*script // whose stream may not have passed them
+	allocated map[Pointer]bool
+	members   map[*Member]bool
+}
+
+var devices struct {
+	sync.Mutex
+	all [math.MaxUint8 + 1]atomic.Pointer[Device]
+	n   int
+}
+
+// Open returns a new Device on a driver, once a kernel has run there.
+func Open(driver Driver) (d *Device, err error) {
+	d = &Device{driver: driver, self: driver.Identity(), allocated: make(map[Pointer]bool), members: make(map[*Member]bool)}
+	d.exported, d.mapped = make(map[uint64]*export), make(map[origin]*Mapping)
+	d.pinned.make, d.spare.make = d.pin, d.allocSpare
+	d.sample = sync.OnceValues(d.makeSample)
+	for ticket := range uint32(tickets) {
+		d.tickets = append(d.tickets, ticket)
+	}
+	if d.forCollectives, err = driver.NewStream(); err == nil {
+		d.forBlocks, err = driver.NewStream()
+	}
+	if err == nil {
+		d.relays, err = driver.Alloc(tickets * relaySize)
+	}
+	if err == nil {
+		err = d.now(func(s *script) { s.run(Kernel{Family: ScaleFamily}, 1, Launch{}) })
+	}
+	if err != nil {
+		return nil, err
+	}
+	devices.Lock()
+	defer devices.Unlock()
+	if devices.n++; devices.n >= len(devices.all) {
+		return nil, errors.New("this process has opened too many GPUs")
+	}
+	d.number = uint8(devices.n)
+	devices.all[d.number].Store(d)
+	return d, nil
+}
+
+// Of returns the device that a view's memory is on, or nil for the host.
+func Of(v memory.View) *Device { return devices.all[v.Device].Load() }
+
+// AddressOf returns where a view starts.
+func AddressOf(v memory.View) Pointer { return Pointer(uintptr(v.Data)) }
+
+// View returns a view of this device's memory.
+func (d *Device) View(at Pointer, length int, typ elem.Type) memory.View {
+	return memory.View{Data: *(*unsafe.Pointer)(unsafe.Pointer(&at)), Length: length, Type: typ, Device: d.number}
+}
+
+// ErrInvalid marks the errors that are the caller's fault, and not the driver's.
+var ErrInvalid = errors.New("bad device memory")
+
+// Locate checks that a view, unless it is empty, lies in one live allocation on this device.
+func (d *Device) Locate(v memory.View) (a Allocation, err error) {
+	switch {
+	case !v.Valid():
+		return a, fmt.Errorf("%w: %d elements at %p", ErrInvalid, v.Length, v.Data)
+	case v.Length == 0:
+		return a, nil
+	case Of(v) != d:
+		return a, fmt.Errorf("%w: the buffer at %p is not on GPU %d", ErrInvalid, v.Data, d.self.Ordinal)
+	}
+	if a, err = d.driver.Locate(AddressOf(v)); err != nil {
+		return a, fmt.Errorf("%w: %p: %w", ErrInvalid, v.Data, err)
+	}
+	if room := a.Size - int(AddressOf(v)-a.Base); v.Size() > room {
+		return a, fmt.Errorf("%w: %d bytes at %p, where the allocation has only %d more", ErrInvalid, v.Size(), v.Data, room)
+	}
+	return a, nil
+}
+
+// Alloc returns an allocation that peers can always map.
+func (d *Device) Alloc(size int) (Pointer, error) {
+	at, err := d.driver.Alloc(max(size, ownPage))
+	if err == nil {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.allocated[at] = true
+	}
+	return at, err
+}
+
+// Free undoes Alloc.
+func (d *Device) Free(at Pointer) error {
+	d.mu.Lock()
+	known := d.allocated[at]
+	delete(d.allocated, at)
+	d.mu.Unlock()
+	if !known {
+		return fmt.Errorf("%w: Alloc did not return %#x, or it is free already", ErrInvalid, at)
+	}
+	return d.driver.Free(at)
+}
+
+// Copy copies between views of one size, each on the host or on this device.
+func (d *Device) Copy(dst, src memory.View) error {
+	if dst.Device != 0 && src.Device != 0 {
+		return d.now(func(s *script) { s.copy(AddressOf(dst), AddressOf(src), src.Size()) })
+	}
+	// Go's memory is not pinned, and the driver would hold its address past the call.
+	const chunk = 8 << 20
+	stage, err := d.pinned.get(min(src.Size(), chunk))
+	if err != nil {
+		return err
+	}
+	defer d.pinned.put(stage)
+	for done := 0; done < src.Size() && err == nil; done += chunk {
+		size := min(src.Size()-done, chunk)
+		if src.Device == 0 {
+			copy(stage.Bytes[:size], src.Bytes()[done:])
+			err = d.now(func(s *script) { s.copy(AddressOf(dst)+Pointer(done), stage.At, size) })
+		} else if err = d.now(func(s *script) { s.copy(stage.At, AddressOf(src)+Pointer(done), size) }); err == nil {
+			copy(dst.Bytes()[done:], stage.Bytes[:size])
+		}
+	}
+	return err
+}
+
+// Scale stores the floats of src, times a factor, as those of dst.
+func (d *Device) Scale(dst, src memory.View, factor float64) error {
+	args := [...]uint64{uint64(AddressOf(dst)), uint64(AddressOf(src)), uint64(src.Length), math.Float64bits(factor), uint64(dst.Type)<<8 | uint64(src.Type)}
+	return d.now(func(s *script) {
+		s.run(Kernel{Family: ScaleFamily}, d.blocksFor(src.Length, Threads), Launch{Args: args})
+	})
+}
+
+func (d *Device) blocksFor(work, perBlock int) int {
+	return min(max((work+perBlock-1)/perBlock, 1), d.driver.Width())
+}
+
+// now runs some commands, and waits for them.
+func (d *Device) now(write func(*script)) error {
+	s, err := d.newScript(d.forBlocks, 0, 0)
+	if err != nil {
+		return err
+	}
+	defer s.retire()
+	write(s)
+	s.seal()
+	if err := s.submit(len(s.commands)); err != nil {
+		return err
+	}
+	return d.wait(s.passed)
+}
+
+// wait returns once something that this GPU will do by itself is done, or the GPU has broken.
+func (d *Device) wait(done func() bool) error {
+	for began := time.Now(); !done(); {
+		if time.Since(began) < 2*time.Millisecond {
+			sys.Yield()
+		} else if time.Sleep(100 * time.Microsecond); d.inspect() != nil {
+			return d.Err()
+		}
+	}
+	return nil
+}
+
+// inspect asks the driver whether the GPU has broken. That may block, so an engine's driver asks only Err.
+func (d *Device) inspect() error {
+	if err := d.driver.Check(d.forBlocks); err != nil {
+		d.broken.CompareAndSwap(nil, &err)
+	}
+	return d.Err()
+}
+
+// Err returns the error that is known to have broken the GPU.
+func (d *Device) Err() error {
+	if err := d.broken.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// SharedStream returns the stream on which Do and Start launch, so that a test can hold it up.
+func (d *Device) SharedStream() Stream { return d.forCollectives }
