@@ -19,8 +19,8 @@ step() {
 		$programs/tests -test.v -test.run OnAGPU -test.timeout 8m
 		$programs/tutti bench alltoall -n 3 --device cuda --type bfloat16
 		;;
-	sanitize)
-		compute-sanitizer --target-processes all --error-exitcode 1 $programs/tests -test.v -test.short -test.run OnAGPU -test.timeout 8m
+	sanitize) # each process under its own, since it does not follow Go's children
+		$programs/tests -wrapper 'compute-sanitizer --error-exitcode 1' -test.v -test.short -test.run OnAGPU -test.timeout 8m
 		;;
 	hidden)
 		CUDA_VISIBLE_DEVICES='' $programs/tutti doctor --json | grep -o '"reason":"device_unavailable"'

@@ -3,6 +3,7 @@ package cuda
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"log/slog"
 	"os"
@@ -152,6 +153,8 @@ func onFakes(t *testing.T, l layout, scenario func(*world), prepare ...func(*wor
 
 const roleVariable = "TEST_IS_ON_A_GPU"
 
+var wrapper = flag.String("wrapper", "", "a command to start each process under, such as compute-sanitizer")
+
 // onAGPU runs the calling test again in a process for each rank. One that stops is resumed when another has posted "resume".
 func onAGPU(t *testing.T, l layout, scenario func(*world)) {
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
@@ -171,7 +174,8 @@ func onAGPU(t *testing.T, l layout, scenario func(*world)) {
 	parent := &world{T: t, ctx: ctx, mailbox: t.TempDir(), number: -1}
 	var ranks sync.WaitGroup
 	for number := range len(l) {
-		cmd := exec.CommandContext(ctx, os.Args[0], "-test.run=^"+strings.ReplaceAll(t.Name(), "/", "$/^")+"$", fmt.Sprint("-test.short=", testing.Short()))
+		command := append(strings.Fields(*wrapper), os.Args[0], "-test.run=^"+strings.ReplaceAll(t.Name(), "/", "$/^")+"$", fmt.Sprint("-test.short=", testing.Short()))
+		cmd := exec.CommandContext(ctx, command[0], command[1:]...)
 		var output strings.Builder
 		cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), fmt.Sprintf("%s=%d %s", roleVariable, number, parent.mailbox)), &output, &output
 		parent.must(cmd.Start())
