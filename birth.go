@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/control"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/inject"
@@ -44,6 +45,7 @@ type birth struct {
 
 // run returns the communicator, or the error for the caller.
 func (b birth) run(ctx context.Context) (*Comm, error) {
+	call.Report(ctx, call.Checked)
 	if b.parent != nil {
 		var done func()
 		ctx, done = b.parent.whileOpen(ctx)
@@ -119,7 +121,11 @@ func (b birth) attempt(ctx context.Context) (*Comm, error) {
 	}
 	c := &Comm{rank: b.rank, size: b.size, node: n, engine: n.engine, previous: b.previous}
 	c.open, c.shut = context.WithCancel(context.Background())
-	c.attachGPU(ctx)
+	// Any other failure there is the communicator's: a rank that got none would leave the group split.
+	if c.attachGPU(ctx); c.Err() != nil && ctx.Err() != nil {
+		_ = c.Close()
+		return nil, errors.New("the ranks were trying to map each other's device memory")
+	}
 	return c, nil
 }
 

@@ -37,6 +37,7 @@ func (c *Comm) prepare(ctx context.Context, where string, opts []Option, bad err
 	case c.open.Err() != nil:
 		return nil, c.refusal()
 	}
+	call.Report(ctx, call.Checked)
 	return values, nil
 }
 
@@ -73,6 +74,7 @@ func (c *Comm) gatherWishes(ctx context.Context, where string, own wish) ([]wish
 	if err := c.Do(ctx, AllGather(dst, src)); err != nil {
 		return nil, renamed(err, where)
 	}
+	call.Report(ctx, call.Placed)
 	_, _ = binary.Decode(dst, binary.LittleEndian, wishes)
 	if other := slices.IndexFunc(wishes, func(w wish) bool { return w.Call != own.Call }); other >= 0 {
 		return nil, c.differs(where, other, fmt.Sprintf("rank %d called %s, and rank %d did not", c.rank, where, other))

@@ -91,6 +91,17 @@ func (c *Comm) Start(ctx context.Context, ops ...Op) *Request {
 	return r
 }
 
+// Check returns the error with which [Comm.Do] would refuse operations for their arguments, and runs nothing.
+func (c *Comm) Check(ops ...Op) error {
+	request := c.engine.Borrow()
+	defer c.engine.Return(request)
+	if err := c.fill(context.Background(), request, ops); err != nil || !onDevice(ops) {
+		return err
+	}
+	_, _, err := c.deviceBuffers(ops)
+	return refusedByGPU(err)
+}
+
 func (c *Comm) fill(ctx context.Context, request *engine.Request, ops []Op) error {
 	if ctx == nil {
 		return invalid("Do or Start", errNilContext)

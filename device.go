@@ -18,7 +18,7 @@ func (c *Comm) attachGPU(ctx context.Context) {
 	able := []uint8{1}
 	if n.values.Device != nil {
 		config := gpu.Config{Rank: c.rank, Size: c.size, Host: n.topology.HostOf(c.rank), Silence: n.values.Silence, Log: n.values.Log, Release: func() {}}
-		config.Failed, config.Fail = func() bool { return c.engine.Failure() != nil }, c.fail
+		config.Failure, config.Fail = c.engine.Failure, c.fail
 		for _, rank := range config.Host {
 			config.Cards = append(config.Cards, n.roster[rank].GPU)
 		}
@@ -84,8 +84,8 @@ func (c *Comm) prepareForGPU(ctx context.Context, request *engine.Request, ops [
 
 // start hands a request to the engine, and queues it on a stream if ctx names one.
 func (c *Comm) start(ctx context.Context, request *engine.Request, ops []Op) error {
-	stream, queued := gpu.StreamOf(ctx)
-	if !queued {
+	queueing := gpu.QueueingOf(ctx)
+	if queueing == nil {
 		if onDevice(ops) {
 			if err := c.prepareForGPU(ctx, request, ops); err != nil {
 				return err
@@ -98,7 +98,7 @@ func (c *Comm) start(ctx context.Context, request *engine.Request, ops []Op) err
 	switch {
 	case err != nil:
 	case onDevice:
-		err = c.node.gpu.Enqueue(ctx, stream, request, buffers, func() { c.engine.Start(ctx, request) })
+		err = c.node.gpu.Enqueue(ctx, queueing, request, buffers, func() { c.engine.Start(ctx, request) })
 	default: // no stream orders host memory, so the call itself must
 		c.engine.Start(ctx, request)
 		<-request.Done()

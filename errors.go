@@ -146,7 +146,7 @@ func (v viewpoint) explain(n *failure.Notice) error {
 	case failure.Repairing:
 		cause = errors.New("it called Repair")
 	case failure.GPUFailed:
-		cause = errors.New("its GPU failed")
+		cause = failure.ErrGPU
 	case failure.Died:
 		cause, own = errors.New("it died"), false
 	case failure.Silent:

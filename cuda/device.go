@@ -71,14 +71,17 @@ func WithDevice(d *Device) tutti.Option {
 // Stream is a CUstream or cudaStream_t of the device's primary context. 0 is the default stream.
 type Stream uintptr
 
-// Enqueue is [tutti.Comm.Start] in the order of a stream. It does not wait for the stream or for peers. The operations
-// begin when the stream gets to them, and the stream goes on when they have ended, also if they have failed: the
-// request tells which. Their buffers are in use until then.
+// Enqueue is [tutti.Comm.Start] in the order of a stream. The operations begin when the stream gets to them, and
+// the stream goes on when they have ended, also if they have failed: the request tells which. Their buffers are in use until
+// the stream is past them, which after a failure may be later than the request's end.
+//
+// It waits neither for the stream nor for peers, unless the stream is full, or the communicator has a Do or
+// Start on device memory that has not ended. Those in turn wait for what is queued, so use one kind at a time.
 //
 // On host buffers, as after a fallback, the stream is ignored and the operations have ended on return.
 func Enqueue(ctx context.Context, c *tutti.Comm, stream Stream, ops ...tutti.Op) *tutti.Request {
 	if ctx != nil {
-		ctx = gpu.OnStream(ctx, gpu.Stream(stream))
+		ctx = gpu.OnStream(ctx, &gpu.Queueing{Stream: gpu.Stream(stream)})
 	}
 	return c.Start(ctx, ops...)
 }

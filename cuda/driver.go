@@ -78,21 +78,28 @@ type pointerQuery struct {
 	found         gpu.Allocation
 }
 
-func (d *driver) Locate(at gpu.Pointer) (gpu.Allocation, error) {
-	const memoryType, bufferID, deviceOrdinal, rangeStart, rangeSize, onDevice = 2, 7, 9, 11, 12, 2
+const inDeviceMemory = 2
+
+func query(at gpu.Pointer) (*pointerQuery, error) {
+	const memoryType, bufferID, deviceOrdinal, rangeStart, rangeSize = 2, 7, 9, 11, 12
 	q := &pointerQuery{which: [...]int32{memoryType, deviceOrdinal, bufferID, rangeStart, rangeSize}}
 	q.into = [...]unsafe.Pointer{
 		unsafe.Pointer(&q.kind), unsafe.Pointer(&q.ordinal), unsafe.Pointer(&q.found.ID), unsafe.Pointer(&q.found.Base), unsafe.Pointer(&q.found.Size),
 	}
-	switch err := cuPointerGetAttributes.call(uintptr(len(q.which)), uintptr(unsafe.Pointer(&q.which)), uintptr(unsafe.Pointer(&q.into)), uintptr(at)); {
+	return q, cuPointerGetAttributes.call(uintptr(len(q.which)), uintptr(unsafe.Pointer(&q.which)), uintptr(unsafe.Pointer(&q.into)), uintptr(at))
+}
+
+func (d *driver) Locate(at gpu.Pointer) (gpu.Allocation, error) {
+	switch q, err := query(at); {
 	case err != nil:
 		return q.found, err
-	case q.kind != onDevice:
+	case q.kind != inDeviceMemory:
 		return q.found, errors.New("it is not device memory, or it has been freed")
 	case int64(q.ordinal) != d.self.Ordinal:
 		return q.found, errors.New("it is on another GPU")
+	default:
+		return q.found, nil
 	}
-	return q.found, nil
 }
 
 const portableAndMapped = 3
@@ -161,10 +168,6 @@ func (d *driver) NewStream() (s gpu.Stream, err error) {
 }
 
 func (d *driver) Accepts(s gpu.Stream) error {
-	const perThread = 2
-	if s == perThread {
-		return errors.New("a goroutine has no thread of its own, and so no per-thread default stream")
-	}
 	return d.within(func() error {
 		var found struct {
 			context   uintptr
@@ -182,6 +185,17 @@ func (d *driver) Accepts(s gpu.Stream) error {
 			return errors.New("the stream is another GPU's, or another context's")
 		}
 		return nil
+	})
+}
+
+func (d *driver) Order(first, then gpu.Stream) error {
+	const withoutTiming = 2
+	return d.within(func() error {
+		var event uintptr
+		if err := cuEventCreate.call(uintptr(unsafe.Pointer(&event)), withoutTiming); err != nil {
+			return err
+		}
+		return errors.Join(cuEventRecord.call(event, uintptr(first)), cuStreamWaitEvent.call(uintptr(then), event, 0), cuEventDestroy.call(event))
 	})
 }
 

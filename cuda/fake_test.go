@@ -37,6 +37,7 @@ type fakeDriver struct {
 
 	refusesExport, refusesMap atomic.Bool
 	launches, hostCopies      atomic.Int64
+	beforeMap                 func()
 
 	mu      sync.Mutex
 	areas   []*fakeArea
@@ -147,6 +148,9 @@ func (d *fakeDriver) Export(base gpu.Pointer) (h gpu.Handle, err error) {
 }
 
 func (d *fakeDriver) Map(h *gpu.Handle) (gpu.Pointer, error) {
+	if d.beforeMap != nil {
+		d.beforeMap()
+	}
 	if d.refusesMap.Load() {
 		return 0, errors.New("IPC is refused")
 	}
@@ -169,6 +173,11 @@ func (d *fakeDriver) Accepts(s gpu.Stream) error {
 		return errors.New("no such stream")
 	}
 	return nil
+}
+
+func (d *fakeDriver) Order(first, then gpu.Stream) error {
+	event := d.add("host", make([]byte, 64))
+	return errors.Join(d.Submit(first, []gpu.Command{{Verb: gpu.Mark, Dst: event, Value: 1}}), d.Submit(then, []gpu.Command{{Verb: gpu.Await, Src: event, Value: 1}}))
 }
 
 func (d *fakeDriver) Check(gpu.Stream) error {

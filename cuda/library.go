@@ -35,9 +35,9 @@ var (
 	cuDeviceGetName, cuDeviceGetUUID = declare("cuDeviceGetName"), declare("cuDeviceGetUuid_v2")
 	cuDeviceGetAttribute             = declare("cuDeviceGetAttribute")
 
-	cuPrimaryRetain, cuPrimaryRelease = declare("cuDevicePrimaryCtxRetain"), declare("cuDevicePrimaryCtxRelease_v2")
-	cuCtxPush, cuCtxPop               = declare("cuCtxPushCurrent_v2"), declare("cuCtxPopCurrent_v2")
-	cuCtxEnablePeerAccess             = declare("cuCtxEnablePeerAccess")
+	cuPrimaryRetain, cuPrimaryRelease     = declare("cuDevicePrimaryCtxRetain"), declare("cuDevicePrimaryCtxRelease_v2")
+	cuCtxPush, cuCtxPop                   = declare("cuCtxPushCurrent_v2"), declare("cuCtxPopCurrent_v2")
+	cuCtxEnablePeerAccess, cuCtxGetDevice = declare("cuCtxEnablePeerAccess"), declare("cuCtxGetDevice")
 
 	cuModuleLoadData, cuModuleGetFunction = declare("cuModuleLoadData"), declare("cuModuleGetFunction")
 
@@ -52,6 +52,8 @@ var (
 	cuStreamIsCapturing, cuStreamGetCtx   = declare("cuStreamIsCapturing"), declare("cuStreamGetCtx")
 	cuStreamWriteValue, cuStreamWaitValue = declare("cuStreamWriteValue32_v2"), declare("cuStreamWaitValue32_v2")
 	cuMemcpyAsync, cuLaunchKernel         = declare("cuMemcpyAsync"), declare("cuLaunchKernel")
+	cuEventCreate, cuEventDestroy         = declare("cuEventCreate"), declare("cuEventDestroy_v2")
+	cuEventRecord, cuStreamWaitEvent      = declare("cuEventRecord"), declare("cuStreamWaitEvent")
 	cuExchangeCaptureMode                 = declare("cuThreadExchangeStreamCaptureMode")
 )
 
@@ -117,6 +119,22 @@ func (*library) devices() (int, error) {
 	var count int32
 	err := cuDeviceGetCount.call(uintptr(unsafe.Pointer(&count)))
 	return int(count), err
+}
+
+func (*library) current() int {
+	var device int32
+	if loadLibrary() != nil || cuCtxGetDevice.call(uintptr(unsafe.Pointer(&device))) != nil {
+		return 0
+	}
+	return int(device)
+}
+
+func (*library) holder(at gpu.Pointer) (ordinal int, onDevice bool) {
+	if loadLibrary() != nil {
+		return 0, false
+	}
+	q, err := query(at)
+	return int(q.ordinal), err == nil && q.kind == inDeviceMemory
 }
 
 func deviceAt(ordinal int) (uintptr, error) {

@@ -95,6 +95,10 @@ func (w *world) compare(t trial, typ elem.Type, seed uint64, arena tutti.Buffer,
 	}
 	host := noise(seed<<8|uint64(w.Rank()), t.size, typ)
 	arena = w.upload(arena, host)
+	if queued && testing.Short() && w.fake == nil { // compute-sanitizer knows only what was mapped before a kernel was queued
+		w.must(w.Do(w.ctx, t.ops(viewsOf(arena))...))
+		w.upload(arena, host)
+	}
 	w.must(w.Do(w.ctx, t.ops(viewsOf(tutti.BufferOf(host)))...))
 	if queued {
 		w.must(w.enqueue(t.ops(viewsOf(arena))...).Wait(w.ctx))
@@ -150,7 +154,7 @@ func TestEveryOperationGivesTheBitsOfTheCPU(t *testing.T) {
 func TestEveryOperationOnAGPU(t *testing.T) {
 	every, layouts := 1, []layout{"a", "aa", "aaa", "aaaa", "ab", "aabb", "aaaaaaaaaaaa"}
 	if testing.Short() {
-		every, layouts = 2, []layout{"aaa", "ab"}
+		every, layouts = 7, []layout{"aa", "ab"}
 	}
 	for _, l := range layouts {
 		if len(l) > 4 { // whose jobs outgrow a kernel's cache

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
@@ -12,6 +13,8 @@ import (
 type system interface {
 	// devices starts the driver, and counts them.
 	devices() (int, error)
+	current() int
+	holder(gpu.Pointer) (ordinal int, onDevice bool)
 	describe(ordinal int) (name string, capability int, err error)
 	open(ordinal int) (loader, error)
 }
@@ -41,6 +44,22 @@ func Count() (count int) {
 		count, _ = installed.devices()
 	}
 	return count
+}
+
+// Current returns the ordinal of the calling thread's current GPU, as cudaSetDevice chose it, or else 0.
+func Current() int {
+	if installed == nil {
+		return 0
+	}
+	return installed.current()
+}
+
+// Holder returns the ordinal of the GPU whose memory an address is in, and false if it is host memory.
+func Holder(data unsafe.Pointer) (ordinal int, onDevice bool) {
+	if installed == nil {
+		return 0, false
+	}
+	return installed.holder(gpu.Pointer(uintptr(data)))
 }
 
 func probe(ordinal int) probed {

@@ -70,6 +70,7 @@ func TestTheFloorIsTheTargetOfThePTX(t *testing.T) {
 // flawedSystem fails at one step.
 type flawedSystem struct {
 	*fakeDriver
+	system    // for what a probe does not ask
 	flaw      string
 	abandoned bool
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -32,10 +31,7 @@ func streamOrder(w *world) {
 		want *= byte(w.Size())
 	}
 	w.submit(gpu.Command{Verb: gpu.Copy, Dst: address(output), Src: address(input), Size: size})
-	w.post(fmt.Sprint("queued ", w.number), "")
-	for rank := range w.Size() {
-		w.collect(fmt.Sprint("queued ", rank))
-	}
+	w.meet("queued")
 	select {
 	case <-requests[0].Done():
 		w.Fatal("an operation ended before its stream got there")
@@ -77,7 +73,7 @@ func deathAndGrowth(victim int) func(*world) {
 			w.adopt(tutti.Join(w.ctx, w.collectID("grow"), 3, 2, w.options...))
 		} else {
 			w.sum(data, 1)
-			if w.number == victim {
+			if w.meet("summed"); w.number == victim {
 				time.AfterFunc(20*time.Millisecond, w.die)
 			}
 			var err error
@@ -197,7 +193,9 @@ func foreignMemory(w *world) {
 		return
 	}
 	w.until("only the sample and two pairs of spare blocks were mapped", func() bool { return w.fake.count("mapped") <= 1+2*2 })
-	w.must(w.Do(w.ctx, tutti.Barrier()), w.Close())
+	if w.meet("counted"); w.Rank() == 1 { // the other rank's communicator stays open
+		w.must(w.Close())
+	}
 	w.until("nothing was mapped", func() bool { return w.fake.count("mapped") == 0 })
 }
 

@@ -88,6 +88,14 @@ func (w *world) collect(name string) (text []byte) {
 	return text
 }
 
+// meet waits for all ranks, without the communicator.
+func (w *world) meet(name string) {
+	w.post(fmt.Sprint(name, w.Rank()), "")
+	for rank := range w.Size() {
+		w.collect(fmt.Sprint(name, rank))
+	}
+}
+
 func (w *world) postID(name string, id tutti.ID, err error) {
 	text, _ := id.MarshalText()
 	w.must(err)

@@ -27,6 +27,9 @@ const (
 	GPUFailed                    // its GPU or the driver failed
 )
 
+// ErrGPU is what the error of a GPUFailed wraps.
+var ErrGPU = errors.New("its GPU failed")
+
 // CauseOf returns the cause that stands for a context's error.
 func CauseOf(err error) Cause {
 	if errors.Is(err, context.DeadlineExceeded) {

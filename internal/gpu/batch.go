@@ -1,20 +1,23 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
 // Buffers are an operation's. One that it does not use is the zero View.
 type Buffers struct{ Dst, Src memory.View }
 
-// batch is the operations of one call, and their script. That has the sends' first halves, then the collectives in
+// batch is operations of one call, and their script. That has the sends' first halves, then the collectives in
 // order, then the receives, and then waits for the sends. So nothing that a peer needs is held up by a message.
 type batch struct {
 	*script
@@ -34,6 +37,7 @@ type batch struct {
 type operand struct {
 	*engine.Op
 	dst, src side
+	factorAt Pointer
 }
 
 type side struct {
@@ -42,81 +46,122 @@ type side struct {
 	blocks     []block
 }
 
-type streamKey struct{}
-
-// OnStream returns a context that has Start queue its operations on a stream.
-func OnStream(ctx context.Context, stream Stream) context.Context {
-	return context.WithValue(ctx, streamKey{}, stream)
+// Queueing is how a call is to be queued.
+type Queueing struct {
+	Stream  Stream
+	Others  []Stream  // in whose order it is too
+	Factors []Pointer // for each operation, or none: where the factor of its ScaledSum is when it begins, or 0
 }
 
-// StreamOf undoes OnStream.
-func StreamOf(ctx context.Context) (Stream, bool) {
-	stream, named := ctx.Value(streamKey{}).(Stream)
-	return stream, named
+type queueingKey struct{}
+
+// OnStream returns a context that has Start queue its operations on a stream.
+func OnStream(ctx context.Context, q *Queueing) context.Context {
+	return context.WithValue(ctx, queueingKey{}, q)
+}
+
+// QueueingOf undoes OnStream, or returns nil.
+func QueueingOf(ctx context.Context) *Queueing {
+	q, _ := ctx.Value(queueingKey{}).(*Queueing)
+	return q
 }
 
 // Prepare gives a request's operations programs that the engine's driver pumps. An error is a bad argument.
 func (m *Member) Prepare(ctx context.Context, request *engine.Request, buffers []Buffers) error {
-	_, err := m.newBatch(ctx, m.device.forCollectives, false, request, buffers)
-	return err
-}
-
-// Enqueue is Prepare for a caller's stream. Unless it fails it calls start, which must hand the request to the engine.
-func (m *Member) Enqueue(ctx context.Context, stream Stream, request *engine.Request, buffers []Buffers, start func()) error {
-	if err := m.device.driver.Accepts(stream); err != nil && m.device.inspect() == nil {
-		return err
-	}
-	b, err := m.newBatch(ctx, stream, true, request, buffers)
+	operands, err := m.locateAll(request, buffers)
 	if err != nil {
 		return err
 	}
-	m.queueing.Lock()
-	defer m.queueing.Unlock()
-	start() // first, since a full stream takes more only as the operations move on
-	if b != nil {
-		b.fail(b.submit(len(b.commands)))
-		b.leave()
+	// With no stream's order to keep, receives need not wait for collectives.
+	var receives, rest []operand
+	for _, o := range operands {
+		if o.Kind == call.Recv {
+			receives = append(receives, o)
+		} else {
+			rest = append(rest, o)
+		}
+	}
+	var batches []*batch
+	for _, part := range [...][]operand{rest, receives} {
+		if b := m.newBatch(ctx, m.device.forCollectives, false, part); b != nil {
+			batches = append(batches, b)
+		}
+	}
+	request.OnEnd = func(succeeded bool) {
+		for _, b := range batches {
+			b.end(succeeded)
+		}
 	}
 	return nil
 }
 
-// newBatch returns nil and no error if the request is bound to fail.
-func (m *Member) newBatch(ctx context.Context, stream Stream, queued bool, request *engine.Request, buffers []Buffers) (*batch, error) {
-	operands, jobWords := make([]operand, 0, len(buffers)), 0
-	for op := range request.Ops {
-		o, err := m.locate(op, &buffers[len(operands)])
-		if err != nil && m.device.inspect() == nil {
-			return nil, err
+// Enqueue is Prepare for a caller's stream. Unless it fails it calls start, which must hand the request to the engine.
+func (m *Member) Enqueue(ctx context.Context, q *Queueing, request *engine.Request, buffers []Buffers, start func()) error {
+	driver := m.device.driver
+	for _, stream := range append([]Stream{q.Stream}, q.Others...) {
+		if err := driver.Accepts(stream); err != nil && m.device.inspect() == nil {
+			return err
 		}
-		operands, jobWords = append(operands, o), jobWords+m.jobWords(op)
+	}
+	operands, err := m.locateAll(request, buffers)
+	if err != nil {
+		return err
+	}
+	for i, at := range q.Factors {
+		operands[i].factorAt = at
+	}
+	b := m.newBatch(ctx, q.Stream, true, operands)
+	if b != nil {
+		request.OnEnd = b.end
+	}
+	m.queueing.Lock()
+	defer m.queueing.Unlock()
+	start() // first, since a full stream takes more only as the operations move on
+	if b == nil {
+		return nil
+	}
+	defer b.leave()
+	for _, other := range q.Others {
+		b.fail(driver.Order(other, q.Stream))
+	}
+	b.fail(b.submit(len(b.commands)))
+	for _, other := range q.Others {
+		b.fail(driver.Order(q.Stream, other))
+	}
+	return nil
+}
+
+// newBatch returns nil if there are no operations, or if they are bound to fail.
+func (m *Member) newBatch(ctx context.Context, stream Stream, queued bool, operands []operand) *batch {
+	if len(operands) == 0 {
+		return nil
 	}
 	b := &batch{member: m, queued: queued}
-	if err := b.begin(ctx, stream, operands, jobWords); err != nil {
+	if err := b.begin(ctx, stream, operands); err != nil {
 		for _, o := range operands {
 			o.Program = doomed{m.notice(err)}
 		}
-		return nil, nil
+		return nil
 	}
 	if b.users.Store(1); queued {
 		b.users.Add(1)
 	}
-	request.OnEnd = b.end
-	return b, nil
+	return b
 }
 
-func (b *batch) begin(ctx context.Context, stream Stream, operands []operand, jobWords int) (err error) {
-	m := b.member
+func (b *batch) begin(ctx context.Context, stream Stream, operands []operand) (err error) {
+	m, ticket := b.member, uint32(collectivesTicket)
 	if err = m.turns.take(ctx, b.queued); err != nil {
 		return err
 	}
 	if b.queued {
 		m.device.beginWaiting() // from here on, not even Close takes the gate away
-	}
-	if err = m.device.Err(); err == nil && (m.Failed() || m.isClosed()) {
-		err = errors.New("the communicator has ended")
+		ticket, err = m.device.takeTicket(func() error { return cmp.Or(ctx.Err(), m.unusable()) })
+	} else {
+		err = m.unusable()
 	}
 	if err == nil {
-		err = b.write(stream, operands, jobWords)
+		err = b.write(stream, ticket, operands)
 	}
 	if err != nil {
 		m.turns.end()
@@ -125,10 +170,29 @@ func (b *batch) begin(ctx context.Context, stream Stream, operands []operand, jo
 	return err
 }
 
+func (m *Member) unusable() error {
+	if m.Failure() != nil || m.isClosed() {
+		return errors.New("the communicator has ended")
+	}
+	return m.device.Err()
+}
+
 func (b *batch) endWaiting() {
 	if b.queued {
 		b.member.device.waiting.Add(-1)
 	}
+}
+
+func (m *Member) locateAll(request *engine.Request, buffers []Buffers) ([]operand, error) {
+	operands := make([]operand, 0, len(buffers))
+	for op := range request.Ops {
+		o, err := m.locate(op, &buffers[len(operands)])
+		if err != nil && m.device.inspect() == nil {
+			return nil, err
+		}
+		operands = append(operands, o)
+	}
+	return operands, nil
 }
 
 func (m *Member) locate(op *engine.Op, buffers *Buffers) (o operand, err error) {
@@ -141,9 +205,14 @@ func (m *Member) locate(op *engine.Op, buffers *Buffers) (o operand, err error) 
 	return o, err
 }
 
-func (b *batch) write(stream Stream, operands []operand, jobWords int) (err error) {
-	m := b.member
-	if b.script, err = m.device.newScript(stream, 1+len(operands), jobWords); err != nil {
+func (b *batch) write(stream Stream, ticket uint32, operands []operand) (err error) {
+	m, jobWords := b.member, 0
+	for _, o := range operands {
+		if jobWords += m.jobWords(o.Op); o.factorAt != 0 {
+			jobWords += jobHead
+		}
+	}
+	if b.script, err = m.device.newScript(stream, ticket, 1+len(operands), jobWords); err != nil {
 		return err
 	}
 	b.arrived = b.newSignal()
@@ -190,6 +259,21 @@ func (m *Member) phaseOf(op *engine.Op) int {
 		return directReceives
 	}
 	return stagedReceives
+}
+
+// fetchFactor has the stream copy a factor that is in device memory to the host. It returns what
+// gives the operation that factor, once the stream has passed the next mark.
+func (b *batch) fetchFactor(o *operand) func() float64 {
+	op := o.Op
+	if o.factorAt == 0 {
+		return func() float64 { return op.Factor }
+	}
+	at, room := b.newJob(jobHead)
+	b.copy(at, o.factorAt, op.Type.Size())
+	return func() float64 {
+		op.Factor = reduce.Value(unsafe.Pointer(&room[0]), op.Type)
+		return op.Factor
+	}
 }
 
 // add writes an operation's part of the script.

@@ -23,7 +23,7 @@ const (
 // one lies in a mapping, that is held meanwhile.
 func (d *Device) CopyPieces(dst, src Pointer, pieces []memory.Piece, bytes int, held *Mapping) (*Copying, error) {
 	most := len(pieces) + bytes/perBlock
-	s, err := d.newScript(d.forBlocks, 0, pieceWords*most)
+	s, err := d.newScript(d.forBlocks, blocksTicket, 0, pieceWords*most)
 	if err != nil {
 		return nil, err
 	}

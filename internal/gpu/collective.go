@@ -20,10 +20,11 @@ import (
 type collective struct {
 	*batch
 	unpaced
-	op    call.Call
-	own   signal
-	stage int
-	part  engine.Op
+	op     call.Call
+	own    signal
+	stage  int
+	factor func() float64
+	part   engine.Op
 
 	postings               []uint64 // this rank's, and then every rank's
 	room                   []uint64 // for its job, if it launches
@@ -49,10 +50,9 @@ const (
 func (b *batch) addCollective(o *operand, own signal) (engine.Program, error) {
 	m := b.member
 	o.Direct = true
-	p := &collective{batch: b, op: o.Call, own: own}
+	p := &collective{batch: b, op: o.Call, own: own, factor: b.fetchFactor(o)}
 	p.postings = make([]uint64, (1+m.Size)*p.width())
 	posted := p.posting(-1)
-	posted.factor = o.Factor
 	if o.Kind.Varied() {
 		copy(p.blocks(-1, 0), o.dst.blocks)
 		copy(p.blocks(-1, 1), o.src.blocks)
@@ -163,7 +163,7 @@ func (p *collective) Next() engine.Turn {
 		if !p.poll(p.begun) {
 			return p.wait()
 		}
-		p.stage, p.exposed = showing, true
+		p.stage, p.exposed, p.posting(-1).factor = showing, true, p.factor()
 		p.part.Call = call.Call{Kind: call.AllGather, Type: elem.Uint64, Count: int64(p.width())}
 		p.part.Out, p.part.In = unsafe.Pointer(p.posting(0)), unsafe.Pointer(p.posting(-1))
 		return engine.Turn{Part: &p.part}

@@ -49,7 +49,7 @@ func Open(driver Driver) (d *Device, err error) {
 	d.exported, d.mapped = make(map[uint64]*export), make(map[origin]*Mapping)
 	d.pinned.make, d.spare.make = d.pin, d.allocSpare
 	d.sample = sync.OnceValues(d.makeSample)
-	for ticket := range uint32(tickets) {
+	for ticket := uint32(ownTickets); ticket < tickets; ticket++ {
 		d.tickets = append(d.tickets, ticket)
 	}
 	if d.forCollectives, err = driver.NewStream(); err == nil {
@@ -168,7 +168,7 @@ func (d *Device) blocksFor(work, perBlock int) int {
 
 // now runs some commands, and waits for them.
 func (d *Device) now(write func(*script)) error {
-	s, err := d.newScript(d.forBlocks, 0, 0)
+	s, err := d.newScript(d.forBlocks, blocksTicket, 0, 0)
 	if err != nil {
 		return err
 	}

@@ -61,6 +61,8 @@ type Driver interface {
 	// Accepts says why commands cannot be queued on a caller's stream, if they cannot.
 	Accepts(Stream) error
 	Submit(Stream, []Command) error
+	// Order has one stream wait for what another has been given so far.
+	Order(first, then Stream) error
 	// Check returns the error that has broken the GPU, if any has.
 	Check(Stream) error
 }

@@ -21,7 +21,7 @@ type Config struct {
 	// Notices returns the shared memory of one of those. It is nil if the rank is alone.
 	Notices func(index int) unsafe.Pointer
 	Release func() // frees that memory
-	Failed  func() bool
+	Failure func() *failure.Notice
 	Fail    func(*failure.Notice)
 	Silence time.Duration
 	Log     *slog.Logger
@@ -201,7 +201,9 @@ func (m *Member) isClosed() bool {
 func (m *Member) Close() {
 	d := m.device
 	m.mu.Lock()
-	m.closed = true
+	if m.closed = true; m.own.notices != nil {
+		m.own.notices.left.Store(true)
+	}
 	for _, p := range m.peers {
 		p.forgetAll()
 	}

@@ -4,6 +4,8 @@ import (
 	"sync/atomic"
 	"time"
 	"unsafe"
+
+	"github.com/tutti-ccl/tutti/internal/failure"
 )
 
 // notices is one rank's part of its host's shared memory.
@@ -15,6 +17,7 @@ type notices struct {
 	// This rank's allocations that have been freed, as a ring. Written by its janitor.
 	frees atomic.Uint64
 	freed [256]atomic.Uint64
+	left  atomic.Bool // it has closed, and will announce no more
 }
 
 func (n *notices) gate() []byte {
@@ -38,11 +41,16 @@ func (m *Member) withdraw() {
 			p.notices.closed.Store(1)
 		}
 	}
-	// The word stays set if a kernel was torn down with its process.
-	for rank, p := range m.peers {
-		for waited := time.Duration(0); p.notices != nil && !m.withdrawn && p.notices.busy(); waited += time.Millisecond {
-			if time.Sleep(time.Millisecond); waited > max(m.Silence, time.Second) {
-				m.Log.Warn("tutti: taking a kernel that has not ended for dead", "rank", m.Rank, "launched_by", m.Host[rank])
+	// The word stays set if a kernel was torn down with its process, which does not take long.
+	began, why := time.Now(), m.Failure()
+	for i, p := range m.peers {
+		limit := max(m.Silence, time.Second)
+		if why != nil && why.Cause == failure.Died && why.Rank == m.Host[i] {
+			limit = time.Second
+		}
+		for p.notices != nil && !m.withdrawn && p.notices.busy() {
+			if time.Sleep(time.Millisecond); time.Since(began) > limit {
+				m.Log.Warn("tutti: taking a kernel that has not ended for dead", "rank", m.Rank, "launched_by", m.Host[i])
 				break
 			}
 		}
@@ -66,7 +74,7 @@ func (m *Member) sweep(freed []uint64) {
 		for last := p.notices.frees.Load(); p.freesSeen < last; p.freesSeen++ {
 			p.forget(p.notices.freed[p.freesSeen%ring].Load())
 		}
-		if p.notices.frees.Load()-first >= ring || m.Failed() { // some were missed, or the peer may be dead
+		if p.notices.frees.Load()-first >= ring || p.notices.left.Load() || m.Failure() != nil { // some were missed, or will be
 			p.forgetAll()
 		}
 	}

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"slices"
 	"sync/atomic"
 )
@@ -32,14 +33,19 @@ type signal int
 // released is past any value that a stream waits for.
 const released = 1 << 30
 
-// newScript returns one with room for that many signals, and that many words of jobs.
-func (d *Device) newScript(stream Stream, signals, jobWords int) (*script, error) {
+// A ticket tells a kernel from all that could run beside it. Those on one of the device's own streams cannot, and so share one.
+const (
+	collectivesTicket = iota
+	blocksTicket
+	ownTickets
+)
+
+// newScript returns one with room for that many signals, and that many words of jobs. It owns the ticket from here on.
+func (d *Device) newScript(stream Stream, ticket uint32, signals, jobWords int) (*script, error) {
 	const line = 128 // the GPU writes the first, and polls the second
-	s := &script{device: d, stream: stream, jobsAt: (line + 4*signals + line - 1) &^ (line - 1), signals: line / 4}
+	s := &script{device: d, stream: stream, ticket: ticket, jobsAt: (line + 4*signals + line - 1) &^ (line - 1), signals: line / 4}
+	d.reclaim()
 	var err error
-	if s.ticket, err = d.takeTicket(); err != nil {
-		return nil, err
-	}
 	if s.page, err = d.pinned.get(s.jobsAt + 8*jobWords); err != nil {
 		s.recycle()
 		return nil, err
@@ -49,9 +55,12 @@ func (d *Device) newScript(stream Stream, signals, jobWords int) (*script, error
 	return s, nil
 }
 
-// takeTicket waits, as a full stream would, while a thousand scripts are under way.
-func (d *Device) takeTicket() (ticket uint32, err error) {
-	err = d.wait(func() bool {
+// takeTicket is for a caller's stream. It waits, as a full stream would, until one is free or there is a reason not to.
+func (d *Device) takeTicket(reason func() error) (ticket uint32, err error) {
+	broken := d.wait(func() bool {
+		if err = reason(); err != nil {
+			return true
+		}
 		d.reclaim()
 		d.mu.Lock()
 		defer d.mu.Unlock()
@@ -61,7 +70,7 @@ func (d *Device) takeTicket() (ticket uint32, err error) {
 		}
 		return n > 0
 	})
-	return ticket, err
+	return ticket, cmp.Or(broken, err)
 }
 
 func (s *script) newSignal() signal {
@@ -222,9 +231,11 @@ func (s *script) recycle() {
 	for _, m := range s.mappings {
 		m.Release()
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.tickets = append(d.tickets, s.ticket)
+	if s.ticket >= ownTickets {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.tickets = append(d.tickets, s.ticket)
+	}
 }
 
 // reclaim recycles the scripts that their streams have passed, and reports whether others are left.

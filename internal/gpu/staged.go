@@ -11,6 +11,7 @@ import (
 // memory like any other. The engine starts on each chunk when it has come from the GPU, which takes each back when it is final.
 type staged struct {
 	*batch
+	factor            func() float64
 	part              engine.Op
 	own               signal // chunks of the destination that are final
 	begun             uint32
@@ -28,7 +29,8 @@ func chunkFor(largest, blocks int) int {
 }
 
 func (b *batch) addStaged(o *operand, own signal) (engine.Program, error) {
-	p := &staged{batch: b, part: *o.Op, own: own, begun: b.mark()}
+	p := &staged{batch: b, part: *o.Op, own: own, factor: b.fetchFactor(o)}
+	p.begun = b.mark()
 	if o.Kind == call.Recv {
 		p.begun = 1 // its mirror is its own, so it need not wait for the other receives
 	}
@@ -66,7 +68,7 @@ func (p *staged) Next() engine.Turn {
 		if !p.poll(p.begun) {
 			return p.wait()
 		}
-		p.running = true
+		p.running, p.part.Factor = true, p.factor()
 		return engine.Turn{Part: &p.part, Size: int(p.part.Count) * p.part.Type.Size()}
 	}
 	if p.raise(p.own, released); !p.poll(p.ended) {

@@ -170,7 +170,7 @@ func Within(ctx context.Context, conn net.Conn, use func() error) error {
 var errNoAnswer = errors.New("no answer")
 
 func introduce(ctx context.Context, network, address string, target Target) (net.Conn, error) {
-	dialer := net.Dialer{KeepAlive: -1}
+	dialer := net.Dialer{KeepAlive: -1, Control: brand}
 	conn, err := dialer.DialContext(ctx, network, address)
 	if err != nil {
 		if ctx.Err() != nil || errors.Is(err, context.DeadlineExceeded) {

@@ -62,7 +62,7 @@ func (p *Port) Number() uint16 { return number(p.listeners[0]) }
 func number(listener net.Listener) uint16 { return listener.Addr().(*net.TCPAddr).AddrPort().Port() }
 
 func listen(network, address string) (net.Listener, error) {
-	config := net.ListenConfig{KeepAlive: -1} // heartbeats do that job
+	config := net.ListenConfig{KeepAlive: -1, Control: brand} // heartbeats do that job
 	config.SetMultipathTCP(false)
 	return config.Listen(context.Background(), network, address)
 }

@@ -14,6 +14,21 @@ func Scale(dst unsafe.Pointer, to elem.Type, src unsafe.Pointer, from elem.Type,
 	}
 }
 
+// Value returns an element of any type. An unsigned one has its signed twin's value, which is the same as a factor, since integers wrap.
+func Value(at unsafe.Pointer, t elem.Type) float64 {
+	switch size := t.Size(); {
+	case t.IsFloat():
+		return loadFloat(at, t)
+	case size == 8:
+		return float64(*(*int64)(at))
+	case size == 4:
+		return float64(*(*int32)(at))
+	case size == 2:
+		return float64(*(*int16)(at))
+	}
+	return float64(*(*int8)(at))
+}
+
 func loadFloat(at unsafe.Pointer, t elem.Type) float64 {
 	switch t.Size() {
 	case 8:

@@ -1,0 +1,99 @@
+package cuda
+
+import (
+	"bytes"
+	"context"
+	"testing"
+	"time"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/gpu"
+)
+
+func TestAReceiveDoesNotWaitForACollectiveOfItsCall(t *testing.T) {
+	for _, l := range []layout{"aa", "ab"} {
+		onFakes(t, l, func(w *world) {
+			message, sum := w.alloc(1<<20), w.alloc(64)
+			if w.Rank() == 0 {
+				w.must(w.Do(w.ctx, tutti.Recv(message, 1, 0), tutti.AllReduce(sum, sum, tutti.Sum)))
+			} else {
+				w.must(w.Do(w.ctx, tutti.Send(w.upload(message, bytes.Repeat([]byte{9}, 1<<20)), 0, 0)), w.Do(w.ctx, tutti.AllReduce(sum, sum, tutti.Sum)))
+			}
+			w.holds(message, 9)
+		})
+	}
+}
+
+func TestAnyNumberOfCallsMayBeStarted(t *testing.T) {
+	onFakes(t, "aa", func(w *world) {
+		const calls = 1100
+		in, out := w.alloc(calls), w.upload(w.alloc(1), []byte{5})
+		var requests []*tutti.Request
+		for tag := range calls {
+			requests = append(requests, w.Start(w.ctx, tutti.Recv(in.Slice(tag, tag+1), 1-w.Rank(), tag)))
+		}
+		for tag := range calls {
+			requests = append(requests, w.Start(w.ctx, tutti.Send(out, 1-w.Rank(), tag)))
+		}
+		for _, r := range requests {
+			w.must(r.Wait(w.ctx))
+		}
+		w.holds(in, 5)
+	})
+}
+
+func TestAFullQueueHoldsUpOnlyEnqueueAndOnlyUntilItsDeadline(t *testing.T) {
+	onFakes(t, "a", func(w *world) {
+		data, l, full := w.alloc(64), w.newLatch(), w.Comm
+		w.adopt(w.Split(w.ctx, 0, 0))
+		w.submit(gpu.Command{Verb: gpu.Await, Src: l.at, Value: 1})
+		var last *tutti.Request
+		for range 998 {
+			last = Enqueue(w.ctx, full, Stream(w.stream), tutti.AllReduce(data, data, tutti.Max))
+		}
+		w.sum(data, 1)
+		ctx, cancel := context.WithTimeout(w.ctx, 20*time.Millisecond)
+		defer cancel()
+		w.want(Enqueue(ctx, w.Comm, Stream(w.stream), tutti.AllReduce(data, data, tutti.Max)).Wait(w.ctx), context.DeadlineExceeded)
+		l.Store(1)
+		w.must(last.Wait(w.ctx))
+	})
+}
+
+func TestInitFailsIfItsContextEndsWhileRanksMapEachOther(t *testing.T) {
+	onFakes(t, "aa", func(w *world) {
+		ctx, cancel := context.WithCancel(w.ctx)
+		defer cancel()
+		if w.must(w.Do(w.ctx, tutti.Barrier()), w.Close()); w.Rank() == 0 {
+			id, err := tutti.NewID(w.options...)
+			w.postID("again", id, err)
+		}
+		w.until("nothing was mapped", func() bool { return w.fake.count("mapped") == 0 })
+		w.fake.beforeMap = func() {
+			w.meet("mapping")
+			cancel()
+		}
+		_, err := tutti.Init(ctx, w.collectID("again"), 2, w.Rank(), w.options...)
+		w.want(err, context.Canceled)
+	})
+}
+
+// A call of the C library's may have several streams, and a factor that is read when they get there.
+func TestACallFollowsAllOfItsStreams(t *testing.T) {
+	for _, l := range []layout{"aa", "ab"} {
+		onFakes(t, l, func(w *world) {
+			data, factor, copied, l := w.upload(w.alloc(3), []byte{1, 1, 1}), w.alloc(1), w.alloc(3), w.newLatch()
+			other, err := w.driver.NewStream()
+			w.must(err, w.driver.Submit(other, []gpu.Command{{Verb: gpu.Await, Src: l.at, Value: 1}}))
+			queueing := &gpu.Queueing{Stream: w.stream, Others: []gpu.Stream{other}, Factors: []gpu.Pointer{address(factor)}}
+			r := w.Start(gpu.OnStream(w.ctx, queueing), tutti.AllReduce(data, data, tutti.ScaledSum(1)))
+			w.stream = other
+			w.submit(gpu.Command{Verb: gpu.Copy, Dst: address(copied), Src: address(data), Size: 3})
+			w.upload(factor, []byte{byte(3 + w.Rank())})
+			l.Store(1)
+			w.drain()
+			w.holds(copied, 7)
+			w.must(r.Wait(w.ctx))
+		})
+	}
+}
