@@ -71,6 +71,10 @@ func contenders(w work) []contender {
 	list := []contender{{name: us, command: []string{
 		cached("tutti"), "bench", w.Collective, "-n", ranks, "--transport", w.Transport, "--sizes", *sizeList, "--duration", duration.String(), "--json",
 	}}}
+	if w.Collective == "c" {
+		list[0].command[2] = "allreduce"
+		return append(list, contender{"through C", []string{"TUTTI_TRANSPORT=" + w.Transport}, append([]string{cached("tutti"), "run", "-n", ranks, cached("c-bench")}, task[1:]...)})
+	}
 	if w.Transport == "shm" {
 		list = append(list,
 			openMPI("Open MPI", "--mca btl self,sm"),

@@ -6,7 +6,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 )
@@ -32,18 +31,33 @@ func install(works []work) error {
 			return fmt.Errorf("install %s first: %w", tool, err)
 		}
 	}
-	isTransfer := func(w work) bool { return w.Collective == "transfer" }
-	if slices.ContainsFunc(works, isTransfer) {
-		if err := errors.Join(transferPeer.install(), command("go", "build", "-o", cached("blocks"), "./blocks")); err != nil {
-			return err
+	done := make(map[string]bool)
+	for _, w := range works {
+		kind := w.Collective
+		if installers[kind] == nil {
+			kind = ""
 		}
-	}
-	if len(slices.DeleteFunc(slices.Clone(works), isTransfer)) > 0 {
-		if err := installForCollectives(); err != nil {
-			return err
+		if !done[kind] {
+			if err := installers[kind](); err != nil {
+				return err
+			}
 		}
+		done[kind] = true
 	}
 	return command("go", "build", "-C", "..", "-o", cached("tutti"), "./cmd/tutti")
+}
+
+// installers has one for each work that needs its own, and under "" that of all others.
+var installers = map[string]func() error{
+	"": installForCollectives,
+	"transfer": func() error {
+		return errors.Join(transferPeer.install(), command("go", "build", "-o", cached("blocks"), "./blocks"))
+	},
+	"c": func() error {
+		lib := cached("c", "lib")
+		return errors.Join(command("make", "-sC", "..", "lib", "BUILD="+cached("c")),
+			command("gcc", "-O2", "-Wall", "-o", cached("c-bench"), "peers/tutti.c", "-I"+cached("c", "include"), "-L"+lib, "-Wl,-rpath,"+lib, "-ltutti"))
+	},
 }
 
 func (e environment) install() error {

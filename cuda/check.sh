@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Checks the CUDA back end on a real GPU. That machine needs compute-sanitizer and PyTorch, but not Go.
+# Checks the CUDA back end on a real GPU. That machine needs the CUDA toolkit and PyTorch, but not Go.
 #
-#   check.sh build                          makes the programs, in build/cuda
-#   check.sh [test|sanitize|hidden|bench]…  runs those steps, or all
+#   check.sh build                               makes the programs, in build/cuda
+#   check.sh [test|sanitize|hidden|nccl|bench]…  runs those steps, or all
 set -euo pipefail
 cd "$(dirname "$0")/.."
 programs=build/cuda
@@ -13,6 +13,7 @@ step() {
 	build)
 		CGO_ENABLED=0 go build -ldflags=-s -o $programs/tutti ./cmd/tutti
 		CGO_ENABLED=0 go test -c -ldflags=-s -o $programs/tests ./cuda
+		make -s lib BUILD=$programs
 		;;
 	test) # all operations with 2, 3 and 4 processes, two hosts, a kill, a stop, and transfers
 		$programs/tutti doctor --require-gpu
@@ -25,12 +26,20 @@ step() {
 	hidden)
 		CUDA_VISIBLE_DEVICES='' $programs/tutti doctor --json | grep -o '"reason":"device_unavailable"'
 		;;
+	nccl) # programs for NVIDIA's library, which is the one that came with PyTorch
+		theirs=$(python3 -c 'import nvidia.nccl as n; print(n.__path__[0])') ours=$PWD/$programs/lib/libtutti.so built=$(mktemp -d)
+		nvcc -arch=native -o "$built/streams" capi/testdata/gpu/streams.cu -I"$theirs/include" -L"$theirs/lib" -l:libnccl.so.2 -Xlinker -rpath="$theirs/lib"
+		for ranks in 2 4; do
+			LD_PRELOAD=$ours "$built/streams" $ranks
+			LD_PRELOAD=$ours python3 -m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node $ranks capi/testdata/gpu/ddp.py
+		done
+		;;
 	bench) python3 bench/gpu.py $programs/tutti ;;
 	*) sed -n '2,5s/^# \?//p' "$0" >&2 && exit 2 ;;
 	esac
 }
 
-(($#)) || set -- test sanitize hidden bench
+(($#)) || set -- test sanitize hidden nccl bench
 for name; do
 	echo "== $name"
 	step "$name"

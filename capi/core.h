@@ -1,0 +1,34 @@
+// What the shim and the Go core say to each other. Handles pass as numbers, since they are no pointers.
+
+#pragma once
+
+#define TUTTI_NO_CUDA_HEADERS
+#define NCCL_OS_LINUX
+#include "include/tutti.h"
+
+// caller is a thread's state. The shim keeps it, since Go has no storage for a thread.
+typedef struct {
+  int depth;        // of its groups
+  uintptr_t group;  // the core's handle for their calls, or 0 if they have had none
+  int64_t timeout;
+  int reason;
+  char error[1024];  // empty unless the call has left an error
+} caller;
+
+// The kinds of operation, as package call numbers them.
+enum {
+  BARRIER = 1, ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, ALL_GATHER_V, REDUCE_SCATTER, REDUCE_SCATTER_V,
+  ALL_TO_ALL, ALL_TO_ALL_V, GATHER, GATHER_V, SCATTER, SCATTER_V, SEND, RECV
+};
+
+typedef struct {
+  int kind, datatype, op, rank, tag;  // rank is the root or the peer
+  uintptr_t comm, stream;
+  const void *src;
+  void *dst;
+  size_t count;
+  const size_t *src_counts, *src_offsets, *dst_counts, *dst_offsets;
+} operation;
+
+enum { SIZE, RANK, DEVICE };     // what coreQuery tells
+enum { FINALIZE, DESTROY, ABORT, REVOKE };  // what coreEnd does

@@ -1,0 +1,150 @@
+/* What tutti adds to NCCL's interface. It works with NVIDIA's nccl.h too, if that is included first. */
+
+#ifndef TUTTI_H_
+#define TUTTI_H_
+
+#ifndef NCCL_H_
+#include "nccl.h"
+#endif
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* More types, and bitwise reductions of integers, for any operation. */
+#define tuttiInt16 ((ncclDataType_t)14)
+#define tuttiUint16 ((ncclDataType_t)15)
+#define tuttiAnd ((ncclRedOp_t)0x7ffffff0)
+#define tuttiOr ((ncclRedOp_t)0x7ffffff1)
+#define tuttiXor ((ncclRedOp_t)0x7ffffff2)
+
+/* Gives each later call of this thread a deadline, that long after it is made; 0 for none. A call that passes
+ * its deadline returns 8, ncclTimeout. An operation then fails its communicator, and a transfer is cancelled. */
+ncclResult_t tuttiSetTimeout(int64_t milliseconds);
+
+/* Joins the job that a launcher, such as "tutti run", has described in the environment. config may be NULL. */
+ncclResult_t tuttiCommInitFromEnv(ncclComm_t *comm, ncclConfig_t *config);
+
+/* Failures */
+
+/* Sets *all if every member gave ok. All that get an answer get the same one. It works on a failed communicator. */
+ncclResult_t tuttiCommAgree(ncclComm_t comm, int ok, int *all);
+/* Makes a communicator of the ranks that are still there, in their order. All of those call it. */
+ncclResult_t tuttiCommRepair(ncclComm_t comm, ncclComm_t *child, ncclConfig_t *config);
+/* The ranks that comm's failure is laid to, or once it has been repaired all that were left out. ranks has room for all of comm's. */
+ncclResult_t tuttiCommFailedRanks(ncclComm_t comm, int *ranks, int *count);
+/* For each rank, the one that it had in comm's parent, or -1. */
+ncclResult_t tuttiCommPreviousRanks(ncclComm_t comm, int *ranks);
+
+/* More operations. In a V form, block i has counts[i] elements and starts at element offsets[i], or if
+ * offsets is NULL where the one before it ends. Only the root's lists are read in GatherV and ScatterV. */
+
+ncclResult_t tuttiBarrier(ncclComm_t comm); /* of the hosts, unless its group has device buffers */
+ncclResult_t tuttiSend(const void *src, size_t count, ncclDataType_t type, int peer, int tag, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t tuttiRecv(void *dst, size_t count, ncclDataType_t type, int peer, int tag, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t tuttiAllGatherV(const void *src, void *dst, const size_t *counts, const size_t *offsets, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t tuttiReduceScatterV(const void *src, void *dst, const size_t *counts, const size_t *offsets, ncclDataType_t type, ncclRedOp_t op,
+                                 ncclComm_t comm, cudaStream_t stream);
+ncclResult_t tuttiGatherV(const void *src, size_t srcCount, void *dst, const size_t *counts, const size_t *offsets, ncclDataType_t type, int root,
+                          ncclComm_t comm, cudaStream_t stream);
+ncclResult_t tuttiScatterV(const void *src, const size_t *counts, const size_t *offsets, void *dst, size_t dstCount, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream);
+ncclResult_t tuttiAlltoAllV(const void *src, const size_t *srcCounts, const size_t *srcOffsets, void *dst, const size_t *dstCounts,
+                            const size_t *dstOffsets, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream);
+
+/* Requests */
+
+typedef struct tuttiRequest *tuttiRequest_t;
+
+/* Ends the outermost group like ncclGroupEnd, but does not wait for it. */
+ncclResult_t tuttiGroupEndAsync(tuttiRequest_t *request);
+/* Returns ncclInProgress if the request has not ended in that time: 0 polls, and -1 has no limit. Otherwise it returns its result, and frees it. */
+ncclResult_t tuttiRequestWait(tuttiRequest_t request, int64_t milliseconds);
+/* Asks a request to end. It must still be waited for. */
+ncclResult_t tuttiRequestCancel(tuttiRequest_t request);
+
+/* Transfers: one-sided copies between the regions of linked agents. docs/transfer.md has the rules. */
+
+typedef struct tuttiAgent *tuttiAgent_t;
+typedef struct tuttiRegion *tuttiRegion_t;
+typedef struct tuttiGrant *tuttiGrant_t;
+
+#define TUTTI_ADDRESS_BYTES 288
+#define TUTTI_NAME_BYTES 256
+#define TUTTI_NOTE_BYTES 16384
+
+typedef enum { tuttiPrivate, tuttiReadOnly, tuttiWritable } tuttiAccess_t;
+/* Block b of layer l starts at byte l * layerStride + b * blockStride. Strides of 0 put all end to end, layer by layer. */
+typedef struct { size_t layers, blocks, blockSize, layerStride, blockStride; } tuttiLayout_t;
+/* Names a peer's region, or a grant on it. It is a string, which may travel by any means. */
+typedef struct { char text[640]; } tuttiHandle_t;
+typedef struct { size_t dst, src, size; } tuttiRange_t;
+
+/* Either ranges of bytes, or if ranges is NULL the blocks srcBlocks[i] to dstBlocks[i], in layers from firstLayer (0 for all). */
+typedef struct {
+  size_t count;
+  const tuttiRange_t *ranges;
+  const size_t *dstBlocks, *srcBlocks;
+  size_t firstLayer, layers;
+  const void *note; /* if not NULL, the peer gets it as an event after the data */
+  size_t noteSize;
+} tuttiTransfer_t;
+
+typedef enum { tuttiLinked = 1, tuttiUnlinked, tuttiNotified } tuttiEventKind_t;
+
+typedef enum {
+  tuttiNoReason, tuttiUnknownRegion, tuttiOutOfBounds, tuttiNotWritable, tuttiRevoked, tuttiStale, tuttiBacklog, tuttiNotLinked, tuttiCancelled,
+  tuttiUnconfirmed = 0x100 /* or-ed in: a push may still land */
+} tuttiReason_t;
+
+typedef struct {
+  tuttiEventKind_t kind;
+  int reason; /* of an unlink: tuttiNoReason if both ends agreed, and tuttiStale if the peer died */
+  char peer[TUTTI_ADDRESS_BYTES], region[TUTTI_NAME_BYTES];
+  size_t noteSize;
+  char note[TUTTI_NOTE_BYTES];
+} tuttiEvent_t;
+
+typedef struct { uint64_t peers, links, failedLinks, unlinks, failedUnlinks, recoveries, failovers, bytesSent, bytesReceived; } tuttiAgentStats_t;
+
+/* Why this thread's last call failed, as a tuttiReason_t. */
+int tuttiGetLastReason(void);
+
+/* address is host:port, or ":0" for any. A NULL secret stands for TUTTI_SECRET. */
+ncclResult_t tuttiAgentListen(tuttiAgent_t *agent, const char *address, const char *secret);
+ncclResult_t tuttiAgentAddress(tuttiAgent_t agent, char address[TUTTI_ADDRESS_BYTES]);
+ncclResult_t tuttiAgentClose(tuttiAgent_t agent);
+/* Each returns the first failure. results, unless it is NULL, gets one for each peer. */
+ncclResult_t tuttiAgentLink(tuttiAgent_t agent, const char *const *peers, int count, ncclResult_t *results);
+ncclResult_t tuttiAgentUnlink(tuttiAgent_t agent, const char *const *peers, int count, int force, ncclResult_t *results);
+ncclResult_t tuttiAgentStats(tuttiAgent_t agent, tuttiAgentStats_t *stats);
+/* Returns ncclInProgress if none has come in that time: 0 polls, and -1 has no limit. */
+ncclResult_t tuttiAgentNextEvent(tuttiAgent_t agent, tuttiEvent_t *event, int64_t milliseconds);
+ncclResult_t tuttiAgentLookup(tuttiAgent_t agent, const char *peer, const char *name, tuttiHandle_t *handle);
+
+/* Host memory that an agent on the same host can copy from without staging. */
+ncclResult_t tuttiShareableAlloc(void **memory, size_t size);
+ncclResult_t tuttiShareableFree(void *memory);
+
+/* The memory is on the host or on a GPU. layout may be NULL. */
+ncclResult_t tuttiRegionRegister(tuttiRegion_t *region, tuttiAgent_t agent, const char *name, void *memory, size_t size, tuttiAccess_t access,
+                                 const tuttiLayout_t *layout);
+ncclResult_t tuttiRegionHandle(tuttiRegion_t region, tuttiHandle_t *handle);
+ncclResult_t tuttiRegionRevoke(tuttiRegion_t region);
+ncclResult_t tuttiRegionDeregister(tuttiRegion_t region);
+ncclResult_t tuttiRegionGrant(tuttiGrant_t *grant, tuttiHandle_t *handle, tuttiRegion_t region, tuttiAccess_t access, const size_t *blocks, size_t count);
+ncclResult_t tuttiGrantRevoke(tuttiGrant_t grant); /* and frees it */
+/* peer and layout may each be NULL. */
+ncclResult_t tuttiHandleInfo(const tuttiHandle_t *handle, char peer[TUTTI_ADDRESS_BYTES], size_t *size, tuttiLayout_t *layout);
+
+/* With a NULL request, these wait. */
+ncclResult_t tuttiPush(const tuttiHandle_t *dst, tuttiRegion_t src, const tuttiTransfer_t *what, tuttiRequest_t *request);
+ncclResult_t tuttiPull(tuttiRegion_t dst, const tuttiHandle_t *src, const tuttiTransfer_t *what, tuttiRequest_t *request);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,90 @@
+package main
+
+// #include "core.h"
+import "C"
+
+import (
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/cuda"
+	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/reduce"
+)
+
+// preMulSum is a reduction that a program has made.
+type preMulSum struct {
+	typ      elem.Type
+	factor   float64
+	scalar   unsafe.Pointer // if it is read for each operation
+	onDevice bool
+}
+
+var lastReduction atomic.Uint32
+
+func (c *comm) reduction(op C.ncclRedOp_t, typ elem.Type) (r tutti.Reduction, factorAt gpu.Pointer, err error) {
+	switch {
+	case op < C.ncclNumOps:
+		return [...]tutti.Reduction{C.ncclSum: tutti.Sum, C.ncclProd: tutti.Prod, C.ncclMax: tutti.Max, C.ncclMin: tutti.Min, C.ncclAvg: tutti.Avg}[op], 0, nil
+	case op >= C.tuttiAnd && op <= C.tuttiXor:
+		return [...]tutti.Reduction{tutti.And, tutti.Or, tutti.Xor}[op-C.tuttiAnd], 0, nil
+	}
+	c.mu.Lock()
+	made := c.reductions[op]
+	c.mu.Unlock()
+	switch {
+	case made == nil:
+		return 0, 0, invalid("this communicator has no reduction %d", op)
+	case made.typ != typ:
+		return 0, 0, invalid("the reduction was made for %v, and not for %v", made.typ, typ)
+	case made.onDevice:
+		return tutti.ScaledSum(1), gpu.Pointer(uintptr(made.scalar)), nil
+	case made.scalar != nil:
+		return tutti.ScaledSum(reduce.Value(made.scalar, typ)), 0, nil
+	}
+	return tutti.ScaledSum(made.factor), 0, nil
+}
+
+//export coreCreateReduction
+func coreCreateReduction(self *C.caller, handle C.uintptr_t, op *C.ncclRedOp_t, scalar unsafe.Pointer, datatype, residence C.int) C.ncclResult_t {
+	return with(self, &comms, handle, func(c *comm) error {
+		typ, err := elementType(datatype)
+		made := &preMulSum{typ: typ}
+		switch {
+		case err != nil:
+			return err
+		case op == nil || scalar == nil:
+			return invalid("op or scalar is NULL")
+		case residence == C.ncclScalarHostImmediate:
+			made.factor = reduce.Value(scalar, typ)
+		case residence == C.ncclScalarDevice:
+			made.scalar = scalar
+			_, made.onDevice = cuda.Holder(scalar)
+		default:
+			return invalid("there is no residence %d", residence)
+		}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.reductions == nil {
+			c.reductions = make(map[C.ncclRedOp_t]*preMulSum)
+		}
+		*op = C.ncclNumOps + 1 + C.ncclRedOp_t(lastReduction.Add(1)%(1<<30))
+		c.reductions[*op] = made
+		return nil
+	})
+}
+
+//export coreDestroyReduction
+func coreDestroyReduction(self *C.caller, handle C.uintptr_t, op C.ncclRedOp_t) C.ncclResult_t {
+	return with(self, &comms, handle, func(c *comm) error {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.reductions[op] == nil {
+			return invalid("this communicator has made no reduction %d", op)
+		}
+		delete(c.reductions, op)
+		return nil
+	})
+}

@@ -1,0 +1,66 @@
+// Communicators, memory and reductions.
+
+#include "shim.h"
+
+NCCL(ncclGetUniqueId, ncclUniqueId *id) { return CORE(coreNewID, id); }
+NCCL(ncclCommGetUniqueId, ncclComm_t comm, ncclUniqueId *id) { return CORE(coreGrowID, HANDLE(comm), id); }
+
+NCCL(ncclCommInitRank, ncclComm_t *comm, int size, ncclUniqueId id, int rank) { return CORE(coreInit, OUT(comm), size, rank, 1, &id, NULL); }
+
+NCCL(ncclCommInitRankConfig, ncclComm_t *comm, int size, ncclUniqueId id, int rank, ncclConfig_t *config) {
+  return CORE(coreInit, OUT(comm), size, rank, 1, &id, config);
+}
+
+NCCL(ncclCommInitRankScalable, ncclComm_t *comm, int size, int rank, int id_count, ncclUniqueId *ids, ncclConfig_t *config) {
+  return CORE(coreInit, OUT(comm), size, rank, id_count, ids, config);
+}
+
+NCCL(ncclCommInitAll, ncclComm_t *comms, int size, const int *devices) { return CORE(coreInitAll, OUT(comms), size, devices); }
+
+ncclResult_t tuttiCommInitFromEnv(ncclComm_t *comm, ncclConfig_t *config) { return CORE(coreInitFromEnv, OUT(comm), config); }
+
+NCCL(ncclCommSplit, ncclComm_t comm, int color, int key, ncclComm_t *child, ncclConfig_t *config) {
+  return CORE(coreSplit, HANDLE(comm), color, key, OUT(child), config);
+}
+
+NCCL(ncclCommShrink, ncclComm_t comm, int *excluded, int count, ncclComm_t *child, ncclConfig_t *config, int flags) {
+  return CORE(coreShrink, HANDLE(comm), excluded, count, OUT(child), config, flags);
+}
+
+NCCL(ncclCommGrow, ncclComm_t comm, int size, const ncclUniqueId *id, int rank, ncclComm_t *child, ncclConfig_t *config) {
+  return CORE(coreGrow, HANDLE(comm), size, id, rank, OUT(child), config);
+}
+
+NCCL(ncclCommCount, const ncclComm_t comm, int *size) { return CORE(coreQuery, HANDLE(comm), SIZE, size); }
+NCCL(ncclCommUserRank, const ncclComm_t comm, int *rank) { return CORE(coreQuery, HANDLE(comm), RANK, rank); }
+NCCL(ncclCommCuDevice, const ncclComm_t comm, int *device) { return CORE(coreQuery, HANDLE(comm), DEVICE, device); }
+NCCL(ncclCommGetAsyncError, ncclComm_t comm, ncclResult_t *state) { return CORE(coreState, HANDLE(comm), state); }
+
+NCCL(ncclCommFinalize, ncclComm_t comm) { return CORE(coreEnd, HANDLE(comm), FINALIZE); }
+NCCL(ncclCommDestroy, ncclComm_t comm) { return CORE(coreEnd, HANDLE(comm), DESTROY); }
+NCCL(ncclCommAbort, ncclComm_t comm) { return CORE(coreEnd, HANDLE(comm), ABORT); }
+
+NCCL(ncclCommRevoke, ncclComm_t comm, int flags) {
+  if (flags != NCCL_REVOKE_DEFAULT) return refuse(ncclInvalidArgument, "%s: unknown flags %d", __func__, flags);
+  return CORE(coreEnd, HANDLE(comm), REVOKE);
+}
+
+ncclResult_t tuttiCommAgree(ncclComm_t comm, int ok, int *all) { return CORE(coreAgree, HANDLE(comm), ok, all); }
+ncclResult_t tuttiCommRepair(ncclComm_t comm, ncclComm_t *child, ncclConfig_t *config) { return CORE(coreRepair, HANDLE(comm), OUT(child), config); }
+ncclResult_t tuttiCommFailedRanks(ncclComm_t comm, int *ranks, int *count) { return CORE(coreFailedRanks, HANDLE(comm), ranks, count); }
+ncclResult_t tuttiCommPreviousRanks(ncclComm_t comm, int *ranks) { return CORE(corePreviousRanks, HANDLE(comm), ranks); }
+
+NCCL(ncclMemAlloc, void **buffer, size_t size) { return CORE(coreAlloc, OUT(buffer), size); }
+NCCL(ncclMemFree, void *buffer) { return CORE(coreFree, HANDLE(buffer)); }
+
+NCCL(ncclCommRegister, const ncclComm_t comm, void *buffer, size_t size, void **handle) {
+  return CORE(coreRegisterBuffer, HANDLE(comm), HANDLE(buffer), size, OUT(handle));
+}
+
+NCCL(ncclCommDeregister, const ncclComm_t comm, void *handle) { return CORE(coreDeregisterBuffer, HANDLE(comm), HANDLE(handle)); }
+
+NCCL(ncclRedOpCreatePreMulSum, ncclRedOp_t *op, void *scalar, ncclDataType_t type, ncclScalarResidence_t residence, ncclComm_t comm) {
+  return CORE(coreCreateReduction, HANDLE(comm), op, scalar, type, residence);
+}
+
+NCCL(ncclRedOpDestroy, ncclRedOp_t op, ncclComm_t comm) { return CORE(coreDestroyReduction, HANDLE(comm), op); }

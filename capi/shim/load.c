@@ -1,0 +1,109 @@
+// Loading the core, forks, and the last error.
+
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "shim.h"
+
+_Thread_local caller self;
+
+static char core_path[PATH_MAX + 32];
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER, telling = PTHREAD_MUTEX_INITIALIZER;
+static void *core;
+static bool forked;  // after the core was loaded
+static char last_error[sizeof self.error + 64];
+
+static void before_fork(void) {
+  pthread_mutex_lock(&loading);
+  pthread_mutex_lock(&telling);
+}
+
+static void after_fork(void) {
+  pthread_mutex_unlock(&telling);
+  pthread_mutex_unlock(&loading);
+}
+
+static void in_child(void) {
+  after_fork();
+  if (core && !forked) close_branded_sockets();
+  forked = core;
+}
+
+// The path is settled now, since the program may change its directory.
+__attribute__((constructor)) static void start(void) {
+  Dl_info own;
+  if (dladdr(core_path, &own) && realpath(own.dli_fname, core_path)) strrchr(core_path, '/')[1] = 0;
+  strcat(core_path, "libtutti-core.so");
+  pthread_atfork(before_fork, after_fork, in_child);
+}
+
+__attribute__((destructor)) static void finish(void) {
+  __typeof__(coreExit) *leave = core && !forked ? dlsym(core, "coreExit") : NULL;
+  if (leave) leave();
+}
+
+ncclResult_t refuse(ncclResult_t result, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  pthread_mutex_lock(&telling);
+  vsnprintf(last_error, sizeof last_error, format, arguments);
+  const char *debug = getenv("NCCL_DEBUG");
+  if (debug && *debug && strcasecmp(debug, "VERSION") && strcasecmp(debug, "NONE")) fprintf(stderr, "NCCL WARN %s\n", last_error);
+  pthread_mutex_unlock(&telling);
+  va_end(arguments);
+  return result;
+}
+
+void *find(_Atomic(void *) *slot, const char *name) {
+  self.reason = tuttiNoReason;
+  if (forked) {
+    refuse(absence(), "this process was forked after its parent had used tutti: fork before the first call, or exec");
+    return NULL;
+  }
+  void *function = *slot;
+  if (function) return function;
+  pthread_mutex_lock(&loading);
+  if (!core) core = dlopen(core_path, RTLD_NOW | RTLD_NODELETE);
+  function = core ? dlsym(core, name) : NULL;
+  pthread_mutex_unlock(&loading);
+  if (!function) refuse(absence(), "cannot load tutti's core, which belongs beside libtutti.so: %s", dlerror());
+  return *slot = function;
+}
+
+ncclResult_t absence(void) { return forked ? ncclInvalidUsage : ncclSystemError; }
+
+ncclResult_t conclude(const char *function, ncclResult_t result) {
+  if (self.error[0]) {
+    refuse(result, "%s: %s", function, self.error);
+    self.error[0] = 0;
+  }
+  return result;
+}
+
+NCCL_AS(const char *, ncclGetLastError, ncclComm_t comm) {
+  static _Thread_local char copy[sizeof last_error];
+  pthread_mutex_lock(&telling);
+  strcpy(copy, last_error);
+  pthread_mutex_unlock(&telling);
+  return copy;
+}
+
+NCCL_AS(const char *, ncclGetErrorString, ncclResult_t result) {
+  static const char *const words[ncclNumResults] = {
+      "no error", "unhandled cuda error", "unhandled system error", "internal error", "invalid argument", "invalid usage",
+      "a remote process failed", "operation in progress", "timeout",
+  };
+  return (unsigned)result < ncclNumResults ? words[result] : "unknown result code";
+}
+
+NCCL(ncclGetVersion, int *version) {
+  if (!version) return refuse(ncclInvalidArgument, "%s: version is NULL", __func__);
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}

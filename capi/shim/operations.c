@@ -1,0 +1,110 @@
+// Operations, groups and requests.
+
+#include "shim.h"
+
+// OPERATE takes type, comm and stream from the function that it is in.
+#define OPERATE(...) CORE(coreOperate, &(operation){.datatype = type, .comm = HANDLE(comm), .stream = HANDLE(stream), __VA_ARGS__})
+
+static ncclResult_t check(const char *function, const ncclCollConfig_t *config) {
+  if (!config) return ncclSuccess;
+  if (config->size < offsetof(ncclCollConfig_t, ext) || config->magic != NCCL_API_MAGIC)
+    return refuse(ncclInvalidArgument, "%s: the config was not made by NCCL_COLLCONFIG_INITIALIZER", function);
+  if (config->size >= sizeof *config && config->launchCompletionEvent)
+    return refuse(ncclInvalidUsage, "%s: tutti does not support launchCompletionEvent", function);
+  return ncclSuccess;
+}
+
+// COLLECTIVE defines one, and its twin that takes a config. Its own parameters come between type and comm.
+#define LIST(...) __VA_ARGS__
+#define COLLECTIVE(name, its_kind, parameters, fields)                                                                                  \
+  NCCL(name, const void *src, void *dst, size_t count, ncclDataType_t type, LIST parameters ncclComm_t comm, cudaStream_t stream) {     \
+    return OPERATE(.kind = its_kind, .src = src, .dst = dst, .count = count, LIST fields);                                              \
+  }                                                                                                                                     \
+  NCCL(name##Config, const void *src, void *dst, size_t count, ncclDataType_t type, LIST parameters ncclComm_t comm, cudaStream_t stream, \
+       const ncclCollConfig_t *config) {                                                                                                \
+    return check(__func__, config) ?: OPERATE(.kind = its_kind, .src = src, .dst = dst, .count = count, LIST fields);                   \
+  }
+
+COLLECTIVE(ncclAllReduce, ALL_REDUCE, (ncclRedOp_t op,), (.op = op))
+COLLECTIVE(ncclReduce, REDUCE, (ncclRedOp_t op, int root,), (.op = op, .rank = root))
+COLLECTIVE(ncclReduceScatter, REDUCE_SCATTER, (ncclRedOp_t op,), (.op = op))
+COLLECTIVE(ncclBroadcast, BROADCAST, (int root,), (.rank = root))
+COLLECTIVE(ncclAllGather, ALL_GATHER, (), ())
+COLLECTIVE(ncclAlltoAll, ALL_TO_ALL, (), ())
+COLLECTIVE(ncclGather, GATHER, (int root,), (.rank = root))
+COLLECTIVE(ncclScatter, SCATTER, (int root,), (.rank = root))
+
+NCCL(ncclBcast, void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
+  return OPERATE(.kind = BROADCAST, .src = buffer, .dst = buffer, .count = count, .rank = root);
+}
+
+NCCL(ncclSend, const void *src, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+  return OPERATE(.kind = SEND, .src = src, .count = count, .rank = peer);
+}
+
+NCCL(ncclRecv, void *dst, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+  return OPERATE(.kind = RECV, .dst = dst, .count = count, .rank = peer);
+}
+
+ncclResult_t tuttiSend(const void *src, size_t count, ncclDataType_t type, int peer, int tag, ncclComm_t comm, cudaStream_t stream) {
+  return OPERATE(.kind = SEND, .src = src, .count = count, .rank = peer, .tag = tag);
+}
+
+ncclResult_t tuttiRecv(void *dst, size_t count, ncclDataType_t type, int peer, int tag, ncclComm_t comm, cudaStream_t stream) {
+  return OPERATE(.kind = RECV, .dst = dst, .count = count, .rank = peer, .tag = tag);
+}
+
+ncclResult_t tuttiBarrier(ncclComm_t comm) { return CORE(coreOperate, &(operation){.kind = BARRIER, .comm = HANDLE(comm)}); }
+
+ncclResult_t tuttiAllGatherV(const void *src, void *dst, const size_t *counts, const size_t *offsets, ncclDataType_t type, ncclComm_t comm,
+                             cudaStream_t stream) {
+  return OPERATE(.kind = ALL_GATHER_V, .src = src, .dst = dst, .dst_counts = counts, .dst_offsets = offsets);
+}
+
+ncclResult_t tuttiReduceScatterV(const void *src, void *dst, const size_t *counts, const size_t *offsets, ncclDataType_t type, ncclRedOp_t op,
+                                 ncclComm_t comm, cudaStream_t stream) {
+  return OPERATE(.kind = REDUCE_SCATTER_V, .src = src, .dst = dst, .src_counts = counts, .src_offsets = offsets, .op = op);
+}
+
+ncclResult_t tuttiGatherV(const void *src, size_t count, void *dst, const size_t *counts, const size_t *offsets, ncclDataType_t type, int root,
+                          ncclComm_t comm, cudaStream_t stream) {
+  return OPERATE(.kind = GATHER_V, .src = src, .dst = dst, .count = count, .dst_counts = counts, .dst_offsets = offsets, .rank = root);
+}
+
+ncclResult_t tuttiScatterV(const void *src, const size_t *counts, const size_t *offsets, void *dst, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return OPERATE(.kind = SCATTER_V, .src = src, .dst = dst, .count = count, .src_counts = counts, .src_offsets = offsets, .rank = root);
+}
+
+ncclResult_t tuttiAlltoAllV(const void *src, const size_t *src_counts, const size_t *src_offsets, void *dst, const size_t *dst_counts,
+                            const size_t *dst_offsets, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
+  return OPERATE(.kind = ALL_TO_ALL_V, .src = src, .dst = dst, .src_counts = src_counts, .src_offsets = src_offsets, .dst_counts = dst_counts,
+                 .dst_offsets = dst_offsets);
+}
+
+NCCL(ncclGroupStart, void) {
+  self.depth++;
+  return ncclSuccess;
+}
+
+NCCL(ncclGroupEnd, void) {
+  if (self.depth == 0) return refuse(ncclInvalidUsage, "%s: this thread is in no group", __func__);
+  return --self.depth > 0 || !self.group ? ncclSuccess : CORE(coreEndGroup, NULL);
+}
+
+ncclResult_t tuttiGroupEndAsync(tuttiRequest_t *request) {
+  if (!request) return refuse(ncclInvalidArgument, "%s: request is NULL", __func__);
+  *request = NULL;
+  if (self.depth != 1) return refuse(ncclInvalidUsage, "%s: this thread is in %d groups, and not in one", __func__, self.depth);
+  self.depth = 0;
+  return CORE(coreEndGroup, OUT(request));
+}
+
+ncclResult_t tuttiRequestWait(tuttiRequest_t request, int64_t milliseconds) { return CORE(coreWait, HANDLE(request), milliseconds); }
+ncclResult_t tuttiRequestCancel(tuttiRequest_t request) { return CORE(coreCancel, HANDLE(request)); }
+
+ncclResult_t tuttiSetTimeout(int64_t milliseconds) {
+  if (milliseconds < 0) return refuse(ncclInvalidArgument, "%s: the time is negative", __func__);
+  self.timeout = milliseconds;
+  return ncclSuccess;
+}

@@ -1,0 +1,81 @@
+#include "harness.h"
+
+static tuttiEvent_t event;
+
+static void await_event(tuttiAgent_t agent, tuttiEventKind_t kind) {
+  do OK(tuttiAgentNextEvent(agent, &event, -1));
+  while (event.kind != kind);
+}
+
+static void serve(tuttiAgent_t agent) {
+  char *cache;
+  tuttiRegion_t region;
+  tuttiGrant_t grant;
+  tuttiHandle_t handle;
+  OK(tuttiShareableAlloc((void **)&cache, 16));
+  memcpy(cache, "aabbccddAABBCCDD", 16);
+  OK(tuttiRegionRegister(&region, agent, "fixed", &me, 1, tuttiReadOnly, NULL));
+  BAD(tuttiRegionGrant(&grant, &handle, region, tuttiWritable, (size_t[]){0}, 1));
+  OK(tuttiRegionRegister(&region, agent, "cache", cache, 16, tuttiWritable, &(tuttiLayout_t){.layers = 2, .blocks = 4, .blockSize = 2}));
+  OK(tuttiRegionHandle(region, &handle));
+  post("region", &handle, sizeof handle);
+  OK(tuttiRegionGrant(&grant, &handle, region, tuttiWritable, (size_t[]){1}, 1));
+  post("grant", &handle, sizeof handle);
+  await_event(agent, tuttiNotified);
+  CHECK(event.noteSize == 4 && !memcmp(event.note, "done", 4) && !strcmp(event.region, "cache") && !memcmp(cache, "aaddccddAADDCCDD", 16));
+  AWAIT("pushed");
+  OK(tuttiGrantRevoke(grant));
+  BAD(tuttiGrantRevoke(grant));
+  OK(tuttiRegionRevoke(region));
+  ANNOUNCE("revoked");
+  await_event(agent, tuttiUnlinked);
+  CHECK(event.reason == tuttiNoReason);
+  OK(tuttiRegionDeregister(region));
+  BAD(tuttiRegionRevoke(region));
+  OK(tuttiShareableFree(cache));
+}
+
+static void use(tuttiAgent_t agent) {
+  char own[4], peer[TUTTI_ADDRESS_BYTES];
+  const char *peers[] = {peer};
+  tuttiHandle_t whole, found, granted;
+  tuttiRegion_t region;
+  tuttiRequest_t request;
+  tuttiLayout_t layout;
+  tuttiAgentStats_t stats;
+  ncclResult_t result;
+  size_t size;
+  GIVES(ncclInProgress, tuttiAgentNextEvent(agent, &event, 0));
+  collect("region", &whole, sizeof whole), collect("grant", &granted, sizeof granted);
+  CHECK(!tuttiHandleInfo(&whole, peer, &size, &layout) && size == 16 && layout.blocks == 4);
+  CHECK(!tuttiAgentLink(agent, peers, 1, &result) && result == ncclSuccess);
+  CHECK(!tuttiAgentLookup(agent, peer, "cache", &found) && !strcmp(found.text, whole.text));
+  CHECK(tuttiAgentLookup(agent, peer, "other", &found) == ncclRemoteError && tuttiGetLastReason() == tuttiUnknownRegion);
+  OK(tuttiRegionRegister(&region, agent, "own", own, 4, tuttiPrivate, &(tuttiLayout_t){.layers = 2, .blocks = 1, .blockSize = 2}));
+
+  const tuttiTransfer_t bytes = {.count = 1, .ranges = &(tuttiRange_t){.src = 3, .size = 4}};
+  CHECK(!tuttiPull(region, &whole, &bytes, NULL) && !memcmp(own, "bccd", 4));
+  OK(tuttiAgentLookup(agent, peer, "fixed", &found));
+  CHECK(tuttiPush(&found, region, &(tuttiTransfer_t){.count = 1, .ranges = &(tuttiRange_t){.size = 1}}, NULL) && tuttiGetLastReason() == tuttiNotWritable);
+  BAD(tuttiPull(region, &whole, &(tuttiTransfer_t){.count = 1}, NULL));
+  BAD(tuttiPull(region, &(tuttiHandle_t){"nonsense"}, &bytes, NULL));
+  OK(tuttiPull(region, &whole, &(tuttiTransfer_t){.count = 1, .dstBlocks = (size_t[]){0}, .srcBlocks = (size_t[]){3}}, &request));
+  CHECK(!tuttiRequestWait(request, -1) && !memcmp(own, "ddDD", 4));
+  OK(tuttiPush(&granted, region, &(tuttiTransfer_t){.count = 1, .dstBlocks = (size_t[]){1}, .srcBlocks = (size_t[]){0}, .note = "done", .noteSize = 4}, NULL));
+  ANNOUNCE("pushed"), AWAIT("revoked");
+  CHECK(tuttiPull(region, &whole, &bytes, NULL) == ncclRemoteError && tuttiGetLastReason() == tuttiRevoked);
+  OK(tuttiAgentUnlink(agent, peers, 1, 0, NULL));
+  CHECK(!tuttiAgentStats(agent, &stats) && stats.links == 1 && stats.unlinks == 1 && stats.peers == 0);
+}
+
+SCENARIO(transfers, 2) {
+  tuttiAgent_t agent;
+  char address[TUTTI_ADDRESS_BYTES];
+  BAD(tuttiAgentListen(&agent, "127.0.0.1:0", NULL));
+  OK(tuttiAgentListen(&agent, "127.0.0.1:0", "a secret"));
+  CHECK(!tuttiAgentAddress(agent, address) && !strncmp(address, "127.0.0.1:", 10));
+  (me ? use : serve)(agent);
+  meet("done");
+  OK(tuttiAgentClose(agent));
+  BAD(tuttiAgentClose(agent));
+}
