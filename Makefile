@@ -14,6 +14,9 @@ headers := $(wildcard capi/include/*.h)
 # cgo declares no parameter const.
 shim_flags := -std=gnu11 -Wall -Wextra -Wno-unused-parameter -Wno-discarded-qualifiers -fPIC -fvisibility=hidden -Icapi -I$(BUILD)/core
 
+# $(call shim,NAME) links the shim under a name. Only one that has NCCL's as its own can stand in for it in a dlopen.
+shim = rm -f "$(lib)/$(1)" && $(CC) $(shim_flags) $(CFLAGS) $(LDFLAGS) -shared -Wl,-soname,$(1) -Wl,-z,nodelete -o "$(lib)/$(1)" capi/shim/*.c -ldl -pthread
+
 # $(call describe,PREFIX) prints the file for pkg-config.
 describe = sed 's|@prefix@|$(1)|' capi/tutti.pc.in
 
@@ -24,9 +27,9 @@ lib:
 	mkdir -p "$(BUILD)/core" "$(BUILD)/include" "$(lib)/pkgconfig"
 	CGO_ENABLED=1 $(GO) build -buildmode=c-shared -buildvcs=false -trimpath -ldflags=-w -o "$(BUILD)/core/libtutti-core.so" ./capi
 	install -m 755 "$(BUILD)/core/libtutti-core.so" "$(lib)"
-	$(CC) $(shim_flags) $(CFLAGS) $(LDFLAGS) -shared -Wl,-soname,libtutti.so -Wl,-z,nodelete -o "$(lib)/libtutti.so" capi/shim/*.c -ldl -pthread
-	ln -sf libtutti.so "$(lib)/libnccl.so.2"
-	ln -sf libtutti.so "$(lib)/libnccl.so"
+	$(call shim,libtutti.so)
+	$(call shim,libnccl.so.2)
+	ln -sf libnccl.so.2 "$(lib)/libnccl.so"
 	install -m 644 $(headers) "$(BUILD)/include"
 	$(call describe,$${pcfiledir}/../..) >"$(lib)/pkgconfig/tutti.pc"
 
@@ -34,9 +37,8 @@ to := $(DESTDIR)$(PREFIX)
 
 install: lib
 	install -d "$(to)/lib/pkgconfig" "$(to)/include"
-	install -m 755 "$(lib)/libtutti.so" "$(lib)/libtutti-core.so" "$(to)/lib"
-	ln -sf libtutti.so "$(to)/lib/libnccl.so.2"
-	ln -sf libtutti.so "$(to)/lib/libnccl.so"
+	install -m 755 "$(lib)/libtutti.so" "$(lib)/libnccl.so.2" "$(lib)/libtutti-core.so" "$(to)/lib"
+	ln -sf libnccl.so.2 "$(to)/lib/libnccl.so"
 	install -m 644 $(headers) "$(to)/include"
 	$(call describe,$(PREFIX)) >"$(to)/lib/pkgconfig/tutti.pc"
 

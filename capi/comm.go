@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -20,6 +21,8 @@ import (
 type comm struct {
 	place
 	blocking bool
+	occupies bool // its parent, until it has been made
+	lent     bool // by an elastic group, which will end it
 
 	made   chan struct{} // closed once the next two are set
 	inner  *tutti.Comm   // nil if it could not be made
@@ -28,11 +31,13 @@ type comm struct {
 
 	// usable spares a call the lock. It is set while the communicator is made, in service, and waits for nothing.
 	usable atomic.Bool
+	calls  atomic.Int32 // that are blocked in an operation
 
 	mu         sync.Mutex
 	ended      error           // why it takes no more operations
 	placing    <-chan struct{} // closed when the latest child has had its place among the collectives
-	busy       int             // calls in the background that keep it in progress
+	finalizing <-chan struct{} // closed when what was queued has ended
+	children   []*comm         // that may not have been made
 	queued     []*flight       // that may not have ended
 	leftOut    []int           // by a repair
 	reductions map[C.ncclRedOp_t]*preMulSum
@@ -44,7 +49,18 @@ type place struct {
 	ordinal int // -1 for the host
 }
 
+// deviceOf returns the ordinal on which a thread makes things, or -1 for the host.
+func deviceOf(self *C.caller) int {
+	if self.device == C.TUTTI_CURRENT_DEVICE {
+		return cuda.Current()
+	}
+	return int(self.device)
+}
+
 func placeOn(ordinal int) (place, error) {
+	if ordinal == C.TUTTI_NO_DEVICE {
+		return place{nil, -1}, nil
+	}
 	device, err := cuda.Open(ordinal, cuda.PreferGPU)
 	if err == nil && device.Report().Backend != cuda.CUDA {
 		ordinal = -1
@@ -66,15 +82,36 @@ func (c *comm) await() error {
 	return c.unmade
 }
 
+// patiently waits for something, until the thread's deadline.
+func patiently(self *C.caller, done <-chan struct{}, what string) error {
+	if done == nil || closed(done) {
+		return nil
+	}
+	ctx, cancel := contextOf(self)
+	defer cancel()
+	select {
+	case <-done:
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("%w while waiting for %s", ctx.Err(), what)
+	}
+}
+
+// ready is await for a call that has a deadline.
+func (c *comm) ready(self *C.caller) error {
+	if err := patiently(self, c.made, "the communicator to be made"); err != nil {
+		return err
+	}
+	return c.unmade
+}
+
 // inService returns once an operation can take its place.
-func (c *comm) inService() error {
+func (c *comm) inService(self *C.caller) error {
 	if c.usable.Load() {
 		return nil
 	}
-	if err := c.await(); err != nil {
-		return err
-	}
-	for {
+	err := c.ready(self)
+	for err == nil {
 		c.mu.Lock()
 		placing, ended := c.placing, c.ended
 		if placing == nil || closed(placing) {
@@ -83,8 +120,17 @@ func (c *comm) inService() error {
 			return ended
 		}
 		c.mu.Unlock()
-		<-placing
+		err = patiently(self, placing, "the other ranks to split or grow")
 	}
+	return err
+}
+
+// explain gives an operation's error the cause that package tutti cannot know.
+func (c *comm) explain(err error) error {
+	if err != nil && c.revoked() {
+		return errRevoked
+	}
+	return err
 }
 
 func closed(c <-chan struct{}) bool {
@@ -113,17 +159,6 @@ func (c *comm) revoked() bool {
 	return errors.Is(c.ended, errRevoked)
 }
 
-// occupy keeps the communicator in progress until done is called.
-func (c *comm) occupy() (done func()) {
-	change := func(by int) {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.busy += by
-	}
-	change(+1)
-	return func() { change(-1) }
-}
-
 // remember keeps an operation that nobody waits for, so that Finalize and Destroy can.
 func (c *comm) remember(f *flight) {
 	c.mu.Lock()
@@ -135,23 +170,13 @@ func (c *comm) remember(f *flight) {
 	c.queued = append(c.queued, f)
 }
 
-func (c *comm) drain() {
-	c.mu.Lock()
-	queued := slices.Clone(c.queued)
-	c.mu.Unlock()
-	for _, f := range queued {
-		<-f.Done()
-		f.cancel()
-	}
-}
-
 //export coreQuery
 func coreQuery(self *C.caller, handle C.uintptr_t, what C.int, answer *C.int) C.ncclResult_t {
 	return with(self, &comms, handle, func(c *comm) error {
 		if answer == nil {
 			return errNullOutput
 		}
-		if err := c.await(); err != nil {
+		if err := c.ready(self); err != nil {
 			return err
 		}
 		*answer = C.int([...]int{C.SIZE: c.inner.Size(), C.RANK: c.inner.Rank(), C.DEVICE: c.ordinal}[what])
@@ -170,11 +195,23 @@ func coreState(self *C.caller, handle C.uintptr_t, state *C.ncclResult_t) C.nccl
 	})
 }
 
+func occupying(child *comm) bool { return child.occupies && !closed(child.made) }
+
+// standing says why the communicator takes no operations, if it takes none.
+func (c *comm) standing() error {
+	if !closed(c.made) {
+		return errInProgress
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return cmp.Or(c.unmade, c.ended)
+}
+
 func (c *comm) state() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
-	case !closed(c.made) || c.busy > 0:
+	case !closed(c.made) || c.finalizing != nil && !closed(c.finalizing) || slices.ContainsFunc(c.children, occupying):
 		return errInProgress
 	case c.unmade != nil:
 		return c.unmade
@@ -187,81 +224,13 @@ func (c *comm) state() error {
 	return nil
 }
 
-// coreExit closes what the program has left open. Peers that are still in their last operation would take it for a death.
-//
-//export coreExit
-func coreExit() {
-	exiting.Store(true)
-	var closing sync.WaitGroup
-	for _, c := range comms.all {
-		if closed(c.made) && c.inner != nil {
-			closing.Go(func() { _ = guarded(c.inner.Close) })
-		}
-	}
-	closing.Wait()
-}
-
-//export coreEnd
-func coreEnd(self *C.caller, handle C.uintptr_t, how C.int) C.ncclResult_t {
-	return with(self, &comms, handle, func(c *comm) error {
-		switch how {
-		case C.FINALIZE:
-			return c.finalize()
-		case C.REVOKE:
-			return c.revoke()
-		case C.ABORT:
-			if c.giveUp(); c.await() == nil {
-				c.inner.Abort()
-			}
-		}
-		// The handle stays until here, so that another thread can still abort it.
-		defer func() { _, _ = comms.take(handle) }()
-		defer registrations.dropAll(func(r *registration) bool { return r.comm == c })
-		if c.await() != nil {
-			return nil
-		}
-		c.retire(errFinalized)
-		c.drain()
-		return c.inner.Close()
-	})
-}
-
-func (c *comm) finalize() error {
-	if err := cmp.Or(c.await(), c.retire(errFinalized)); err != nil {
-		return err
-	}
-	if c.blocking {
-		c.drain()
-		return c.inner.Err()
-	}
-	done := c.occupy()
-	go func() {
-		defer done()
-		c.drain()
-	}()
-	return errInProgress
-}
-
-// revoke fails the communicator on every rank, by an operation whose context has ended, and leaves it open for its children.
-func (c *comm) revoke() error {
-	if err := c.await(); err != nil {
-		return err
-	}
-	c.retire(errRevoked)
-	ended, cancel := context.WithCancel(context.Background())
-	cancel()
-	_ = c.inner.Do(ended, tutti.Barrier())
-	c.drain()
-	return nil
-}
-
 //export coreAgree
 func coreAgree(self *C.caller, handle C.uintptr_t, ok C.int, all *C.int) C.ncclResult_t {
 	return with(self, &comms, handle, func(c *comm) error {
 		if all == nil {
 			return errNullOutput
 		}
-		if err := c.inService(); err != nil && !errors.Is(err, errRevoked) {
+		if err := c.inService(self); err != nil && !errors.Is(err, errRevoked) {
 			return err
 		}
 		ctx, cancel := contextOf(self)
@@ -280,7 +249,7 @@ func coreFailedRanks(self *C.caller, handle C.uintptr_t, ranks, count *C.int) C.
 		if ranks == nil || count == nil {
 			return errNullOutput
 		}
-		if err := c.await(); err != nil {
+		if err := c.ready(self); err != nil {
 			return err
 		}
 		failed := c.failedRanks()
@@ -312,7 +281,7 @@ func corePreviousRanks(self *C.caller, handle C.uintptr_t, ranks *C.int) C.ncclR
 		if ranks == nil {
 			return errNullOutput
 		}
-		if err := c.await(); err != nil {
+		if err := c.ready(self); err != nil {
 			return err
 		}
 		putRanks(ranks, c.inner.PreviousRanks())

@@ -11,15 +11,10 @@ typedef struct {
   int depth;        // of its groups
   uintptr_t group;  // the core's handle for their calls, or 0 if they have had none
   int64_t timeout;
-  int reason;
+  int device, reason;
+  volatile int inside;  // of the core, where a signal handler may find it
   char error[1024];  // empty unless the call has left an error
 } caller;
-
-// The kinds of operation, as package call numbers them.
-enum {
-  BARRIER = 1, ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, ALL_GATHER_V, REDUCE_SCATTER, REDUCE_SCATTER_V,
-  ALL_TO_ALL, ALL_TO_ALL_V, GATHER, GATHER_V, SCATTER, SCATTER_V, SEND, RECV
-};
 
 typedef struct {
   int kind, datatype, op, rank, tag;  // rank is the root or the peer

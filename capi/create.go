@@ -4,16 +4,13 @@ package main
 import "C"
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/cuda"
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/call"
 )
 
@@ -22,8 +19,10 @@ type creation struct {
 	place
 	parent *comm // nil if it has none
 	config *C.ncclConfig_t
-	// collective says that it has a place among its parent's collectives.
-	collective bool
+	// collective says that it has a place among its parent's collectives, and urgent that it waits for none of them.
+	collective, urgent bool
+	// occupies says that the parent is in progress meanwhile. NCCL has its callers wait on that.
+	occupies bool
 	// pending is what a call that does not block returns.
 	pending error
 	run     func(context.Context) (*tutti.Comm, error)
@@ -51,23 +50,30 @@ func (n *creation) begin(self *C.caller) (*comm, error) {
 		return nil, err
 	}
 	checked, placed := make(chan struct{}), make(chan struct{})
-	reached := [...]func(){call.Checked: sync.OnceFunc(func() { close(checked) }), call.Placed: sync.OnceFunc(func() { close(placed) })}
+	markChecked, markPlaced := sync.OnceFunc(func() { close(checked) }), sync.OnceFunc(func() { close(placed) })
 	ctx, cancel := cancellable(self)
-	c := &comm{place: n.place, blocking: blocking, made: make(chan struct{}), giveUp: cancel}
-	if p := n.parent; n.collective {
-		p.mu.Lock()
-		p.placing = placed
-		p.usable.Store(false)
-		p.mu.Unlock()
+	c := &comm{place: n.place, blocking: blocking, occupies: n.occupies, made: make(chan struct{}), giveUp: cancel}
+	turn := n.enlist(c, placed)
+	observe := func(stage call.Stage) {
+		if stage == call.Placed {
+			markPlaced()
+			return
+		}
+		markChecked()
+		select {
+		case <-turn:
+		case <-ctx.Done():
+		}
 	}
 	go func() {
-		defer cancel()
-		defer close(c.made)
-		defer reached[call.Placed]()
 		c.unmade = guarded(func() (err error) {
-			c.inner, err = n.run(call.Observe(ctx, func(stage call.Stage) { reached[stage]() }))
+			c.inner, err = n.run(call.Observe(ctx, observe))
 			return err
 		})
+		cancel()
+		close(c.made)
+		<-turn // a call that was refused must let nothing past those before it
+		markPlaced()
 	}()
 	select {
 	case <-checked:
@@ -79,271 +85,49 @@ func (n *creation) begin(self *C.caller) (*comm, error) {
 	return c, nil
 }
 
+// enlist tells the parent of a child. It returns when the child's turn comes.
+func (n *creation) enlist(child *comm, placed <-chan struct{}) (turn <-chan struct{}) {
+	now := make(chan struct{})
+	close(now)
+	p, turn := n.parent, now
+	if p == nil {
+		return turn
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.children = append(slices.DeleteFunc(p.children, func(c *comm) bool { return closed(c.made) }), child)
+	if p.placing != nil && !n.urgent {
+		turn = p.placing
+	}
+	if n.collective {
+		p.placing = placed
+		p.usable.Store(false)
+	}
+	return turn
+}
+
 // create gives a handle at once within a group, or if it is not to block. out is nil if the rank is to get no communicator.
 func (n *creation) create(self *C.caller, out *C.uintptr_t) error {
 	c, err := n.begin(self)
 	if err != nil {
 		return err
 	}
+	var handle C.uintptr_t
+	if out != nil { // at once, so that another thread can abort it
+		handle = comms.add(c)
+		atomic.StoreUintptr((*uintptr)(unsafe.Pointer(out)), uintptr(handle))
+	}
 	switch {
 	case self.depth > 0:
 		g := groupOf(self)
 		g.created = append(g.created, c)
-	case c.blocking:
-		if err := c.await(); err != nil {
-			return err
+	case !c.blocking:
+		return n.pending
+	case c.await() != nil:
+		if _, _ = comms.take(handle); out != nil {
+			*out = 0
 		}
-	default:
-		err = n.pending
+		return c.unmade
 	}
-	if out != nil {
-		*out = comms.add(c)
-	}
-	return err
-}
-
-func idAt(id *C.ncclUniqueId) *tutti.ID { return (*tutti.ID)(unsafe.Pointer(id)) }
-
-// setting returns where a new rank of the calling thread is, and its options.
-func setting(ordinal int) (place, []tutti.Option, error) {
-	options, err := environment()
-	if err != nil {
-		return place{}, nil, err
-	}
-	at, err := placeOn(ordinal)
-	return at, append(options, cuda.WithDevice(at.device)), err
-}
-
-//export coreNewID
-func coreNewID(self *C.caller, id *C.ncclUniqueId) C.ncclResult_t {
-	return serve(self, func() error {
-		options, err := environment()
-		switch {
-		case id == nil:
-			return errNullOutput
-		case err != nil:
-		case getenv("NCCL_COMM_ID") != "":
-			*idAt(id) = tutti.ID{} // ranks meet there, whatever ID they give
-		default:
-			*idAt(id), err = tutti.NewID(options...)
-		}
-		return err
-	})
-}
-
-//export coreGrowID
-func coreGrowID(self *C.caller, handle C.uintptr_t, id *C.ncclUniqueId) C.ncclResult_t {
-	return with(self, &comms, handle, func(c *comm) (err error) {
-		switch {
-		case id == nil:
-			return errNullOutput
-		case getenv("NCCL_COMM_ID") != "":
-			return misused("a communicator cannot make an ID while NCCL_COMM_ID is set")
-		case c.await() != nil:
-			return c.unmade
-		}
-		*idAt(id), err = c.inner.GrowID()
-		return err
-	})
-}
-
-// coreInit takes the first of the IDs: one rendezvous serves any size.
-//
-//export coreInit
-func coreInit(self *C.caller, out *C.uintptr_t, size, rank, idCount C.int, ids *C.ncclUniqueId, config *C.ncclConfig_t) C.ncclResult_t {
-	return produce(self, out, func() error {
-		if size < 1 || rank < 0 || rank >= size || ids == nil || idCount < 1 || idCount > size {
-			return invalid("rank %d of %d, with %d IDs at %p", rank, size, idCount, ids)
-		}
-		at, options, err := setting(cuda.Current())
-		if err != nil {
-			return err
-		}
-		id, address := *idAt(ids), getenv("NCCL_COMM_ID")
-		n := creation{place: at, config: config, pending: errInProgress, run: func(ctx context.Context) (*tutti.Comm, error) {
-			if address != "" {
-				return tutti.InitFromEnv(ctx, append(options, fixedMeeting(address, int(size), int(rank))...)...)
-			}
-			return tutti.Init(ctx, id, int(size), int(rank), options...)
-		}}
-		return n.create(self, out)
-	})
-}
-
-//export coreInitFromEnv
-func coreInitFromEnv(self *C.caller, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
-	return produce(self, out, func() error {
-		at, options, err := setting(cuda.Current())
-		if err != nil {
-			return err
-		}
-		run := func(ctx context.Context) (*tutti.Comm, error) { return tutti.InitFromEnv(ctx, options...) }
-		return (&creation{place: at, config: config, pending: errInProgress, run: run}).create(self, out)
-	})
-}
-
-//export coreInitAll
-func coreInitAll(self *C.caller, out *C.uintptr_t, size C.int, devices *C.int) C.ncclResult_t {
-	return serve(self, func() error {
-		switch {
-		case out == nil:
-			return errNullOutput
-		case size < 1 || size > algo.MaxRanks:
-			return invalid("a size of %d", size)
-		}
-		handles := unsafe.Slice(out, size)
-		clear(handles)
-		made, err := initAll(self, int(size), devices)
-		for _, c := range made {
-			if err != nil {
-				c.giveUp()
-			}
-			err = cmp.Or(err, c.await())
-		}
-		for rank, c := range made {
-			if err == nil {
-				handles[rank] = comms.add(c)
-			} else if c.inner != nil {
-				c.inner.Abort()
-			}
-		}
-		return err
-	})
-}
-
-func initAll(self *C.caller, size int, devices *C.int) (made []*comm, err error) {
-	var id tutti.ID
-	for rank := range size {
-		ordinal := rank
-		if devices != nil {
-			ordinal = int(unsafe.Slice(devices, size)[rank])
-		}
-		if gpus := cuda.Count(); gpus > 0 && ordinal >= gpus {
-			return made, invalid("there is no GPU %d", ordinal)
-		}
-		at, options, err := setting(ordinal)
-		if err == nil && rank == 0 {
-			id, err = tutti.NewID(options...)
-		}
-		if err != nil {
-			return made, err
-		}
-		c, err := (&creation{place: at, run: func(ctx context.Context) (*tutti.Comm, error) { return tutti.Init(ctx, id, size, rank, options...) }}).begin(self)
-		if err != nil {
-			return made, err
-		}
-		made = append(made, c)
-	}
-	return made, nil
-}
-
-// derive runs a call from C that makes a child. prepare says how, or why not.
-func derive(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, config *C.ncclConfig_t, prepare func(*creation) error) C.ncclResult_t {
-	return produce(self, out, func() error {
-		parent, err := comms.get(handle)
-		if err != nil {
-			return err
-		}
-		if err := parent.inService(); err != nil && !errors.Is(err, errRevoked) {
-			return err
-		}
-		return prepare(&creation{place: parent.place, parent: parent, config: config})
-	})
-}
-
-//export coreSplit
-func coreSplit(self *C.caller, handle C.uintptr_t, color, key C.int, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
-	return derive(self, handle, out, config, func(n *creation) error {
-		if color < C.NCCL_SPLIT_NOCOLOR {
-			return invalid("the color is %d", color)
-		}
-		from, revoked := n.parent.inner, n.parent.revoked()
-		n.collective, n.run = true, func(ctx context.Context) (_ *tutti.Comm, err error) {
-			defer n.parent.occupy()() // NCCL has its callers wait on the parent
-			if revoked {              // it can exchange nothing, so a sound copy of it does
-				if from, err = from.Shrink(ctx, nil); err != nil {
-					return nil, err
-				}
-				defer from.Close()
-			}
-			return from.Split(ctx, int(color), int(key))
-		}
-		if color == C.NCCL_SPLIT_NOCOLOR {
-			return n.create(self, nil)
-		}
-		return n.create(self, out)
-	})
-}
-
-//export coreShrink
-func coreShrink(self *C.caller, handle C.uintptr_t, excluded *C.int, count C.int, out *C.uintptr_t, config *C.ncclConfig_t, flags C.int) C.ncclResult_t {
-	return derive(self, handle, out, config, func(n *creation) error {
-		if count < 0 || count > 0 && excluded == nil || flags&^C.NCCL_SHRINK_ABORT != 0 {
-			return invalid("%d ranks at %p, with flags %d", count, excluded, flags)
-		}
-		var ranks []int
-		for _, rank := range unsafe.Slice(excluded, count) {
-			ranks = append(ranks, int(rank))
-		}
-		var options []tutti.Option
-		if flags == C.NCCL_SHRINK_ABORT {
-			options = append(options, tutti.WithAbort())
-		}
-		n.run = func(ctx context.Context) (*tutti.Comm, error) { return n.parent.inner.Shrink(ctx, ranks, options...) }
-		return n.create(self, out)
-	})
-}
-
-//export coreGrow
-func coreGrow(self *C.caller, handle C.uintptr_t, size C.int, given *C.ncclUniqueId, rank C.int, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
-	var id tutti.ID
-	if given != nil {
-		id = *idAt(given)
-	}
-	if handle == 0 {
-		return produce(self, out, func() error {
-			if given == nil {
-				return invalid("the communicator and the ID are both NULL")
-			}
-			at, options, err := setting(cuda.Current())
-			if err != nil {
-				return err
-			}
-			join := func(ctx context.Context) (*tutti.Comm, error) {
-				return tutti.Join(ctx, id, int(size), int(rank), options...)
-			}
-			return (&creation{place: at, config: config, run: join}).create(self, out)
-		})
-	}
-	return derive(self, handle, out, config, func(n *creation) error {
-		if rank != -1 {
-			return invalid("a member keeps its rank, and gives -1 and not %d", rank)
-		}
-		n.collective, n.run = true, func(ctx context.Context) (*tutti.Comm, error) { return n.parent.inner.Grow(ctx, id, int(size)) }
-		return n.create(self, out)
-	})
-}
-
-//export coreRepair
-func coreRepair(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
-	return derive(self, handle, out, config, func(n *creation) error {
-		parent := n.parent
-		n.run = func(ctx context.Context) (*tutti.Comm, error) {
-			child, err := parent.inner.Repair(ctx)
-			if err != nil {
-				return nil, err
-			}
-			kept, leftOut := child.PreviousRanks(), []int{}
-			for rank := range parent.inner.Size() {
-				if _, found := slices.BinarySearch(kept, rank); !found {
-					leftOut = append(leftOut, rank)
-				}
-			}
-			parent.mu.Lock()
-			defer parent.mu.Unlock()
-			parent.leftOut = leftOut
-			return child, nil
-		}
-		return n.create(self, out)
-	})
+	return nil
 }

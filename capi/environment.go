@@ -107,7 +107,7 @@ var warnOfNoSecret = sync.OnceFunc(func() {
 
 // fixedMeeting returns the options of ranks that meet at NCCL_COMM_ID.
 func fixedMeeting(address string, size, rank int) []tutti.Option {
-	options := []tutti.Option{tutti.WithRendezvous(address), tutti.WithSize(size), tutti.WithRank(rank)}
+	options := []tutti.Option{tutti.WithRendezvous(cmp.Or(getenv(settings.Rendezvous.Variable), address)), tutti.WithSize(size), tutti.WithRank(rank)}
 	if getenv(settings.Secret.Variable) != "" {
 		return options
 	}

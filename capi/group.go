@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
@@ -67,7 +68,7 @@ func (b *batch) start(self *C.caller) *flight {
 	if f.onDevice = streams != nil; f.onDevice {
 		ctx = gpu.OnStream(ctx, &gpu.Queueing{Stream: streams[0], Others: streams[1:], Factors: factors})
 	}
-	f.Request = b.comm.inner.Start(ctx, ops...)
+	f.Request = b.comm.inner.Start(call.AllowOverlap(ctx), ops...)
 	b.comm.remember(f)
 	return f
 }
@@ -82,10 +83,10 @@ func (g *group) start(self *C.caller) (flights []*flight) {
 // end waits for what is on the host. Of what is on a stream, it returns only what has gone wrong already.
 func (g *group) end(self *C.caller) (err error) {
 	for i, f := range g.start(self) {
-		if !f.onDevice || closed(f.Done()) {
-			err = cmp.Or(err, f.Wait(context.Background()))
+		if c := g.batches[i].comm; !f.onDevice || closed(f.Done()) {
+			err = cmp.Or(err, c.explain(f.Wait(context.Background())))
 		} else {
-			err = cmp.Or(err, g.batches[i].comm.inner.Err())
+			err = cmp.Or(err, c.explain(c.inner.Err()))
 		}
 	}
 	var pending error
@@ -108,7 +109,7 @@ func coreEndGroup(self *C.caller, out *C.uintptr_t) C.ncclResult_t {
 			return g.end(self)
 		}
 		flights := g.start(self)
-		*out = requests.add(newRequest(func() (err error) {
+		*out = requests.add(inBackground(func() (err error) {
 			for _, f := range flights {
 				err = cmp.Or(err, f.Wait(context.Background()))
 			}
@@ -124,49 +125,6 @@ func coreEndGroup(self *C.caller, out *C.uintptr_t) C.ncclResult_t {
 				c.giveUp()
 			}
 		}))
-		return nil
-	})
-}
-
-// request is what a tuttiRequest_t stands for.
-type request struct {
-	done   chan struct{}
-	err    error
-	cancel func()
-}
-
-var requests = table[request]{what: "request"}
-
-func newRequest(wait func() error, cancel func()) *request {
-	r := &request{done: make(chan struct{}), cancel: cancel}
-	go func() {
-		defer close(r.done)
-		r.err = guarded(wait)
-	}()
-	return r
-}
-
-//export coreWait
-func coreWait(self *C.caller, handle C.uintptr_t, milliseconds C.int64_t) C.ncclResult_t {
-	return with(self, &requests, handle, func(r *request) error {
-		ctx, cancel := waiting(milliseconds)
-		defer cancel()
-		select {
-		case <-r.done:
-		case <-ctx.Done():
-		}
-		if !closed(r.done) {
-			return errInProgress
-		}
-		_, _ = requests.take(handle)
-		return r.err
-	})
-}
-
-//export coreCancel
-func coreCancel(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
-	return with(self, &requests, handle, func(r *request) error {
-		r.cancel()
 		return nil
 	})
 }

@@ -153,5 +153,7 @@ func TestItStandsInForNVIDIAsLibrary(t *testing.T) {
 		program := compile(t, "cc", example, headerOf(theirs), libraryOf(theirs))
 		wantSums(t, "LD_PRELOAD="+prefix+"/lib/libtutti.so", program)
 		wantSums(t, "LD_LIBRARY_PATH="+prefix+"/lib", program)
+		opener := compileText(t, "#include <dlfcn.h>\n"+`int main(void) { return !dlsym(dlopen("libnccl.so.2", RTLD_NOW), "tuttiBarrier"); }`, nil)
+		run(t, "LD_PRELOAD="+prefix+"/lib/libnccl.so.2", "LD_LIBRARY_PATH="+theirs+"/lib", opener)
 	}
 }

@@ -39,15 +39,14 @@ func elementType(datatype C.int) (elem.Type, error) {
 //export coreOperate
 func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 	return with(self, &comms, given.comm, func(c *comm) error {
-		if err := c.inService(); err != nil {
+		if err := c.inService(self); err != nil {
 			return err
 		}
 		var o order
 		if err := c.translate(given, &o); err != nil {
 			return err
 		}
-		// As in NCCL, nothing is no operation. Its pointers may be NULL, which would not say where they are.
-		if kind := call.Kind(given.kind); given.count == 0 && kind != call.Barrier && !kind.Varied() {
+		if given.count == 0 && call.Kind(given.kind).Tagged() { // as in NCCL, whose callers may leave out either end
 			return nil
 		}
 		switch {
@@ -58,7 +57,9 @@ func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 		}
 		ctx, cancel := contextOf(self)
 		defer cancel()
-		return c.inner.Do(ctx, o.op)
+		c.calls.Add(1)
+		defer c.calls.Add(-1)
+		return c.explain(c.inner.Do(ctx, o.op))
 	})
 }
 
@@ -93,6 +94,9 @@ func (c *comm) translate(given *C.operation, o *order) error {
 	var to, from side
 	to.Data, to.Length, to.Type = given.dst, int(given.count), typ
 	from.Data, from.Length, from.Type = given.src, int(given.count), typ
+	if given.count == 0 && !kind.Varied() { // the ranks must agree on where it is, and a pointer may be NULL
+		to.Data, from.Data = nil, nil
+	}
 	if err := c.measure(given, &to, &from); err != nil {
 		return err
 	}

@@ -177,7 +177,7 @@ func coreTransfer(self *C.caller, push C.int, local C.uintptr_t, remote *C.tutti
 		if out == nil {
 			return wait()
 		}
-		*out = requests.add(newRequest(wait, cancel))
+		*out = requests.add(inBackground(wait, cancel))
 		return nil
 	})
 }

@@ -27,7 +27,7 @@ step() {
 		CUDA_VISIBLE_DEVICES='' $programs/tutti doctor --json | grep -o '"reason":"device_unavailable"'
 		;;
 	nccl) # programs for NVIDIA's library, which is the one that came with PyTorch
-		theirs=$(python3 -c 'import nvidia.nccl as n; print(n.__path__[0])') ours=$PWD/$programs/lib/libtutti.so built=$(mktemp -d)
+		theirs=$(python3 -c 'import nvidia.nccl as n; print(n.__path__[0])') ours=$PWD/$programs/lib/libnccl.so.2 built=$(mktemp -d)
 		nvcc -arch=native -o "$built/streams" capi/testdata/gpu/streams.cu -I"$theirs/include" -L"$theirs/lib" -l:libnccl.so.2 -Xlinker -rpath="$theirs/lib"
 		for ranks in 2 4; do
 			LD_PRELOAD=$ours "$built/streams" $ranks

@@ -123,7 +123,7 @@ ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank);
 ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int *device); /* -1 without a GPU */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state);
 
-/* Finalize and Destroy wait for the operations that are queued. Abort and Revoke fail them, on every rank. */
+/* Finalize and Destroy wait for the operations that are queued. Abort and Revoke fail them. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 ncclResult_t ncclCommAbort(ncclComm_t comm);

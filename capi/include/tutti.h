@@ -24,6 +24,14 @@ extern "C" {
  * its deadline returns 8, ncclTimeout. An operation then fails its communicator, and a transfer is cancelled. */
 ncclResult_t tuttiSetTimeout(int64_t milliseconds);
 
+/* The GPU of the communicators and elastic groups that this thread makes from now on. */
+#define TUTTI_NO_DEVICE -1
+#define TUTTI_CURRENT_DEVICE -2 /* as at first */
+ncclResult_t tuttiSetDevice(int device);
+
+/* Like ncclGetLastError, but this thread's. */
+const char *tuttiGetLastError(void);
+
 /* Joins the job that a launcher, such as "tutti run", has described in the environment. config may be NULL. */
 ncclResult_t tuttiCommInitFromEnv(ncclComm_t *comm, ncclConfig_t *config);
 
@@ -64,6 +72,56 @@ ncclResult_t tuttiGroupEndAsync(tuttiRequest_t *request);
 ncclResult_t tuttiRequestWait(tuttiRequest_t request, int64_t milliseconds);
 /* Asks a request to end. It must still be waited for. */
 ncclResult_t tuttiRequestCancel(tuttiRequest_t request);
+
+/* Operations as values, for bindings to other languages. */
+
+typedef enum {
+  tuttiOpBarrier = 1, tuttiOpAllReduce, tuttiOpReduce, tuttiOpBroadcast, tuttiOpAllGather, tuttiOpAllGatherV, tuttiOpReduceScatter, tuttiOpReduceScatterV,
+  tuttiOpAllToAll, tuttiOpAllToAllV, tuttiOpGather, tuttiOpGatherV, tuttiOpScatter, tuttiOpScatterV, tuttiOpSend, tuttiOpRecv
+} tuttiOpKind_t;
+
+/* A whole buffer, and in a V form its blocks. */
+typedef struct { void *data; size_t count; const size_t *counts, *offsets; } tuttiSide_t;
+
+#define tuttiScaledSum ((ncclRedOp_t)0x7ffffff3) /* of each rank's elements times its factor */
+
+typedef struct {
+  tuttiOpKind_t kind;
+  ncclDataType_t datatype;
+  ncclRedOp_t op;
+  int rank /* the root or the peer */, tag, onDevice;
+  double factor;
+  tuttiSide_t dst, src;
+} tuttiOp_t;
+
+/* Starts all of some operations at once, or none. It is outside any group or stream: device buffers must be
+ * ready, and it waits while the communicator has operations on streams. A count of 0 is an operation like any other.
+ * ncclCommDestroy waits for these only while they move. */
+ncclResult_t tuttiStart(ncclComm_t comm, const tuttiOp_t *ops, size_t count, tuttiRequest_t *request);
+
+/* Elastic groups, by the rules in docs/elastic.md. The program takes each task, does it, and finishes it. */
+
+typedef struct tuttiElastic *tuttiElastic_t;
+
+typedef enum {
+  tuttiBetweenSteps = 1, /* finishing it begins the next step */
+  tuttiCompute,          /* with comm, which stays the group's */
+  tuttiApply,
+  tuttiSave,   /* finish it with the state, which must stay until the next task has come, or the group is closed */
+  tuttiLoad,   /* from data */
+  tuttiChanged /* data is JSON: step, members, joined, left, and took in seconds */
+} tuttiTaskKind_t;
+
+/* data is valid until the task is finished. */
+typedef struct { tuttiTaskKind_t kind; uint64_t steps; ncclComm_t comm; const void *data; size_t size; } tuttiTask_t;
+
+/* Begins to become a member. name may be NULL, and either size 0. */
+ncclResult_t tuttiElasticOpen(tuttiElastic_t *group, const char *name, int minSize, int maxSize);
+/* Returns ncclInProgress if no task has come in that time, or -1 for no limit. Any other error says why this member has left. */
+ncclResult_t tuttiElasticNext(tuttiElastic_t group, tuttiTask_t *task, int64_t milliseconds);
+/* failure is NULL, or says what went wrong. */
+ncclResult_t tuttiElasticFinish(tuttiElastic_t group, const char *failure, const void *state, size_t size);
+ncclResult_t tuttiElasticClose(tuttiElastic_t group);
 
 /* Transfers: one-sided copies between the regions of linked agents. docs/transfer.md has the rules. */
 

@@ -64,3 +64,21 @@ NCCL(ncclRedOpCreatePreMulSum, ncclRedOp_t *op, void *scalar, ncclDataType_t typ
 }
 
 NCCL(ncclRedOpDestroy, ncclRedOp_t op, ncclComm_t comm) { return CORE(coreDestroyReduction, HANDLE(comm), op); }
+
+ncclResult_t tuttiSetDevice(int device) {
+  if (device < TUTTI_CURRENT_DEVICE) return refuse(ncclInvalidArgument, "%s: there is no device %d", __func__, device);
+  self.device = device;
+  return ncclSuccess;
+}
+
+ncclResult_t tuttiElasticOpen(tuttiElastic_t *group, const char *name, int min_size, int max_size) {
+  return CORE(coreOpenElastic, OUT(group), name, min_size, max_size);
+}
+
+ncclResult_t tuttiElasticNext(tuttiElastic_t group, tuttiTask_t *task, int64_t milliseconds) { return CORE(coreNextTask, HANDLE(group), task, milliseconds); }
+
+ncclResult_t tuttiElasticFinish(tuttiElastic_t group, const char *failure, const void *state, size_t size) {
+  return CORE(coreFinishTask, HANDLE(group), failure, state, size);
+}
+
+ncclResult_t tuttiElasticClose(tuttiElastic_t group) { return CORE(coreCloseElastic, HANDLE(group)); }

@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -11,13 +12,14 @@
 
 #include "shim.h"
 
-_Thread_local caller self;
+_Thread_local caller self = {.device = TUTTI_CURRENT_DEVICE};
 
 static char core_path[PATH_MAX + 32];
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER, telling = PTHREAD_MUTEX_INITIALIZER;
 static void *core;
 static bool forked;  // after the core was loaded
 static char last_error[sizeof self.error + 64];
+static _Thread_local char own_error[sizeof last_error];
 
 static void before_fork(void) {
   pthread_mutex_lock(&loading);
@@ -43,9 +45,26 @@ __attribute__((constructor)) static void start(void) {
   pthread_atfork(before_fork, after_fork, in_child);
 }
 
+static void *leave(void *core_exit) {
+  ((__typeof__(coreExit) *)core_exit)();
+  return NULL;
+}
+
+// exit may come from a signal handler, so this needs a thread of its own, and cannot count on its ending.
 __attribute__((destructor)) static void finish(void) {
-  __typeof__(coreExit) *leave = core && !forked ? dlsym(core, "coreExit") : NULL;
-  if (leave) leave();
+  pthread_t thread;
+  if (!core || forked || self.inside || pthread_create(&thread, NULL, leave, dlsym(core, "coreExit"))) return;
+  pthread_timedjoin_np(thread, NULL, &(struct timespec){.tv_sec = time(NULL) + 5});
+}
+
+// The core's threads inherit this mask, and so leave the program's signals to the program's threads.
+static void *load(void) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, &before);
+  void *loaded = dlopen(core_path, RTLD_NOW | RTLD_NODELETE);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  return loaded;
 }
 
 ncclResult_t refuse(ncclResult_t result, const char *format, ...) {
@@ -53,6 +72,7 @@ ncclResult_t refuse(ncclResult_t result, const char *format, ...) {
   va_start(arguments, format);
   pthread_mutex_lock(&telling);
   vsnprintf(last_error, sizeof last_error, format, arguments);
+  strcpy(own_error, last_error);
   const char *debug = getenv("NCCL_DEBUG");
   if (debug && *debug && strcasecmp(debug, "VERSION") && strcasecmp(debug, "NONE")) fprintf(stderr, "NCCL WARN %s\n", last_error);
   pthread_mutex_unlock(&telling);
@@ -66,19 +86,26 @@ void *find(_Atomic(void *) *slot, const char *name) {
     refuse(absence(), "this process was forked after its parent had used tutti: fork before the first call, or exec");
     return NULL;
   }
+  if (self.inside) {
+    refuse(absence(), "a signal handler cannot call tutti while its thread is in another call");
+    return NULL;
+  }
   void *function = *slot;
-  if (function) return function;
-  pthread_mutex_lock(&loading);
-  if (!core) core = dlopen(core_path, RTLD_NOW | RTLD_NODELETE);
-  function = core ? dlsym(core, name) : NULL;
-  pthread_mutex_unlock(&loading);
-  if (!function) refuse(absence(), "cannot load tutti's core, which belongs beside libtutti.so: %s", dlerror());
-  return *slot = function;
+  if (!function) {
+    pthread_mutex_lock(&loading);
+    if (!core) core = load();
+    *slot = function = core ? dlsym(core, name) : NULL;
+    pthread_mutex_unlock(&loading);
+  }
+  if (!function) refuse(absence(), "cannot load tutti's core, which belongs beside this library: %s", dlerror());
+  self.inside = function != NULL;
+  return function;
 }
 
-ncclResult_t absence(void) { return forked ? ncclInvalidUsage : ncclSystemError; }
+ncclResult_t absence(void) { return forked || self.inside ? ncclInvalidUsage : ncclSystemError; }
 
 ncclResult_t conclude(const char *function, ncclResult_t result) {
+  self.inside = false;
   if (self.error[0]) {
     refuse(result, "%s: %s", function, self.error);
     self.error[0] = 0;
@@ -93,6 +120,8 @@ NCCL_AS(const char *, ncclGetLastError, ncclComm_t comm) {
   pthread_mutex_unlock(&telling);
   return copy;
 }
+
+const char *tuttiGetLastError(void) { return own_error; }
 
 NCCL_AS(const char *, ncclGetErrorString, ncclResult_t result) {
   static const char *const words[ncclNumResults] = {

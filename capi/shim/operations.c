@@ -25,60 +25,60 @@ static ncclResult_t check(const char *function, const ncclCollConfig_t *config) 
     return check(__func__, config) ?: OPERATE(.kind = its_kind, .src = src, .dst = dst, .count = count, LIST fields);                   \
   }
 
-COLLECTIVE(ncclAllReduce, ALL_REDUCE, (ncclRedOp_t op,), (.op = op))
-COLLECTIVE(ncclReduce, REDUCE, (ncclRedOp_t op, int root,), (.op = op, .rank = root))
-COLLECTIVE(ncclReduceScatter, REDUCE_SCATTER, (ncclRedOp_t op,), (.op = op))
-COLLECTIVE(ncclBroadcast, BROADCAST, (int root,), (.rank = root))
-COLLECTIVE(ncclAllGather, ALL_GATHER, (), ())
-COLLECTIVE(ncclAlltoAll, ALL_TO_ALL, (), ())
-COLLECTIVE(ncclGather, GATHER, (int root,), (.rank = root))
-COLLECTIVE(ncclScatter, SCATTER, (int root,), (.rank = root))
+COLLECTIVE(ncclAllReduce, tuttiOpAllReduce, (ncclRedOp_t op,), (.op = op))
+COLLECTIVE(ncclReduce, tuttiOpReduce, (ncclRedOp_t op, int root,), (.op = op, .rank = root))
+COLLECTIVE(ncclReduceScatter, tuttiOpReduceScatter, (ncclRedOp_t op,), (.op = op))
+COLLECTIVE(ncclBroadcast, tuttiOpBroadcast, (int root,), (.rank = root))
+COLLECTIVE(ncclAllGather, tuttiOpAllGather, (), ())
+COLLECTIVE(ncclAlltoAll, tuttiOpAllToAll, (), ())
+COLLECTIVE(ncclGather, tuttiOpGather, (int root,), (.rank = root))
+COLLECTIVE(ncclScatter, tuttiOpScatter, (int root,), (.rank = root))
 
 NCCL(ncclBcast, void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
-  return OPERATE(.kind = BROADCAST, .src = buffer, .dst = buffer, .count = count, .rank = root);
+  return OPERATE(.kind = tuttiOpBroadcast, .src = buffer, .dst = buffer, .count = count, .rank = root);
 }
 
 NCCL(ncclSend, const void *src, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
-  return OPERATE(.kind = SEND, .src = src, .count = count, .rank = peer);
+  return OPERATE(.kind = tuttiOpSend, .src = src, .count = count, .rank = peer);
 }
 
 NCCL(ncclRecv, void *dst, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
-  return OPERATE(.kind = RECV, .dst = dst, .count = count, .rank = peer);
+  return OPERATE(.kind = tuttiOpRecv, .dst = dst, .count = count, .rank = peer);
 }
 
 ncclResult_t tuttiSend(const void *src, size_t count, ncclDataType_t type, int peer, int tag, ncclComm_t comm, cudaStream_t stream) {
-  return OPERATE(.kind = SEND, .src = src, .count = count, .rank = peer, .tag = tag);
+  return OPERATE(.kind = tuttiOpSend, .src = src, .count = count, .rank = peer, .tag = tag);
 }
 
 ncclResult_t tuttiRecv(void *dst, size_t count, ncclDataType_t type, int peer, int tag, ncclComm_t comm, cudaStream_t stream) {
-  return OPERATE(.kind = RECV, .dst = dst, .count = count, .rank = peer, .tag = tag);
+  return OPERATE(.kind = tuttiOpRecv, .dst = dst, .count = count, .rank = peer, .tag = tag);
 }
 
-ncclResult_t tuttiBarrier(ncclComm_t comm) { return CORE(coreOperate, &(operation){.kind = BARRIER, .comm = HANDLE(comm)}); }
+ncclResult_t tuttiBarrier(ncclComm_t comm) { return CORE(coreOperate, &(operation){.kind = tuttiOpBarrier, .comm = HANDLE(comm)}); }
 
 ncclResult_t tuttiAllGatherV(const void *src, void *dst, const size_t *counts, const size_t *offsets, ncclDataType_t type, ncclComm_t comm,
                              cudaStream_t stream) {
-  return OPERATE(.kind = ALL_GATHER_V, .src = src, .dst = dst, .dst_counts = counts, .dst_offsets = offsets);
+  return OPERATE(.kind = tuttiOpAllGatherV, .src = src, .dst = dst, .dst_counts = counts, .dst_offsets = offsets);
 }
 
 ncclResult_t tuttiReduceScatterV(const void *src, void *dst, const size_t *counts, const size_t *offsets, ncclDataType_t type, ncclRedOp_t op,
                                  ncclComm_t comm, cudaStream_t stream) {
-  return OPERATE(.kind = REDUCE_SCATTER_V, .src = src, .dst = dst, .src_counts = counts, .src_offsets = offsets, .op = op);
+  return OPERATE(.kind = tuttiOpReduceScatterV, .src = src, .dst = dst, .src_counts = counts, .src_offsets = offsets, .op = op);
 }
 
 ncclResult_t tuttiGatherV(const void *src, size_t count, void *dst, const size_t *counts, const size_t *offsets, ncclDataType_t type, int root,
                           ncclComm_t comm, cudaStream_t stream) {
-  return OPERATE(.kind = GATHER_V, .src = src, .dst = dst, .count = count, .dst_counts = counts, .dst_offsets = offsets, .rank = root);
+  return OPERATE(.kind = tuttiOpGatherV, .src = src, .dst = dst, .count = count, .dst_counts = counts, .dst_offsets = offsets, .rank = root);
 }
 
 ncclResult_t tuttiScatterV(const void *src, const size_t *counts, const size_t *offsets, void *dst, size_t count, ncclDataType_t type, int root,
                            ncclComm_t comm, cudaStream_t stream) {
-  return OPERATE(.kind = SCATTER_V, .src = src, .dst = dst, .count = count, .src_counts = counts, .src_offsets = offsets, .rank = root);
+  return OPERATE(.kind = tuttiOpScatterV, .src = src, .dst = dst, .count = count, .src_counts = counts, .src_offsets = offsets, .rank = root);
 }
 
 ncclResult_t tuttiAlltoAllV(const void *src, const size_t *src_counts, const size_t *src_offsets, void *dst, const size_t *dst_counts,
                             const size_t *dst_offsets, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
-  return OPERATE(.kind = ALL_TO_ALL_V, .src = src, .dst = dst, .src_counts = src_counts, .src_offsets = src_offsets, .dst_counts = dst_counts,
+  return OPERATE(.kind = tuttiOpAllToAllV, .src = src, .dst = dst, .src_counts = src_counts, .src_offsets = src_offsets, .dst_counts = dst_counts,
                  .dst_offsets = dst_offsets);
 }
 
@@ -98,6 +98,10 @@ ncclResult_t tuttiGroupEndAsync(tuttiRequest_t *request) {
   if (self.depth != 1) return refuse(ncclInvalidUsage, "%s: this thread is in %d groups, and not in one", __func__, self.depth);
   self.depth = 0;
   return CORE(coreEndGroup, OUT(request));
+}
+
+ncclResult_t tuttiStart(ncclComm_t comm, const tuttiOp_t *ops, size_t count, tuttiRequest_t *request) {
+  return CORE(coreStart, HANDLE(comm), ops, count, OUT(request));
 }
 
 ncclResult_t tuttiRequestWait(tuttiRequest_t request, int64_t milliseconds) { return CORE(coreWait, HANDLE(request), milliseconds); }

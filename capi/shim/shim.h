@@ -15,7 +15,7 @@ extern _Thread_local caller self;
 // refuse makes a sentence the last error, and returns result.
 ncclResult_t refuse(ncclResult_t result, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-// find returns a function of the core's, which it keeps in slot; or NULL, with the reason as the last error.
+// find returns a function of the core's, which it keeps in slot, and which must be called and concluded; or NULL, with the reason as the last error.
 void *find(_Atomic(void *) *slot, const char *name);
 ncclResult_t absence(void);
 // conclude makes what the core has left in self the last error.

@@ -121,3 +121,29 @@ SCENARIO(revoke_leaves_a_parent, 3) {
   OK(ncclCommDestroy(halves));
   OK(ncclCommDestroy(comm));
 }
+
+SCENARIO(an_abort_lets_peers_finish, 4) {
+  for (int round = 0; round < 20; round++) {
+    ncclComm_t comm = world(4);
+    WORKS(comm, 4, me);
+    OK(ncclCommAbort(comm));
+  }
+}
+
+static void *abort_when_given(void *handle) {
+  while (!__atomic_load_n((ncclComm_t *)handle, __ATOMIC_ACQUIRE)) usleep(1000);
+  OK(ncclCommAbort(*(ncclComm_t *)handle));
+  return NULL;
+}
+
+SCENARIO(every_way_out_of_an_init_that_nobody_joins, 1) {
+  ncclConfig_t config = blocking(0);
+  ncclComm_t comm = NULL;
+  pthread_t watchdog;
+  CHECK(!pthread_create(&watchdog, NULL, abort_when_given, &comm));
+  CHECK(ncclCommInitRank(&comm, 2, shared_id("first", 0, NULL), 0) != ncclSuccess && !pthread_join(watchdog, NULL));
+  GIVES(ncclInProgress, ncclCommInitRankConfig(&comm, 2, shared_id("second", 0, NULL), 0, &config));
+  OK(ncclCommRevoke(comm, 0) ?: ncclCommDestroy(comm));
+  GIVES(ncclInProgress, ncclCommInitRankConfig(&comm, 2, shared_id("third", 0, NULL), 0, &config));
+  OK(ncclCommDestroy(comm));
+}

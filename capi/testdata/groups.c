@@ -119,3 +119,23 @@ SCENARIO(deadlines, 2) {
   meet("late");
   OK(ncclCommAbort(comm));
 }
+
+SCENARIO(a_gather_in_place_made_of_messages, 2) {
+  ncclComm_t comm = world(2);
+  int all[2] = {10 + me, 10 + me};
+  OK(ncclGroupStart());
+  OK(ncclSend(all, 1, ncclInt, 0, comm, NULL));
+  for (int rank = 0; me == 0 && rank < 2; rank++) OK(ncclRecv(all + rank, 1, ncclInt, rank, comm, NULL));
+  OK(ncclGroupEnd());
+  CHECK(all[1] == 11 && all[0] == 10 + me);
+}
+
+SCENARIO(two_splits_of_two_ranks_in_one_group, 1) {
+  ncclComm_t comms[2], children[2][2];
+  OK(ncclCommInitAll(comms, 2, (int[]){0, 0}));
+  OK(ncclGroupStart());
+  for (int i = 0; i < 4; i++) OK(ncclCommSplit(comms[i / 2], i == 3, 0, &children[i % 2][i / 2], NULL));
+  OK(ncclGroupEnd());
+  sum_on_all(children[0], 2, 2);
+  sum_on_all(children[1], 2, 1);
+}

@@ -66,3 +66,20 @@ SCENARIO(an_exit_is_no_death, 3) {
   OK(me ? ncclRecv(&sum, 1, ncclInt, 0, comm, NULL) : ncclSend(&sum, 1, ncclInt, 1, comm, NULL));
   CHECK(sum == 3);
 }
+
+static ncclComm_t interrupted;
+
+static void give_up(int number) {
+  const ncclResult_t result = ncclCommAbort(interrupted);
+  exit(number != SIGTERM || (result != ncclSuccess && result != ncclInvalidUsage));
+}
+
+SCENARIO(a_handler_may_exit, 2) {
+  signal(SIGTERM, give_up);
+  interrupted = world(2);
+  pid_t pid = getpid();
+  if (me == 0) post("pid", &pid, sizeof pid);
+  collect("pid", &pid, sizeof pid);
+  if (me == 1) usleep(100000), kill(pid, SIGTERM);
+  CHECK(ncclRecv(&pid, 1, ncclInt, !me, interrupted, NULL) == ncclRemoteError && me == 1);
+}

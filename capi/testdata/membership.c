@@ -85,3 +85,35 @@ SCENARIO(agree_and_repair, 4) {
   SAME(ranks, int, 1, 3);
   OK(ncclCommDestroy(repaired));
 }
+
+SCENARIO(a_split_that_is_stuck_holds_up_no_shrink, 3) {
+  ncclConfig_t config = blocking(0), blocks = blocking(1);
+  ncclComm_t comm = world(3), stuck, smaller;
+  meet("made");
+  if (me < 2) {
+    OK(ncclCommSplit(comm, 0, 0, &stuck, &config));
+    BAD(ncclCommGrow(stuck, 5, NULL, -1, &smaller, NULL));
+    OK(tuttiSetTimeout(20));
+    GIVES(ncclTimeout, tuttiBarrier(comm));
+    OK(tuttiSetTimeout(0));
+    ANNOUNCE(me ? "1 waited" : "0 waited"), AWAIT(me ? "0 waited" : "1 waited");
+    OK(ncclCommShrink(comm, (int[]){2}, 1, &smaller, &blocks, NCCL_SHRINK_ABORT));
+    WORKS(smaller, 2, me);
+    CHECK(settled(stuck) != ncclSuccess);
+  }
+  meet("shrunk");
+}
+
+SCENARIO(a_parent_lasts_until_its_children_are_made, 3) {
+  ncclConfig_t config = blocking(0);
+  ncclComm_t comm = world(3), smaller = NULL, grown;
+  if (me < 2) {
+    OK(ncclCommShrink(comm, (int[]){2}, 1, &smaller, &config, NCCL_SHRINK_DEFAULT));
+    OK(settled(comm));
+    OK(ncclCommAbort(comm));
+  }
+  const ncclUniqueId id = shared_id("id", 0, smaller);
+  OK(ncclCommGrow(smaller, 3, &id, smaller ? -1 : 2, &grown, NULL));
+  if (smaller) OK(ncclCommDestroy(smaller));
+  WORKS(grown, 3, me);
+}

@@ -1,0 +1,128 @@
+package main
+
+// #include "core.h"
+import "C"
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti"
+)
+
+// derive runs a call from C that makes a child. prepare says how, or why not.
+func derive(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, config *C.ncclConfig_t, prepare func(*creation) error) C.ncclResult_t {
+	return produce(self, out, func() error {
+		parent, err := comms.get(handle)
+		if err != nil {
+			return err
+		}
+		switch state := parent.standing(); {
+		case errors.Is(state, errInProgress):
+			return invalid("the communicator is still being made")
+		case state != nil && !errors.Is(state, errRevoked):
+			return state
+		}
+		return prepare(&creation{place: parent.place, parent: parent, config: config})
+	})
+}
+
+//export coreSplit
+func coreSplit(self *C.caller, handle C.uintptr_t, color, key C.int, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
+	return derive(self, handle, out, config, func(n *creation) error {
+		if color < C.NCCL_SPLIT_NOCOLOR {
+			return invalid("the color is %d", color)
+		}
+		from, revoked := n.parent.inner, n.parent.revoked()
+		n.collective, n.occupies = true, true
+		n.run = func(ctx context.Context) (_ *tutti.Comm, err error) {
+			if revoked { // it can exchange nothing, so a sound copy of it does
+				if from, err = from.Shrink(ctx, nil); err != nil {
+					return nil, err
+				}
+				defer from.Close()
+			}
+			return from.Split(ctx, int(color), int(key))
+		}
+		if color == C.NCCL_SPLIT_NOCOLOR {
+			return n.create(self, nil)
+		}
+		return n.create(self, out)
+	})
+}
+
+//export coreShrink
+func coreShrink(self *C.caller, handle C.uintptr_t, excluded *C.int, count C.int, out *C.uintptr_t, config *C.ncclConfig_t, flags C.int) C.ncclResult_t {
+	return derive(self, handle, out, config, func(n *creation) error {
+		if count < 0 || count > 0 && excluded == nil || flags&^C.NCCL_SHRINK_ABORT != 0 {
+			return invalid("%d ranks at %p, with flags %d", count, excluded, flags)
+		}
+		var ranks []int
+		for _, rank := range unsafe.Slice(excluded, count) {
+			ranks = append(ranks, int(rank))
+		}
+		var options []tutti.Option
+		if n.occupies, n.urgent = true, flags == C.NCCL_SHRINK_ABORT; n.urgent {
+			options = append(options, tutti.WithAbort())
+		}
+		n.run = func(ctx context.Context) (*tutti.Comm, error) { return n.parent.inner.Shrink(ctx, ranks, options...) }
+		return n.create(self, out)
+	})
+}
+
+//export coreGrow
+func coreGrow(self *C.caller, handle C.uintptr_t, size C.int, given *C.ncclUniqueId, rank C.int, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
+	var id tutti.ID
+	if given != nil {
+		id = *idAt(given)
+	}
+	if handle == 0 {
+		return produce(self, out, func() error {
+			if given == nil {
+				return invalid("the communicator and the ID are both NULL")
+			}
+			at, options, err := setting(deviceOf(self))
+			if err != nil {
+				return err
+			}
+			join := func(ctx context.Context) (*tutti.Comm, error) {
+				return tutti.Join(ctx, id, int(size), int(rank), options...)
+			}
+			return (&creation{place: at, config: config, run: join}).create(self, out)
+		})
+	}
+	return derive(self, handle, out, config, func(n *creation) error {
+		if rank != -1 {
+			return invalid("a member keeps its rank, and gives -1 and not %d", rank)
+		}
+		n.collective, n.run = true, func(ctx context.Context) (*tutti.Comm, error) { return n.parent.inner.Grow(ctx, id, int(size)) }
+		return n.create(self, out)
+	})
+}
+
+//export coreRepair
+func coreRepair(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
+	return derive(self, handle, out, config, func(n *creation) error {
+		parent := n.parent
+		n.occupies, n.urgent = true, true
+		n.run = func(ctx context.Context) (*tutti.Comm, error) {
+			child, err := parent.inner.Repair(ctx)
+			if err != nil {
+				return nil, err
+			}
+			kept, leftOut := child.PreviousRanks(), []int{}
+			for rank := range parent.inner.Size() {
+				if _, found := slices.BinarySearch(kept, rank); !found {
+					leftOut = append(leftOut, rank)
+				}
+			}
+			parent.mu.Lock()
+			defer parent.mu.Unlock()
+			parent.leftOut = leftOut
+			return child, nil
+		}
+		return n.create(self, out)
+	})
+}

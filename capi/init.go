@@ -1,0 +1,150 @@
+package main
+
+// #include "core.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/cuda"
+	"github.com/tutti-ccl/tutti/internal/algo"
+)
+
+func idAt(id *C.ncclUniqueId) *tutti.ID { return (*tutti.ID)(unsafe.Pointer(id)) }
+
+// setting returns where a new rank of the calling thread is, and its options.
+func setting(ordinal int) (place, []tutti.Option, error) {
+	options, err := environment()
+	if err != nil {
+		return place{}, nil, err
+	}
+	at, err := placeOn(ordinal)
+	return at, append(options, cuda.WithDevice(at.device)), err
+}
+
+//export coreNewID
+func coreNewID(self *C.caller, id *C.ncclUniqueId) C.ncclResult_t {
+	return serve(self, func() error {
+		options, err := environment()
+		switch {
+		case id == nil:
+			return errNullOutput
+		case err != nil:
+		case getenv("NCCL_COMM_ID") != "":
+			*idAt(id) = tutti.ID{} // ranks meet there, whatever ID they give
+		default:
+			*idAt(id), err = tutti.NewID(options...)
+		}
+		return err
+	})
+}
+
+//export coreGrowID
+func coreGrowID(self *C.caller, handle C.uintptr_t, id *C.ncclUniqueId) C.ncclResult_t {
+	return with(self, &comms, handle, func(c *comm) (err error) {
+		switch {
+		case id == nil:
+			return errNullOutput
+		case getenv("NCCL_COMM_ID") != "":
+			return misused("a communicator cannot make an ID while NCCL_COMM_ID is set")
+		}
+		if err := c.ready(self); err != nil {
+			return err
+		}
+		*idAt(id), err = c.inner.GrowID()
+		return err
+	})
+}
+
+// coreInit takes the first of the IDs: one rendezvous serves any size.
+//
+//export coreInit
+func coreInit(self *C.caller, out *C.uintptr_t, size, rank, idCount C.int, ids *C.ncclUniqueId, config *C.ncclConfig_t) C.ncclResult_t {
+	return produce(self, out, func() error {
+		if size < 1 || rank < 0 || rank >= size || ids == nil || idCount < 1 || idCount > size {
+			return invalid("rank %d of %d, with %d IDs at %p", rank, size, idCount, ids)
+		}
+		at, options, err := setting(deviceOf(self))
+		if err != nil {
+			return err
+		}
+		id, address := *idAt(ids), getenv("NCCL_COMM_ID")
+		n := creation{place: at, config: config, pending: errInProgress, run: func(ctx context.Context) (*tutti.Comm, error) {
+			if address != "" {
+				return tutti.InitFromEnv(ctx, append(options, fixedMeeting(address, int(size), int(rank))...)...)
+			}
+			return tutti.Init(ctx, id, int(size), int(rank), options...)
+		}}
+		return n.create(self, out)
+	})
+}
+
+//export coreInitFromEnv
+func coreInitFromEnv(self *C.caller, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
+	return produce(self, out, func() error {
+		at, options, err := setting(deviceOf(self))
+		if err != nil {
+			return err
+		}
+		run := func(ctx context.Context) (*tutti.Comm, error) { return tutti.InitFromEnv(ctx, options...) }
+		return (&creation{place: at, config: config, pending: errInProgress, run: run}).create(self, out)
+	})
+}
+
+//export coreInitAll
+func coreInitAll(self *C.caller, out *C.uintptr_t, size C.int, devices *C.int) C.ncclResult_t {
+	return serve(self, func() error {
+		switch {
+		case out == nil:
+			return errNullOutput
+		case size < 1 || size > algo.MaxRanks:
+			return invalid("a size of %d", size)
+		}
+		handles := unsafe.Slice(out, size)
+		clear(handles)
+		made, err := initAll(self, int(size), devices)
+		for _, c := range made {
+			if err != nil {
+				c.giveUp()
+			}
+			err = cmp.Or(err, c.await())
+		}
+		for rank, c := range made {
+			if err == nil {
+				handles[rank] = comms.add(c)
+			} else if c.inner != nil {
+				c.inner.Abort()
+			}
+		}
+		return err
+	})
+}
+
+func initAll(self *C.caller, size int, devices *C.int) (made []*comm, err error) {
+	var id tutti.ID
+	for rank := range size {
+		ordinal := rank
+		if devices != nil {
+			ordinal = int(unsafe.Slice(devices, size)[rank])
+		}
+		if gpus := cuda.Count(); ordinal < 0 || gpus > 0 && ordinal >= gpus {
+			return made, invalid("there is no GPU %d", ordinal)
+		}
+		at, options, err := setting(ordinal)
+		if err == nil && rank == 0 {
+			id, err = tutti.NewID(options...)
+		}
+		if err != nil {
+			return made, err
+		}
+		c, err := (&creation{place: at, run: func(ctx context.Context) (*tutti.Comm, error) { return tutti.Init(ctx, id, size, rank, options...) }}).begin(self)
+		if err != nil {
+			return made, err
+		}
+		made = append(made, c)
+	}
+	return made, nil
+}
