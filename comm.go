@@ -111,7 +111,7 @@ func (c *Comm) fill(ctx context.Context, request *engine.Request, ops []Op) erro
 			return invalid(ops[i].kind.String(), err)
 		}
 	}
-	if len(ops) > 1 && !c.apart(ops) && !call.OverlapAllowed(ctx) {
+	if len(ops) > 1 && !c.apart(ops) && !call.MannerOf(ctx).Overlap {
 		return invalid("Do or Start", errors.New("a message shares a buffer with another operation, and one of them writes it"))
 	}
 	return nil

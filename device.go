@@ -91,7 +91,11 @@ func (c *Comm) start(ctx context.Context, request *engine.Request, ops []Op) err
 				return err
 			}
 		}
-		c.engine.Start(ctx, request)
+		if limit := call.MannerOf(ctx).Attend; limit > 0 {
+			c.engine.Attend(ctx, request, limit)
+		} else {
+			c.engine.Start(ctx, request)
+		}
 		return nil
 	}
 	buffers, onDevice, err := c.deviceBuffers(ops)

@@ -57,6 +57,19 @@ func contenders(w work) []contender {
 		launch := []string{cached("mpich/bin/mpiexec"), "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-bind-to", binding, "-n", ranks, cached("mpich-bench")}
 		return contender{name, environment, append(launch, task...)}
 	}
+	python := []string{"GLOO_SOCKET_IFNAME=lo", "TUTTI_IFACE=lo", "TUTTI_TRANSPORT=" + w.Transport, "OMP_NUM_THREADS=1", "PYTHONPATH=" + cached("python")}
+	pytorch := func(name string) contender {
+		return contender{name, python, slices.Concat([]string{cached("gloo/bin/python"), "peers/pytorch.py", strings.ToLower(name), ranks}, task)}
+	}
+	switch w.Collective {
+	case "torch":
+		task[0] = "allreduce"
+		fallthrough
+	case "ddp":
+		return []contender{pytorch(us), pytorch("Gloo")}
+	case "redo":
+		return []contender{{us, python, []string{cached("tutti"), "run", "--elastic", "-n", ranks, cached("gloo/bin/python"), "peers/redo.py", cached("killed-at")}}}
+	}
 	if w.Collective == "recover" || w.Collective == "grow" {
 		program = []string{cached("ulfm"), cached("killed-at")}
 		list := []contender{
@@ -87,8 +100,7 @@ func contenders(w work) []contender {
 			mpich("MPICH ofi", "MPIR_CVAR_NOLOCAL=1", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=tcp", "FI_TCP_IFACE=lo"))
 	}
 	// Gloo has only TCP, and races with it in both cases.
-	return append(list, contender{"Gloo", []string{"GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1"},
-		slices.Concat([]string{cached("gloo/bin/python"), "peers/gloo.py", ranks}, task)})
+	return append(list, pytorch("Gloo"))
 }
 
 func (c contender) run() ([]result, error) {

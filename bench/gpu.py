@@ -92,7 +92,8 @@ def report(times: dict[str, list[float]]) -> None:
     plain = times["one copy"][list(SIZES).index("256 MiB")]
     for depth, took in zip((1, 8), times["blocks"], strict=True):
         print(
-            f"\n16,384 shuffled blocks of 16 KiB, {depth} in flight: {took:.0f} µs each, {plain / took:.0%} of a copy's speed",
+            f"\n16,384 shuffled blocks of 16 KiB, {depth} in flight: {took:.0f} µs each,",
+            f"{plain / took:.0%} of a copy's speed",
             end="",
         )
     print()

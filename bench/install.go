@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 )
 
@@ -17,8 +18,9 @@ var (
 	collectivePeers = []environment{
 		{"openmpi", "openmpi=5.0", "bin/mpirun"},
 		{"mpich", "mpich=5.0", "bin/mpiexec"},
-		{"gloo", "pytorch-cpu", "bin/torchrun"},
+		pytorchPeer,
 	}
+	pytorchPeer  = environment{"gloo", "pytorch-cpu", "bin/torchrun"}
 	transferPeer = environment{"ucx", "ucx", "bin/ucx_perftest"}
 )
 
@@ -49,7 +51,7 @@ func install(works []work) error {
 
 // installers has one for each work that needs its own, and under "" that of all others.
 var installers = map[string]func() error{
-	"": installForCollectives,
+	"": installForCollectives, "torch": installForPython, "ddp": installForPython, "redo": installForPython,
 	"transfer": func() error {
 		return errors.Join(transferPeer.install(), command("go", "build", "-o", cached("blocks"), "./blocks"))
 	},
@@ -59,6 +61,13 @@ var installers = map[string]func() error{
 			command("gcc", "-O2", "-Wall", "-o", cached("c-bench"), "peers/tutti.c", "-I"+cached("c", "include"), "-L"+lib, "-Wl,-rpath,"+lib, "-ltutti"))
 	},
 }
+
+var installForPython = sync.OnceValue(func() error {
+	if err := errors.Join(pytorchPeer.install(), os.RemoveAll(cached("python"))); err != nil {
+		return err
+	}
+	return command(cached("gloo/bin/python"), "-m", "pip", "install", "--quiet", "--target", cached("python"), "..")
+})
 
 func (e environment) install() error {
 	if _, err := os.Stat(cached(e.name, e.proof)); err == nil {

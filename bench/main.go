@@ -32,7 +32,7 @@ func (w work) String() string { return fmt.Sprintf("%s:%s:%d", w.Collective, w.T
 
 var (
 	workList = flag.String("work", "allreduce:shm:2,allreduce:shm:8,allreduce:tcp:2,recover:shm:4,grow:shm:4,transfer",
-		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv, and recover and grow time changes of membership; c is allreduce from Go and from C; transfer stands alone")
+		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv, and recover and grow time changes of membership; c is allreduce from Go and from C; torch, ddp and redo go through PyTorch; transfer stands alone")
 	sizeList  = flag.String("sizes", "8,1024,32768,1048576,16777216,134217728", "sizes in bytes")
 	repeats   = flag.Int("repeats", 9, "turns for each contender")
 	duration  = flag.Duration("duration", 100*time.Millisecond, "about how long to time each size in a turn")

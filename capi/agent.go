@@ -86,7 +86,7 @@ func coreLink(self *C.caller, handle C.uintptr_t, peers **C.char, count C.int, r
 
 //export coreUnlink
 func coreUnlink(self *C.caller, handle C.uintptr_t, peers **C.char, count, force C.int, results *C.ncclResult_t) C.ncclResult_t {
-	return forPeers(self, handle, peers, count, results, func(a *transfer.Agent, ctx context.Context, addresses ...string) []error { //nolint:revive // as a method's
+	return forPeers(self, handle, peers, count, results, func(a *transfer.Agent, ctx context.Context, addresses ...string) []error {
 		if force == 0 {
 			return a.Unlink(ctx, addresses...)
 		}

@@ -43,7 +43,7 @@ func coreEnd(self *C.caller, handle C.uintptr_t, how C.int) C.ncclResult_t {
 		if c.giveUp(); c.await() != nil {
 			return nil
 		}
-		c.retire(errFinalized)
+		_ = c.retire(errFinalized)
 		// With nothing to cut short, an abort is a close, which lets peers finish what this rank has.
 		if how == C.ABORT && (c.calls.Load() > 0 || len(c.unfinished()) > 0) {
 			c.inner.Abort()
@@ -101,7 +101,7 @@ func (c *comm) revoke() error {
 	if c.giveUp(); c.await() != nil {
 		return nil
 	}
-	c.retire(errRevoked)
+	_ = c.retire(errRevoked)
 	ended, cancel := context.WithCancel(context.Background())
 	cancel()
 	_ = c.inner.Do(ended, tutti.Barrier())

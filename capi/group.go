@@ -68,7 +68,7 @@ func (b *batch) start(self *C.caller) *flight {
 	if f.onDevice = streams != nil; f.onDevice {
 		ctx = gpu.OnStream(ctx, &gpu.Queueing{Stream: streams[0], Others: streams[1:], Factors: factors})
 	}
-	f.Request = b.comm.inner.Start(call.AllowOverlap(ctx), ops...)
+	f.Request = b.comm.inner.Start(call.In(ctx, call.Manner{Overlap: true}), ops...)
 	b.comm.remember(f)
 	return f
 }

@@ -188,6 +188,8 @@ func (c *comm) locate(s *side) error {
 func (o *order) set(kind call.Kind, to, from *side, r tutti.Reduction, rank, tag int) {
 	dst, src := tutti.Buffer(to.Seal()), tutti.Buffer(from.Seal())
 	switch kind {
+	case call.Barrier:
+		o.op = tutti.Barrier()
 	case call.AllReduce:
 		o.op = tutti.AllReduce(dst, src, r)
 	case call.Reduce:

@@ -16,7 +16,7 @@ import (
 )
 
 //export coreStart
-func coreStart(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.size_t, out *C.uintptr_t) C.ncclResult_t {
+func coreStart(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.size_t, milliseconds C.int64_t, out *C.uintptr_t) C.ncclResult_t {
 	return produce(self, out, func() error {
 		c, err := comms.get(handle)
 		if err == nil {
@@ -35,16 +35,16 @@ func coreStart(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.s
 			}
 		}
 		ctx, cancel := cancellable(self)
-		f := c.inner.Start(ctx, ops...)
+		f := c.inner.Start(call.In(ctx, call.Manner{Attend: duration(milliseconds)}), ops...)
 		result := func() error {
 			defer cancel()
 			return f.Wait(context.Background())
 		}
-		if closed(f.Done()) && resultOf(result()) == C.ncclInvalidArgument {
+		if closed(f.Done()) {
 			return result()
 		}
 		*out = requests.add(&request{f.Done(), result, cancel})
-		return nil
+		return errInProgress
 	})
 }
 

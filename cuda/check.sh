@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Checks the CUDA back end on a real GPU. That machine needs the CUDA toolkit and PyTorch, but not Go.
 #
-#   check.sh build                               makes the programs, in build/cuda
-#   check.sh [test|sanitize|hidden|nccl|bench]…  runs those steps, or all
+#   check.sh build                                      makes the programs, in build/cuda
+#   check.sh [test|sanitize|hidden|nccl|python|bench]…  runs those steps, or all
 set -euo pipefail
 cd "$(dirname "$0")/.."
 programs=build/cuda
@@ -13,7 +13,8 @@ step() {
 	build)
 		CGO_ENABLED=0 go build -ldflags=-s -o $programs/tutti ./cmd/tutti
 		CGO_ENABLED=0 go test -c -ldflags=-s -o $programs/tests ./cuda
-		make -s lib BUILD=$programs
+		make -s lib BUILD=$programs && rm -r $programs/core
+		python3 -m pip install --quiet --upgrade --target $programs/python .
 		;;
 	test) # all operations with 2, 3 and 4 processes, two hosts, a kill, a stop, and transfers
 		$programs/tutti doctor --require-gpu
@@ -34,12 +35,17 @@ step() {
 			LD_PRELOAD=$ours python3 -m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node $ranks capi/testdata/gpu/ddp.py
 		done
 		;;
+	python) # the package's tests, on CUDA tensors
+		environment=$(mktemp -d)
+		ln -s "$PWD/$programs/tutti" "$environment"
+		PATH=$environment:$PATH PYTHONPATH=$PWD/$programs/python python3 -m pytest -q -p no:cacheprovider python/tests --device cuda
+		;;
 	bench) python3 bench/gpu.py $programs/tutti ;;
 	*) sed -n '2,5s/^# \?//p' "$0" >&2 && exit 2 ;;
 	esac
 }
 
-(($#)) || set -- test sanitize hidden nccl bench
+(($#)) || set -- test sanitize hidden nccl python bench
 for name; do
 	echo "== $name"
 	step "$name"

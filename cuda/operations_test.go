@@ -154,7 +154,7 @@ func TestEveryOperationGivesTheBitsOfTheCPU(t *testing.T) {
 func TestEveryOperationOnAGPU(t *testing.T) {
 	every, layouts := 1, []layout{"a", "aa", "aaa", "aaaa", "ab", "aabb", "aaaaaaaaaaaa"}
 	if testing.Short() {
-		every, layouts = 7, []layout{"aa", "ab"}
+		every, layouts = 2, []layout{"aa", "ab"}
 	}
 	for _, l := range layouts {
 		if len(l) > 4 { // whose jobs outgrow a kernel's cache

@@ -94,10 +94,10 @@ typedef struct {
   tuttiSide_t dst, src;
 } tuttiOp_t;
 
-/* Starts all of some operations at once, or none. It is outside any group or stream: device buffers must be
- * ready, and it waits while the communicator has operations on streams. A count of 0 is an operation like any other.
- * ncclCommDestroy waits for these only while they move. */
-ncclResult_t tuttiStart(ncclComm_t comm, const tuttiOp_t *ops, size_t count, tuttiRequest_t *request);
+/* Starts all of some operations, or none, and works on them in this thread for up to some milliseconds. It returns their
+ * result if they have ended, and otherwise ncclInProgress and a request. It is outside any group or stream: device buffers must
+ * be ready, and it waits while the communicator has operations on streams. ncclCommDestroy waits for these only while they move. */
+ncclResult_t tuttiStart(ncclComm_t comm, const tuttiOp_t *ops, size_t count, int64_t milliseconds, tuttiRequest_t *request);
 
 /* Elastic groups, by the rules in docs/elastic.md. The program takes each task, does it, and finishes it. */
 

@@ -100,8 +100,8 @@ ncclResult_t tuttiGroupEndAsync(tuttiRequest_t *request) {
   return CORE(coreEndGroup, OUT(request));
 }
 
-ncclResult_t tuttiStart(ncclComm_t comm, const tuttiOp_t *ops, size_t count, tuttiRequest_t *request) {
-  return CORE(coreStart, HANDLE(comm), ops, count, OUT(request));
+ncclResult_t tuttiStart(ncclComm_t comm, const tuttiOp_t *ops, size_t count, int64_t milliseconds, tuttiRequest_t *request) {
+  return CORE(coreStart, HANDLE(comm), ops, count, milliseconds, OUT(request));
 }
 
 ncclResult_t tuttiRequestWait(tuttiRequest_t request, int64_t milliseconds) { return CORE(coreWait, HANDLE(request), milliseconds); }

@@ -11,12 +11,14 @@ SCENARIO(operations_as_values, 2) {
       {.kind = tuttiOpAllReduce, .datatype = ncclFloat, .op = tuttiScaledSum, .factor = 2 + me, .dst = {.data = &sum, .count = 1}, .src = {.data = &sum, .count = 1}},
       {.kind = tuttiOpAllGatherV, .datatype = ncclFloat, .dst = {all, 1, (size_t[]){1, 1}, NULL}, .src = {.data = &sum, .count = 1}},
   };
-  BAD(tuttiStart(comm, ops, 2, &request));
+  BAD(tuttiStart(comm, ops, 2, 0, &request));
   ops[1].dst.count = 2, ops[1].onDevice = 1;
-  BAD(tuttiStart(comm, ops, 2, &request));
+  BAD(tuttiStart(comm, ops, 2, 0, &request));
   ops[1].onDevice = 0;
-  OK(tuttiStart(comm, ops, 2, &request));
-  OK(tuttiRequestWait(request, -1));
+  if (me == 1) AWAIT("started");
+  const ncclResult_t result = tuttiStart(comm, ops, 2, 10, &request);
+  if (me == 0) CHECK(result == ncclInProgress), ANNOUNCE("started");
+  OK(result == ncclInProgress ? tuttiRequestWait(request, -1) : result);
   SAME(all, float, 5, 5);
   OK(ncclCommDestroy(comm));
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/call"
@@ -147,6 +148,11 @@ func (e *Engine) Do(ctx context.Context, r *Request) {
 		<-r.signal
 		return
 	}
+	e.driveOwn(ctx, r, func() bool { return r.ended })
+}
+
+// driveOwn is for a caller that has taken the token, and gives it up.
+func (e *Engine) driveOwn(ctx context.Context, r *Request, done func() bool) {
 	if e.hasMail.Load() {
 		e.readMail() // what this goroutine started earlier goes first
 	}
@@ -155,7 +161,7 @@ func (e *Engine) Do(ctx context.Context, r *Request) {
 	} else {
 		r.Refuse()
 	}
-	e.drive(func() bool { return r.ended })
+	e.drive(done)
 	e.release()
 }
 
@@ -164,6 +170,18 @@ func (e *Engine) Start(ctx context.Context, r *Request) {
 	if r.ctx = ctx; !e.post(letter{request: r}) {
 		r.Refuse()
 	}
+}
+
+// Attend is Start, but first drives the request on this goroutine, for some time at most.
+func (e *Engine) Attend(ctx context.Context, r *Request, limit time.Duration) {
+	if !e.token.TryLock() {
+		e.Start(ctx, r)
+		return
+	}
+	over := false
+	timer := time.AfterFunc(limit, func() { e.post(letter{run: func() { over = true }}) })
+	e.driveOwn(ctx, r, func() bool { return r.ended || over })
+	timer.Stop()
 }
 
 func (e *Engine) admit(r *Request) {

@@ -1,6 +1,6 @@
-"""Times a Gloo collective on floats, by the method of "tutti bench".
+"""Times a collective of torch.distributed on floats, or a step of DDP, by the method of "tutti bench".
 
-Usage: gloo.py RANKS COLLECTIVE SIZE,SIZE,... SECONDS
+Usage: pytorch.py BACKEND RANKS COLLECTIVE SIZE,SIZE,... SECONDS
 """
 
 import json
@@ -76,10 +76,32 @@ def measure(name: str, size: int, duration: float) -> dict[str, float]:
     return {"bytes": 4 * blocks * count, "microseconds": seconds / calls * 1e6, "wrong": count_wrong(name, call, dst)}
 
 
+def measure_ddp() -> dict[str, float]:
+    """A model of 25.2 million parameters, with 8 samples for each rank."""
+    model = torch.nn.parallel.DistributedDataParallel(
+        torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(6)))
+    )
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(8, 2048) + dist.get_rank()
+
+    def step(_: int) -> None:
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    time_calls(step, 3)
+    seconds = time_calls(step, 10) / 10
+    own = torch.stack([parameter.detach().sum() for parameter in model.parameters()])
+    dist.broadcast(first := own.clone(), 0)
+    dist.all_reduce(wrong := (own != first).sum())
+    return {"bytes": 96 << 20, "microseconds": seconds * 1e6, "wrong": int(wrong)}
+
+
 def run_rank(rank: int, store: str) -> None:
-    ranks, name, sizes, duration = sys.argv[1:]
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=int(ranks))
-    results = [measure(name, int(size), float(duration)) for size in sizes.split(",")]
+    backend, ranks, name, sizes, duration = sys.argv[1:]
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=int(ranks))
+    results = (
+        [measure_ddp()] if name == "ddp" else [measure(name, int(size), float(duration)) for size in sizes.split(",")]
+    )
     if rank == 0:
         print(json.dumps({"results": results}), flush=True)
     dist.destroy_process_group()
@@ -87,4 +109,4 @@ def run_rank(rank: int, store: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory:
-        mp.start_processes(run_rank, (f"{directory}/store",), int(sys.argv[1]), start_method="fork")
+        mp.start_processes(run_rank, (f"{directory}/store",), int(sys.argv[2]), start_method="fork")

@@ -1,0 +1,125 @@
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import tutti
+
+
+def test_work_goes_on_while_its_caller_does_something_else(job, device):
+    polled, summed = multiprocessing.Event(), multiprocessing.Event()
+
+    def check(rank):
+        x, note = torch.ones(1 << 22, device=device), torch.zeros(1, device=device)
+        if rank == 1:
+            polled.wait()
+            dist.all_reduce(x)
+            summed.wait()
+            dist.send(note + 5, 0)
+            return
+        late, work = dist.irecv(note, 1).get_future(), dist.all_reduce(x, async_op=True)
+        assert not work.is_completed()
+        with pytest.raises(tutti.Timeout):
+            work.wait(timedelta(milliseconds=20))
+        future = work.get_future().then(lambda done: summed.set() or done.value()[0][-1].item())
+        polled.set()
+        summed.wait()
+        assert future.wait() == 2 and late.wait()[0].item() == 5 and work.is_completed()
+
+    job(2, check)
+
+
+def test_dropped_work_keeps_its_tensors(job, device):
+    def check(rank):
+        for tag in range(100):
+            if rank == 0:
+                dist.isend(torch.full((50_000,), tag, device=device), 1, tag=tag)
+        dist.barrier()
+        for tag in reversed(range(100 * rank)):
+            dist.recv(x := torch.zeros(50_000, dtype=torch.int64, device=device), 0, tag=tag)
+            assert (x == tag).all()
+        dist.barrier()
+
+    job(2, check)
+
+
+def test_the_groups_timeout_names_who_is_late(job):
+    over = multiprocessing.Event()
+
+    def check(rank):
+        group = dist.new_group()
+        group.set_timeout(timedelta(seconds=0.3))
+        if rank == 0:
+            with pytest.raises(TimeoutError, match="rank 1"):
+                dist.all_reduce(torch.ones(1), group=group)
+            over.set()
+        over.wait()
+
+    job(2, check)
+
+
+def test_a_blocked_call_releases_the_gil_and_ends_on_ctrl_c(job):
+    over = multiprocessing.Event()
+
+    def check(rank):
+        if rank == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+                dist.barrier()
+            over.set()
+        over.wait()
+
+    job(2, check)
+
+
+@pytest.mark.parametrize("how", ["wait", "future", "backward"])
+def test_a_death_is_an_exception_with_its_rank(job, device, how):
+    met = multiprocessing.Barrier(2)
+
+    def check(rank):
+        group = dist.new_group([1, 2])
+        if rank == 0:
+            return
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device), process_group=group)
+        x = torch.ones(1, device=device)
+        loss = model(x).sum()
+        met.wait()
+        if rank == 2:
+            if os.fork() == 0:  # as a DataLoader's worker would
+                time.sleep(1)
+                os._exit(0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(RuntimeError, match="(?s)global rank 2 failed.*it died") as caught:
+            if how == "backward":
+                loss.backward()
+            work = dist.all_reduce(x, group=group, async_op=True)
+            (work if how == "wait" else work.get_future()).wait()
+        assert how != "wait" or caught.value.rank == 2
+
+    job(3, check)
+
+
+def test_a_store_may_serve_again_and_hold_an_old_id(processes, tmp_path):
+    warned = multiprocessing.Event()
+
+    def new_store():
+        return dist.FileStore(str(tmp_path / "store"), 100)
+
+    def check(rank):
+        store, warnings.showwarning = new_store(), lambda *_: warned.set()
+        assert rank == 1 or warned.wait(60)
+        for _ in range(3):
+            dist.init_process_group("tutti", store=store, rank=rank, world_size=2)
+            dist.all_reduce(x := torch.ones(1))
+            assert x.item() == 2
+            dist.destroy_process_group()
+
+    processes(1, lambda _: new_store().set("0//cpu//id", tutti.new_id().hex()))
+    processes(2, check)

@@ -1,0 +1,49 @@
+"""Collectives on NumPy arrays, and on anything with the buffer protocol or __cuda_array_interface__.
+
+    comm = tutti.init_from_env()
+    comm.do(tutti.all_reduce(mean, gradient, "avg"))
+
+tutti.elastic and tutti.transfer need no PyTorch either. tutti.torch has its back end.
+"""
+
+from ._comm import Comm, init, init_from_env, new_id
+from ._errors import Error, InvalidArgument, PeerError, Timeout
+from ._ops import (
+    Op,
+    all_gather,
+    all_reduce,
+    all_to_all,
+    barrier,
+    broadcast,
+    gather,
+    recv,
+    reduce,
+    reduce_scatter,
+    scatter,
+    send,
+)
+from ._request import Request
+
+__all__ = [
+    "Comm",
+    "Error",
+    "InvalidArgument",
+    "Op",
+    "PeerError",
+    "Request",
+    "Timeout",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "gather",
+    "init",
+    "init_from_env",
+    "new_id",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "send",
+]

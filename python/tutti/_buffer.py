@@ -1,0 +1,71 @@
+"""Finding the memory of Python's objects."""
+
+import ctypes
+import math
+from typing import Any, NamedTuple
+
+from ._errors import Error, InvalidArgument
+
+
+class Buffer(NamedTuple):
+    address: int
+    length: int
+    dtype: str
+    itemsize: int
+    on_device: bool
+    writable: bool
+    owner: object
+    stream: int | None = None
+    """The CUDA stream on which its contents may still be on their way."""
+
+    def wait_until_ready(self) -> None:
+        if self.stream and (result := ctypes.CDLL("libcuda.so.1").cuStreamSynchronize(ctypes.c_void_p(self.stream))):
+            raise Error(f"waiting for the array's stream gave CUDA error {result}")
+
+
+class _PyBuffer(ctypes.Structure):
+    _fields_ = (("address", ctypes.c_void_p), ("rest", ctypes.c_void_p * 9))
+
+
+_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+_FORMATS = {
+    **dict.fromkeys("bhilqn", "i"),
+    **dict.fromkeys("BHILQNc", "u"),
+    **dict.fromkeys("efd", "f"),
+    **dict.fromkeys(("Zf", "Zd", "F", "D"), "c"),
+    "?": "b",
+}
+
+
+def _name(kind: str | None, itemsize: int, otherwise: str) -> str:
+    return "bool" if kind == "b" else f"{_KINDS[kind]}{8 * itemsize}" if kind in _KINDS else otherwise
+
+
+def buffer_of(data: Any) -> Buffer:
+    if isinstance(data, Buffer):
+        return data
+    if (interface := getattr(data, "__cuda_array_interface__", None)) is not None:
+        return _on_device(data, interface)
+    try:
+        view = memoryview(data)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"want the buffer protocol or __cuda_array_interface__: {error}") from None
+    if not view.c_contiguous or "O" in "".join(view.format.split(":")[::2]):
+        raise InvalidArgument("a buffer must be contiguous in C's order, and hold no Python objects")
+    found = _PyBuffer()  # its address stays good while the view lives
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), ctypes.byref(found), 0)
+    address = found.address or 0
+    ctypes.pythonapi.PyBuffer_Release(ctypes.byref(found))
+    dtype = _name(_FORMATS.get(view.format.lstrip("@=<")), view.itemsize, f"format {view.format}")
+    return Buffer(address, view.nbytes // max(view.itemsize, 1), dtype, view.itemsize, False, not view.readonly, view)
+
+
+def _on_device(data: object, interface: dict[str, Any]) -> Buffer:
+    shape, typestr, strides = interface["shape"], interface["typestr"], interface.get("strides") or ()
+    length, itemsize = math.prod(shape), int(typestr[2:].partition("[")[0])
+    gaps = any(shape[i] > 1 and stride != itemsize * math.prod(shape[i + 1 :]) for i, stride in enumerate(strides))
+    if gaps and length or interface.get("mask") is not None:
+        raise InvalidArgument("a device array must be contiguous in C's order, and have no mask")
+    address, readonly = interface["data"]
+    dtype = _name(None if typestr[0] == ">" else typestr[1], itemsize, typestr)
+    return Buffer(address or 0, length, dtype, itemsize, True, not readonly, data, interface.get("stream"))

@@ -1,0 +1,142 @@
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_int, c_void_p
+
+from ._errors import Error, InvalidArgument, PeerError
+from ._library import IN_PROGRESS, SLICE_MS, Id, Operation, check, error_of, lib, number, set_device, set_timeout
+from ._ops import Op
+from ._request import Request
+
+_DONE = Request(c_void_p(), None)
+
+
+class Comm:
+    """One rank's end of a communicator. Any thread may use it. Timeouts are in seconds."""
+
+    def __init__(self, handle: c_void_p) -> None:
+        rank, size = c_int(), c_int()
+        check(lib.ncclCommUserRank(handle, byref(rank)) or lib.ncclCommCount(handle, byref(size)))
+        self._handle, self._closed = handle, False
+        self.rank: int = rank.value
+        self.size: int = size.value
+
+    def do(self, *ops: Op, timeout: float | None = None) -> None:
+        """Runs operations. Messages progress together, and beside the collectives, which run in the order given.
+
+        After InvalidArgument none has run. Any other error, or Ctrl-C, fails the communicator on every rank.
+        """
+        self._start(ops, timeout, SLICE_MS).wait()
+
+    def start(self, *ops: Op, timeout: float | None = None) -> Request:
+        """Is do in the background."""
+        return self._start(ops, timeout, 0)
+
+    def _start(self, ops: Sequence[Op], timeout: float | None, attend_ms: int) -> Request:
+        for op in ops:
+            for counts in op._counts:
+                if len(counts) != self.size:
+                    raise InvalidArgument(f"{len(counts)} counts for {self.size} ranks")
+            if op._value.on_device:
+                for buffer in op._buffers:
+                    buffer.wait_until_ready()
+        values = byref(ops[0]._value) if len(ops) == 1 else (Operation * len(ops))(*(op._value for op in ops))
+        handle = c_void_p()
+        set_timeout(timeout)
+        try:
+            result = lib.tuttiStart(self._handle, values, len(ops), attend_ms, byref(handle))
+        except BaseException:  # from a signal's handler
+            Request(handle, ops)._abandon()
+            raise
+        if result == IN_PROGRESS:
+            return Request(handle, ops, self._blame)
+        if result:
+            self._blame(error := error_of(result))
+            raise error
+        return _DONE
+
+    def _blame(self, error: Error) -> None:
+        ranks, count = (c_int * self.size)(), c_int()
+        if isinstance(error, PeerError) and not lib.tuttiCommFailedRanks(self._handle, ranks, byref(count)) and count:
+            error.rank = ranks[0]
+
+    def check(self) -> None:
+        """Raises why the communicator has failed, if it has."""
+        state = c_int()
+        check(lib.ncclCommGetAsyncError(self._handle, byref(state)))
+        if state:
+            self._blame(error := error_of(state.value))
+            raise error
+
+    def split(self, color: int, key: int = 0, *, timeout: float | None = None) -> "Comm":
+        """Returns a communicator of the ranks that gave the same color, ordered by key and then by rank."""
+        color, key = number(color, "color"), number(key, "key")
+        return _create(lambda out: lib.ncclCommSplit(self._handle, color, key, out, None), timeout)
+
+    def repair(self, *, timeout: float | None = None) -> "Comm":
+        """Returns a communicator of the ranks that are still there, all of which call it."""
+        return _create(lambda out: lib.tuttiCommRepair(self._handle, out, None), timeout)
+
+    def close(self) -> None:
+        """Leaves the communicator. Operations in progress fail once they have not moved for 0.5 s."""
+        if not self._closed:
+            self._closed = True
+            check(lib.ncclCommDestroy(self._handle))
+
+    def abort(self) -> None:
+        """Closes the communicator without an error of its own. Peers that still need this rank fail."""
+        self._closed = True
+        lib.ncclCommAbort(self._handle)  # an error would only say that it is closed
+
+    def __enter__(self) -> "Comm":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+
+def _create(call: Callable[[object], int], timeout: float | None, watched: Comm | None = None) -> Comm:
+    """Makes a communicator as a request, which Ctrl-C can end, and so can the failure of another."""
+    handle, started = c_void_p(), c_void_p()
+    set_timeout(timeout)
+    try:
+        lib.ncclGroupStart()
+        check(call(byref(handle)))
+    finally:
+        lib.tuttiGroupEndAsync(byref(started))
+        request = Request(started, None)
+    try:
+        while watched and not request._poll(SLICE_MS):
+            watched.check()
+        request.wait()
+        return Comm(handle)
+    except BaseException:
+        lib.ncclCommAbort(handle)
+        raise
+
+
+def new_id() -> bytes:
+    """Returns an ID for one init. It holds a secret, and this process serves the ranks' first meeting."""
+    made = Id()
+    check(lib.ncclGetUniqueId(byref(made)))
+    return bytes(made)
+
+
+def init(id: bytes, size: int, rank: int, *, device: int | None = None, timeout: float | None = None) -> Comm:
+    """Joins the communicator that an ID stands for. With the ordinal of a GPU, it takes that GPU's memory too."""
+    return join(id, size, rank, device, timeout, None)
+
+
+def join(id: bytes, size: int, rank: int, device: int | None, timeout: float | None, watched: Comm | None) -> Comm:
+    if len(id) != 128:
+        raise InvalidArgument("the ID is not one that new_id made")
+    size, rank = number(size, "size"), number(rank, "rank")
+    set_device(device)
+    return _create(lambda out: lib.ncclCommInitRank(out, size, Id.from_buffer_copy(id), rank), timeout, watched)
+
+
+def init_from_env(*, device: int | None = None, timeout: float | None = None) -> Comm:
+    """Is init for a process whose launcher has described the job in the environment."""
+    set_device(device)
+    return _create(lambda out: lib.tuttiCommInitFromEnv(out, None), timeout)

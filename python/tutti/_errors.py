@@ -1,0 +1,22 @@
+class Error(RuntimeError):
+    """Any failure of tutti's."""
+
+    reason: str | None = None
+    """Of a transfer: unknown_region, out_of_bounds, read_only, revoked, stale, backlog, not_linked or cancelled."""
+    unconfirmed = False
+    """A push that was cut short may still land, until its target revokes."""
+
+
+class InvalidArgument(Error, ValueError):
+    """The call had no effect."""
+
+
+class PeerError(Error):
+    """A peer died, fell silent, gave up or refused."""
+
+    rank: int | None = None
+    """The one that a communicator's failure is laid to."""
+
+
+class Timeout(Error, TimeoutError):
+    """A deadline passed. The message names the ranks that had not arrived."""

@@ -1,0 +1,120 @@
+"""The C library, as tutti.h declares it. ctypes releases the GIL for each call."""
+
+import ctypes
+import math
+import threading
+from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from ._errors import Error, InvalidArgument, PeerError, Timeout
+
+PROGRAMS = Path(__file__).with_name("lib")
+
+IN_PROGRESS = 7
+SLICE_MS = 50
+"""How long a wait stays in C, where Python's signal handlers cannot run."""
+
+
+# A process can have only one Go runtime, so a library that was preloaded must serve.
+lib = ctypes.CDLL(None if hasattr(ctypes.CDLL(None), "tuttiStart") else str(PROGRAMS / "libtutti.so"))
+
+
+class Id(ctypes.Structure):
+    _fields_ = (("internal", ctypes.c_ubyte * 128),)
+
+
+class Side(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("count", c_size_t), ("counts", c_void_p), ("offsets", c_void_p))
+
+
+class Operation(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int) for name in ("kind", "datatype", "op", "rank", "tag", "on_device")),
+        ("factor", c_double),
+        ("dst", Side),
+        ("src", Side),
+    )
+
+
+class Task(ctypes.Structure):
+    _fields_ = (("kind", c_int), ("steps", c_uint64), ("comm", c_void_p), ("data", c_void_p), ("size", c_size_t))
+
+
+# Handles are c_void_p objects, so only numbers wider than an int need declaring.
+lib.tuttiGetLastError.restype = c_char_p
+lib.tuttiSetTimeout.argtypes = (c_int64,)
+lib.tuttiStart.argtypes = (c_void_p, c_void_p, c_size_t, c_int64, c_void_p)
+lib.tuttiRequestWait.argtypes = (c_void_p, c_int64)
+lib.tuttiElasticNext.argtypes = lib.tuttiAgentNextEvent.argtypes = (c_void_p, c_void_p, c_int64)
+
+_CLASSES: dict[int, type[Error]] = {4: InvalidArgument, 6: PeerError, 8: Timeout}
+_REASONS = (
+    None,
+    "unknown_region",
+    "out_of_bounds",
+    "read_only",
+    "revoked",
+    "stale",
+    "backlog",
+    "not_linked",
+    "cancelled",
+)
+
+
+def reason_name(code: int) -> str | None:
+    return _REASONS[code & 0xFF]
+
+
+def error_of(result: int) -> Error:
+    """Returns the exception for this thread's last call."""
+    _, _, words = lib.tuttiGetLastError().decode(errors="replace").partition(": ")
+    error, reason = _CLASSES.get(result, Error)(words), lib.tuttiGetLastReason()
+    error.reason, error.unconfirmed = reason_name(reason), reason > 0xFF
+    return error
+
+
+def check(result: int) -> None:
+    if result:
+        raise error_of(result)
+
+
+def set_timeout(seconds: float | None) -> None:
+    """Gives this thread's next call its deadline."""
+    if seconds is not None and not seconds > 0:
+        raise InvalidArgument(f"a timeout of {seconds} s")
+    lib.tuttiSetTimeout(0 if seconds is None else math.ceil(min(seconds, 1e12) * 1000))
+
+
+def set_device(device: int | None) -> None:
+    check(lib.tuttiSetDevice(-1 if device is None else number(device, "device")))
+
+
+def number(value: int, what: str, limit: int = 1 << 31) -> int:
+    """Refuses what ctypes would cut to size without a word."""
+    if not 0 <= value < limit:
+        raise InvalidArgument(f"the {what} is {value}")
+    return value.__index__()
+
+
+def sizes(values: Any, what: str) -> "ctypes.Array[c_size_t]":
+    return (c_size_t * len(values))(*(number(value, what, 1 << 63) for value in values))
+
+
+def interruptibly(timeout: float | None, function: Any, *arguments: Any) -> None:
+    """Makes a call that blocks in another thread. Ctrl-C ends the wait, and leaves the call to end by itself."""
+    errors: list[Exception] = []
+
+    def call() -> None:
+        try:
+            set_timeout(timeout)
+            check(function(*arguments))
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=call, daemon=True)
+    thread.start()
+    while thread.is_alive():
+        thread.join(SLICE_MS / 1000)
+    if errors:
+        raise errors[0]

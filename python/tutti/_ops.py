@@ -1,0 +1,167 @@
+"""Operations. Making one runs nothing, and it may be run any number of times.
+
+Where a buffer has a block for each rank, they lie end to end, and are of equal length unless counts are given.
+An operation works in place if dst is src, or if the smaller of the two is this rank's block of the larger.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from ._buffer import Buffer, buffer_of
+from ._errors import InvalidArgument
+from ._library import Operation, Side, number, sizes
+
+Reduction = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"] | float
+"""A number stands for the sum of each rank's elements times its own number."""
+
+Counts = Sequence[int] | None
+
+# As in tutti.h, where a V form follows its plain one.
+_BARRIER, _ALL_REDUCE, _REDUCE, _BROADCAST, _ALL_GATHER = 1, 2, 3, 4, 5
+_REDUCE_SCATTER, _ALL_TO_ALL, _GATHER, _SCATTER, _SEND, _RECV = 7, 9, 11, 13, 15, 16
+
+_REDUCTIONS = {
+    "sum": 0,
+    "prod": 1,
+    "max": 2,
+    "min": 3,
+    "avg": 4,
+    "and": 0x7FFFFFF0,
+    "or": 0x7FFFFFF1,
+    "xor": 0x7FFFFFF2,
+}
+_SCALED_SUM = 0x7FFFFFF3
+_OF_BOOLS = {"sum": "max", "prod": "min", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
+
+_PLAIN = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16 float8_e4m3fn float8_e5m2".split()
+_UINT8 = _PLAIN.index("uint8")
+# For each dtype, the library's, and how many of those make an element.
+_TYPES = {
+    **{name: (code, 1) for code, name in enumerate(_PLAIN)},
+    "int16": (14, 1),
+    "uint16": (15, 1),
+    "bool": (_UINT8, 1),
+    **{f"complex{2 * bits}": (_PLAIN.index(f"float{bits}"), 2) for bits in (16, 32, 64)},
+}
+
+_NO_BUFFER = Buffer(0, 0, "uint8", 1, False, True, None)
+
+
+def _reduction(op: Reduction, dtype: str) -> tuple[int, float]:
+    if isinstance(op, str) and op not in _REDUCTIONS:
+        raise InvalidArgument(f"there is no reduction {op!r}: want a number, or one of {', '.join(_REDUCTIONS)}")
+    if dtype == "bool" and op in _OF_BOOLS:
+        return _REDUCTIONS[_OF_BOOLS[str(op)]], 0
+    if (
+        dtype == "bool"
+        or dtype not in _TYPES
+        or _TYPES[dtype][1] > 1
+        and isinstance(op, str)
+        and op not in ("sum", "avg")
+    ):
+        raise InvalidArgument(f"tutti does not support the reduction {op!r} of {dtype}")
+    return (_REDUCTIONS[op], 0) if isinstance(op, str) else (_SCALED_SUM, op)
+
+
+class Op:
+    """An operation, for Comm.do and Comm.start."""
+
+    __slots__ = ("_buffers", "_counts", "_value")
+
+    def __init__(
+        self,
+        kind: int,
+        dst: Any,
+        src: Any,
+        op: Reduction | None = None,
+        rank: int = 0,
+        tag: int = 0,
+        dst_counts: Counts = None,
+        src_counts: Counts = None,
+    ) -> None:
+        to = _NO_BUFFER if dst is None else buffer_of(dst)
+        source = to if src is dst else _NO_BUFFER if src is None else buffer_of(src)
+        any_one = source if dst is None else to
+        if src is not None and (source.dtype != any_one.dtype or source.on_device != any_one.on_device):
+            raise InvalidArgument(
+                f"dst and src must be alike, on the host or on a device: {to.dtype} and {source.dtype}"
+            )
+        if not to.writable:
+            raise InvalidArgument("dst is read-only")
+        datatype, width = _TYPES.get(any_one.dtype, (_UINT8, any_one.itemsize))
+        code, factor = (0, 0.0) if op is None else _reduction(op, any_one.dtype)
+        self._buffers = to, source
+        self._counts: list[ctypes.Array[ctypes.c_size_t]] = []
+        self._value = Operation(
+            kind + (dst_counts is not None or src_counts is not None),
+            datatype,
+            code,
+            number(rank, "rank"),
+            number(tag, "tag"),
+            any_one.on_device,
+            factor,
+            self._side(to, width, dst_counts),
+            self._side(source, width, src_counts),
+        )
+
+    def _side(self, buffer: Buffer, width: int, counts: Counts) -> Side:
+        if counts is None or len(counts) == 0:
+            return Side(buffer.address, buffer.length * width)
+        self._counts.append(sizes([count * width for count in counts], "count"))
+        return Side(buffer.address, buffer.length * width, ctypes.addressof(self._counts[-1]))
+
+
+def all_reduce(dst: Any, src: Any, op: Reduction = "sum") -> Op:
+    """Combines every rank's src into every rank's dst."""
+    return Op(_ALL_REDUCE, dst, src, op)
+
+
+def reduce(dst: Any, src: Any, op: Reduction = "sum", *, root: int) -> Op:
+    """Combines every rank's src into the root's dst. Elsewhere dst may be None."""
+    return Op(_REDUCE, dst, src, op, root)
+
+
+def reduce_scatter(dst: Any, src: Any, op: Reduction = "sum", *, counts: Counts = None) -> Op:
+    """Combines block i of every rank's src into the dst of rank i."""
+    return Op(_REDUCE_SCATTER, dst, src, op, src_counts=counts)
+
+
+def broadcast(dst: Any, src: Any, *, root: int) -> Op:
+    """Copies the root's src to every rank's dst. Elsewhere src may be None."""
+    return Op(_BROADCAST, dst, src, rank=root)
+
+
+def all_gather(dst: Any, src: Any, *, counts: Counts = None) -> Op:
+    """Copies the src of rank i to block i of every rank's dst."""
+    return Op(_ALL_GATHER, dst, src, dst_counts=counts)
+
+
+def all_to_all(dst: Any, src: Any, *, dst_counts: Counts = None, src_counts: Counts = None) -> Op:
+    """Copies block j of the src of rank i to block i of the dst of rank j. All ranks give both counts, or neither."""
+    return Op(_ALL_TO_ALL, dst, src, dst_counts=dst_counts, src_counts=src_counts)
+
+
+def gather(dst: Any, src: Any, *, root: int, counts: Counts = None) -> Op:
+    """Copies the src of rank i to block i of the root's dst. Elsewhere dst may be None, and counts empty."""
+    return Op(_GATHER, dst, src, rank=root, dst_counts=counts)
+
+
+def scatter(dst: Any, src: Any, *, root: int, counts: Counts = None) -> Op:
+    """Copies block i of the root's src to the dst of rank i. Elsewhere src may be None, and counts empty."""
+    return Op(_SCATTER, dst, src, rank=root, src_counts=counts)
+
+
+def send(src: Any, peer: int, tag: int = 0) -> Op:
+    """May wait for its recv, so ranks that exchange should give both to one call."""
+    return Op(_SEND, None, src, rank=peer, tag=tag)
+
+
+def recv(dst: Any, peer: int, tag: int = 0) -> Op:
+    """Receives a peer's next send with that tag, which must have the type and length of dst."""
+    return Op(_RECV, dst, None, rank=peer, tag=tag)
+
+
+def barrier() -> Op:
+    """Ends on no rank before it has begun on all."""
+    return Op(_BARRIER, None, None)

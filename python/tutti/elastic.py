@@ -1,0 +1,142 @@
+"""A loop of steps on a group whose members die, join and leave. The logic is that of Go's package elastic."""
+
+import ctypes
+import json
+import math
+import time
+from collections.abc import Callable
+from ctypes import byref, c_size_t, c_void_p
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ._buffer import Buffer, buffer_of
+from ._comm import Comm
+from ._errors import Error, Timeout
+from ._library import IN_PROGRESS, SLICE_MS, Task, check, error_of, lib, number, set_device
+
+__all__ = ["Change", "Group"]
+
+T = TypeVar("T")
+
+_BETWEEN_STEPS, _COMPUTE, _APPLY, _SAVE, _LOAD, _CHANGED = range(1, 7)
+
+
+@dataclass(frozen=True)
+class Change:
+    """How the members have changed. In the first that a member sees, all have joined."""
+
+    step: int
+    members: list[str]
+    joined: list[str]
+    left: list[str]
+    took: float
+    """Seconds since this member stopped for it."""
+
+
+class Group:
+    """One member's end of a group, for one thread. It is made once this member has the state.
+
+    save returns the state as bytes, and load takes them. Below min_size steps wait, and at max_size newcomers do.
+    After timeout seconds of waiting for the group, as after any other error, this member has left.
+    """
+
+    def __init__(
+        self,
+        save: Callable[[], Any],
+        load: Callable[[bytes], object],
+        *,
+        min_size: int = 1,
+        max_size: int | None = None,
+        name: str = "",
+        on_change: Callable[[Change], object] | None = None,
+        device: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.steps: int = 0
+        """How many the group has committed, which is the number of the one being computed."""
+        self._save, self._load, self._on_change, self._timeout = save, load, on_change, timeout
+        self._handle = c_void_p()
+        self._saved: Buffer | None = None
+        set_device(device)
+        check(
+            lib.tuttiElasticOpen(
+                byref(self._handle), name.encode(), number(min_size, "min_size"), number(max_size or 0, "max_size")
+            )
+        )
+        self._serve(lambda _: None, lambda: None)
+
+    def step(self, compute: Callable[[Comm], T], apply: Callable[[], object]) -> T:
+        """Commits one step on every survivor or on none, and returns what the last compute did.
+
+        compute runs as often as it takes, each time with the present communicator, and must leave the state alone.
+        apply changes the state, and runs once.
+        """
+        if not self._handle:
+            raise Error("this member has left its group")
+        results: list[T] = []
+
+        def keep(comm: Comm) -> None:
+            results[:] = [compute(comm)]
+
+        check(lib.tuttiElasticFinish(self._handle, None, None, c_size_t()))
+        self._serve(keep, apply)
+        return results[0]
+
+    def _serve(self, compute: Callable[[Comm], object], apply: Callable[[], object]) -> None:
+        """Does the library's tasks until it is between two steps."""
+        task = Task()
+        failure: Exception | None = None
+        try:
+            while True:
+                if result := self._next(task):
+                    raise failure or error_of(result)
+                self.steps, self._saved, failure = task.steps, None, None
+                if task.kind == _BETWEEN_STEPS:
+                    return
+                try:
+                    self._do(task, compute, apply)
+                except Exception as error:  # the library knows whether another try could succeed
+                    if task.kind == _CHANGED:
+                        raise
+                    failure = error
+                self._finish(failure)
+        except BaseException:
+            self.close()
+            raise
+
+    def _next(self, task: Task) -> int:
+        deadline = time.monotonic() + (self._timeout or math.inf)
+        while (result := lib.tuttiElasticNext(self._handle, byref(task), SLICE_MS)) == IN_PROGRESS:
+            if time.monotonic() > deadline:
+                raise Timeout(f"the group has not had the members that it needs for {self._timeout} s")
+        return int(result)
+
+    def _do(self, task: Task, compute: Callable[[Comm], object], apply: Callable[[], object]) -> None:
+        data = bytes((ctypes.c_char * task.size).from_address(task.data)) if task.size else b""
+        if task.kind == _COMPUTE:
+            compute(Comm(c_void_p(task.comm)))
+        elif task.kind == _APPLY:
+            apply()
+        elif task.kind == _SAVE:
+            self._saved = buffer_of(memoryview(self._save()))
+        elif task.kind == _LOAD:
+            self._load(data)
+        elif self._on_change:
+            self._on_change(Change(**json.loads(data)))
+
+    def _finish(self, failure: Exception | None) -> None:
+        address, size = (self._saved.address, self._saved.length * self._saved.itemsize) if self._saved else (0, 0)
+        words = None if failure is None else repr(failure).encode()
+        check(lib.tuttiElasticFinish(self._handle, words, c_void_p(address), c_size_t(size)))
+
+    def close(self) -> None:
+        """Leaves the group, which goes on without this member."""
+        handle, self._handle = self._handle, c_void_p()
+        if handle:
+            check(lib.tuttiElasticClose(handle))
+
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
