@@ -2,10 +2,8 @@
 package python
 
 import (
-	"io/fs"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -32,15 +30,10 @@ func prepare(t *testing.T) (python, checkout string) {
 	if python = os.Getenv("PYTHON_WITH_TORCH"); python == "" {
 		need.Skip(t, "PYTHON_WITH_TORCH, a Python with PyTorch, NumPy, pytest and pip")
 	}
-	for _, program := range []string{"git", "make", "cc"} {
+	for _, program := range []string{"make", "cc"} {
 		need.Program(t, program)
 	}
-	root, _ := filepath.Abs("..")
-	_ = filepath.WalkDir(root, func(string, fs.DirEntry, error) error { return nil }) // so that a change outdates cached results
-	checkout = t.TempDir()
-	run(t, "sh", "-ec", `cd "$0"; git ls-files -zco --exclude-standard | tar -c --null --ignore-failed-read -T - | tar -xC "$1"
-		cd "$1"; git init -q; git add -A; git -c user.name=test -c user.email=test@localhost commit -qm copy`, root, checkout)
-	return python, checkout
+	return python, need.Snapshot(t, "..")
 }
 
 func TestThePackageFromAWheel(t *testing.T) {

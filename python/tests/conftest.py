@@ -30,21 +30,21 @@ def loopback(monkeypatch):
 
 @pytest.fixture
 def processes():
-    """Runs a function of the rank in some processes. One may kill itself."""
+    """Runs a function of the rank in some processes. The victim kills itself."""
     started = []
 
-    def run(count, function):
+    def run(count, function, victim=None):
         waiting = {}
         for rank in range(count):
             started.append(process := multiprocessing.get_context("fork").Process(target=function, args=(rank,)))
             process.start()
-            waiting[process.sentinel] = process
+            waiting[process.sentinel] = rank, process
         while waiting:
             ended = multiprocessing.connection.wait(waiting, PATIENCE)
             assert ended, "a rank hangs"
-            for process in map(waiting.pop, ended):
+            for rank, process in map(waiting.pop, ended):
                 process.join()
-                assert process.exitcode in (0, -signal.SIGKILL)
+                assert process.exitcode == (-signal.SIGKILL if rank == victim else 0)
 
     yield run
     for process in started:
@@ -57,18 +57,16 @@ def job(processes, tmp_path, device):
     import torch
     import torch.distributed as dist
 
-    def run(count, function, **options):
+    def run(count, function, victim=None):
         def rank_main(rank):
             torch.set_num_threads(1)
-            dist.init_process_group(
-                "tutti", init_method=f"file://{tmp_path}/store", rank=rank, world_size=count, **options
-            )
+            dist.init_process_group("tutti", init_method=f"file://{tmp_path}/store", rank=rank, world_size=count)
             if device == "cuda":
                 torch.cuda.set_device(0)
             function(rank)
             dist.destroy_process_group()
 
-        processes(count, rank_main)
+        processes(count, rank_main, victim)
 
     return run
 

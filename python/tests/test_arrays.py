@@ -17,14 +17,14 @@ from tutti import elastic, transfer
 def ranks(processes, device):
     ids = multiprocessing.SimpleQueue()
 
-    def run(size, function):
+    def run(size, function, victim=None):
         def rank_main(rank):
             for id in [tutti.new_id()] * size if rank == 0 else []:
                 ids.put(id)
             with tutti.init(ids.get(), size, rank, device=0 if device == "cuda" else None, timeout=60) as comm:
                 function(comm)
 
-        processes(size, rank_main)
+        processes(size, rank_main, victim)
 
     return run
 
@@ -127,7 +127,7 @@ def test_survivors_repair(ranks):
             repaired.do(tutti.all_reduce(x := np.ones(1), x))
             assert x[0] == 2
 
-    ranks(3, check)
+    ranks(3, check, victim=1)
 
 
 def test_ctrl_c_ends_every_kind_of_wait(processes, monkeypatch):

@@ -5,10 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 from tutti.torch import Sampler, Trainer
@@ -53,6 +55,23 @@ def test_training_matches_one_process(job, device, kind):
         torch.testing.assert_close(train(model, device, rank, 3), train(new_model(0, device), device, 0, 1))
 
     job(3, check)
+
+
+def test_ddp_with_a_hook_and_uneven_inputs(job, device):
+    def check(rank):
+        model = nn.parallel.DistributedDataParallel(new_model(0, device).float(), find_unused_parameters=True)
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
+        with model.join():
+            for _ in range(1 + rank):
+                model(torch.full((2, 8), float(rank), device=device)).sum().backward()
+        model = nn.parallel.DistributedDataParallel(new_model(0, device).float())
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        for _ in range(4):
+            model(torch.full((2, 8), float(rank), device=device)).sum().backward()
+        dist.group.WORLD.broadcast(first := model.module[0].weight.grad.clone(), 0).wait()
+        assert first.equal(model.module[0].weight.grad)
+
+    job(2, check)
 
 
 def test_shares_make_up_the_same_batches_and_batches_whole_epochs():
@@ -129,12 +148,16 @@ def test_a_step_that_is_redone_counts_once_in_running_statistics(processes, devi
                 os.kill(os.getpid(), signal.SIGKILL)
             return model(x[batch]).square().mean()
 
-        with Trainer(model, torch.optim.AdamW(model.parameters()), Sampler(100, 12)) as trainer:
-            losses = [trainer.step(loss_of) for _ in range(3)]
+        first, second = (
+            torch.optim.AdamW([model.unused, model[0].bias]),
+            torch.optim.SGD(model[1].parameters(), np.float64(0.1)),
+        )
+        with Trainer(model, first, Sampler(100, 12), also=[second]) as trainer:
+            losses = [trainer.step(loss_of, lambda: (first.step(), second.step())) for _ in range(3)]
         assert model[0].num_batches_tracked == 3 and model.unused.item() == 1
-        states.put((losses, model[0].running_mean.tolist()))
+        states.put((losses, model[0].running_mean.tolist(), model[1][0].bias.tolist()))
 
-    processes(3, check)
+    processes(3, check, victim=2)
     assert states.get() == states.get()
 
 

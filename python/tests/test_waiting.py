@@ -64,14 +64,24 @@ def test_the_groups_timeout_names_who_is_late(job):
     job(2, check)
 
 
-def test_a_blocked_call_releases_the_gil_and_ends_on_ctrl_c(job):
-    over = multiprocessing.Event()
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_blocked_call_releases_the_gil_and_ends_on_ctrl_c(job, in_backward):
+    over, met = multiprocessing.Event(), multiprocessing.Barrier(2)
 
     def check(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        loss = model(torch.ones(1)).sum()
+        met.wait()
         if rank == 0:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             with pytest.raises(KeyboardInterrupt):
-                threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+                interrupt = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
+                if in_backward:
+                    loss.register_hook(
+                        lambda _: torch.autograd.Variable._execution_engine.queue_callback(interrupt.start)
+                    )
+                    loss.backward()
+                interrupt.start()
                 dist.barrier()
             over.set()
         over.wait()
@@ -103,7 +113,7 @@ def test_a_death_is_an_exception_with_its_rank(job, device, how):
             (work if how == "wait" else work.get_future()).wait()
         assert how != "wait" or caught.value.rank == 2
 
-    job(3, check)
+    job(3, check, victim=2)
 
 
 def test_a_store_may_serve_again_and_hold_an_old_id(processes, tmp_path):
@@ -123,3 +133,25 @@ def test_a_store_may_serve_again_and_hold_an_old_id(processes, tmp_path):
 
     processes(1, lambda _: new_store().set("0//cpu//id", tutti.new_id().hex()))
     processes(2, check)
+
+
+def test_a_callback_may_wait_for_a_later_future(job, device):
+    def check(rank):
+        def summing():
+            return dist.all_reduce(torch.ones(1, device=device), async_op=True).get_future()
+
+        first, second = summing(), summing()
+        assert first.then(lambda _: second.wait()[0] + summing().wait()[0]).wait().item() == 4
+
+    job(2, check)
+
+
+def test_destroying_a_group_lets_its_collectives_finish(job):
+    def check(rank):
+        group = dist.new_group()
+        time.sleep(0.7 * rank)
+        dist.all_reduce(x := torch.ones(1), group=group, async_op=True)
+        dist.destroy_process_group(group)
+        assert x.item() == 2
+
+    job(2, check)

@@ -20,6 +20,7 @@ class Request:
         self._handle: c_void_p | None = handle or None
         self._buffers, self._explain = buffers, explain
         self._error: Error | None = None
+        self._result = [IN_PROGRESS]
         self._lock = threading.Lock()
         unfinished = Request._unfinished
         if len(unfinished) >= Request._sweep_at:
@@ -32,8 +33,9 @@ class Request:
             return self._handle is None
         try:
             if self._handle is not None:
-                result = lib.tuttiRequestWait(self._handle, milliseconds)
-                if result == IN_PROGRESS:
+                if self._result == [IN_PROGRESS]:  # in one step, so that no signal's handler can lose it
+                    self._result[:] = map(lib.tuttiRequestWait, [self._handle], [milliseconds])
+                if (result := self._result[0]) == IN_PROGRESS:
                     return False
                 if result:
                     self._error = error_of(result)

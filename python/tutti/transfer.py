@@ -175,7 +175,12 @@ class Agent:
         place = c_void_p(buffer.address), c_size_t(buffer.length * buffer.itemsize)
         check(
             lib.tuttiRegionRegister(
-                byref(own), self._own, name.encode(), *place, _access(access), layout and sizes(layout, "layout")
+                byref(own),
+                self._own,
+                name.encode(),
+                *place,
+                _access(access),
+                layout and sizes(Layout(*layout), "layout"),
             )
         )
         return Region(self, own, buffer)

@@ -73,6 +73,7 @@ class Trainer:
             raise InvalidArgument(f"the model must be on one device, and is on {devices or 'none'}")
         self._model, self._optimizer, self._sampler, self._device = model, optimizer, sampler, devices.pop()
         self._stateful: list[Stateful] = [model, optimizer, *also]
+        self._timeout, self._saved_names = timeout, set(model.state_dict())
         self._group = Group(
             self._save,
             self._load,
@@ -98,7 +99,7 @@ class Trainer:
         buffers: list[Tensor] = []
 
         def commit() -> None:
-            _copy(list(self._model.buffers()), buffers)
+            _copy(self._buffers(), buffers)
             (apply or self._optimizer.step)()
 
         return self._group.step(lambda comm: self._compute(comm, loss_of, buffers), commit)
@@ -106,23 +107,22 @@ class Trainer:
     def _compute(self, comm: Comm, loss_of: Callable[[Tensor], Tensor], buffers: list[Tensor]) -> float:
         """Leaves the gradients in the model, and in buffers what its buffers are to become."""
         indices = self._sampler.share(self.steps, comm.rank, comm.size)
-        loss, before = 0.0, [buffer.clone() for buffer in self._model.buffers()]
-        self._model.zero_grad()
-        self._optimizer.zero_grad()
+        loss, before = 0.0, [buffer.clone() for buffer in self._buffers()]
+        for parameter in (parameters := self._parameters()):
+            parameter.grad = None
         try:
             if len(indices):
                 weighted = loss_of(indices) * (len(indices) / self._sampler.batch_size)
                 torch.autograd.backward(weighted)
                 loss = weighted.item()
-            buffers[:] = [buffer.clone() for buffer in self._model.buffers()]
+            buffers[:] = [buffer.clone() for buffer in self._buffers()]
         finally:  # a forward pass changes running statistics, and this step may not commit
-            _copy(list(self._model.buffers()), before)
+            _copy(self._buffers(), before)
 
-        parameters = [each for group in self._optimizer.param_groups for each in group["params"] if each.requires_grad]
         totals = torch.tensor(
             [loss, *(each.grad is not None for each in parameters)], dtype=torch.float64, device="cpu"
         )
-        comm.do(all_reduce(summed := Staging().destination(totals), summed))
+        comm.do(all_reduce(summed := Staging().destination(totals), summed), timeout=self._timeout)
         loss, *users = totals.tolist()
 
         staging, ops = Staging(), []
@@ -137,9 +137,18 @@ class Trainer:
         ]
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
-        comm.do(*ops)
+        comm.do(*ops, timeout=self._timeout)
         staging.finish()
         return float(loss)
+
+    def _parameters(self) -> list[Tensor]:
+        optimizers = [each for each in self._stateful if isinstance(each, torch.optim.Optimizer)]
+        optimized = (each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"])
+        return [each for each in dict.fromkeys([*self._model.parameters(), *optimized]) if each.requires_grad]
+
+    def _buffers(self) -> list[Tensor]:
+        """Leaves out caches, which are no part of the state."""
+        return [buffer for name, buffer in self._model.named_buffers() if name in self._saved_names]
 
     def _save(self) -> memoryview:
         torch.save([each.state_dict() for each in self._stateful], file := io.BytesIO())
@@ -147,7 +156,7 @@ class Trainer:
 
     def _load(self, state: bytes) -> None:
         for each, its_state in zip(
-            self._stateful, torch.load(io.BytesIO(state), map_location="cpu", weights_only=True), strict=True
+            self._stateful, torch.load(io.BytesIO(state), map_location="cpu", weights_only=False), strict=True
         ):
             each.load_state_dict(its_state)
 

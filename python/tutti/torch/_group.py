@@ -28,17 +28,32 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
+# A program that calls a group itself may give a tensor for a list, and a reduction or a root for the options.
+
+
 def _reduction(opts: Any) -> Reduction:
     if opts is None:
         return "sum"
-    kind, factor = opts.reduceOp.__getstate__()
-    return _REDUCTIONS.get(kind.name) or float(factor)
+    op: Any = getattr(opts, "reduceOp", opts)
+    return _REDUCTIONS.get(getattr(op, "op", op).name) or float(op.__getstate__()[1])
 
 
-def _only(items: Sequence[Any]) -> Any:
-    if len(items) != 1:
+def _root(opts: Any) -> int:
+    return int(getattr(opts, "rootRank", opts or 0))
+
+
+def _listed(tensors: Any) -> Any:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _only(items: Any) -> Any:
+    if len(items := _listed(items)) != 1:
         raise InvalidArgument(f"tutti supports one tensor for each rank, and not {len(items)}")
     return items[0]
+
+
+def _one_list(lists: Any) -> Any:
+    return lists if lists and isinstance(lists[0], Tensor) else _only(lists)
 
 
 class ProcessGroup(dist.ProcessGroup):
@@ -54,6 +69,7 @@ class ProcessGroup(dist.ProcessGroup):
             self._rank,
             options.timeout.total_seconds(),
         )
+        self._collectives = 0
         self._store: dist.Store = options.store
         self._coalesced: list[Work] | None = None
         for device in "cpu", "cuda":
@@ -74,10 +90,13 @@ class ProcessGroup(dist.ProcessGroup):
                     raise InvalidArgument("tutti does not support the capture of CUDA graphs")
                 ready = torch.cuda.current_stream().record_event()
         awaited = not getattr(opts, "asyncOp", True) and self._coalesced is None
-        own_timeout = opts.timeout.total_seconds() if opts is not None else 0
+        own_timeout = opts.timeout.total_seconds() if hasattr(opts, "timeout") else 0
         lane = lanes.choose(device, peer)
-        work = Work(staging, list(outputs), lane.ranks, lanes.in_order if peer is None else lanes.by_itself)
+        work = Work(
+            staging, list(_listed(outputs)), lane.ranks, peer, lanes.in_order if peer is None else lanes.by_itself
+        )
         lane.submit(work, operations, own_timeout if own_timeout > 0 else lanes.timeout, ready, awaited)
+        self._collectives += peer is None
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
@@ -90,18 +109,23 @@ class ProcessGroup(dist.ProcessGroup):
         buffers = [staging.destination(tensor, read_too=True) for tensor in tensors]
         return self._run(staging, tensors, [ops.all_reduce(each, each, op) for each in buffers], opts)
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+    def reduce(self, tensors: list[Tensor], opts: Any = None, op: Any = None) -> Work:
         staging = Staging()
         buffer = staging.destination(_only(tensors), read_too=True)
-        return self._run(staging, tensors, [ops.reduce(buffer, buffer, _reduction(opts), root=opts.rootRank)], opts)
+        return self._run(
+            staging,
+            tensors,
+            [ops.reduce(buffer, buffer, _reduction(op if isinstance(opts, int) else opts), root=_root(opts))],
+            opts,
+        )
 
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
+    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
         staging = Staging()
-        buffer = (staging.source if opts.rootRank == self._rank else staging.destination)(_only(tensors))
-        return self._run(staging, tensors, [ops.broadcast(buffer, buffer, root=opts.rootRank)], opts)
+        buffer = (staging.source if _root(opts) == self._rank else staging.destination)(_only(tensors))
+        return self._run(staging, tensors, [ops.broadcast(buffer, buffer, root=_root(opts))], opts)
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
-        return self.allgather_coalesced([[output] for output in _only(outputs)], [_only(inputs)], opts)
+        return self.allgather_coalesced([[output] for output in _one_list(outputs)], [_only(inputs)], opts)
 
     def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
         """outputs has a list for each rank."""
@@ -124,7 +148,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._run(staging, outputs, operations, opts)
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:
-        staging, parts = Staging(), _only(inputs)
+        staging, parts = Staging(), _one_list(inputs)
         op = ops.reduce_scatter(
             staging.destination(_only(outputs)), staging.sources(parts), _reduction(opts), counts=counts_of(parts)
         )
@@ -141,23 +165,23 @@ class ProcessGroup(dist.ProcessGroup):
         ]
         return self._run(staging, outputs, operations, opts)
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
-        staging, parts = Staging(), _only(outputs) if opts.rootRank == self._rank else []
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
+        staging, parts = Staging(), _one_list(outputs) if _root(opts) == self._rank else []
         dst = staging.destinations(parts) if parts else None
         return self._run(
             staging,
             parts,
-            [ops.gather(dst, staging.source(_only(inputs)), root=opts.rootRank, counts=counts_of(parts))],
+            [ops.gather(dst, staging.source(_only(inputs)), root=_root(opts), counts=counts_of(parts))],
             opts,
         )
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
-        staging, parts = Staging(), _only(inputs) if opts.rootRank == self._rank else []
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:
+        staging, parts = Staging(), _one_list(inputs) if _root(opts) == self._rank else []
         src = staging.sources(parts) if parts else None
         return self._run(
             staging,
             outputs,
-            [ops.scatter(staging.destination(_only(outputs)), src, root=opts.rootRank, counts=counts_of(parts))],
+            [ops.scatter(staging.destination(_only(outputs)), src, root=_root(opts), counts=counts_of(parts))],
             opts,
         )
 
@@ -233,7 +257,11 @@ class ProcessGroup(dist.ProcessGroup):
         parts, self._coalesced = self._coalesced or [], None
         return Works(parts)
 
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
+
     def shutdown(self) -> None:
+        self._lanes.drain()
         self._lanes.close()
 
     def abort(self) -> None:

@@ -5,8 +5,8 @@ its GPU: one for collectives, and one for the messages of each pair, since the o
 """
 
 import atexit
+import contextlib
 import os
-import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,7 +17,8 @@ import torch.distributed as dist
 from .._comm import Comm, init, join, new_id
 from .._errors import Error, InvalidArgument, PeerError, Timeout
 from .._ops import barrier, recv, send
-from ._work import Lane, Worker, renumbered
+from ._threads import Job, Worker, interrupts
+from ._work import Lane, renumbered
 
 GROUP_TAG, PAIR_TAG = 2**31 - 1, 2**31 - 2
 """These carry IDs, and are not the program's to use."""
@@ -62,8 +63,8 @@ class Lanes:
         self._on_gpu: dict[int | None, Lane] = {}
         self._device: torch.device | None = None
         self._finisher = Worker()
-        self._watchers: list[threading.Thread] = []
         self._process = os.getpid()
+        interrupts.listen()
         atexit.register(self.close)
 
     def choose(self, device: torch.device | None, peer: int | None) -> Lane:
@@ -92,24 +93,29 @@ class Lanes:
         except PeerError as error:
             raise renumbered(error, self._ranks) from None
 
-    def in_order(self, job: Callable[[], None]) -> None:
-        self._finisher.add(job)
+    def in_order(self, job: Job, then: Job) -> None:
+        self._finisher.add(job, then)
 
-    def by_itself(self, job: Callable[[], None]) -> None:
+    def by_itself(self, job: Job, then: Job) -> None:
         """Is for a wait that must hold up no other."""
-        thread = threading.Thread(target=job, name="tutti", daemon=True)
-        thread.start()
-        self._watchers = [*filter(threading.Thread.is_alive, self._watchers), thread]
+
+        def both() -> None:
+            job()
+            then()
+
+        self._finisher.spawn(both)
+
+    def drain(self) -> None:
+        self._on_cpu.drain()
+        if None in self._on_gpu:
+            self._on_gpu[None].drain()
 
     def close(self, end: Callable[[Comm], None] = Comm.close) -> None:
         if os.getpid() != self._process:
             return
         atexit.unregister(self.close)
-        try:
-            self._on_cpu.close(end)  # first, since that ends what the others may be waiting for
-        finally:
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(self._finisher.close)
             for lane in self._on_gpu.values():
-                lane.close(end)
-            self._finisher.close()
-            for thread in self._watchers:
-                thread.join()
+                afterwards.callback(lane.close, end)
+            self._on_cpu.close(end)  # first, since that ends what the others may be waiting for

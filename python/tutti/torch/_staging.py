@@ -22,6 +22,8 @@ class Staging:
         tensor = self._admit(tensor)
         if _is_dense(tensor):
             return _buffer(tensor)
+        if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+            raise InvalidArgument("an expanded tensor cannot take a result, since its elements share memory")
         stand_in = _dense_copy(tensor) if read_too else tensor.new_empty(tensor.shape)
         self._copies.append((tensor, stand_in))
         return _buffer(stand_in)

@@ -1,7 +1,7 @@
-"""Work in progress, and the threads that start and finish it where its caller should not wait."""
+"""Work in progress, and the lanes on which it waits to start."""
 
+import contextlib
 import copy
-import queue
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -12,40 +12,12 @@ from torch import Tensor
 from torch.futures import Future
 
 from .._comm import Comm
-from .._errors import Error, InvalidArgument, PeerError, Timeout
+from .._errors import Error, PeerError, Timeout
 from .._library import SLICE_MS
 from .._ops import Op
 from .._request import Request
 from ._staging import Staging
-
-
-class Worker:
-    """Runs jobs in order, on a thread that starts with the first."""
-
-    def __init__(self) -> None:
-        self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._run, name="tutti", daemon=True)
-        self._starting = threading.Lock()
-
-    def idle(self) -> bool:
-        return self._jobs.unfinished_tasks == 0
-
-    def add(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
-        if self._starting.acquire(blocking=False):
-            self._thread.start()
-
-    def _run(self) -> None:
-        while job := self._jobs.get():
-            job()
-            del job  # and with it the tensors
-            self._jobs.task_done()
-
-    def close(self) -> None:
-        """Waits for the thread, which would abort the interpreter if that ended while it is in PyTorch."""
-        self._jobs.put(None)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join()
+from ._threads import Job, Worker, interrupts
 
 
 class Lane:
@@ -56,37 +28,46 @@ class Lane:
         self._comm = comm
         self._failure: Exception | None = None
         self._closed = False
+        self._last_collective: Request | None = None
         self._starter = Worker()
 
     def submit(
         self, work: "Work", ops: Sequence[Op], timeout: float, ready: torch.cuda.Event | None, awaited: bool
     ) -> None:
         """A caller who is about to wait does the work itself."""
-        if ready and awaited:
-            ready.synchronize()
-        if isinstance(self._comm, Comm) and self._starter.idle() and (ready is None or ready.query()):
-            try:
-                work.begin(self._comm._start(ops, timeout, SLICE_MS if awaited else 0))
-            except InvalidArgument:
-                raise
-            except Error as error:
-                work.begin(renumbered(error, self.ranks))
-            return
 
-        def start() -> None:
+        def start(comm: Comm, attend_ms: int) -> None:
+            try:
+                request = comm._start(ops, timeout, attend_ms)
+            except PeerError as error:
+                work.begin(renumbered(error, self.ranks))
+                return
+            if work.peer is None:
+                self._last_collective = request
+            work.begin(request)
+
+        def start_later() -> None:
             try:
                 comm = self._connect()
                 if ready:
                     ready.synchronize()
+                start(comm, 0)
             except Exception as error:
                 work.begin(error)
-                return
-            try:
-                work.begin(comm.start(*ops, timeout=timeout))
-            except Exception as error:
-                work.begin(renumbered(error, self.ranks))
 
-        self._starter.add(start)
+        if ready and awaited:
+            ready.synchronize()
+        if isinstance(self._comm, Comm) and self._starter.idle() and (ready is None or ready.query()):
+            start(self._comm, SLICE_MS if awaited else 0)
+        else:
+            self._starter.add(start_later)
+
+    def drain(self) -> None:
+        """Waits for the collectives, which end in order."""
+        self._starter.drain()
+        if self._last_collective:
+            with contextlib.suppress(Error):  # which is its work's to report
+                self._last_collective.wait()
 
     def _connect(self) -> Comm:
         if not isinstance(self._comm, Comm) and self._failure is None:
@@ -118,23 +99,47 @@ class Work(dist.Work):
     """wait blocks the host, for CUDA tensors too. So a failure is raised before its tensors can be used."""
 
     def __init__(
-        self, staging: Staging, outputs: list[Tensor], ranks: Sequence[int], watch: Callable[[Callable[[], None]], None]
+        self,
+        staging: Staging,
+        outputs: list[Tensor],
+        ranks: Sequence[int],
+        peer: int | None,
+        watch: Callable[[Job, Job], None],
     ) -> None:
         super().__init__()
-        self._staging, self._outputs, self._ranks, self._watch = staging, outputs, ranks, watch
+        self._staging, self._outputs, self._ranks, self.peer, self._watch = staging, outputs, ranks, peer, watch
         self._request: Request | Exception | None = None
         self._future: Future[list[Tensor]] | None = None
+        self._cancelled = False
         self._finishing, self._unbegun = threading.Lock(), threading.Lock()
         self._unbegun.acquire()
 
     def begin(self, request: Request | Exception) -> None:
         self._request = request
         self._unbegun.release()
+        if self._cancelled:
+            self._cancel()
+
+    def _cancel(self) -> None:
+        self._cancelled = True
+        if isinstance(self._request, Request):
+            self._request.cancel()
+
+    def _begins_within(self, seconds: float) -> bool:
+        try:
+            if self._request is None and self._unbegun.acquire(timeout=seconds):
+                self._unbegun.release()
+        except BaseException:
+            self._cancel()
+            raise
+        return self._request is not None
+
+    def _source_rank(self) -> int | None:
+        return self.peer
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else None
-        if self._request is None and self._unbegun.acquire(timeout=seconds or -1):
-            self._unbegun.release()
+        self._begins_within(seconds or -1)
         if not isinstance(self._request, Request):
             raise self._request or Timeout(f"the work has not begun within {timeout}")
         try:
@@ -177,14 +182,22 @@ class Work(dist.Work):
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
             # Only an exception from a callback reaches PyTorch's C++ as an error.
-            ended: Future[None] = Future()
-            self._future = ended.then(lambda _: self.result())
+            device = self._staging.device
+            gpus = [device] if device and device.type == "cuda" else []
+            ended: Future[None] = Future(devices=[*gpus])
+            self._future, before = ended.then(lambda _: self.result()), interrupts.count()
+
+            def await_end() -> None:
+                self._begins_within(-1)
+                while isinstance(self._request, Request) and not self._request._poll(SLICE_MS):
+                    if interrupts.count() > before:
+                        self._cancel()
 
             def complete() -> None:
-                self._outcome()
-                ended.set_result(None)
+                with torch.cuda.device(gpus[0]) if gpus else contextlib.nullcontext():
+                    ended.set_result(None)
 
-            self._watch(complete)
+            self._watch(await_end, complete)
         return self._future
 
 
