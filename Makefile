@@ -25,7 +25,7 @@ describe = sed 's|@prefix@|$(1)|' capi/tutti.pc.in
 # Go knows best what is out of date, so this always runs.
 lib:
 	mkdir -p "$(BUILD)/core" "$(BUILD)/include" "$(lib)/pkgconfig"
-	CGO_ENABLED=1 $(GO) build -buildmode=c-shared -buildvcs=false -trimpath -ldflags=-w -o "$(BUILD)/core/libtutti-core.so" ./capi
+	CGO_ENABLED=1 $(GO) build -buildmode=c-shared -buildvcs=false -trimpath -ldflags=-s -o "$(BUILD)/core/libtutti-core.so" ./capi
 	install -m 755 "$(BUILD)/core/libtutti-core.so" "$(lib)"
 	$(call shim,libtutti.so)
 	$(call shim,libnccl.so.2)

@@ -10,6 +10,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/control"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/journal"
 	"github.com/tutti-ccl/tutti/internal/member"
 )
 
@@ -55,6 +56,8 @@ func (c *Comm) Agree(ctx context.Context, ok bool) (bool, error) {
 		place.Add().Kind = call.Agree
 		c.engine.Start(context.Background(), place)
 	}
+	c.node.agreeingSince.Store(int64(journal.Now()))
+	defer c.node.agreeingSince.Store(0)
 	outcome, err := c.node.monitor.Decide(ctx, member.Agreement, control.Assembly+a.answered+1, ok, "")
 	if a.voted, a.vote = err != nil, ok; err != nil {
 		return false, c.undecided("Agree", member.Agreement, err)

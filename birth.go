@@ -17,6 +17,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/status"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -51,8 +52,10 @@ func (b birth) run(ctx context.Context) (*Comm, error) {
 		ctx, done = b.parent.whileOpen(ctx)
 		defer done()
 	}
+	status.OfferMetrics(b.values.Metrics, b.values.Log)
 	c, err := b.attempt(ctx)
 	if err == nil {
+		status.Note(status.Birth, b.call)
 		return c, nil
 	}
 	refusal, refused := errors.AsType[*control.Refusal](err)
@@ -130,6 +133,9 @@ func (b birth) attempt(ctx context.Context) (*Comm, error) {
 }
 
 func (b birth) start(ctx context.Context, n *node) (err error) {
+	if n.values.TLS != n.secret.TLS {
+		return fmt.Errorf("%w: %w", ErrInvalidUsage, wire.UnfitError{TLS: true})
+	}
 	if n.listener, err = listen(n.values, b.loopback); err != nil {
 		return err
 	}

@@ -107,9 +107,11 @@ func (c *Comm) fill(ctx context.Context, request *engine.Request, ops []Op) erro
 		return invalid("Do or Start", errNilContext)
 	}
 	for i := range ops {
-		if err := c.check(&ops[i], request.Add()); err != nil {
-			return invalid(ops[i].kind.String(), err)
+		op, checked := &ops[i], request.Add()
+		if err := c.check(op, checked); err != nil {
+			return invalid(op.kind.String(), err)
 		}
+		checked.Bytes = max(op.dst.Size(), op.src.Size())
 	}
 	if len(ops) > 1 && !c.apart(ops) && !call.MannerOf(ctx).Overlap {
 		return invalid("Do or Start", errors.New("a message shares a buffer with another operation, and one of them writes it"))
@@ -125,6 +127,7 @@ func (c *Comm) result(outcome *engine.Outcome) error {
 		return nil
 	}
 	c.reported.Store(true)
+	c.node.leaveTrace()
 	from := c.node.viewpoint().during(outcome.During)
 	notice := *outcome.Failure
 	// With one deadline on all ranks, which of them gave up first is of no interest.
@@ -152,6 +155,7 @@ func (c *Comm) refusal() error {
 func (c *Comm) Err() error {
 	if notice := c.engine.Failure(); notice != nil {
 		c.reported.Store(true)
+		c.node.leaveTrace()
 		return c.node.viewpoint().explain(notice)
 	}
 	if c.open.Err() != nil {
@@ -173,6 +177,7 @@ func (c *Comm) Err() error {
 func (c *Comm) Close() (err error) {
 	c.closing.Do(func() {
 		before := c.engine.Failure()
+		c.node.leaveTrace()
 		c.shut()
 		c.offers.withdrawAll()
 		c.repairing.discard()

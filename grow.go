@@ -34,7 +34,7 @@ func (c *Comm) GrowID() (ID, error) {
 	if c.open.Err() != nil {
 		return ID{}, c.refusal()
 	}
-	id, server, err := invite(c.node.values, c.size)
+	id, server, err := invite(c.node.values, c.size, false)
 	if err != nil {
 		return ID{}, c.within("GrowID").local(err)
 	}

@@ -30,7 +30,7 @@ type invitation struct {
 	Network uint64 // the maker's
 	Secret  wire.Secret
 	// Addresses are each a length, 4 or 16, and that many bytes. A zero length ends them.
-	Addresses [82]byte
+	Addresses [81]byte
 }
 
 // NewID makes an ID for [Init]. This process, which need not be a rank, then
@@ -41,7 +41,7 @@ func NewID(opts ...Option) (ID, error) {
 	if err != nil {
 		return ID{}, err
 	}
-	id, _, err := invite(values, 0)
+	id, _, err := invite(values, 0, false)
 	if err != nil {
 		return ID{}, fmt.Errorf("tutti: NewID: %w", err)
 	}
@@ -49,8 +49,8 @@ func NewID(opts ...Option) (ID, error) {
 }
 
 // invite starts a rendezvous, and returns its ID.
-func invite(values *settings.Values, members int) (id ID, server *control.Server, err error) {
-	listening, err := listen(values, false)
+func invite(values *settings.Values, members int, loopback bool) (id ID, server *control.Server, err error) {
+	listening, err := listen(values, loopback)
 	if err != nil {
 		return id, nil, err
 	}
@@ -58,7 +58,8 @@ func invite(values *settings.Values, members int) (id ID, server *control.Server
 		Token: wire.Random(), Version: wire.Version, Port: listening.addresses[0].Port(),
 		Members: uint16(members), Network: thisNetwork(),
 	}
-	_, _ = rand.Read(inv.Secret[:]) // cannot fail
+	_, _ = rand.Read(inv.Secret.Key[:]) // cannot fail
+	inv.Secret.TLS = values.TLS
 	inv.setAddresses(listening.addresses)
 
 	route := wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}
@@ -106,7 +107,7 @@ func (id ID) open() (inv invitation, addresses []netip.AddrPort, err error) {
 	case len(addresses) == 0 || inv.Port == 0:
 		err = errors.New("the ID is not one that NewID or GrowID made")
 	case inv.Version != wire.Version:
-		err = fmt.Errorf("the ID's maker does not fit: %w", wire.VersionError{Theirs: inv.Version})
+		err = fmt.Errorf("the ID's maker does not fit: %w", wire.UnfitError{Theirs: inv.Version})
 	}
 	return inv, addresses, err
 }

@@ -3,6 +3,7 @@ package tutti_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
@@ -101,7 +102,7 @@ func TestInitsContextGovernsOnlyInit(t *testing.T) {
 
 func TestInitFromEnvSaysWhatToSetAndMayBeRepeated(t *testing.T) {
 	ctx := bounded(t)
-	_, err := tutti.InitFromEnv(ctx, tutti.WithRank(0))
+	_, err := tutti.InitFromEnv(ctx, tutti.WithSize(1))
 	expect(t, err, tutti.ErrInvalidUsage, "tutti run", "TUTTI_SIZE")
 
 	// Another loopback address keeps the number from being handed out meanwhile.
@@ -124,4 +125,18 @@ func TestInitFromEnvSaysWhatToSetAndMayBeRepeated(t *testing.T) {
 		}
 		return nil
 	})...)
+}
+
+func FuzzIDs(f *testing.F) {
+	id := newID(f)
+	f.Add(id[:])
+	f.Fuzz(func(t *testing.T, data []byte) {
+		var id tutti.ID
+		_ = id.UnmarshalText(data)
+		copy(id[:], data)
+		// The size is refused after the ID has been read, and before anything is dialed.
+		if _, err := tutti.Init(t.Context(), id, 0, 0); !errors.Is(err, tutti.ErrInvalidArgument) {
+			t.Errorf("got %v", err)
+		}
+	})
 }

@@ -48,7 +48,7 @@ func (l *lineage) bury(g grave, secret wire.Secret, epitaph []byte) {
 		defer conn.Close()
 		_ = conn.SetDeadline(time.Now().Add(time.Second))
 		_, _ = conn.Write(epitaph)
-		_ = conn.(*net.TCPConn).CloseWrite()
+		_ = conn.(interface{ CloseWrite() error }).CloseWrite()
 		_, _ = io.Copy(io.Discard, conn) // closing with unread data could discard the answer
 	})
 	l.mu.Lock()

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
@@ -55,6 +56,10 @@ type node struct {
 	gpu      *gpu.Member // nil if the rank has no GPU
 	engine   *engine.Engine
 	running  chan struct{} // closed once engine is set
+
+	unenrol       func()
+	agreeingSince atomic.Int64 // a journal.Moment, or 0
+	tracing       sync.Once
 }
 
 const (
@@ -104,7 +109,8 @@ func (n *node) startEngine() (err error) {
 	}
 	close(n.running)
 	n.monitor.Subscribe(n.engine)
-	n.values.Log.Info("tutti: communicator ready", "rank", n.rank, "size", config.Size,
+	n.enrol()
+	n.values.Log.Info("tutti: communicator ready", "communicator", n.name(), "rank", n.rank, "size", config.Size, "address", n.roster[n.rank].Addresses[0],
 		"hosts", len(n.topology.Hosts), "ranks_on_host", len(config.Host), "ranks_per_core", n.topology.Crowding)
 	return nil
 }
@@ -130,6 +136,7 @@ func (n *node) route(purpose wire.Purpose) wire.Route {
 
 func (n *node) openRoutes() {
 	n.listener.Handle(n.route(wire.Nursery), n.secret, n.nursery.Serve)
+	n.listener.Handle(n.route(wire.Report), n.secret, n.answerSurvey)
 	n.listener.Handle(n.route(wire.Watch), n.secret, n.once(n.watching, func(peer int, conn net.Conn) { n.monitor.Accept(peer, conn) }))
 	n.listener.Handle(n.route(wire.Link), n.secret, n.once(n.running, func(peer int, conn net.Conn) { n.links.Accept(peer, conn) }))
 }
@@ -223,6 +230,7 @@ func (n *node) viewpoint() viewpoint {
 func (n *node) close() {
 	if n.engine != nil {
 		n.engine.Close()
+		n.unenrol()
 	}
 	var epitaph []byte
 	if n.monitor != nil {
@@ -236,6 +244,7 @@ func (n *node) close() {
 	n.building.Wait()
 	if n.listener != nil {
 		n.listener.Unhandle(n.route(wire.Link))
+		n.listener.Unhandle(n.route(wire.Report))
 		n.listener.Unhandle(n.route(wire.Nursery))
 		n.nursery.Close()
 		n.lineage.bury(grave{n.listener.Port, n.route(wire.Watch)}, n.secret, epitaph)

@@ -43,11 +43,26 @@ func WithRank(rank int) Option { return option(settings.Rank, strconv.Itoa(rank)
 // WithSize gives [InitFromEnv] the number of ranks (TUTTI_SIZE).
 func WithSize(size int) Option { return option(settings.Size, strconv.Itoa(size)) }
 
-// WithRendezvous gives [InitFromEnv] the host:port at which rank 0 listens (TUTTI_RENDEZVOUS).
+// WithRendezvous says where processes meet: rank 0's host:port, file:///directory or etcd://host:port/prefix (TUTTI_RENDEZVOUS).
 func WithRendezvous(address string) Option { return option(settings.Rendezvous, address) }
 
 // WithSecret gives [InitFromEnv] the job's secret (TUTTI_SECRET).
 func WithSecret(secret string) Option { return option(settings.Secret, secret) }
+
+// WithSecretFile names a file that holds the secret, for when none is given (TUTTI_SECRET_FILE).
+func WithSecretFile(path string) Option { return option(settings.SecretFile, path) }
+
+// WithInsecure does without a secret, so that whoever can reach the job can join it (TUTTI_INSECURE).
+func WithInsecure(on bool) Option { return option(settings.Insecure, strconv.FormatBool(on)) }
+
+// WithTLS puts every TCP connection under TLS 1.3, keyed from the secret, and rules out RDMA. All must agree on it (TUTTI_TLS).
+func WithTLS(on bool) Option { return option(settings.TLS, strconv.FormatBool(on)) }
+
+// WithMetrics has package metrics, if it is imported, serve at a port on loopback or at a host:port (TUTTI_METRICS).
+func WithMetrics(address string) Option { return option(settings.Metrics, address) }
+
+// WithTraceDir has a communicator that fails leave its ranks' last operations in a directory (TUTTI_TRACE_DIR).
+func WithTraceDir(path string) Option { return option(settings.Traces, path) }
 
 // WithTransports allows only the named transports, such as "shm" and "tcp", to carry data (TUTTI_TRANSPORT).
 func WithTransports(names ...string) Option {

@@ -4,88 +4,253 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strconv"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/directory"
+	"github.com/tutti-ccl/tutti/internal/launcher"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// fixedRendezvous is a rendezvous at an address that all ranks were told.
-type fixedRendezvous struct {
+// venue is where ranks that have no ID find rank 0.
+type venue interface {
+	fmt.Stringer
+	// serve starts the rendezvous, on rank 0.
+	serve(context.Context) (stop func(), err error)
+	find(context.Context) (meeting, error)
+	close()
+}
+
+// guest is a rank on its way to a venue.
+type guest struct {
 	*settings.Values
-	host    string
-	literal netip.Addr // the host, unless it is a name
-	port    uint16
-	target  port.Target
+	place launcher.Place
 }
 
-func newFixedRendezvous(values *settings.Values) *fixedRendezvous {
-	host, number, _ := net.SplitHostPort(values.Rendezvous) // checked as a setting
-	n, _ := strconv.ParseUint(number, 10, 16)
-	if host == "localhost" {
-		host = "127.0.0.1"
-	}
-	at := &fixedRendezvous{Values: values, host: host, port: uint16(n)}
-	at.literal, _ = netip.ParseAddr(host)
-	at.target = port.Target{Secret: wire.SecretOf(values.Secret), Route: wire.Route{Purpose: wire.Rendezvous}, From: values.Rank}
-	return at
+func (guest) close() {}
+
+const anotherJob = "is it given twice, or is another job there?"
+
+// host runs a rendezvous on a port, and then gives up its use of that.
+func (g guest) host(ctx context.Context, on *port.Port, route wire.Route) (stop func()) {
+	server := control.NewServer(g.IDLifetime, func() {
+		on.Unhandle(route)
+		on.Close()
+	})
+	on.Handle(route, g.Key(), server.Serve)
+	return func() { dismiss(ctx, server) }
 }
 
-func (at *fixedRendezvous) serve(ctx context.Context) (stop func(), err error) {
-	// A name may stand for loopback here and for a real address elsewhere, and an
-	// address may be translated on its way here. So all but our own mean any.
-	address := ":" + strconv.Itoa(int(at.port))
-	if own, _ := port.LocalAddresses(nil); at.literal.IsLoopback() || slices.Contains(own, at.literal) {
-		address = netip.AddrPortFrom(at.literal, at.port).String()
+func dismiss(ctx context.Context, server *control.Server) {
+	if !server.Decided() || ctx.Err() != nil {
+		server.Close()
 	}
-	listening, err := port.OpenAt("tcp", address)
-	if err != nil {
-		return nil, err
-	}
-	server := control.NewServer(at.IDLifetime, listening.Close)
-	listening.Handle(at.target.Route, at.target.Secret, server.Serve)
-	return func() {
-		if !server.Decided() || ctx.Err() != nil {
-			server.Close()
-		}
-		<-server.Done()
-	}, nil
+	<-server.Done()
 }
 
-func (at *fixedRendezvous) dial(ctx context.Context) (net.Conn, error) {
+// await tries something until it works, never can, or ctx ends.
+func await[T any](ctx context.Context, g guest, at venue, try func(context.Context) (T, error)) (T, error) {
 	const warnAfter = 10 * time.Second
 	began, warned := time.Now(), false
 	var telling error
 	for pause := time.Millisecond; ; pause = min(pause*3/2, 200*time.Millisecond) {
-		conn, err := at.dialOnce(ctx)
-		if err == nil || errors.As(err, new(wire.VersionError)) {
-			return conn, err
+		attempt, cancel := context.WithTimeout(ctx, 2*g.Silence)
+		result, err := try(attempt)
+		if cancel(); err == nil || errors.As(err, new(wire.UnfitError)) || errors.Is(err, port.ErrOtherUser) {
+			return result, err
 		}
 		if telling == nil || ctx.Err() == nil {
 			telling = err
 		}
 		if !warned && time.Since(began) > warnAfter {
 			warned = true
-			at.Log.Warn("tutti: still waiting for rank 0", "rank", at.Rank, "rendezvous", at.Rendezvous, "error", err)
+			g.Log.Warn("tutti: still waiting for the rendezvous", "rank", g.place.Rank, "at", at.String(), "error", err)
 		}
 		if !port.Pause(ctx, pause) {
-			return nil, fmt.Errorf("%w: %w", &WaitError{Absent: []int{0}, Err: ctx.Err()}, telling)
+			return result, fmt.Errorf("%w: %w", &WaitError{Absent: []int{0}, Err: ctx.Err()}, telling)
 		}
 	}
 }
 
-func (at *fixedRendezvous) dialOnce(ctx context.Context) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, 2*at.Silence)
-	defer cancel()
-	addresses, err := port.Resolve(ctx, net.JoinHostPort(at.host, strconv.Itoa(int(at.port))))
+// fixedVenue is a host that all ranks were told, with the first of some ports that is free there.
+type fixedVenue struct {
+	guest
+	name    string
+	literal netip.Addr // that, unless it is a name
+	ports   []uint16
+	route   wire.Route
+}
+
+func newFixedVenue(g guest) *fixedVenue {
+	at := &fixedVenue{guest: g, name: g.place.Host, route: wire.Route{Purpose: wire.Rendezvous}}
+	if host, number, err := net.SplitHostPort(g.Rendezvous); err == nil {
+		n, _ := strconv.ParseUint(number, 10, 16) // checked as a setting
+		at.name, at.ports = host, []uint16{uint16(n)}
+	} else {
+		const first, count, tries = 20000, 9000, 4 // below the kernel's choices, and torchrun's
+		at.route.Token = hashOf(g.place.Job)
+		for try := range tries {
+			at.ports = append(at.ports, uint16(first+hashOf(g.place.Job, strconv.Itoa(try))/2%count))
+		}
+	}
+	if at.name == "localhost" {
+		at.name = "127.0.0.1"
+	}
+	at.literal, _ = netip.ParseAddr(at.name)
+	return at
+}
+
+func (at *fixedVenue) String() string {
+	if at.Rendezvous != "" {
+		return "TUTTI_RENDEZVOUS, " + at.Rendezvous
+	}
+	return fmt.Sprintf("%s, which %s names for rank 0, on one of the ports %v (TUTTI_RENDEZVOUS would choose another)", at.name, at.place.Launcher, at.ports)
+}
+
+func (at *fixedVenue) serve(ctx context.Context) (stop func(), err error) {
+	// A name may stand for loopback here and for a real address elsewhere, and an
+	// address may be translated on its way here. So all but our own mean any.
+	bound := ""
+	if own, _ := port.LocalAddresses(nil); at.literal.IsLoopback() || slices.Contains(own, at.literal) {
+		bound = at.name
+	}
+	for _, number := range at.ports {
+		var listening *port.Port
+		if listening, err = port.OpenAt("tcp", net.JoinHostPort(bound, strconv.Itoa(int(number)))); err == nil {
+			return at.host(ctx, listening, at.route), nil
+		}
+	}
+	return nil, fmt.Errorf("%s %w", anotherJob, err)
+}
+
+func (at *fixedVenue) find(context.Context) (meeting, error) {
+	return meeting{secret: at.Key(), loopback: at.literal.IsLoopback(), dial: func(ctx context.Context) (net.Conn, error) {
+		return await(ctx, at.guest, at, at.dial)
+	}}, nil
+}
+
+func (at *fixedVenue) dial(ctx context.Context) (net.Conn, error) {
+	resolved, err := port.Resolve(ctx, net.JoinHostPort(at.name, "0"))
 	if err != nil {
 		return nil, err
 	}
-	return port.Dial(ctx, addresses, at.target)
+	var addresses []netip.AddrPort
+	for _, number := range at.ports {
+		for _, address := range resolved {
+			addresses = append(addresses, netip.AddrPortFrom(address.Addr(), number))
+		}
+	}
+	return port.Dial(ctx, addresses, port.Target{Secret: at.Key(), Route: at.route, From: at.place.Rank})
+}
+
+// listedVenue is a directory, in which rank 0 leaves its address while it waits.
+type listedVenue struct {
+	guest
+	directory *directory.Directory
+}
+
+func (at *listedVenue) String() string { return "TUTTI_RENDEZVOUS, " + at.Rendezvous }
+func (at *listedVenue) close()         { at.directory.Close() }
+
+func (at *listedVenue) serve(ctx context.Context) (stop func(), err error) {
+	listening, err := listen(at.Values, false)
+	if err != nil {
+		return nil, err
+	}
+	entry := directory.Entry{Token: wire.Random(), Addresses: listening.addresses}
+	stopHosting := at.host(ctx, listening.Port, wire.Route{Token: entry.Token, Purpose: wire.Rendezvous})
+	attempt, cancel := context.WithTimeout(ctx, at.Silence/3)
+	defer cancel()
+	if rival, err := at.dial(attempt); err == nil {
+		stopHosting()
+		return nil, errors.Join(errors.New("another rank 0 with this secret waits there; "+anotherJob), rival.Close())
+	}
+	withdraw, err := await(ctx, at.guest, at, func(ctx context.Context) (func(), error) { return at.directory.Announce(ctx, entry) })
+	if err != nil {
+		stopHosting()
+		return nil, err
+	}
+	return func() {
+		withdraw()
+		stopHosting()
+	}, nil
+}
+
+func (at *listedVenue) find(context.Context) (meeting, error) {
+	return meeting{secret: at.Key(), dial: func(ctx context.Context) (net.Conn, error) { return await(ctx, at.guest, at, at.dial) }}, nil
+}
+
+// dial tries all entries at once, since one that an earlier attempt has left may lead nowhere.
+func (at *listedVenue) dial(ctx context.Context) (net.Conn, error) {
+	entries, err := at.directory.Entries(ctx)
+	if err != nil {
+		return nil, err
+	}
+	own, _ := port.LocalAddresses(nil) // it only improves the order
+	var ways []port.Way
+	for _, e := range entries {
+		for _, address := range (port.Vantage{Own: own}).Order(e.Addresses, false) {
+			ways = append(ways, port.Way{Address: address, Target: port.Target{Secret: at.Key(), Route: wire.Route{Token: e.Token, Purpose: wire.Rendezvous}, From: at.place.Rank}})
+		}
+	}
+	if ways == nil {
+		return nil, errors.New("no rank 0 with this secret has left its address there")
+	}
+	return port.DialAny(ctx, ways)
+}
+
+// localVenue is a socket of this host's, at which rank 0 gives an ID to any process of its user's.
+type localVenue struct{ guest }
+
+func (at localVenue) String() string { return "this host's socket @" + at.name() }
+
+func (at localVenue) name() string {
+	return fmt.Sprintf("tutti-job-%d-%x", os.Geteuid(), hashOf(at.place.Launcher, at.place.Job, at.place.Attempt, at.Rendezvous))
+}
+
+func (at localVenue) serve(ctx context.Context) (stop func(), err error) {
+	id, server, err := invite(at.Values, 0, true)
+	if err != nil {
+		return nil, err
+	}
+	stopTelling, err := port.ServeUser(at.name(), func(conn net.Conn) {
+		if !server.Decided() { // or it is a rank's next call
+			_, _ = conn.Write(id[:])
+		}
+	})
+	if err != nil {
+		dismiss(ctx, server)
+		return nil, fmt.Errorf("%s %w", anotherJob, err)
+	}
+	return func() {
+		stopTelling()
+		dismiss(ctx, server)
+	}, nil
+}
+
+func (at localVenue) find(ctx context.Context) (meeting, error) {
+	id, err := await(ctx, at.guest, at, func(ctx context.Context) (id ID, err error) {
+		conn, err := port.DialUser(ctx, at.name())
+		if err != nil {
+			return id, err
+		}
+		defer conn.Close()
+		return id, port.Within(ctx, conn, func() error {
+			_, err := io.ReadFull(conn, id[:])
+			return err
+		})
+	})
+	if err != nil {
+		return meeting{}, err
+	}
+	m, _, err := id.meeting(at.Values, at.place.Rank)
+	return m, err
 }

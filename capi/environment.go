@@ -26,6 +26,8 @@ func getenv(name string) string {
 	return strings.TrimSpace(C.GoString(C.getenv(key)))
 }
 
+func init() { settings.Getenv = getenv }
+
 // environment returns the options that the variables stand for now. One of tutti's wins over its counterpart of NCCL's.
 func environment() (options []tutti.Option, err error) {
 	theirs := map[*settings.Setting]string{settings.HostID: getenv("NCCL_HOSTID"), settings.Log: logLevel()}
@@ -108,7 +110,7 @@ var warnOfNoSecret = sync.OnceFunc(func() {
 // fixedMeeting returns the options of ranks that meet at NCCL_COMM_ID.
 func fixedMeeting(address string, size, rank int) []tutti.Option {
 	options := []tutti.Option{tutti.WithRendezvous(cmp.Or(getenv(settings.Rendezvous.Variable), address)), tutti.WithSize(size), tutti.WithRank(rank)}
-	if getenv(settings.Secret.Variable) != "" {
+	if values, err := settings.Resolve(nil, options); err != nil || values.EnsureSecret() == nil || values.TLS {
 		return options
 	}
 	warnOfNoSecret()

@@ -15,7 +15,9 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
+	_ "github.com/tutti-ccl/tutti/etcd"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	_ "github.com/tutti-ccl/tutti/metrics"
 	_ "github.com/tutti-ccl/tutti/rdma"
 	"github.com/tutti-ccl/tutti/transfer"
 )

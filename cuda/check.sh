@@ -6,29 +6,29 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 programs=build/cuda
+native=$programs/python/tutti/lib
 export TUTTI_IFACE=lo GLOO_SOCKET_IFNAME=lo
 
 step() {
 	case $1 in
 	build)
-		CGO_ENABLED=0 go build -ldflags=-s -o $programs/tutti ./cmd/tutti
 		CGO_ENABLED=0 go test -c -ldflags=-s -o $programs/tests ./cuda
-		make -s lib BUILD=$programs && rm -r $programs/core
 		python3 -m pip install --quiet --upgrade --target $programs/python .
+		make -s lib && cp build/lib/libnccl.so.2 $native
 		;;
 	test) # all operations with 2, 3 and 4 processes, two hosts, a kill, a stop, and transfers
-		$programs/tutti doctor --require-gpu
+		$native/tutti doctor --require-gpu
 		$programs/tests -test.v -test.run OnAGPU -test.timeout 8m
-		$programs/tutti bench alltoall -n 3 --device cuda --type bfloat16
+		$native/tutti bench alltoall -n 3 --device cuda --type bfloat16
 		;;
 	sanitize) # each process under its own, since it does not follow Go's children
 		$programs/tests -wrapper 'compute-sanitizer --error-exitcode 1' -test.v -test.short -test.run OnAGPU -test.timeout 8m
 		;;
 	hidden)
-		CUDA_VISIBLE_DEVICES='' $programs/tutti doctor --json | grep -o '"reason":"device_unavailable"'
+		CUDA_VISIBLE_DEVICES='' $native/tutti doctor --json | grep -o '"reason":"device_unavailable"'
 		;;
 	nccl) # programs for NVIDIA's library, which is the one that came with PyTorch
-		theirs=$(python3 -c 'import nvidia.nccl as n; print(n.__path__[0])') ours=$PWD/$programs/lib/libnccl.so.2 built=$(mktemp -d)
+		theirs=$(python3 -c 'import nvidia.nccl as n; print(n.__path__[0])') ours=$PWD/$native/libnccl.so.2 built=$(mktemp -d)
 		nvcc -arch=native -o "$built/streams" capi/testdata/gpu/streams.cu -I"$theirs/include" -L"$theirs/lib" -l:libnccl.so.2 -Xlinker -rpath="$theirs/lib"
 		for ranks in 2 4; do
 			LD_PRELOAD=$ours "$built/streams" $ranks
@@ -36,11 +36,9 @@ step() {
 		done
 		;;
 	python) # the package's tests, on CUDA tensors
-		environment=$(mktemp -d)
-		ln -s "$PWD/$programs/tutti" "$environment"
-		PATH=$environment:$PATH PYTHONPATH=$PWD/$programs/python python3 -m pytest -q -p no:cacheprovider python/tests --device cuda
+		PATH=$PWD/$native:$PATH PYTHONPATH=$PWD/$programs/python python3 -m pytest -q -p no:cacheprovider python/tests --device cuda
 		;;
-	bench) python3 bench/gpu.py $programs/tutti ;;
+	bench) python3 bench/gpu.py $native/tutti ;;
 	*) sed -n '2,5s/^# \?//p' "$0" >&2 && exit 2 ;;
 	esac
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/status"
 )
 
 // Policy says what to do if the GPU cannot be used. Its values are stable.
@@ -45,6 +46,9 @@ func Open(ordinal int, policy Policy) (*Device, error) {
 
 func open(p probed, policy Policy) (*Device, error) {
 	report := Assess(p.facts)
+	if report.Fallback != nil {
+		status.Note(status.Fallback, string(report.Fallback.Reason))
+	}
 	if report.Fallback != nil && policy == RequireGPU {
 		return nil, report.Fallback
 	}

@@ -2,6 +2,7 @@ package elastic
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"time"
@@ -12,20 +13,53 @@ import (
 )
 
 // enter gets this process its first communicator.
-func (g *Group) enter(ctx context.Context) (err error) {
+func (g *Group) enter(ctx context.Context, launched bool) (err error) {
+	var doors []string
 	switch {
-	case g.settings.Rank >= 0:
-		g.comm, err = tutti.InitFromEnv(ctx, g.options...)
-	case len(g.settings.Join) > 0:
-		return g.join(ctx, g.settings.Join)
-	default:
-		var id tutti.ID
-		if id, err = tutti.NewID(g.options...); err == nil {
-			g.comm, err = tutti.Init(ctx, id, 1, 0, g.options...)
+	case g.settings.Directory != nil:
+		if g.listing, err = newListing(ctx, g.settings, g.door); err != nil {
+			return fmt.Errorf("%w: %w", tutti.ErrInvalidUsage, err)
 		}
+		if doors, err = g.listing.search(ctx); err != nil {
+			return err
+		}
+	case launched:
+		g.becomeMember(initial)
+		return g.found(ctx)
+	default:
+		doors = g.settings.Join
+	}
+	if len(doors) > 0 {
+		return g.join(ctx, doors)
 	}
 	g.becomeMember(initial)
+	id, err := tutti.NewID(g.options...)
+	if err == nil {
+		g.comm, err = tutti.Init(ctx, id, 1, 0, g.options...)
+	}
 	return err
+}
+
+// found makes a group of a launcher's ranks. If they needed no secret for that, they make one for their doors.
+func (g *Group) found(ctx context.Context) (err error) {
+	if g.comm, err = tutti.InitFromEnv(ctx, g.options...); err != nil || g.settings.EnsureSecret() == nil {
+		return err
+	}
+	secret := []byte(rand.Text())
+	err = g.comm.Do(ctx, tutti.Broadcast(secret, secret, 0))
+	g.settings.Secret = string(secret)
+	return err
+}
+
+// knownDoors adds those in the directory, if there is one and it answers.
+func (g *Group) knownDoors(ctx context.Context, doors []string) []string {
+	if g.listing == nil {
+		return doors
+	}
+	ctx, cancel := context.WithTimeout(ctx, g.settings.Silence/3)
+	defer cancel()
+	entries, _ := g.listing.others(ctx)
+	return append(doorsOf(entries), doors...)
 }
 
 func (g *Group) becomeMember(holds holding) {
@@ -35,7 +69,7 @@ func (g *Group) becomeMember(holds holding) {
 // join is the newcomer's side of admit.
 func (g *Group) join(ctx context.Context, doors []string) error {
 	for unanswered, last := time.Duration(0), time.Now(); ; {
-		conn, err := knock(ctx, doors, g.settings)
+		conn, err := knock(ctx, g.knownDoors(ctx, doors), g.settings)
 		unanswered, last = unanswered+min(time.Since(last), g.settings.Silence), time.Now() // a pause of this process counts for little
 		if err == nil {
 			err = port.Within(ctx, conn, func() error {
@@ -55,7 +89,7 @@ func (g *Group) join(ctx context.Context, doors []string) error {
 		case g.comm != nil:
 			g.becomeMember(nothing)
 			return nil
-		case errors.Is(err, tutti.ErrInvalidUsage), errors.Is(err, tutti.ErrInvalidArgument), errors.As(err, new(wire.VersionError)):
+		case errors.Is(err, tutti.ErrInvalidUsage), errors.Is(err, tutti.ErrInvalidArgument), errors.As(err, new(wire.UnfitError)):
 			return err
 		case unanswered >= 3*g.settings.Silence:
 			return fmt.Errorf("no member answers: %w", err)

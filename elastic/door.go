@@ -16,6 +16,7 @@ import (
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/status"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -89,7 +90,8 @@ func (d *door) open() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.isOpen = true
-	d.port.Handle(doorRoute, wire.SecretOf(d.values.Secret), d.receive)
+	d.port.Handle(doorRoute, d.values.Key(), d.receive)
+	status.Open(d.port, d.values.Key())
 }
 
 // shut sends newcomers to other doors, while this process is no member.
@@ -203,7 +205,7 @@ func knock(ctx context.Context, doors []string, values *settings.Values) (net.Co
 	slices.SortFunc(addresses, netip.AddrPort.Compare)
 	addresses = slices.Compact(addresses)
 	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] }) // so that dead ones do not always come first
-	return port.Dial(ctx, addresses, port.Target{Secret: wire.SecretOf(values.Secret), Route: doorRoute})
+	return port.Dial(ctx, addresses, port.Target{Secret: values.Key(), Route: doorRoute})
 }
 
 func awaitTicket(conn net.Conn, values *settings.Values) (t ticket, err error) {

@@ -63,6 +63,7 @@ type Group struct {
 	options  []tutti.Option
 	settings *settings.Values
 	door     *door
+	listing  *listing    // nil without a directory
 	comm     *tutti.Comm // nil once this member has left
 	err      error       // why it left
 
@@ -79,18 +80,27 @@ type Group struct {
 
 // Open makes this process a member, and returns once it has the state.
 //
-// With TUTTI_RANK set, it founds a group with the other ranks of
+// If TUTTI_RENDEZVOUS names a directory or etcd, it joins the group that it finds there, or founds it.
+// Otherwise, if a launcher or TUTTI_RANK gives it a rank, it founds a group with the other ranks of
 // [tutti.InitFromEnv], and all start from the state of one of them. Otherwise it
 // joins through the doors in TUTTI_JOIN, and fails if none answers for three
-// silence limits. With neither, it founds a group alone. It always needs TUTTI_SECRET.
-// "tutti run --elastic" sets all that.
+// silence limits. With none of these, it founds a group alone. "tutti run --elastic" sets all that is needed.
 func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, error) {
 	values, err := settings.Resolve(nil, opts)
 	if err = errors.Join(err, config.check(ctx)); err != nil {
 		return nil, fmt.Errorf("elastic: Open: %w: %w", tutti.ErrInvalidArgument, err)
 	}
-	if values.Secret == "" {
-		return nil, fmt.Errorf(`elastic: Open: %w: start the program with "tutti run --elastic", or set TUTTI_SECRET`, tutti.ErrInvalidUsage)
+	// A replacement inherits the launcher's variables of whatever started "tutti run".
+	place, err := values.Place()
+	launched := values.Rank >= 0 || place.Rank >= 0 && len(values.Join) == 0
+	if err == nil && (!launched || values.Directory != nil) {
+		err = values.EnsureSecret()
+	}
+	if err != nil {
+		return nil, fmt.Errorf(`elastic: Open: %w: unless "tutti run --elastic" starts it, %w`, tutti.ErrInvalidUsage, err)
+	}
+	if values.Secret != "" {
+		opts = append(slices.Clip(opts), tutti.WithSecret(values.Secret))
 	}
 	host, _ := os.Hostname() // only a label
 	config.Name = cmp.Or(config.Name, fmt.Sprintf("%s/%d", cmp.Or(values.HostID, host), os.Getpid()))
@@ -99,7 +109,7 @@ func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, err
 	if g.door, err = newDoor(values); err != nil {
 		return nil, fmt.Errorf("elastic: Open: listen at TUTTI_DOOR: %w", err)
 	}
-	if err = g.enter(ctx); err == nil {
+	if err = g.enter(ctx, launched); err == nil {
 		err = g.settle(ctx)
 	}
 	if err != nil {
@@ -257,6 +267,9 @@ func closer(c *tutti.Comm) func() { return func() { _ = c.Close() } }
 
 func (g *Group) leave(call string, err error) error {
 	g.err = fmt.Errorf("elastic: %s: %w", call, err)
+	if g.listing != nil {
+		g.listing.close()
+	}
 	g.door.close()
 	g.moveTo(nil)
 	g.closing.Wait()

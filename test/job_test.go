@@ -11,6 +11,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/tutti-ccl/tutti/internal/need"
 )
 
 // patience turns a hang into a failure.
@@ -22,7 +24,9 @@ func TestMain(m *testing.M) {
 	switch os.Getenv(roleVariable) {
 	case "":
 		_ = flag.Set("test.parallel", "4") // most of these tests wait; the command line still wins
+		need.DefaultSettings()
 		m.Run()
+		_ = os.RemoveAll(programs)
 	case "elastic":
 		stepForever()
 	default:

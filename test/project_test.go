@@ -32,7 +32,7 @@ func TestImportsPointDownTheTableOfPackages(t *testing.T) {
 	page, err := os.ReadFile("../docs/architecture.md")
 	must(t, err)
 	var order []string
-	for _, row := range regexp.MustCompile("(?m)^\\| `(\\.|capi|elastic|transfer|cuda|fault|rdma|cmd/.*?|internal/.*?)` \\|").FindAllSubmatch(page, -1) {
+	for _, row := range regexp.MustCompile("(?m)^\\| `(\\.|capi|etcd|metrics|elastic|transfer|cuda|fault|rdma|cmd/.*?|internal/.*?)` \\|").FindAllSubmatch(page, -1) {
 		order = append(order, string(row[1]))
 	}
 	internal, _ := filepath.Glob("../internal/*")

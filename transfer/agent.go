@@ -16,6 +16,7 @@ import (
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/status"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -50,13 +51,13 @@ func Listen(address string, opts ...tutti.Option) (*Agent, error) {
 
 func listen(address string, opts []tutti.Option) (*Agent, error) {
 	values, err := settings.Resolve(nil, opts)
-	switch {
-	case err != nil:
-		return nil, invalid("%v", err)
-	case values.Secret == "":
-		return nil, invalid("an agent needs a secret: set TUTTI_SECRET, or give WithSecret")
+	if err == nil {
+		err = values.EnsureSecret()
 	}
-	a := &Agent{values: values, secret: wire.SecretOf(values.Secret), regions: make(map[string]*Region), roster: newRoster()}
+	if err != nil {
+		return nil, invalid("%v", err)
+	}
+	a := &Agent{values: values, secret: values.Key(), regions: make(map[string]*Region), roster: newRoster()}
 	a.card = card{Incarnation: wire.Random() | 1, TCP: values.TCP, Silence: values.Silence}
 	if values.Shm {
 		a.card.Host = fmt.Sprint(sys.BootID(), sys.Namespace("net"), values.HostID)
@@ -73,6 +74,7 @@ func listen(address string, opts []tutti.Option) (*Agent, error) {
 	if values.Faults != nil {
 		values.Faults.WarnOn(values.Log)
 	}
+	status.OfferMetrics(values.Metrics, values.Log)
 	a.life, a.end = context.WithCancel(context.Background())
 	a.port.Handle(meetingRoute, a.secret, a.welcome)
 	return a, nil

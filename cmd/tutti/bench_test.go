@@ -86,6 +86,8 @@ func TestPlantedWrongValuesAreCounted(t *testing.T) {
 		check(t, err)
 		b.comm = comm
 		trial := b.newTrial(4000)
+		trial.buffers = [2]*buffer{{host: trial.dst}, {host: trial.src}}
+		trial.makeOps()
 		_, err = trial.time(t.Context(), 1)
 		check(t, err)
 		right := trial.wrong()

@@ -1,4 +1,4 @@
-// Command tutti starts jobs on one machine, measures collectives, and shows a job outliving its workers.
+// Command tutti starts jobs on one machine, measures collectives, shows what a job is doing, and shows a job outliving its workers.
 package main
 
 import (
@@ -9,7 +9,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	_ "github.com/tutti-ccl/tutti/etcd"
 	"github.com/tutti-ccl/tutti/internal/launch"
+	_ "github.com/tutti-ccl/tutti/metrics"
 )
 
 func main() {
@@ -20,7 +22,7 @@ func main() {
 		SilenceUsage:  true,
 	}
 	root.CompletionOptions.HiddenDefaultCmd = true
-	root.AddCommand(demoCommand(), workerCommand(), runCommand(), benchCommand(), doctorCommand(), &cobra.Command{
+	root.AddCommand(demoCommand(), workerCommand(), runCommand(), benchCommand(), doctorCommand(), statusCommand(), &cobra.Command{
 		Use: launch.GuardCommand, Hidden: true, Run: func(*cobra.Command, []string) { launch.Guard() },
 	})
 	err := root.Execute()

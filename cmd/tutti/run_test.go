@@ -61,8 +61,8 @@ func TestOutputIsTaggedByRankInWholeLines(t *testing.T) {
 	}
 }
 
-func TestRanksGetLoopbackAndAFreshSecretWhateverTheCallerHasSet(t *testing.T) {
-	for _, name := range []string{"RANK", "SIZE", "IFACE", "ADVERTISED_ADDRESS", "RENDEZVOUS", "SECRET"} {
+func TestRanksGetLoopbackWhateverTheCallerHasSetAndASecret(t *testing.T) {
+	for _, name := range []string{"RANK", "SIZE", "IFACE", "ADVERTISED_ADDRESS", "RENDEZVOUS"} {
 		t.Setenv("TUTTI_"+name, "stale")
 	}
 	secrets := make(map[string]bool)
@@ -76,6 +76,10 @@ func TestRanksGetLoopbackAndAFreshSecretWhateverTheCallerHasSet(t *testing.T) {
 			t.Fatalf("the ranks got %q, after the secrets %v", lines, secrets)
 		}
 		secrets[secret] = true
+	}
+	t.Setenv("TUTTI_SECRET", "the caller's")
+	if stdout, _ := invoke(t, 0, script(t, 1, "echo $TUTTI_SECRET")...); stdout != "[0] the caller's\n" {
+		t.Errorf("got %q", stdout)
 	}
 }
 

@@ -46,6 +46,7 @@ func (card *Card) Fields(c *wire.Codec) {
 			c.Require(address.UnmarshalBinary(encoded) == nil)
 		}
 	})
+	c.Require(len(card.Addresses) > 0)
 	wire.Number(c, &card.Machine)
 	wire.Number(c, &card.Network)
 	wire.Number(c, &card.Host)

@@ -103,6 +103,7 @@ func (e *Engine) progress() bool {
 
 // sleep returns when some work has moved, or is done.
 func (e *Engine) sleep(done func() bool, idleSince time.Time) {
+	e.timeWaiters(idleSince)
 	for !done() {
 		if e.hasMail.Load() {
 			e.readMail()

@@ -16,6 +16,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/journal"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/transport"
 )
@@ -84,7 +85,8 @@ type Engine struct {
 	closeBy    time.Time // zero until Close
 	yielding   time.Duration
 	sweeper    *time.Timer // set again by the sweep that it asks for
-	polite     bool        // another goroutine may be waiting for this thread
+	journal    journal.Journal
+	polite     bool // another goroutine may be waiting for this thread
 }
 
 // letter is a request to admit, or a function to run on the driver.

@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/journal"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
@@ -26,8 +27,12 @@ func (e *Engine) Exchange(ctx context.Context, made *call.Call, out, in unsafe.P
 		_, ran = e.Board.Claim(e.running.base)
 	}
 	if ran {
-		if e.enter(made, cached.fingerprint, 0); !e.exchange(cached.Stride, out, in) {
-			outcome = e.takeOver(ctx, cached, out, in)
+		size := int(made.Count) * made.Type.Size()
+		began := e.journal.Begin(size)
+		if e.enter(made, cached.fingerprint, 0); e.exchange(cached.Stride, out, in) {
+			e.journal.End(&e.running.stamp.Record, 0, size, began)
+		} else {
+			outcome = e.takeOver(ctx, cached, Op{Shape: cached.shape, Out: out, In: in, Bytes: size}, began)
 		}
 	}
 	e.release()
@@ -85,11 +90,11 @@ func (e *Engine) shown(rank int, round uint64, size int) unsafe.Pointer {
 }
 
 // takeOver makes a request of an exchange that has published, and interprets the rest of its plan.
-func (e *Engine) takeOver(ctx context.Context, cached *cachedPlan, out, in unsafe.Pointer) *Outcome {
+func (e *Engine) takeOver(ctx context.Context, cached *cachedPlan, op Op, began journal.Moment) *Outcome {
 	r := e.Borrow()
 	defer e.Return(r)
-	*r.Add() = Op{Shape: cached.shape, Out: out, In: in}
-	r.ctx, r.operations[0].request = ctx, r
+	*r.Add() = op
+	r.ctx, r.operations[0].request, r.operations[0].began = ctx, r, began
 	e.enlist(r)
 	e.load(&r.operations[0], cached.Plan)
 	e.running.step = 1 + slices.IndexFunc(cached.Steps, func(s plan.Step) bool { return s.Action == plan.Publish })

@@ -33,6 +33,9 @@ func (e *Engine) fail(notice *failure.Notice) {
 // abandon ends every request with the communicator's failure.
 func (e *Engine) abandon() {
 	e.doubt = e.Failure()
+	for op := range e.underWay {
+		e.journal.Fail(new(op.record()), op.Peer, op.began)
+	}
 	e.running.op, e.queue.head, e.held, e.programs = nil, nil, nil, 0
 	for len(e.requests) > 0 {
 		r := e.requests[len(e.requests)-1]

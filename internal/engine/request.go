@@ -9,6 +9,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/journal"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -19,6 +20,7 @@ type Op struct {
 	Out, In   unsafe.Pointer
 	Factor    float64
 	Peer, Tag int
+	Bytes     int     // in its larger buffer
 	Program   Program // nil unless its buffers are on a device
 }
 
@@ -28,6 +30,7 @@ type operation struct {
 	link[operation]
 	request *Request
 	seq     uint64 // 0 until it starts
+	began   journal.Moment
 	done    bool
 	message transfer // of a Send or Recv
 	inPart  bool     // a part of its program is running
@@ -224,7 +227,7 @@ func (e *Engine) enlist(r *Request) {
 func (e *Engine) startMessage(op *operation, message *Op, size int) {
 	if op.seq == 0 {
 		e.messages++
-		op.seq = e.messages
+		op.seq, op.began = e.messages, e.journal.Begin(op.Bytes)
 	}
 	t := &op.message
 	t.owner, t.header = op, wire.Header{Stamp: wire.Stamp{Record: call.Record{Call: message.Call, Seq: op.seq, Digest: uint64(message.Tag)}}}
@@ -249,7 +252,8 @@ func (e *Engine) finish(op *operation) {
 	if op.Program != nil {
 		e.programs, op.Program = e.programs-1, nil
 	}
-	r := op.request
+	r, record := op.request, op.record()
+	e.journal.End(&record, op.Peer, op.Bytes, op.began)
 	op.done, op.Out, op.In = true, nil, nil // a queue may still point here, and must keep no buffer alive
 	if r.left--; r.left == 0 {
 		e.retire(r)

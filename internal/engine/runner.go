@@ -64,6 +64,7 @@ func (e *Engine) advance() (moved bool) {
 }
 
 func (e *Engine) begin(op *operation) {
+	op.began = e.journal.Begin(op.Bytes)
 	if r := &e.running; op.Program != nil {
 		r.op, r.plan, r.blockedOn = op, nil, transport.Anyone
 		return

@@ -75,8 +75,11 @@ func (j Job) Run() error {
 	s := &supervisor{Job: j, group: group, out: out, doors: ports[1:], exits: make(chan exit, j.Ranks), strikes: make([]int, j.Ranks)}
 	s.environment = append(os.Environ(),
 		settings.Size.Variable+"="+strconv.Itoa(j.Ranks), settings.Rendezvous.Variable+"="+ports[0],
-		settings.Secret.Variable+"="+rand.Text(), settings.Interfaces.Variable+"=lo", settings.Advertised.Variable+"=",
+		settings.Interfaces.Variable+"=lo", settings.Advertised.Variable+"=",
 		settings.Join.Variable+"="+strings.Join(s.doors, ","), settings.Door.Variable+"=")
+	if os.Getenv(settings.Secret.Variable)+os.Getenv(settings.SecretFile.Variable) == "" {
+		s.environment = append(s.environment, settings.Secret.Variable+"="+rand.Text())
+	}
 	for rank := range j.Ranks {
 		if err := s.start(rank, false); err != nil {
 			return startFailure(rank, err)

@@ -225,7 +225,7 @@ func (l *Link) resume(p *path, theirs tcp.Position) error {
 		bypass = p.stream
 	}
 	route := p.route()
-	if err := l.conn.Resume(p.socket.(*net.TCPConn), bypass, theirs); err != nil {
+	if err := l.conn.Resume(p.socket, bypass, theirs); err != nil {
 		if errors.Is(err, tcp.ErrProtocol) {
 			l.fail(err)
 		}

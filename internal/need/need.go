@@ -3,8 +3,10 @@
 package need
 
 import (
+	"io/fs"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 )
@@ -42,4 +44,18 @@ func DefaultSettings() {
 			_ = os.Unsetenv(name)
 		}
 	}
+}
+
+// Snapshot returns a repository of its own, with a checkout's files as they are now.
+func Snapshot(t testing.TB, checkout string) string {
+	t.Helper()
+	Program(t, "git")
+	_ = filepath.WalkDir(checkout, func(string, fs.DirEntry, error) error { return nil }) // so that a change outdates cached results
+	into := t.TempDir()
+	const script = `cd "$0"; git ls-files -zco --exclude-standard | tar -c --null --ignore-failed-read -T - | tar -xC "$1"
+		cd "$1"; git init -q; git add -A; git -c user.name=test -c user.email=test@localhost commit -qm copy`
+	if output, err := exec.Command("sh", "-ec", script, checkout, into).CombinedOutput(); err != nil {
+		Skip(t, "a git checkout: "+string(output))
+	}
+	return into
 }

@@ -62,7 +62,7 @@ func Gone(err error) bool {
 	}
 	for _, attempt := range attempts {
 		if !errors.Is(attempt.Err, syscall.ECONNREFUSED) && !errors.Is(attempt.Err, wire.ErrStranger) &&
-			!errors.As(attempt.Err, new(wire.VersionError)) {
+			!errors.As(attempt.Err, new(wire.UnfitError)) {
 			return false
 		}
 	}
@@ -72,6 +72,21 @@ func Gone(err error) bool {
 // Dial returns a connection through the first address at which the target
 // proves itself. An address that fails, or is slow, lets the next one start.
 func Dial(ctx context.Context, addresses []netip.AddrPort, target Target) (net.Conn, error) {
+	ways := make([]Way, len(addresses))
+	for i, address := range addresses {
+		ways[i] = Way{address, target}
+	}
+	return DialAny(ctx, ways)
+}
+
+// Way is an address, and whom to expect there.
+type Way struct {
+	Address netip.AddrPort
+	Target
+}
+
+// DialAny is Dial for any one of several targets.
+func DialAny(ctx context.Context, ways []Way) (net.Conn, error) {
 	type result struct {
 		index int
 		conn  net.Conn
@@ -79,15 +94,15 @@ func Dial(ctx context.Context, addresses []netip.AddrPort, target Target) (net.C
 	}
 	racing, stop := context.WithCancel(ctx)
 	defer stop()
-	results := make(chan result, len(addresses))
-	attempts := make(DialError, 0, len(addresses))
+	results := make(chan result, len(ways))
+	attempts := make(DialError, 0, len(ways))
 	var winner net.Conn
 	for ended := 0; ; {
 		var turn <-chan time.Time
-		if index := len(attempts); index < len(addresses) && winner == nil {
-			attempts, turn = append(attempts, Attempt{Address: addresses[index]}), time.After(stagger)
+		if index := len(attempts); index < len(ways) && winner == nil {
+			attempts, turn = append(attempts, Attempt{Address: ways[index].Address}), time.After(stagger)
 			go func() {
-				conn, err := introduce(racing, "tcp", addresses[index].String(), target)
+				conn, err := introduce(racing, "tcp", ways[index].Address.String(), ways[index].Target)
 				results <- result{index, conn, err}
 			}()
 		}
@@ -178,17 +193,21 @@ func introduce(ctx context.Context, network, address string, target Target) (net
 		}
 		return nil, err
 	}
+	var sealed net.Conn
 	err = Within(ctx, conn, func() error {
 		answered, err := wire.Introduce(conn, target.Secret, target.Route, target.From)
 		if err == nil && target.Incarnation != 0 && answered != target.Incarnation {
 			return wire.ErrStranger
+		}
+		if err == nil {
+			sealed, err = seal(conn, target.Secret, true)
 		}
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	return conn, nil
+	return sealed, nil
 }
 
 // brief drops the addresses that package net repeats in its errors.

@@ -49,7 +49,7 @@ func OpenOwn(addresses []netip.Addr, numbers Range) (*Port, error) {
 
 // OpenAt returns a port of its own on a TCP address, or on a Unix one if network says so.
 func OpenAt(network, address string) (*Port, error) {
-	listener, err := listen(network, address)
+	listener, err := Listen(network, address)
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +61,8 @@ func (p *Port) Number() uint16 { return number(p.listeners[0]) }
 
 func number(listener net.Listener) uint16 { return listener.Addr().(*net.TCPAddr).AddrPort().Port() }
 
-func listen(network, address string) (net.Listener, error) {
+// Listen returns a plain listener, which a forked child does not keep.
+func Listen(network, address string) (net.Listener, error) {
 	config := net.ListenConfig{KeepAlive: -1, Control: brand} // heartbeats do that job
 	config.SetMultipathTCP(false)
 	return config.Listen(context.Background(), network, address)
@@ -83,7 +84,7 @@ func listenInRange(addresses []netip.Addr, numbers Range) (listeners []net.Liste
 
 func listenOnAll(addresses []netip.Addr, port uint16) (listeners []net.Listener, err error) {
 	if len(addresses) == 0 {
-		listener, err := listen("tcp", ":"+strconv.Itoa(int(port)))
+		listener, err := Listen("tcp", ":"+strconv.Itoa(int(port)))
 		return []net.Listener{listener}, err
 	}
 	for i, address := range addresses {
@@ -91,7 +92,7 @@ func listenOnAll(addresses []netip.Addr, port uint16) (listeners []net.Listener,
 			continue // two interfaces may have the same address
 		}
 		var listener net.Listener
-		switch listener, err = listen("tcp", netip.AddrPortFrom(address, port).String()); {
+		switch listener, err = Listen("tcp", netip.AddrPortFrom(address, port).String()); {
 		case err == nil:
 			listeners, port = append(listeners, listener), number(listener)
 		case errors.Is(err, syscall.EADDRNOTAVAIL): // a tentative IPv6 address; the others will do

@@ -19,7 +19,7 @@ func TestRanksShareAPortUntilTheLastCloses(t *testing.T) {
 	second, err := Open([]netip.Addr{loopback}, Range{})
 	check(t, err)
 	at, other := netip.AddrPortFrom(loopback, first.Number()), target
-	other.Route.Rank, other.Secret[0] = 1, 7
+	other.Route.Rank, other.Secret.Key[0] = 1, 7
 	first.Handle(target.Route, target.Secret, saying("first"))
 	second.Handle(other.Route, other.Secret, saying("second"))
 	expectAnswer(t, target, "first", at)

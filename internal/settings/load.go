@@ -89,7 +89,7 @@ func Resolve[O ~struct {
 func Load(options []Given) (*Values, error) {
 	v := &Values{Rank: -1, Size: -1, Rails: verbs.Choice{GID: -1}}
 	for _, s := range Table {
-		source, text := s.Variable, os.Getenv(s.Variable)
+		source, text := s.Variable, Getenv(s.Variable)
 		for _, option := range options {
 			if option.Setting == s {
 				source, text = fmt.Sprintf("%s (%s)", s.Option, s.Variable), option.Text
@@ -100,9 +100,13 @@ func Load(options []Given) (*Values, error) {
 			continue
 		}
 		if err := s.parse(v, text); err != nil {
+			if strings.Contains(text, "://") && strings.ContainsAny(text, "@?") { // it may hold a password
+				return nil, fmt.Errorf("%s: %w", source, err)
+			}
 			return nil, fmt.Errorf("%s is %q: %w", source, text, err)
 		}
 	}
+	v.texts[slices.Index(Table, Secret)].Text = v.Secret // so that a child need not read its file again
 	warnOfUnknown(v)
 	return v, nil
 }

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -22,28 +23,31 @@ import (
 
 // Values are the settings in effect.
 type Values struct {
-	Rank, Size   int // -1 if not set
-	Rendezvous   string
-	Secret       string
-	RDMA         bool
-	Rails        verbs.Choice
-	Shm, TCP     bool
-	Interfaces   []string
-	Ports        port.Range
-	Advertised   netip.AddrPort // its port is 0 unless one was given
-	HostID       string
-	Silence      time.Duration
-	IDLifetime   time.Duration
-	Reproducible bool
-	Algorithm    string
-	ChunkSize    int
-	Log          *slog.Logger
-	Faults       *inject.Set // nil if there are none
-	Strict       bool
-	Door         string
-	Join         []string
-	Device       *gpu.Device // nil if there is none
-	IPC          bool
+	Rank, Size      int // -1 if not set
+	Rendezvous      string
+	Directory       *url.URL // what that names, unless it is host:port
+	Secret          string
+	Insecure, TLS   bool
+	Metrics, Traces string
+	RDMA            bool
+	Rails           verbs.Choice
+	Shm, TCP        bool
+	Interfaces      []string
+	Ports           port.Range
+	Advertised      netip.AddrPort // its port is 0 unless one was given
+	HostID          string
+	Silence         time.Duration
+	IDLifetime      time.Duration
+	Reproducible    bool
+	Algorithm       string
+	ChunkSize       int
+	Log             *slog.Logger
+	Faults          *inject.Set // nil if there are none
+	Strict          bool
+	Door            string
+	Join            []string
+	Device          *gpu.Device // nil if there is none
+	IPC             bool
 
 	texts []Given // what they were read from, for a child to inherit
 }
@@ -63,7 +67,7 @@ func (s *Setting) Check(text string) error { return s.parse(new(Values), text) }
 var (
 	Rank = &Setting{
 		Variable: "TUTTI_RANK", Option: "WithRank",
-		Doc:   "This process's rank, for `InitFromEnv`.",
+		Doc:   "This process's rank, for `InitFromEnv`. Unset takes the [launcher's](launchers.md).",
 		parse: func(v *Values, text string) error { return parseInt(&v.Rank, text, 0, algo.MaxRanks-1) },
 	}
 	Size = &Setting{
@@ -73,13 +77,38 @@ var (
 	}
 	Rendezvous = &Setting{
 		Variable: "TUTTI_RENDEZVOUS", Option: "WithRendezvous",
-		Doc:   "`host:port` at which rank 0 listens during `InitFromEnv`.",
+		Doc:   "[Where processes meet](launchers.md): rank 0's `host:port`, `file:///directory` or `etcd://host:port/prefix`.",
 		parse: parseRendezvous,
 	}
 	Secret = &Setting{
 		Variable: "TUTTI_SECRET", Option: "WithSecret",
 		Doc:   "What the ranks of `InitFromEnv`, the members of an `elastic` group, and `transfer` agents prove to each other. Make it long and random. An ID carries its own.",
 		parse: func(v *Values, text string) error { v.Secret = text; return nil },
+	}
+	SecretFile = &Setting{
+		Variable: "TUTTI_SECRET_FILE", Option: "WithSecretFile",
+		Doc:   "A file that holds the secret, for when `TUTTI_SECRET` is unset.",
+		parse: parseSecretFile,
+	}
+	Insecure = &Setting{
+		Variable: "TUTTI_INSECURE", Option: "WithInsecure", Default: "off",
+		Doc:   "Do without a secret. Whoever can reach the job can then join it.",
+		parse: func(v *Values, text string) error { return parseBool(&v.Insecure, text) },
+	}
+	TLS = &Setting{
+		Variable: "TUTTI_TLS", Option: "WithTLS", Default: "off",
+		Doc:   "[Encrypt](security.md) every TCP connection, and use no RDMA. Must be the same everywhere.",
+		parse: parseTLS,
+	}
+	Metrics = &Setting{
+		Variable: "TUTTI_METRICS", Option: "WithMetrics",
+		Doc:   "The port on loopback, or the `host:port`, from which processes serve [metrics](observing.md#metrics).",
+		parse: parseMetrics,
+	}
+	Traces = &Setting{
+		Variable: "TUTTI_TRACE_DIR", Option: "WithTraceDir",
+		Doc:   "The directory in which a communicator that fails leaves a [trace](observing.md#traces).",
+		parse: func(v *Values, text string) error { v.Traces = text; return nil },
 	}
 	Transport = &Setting{
 		Variable: "TUTTI_TRANSPORT", Option: "WithTransports", Default: "shm,rdma,tcp",
@@ -173,10 +202,10 @@ var (
 	}
 )
 
-// Table lists the settings in the order of their docs.
+// Table lists the settings in the order of their docs, which is also that of their reading.
 var Table = []*Setting{
-	Rank, Size, Rendezvous, Secret, Transport, RDMADevices, RDMAGID, IPC, Interfaces, Ports, Advertised,
-	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Faults, Log,
+	Rank, Size, Rendezvous, Secret, SecretFile, Insecure, Transport, TLS, RDMADevices, RDMAGID, IPC, Interfaces, Ports, Advertised,
+	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Faults, Log, Metrics, Traces,
 }
 
 func checkAddress(text string, leastPort uint64) error {
@@ -185,11 +214,6 @@ func checkAddress(text string, leastPort uint64) error {
 		return errors.New("want host:port, with an IPv6 address in brackets")
 	}
 	return nil
-}
-
-func parseRendezvous(v *Values, text string) error {
-	v.Rendezvous = text
-	return checkAddress(text, 1)
 }
 
 func parseJoin(v *Values, text string) error {

@@ -16,6 +16,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
+	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // pairs makes the two ends of each kind of connection. A new transport adds a row.
@@ -28,9 +29,11 @@ var pairs = []struct {
 	{name: "shm mapped", open: func(t *testing.T) (a, b transport.Conn) { return mappedPair(t, 2) }},
 	{name: "shm with small rings", open: func(t *testing.T) (a, b transport.Conn) { return mappedPair(t, 100) }},
 	{name: "loopback", oneEnd: true, open: func(*testing.T) (a, b transport.Conn) { c := shm.Loopback(); return c, c }},
-	{name: "tcp", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10, 0) }},
-	{name: "tcp with an odd ring", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10/7, 0) }},
-	{name: "tcp with tiny buffers", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 0, 4<<10) }},
+	{name: "tcp", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10, 0, false) }},
+	{name: "tls", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10, 0, true) }},
+	{name: "tls with tiny buffers", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 0, 4<<10, true) }},
+	{name: "tcp with an odd ring", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10/7, 0, false) }},
+	{name: "tcp with tiny buffers", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 0, 4<<10, false) }},
 	{name: "a link over tcp", open: func(t *testing.T) (a, b transport.Conn) { return linkPair(t, nil) }},
 }
 
@@ -84,7 +87,7 @@ func mappedPair(t *testing.T, ranks int) (a, b transport.Conn) {
 	return end(0, ranks-1), end(ranks-1, 0)
 }
 
-func tcpPair(t *testing.T, replaySize, socketBuffer int) (a, b transport.Conn) {
+func tcpPair(t *testing.T, replaySize, socketBuffer int, sealed bool) (a, b transport.Conn) {
 	shrink := func(_, _ string, raw syscall.RawConn) (err error) {
 		if socketBuffer == 0 {
 			return nil
@@ -103,14 +106,24 @@ func tcpPair(t *testing.T, replaySize, socketBuffer int) (a, b transport.Conn) {
 	listener, err := config.Listen(t.Context(), "tcp", "127.0.0.1:0")
 	check(t, err)
 	defer listener.Close()
-	end := func(conn net.Conn, err error) transport.Conn {
-		check(t, err)
+	end := func(conn net.Conn, dialed bool) transport.Conn {
 		framed := tcp.New(replaySize)
-		check(t, framed.Resume(conn.(*net.TCPConn), nil, tcp.Position{}))
+		var err error
+		if sealed {
+			conn, err = wire.Seal(conn, wire.SecretOf("a secret"), dialed)
+		}
+		if err := errors.Join(err, framed.Resume(conn, nil, tcp.Position{})); err != nil {
+			t.Error(err)
+		}
 		return framed
 	}
-	a = end((&net.Dialer{Control: shrink}).Dial("tcp", listener.Addr().String()))
-	return a, end(listener.Accept())
+	dialed, err := (&net.Dialer{Control: shrink}).Dial("tcp", listener.Addr().String())
+	check(t, err)
+	accepted, err := listener.Accept()
+	check(t, err)
+	other := make(chan transport.Conn)
+	go func() { other <- end(accepted, false) }()
+	return end(dialed, true), <-other
 }
 
 // linkPair uses RDMA if it is given each end's devices.

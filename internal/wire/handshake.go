@@ -19,15 +19,19 @@ import (
 //	acceptor: incarnation, proof
 //
 // A proof is an HMAC, under the job's secret, of all that came before it. The
-// dialer proves itself first, so a stranger gets nothing to guess the secret from.
+// dialer proves itself first, so a stranger that dials gets nothing to guess the secret from.
+// If the secret asks for it, TLS follows.
 
 // Secret is what the members of a job share.
-type Secret [24]byte
+type Secret struct {
+	Key [24]byte
+	TLS bool // its TCP connections go on under TLS
+}
 
 // SecretOf returns the secret that a text stands for.
 func SecretOf(text string) Secret {
 	key := sha256.Sum256([]byte("tutti job secret\x00" + text))
-	return Secret(key[:])
+	return Secret{Key: [24]byte(key[:])}
 }
 
 // Incarnation tells a process from every other, and from its own restart.
@@ -36,8 +40,11 @@ type Incarnation uint64
 // Self is this process's incarnation.
 var Self = Incarnation(Random() | 1)
 
-// nobody is the answer to a dialer that is refused.
-const nobody Incarnation = 0
+// The answers to a dialer that is refused. A process's own is odd.
+const (
+	nobody       Incarnation = 0
+	otherwiseTLS Incarnation = 2
+)
 
 // Random returns 64 unpredictable bits.
 func Random() uint64 {
@@ -58,6 +65,9 @@ const (
 	Nursery
 	Door
 	Agent
+	Presence
+	Status
+	Report
 )
 
 // Route names the receiver of a connection, among all that share a port.
@@ -73,6 +83,7 @@ type Hello struct {
 	To          Route
 	From        int32
 	Incarnation Incarnation
+	TLS         bool
 }
 
 type greeting struct {
@@ -86,10 +97,16 @@ var magic = [6]byte{0x89, 't', 'u', 't', 't', 'i'}
 // ErrStranger reports that the other end is not who it should be.
 var ErrStranger = errors.New("answered by a process outside this job, or with another secret")
 
-// VersionError reports a peer that speaks another wire version.
-type VersionError struct{ Theirs uint16 }
+// UnfitError reports a peer that speaks another wire version, or differs on TLS. Trying again would not help.
+type UnfitError struct {
+	Theirs uint16
+	TLS    bool
+}
 
-func (e VersionError) Error() string {
+func (e UnfitError) Error() string {
+	if e.TLS {
+		return "TUTTI_TLS is on at only one end: set it the same everywhere"
+	}
 	return fmt.Sprintf("it speaks wire version %d and this build speaks %d: run one release on every rank", e.Theirs, Version)
 }
 
@@ -132,13 +149,13 @@ func (t *transcript) hearGreeting() error {
 	case g.Magic != magic:
 		return ErrStranger
 	case g.Version != Version:
-		return VersionError{g.Version}
+		return UnfitError{Theirs: g.Version}
 	}
 	return nil
 }
 
 func (t *transcript) proof(secret Secret) []byte {
-	mac := hmac.New(sha256.New, secret[:])
+	mac := hmac.New(sha256.New, secret.Key[:])
 	mac.Write(t.said)
 	return mac.Sum(nil)
 }
@@ -162,7 +179,7 @@ func Introduce(conn io.ReadWriter, secret Secret, to Route, from int) (Incarnati
 		return 0, err
 	}
 	t.greet()
-	t.say(Hello{To: to, From: int32(from), Incarnation: Self})
+	t.say(Hello{To: to, From: int32(from), Incarnation: Self, TLS: secret.TLS})
 	t.say(t.proof(secret))
 	if err := t.flush(); err != nil {
 		return 0, err
@@ -171,8 +188,11 @@ func Introduce(conn io.ReadWriter, secret Secret, to Route, from int) (Incarnati
 	if err := t.hear(&answered); err != nil {
 		return 0, err
 	}
-	if answered == nobody {
+	switch answered {
+	case nobody:
 		return 0, ErrStranger
+	case otherwiseTLS:
+		return 0, UnfitError{TLS: true}
 	}
 	return answered, t.hearProof(secret)
 }
@@ -196,6 +216,10 @@ func Admit(conn io.ReadWriter, secretOf func(Route) (Secret, bool)) (Hello, erro
 		// Unlike a broken connection, this tells the dialer not to try again.
 		t.say(nobody)
 		return hello, errors.Join(ErrStranger, t.flush())
+	}
+	if hello.TLS != secret.TLS {
+		t.say(otherwiseTLS)
+		return hello, errors.Join(UnfitError{TLS: true}, t.flush())
 	}
 	t.say(Self)
 	t.say(t.proof(secret))

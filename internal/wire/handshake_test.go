@@ -1,7 +1,9 @@
 package wire
 
 import (
+	"bufio"
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"io"
 	"net"
@@ -11,7 +13,7 @@ import (
 )
 
 var (
-	jobSecret = Secret([]byte("a secret of 24 bytes ..."))
+	jobSecret = Secret{Key: [24]byte([]byte("a secret of 24 bytes ..."))}
 	jobRoute  = Route{Token: 1 << 60, Epoch: 3, Purpose: Link, Rank: 5}
 )
 
@@ -57,7 +59,7 @@ func TestMembersMeetWithoutSendingTheSecret(t *testing.T) {
 	if m.dialErr != nil || m.acceptErr != nil || m.answered != Self || m.hello != (Hello{To: jobRoute, From: 9, Incarnation: Self}) {
 		t.Fatalf("the dialer got %v, %v; the acceptor got %+v, %v", m.answered, m.dialErr, m.hello, m.acceptErr)
 	}
-	for part := range slices.Chunk(jobSecret[:], 6) {
+	for part := range slices.Chunk(jobSecret.Key[:], 6) {
 		if bytes.Contains(m.dialerSaid.Bytes(), part) || bytes.Contains(m.acceptorSaid.Bytes(), part) {
 			t.Errorf("%q of the secret is on the wire", part)
 		}
@@ -68,7 +70,7 @@ func TestStrangerIsRefusedAndGetsNoProof(t *testing.T) {
 	otherEpoch := jobRoute
 	otherEpoch.Epoch++
 	for name, m := range map[string]*meeting{
-		"wrong secret":             meet(Secret{1}, jobRoute),
+		"wrong secret":             meet(Secret{Key: [24]byte{1}}, jobRoute),
 		"other epoch":              meet(jobSecret, otherEpoch),
 		"unknown route, no secret": meet(Secret{}, Route{}),
 	} {
@@ -98,7 +100,7 @@ func TestRecordedOrForeignWordsOpenNeitherEnd(t *testing.T) {
 		}{
 			"a replay":        {test.recorded, ErrStranger},
 			"HTTP":            {[]byte("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), ErrStranger},
-			"another version": {newer, VersionError{Version + 1}},
+			"another version": {newer, UnfitError{Theirs: Version + 1}},
 		} {
 			if err := test.hear(c.said); !errors.Is(err, c.want) {
 				t.Errorf("the %s answered %s with %v, want %v", end, name, err, c.want)
@@ -110,4 +112,17 @@ func TestRecordedOrForeignWordsOpenNeitherEnd(t *testing.T) {
 			}
 		}
 	}
+}
+
+func FuzzNoBytesGetThroughTheHandshake(f *testing.F) {
+	f.Add(slices.Concat(magic[:], binary.LittleEndian.AppendUint16(nil, Version), bytes.Repeat([]byte{1}, 120)))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		stranger := func() io.ReadWriter {
+			return bufio.NewReadWriter(bufio.NewReader(bytes.NewReader(data)), bufio.NewWriter(io.Discard))
+		}
+		_, admitted := Admit(stranger(), func(Route) (Secret, bool) { return jobSecret, true })
+		if _, introduced := Introduce(stranger(), jobSecret, Route{}, 0); admitted == nil || introduced == nil {
+			t.Error("they did")
+		}
+	})
 }

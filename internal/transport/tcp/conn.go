@@ -43,7 +43,8 @@ type Conn struct {
 	out outbound
 	in  inbound
 
-	bypass Bypass // nil if frames take the socket
+	cipher *cipher // nil without TLS
+	bypass Bypass  // nil if frames take the socket
 	hungUp bool
 	views  [][]byte
 
@@ -65,7 +66,7 @@ func (c *Conn) Interest() (int, int16) {
 	if c.bypass != nil {
 		return c.bypassedInterest()
 	}
-	if c.out.unwritten() {
+	if c.out.unwritten() || c.cipher != nil && (c.cipher.holding || c.cipher.unsent() && !c.out.refused) {
 		return c.fd, unix.POLLIN | unix.POLLOUT
 	}
 	return c.fd, unix.POLLIN
@@ -79,17 +80,22 @@ func (c *Conn) Close() {
 	if c.closeBypass(); c.fd >= 0 {
 		_ = unix.Close(c.fd)
 	}
-	c.fd, c.err, c.out = -1, net.ErrClosed, outbound{}
+	c.fd, c.cipher, c.err, c.out = -1, nil, net.ErrClosed, outbound{}
 }
 
 func iovec(b []byte) unix.Iovec { return unix.Iovec{Base: unsafe.SliceData(b), Len: uint64(len(b))} }
 
 // transfer moves what it can of the vector without waiting, and empties it.
 func (c *Conn) transfer(writing bool) (n int, err error) {
-	if c.bypass != nil {
+	switch {
+	case c.bypass != nil:
 		n, err = c.bypassed(writing, c.vector)
-	} else {
+	case c.cipher == nil:
 		n, err = c.call(writing, c.vector)
+	case writing:
+		n, err = c.cipher.write(c.vector)
+	default:
+		n, err = c.cipher.read(c.vector)
 	}
 	c.dropVector()
 	return n, err

@@ -244,3 +244,36 @@ func TestFailedWriteDoesNotHideThePeersLastFrame(t *testing.T) {
 		t.Error("the close was not reported")
 	}
 }
+
+// recorded is a stream that has some bytes, and takes any.
+type recorded struct {
+	Bypass
+	rest []byte
+}
+
+func (r *recorded) Err() error { return io.EOF }
+
+func (r *recorded) Read(parts [][]byte) (n int) {
+	for _, part := range parts {
+		taken := copy(part, r.rest)
+		n, r.rest = n+taken, r.rest[taken:]
+	}
+	return n
+}
+
+func FuzzFrames(f *testing.F) {
+	f.Add(slices.Concat(frame(prefix{number: 1, size: 3}, "abc"), frame(prefix{flags: ackNow}, ""), frame(prefix{number: 2, flags: fence}, ""), frame(prefix{number: 3, size: 9}, "cut")))
+	room := make([]byte, MaxPayload)
+	f.Fuzz(func(t *testing.T, data []byte) {
+		c, taken := New(0), 0
+		for c.bypass, c.err = (&recorded{rest: data}), nil; c.Err() == nil; {
+			if header, size := c.Peek(); header != nil {
+				n, _ := c.Read(room[:size])
+				taken += n
+			}
+		}
+		if taken > len(data) {
+			t.Errorf("%d bytes came of %d", taken, len(data))
+		}
+	})
+}

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // ErrProtocol marks an error that another connection would not cure.
@@ -32,19 +33,23 @@ func (c *Conn) Suspend() Position {
 	if in.open {
 		at.Bytes = prefixSize + in.got
 	}
-	c.fd, c.err, c.out.ackSent = -1, errSuspended, at.Frames
+	c.fd, c.cipher, c.err, c.out.ackSent = -1, nil, errSuspended, at.Frames
 	in.start, in.end, in.emptied, in.pinged = 0, 0, false, false
 	return at
 }
 
 // Resume takes over an established connection, at whose other end the peer stands at a position.
 // If it succeeds it takes over the bypass too, unless that is nil.
-func (c *Conn) Resume(established *net.TCPConn, bypass Bypass, theirs Position) error {
+func (c *Conn) Resume(established net.Conn, bypass Bypass, theirs Position) error {
 	defer established.Close()
 	if err := c.out.rewind(theirs); err != nil {
 		return err
 	}
-	fd, err := sys.Detach(established)
+	sealed, isSealed := established.(*wire.Sealed)
+	if isSealed {
+		established = sealed.Socket()
+	}
+	fd, err := sys.Detach(established.(*net.TCPConn))
 	if err != nil {
 		return err
 	}
@@ -53,7 +58,10 @@ func (c *Conn) Resume(established *net.TCPConn, bypass Bypass, theirs Position) 
 			return errors.Join(err, unix.Close(fd))
 		}
 	}
-	c.fd, c.bypass, c.err = fd, bypass, nil
+	if c.fd, c.bypass, c.err = fd, bypass, nil; isSealed {
+		c.cipher = &cipher{conn: c, session: sealed, holding: true}
+		sealed.MoveTo(c.cipher)
+	}
 	return nil
 }
 

@@ -105,6 +105,9 @@ func (f *held) prefix() *prefix { return (*prefix)(unsafe.Pointer(&f.copied[0]))
 // Flush implements transport.Conn.
 func (c *Conn) Flush() uint64 {
 	o := &c.out
+	if c.cipher.unsent() && !o.refused {
+		o.refused = c.cipher.flush() != nil
+	}
 	for c.err == nil {
 		if !o.unwritten() {
 			if o.refused || c.in.ackDue <= o.ackSent && !c.in.pinged && !o.pingDue {
@@ -120,7 +123,7 @@ func (c *Conn) Flush() uint64 {
 			break
 		}
 	}
-	for o.released < o.written && o.frames[o.released%maxHeld].borrowed == nil {
+	for o.released < o.written && o.frames[o.released%maxHeld].borrowed == nil && !c.cipher.unsent() {
 		o.released++
 	}
 	return o.released

@@ -1,0 +1,23 @@
+# Workers that come and go: a pod that fails is replaced, and parallelism may be changed while the job runs.
+# It needs the secret that fixed.yaml describes, and an etcd at the service "etcd" that is not the cluster's own.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: elastic
+spec:
+  parallelism: 4 # with no completions, none is replaced once one has succeeded
+  backoffLimit: 1000
+  template:
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: worker
+          image: tutti
+          command: [anywhere, -min, "2", -steps, "100000"]
+          env:
+            - {name: JOB, valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}}
+            - {name: TUTTI_RENDEZVOUS, value: "etcd://etcd:2379/$(JOB)"}
+            - {name: TUTTI_SECRET, valueFrom: {secretKeyRef: {name: tutti, key: secret}}}
+            - {name: TUTTI_METRICS, value: "0.0.0.0:9400"}
+          ports:
+            - {name: metrics, containerPort: 9400}

@@ -1,0 +1,11 @@
+package elastic
+
+import (
+	"testing"
+
+	"github.com/tutti-ccl/tutti/internal/wire/wiretest"
+)
+
+func FuzzMessages(f *testing.F) {
+	wiretest.Fuzz(f, &ticket{Size: 2}, new(terms), &introduction{Member: Member{Name: "a"}})
+}

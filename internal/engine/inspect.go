@@ -1,0 +1,44 @@
+package engine
+
+import (
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/journal"
+)
+
+// Inspect shows look the journal, and the operations that have begun and not ended, from any goroutine.
+// A collective with no number is waiting for its GPU.
+func (e *Engine) Inspect(look func(j *journal.Journal, pending []journal.Entry)) {
+	seen := make(chan struct{})
+	if e.post(letter{run: func() {
+		defer close(seen)
+		var pending []journal.Entry
+		for op := range e.underWay {
+			pending = append(pending, journal.Entry{Record: op.record(), Began: op.began, Peer: int32(op.Peer)})
+		}
+		look(&e.journal, pending)
+	}}) {
+		<-seen
+		return
+	}
+	look(&e.journal, nil) // nothing writes it once the mailbox is sealed
+}
+
+func (e *Engine) underWay(yield func(*operation) bool) {
+	for _, r := range e.requests {
+		for i := range r.operations {
+			if op := &r.operations[i]; !op.done && (op.Kind.Tagged() || op == e.running.op) && !yield(op) {
+				return
+			}
+		}
+	}
+}
+
+// timeWaiters gives the operations that were not being timed a beginning.
+func (e *Engine) timeWaiters(idleSince time.Time) {
+	for op := range e.underWay {
+		if op.began == 0 {
+			op.began = journal.At(idleSince)
+		}
+	}
+}

@@ -1,0 +1,129 @@
+// Package status lets a job be seen from outside: what each rank is doing, whom all are waiting for, and what it has done.
+package status
+
+import (
+	"cmp"
+	"slices"
+	"time"
+)
+
+// Communicator is every rank's report on one. Its JSON is that of "tutti status".
+type Communicator struct {
+	ID    string `json:"id"`
+	Ranks []Rank `json:"ranks"`
+	Stall *Stall `json:"stall"`
+}
+
+// The states of a rank.
+const (
+	Idle    = "idle"    // in no operation
+	Busy    = "busy"    // in one
+	Waiting = "waiting" // in one, for a rank that has not come to it
+	Failed  = "failed"  // the communicator has
+	Silent  = "silent"  // it does not answer
+	Gone    = "gone"    // it has closed or died
+)
+
+// Rank is one's report.
+type Rank struct {
+	Rank        int       `json:"rank"`
+	Host        string    `json:"host"`
+	Address     string    `json:"address"`
+	Process     int       `json:"pid,omitempty"`
+	State       string    `json:"state"`
+	Detail      string    `json:"detail,omitempty"`
+	Collectives uint64    `json:"collectives"` // that it has begun
+	Pending     []Pending `json:"pending"`
+	Links       []Link    `json:"links"`
+	History     []Event   `json:"history,omitempty"`
+}
+
+// Pending is an operation that has begun and not ended.
+type Pending struct {
+	Operation  string  `json:"operation"`
+	Collective uint64  `json:"collective,omitempty"` // its number, unless it is a message or waits for its GPU
+	Peer       *int    `json:"peer,omitempty"`
+	Sends      bool    `json:"sends,omitempty"`
+	Tag        uint64  `json:"tag,omitempty"`
+	Seconds    float64 `json:"seconds"`
+}
+
+// Link is one to a rank on another host.
+type Link struct {
+	Peer       int      `json:"peer"`
+	State      string   `json:"state"`
+	Transport  string   `json:"transport"`
+	Rails      []string `json:"rails,omitempty"`
+	Recoveries int      `json:"recoveries"`
+}
+
+// Stall says whom ranks are waiting for.
+type Stall struct {
+	Ranks   []int   `json:"ranks"`
+	Waiting int     `json:"waiting"` // how many others
+	Seconds float64 `json:"seconds"`
+	// Cycle says that those ranks wait for others in turn, so that no single one is to blame.
+	Cycle bool `json:"cycle"`
+}
+
+// stallAfter leaves out waits that may only be an effect of asking ranks one by one.
+const stallAfter = 250 * time.Millisecond
+
+// Diagnose marks the ranks that wait, and finds those that are waited for and wait for no one.
+func (c *Communicator) Diagnose() {
+	var stall Stall
+	var latest uint64 // of the collectives in which a rank waits
+	awaited := make([]bool, len(c.Ranks))
+	absent := func(r *Rank, from uint64) bool {
+		return from > 0 && (r.State == Silent || r.Collectives < from && r.State != Gone)
+	}
+	var earliest uint64 // that all have reached
+	if present := slices.DeleteFunc(slices.Clone(c.Ranks), func(r Rank) bool { return r.State == Gone }); len(present) > 0 {
+		earliest = slices.MinFunc(present, func(a, b Rank) int { return cmp.Compare(a.Collectives, b.Collectives) }).Collectives
+	}
+	for i := range c.Ranks {
+		r := &c.Ranks[i]
+		for _, p := range r.Pending {
+			switch {
+			case p.Seconds < stallAfter.Seconds():
+				continue
+			case p.Peer != nil && *p.Peer != i && uint(*p.Peer) < uint(len(awaited)) && !c.Ranks[*p.Peer].exchangesWith(i, p):
+				awaited[*p.Peer] = true
+			case p.Collective > earliest:
+				latest = max(latest, p.Collective)
+			default:
+				continue
+			}
+			r.State, stall.Seconds = Waiting, max(stall.Seconds, p.Seconds)
+		}
+	}
+	var late, inCycle []int
+	for i := range c.Ranks {
+		r := &c.Ranks[i]
+		switch needed := awaited[i] || absent(r, latest); {
+		case r.State == Waiting:
+			if stall.Waiting++; absent(r, latest) {
+				late = append(late, i)
+			} else if needed {
+				inCycle = append(inCycle, i)
+			}
+		case needed:
+			stall.Ranks = append(stall.Ranks, i)
+		}
+	}
+	if stall.Cycle = stall.Ranks == nil; stall.Cycle {
+		if stall.Ranks = late; late == nil {
+			stall.Ranks = inCycle
+		}
+	}
+	if stall.Ranks != nil {
+		c.Stall = &stall
+	}
+}
+
+// exchangesWith reports whether r has the other end of a rank's message under way, so that it is merely long.
+func (r *Rank) exchangesWith(rank int, theirs Pending) bool {
+	return slices.ContainsFunc(r.Pending, func(own Pending) bool {
+		return own.Peer != nil && *own.Peer == rank && own.Sends != theirs.Sends && own.Tag == theirs.Tag
+	})
+}

@@ -1,0 +1,129 @@
+package status
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/journal"
+)
+
+// Event is one of the Trace Event Format's, which Perfetto opens. Its times are microseconds of the host's wall clock.
+type Event struct {
+	Name     string         `json:"name"`
+	Phase    string         `json:"ph"`
+	Category string         `json:"cat,omitempty"`
+	ID       string         `json:"id,omitempty"`
+	At       float64        `json:"ts"`
+	Duration float64        `json:"dur,omitempty"`
+	Process  int            `json:"pid"`
+	Thread   int            `json:"tid"`
+	Args     map[string]any `json:"args,omitempty"`
+}
+
+// Trace gives a rank the history of some entries, of which those that are pending come last.
+func (r *Rank) Trace(communicator string, entries []journal.Entry) {
+	// A float64 cannot hold the nanoseconds since 1970, and rounding could make slices overlap.
+	now := journal.Now()
+	offset := now.Time().UnixMicro() - int64(now)/1e3
+	micro := func(m journal.Moment) float64 { return float64(offset + int64(m)/1e3) }
+	r.History = []Event{
+		{Name: "process_name", Phase: "M", Args: map[string]any{"name": fmt.Sprintf("%s: rank %d on %s", communicator, r.Rank, r.Host)}},
+		{Name: "process_sort_index", Phase: "M", Args: map[string]any{"sort_index": r.Rank}},
+	}
+	last := now
+	if i := slices.IndexFunc(entries, func(e journal.Entry) bool { return e.Began != 0 }); i >= 0 {
+		last = entries[i].Began
+	}
+	for _, e := range entries {
+		event := Event{Name: e.Kind.String(), Phase: "X", Category: "collective", At: micro(e.Began), Args: map[string]any{"call": e.String()}}
+		switch end := cmp.Or(e.Ended, now); {
+		case e.Failed:
+			event.Args["failure"] = r.Detail
+			fallthrough
+		case e.Began != 0:
+			if event.Duration, last = micro(end)-event.At, end; e.Ended == 0 {
+				event.Args["pending"] = true
+			}
+		default:
+			event.At, event.Args["timed"] = micro(last), false
+		}
+		if e.Kind.Tagged() { // messages overlap, which only a pair of events may
+			event.Category, event.Phase, event.Args["peer"] = "message", "b", e.Peer
+			event.ID = fmt.Sprintf("%s/%d/%d", communicator, r.Rank, len(r.History))
+			r.History = append(r.History, event)
+			event.Phase, event.At, event.Args = "e", event.At+event.Duration, nil
+			r.History[len(r.History)-1].Duration, event.Duration = 0, 0
+		}
+		r.History = append(r.History, event)
+	}
+}
+
+// encode writes a rank's events, each after a comma, as those of a process.
+func (r *Rank) encode(into *bytes.Buffer, process int) {
+	for _, event := range r.History {
+		event.Process, event.Thread = process, process
+		line, _ := json.Marshal(event) // it holds nothing that could fail
+		into.WriteString(",\n")
+		into.Write(line)
+	}
+}
+
+const traceEnd = "\n]\n"
+
+// WriteTrace writes the histories of all ranks as one trace.
+func WriteTrace(w io.Writer, communicators []Communicator) error {
+	var text bytes.Buffer
+	process := 0
+	for _, c := range communicators {
+		for i := range c.Ranks {
+			process++
+			c.Ranks[i].encode(&text, process)
+		}
+	}
+	_, err := w.Write(slices.Concat([]byte("["), bytes.TrimPrefix(text.Bytes(), []byte(",")), []byte(traceEnd)))
+	return err
+}
+
+// AddTo adds a rank's history to the trace in a file, which its other ranks may be adding to as well. None can
+// count on another after a failure, so each takes the lock and writes over the closing bracket.
+func (r *Rank) AddTo(path string) (err error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	file, err := os.OpenFile(path, os.O_CREATE|os.O_RDWR, 0o644)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, file.Close()) }()
+	var text bytes.Buffer
+	r.encode(&text, 1+r.Rank)
+	text.WriteString(traceEnd)
+
+	for began := time.Now(); ; time.Sleep(time.Millisecond) {
+		if err = unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
+			break
+		}
+		if !errors.Is(err, unix.EWOULDBLOCK) || time.Since(began) > 2*time.Second {
+			return fmt.Errorf("lock %s: %w", path, err)
+		}
+	}
+	size, err := file.Seek(0, io.SeekEnd)
+	if err != nil {
+		return err
+	}
+	if size == 0 {
+		text.Bytes()[0] = '['
+	}
+	_, err = file.WriteAt(text.Bytes(), max(size-int64(len(traceEnd)), 0))
+	return err
+}

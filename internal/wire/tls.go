@@ -1,0 +1,67 @@
+package wire
+
+import (
+	"crypto/ed25519"
+	"crypto/hkdf"
+	"crypto/rand"
+	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
+	"io"
+	"net"
+)
+
+// Sealed is a connection under TLS 1.3. Both ends have the one key pair that their secret stands for, and trust no other.
+type Sealed struct {
+	*tls.Conn
+	under *carrier
+}
+
+// carrier is a socket whose reading and writing can be handed over.
+type carrier struct {
+	net.Conn
+	stream io.ReadWriter
+}
+
+func (c *carrier) Read(b []byte) (int, error)  { return c.stream.Read(b) }
+func (c *carrier) Write(b []byte) (int, error) { return c.stream.Write(b) }
+
+// Seal runs TLS's handshake on a connection that has had tutti's.
+func Seal(conn net.Conn, secret Secret, dialed bool) (*Sealed, error) {
+	seed, err := hkdf.Key(sha256.New, secret.Key[:], nil, "tutti TLS key", ed25519.SeedSize)
+	if err != nil {
+		return nil, err
+	}
+	key := ed25519.NewKeyFromSeed(seed)
+	certificate, err := x509.CreateCertificate(rand.Reader, new(x509.Certificate), new(x509.Certificate), key.Public(), key)
+	if err != nil {
+		return nil, err
+	}
+	config := &tls.Config{
+		MinVersion:   tls.VersionTLS13,
+		Certificates: []tls.Certificate{{Certificate: [][]byte{certificate}, PrivateKey: key}},
+		// There is no authority to ask. TLS still has the peer sign with the key that it shows.
+		InsecureSkipVerify: true, ClientAuth: tls.RequireAnyClientCert,
+		VerifyConnection: func(state tls.ConnectionState) error {
+			if !key.Public().(ed25519.PublicKey).Equal(state.PeerCertificates[0].PublicKey) {
+				return ErrStranger
+			}
+			return nil
+		},
+		SessionTicketsDisabled: true, DynamicRecordSizingDisabled: true,
+	}
+	s := &Sealed{under: &carrier{conn, conn}}
+	if s.Conn = tls.Server(s.under, config); dialed {
+		s.Conn = tls.Client(s.under, config)
+	}
+	return s, s.Handshake()
+}
+
+// Close closes the socket, and sends no alert: the session may live on, and every protocol here has its own ending.
+func (s *Sealed) Close() error { return s.under.Close() }
+
+// Socket returns the connection that it was made on.
+func (s *Sealed) Socket() net.Conn { return s.under.Conn }
+
+// MoveTo has the session's records go through another stream from now on.
+func (s *Sealed) MoveTo(stream io.ReadWriter) { s.under.stream = stream }

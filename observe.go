@@ -1,0 +1,117 @@
+package tutti
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/journal"
+	"github.com/tutti-ccl/tutti/internal/status"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// name is the same on all of a communicator's ranks.
+func (n *node) name() string { return fmt.Sprintf("%08x", uint32(n.roster[0].Token)) }
+
+// enrol lets the rank be seen by "tutti status", and counted in metrics.
+func (n *node) enrol() {
+	m := &status.Member{Communicator: n.name(), Port: n.listener.Port, Survey: n.survey}
+	m.Doing = func() string {
+		if pending := n.pending(nil); len(pending) > 0 {
+			return pending[0].String()
+		}
+		return ""
+	}
+	m.Count = func(totals *journal.Totals) {
+		n.engine.Inspect(func(j *journal.Journal, _ []journal.Entry) { totals.Add(&j.Totals) })
+	}
+	if n.values.Secret != "" {
+		m.Secret = n.values.Key()
+	}
+	n.unenrol = status.Enrol(m)
+}
+
+func (n *node) survey(history bool) status.Communicator {
+	c := status.Communicator{ID: n.name()}
+	for rank := range n.roster {
+		c.Ranks = append(c.Ranks, status.Rank{Rank: rank, Host: n.roster[rank].Name, Address: n.roster[rank].Addresses[0].String()})
+	}
+	c.Survey(history, func(ctx context.Context, rank int) (net.Conn, error) {
+		return n.dial(ctx, rank, wire.Report, netip.AddrPort{})
+	})
+	return c
+}
+
+// answerSurvey is the handler of a member that asks for this rank's report.
+func (n *node) answerSurvey(conn net.Conn, _ wire.Hello) {
+	select {
+	case <-n.running:
+		status.Answer(conn, n.report)
+	case <-n.life.Done():
+		_ = conn.Close()
+	}
+}
+
+// pending returns the operations in progress, and puts those that have ended in history unless that is nil.
+func (n *node) pending(history *[]journal.Entry) (entries []journal.Entry) {
+	n.engine.Inspect(func(j *journal.Journal, pending []journal.Entry) {
+		if entries = pending; history != nil {
+			*history = j.Entries()
+		}
+	})
+	if since := n.agreeingSince.Load(); since != 0 { // for which the engine only keeps a place
+		entries = append(entries, journal.Entry{Record: call.Record{Call: call.Call{Kind: call.Agree}, Seq: n.ledger.Latest()}, Began: journal.Moment(since)})
+	}
+	return entries
+}
+
+func (n *node) report(withHistory bool) status.Rank {
+	const mostShown = 64
+	var history []journal.Entry
+	pending := n.pending(&history)
+	r := status.Rank{Rank: n.rank, Host: n.roster[n.rank].Name, Process: os.Getpid(), State: status.Busy, Collectives: n.ledger.Latest()}
+	for _, e := range pending[:min(len(pending), mostShown)] {
+		p := status.Pending{Operation: e.String(), Collective: e.Seq}
+		if e.Began != 0 {
+			p.Seconds = time.Duration(journal.Now() - e.Began).Seconds()
+		}
+		if e.Kind.Tagged() && e.Seq > 0 {
+			p.Collective, p.Peer, p.Sends, p.Tag = 0, new(int(e.Peer)), e.Kind == call.Send, e.Digest
+		} else if e.Seq == 0 {
+			r.Detail = "an operation is waiting for its GPU"
+		}
+		r.Pending = append(r.Pending, p)
+	}
+	for _, l := range n.links.Infos() {
+		r.Links = append(r.Links, status.Link{Peer: l.Peer, State: l.State.String(), Transport: l.Transport, Rails: l.Rails, Recoveries: l.Recoveries})
+	}
+	if notice := n.engine.Failure(); notice != nil {
+		r.State, r.Detail = status.Failed, n.viewpoint().explain(notice).Error()
+	} else if pending == nil {
+		r.State, r.Detail = status.Idle, status.Elsewhere(n.name())
+	}
+	if withHistory {
+		r.Trace(n.name(), slices.Concat(history, pending[:len(r.Pending)]))
+	}
+	return r
+}
+
+// leaveTrace writes this rank's part of the trace of a failure, if one is wanted. It comes
+// before the caller hears of the failure, since a program may well exit on that.
+func (n *node) leaveTrace() {
+	if n.values.Traces == "" || n.engine.Failure() == nil {
+		return
+	}
+	n.tracing.Do(func() {
+		report, path := n.report(true), filepath.Join(n.values.Traces, "tutti-"+n.name()+".json")
+		if err := report.AddTo(path); err != nil {
+			n.values.Log.Warn("tutti: cannot write the trace of a failure", "rank", n.rank, "error", err)
+		}
+	})
+}
