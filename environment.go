@@ -3,6 +3,7 @@ package tutti
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"net"
@@ -68,9 +69,15 @@ func venueFor(values *settings.Values, place launcher.Place) (venue, error) {
 		if err := values.EnsureSecret(); err != nil {
 			return nil, err
 		}
+		if place.OneHost {
+			place.Job += place.Attempt
+		}
 		d, err := directory.Open(values.Directory, values.Secret, "rank 0 of "+place.Job, values.TLS)
 		return &listedVenue{guest: guest, directory: d}, err
-	case values.Rendezvous == "" && (place.OneHost || place.Size == 1), values.Secret == "" && (host == "localhost" || literal.IsLoopback()):
+	case values.Rendezvous == "" && place.Size == 1:
+		guest.place.Attempt = rand.Text() // nobody else need find it
+		return localVenue{guest}, nil
+	case values.Rendezvous == "" && place.OneHost, values.Secret == "" && (host == "localhost" || literal.IsLoopback()):
 		return localVenue{guest}, nil
 	case values.Rendezvous == "" && place.Host == "":
 		return nil, fmt.Errorf("the ranks may be on several hosts, and nothing names one: set %s, and but for a file set TUTTI_SECRET, both the same for all", ways)

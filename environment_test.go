@@ -31,6 +31,7 @@ func TestInitFromEnvSaysExactlyWhatIsMissing(t *testing.T) {
 		slurm + "TUTTI_SECRET_FILE=/dev/null":    "the file is empty",
 		slurm + "TUTTI_RENDEZVOUS=etcd://127.0.0.1:1 TUTTI_SECRET=hunter2":           "built without etcd",
 		slurm + "TUTTI_RENDEZVOUS=etcd://root:hunter2@127.0.0.1:1":                   "no user or password",
+		slurm + "TUTTI_RENDEZVOUS=file:///dev/null/job TUTTI_SECRET=hunter2":         "not a directory",
 		slurm + "TUTTI_RENDEZVOUS=file://relative":                                   "absolute path",
 		slurm + "TUTTI_TLS=on TUTTI_TRANSPORT=shm,rdma":                              "RDMA would cross the network in clear",
 		"OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2": "set TUTTI_RENDEZVOUS",
@@ -92,4 +93,14 @@ func TestJobsShareADirectoryWithEachOtherAndWithLeftovers(t *testing.T) {
 	must(t, inParallel(2, func(job int) error { return meet(ctx, there, tutti.WithSecretFile([]string{"", secret}[job])) })...)
 	must(t, os.Chmod(dir+"/secret", 0o644))
 	expect(t, meet(ctx, there), tutti.ErrInvalidUsage, "not this user's alone")
+}
+
+func TestJobsOfOneRankNeedNothingAndDoNotMeet(t *testing.T) {
+	must(t, inParallel(8, func(int) error {
+		c, err := tutti.InitFromEnv(bounded(t), tutti.WithRank(0), tutti.WithSize(1), tutti.WithInterfaces("lo"))
+		if err != nil {
+			return err
+		}
+		return c.Close()
+	})...)
 }

@@ -87,6 +87,7 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 	if err != nil {
 		return nil, err
 	}
+	defer c.node.regroup("Grow", nil)()
 	own := wish{Size: int64(size), ID: id, Given: id != ID{}}
 	if last := c.offers.last(); !own.Given && last.server != nil {
 		own.ID, own.Made = last.id, last.made.UnixNano()

@@ -59,6 +59,7 @@ type node struct {
 
 	unenrol       func()
 	agreeingSince atomic.Int64 // a journal.Moment, or 0
+	regrouping    atomic.Pointer[regrouping]
 	tracing       sync.Once
 }
 

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/call"
@@ -22,12 +23,7 @@ func (n *node) name() string { return fmt.Sprintf("%08x", uint32(n.roster[0].Tok
 // enrol lets the rank be seen by "tutti status", and counted in metrics.
 func (n *node) enrol() {
 	m := &status.Member{Communicator: n.name(), Port: n.listener.Port, Survey: n.survey}
-	m.Doing = func() string {
-		if pending := n.pending(nil); len(pending) > 0 {
-			return pending[0].String()
-		}
-		return ""
-	}
+	m.Pending = func() []status.Pending { return n.describe(n.pending(nil)) }
 	m.Count = func(totals *journal.Totals) {
 		n.engine.Inspect(func(j *journal.Journal, _ []journal.Entry) { totals.Add(&j.Totals) })
 	}
@@ -71,33 +67,58 @@ func (n *node) pending(history *[]journal.Entry) (entries []journal.Entry) {
 	return entries
 }
 
-func (n *node) report(withHistory bool) status.Rank {
-	const mostShown = 64
-	var history []journal.Entry
-	pending := n.pending(&history)
-	r := status.Rank{Rank: n.rank, Host: n.roster[n.rank].Name, Process: os.Getpid(), State: status.Busy, Collectives: n.ledger.Latest()}
+// regrouping is a call that waits for other ranks outside the engine.
+type regrouping struct {
+	call     string
+	excluded []int
+	began    time.Time
+}
+
+// regroup shows such a call until it is over.
+func (n *node) regroup(call string, excluded []int) (over func()) {
+	r := &regrouping{call, slices.Sorted(slices.Values(excluded)), time.Now()}
+	n.regrouping.Store(r)
+	return func() { n.regrouping.CompareAndSwap(r, nil) }
+}
+
+// mostShown bounds the pending operations in a report.
+const mostShown = 64
+
+func (n *node) describe(pending []journal.Entry) (described []status.Pending) {
 	for _, e := range pending[:min(len(pending), mostShown)] {
 		p := status.Pending{Operation: e.String(), Collective: e.Seq}
 		if e.Began != 0 {
 			p.Seconds = time.Duration(journal.Now() - e.Began).Seconds()
 		}
-		if e.Kind.Tagged() && e.Seq > 0 {
+		if e.Seq == 0 {
+			p.Operation = strings.TrimSuffix(p.Operation, "#0") + "behind its GPU's stream"
+		} else if e.Kind.Tagged() {
 			p.Collective, p.Peer, p.Sends, p.Tag = 0, new(int(e.Peer)), e.Kind == call.Send, e.Digest
-		} else if e.Seq == 0 {
-			r.Detail = "an operation is waiting for its GPU"
 		}
-		r.Pending = append(r.Pending, p)
+		described = append(described, p)
+	}
+	if r := n.regrouping.Load(); r != nil {
+		described = append(described, status.Pending{Operation: r.call, Regroups: true, Excluded: r.excluded, Seconds: time.Since(r.began).Seconds()})
+	}
+	return described
+}
+
+func (n *node) report(withHistory bool) status.Rank {
+	var history []journal.Entry
+	pending := n.pending(&history)
+	r := status.Rank{
+		Rank: n.rank, Host: n.roster[n.rank].Name, Process: os.Getpid(), State: status.Busy, Collectives: n.ledger.Latest(), Pending: n.describe(pending),
 	}
 	for _, l := range n.links.Infos() {
 		r.Links = append(r.Links, status.Link{Peer: l.Peer, State: l.State.String(), Transport: l.Transport, Rails: l.Rails, Recoveries: l.Recoveries})
 	}
 	if notice := n.engine.Failure(); notice != nil {
 		r.State, r.Detail = status.Failed, n.viewpoint().explain(notice).Error()
-	} else if pending == nil {
-		r.State, r.Detail = status.Idle, status.Elsewhere(n.name())
+	} else if r.Pending == nil {
+		r.State, r.Elsewhere = status.Idle, status.Beside(n.name())
 	}
 	if withHistory {
-		r.Trace(n.name(), slices.Concat(history, pending[:len(r.Pending)]))
+		r.Trace(n.name(), slices.Concat(history, pending[:min(len(pending), mostShown)]))
 	}
 	return r
 }

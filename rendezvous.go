@@ -64,7 +64,7 @@ func await[T any](ctx context.Context, g guest, at venue, try func(context.Conte
 	for pause := time.Millisecond; ; pause = min(pause*3/2, 200*time.Millisecond) {
 		attempt, cancel := context.WithTimeout(ctx, 2*g.Silence)
 		result, err := try(attempt)
-		if cancel(); err == nil || errors.As(err, new(wire.UnfitError)) || errors.Is(err, port.ErrOtherUser) {
+		if cancel(); err == nil || errors.As(err, new(wire.UnfitError)) || errors.Is(err, port.ErrOtherUser) || directory.Hopeless(err) {
 			return result, err
 		}
 		if telling == nil || ctx.Err() == nil {

@@ -37,6 +37,7 @@ func (c *Comm) Repair(ctx context.Context, opts ...Option) (*Comm, error) {
 	if err != nil {
 		return nil, err
 	}
+	defer c.node.regroup("Repair", nil)()
 	r := &c.repairing
 	if !r.turn.TryLock() {
 		return nil, errors.Join(c.standing("Repair"), c.within("Repair").local(fmt.Errorf("%w: another call of Repair is in progress", ErrInvalidUsage)))

@@ -26,6 +26,7 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm
 	if err != nil {
 		return nil, err
 	}
+	defer c.node.regroup("Shrink", exclude)()
 	if len(settings) < len(opts) {
 		c.fail(&failure.Notice{Cause: failure.Aborted, Rank: c.rank, Detail: "by Shrink"})
 	}

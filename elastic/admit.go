@@ -63,7 +63,7 @@ func (g *Group) knownDoors(ctx context.Context, doors []string) []string {
 }
 
 func (g *Group) becomeMember(holds holding) {
-	g.self, g.holds = Member{Name: g.config.Name, Door: g.door.address, id: wire.Random()}, holds
+	g.self, g.holds = Member{Name: g.config.Name, Door: g.door.addresses[0], id: wire.Random()}, holds
 }
 
 // join is the newcomer's side of admit.
@@ -92,7 +92,7 @@ func (g *Group) join(ctx context.Context, doors []string) error {
 		case errors.Is(err, tutti.ErrInvalidUsage), errors.Is(err, tutti.ErrInvalidArgument), errors.As(err, new(wire.UnfitError)):
 			return err
 		case unanswered >= 3*g.settings.Silence:
-			return fmt.Errorf("no member answers: %w", err)
+			return fmt.Errorf("no member answers, so the group has ended or is out of reach: %w", err)
 		case !port.Pause(ctx, 10*time.Millisecond):
 			return fmt.Errorf("%w before this process was admitted: %w", ctx.Err(), err)
 		}

@@ -4,15 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/directory"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -30,11 +31,15 @@ type listing struct {
 func presence(token uint64) wire.Route { return wire.Route{Purpose: wire.Presence, Token: token} }
 
 func newListing(ctx context.Context, values *settings.Values, at *door) (*listing, error) {
-	addresses, err := port.Resolve(ctx, at.address)
-	if err != nil {
-		return nil, err
+	l := &listing{values: values, own: directory.Entry{Token: wire.Random(), Network: strings.TrimSpace(sys.BootID()) + sys.Namespace("net")}}
+	for _, address := range at.addresses {
+		resolved, err := port.Resolve(ctx, address)
+		if err != nil {
+			return nil, err
+		}
+		l.own.Addresses = append(l.own.Addresses, resolved...)
 	}
-	l := &listing{values: values, own: directory.Entry{Token: wire.Random(), Addresses: addresses}}
+	var err error
 	if l.Directory, err = directory.Open(values.Directory, values.Secret, "elastic", values.TLS); err != nil {
 		return nil, err
 	}
@@ -81,7 +86,7 @@ func (l *listing) search(ctx context.Context) (doors []string, err error) {
 	warning := time.Now().Add(warnAfter)
 	for pause := 2 * time.Millisecond; ; pause = min(2*pause, 200*time.Millisecond) {
 		doors, obstacle := l.look(ctx)
-		if obstacle == nil || errors.As(obstacle, new(wire.UnfitError)) || errors.Is(obstacle, fs.ErrPermission) {
+		if obstacle == nil || errors.As(obstacle, new(wire.UnfitError)) || directory.Hopeless(obstacle) {
 			return doors, obstacle
 		}
 		if err == nil || ctx.Err() == nil {
@@ -97,7 +102,7 @@ func (l *listing) search(ctx context.Context) (doors []string, err error) {
 	}
 }
 
-var errUndecided = errors.New("other processes have entries there, but none answers as a member")
+var errUndecided = errors.New("other processes have entries there, but none answers as a member; can this host reach their TUTTI_IFACE?")
 
 func (l *listing) look(ctx context.Context) (doors []string, err error) {
 	posted := l.withdraw != nil
@@ -129,7 +134,8 @@ func (l *listing) look(ctx context.Context) (doors []string, err error) {
 	return nil, errUndecided
 }
 
-// alive returns the tokens of the entries whose processes are not known to be gone. One that is cut off counts until it expires.
+// alive returns the tokens of the entries whose processes are not known to be gone. One from another host counts until
+// it expires: its addresses may lead elsewhere from here, as that of the bridge which every host has does.
 func (l *listing) alive(ctx context.Context, entries []directory.Entry) (tokens []uint64) {
 	ctx, cancel := context.WithTimeout(ctx, l.values.Silence)
 	defer cancel()
@@ -140,17 +146,21 @@ func (l *listing) alive(ctx context.Context, entries []directory.Entry) (tokens 
 		turns <- struct{}{}
 		asking.Go(func() {
 			defer func() { <-turns }()
-			conn, err := port.Dial(ctx, e.Addresses, port.Target{Secret: l.values.Key(), Route: presence(e.Token)})
-			if err == nil {
-				_ = conn.Close()
-			}
-			mu.Lock()
-			defer mu.Unlock()
-			if !port.Gone(err) {
+			if e.Network != l.own.Network || !l.isGone(ctx, e) {
+				mu.Lock()
+				defer mu.Unlock()
 				tokens = append(tokens, e.Token)
 			}
 		})
 	}
 	asking.Wait()
 	return tokens
+}
+
+func (l *listing) isGone(ctx context.Context, e directory.Entry) bool {
+	conn, err := port.Dial(ctx, e.Addresses, port.Target{Secret: l.values.Key(), Route: presence(e.Token)})
+	if err == nil {
+		_ = conn.Close()
+	}
+	return port.Gone(err)
 }

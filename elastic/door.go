@@ -51,9 +51,9 @@ func (t *ticket) Fields(c *wire.Codec) {
 
 // door is where newcomers wait for a member to admit them.
 type door struct {
-	port    *port.Port
-	address string
-	values  *settings.Values
+	port      *port.Port
+	addresses []string // best first
+	values    *settings.Values
 
 	mu     sync.Mutex
 	guests []*guest // in order of arrival
@@ -71,19 +71,31 @@ func newDoor(values *settings.Values) (*door, error) {
 	if err != nil {
 		return nil, err
 	}
-	address := values.Door
-	if address == "" {
-		address = netip.AddrPortFrom(own[0], 0).String()
+	d := &door{values: values}
+	host, _, _ := net.SplitHostPort(values.Door) // checked as a setting
+	if values.Door != "" {
+		d.port, err = port.OpenAt("tcp", values.Door)
+	} else if len(values.Interfaces) > 0 {
+		d.port, err = port.OpenOwn(own, port.Range{})
+	} else {
+		d.port, err = port.OpenOwn(nil, port.Range{})
 	}
-	opened, err := port.OpenAt("tcp", address)
 	if err != nil {
 		return nil, err
 	}
-	host, _, _ := net.SplitHostPort(address) // checked as a setting
-	if bound, err := netip.ParseAddr(host); err == nil && bound.IsUnspecified() {
-		host = own[0].String()
+	hosts := []string{host}
+	if bound, _ := netip.ParseAddr(host); values.Advertised.IsValid() && (host == "" || bound.IsUnspecified()) {
+		hosts[0] = values.Advertised.Addr().String()
+	} else if host == "" || bound.IsUnspecified() {
+		hosts = nil
+		for _, address := range own {
+			hosts = append(hosts, address.String())
+		}
 	}
-	return &door{port: opened, address: net.JoinHostPort(host, strconv.Itoa(int(opened.Number()))), values: values}, nil
+	for _, host := range hosts {
+		d.addresses = append(d.addresses, net.JoinHostPort(host, strconv.Itoa(int(d.port.Number()))))
+	}
+	return d, nil
 }
 
 func (d *door) open() {

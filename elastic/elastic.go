@@ -132,7 +132,7 @@ func (c Config) check(ctx context.Context) error {
 func (g *Group) Steps() uint64 { return g.steps }
 
 // Door returns the host:port at which this member takes newcomers.
-func (g *Group) Door() string { return g.door.address }
+func (g *Group) Door() string { return g.door.addresses[0] }
 
 // Step commits one step. It calls compute as often as it takes, each time with the
 // present communicator, whose rank and size may differ from the last. Then it

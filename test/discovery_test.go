@@ -117,3 +117,19 @@ func TestProcessesStartedAtOnceFormOneGroupBesideLeftovers(t *testing.T) {
 		}
 	}
 }
+
+func TestHostsWithTheSameBridgeFormOneGroup(t *testing.T) {
+	t.Parallel()
+	hosts, dir := [2]host{newHost(t), newHost(t)}, t.TempDir()
+	for _, h := range hosts { // made first, so that it is listed first
+		h.ip("link add docker0 type bridge", "link add inner master docker0 up type veth peer name outer", "link set outer up")
+		h.bringUp("docker0", "172.17.0.1/16", 0)
+	}
+	hosts[0].connect(hosts[1], "eth0")
+	var all []*program
+	for i, h := range hosts {
+		h.bringUp("eth0", v4, i+1)
+		all = append(all, h.start("TUTTI_RENDEZVOUS=file://"+dir, built(t, "anywhere"), "-steps", "100000"))
+	}
+	hasMembers(2, all...)
+}

@@ -137,3 +137,16 @@ func TestEachProcessServesMetricsThatPromtoolAccepts(t *testing.T) {
 		t.Error("they are served beyond loopback")
 	}
 }
+
+func TestStatusSeesWhomAShrinkWaitsFor(t *testing.T) {
+	t.Parallel()
+	built(t, "tutti")
+	j := layout("aaab").spawn(t).init()
+	j[:2].tell(order{Do: "shrink", Exclude: []int{3}})
+	eventually(t, func() bool {
+		s := ask(t, j[3].pid()).Stall
+		return s != nil && s.Waiting == 2 && slices.Equal(s.Ranks, []int{2})
+	}, "rank 2 was not named")
+	j[2].tell(order{Do: "shrink", Exclude: []int{3}})
+	j[:3].succeed()
+}

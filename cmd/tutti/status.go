@@ -136,7 +136,12 @@ func verdict(c *status.Communicator) string {
 	var names []string
 	for _, rank := range s.Ranks[:min(len(s.Ranks), 8)] {
 		if uint(rank) < uint(len(c.Ranks)) {
-			names = append(names, fmt.Sprintf("rank %d on %s (%s)", rank, c.Ranks[rank].Host, c.Ranks[rank].State))
+			r := &c.Ranks[rank]
+			state := r.State
+			if r.Elsewhere != nil {
+				state = "in communicator " + r.Elsewhere.Communicator
+			}
+			names = append(names, fmt.Sprintf("rank %d on %s (%s)", rank, r.Host, state))
 		}
 	}
 	if more := len(s.Ranks) - len(names); more > 0 {
@@ -171,6 +176,8 @@ func doing(r *status.Rank) string {
 		if parts = append(parts, fmt.Sprintf("%s%s, for %.1f s", p.Operation, with, p.Seconds)); len(r.Pending) > 1 {
 			parts = append(parts, fmt.Sprint("and ", len(r.Pending)-1, " more"))
 		}
+	} else if e := r.Elsewhere; e != nil {
+		parts = append(parts, fmt.Sprintf("in communicator %s: %s, for %.1f s", e.Communicator, e.Operation, e.Seconds))
 	} else if r.State == status.Idle {
 		parts = append(parts, fmt.Sprintf("none since collective #%d", r.Collectives))
 	}

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 )
 
@@ -31,6 +32,11 @@ type Store interface {
 	Post(ctx context.Context, topic, name, value string) (withdraw func(), err error)
 	List(ctx context.Context, topic string) (map[string]string, error)
 	Close()
+}
+
+// Hopeless reports whether trying again would be of no use.
+func Hopeless(err error) bool {
+	return errors.Is(err, syscall.EACCES) || errors.Is(err, syscall.ENOTDIR) || errors.Is(err, syscall.EROFS)
 }
 
 // OpenEtcd is set by package etcd.
@@ -88,12 +94,13 @@ func Open(at *url.URL, secret, purpose string, needsTLS bool) (d *Directory, err
 // Entry says where a process listens.
 type Entry struct {
 	Token     uint64 // random, and that of its route
+	Network   string // identifies its network namespace, in one word
 	Addresses []netip.AddrPort
 }
 
 // Announce posts an entry.
 func (d *Directory) Announce(ctx context.Context, e Entry) (withdraw func(), err error) {
-	var value string
+	value := "in=" + e.Network + "\n"
 	for _, address := range e.Addresses {
 		if line := address.String() + "\n"; len(value+line) <= MaxValue {
 			value += line
@@ -121,6 +128,8 @@ func readEntry(name, value string) (e Entry, ok bool) {
 	for field := range strings.FieldsSeq(value) {
 		if address, err := netip.ParseAddrPort(field); err == nil {
 			e.Addresses = append(e.Addresses, address)
+		} else if network, found := strings.CutPrefix(field, "in="); found {
+			e.Network = network
 		}
 	}
 	return e, e.Addresses != nil

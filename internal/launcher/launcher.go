@@ -29,12 +29,17 @@ type launcher struct {
 	job, attempt     []string
 }
 
+// torchrun stands for all that set its variables.
+func torchrun(sign string) launcher {
+	return launcher{
+		name: "torchrun", rank: "RANK", size: "WORLD_SIZE", sign: sign, localSize: "LOCAL_WORLD_SIZE",
+		job: []string{"MASTER_PORT", "TORCHELASTIC_RUN_ID"}, attempt: []string{"TORCHELASTIC_RESTART_COUNT"},
+	}
+}
+
 // launchers has the innermost first: torchrun runs under srun, and mpirun within a job of Slurm's.
 var launchers = []launcher{
-	{
-		name: "torchrun", rank: "RANK", size: "WORLD_SIZE", sign: "MASTER_ADDR", localSize: "LOCAL_WORLD_SIZE",
-		job: []string{"MASTER_PORT", "TORCHELASTIC_RUN_ID"}, attempt: []string{"TORCHELASTIC_RESTART_COUNT"},
-	},
+	torchrun("LOCAL_RANK"),
 	{
 		name: "Open MPI", rank: "OMPI_COMM_WORLD_RANK", size: "OMPI_COMM_WORLD_SIZE", localSize: "OMPI_COMM_WORLD_LOCAL_SIZE",
 		job: []string{"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"},
@@ -44,6 +49,7 @@ var launchers = []launcher{
 		name: "Slurm", rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS", sign: "SLURM_STEP_NUM_TASKS", hosts: "SLURM_STEP_NUM_NODES",
 		job: []string{"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"},
 	},
+	torchrun("MASTER_ADDR"), // as a shell may have inherited them
 	{name: "Kubernetes", rank: "JOB_COMPLETION_INDEX"},
 }
 

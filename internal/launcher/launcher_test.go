@@ -22,7 +22,7 @@ func TestTheInnermostLauncherCounts(t *testing.T) {
 			Place{Launcher: "Slurm", Rank: 1, Size: 2, Host: "n1"},
 		},
 		{
-			map[string]string{"RANK": " 5 ", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "8", "MASTER_ADDR": "[::1]"},
+			map[string]string{"RANK": " 5 ", "LOCAL_RANK": "5", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "8", "MASTER_ADDR": "[::1]"},
 			Place{Launcher: "torchrun", Rank: 5, Size: 8, Host: "::1", OneHost: true},
 		},
 	} {

@@ -88,7 +88,10 @@ func Answer(conn net.Conn, report func(history bool) Rank) {
 
 // Survey fills in each rank's report, and diagnoses them.
 func (c *Communicator) Survey(history bool, dial func(ctx context.Context, rank int) (net.Conn, error)) {
-	each(len(c.Ranks), atOnce, func(i int) {
+	ask := func(i int) {
+		if c.Ranks[i].State == Silent || c.Ranks[i].State == Gone {
+			return
+		}
 		ctx, cancel := context.WithTimeout(context.Background(), ReportLimit)
 		defer cancel()
 		var report Rank
@@ -106,7 +109,11 @@ func (c *Communicator) Survey(history bool, dial func(ctx context.Context, rank 
 		default:
 			r.State, r.Detail = Silent, err.Error()
 		}
-	})
+	}
+	began := time.Now()
+	if each(len(c.Ranks), atOnce, ask); time.Since(began) >= ReportLimit { // what the others said is old by now
+		each(len(c.Ranks), atOnce, ask)
+	}
 	c.Diagnose()
 }
 
@@ -138,21 +145,33 @@ func (q *inquiry) ask(greeting context.Context, conn net.Conn) error {
 	return err
 }
 
-// Ask returns the communicators of the member at a host:port, with their ranks' histories if those are wanted.
+// Ask returns the communicators of the member at a host:port, and those in which their ranks are busy instead.
+// Their ranks' histories come too, if those are wanted.
 func Ask(ctx context.Context, address string, secret wire.Secret, history bool) ([]Communicator, error) {
+	q := inquiry{history: history}
+	err := q.dial(ctx, address, secret)
+	for i := 0; i < len(q.found); i++ {
+		for _, r := range q.found[i].Ranks {
+			if r.Elsewhere != nil && !slices.Contains(q.claimed, r.Elsewhere.Communicator) {
+				_ = q.dial(ctx, r.Address, secret) // the rank's line still says where it is
+			}
+		}
+	}
+	return q.found, err
+}
+
+func (q *inquiry) dial(ctx context.Context, address string, secret wire.Secret) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*ReportLimit)
 	defer cancel()
 	addresses, err := port.Resolve(ctx, address)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	conn, err := port.Dial(ctx, addresses, port.Target{Secret: secret, Route: Route})
 	if err != nil {
-		return nil, err
+		return err
 	}
-	q := inquiry{history: history}
-	err = q.ask(ctx, conn)
-	return q.found, err
+	return q.ask(ctx, conn)
 }
 
 // AskLocally is Ask for this user's members on this host: all of them, or those of one process.

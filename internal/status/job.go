@@ -26,16 +26,17 @@ const (
 
 // Rank is one's report.
 type Rank struct {
-	Rank        int       `json:"rank"`
-	Host        string    `json:"host"`
-	Address     string    `json:"address"`
-	Process     int       `json:"pid,omitempty"`
-	State       string    `json:"state"`
-	Detail      string    `json:"detail,omitempty"`
-	Collectives uint64    `json:"collectives"` // that it has begun
-	Pending     []Pending `json:"pending"`
-	Links       []Link    `json:"links"`
-	History     []Event   `json:"history,omitempty"`
+	Rank        int        `json:"rank"`
+	Host        string     `json:"host"`
+	Address     string     `json:"address"`
+	Process     int        `json:"pid,omitempty"`
+	State       string     `json:"state"`
+	Detail      string     `json:"detail,omitempty"`
+	Collectives uint64     `json:"collectives"` // that it has begun
+	Pending     []Pending  `json:"pending"`
+	Elsewhere   *Elsewhere `json:"elsewhere,omitempty"`
+	Links       []Link     `json:"links"`
+	History     []Event    `json:"history,omitempty"`
 }
 
 // Pending is an operation that has begun and not ended.
@@ -45,7 +46,15 @@ type Pending struct {
 	Peer       *int    `json:"peer,omitempty"`
 	Sends      bool    `json:"sends,omitempty"`
 	Tag        uint64  `json:"tag,omitempty"`
+	Regroups   bool    `json:"regroups,omitempty"` // it is a call that all ranks but the excluded make
+	Excluded   []int   `json:"excluded,omitempty"`
 	Seconds    float64 `json:"seconds"`
+}
+
+// Elsewhere is what the process of an idle rank is doing in another communicator.
+type Elsewhere struct {
+	Communicator string `json:"communicator"`
+	Pending
 }
 
 // Link is one to a rank on another host.
@@ -89,6 +98,7 @@ func (c *Communicator) Diagnose() {
 				continue
 			case p.Peer != nil && *p.Peer != i && uint(*p.Peer) < uint(len(awaited)) && !c.Ranks[*p.Peer].exchangesWith(i, p):
 				awaited[*p.Peer] = true
+			case p.Regroups && c.markMissing(p, awaited):
 			case p.Collective > earliest:
 				latest = max(latest, p.Collective)
 			default:
@@ -97,7 +107,7 @@ func (c *Communicator) Diagnose() {
 			r.State, stall.Seconds = Waiting, max(stall.Seconds, p.Seconds)
 		}
 	}
-	var late, inCycle []int
+	var elsewhere, late, inCycle []int
 	for i := range c.Ranks {
 		r := &c.Ranks[i]
 		switch needed := awaited[i] || absent(r, latest); {
@@ -107,9 +117,14 @@ func (c *Communicator) Diagnose() {
 			} else if needed {
 				inCycle = append(inCycle, i)
 			}
+		case needed && r.Elsewhere != nil && r.Elsewhere.Seconds >= stallAfter.Seconds():
+			elsewhere = append(elsewhere, i)
 		case needed:
 			stall.Ranks = append(stall.Ranks, i)
 		}
+	}
+	if stall.Ranks == nil {
+		stall.Ranks = elsewhere
 	}
 	if stall.Cycle = stall.Ranks == nil; stall.Cycle {
 		if stall.Ranks = late; late == nil {
@@ -119,6 +134,17 @@ func (c *Communicator) Diagnose() {
 	if stall.Ranks != nil {
 		c.Stall = &stall
 	}
+}
+
+// markMissing marks the ranks that have yet to make a call, and reports whether there are any.
+func (c *Communicator) markMissing(call Pending, awaited []bool) (some bool) {
+	for i := range c.Ranks {
+		made := slices.ContainsFunc(c.Ranks[i].Pending, func(p Pending) bool { return p.Operation == call.Operation })
+		if _, excluded := slices.BinarySearch(call.Excluded, i); !made && !excluded && c.Ranks[i].State != Gone {
+			awaited[i], some = true, true
+		}
+	}
+	return some
 }
 
 // exchangesWith reports whether r has the other end of a rank's message under way, so that it is merely long.

@@ -25,6 +25,7 @@ func TestDiagnosisPassesOverRanksThatMerelyWait(t *testing.T) {
 		"one is late for an earlier one": {[]Rank{in(6), in(5), idle(4)}, &Stall{Ranks: []int{2}, Waiting: 2, Seconds: 1}},
 		"one is stopped":                 {[]Rank{in(5), {State: Silent}, in(5)}, &Stall{Ranks: []int{1}, Waiting: 2, Seconds: 1}},
 		"a chain of messages":            {[]Rank{with(1, false), with(2, false), idle(4), idle(4)}, &Stall{Ranks: []int{2}, Waiting: 2, Seconds: 2}},
+		"one waits in a subgroup":        {[]Rank{in(5), idle(4), {State: Idle, Collectives: 4, Elsewhere: &Elsewhere{Pending: Pending{Seconds: 1}}}}, &Stall{Ranks: []int{1}, Waiting: 1, Seconds: 1}},
 		"two receives":                   {[]Rank{with(1, false), with(0, false)}, &Stall{Ranks: []int{0, 1}, Waiting: 2, Seconds: 2, Cycle: true}},
 		"a receive for a collective":     {[]Rank{in(5), with(0, false), in(5)}, &Stall{Ranks: []int{1}, Waiting: 3, Seconds: 2, Cycle: true}},
 	} {

@@ -20,7 +20,7 @@ type Member struct {
 	Port         *port.Port
 	Secret       wire.Secret // that opens it to Ask; if it is zero, only AskLocally sees it
 	Survey       func(history bool) Communicator
-	Doing        func() string // its oldest pending operation, if it has one
+	Pending      func() []Pending
 	Count        func(*journal.Totals)
 }
 
@@ -83,16 +83,19 @@ func members() []*Member {
 	return slices.Clone(process.members)
 }
 
-// Elsewhere says what this process is doing in another communicator, if anything.
-func Elsewhere(communicator string) string {
+// Beside returns what this process has been at longest in any other communicator, or nil.
+func Beside(communicator string) (longest *Elsewhere) {
 	for _, m := range members() {
-		if m.Communicator != communicator {
-			if doing := m.Doing(); doing != "" {
-				return fmt.Sprintf("its process is in %s of communicator %s", doing, m.Communicator)
+		if m.Communicator == communicator {
+			continue
+		}
+		for _, p := range m.Pending() {
+			if longest == nil || p.Seconds > longest.Seconds {
+				longest = &Elsewhere{m.Communicator, p}
 			}
 		}
 	}
-	return ""
+	return longest
 }
 
 // Operations counts all that this process's ranks have had.

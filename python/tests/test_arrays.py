@@ -1,6 +1,7 @@
 """What needs no PyTorch."""
 
 import array
+import http.client
 import multiprocessing
 import os
 import pickle
@@ -207,3 +208,17 @@ def test_device_arrays_are_refused_without_a_gpu(processes):
             tutti.send(x, 0)
 
     processes(1, check)
+
+
+def test_members_meet_through_a_directory_and_serve_metrics(processes, monkeypatch, tmp_path):
+    monkeypatch.setenv("TUTTI_RENDEZVOUS", f"file://{tmp_path}")
+
+    def check(rank):
+        address = f"127.78.{os.getpid() // 250 % 250}.{1 + os.getpid() % 250}"  # of its own, so that the port is free
+        os.environ["TUTTI_METRICS"] = f"{address}:9400"
+        with elastic.Group(bytes, len, min_size=2, timeout=60) as group:
+            assert group.step(lambda comm: comm.size, list) == 2
+        (server := http.client.HTTPConnection(address, 9400)).request("GET", "/metrics")
+        assert b'tutti_operations_total{operation="Agree",outcome="success"}' in server.getresponse().read()
+
+    processes(2, check)

@@ -80,7 +80,8 @@ def test_a_blocked_call_releases_the_gil_and_ends_on_ctrl_c(job, in_backward):
                     loss.register_hook(
                         lambda _: torch.autograd.Variable._execution_engine.queue_callback(interrupt.start)
                     )
-                    loss.backward()
+                    with pytest.raises(RuntimeError, match="canceled"):  # and Python's own handler follows
+                        loss.backward()
                 interrupt.start()
                 dist.barrier()
             over.set()
