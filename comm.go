@@ -54,14 +54,16 @@ func (c *Comm) PreviousRanks() []int {
 //
 // If any argument is bad, nothing is run and the communicator stays usable.
 func (c *Comm) Do(ctx context.Context, ops ...Op) error {
-	if len(ops) == 1 && ctx != nil && ops[0].mayExchange() {
+	if len(ops) == 1 && ctx != nil {
 		op := &ops[0]
-		made := call.Call{Kind: op.kind, Type: op.src.Type, Op: reduce.Op(op.reduction), Count: int64(op.src.Length)}
-		switch ran, outcome := c.engine.Exchange(ctx, &made, op.dst.Data, op.src.Data); {
-		case outcome != nil:
-			return c.result(outcome)
-		case ran:
-			return nil
+		if count, may := op.mayExchange(c.size); may {
+			made := call.Call{Kind: op.kind, Type: op.src.Type, Op: reduce.Op(op.reduction), Root: int32(op.rank), Count: int64(count)}
+			switch ran, outcome := c.engine.Exchange(ctx, &made, op.dst.Data, op.src.Data); {
+			case outcome != nil:
+				return c.result(outcome)
+			case ran:
+				return nil
+			}
 		}
 	}
 	request := c.engine.Borrow()

@@ -26,6 +26,9 @@ var spanLists = sync.Pool{New: func() any { return new([]span) }}
 // apart reports whether valid operations can progress together. Collectives run
 // one after another, but a message runs alongside everything.
 func (c *Comm) apart(ops []Op) bool {
+	if a, b := &ops[0], &ops[1]; len(ops) == 2 && a.kind.Tagged() && b.kind.Tagged() { // the usual pair, where sorting would show
+		return !overlap(&a.dst, &b.dst) && !overlap(&a.dst, &b.src) && !overlap(&a.src, &b.dst)
+	}
 	var few [8]span
 	spans := few[:0]
 	if 2*len(ops) > len(few) {
@@ -58,4 +61,8 @@ func (c *Comm) apart(ops []Op) bool {
 		reached[s.use] = max(reached[s.use], s.end)
 	}
 	return true
+}
+
+func overlap(a, b *memory.View) bool {
+	return max(uintptr(a.Data), uintptr(b.Data)) < min(uintptr(a.Data)+uintptr(a.Size()), uintptr(b.Data)+uintptr(b.Size()))
 }

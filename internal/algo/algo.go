@@ -50,6 +50,9 @@ func (p *Planner) Plan(shape *plan.Shape) *plan.Plan {
 		b.Topology = p.flat
 	}
 	chosen := choose(b, algorithmsFor(shape.Kind), p.tuning.Algorithm)
+	if b.exchanges() && (p.tuning.Algorithm == "" || p.tuning.Algorithm == "direct") {
+		chosen = algorithm{name: "direct", build: exchange}
+	}
 	chosen.build(b)
 	return b.finish(chosen.name)
 }

@@ -13,7 +13,7 @@ func allGather(b *builder) {
 		limit = min(boardChunk, plan.SlotSize/most)
 	}
 	b.cut(largest, limit)
-	b.stream = largest*b.Size() >= streamFrom
+	b.stream = largest*b.Size() >= plan.StreamFrom
 	b.lastStage = min(len(b.Hosts)-1, 1)
 
 	shared := len(b.host()) > 1
@@ -37,15 +37,15 @@ func allGather(b *builder) {
 			arrivals = append(arrivals, b.recv(rank, landing(rank), b.chunkOf(blocks[rank].size)))
 		}
 	}
-	b.copy(landing(b.rank), src, own)
-	b.stage = b.lastStage
-	b.wait(arrivals...)
 	if !shared {
+		b.copy(final(b.rank), src, own)
+	}
+	b.stage = b.lastStage
+	if b.wait(arrivals...); !shared {
 		return
 	}
 
-	b.publish(0)
-	b.copy(final(b.rank), src, own)
+	b.keepAndPublish(final(b.rank), landing(b.rank), own)
 	b.await(0, others(b.index(), len(b.host()))...)
 	for _, rank := range others(b.rank, b.Size()) {
 		b.copy(final(rank), landing(rank), b.chunkOf(blocks[rank].size))

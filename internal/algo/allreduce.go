@@ -3,6 +3,7 @@ package algo
 import (
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
 // AllReduce, Reduce and Barrier (an AllReduce of nothing) share one scheme.
@@ -74,7 +75,7 @@ func (r reduction) build(b *builder) {
 		limit = r.chunkAcross(b)
 	}
 	b.cut(b.bytes(), limit)
-	b.stream = b.bytes() >= streamFrom
+	b.stream = b.bytes() >= plan.StreamFrom
 	b.lastStage = r.stagesAcross(len(b.Hosts))
 	chunk := b.chunkOf(b.bytes())
 
@@ -82,7 +83,7 @@ func (r reduction) build(b *builder) {
 	case b.Size() == 1:
 		b.reduce(dst, plan.Place{}, b.hostInputs(src, 0), chunk, true)
 	case len(b.Hosts) == 1 && r.exchange:
-		b.plan.Exchange = b.plan.Rounds == 1
+		b.plan.Exchange = b.plan.Rounds == 1 && chunk.Width < reduce.MinPortion
 		b.useBoard(chunk.Width, true)
 		b.copy(b.slot(b.index(), 0), src, chunk)
 		b.publish(0)

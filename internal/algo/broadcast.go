@@ -32,12 +32,12 @@ func (fanOut broadcast) cost(b *builder) nanoseconds {
 func (fanOut broadcast) build(b *builder) {
 	hosts := len(b.Hosts)
 	if hosts == 1 {
-		b.cut(b.bytes(), boardChunk/2) // readers can only start once the first chunk is in
+		b.cut(b.bytes(), min(max(b.bytes()/16, boardChunk/2), plan.SlotSize)) // readers can only start once the first chunk is in
 	} else {
 		b.cut(b.bytes(), min(linkChunk, plan.SlotSize))
 		b.lastStage = 2
 	}
-	b.stream = b.bytes() >= streamFrom
+	b.stream = b.bytes() >= plan.StreamFrom
 	chunk := b.chunkOf(b.bytes())
 
 	// Hosts are numbered from the root's, in heap order.
@@ -57,6 +57,10 @@ func (fanOut broadcast) build(b *builder) {
 		return
 	}
 
+	if hosts == 1 && b.plan.Board {
+		b.keepAndPublish(dst, data, chunk)
+		return
+	}
 	if !b.isRoot() {
 		arrival := b.recv(carrierAt((node-1)/int(fanOut)), data, chunk)
 		b.stage++ // a link carries one kind of message, so its ends need not share a stage

@@ -12,8 +12,6 @@ const (
 	boardChunk = 128 << 10
 	// linkChunk makes a system call worth its cost.
 	linkChunk = 512 << 10
-	// streamFrom is the size of a result that would only flush the last-level cache.
-	streamFrom = 8 << 20
 
 	cacheLine = 64
 )
@@ -147,13 +145,26 @@ func (b *builder) copy(to, from plan.Place, p piece) {
 	}
 	if n := len(b.plan.Steps); n > 0 {
 		last := &b.plan.Steps[n-1]
-		if last.Action == plan.Copy && last.Lag == b.stage && last.Left-last.Width == p.Left &&
+		if last.Action == plan.Copy && last.Echo.Space == plan.Nowhere && last.Lag == b.stage && last.Left-last.Width == p.Left &&
 			last.To.Plus(last.Width) == to && last.From.Plus(last.Width) == from {
 			last.Width += p.Width
 			return
 		}
 	}
 	b.add(plan.Step{Action: plan.Copy, To: to, From: from, Extent: p.Extent, Stream: b.stream && to.Space == plan.Dst})
+}
+
+// keepAndPublish copies a piece to this rank's slot, publishes it, and copies it to its final place. If that is in main
+// memory both copies are made in one pass, so that its reading and its writing overlap.
+func (b *builder) keepAndPublish(final, slot plan.Place, p piece) {
+	if b.stream && p.Width > 0 {
+		b.add(plan.Step{Action: plan.Copy, To: final, Echo: slot, From: src, Extent: p.Extent, Stream: true})
+		b.publish(0)
+		return
+	}
+	b.copy(slot, src, p)
+	b.publish(0)
+	b.copy(final, src, p)
 }
 
 // reduce combines inputs into to and echo. Final says that no later step reads to.

@@ -148,6 +148,9 @@ func (r *checkedRank) perform(step *plan.Step, round int) bool {
 	now := &access{ends: []moment{{r.rank, r.clock[r.rank]}}}
 	switch step.Action {
 	case plan.Copy:
+		if step.Echo.Space != plan.Nowhere {
+			write(r.writable(step.Echo, round, size), read(r.cells(step.From, round, size), r.clock, now), r.clock, now)
+		}
 		if from, to := r.cells(step.From, round, size), r.writable(step.To, round, size); !slices.Equal(from, to) {
 			write(to, read(from, r.clock, now), r.clock, now)
 		}

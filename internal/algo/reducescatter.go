@@ -14,7 +14,7 @@ func reduceScatter(b *builder) {
 		limit = min(limit, plan.SlotSize/b.Size())
 	}
 	b.cut(largest, limit)
-	b.stream = blocks[b.rank].size >= streamFrom
+	b.stream = blocks[b.rank].size >= plan.StreamFrom
 
 	shared := len(b.host()) > 1
 	carries := func(rank int) bool { return b.carrier(b.host(), b.Index(rank)) == b.rank }

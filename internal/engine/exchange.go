@@ -12,7 +12,7 @@ import (
 )
 
 // Exchange is the short way through a plan that is marked Exchange: a small
-// AllReduce or a Barrier on one host, where the interpreter would cost more than
+// collective on one host, where the interpreter would cost more than
 // the cache misses do. It leaves the same marks on the board, so peers may go
 // either way, and it hands the interpreter anything but a prompt success.
 //
@@ -24,12 +24,17 @@ func (e *Engine) Exchange(ctx context.Context, made *call.Call, out, in unsafe.P
 	}
 	cached := *e.plans.recentFor(made)
 	if ran = cached != nil && cached.Exchange && cached.shape.Call == *made && e.undisturbed() && ctx.Err() == nil; ran {
-		_, ran = e.Board.Claim(e.running.base)
+		if gives, _ := plan.Roles(made, e.Rank); gives {
+			_, ran = e.Board.Claim(e.running.base)
+		}
 	}
 	if ran {
-		size := int(made.Count) * made.Type.Size()
+		size := plan.Published(made, e.Size)
+		if made.Kind == call.AllGather {
+			size *= e.Size
+		}
 		began := e.journal.Begin(size)
-		if e.enter(made, cached.fingerprint, 0); e.exchange(cached.Stride, out, in) {
+		if e.enter(made, cached.fingerprint, 0); e.exchange(plan.Published(made, e.Size), cached.Stride, out, in) {
 			e.journal.End(&e.running.stamp.Record, 0, size, began)
 		} else {
 			outcome = e.takeOver(ctx, cached, Op{Shape: cached.shape, Out: out, In: in, Bytes: size}, began)
@@ -43,14 +48,24 @@ func (e *Engine) undisturbed() bool {
 	return e.idle() && !e.hasMail.Load() && e.Failure() == nil && !e.halted() && e.closeBy.IsZero()
 }
 
-// exchange publishes, and reports whether it could then finish.
-func (e *Engine) exchange(size int, out, in unsafe.Pointer) bool {
+// exchange publishes some bytes, and reports whether it could then finish with its block of each rank's.
+func (e *Engine) exchange(size, block int, out, in unsafe.Pointer) bool {
 	r := &e.running
-	round, job := r.base, &r.job
-	reduce.Copy(e.shown(e.Rank, round, size), in, size, false)
-	e.Board.Publish(round, 0, &r.stamp)
+	round, job, own := r.base, &r.job, 0
+	if size > block {
+		own = e.Rank * block
+	}
+	gives, takes := plan.Roles(&r.stamp.Call, e.Rank)
+	if gives {
+		reduce.Copy(e.shown(e.Rank, round, size), in, size, false)
+		e.Board.Publish(round, 0, &r.stamp)
+	}
+	kind, first, end := r.stamp.Kind, 0, e.Size
+	if kind == call.Broadcast {
+		first, end = int(r.stamp.Root), int(r.stamp.Root)+1
+	}
 
-	for rank, idlePasses := 0, 0; rank < e.Size; {
+	for rank, idlePasses := first, 0; takes && rank < end; {
 		input := in
 		if rank != e.Rank {
 			stamp := e.Board.Published(rank, round, 0)
@@ -65,17 +80,25 @@ func (e *Engine) exchange(size int, out, in unsafe.Pointer) bool {
 			input = e.shown(rank, round, size)
 			idlePasses--
 		}
-		if job.Inputs = append(job.Inputs, input); r.stamp.Op == reduce.Avg {
+		if job.Inputs = append(job.Inputs, unsafe.Add(input, own)); r.stamp.Op == reduce.Avg {
 			job.Weights = append(job.Weights, 1)
 		}
 		rank++
 	}
-	if size > 0 {
-		job.Op, job.Type, job.Size, job.Out, job.Stream = r.stamp.Op, r.stamp.Type, size, out, false
+	switch {
+	case size == 0 || !takes:
+	case kind.Reduces():
+		job.Op, job.Type, job.Size, job.Out, job.Stream = r.stamp.Op, r.stamp.Type, block, out, false
 		job.Run()
+	default:
+		for rank, input := range job.Inputs {
+			reduce.Copy(unsafe.Add(out, rank*block), input, block, false)
+		}
 	}
 	job.Forget()
-	e.Board.Passed(round)
+	if !kind.Rooted() {
+		e.Board.Passed(round)
+	}
 	e.Board.Finish(round)
 	r.base++
 	return true

@@ -1,10 +1,13 @@
 package engine
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -12,6 +15,7 @@ import (
 type inboundFrame struct {
 	kind   wire.Frame // 0 between frames
 	into   []byte
+	parts  [1][]byte // room for that
 	target *transfer
 	early  bool // the target is a record from the pool, not a receive
 }
@@ -78,7 +82,7 @@ func (e *Engine) receive(p *peer) bool {
 			return true
 		}
 	}
-	moved, done := p.conn.Read(in.into)
+	moved, done := e.read(p)
 	if !done {
 		p.broken = p.conn.Err()
 		return moved > 0
@@ -102,6 +106,18 @@ func (e *Engine) receive(p *peer) bool {
 		t.program().Produced(t.moved)
 	}
 	return true
+}
+
+// read has a link write what it can of a frame: past the cache, if it can and the whole result would only flush that.
+func (e *Engine) read(p *peer) (moved int, done bool) {
+	in := &p.inbound
+	if in.kind == wire.Data && cmp.Or(in.target.owner, e.running.op).Bytes >= plan.StreamFrom {
+		if scatterer, can := p.conn.(transport.Scatterer); can {
+			in.parts[0] = in.into
+			return scatterer.ReadParts(in.parts[:])
+		}
+	}
+	return p.conn.Read(in.into)
 }
 
 // route acts on a header and chooses where the payload goes, or reports false to leave the frame unread.

@@ -2,9 +2,11 @@ package engine
 
 import (
 	"slices"
+	"time"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/journal"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/transport"
@@ -26,6 +28,7 @@ type runner struct {
 	scratch   []byte
 	factors   []float64 // of a ScaledSum, by rank
 	job       reduce.Job
+	stores    reduce.Stores // for the board, whose portions are rounds
 }
 
 // advance runs steps until one blocks or a tick ends, and reports whether any ran.
@@ -122,7 +125,9 @@ func (e *Engine) retireRound(round int) bool {
 		}
 	}
 	if r.seen = 0; r.plan.Board {
-		e.Board.Finish(r.base + uint64(round))
+		if e.Board.Finish(r.base + uint64(round)); r.bulky() {
+			r.stores.Next()
+		}
 	}
 	if r.op.Program != nil {
 		r.op.Program.Produced((round + 1) * r.plan.Stride)
@@ -224,16 +229,40 @@ func (e *Engine) compute(step *plan.Step, round, size int) {
 	if size >= worthSending && len(e.busy) > 0 {
 		e.transmitAll()
 	}
-	to := e.address(&step.To, round)
+	var past, timed bool
+	r := &e.running
+	if r.bulky() {
+		past, timed = r.stores.Choose()
+	}
+	if !timed {
+		e.combine(step, round, size, past)
+		return
+	}
+	began := journal.Now()
+	e.combine(step, round, size, past)
+	r.stores.Spent(time.Duration(journal.Now()-began), call.Mix(uint64(r.stamp.Kind)<<8|uint64(step.Action), uint64(size)))
+}
+
+// bulky reports whether the plan moves enough through the board, and only through that, for the way of its stores to matter.
+func (r *runner) bulky() bool {
+	return r.plan.Board && r.plan.Transfers == 0 && r.plan.Stride >= reduce.MinPortion
+}
+
+// combine runs a step that copies or reduces. Past says to write the board past the cache.
+func (e *Engine) combine(step *plan.Step, round, size int, past bool) {
+	to, stream := e.address(&step.To, round), step.Stream || past && step.To.Space == plan.Slot
 	if step.Action == plan.Copy {
-		if from := e.address(&step.From, round); from != to {
-			reduce.Copy(to, from, size, step.Stream)
+		switch from := e.address(&step.From, round); {
+		case step.Echo.Space != plan.Nowhere:
+			e.running.job.CopyTwice(to, e.address(&step.Echo, round), from, size, past)
+		case from != to:
+			reduce.Copy(to, from, size, stream)
 		}
 		return
 	}
 	r := &e.running
 	job := &r.job
-	job.Op, job.Type, job.Size, job.Stream = r.stamp.Op, r.stamp.Type, size, step.Stream
+	job.Op, job.Type, job.Size, job.Stream, job.StreamEcho = r.stamp.Op, r.stamp.Type, size, stream, past
 	job.Out = to
 	if step.Echo.Space != plan.Nowhere {
 		job.Echo = e.address(&step.Echo, round)

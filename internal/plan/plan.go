@@ -9,12 +9,15 @@
 // its transfers are waited for, and its scratch space and slot are given up.
 package plan
 
+import "github.com/tutti-ccl/tutti/internal/call"
+
 // The staging memory that a plan may count on.
 const (
 	Slots       = 8         // rounds that can be on the board at once
 	SlotSize    = 256 << 10 // bytes that a rank can publish in a round
 	Phases      = 2         // times that it can publish in a round
 	InlineSize  = 80        // bytes that ride with a phase's flag
+	StreamFrom  = 8 << 20   // bytes of a result that would only flush the last-level cache
 	ScratchSize = 2 << 20   // private bytes, for all rounds in progress
 	MaxDepth    = 4
 )
@@ -67,7 +70,7 @@ type Action uint8
 
 // The actions. Only Wait, Claim and Await can block.
 const (
-	Copy    Action = iota + 1 // From → To
+	Copy    Action = iota + 1 // From → To, and Echo if there is one
 	Reduce                    // Inputs → To, and Echo if there is one
 	Send                      // start Transfer: From → Peer
 	Recv                      // start Transfer: Peer → To
@@ -104,10 +107,29 @@ type Plan struct {
 	Scratch   int   // bytes per round
 	Board     bool  // the plan uses Rounds rounds of the board, on every rank of the host
 	Peers     []int // ranks that it needs links to
-	// Exchange marks one round of just these steps, among all ranks: Claim, Copy
-	// Src to the slot, Publish, Await all, Reduce all in rank order to Dst.
+	// Exchange marks one round in which ranks publish their whole source, await those that they need,
+	// and reduce or copy their block of each.
 	Exchange bool
 }
 
 // Size returns the number of bytes that a step handles in a round.
 func (p *Plan) Size(s *Step, round int) int { return max(0, min(s.Width, s.Left-round*p.Stride)) }
+
+// Published returns how many bytes each of some ranks publishes in an Exchange: all of its source.
+func Published(c *call.Call, ranks int) int {
+	if c.Kind == call.ReduceScatter || c.Kind == call.AllToAll {
+		return ranks * int(c.Count) * c.Type.Size()
+	}
+	return int(c.Count) * c.Type.Size()
+}
+
+// Roles says whether a rank publishes in an Exchange, and whether it gets a result.
+func Roles(c *call.Call, rank int) (gives, takes bool) {
+	switch root := int(c.Root) == rank; c.Kind {
+	case call.Broadcast:
+		return root, true
+	case call.Reduce:
+		return !root, root
+	}
+	return true, true
+}

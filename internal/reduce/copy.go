@@ -1,9 +1,13 @@
 package reduce
 
-import "unsafe"
+import (
+	"unsafe"
 
-// copyBlock is a cache line for each of four lanes.
-const copyBlock = 256
+	"github.com/tutti-ccl/tutti/internal/elem"
+)
+
+// copyBlock is what one turn of the vector loop copies.
+const copyBlock = 128
 
 // vectorCopy copies a multiple of copyBlock bytes. If stream is set, dst is
 // aligned to a cache line and is written past the cache.
@@ -21,4 +25,18 @@ func Copy(dst, src unsafe.Pointer, size int, stream bool) {
 	body := (size - head) &^ (copyBlock - 1)
 	vectorCopy(&to[head], &from[head], body, stream)
 	copy(to[head+body:], from[head+body:])
+}
+
+// CopyTwice copies to dst past the cache, unless that is src, and in the same pass to echo. It uses the job only as room.
+func (j *Job) CopyTwice(dst, echo, src unsafe.Pointer, size int, streamEcho bool) {
+	if dst == src || vectorCopy == nil || uintptr(dst)%32 != 0 {
+		if Copy(echo, src, size, streamEcho); dst != src {
+			Copy(dst, src, size, true)
+		}
+		return
+	}
+	j.Op, j.Type, j.Size, j.Inputs = Sum, elem.Uint8, size, append(j.Inputs, src)
+	j.Out, j.Echo, j.Stream, j.StreamEcho = dst, echo, true, streamEcho
+	j.Run()
+	j.Forget()
 }

@@ -42,15 +42,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -115,15 +124,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -188,15 +206,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -261,15 +288,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -334,15 +370,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -407,15 +452,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -480,15 +534,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -553,15 +616,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -626,15 +698,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -699,15 +780,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -772,15 +862,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -845,15 +944,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -918,15 +1026,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -991,15 +1108,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1064,15 +1190,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1137,15 +1272,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1210,15 +1354,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1283,15 +1436,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1356,15 +1518,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1429,15 +1600,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1502,15 +1682,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1575,15 +1764,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1648,15 +1846,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1721,15 +1928,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1794,15 +2010,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1867,15 +2092,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -1940,15 +2174,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2013,15 +2256,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2086,15 +2338,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2159,15 +2420,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2232,15 +2502,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2305,15 +2584,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2378,15 +2666,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2451,15 +2748,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2524,15 +2830,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2597,15 +2912,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2670,15 +2994,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2743,15 +3076,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2816,15 +3158,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2889,15 +3240,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -2962,15 +3322,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3039,15 +3408,24 @@ input:
 	JMP       input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3116,15 +3494,24 @@ input:
 	JMP       input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3189,15 +3576,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3262,15 +3658,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3335,15 +3740,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3408,15 +3822,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3493,15 +3916,24 @@ input:
 	JMP       input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3584,15 +4016,24 @@ input:
 	JMP       input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3657,15 +4098,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3730,15 +4180,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3803,15 +4262,24 @@ input:
 	JMP     input
 
 finish:
-	TESTQ   R8, R8
-	JZ      out
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
 	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3886,13 +4354,22 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y1, 32(R8)(CX*1)
-	VMOVDQU   Y2, 64(R8)(CX*1)
-	VMOVDQU   Y3, 96(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y1, 32(R8)(CX*1)
+	VMOVNTDQ  Y2, 64(R8)(CX*1)
+	VMOVNTDQ  Y3, 96(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y1, 32(R8)(CX*1)
+	VMOVDQU Y2, 64(R8)(CX*1)
+	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -3973,13 +4450,22 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y1, 32(R8)(CX*1)
-	VMOVDQU   Y2, 64(R8)(CX*1)
-	VMOVDQU   Y3, 96(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y1, 32(R8)(CX*1)
+	VMOVNTDQ  Y2, 64(R8)(CX*1)
+	VMOVNTDQ  Y3, 96(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y1, 32(R8)(CX*1)
+	VMOVDQU Y2, 64(R8)(CX*1)
+	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -4062,13 +4548,22 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y1, 32(R8)(CX*1)
-	VMOVDQU   Y2, 64(R8)(CX*1)
-	VMOVDQU   Y3, 96(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y1, 32(R8)(CX*1)
+	VMOVNTDQ  Y2, 64(R8)(CX*1)
+	VMOVNTDQ  Y3, 96(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y1, 32(R8)(CX*1)
+	VMOVDQU Y2, 64(R8)(CX*1)
+	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -4159,13 +4654,22 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y1, 32(R8)(CX*1)
-	VMOVDQU   Y2, 64(R8)(CX*1)
-	VMOVDQU   Y3, 96(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y1, 32(R8)(CX*1)
+	VMOVNTDQ  Y2, 64(R8)(CX*1)
+	VMOVNTDQ  Y3, 96(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y1, 32(R8)(CX*1)
+	VMOVDQU Y2, 64(R8)(CX*1)
+	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -4248,28 +4752,37 @@ input:
 	JMP          input
 
 finish:
-	VSUBPS  Y1, Y1, Y5
-	VSUBPS  Y2, Y2, Y6
-	VORPS   Y5, Y6, Y6
-	VSUBPS  Y3, Y3, Y5
-	VORPS   Y6, Y5, Y5
-	VSUBPS  Y4, Y4, Y6
-	VORPS   Y5, Y6, Y6
-	VPTEST  Y6, Y6
-	JNZ     done
-	VDIVPS  Y0, Y1, Y1
-	VDIVPS  Y0, Y2, Y2
-	VDIVPS  Y0, Y3, Y3
-	VDIVPS  Y0, Y4, Y4
-	TESTQ   R8, R8
-	JZ      out
+	VSUBPS   Y1, Y1, Y5
+	VSUBPS   Y2, Y2, Y6
+	VORPS    Y5, Y6, Y6
+	VSUBPS   Y3, Y3, Y5
+	VORPS    Y6, Y5, Y5
+	VSUBPS   Y4, Y4, Y6
+	VORPS    Y5, Y6, Y6
+	VPTEST   Y6, Y6
+	JNZ      done
+	VDIVPS   Y0, Y1, Y1
+	VDIVPS   Y0, Y2, Y2
+	VDIVPS   Y0, Y3, Y3
+	VDIVPS   Y0, Y4, Y4
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, R9
+	JZ       echo
+	VMOVNTDQ Y1, (R8)(CX*1)
+	VMOVNTDQ Y2, 32(R8)(CX*1)
+	VMOVNTDQ Y3, 64(R8)(CX*1)
+	VMOVNTDQ Y4, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y1, (R8)(CX*1)
 	VMOVDQU Y2, 32(R8)(CX*1)
 	VMOVDQU Y3, 64(R8)(CX*1)
 	VMOVDQU Y4, 96(R8)(CX*1)
 
 out:
-	TESTQ   R9, R9
+	TESTQ   $0x00000001, R9
 	JNZ     stream
 	VMOVDQU Y1, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
@@ -4344,13 +4857,22 @@ finish:
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y3, Y3
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y1, 32(R8)(CX*1)
-	VMOVDQU   Y2, 64(R8)(CX*1)
-	VMOVDQU   Y3, 96(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y1, 32(R8)(CX*1)
+	VMOVNTDQ  Y2, 64(R8)(CX*1)
+	VMOVNTDQ  Y3, 96(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y1, 32(R8)(CX*1)
+	VMOVDQU Y2, 64(R8)(CX*1)
+	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -4431,13 +4953,22 @@ finish:
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y3, Y3
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y1, 32(R8)(CX*1)
-	VMOVDQU   Y2, 64(R8)(CX*1)
-	VMOVDQU   Y3, 96(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y1, 32(R8)(CX*1)
+	VMOVNTDQ  Y2, 64(R8)(CX*1)
+	VMOVNTDQ  Y3, 96(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y1, 32(R8)(CX*1)
+	VMOVDQU Y2, 64(R8)(CX*1)
+	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -4520,13 +5051,22 @@ finish:
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y3, Y3
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y1, 32(R8)(CX*1)
-	VMOVDQU   Y2, 64(R8)(CX*1)
-	VMOVDQU   Y3, 96(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y1, 32(R8)(CX*1)
+	VMOVNTDQ  Y2, 64(R8)(CX*1)
+	VMOVNTDQ  Y3, 96(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y1, 32(R8)(CX*1)
+	VMOVDQU Y2, 64(R8)(CX*1)
+	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -4617,13 +5157,22 @@ finish:
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y3, Y3
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y1, 32(R8)(CX*1)
-	VMOVDQU   Y2, 64(R8)(CX*1)
-	VMOVDQU   Y3, 96(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y1, 32(R8)(CX*1)
+	VMOVNTDQ  Y2, 64(R8)(CX*1)
+	VMOVNTDQ  Y3, 96(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y1, 32(R8)(CX*1)
+	VMOVDQU Y2, 64(R8)(CX*1)
+	VMOVDQU Y3, 96(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
@@ -4700,28 +5249,37 @@ input:
 	JMP          input
 
 finish:
-	VSUBPD  Y1, Y1, Y5
-	VSUBPD  Y2, Y2, Y6
-	VORPS   Y5, Y6, Y6
-	VSUBPD  Y3, Y3, Y5
-	VORPS   Y6, Y5, Y5
-	VSUBPD  Y4, Y4, Y6
-	VORPS   Y5, Y6, Y6
-	VPTEST  Y6, Y6
-	JNZ     done
-	VDIVPD  Y0, Y1, Y1
-	VDIVPD  Y0, Y2, Y2
-	VDIVPD  Y0, Y3, Y3
-	VDIVPD  Y0, Y4, Y4
-	TESTQ   R8, R8
-	JZ      out
+	VSUBPD   Y1, Y1, Y5
+	VSUBPD   Y2, Y2, Y6
+	VORPS    Y5, Y6, Y6
+	VSUBPD   Y3, Y3, Y5
+	VORPS    Y6, Y5, Y5
+	VSUBPD   Y4, Y4, Y6
+	VORPS    Y5, Y6, Y6
+	VPTEST   Y6, Y6
+	JNZ      done
+	VDIVPD   Y0, Y1, Y1
+	VDIVPD   Y0, Y2, Y2
+	VDIVPD   Y0, Y3, Y3
+	VDIVPD   Y0, Y4, Y4
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, R9
+	JZ       echo
+	VMOVNTDQ Y1, (R8)(CX*1)
+	VMOVNTDQ Y2, 32(R8)(CX*1)
+	VMOVNTDQ Y3, 64(R8)(CX*1)
+	VMOVNTDQ Y4, 96(R8)(CX*1)
+	JMP      out
+
+echo:
 	VMOVDQU Y1, (R8)(CX*1)
 	VMOVDQU Y2, 32(R8)(CX*1)
 	VMOVDQU Y3, 64(R8)(CX*1)
 	VMOVDQU Y4, 96(R8)(CX*1)
 
 out:
-	TESTQ   R9, R9
+	TESTQ   $0x00000001, R9
 	JNZ     stream
 	VMOVDQU Y1, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
@@ -4802,11 +5360,18 @@ finish:
 	VINSERTI128 $0x01, X0, Y9, Y9
 	TESTQ       R8, R8
 	JZ          out
-	VMOVDQU     Y8, (R8)(CX*1)
-	VMOVDQU     Y9, 32(R8)(CX*1)
+	TESTQ       $0x00000002, AX
+	JZ          echo
+	VMOVNTDQ    Y8, (R8)(CX*1)
+	VMOVNTDQ    Y9, 32(R8)(CX*1)
+	JMP         out
+
+echo:
+	VMOVDQU Y8, (R8)(CX*1)
+	VMOVDQU Y9, 32(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y8, (DI)(CX*1)
 	VMOVDQU Y9, 32(DI)(CX*1)
@@ -4883,11 +5448,18 @@ finish:
 	VINSERTI128 $0x01, X0, Y9, Y9
 	TESTQ       R8, R8
 	JZ          out
-	VMOVDQU     Y8, (R8)(CX*1)
-	VMOVDQU     Y9, 32(R8)(CX*1)
+	TESTQ       $0x00000002, AX
+	JZ          echo
+	VMOVNTDQ    Y8, (R8)(CX*1)
+	VMOVNTDQ    Y9, 32(R8)(CX*1)
+	JMP         out
+
+echo:
+	VMOVDQU Y8, (R8)(CX*1)
+	VMOVDQU Y9, 32(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y8, (DI)(CX*1)
 	VMOVDQU Y9, 32(DI)(CX*1)
@@ -4972,11 +5544,18 @@ finish:
 	VINSERTI128 $0x01, X0, Y10, Y10
 	TESTQ       R8, R8
 	JZ          out
-	VMOVDQU     Y9, (R8)(CX*1)
-	VMOVDQU     Y10, 32(R8)(CX*1)
+	TESTQ       $0x00000002, AX
+	JZ          echo
+	VMOVNTDQ    Y9, (R8)(CX*1)
+	VMOVNTDQ    Y10, 32(R8)(CX*1)
+	JMP         out
+
+echo:
+	VMOVDQU Y9, (R8)(CX*1)
+	VMOVDQU Y10, 32(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y9, (DI)(CX*1)
 	VMOVDQU Y10, 32(DI)(CX*1)
@@ -5069,11 +5648,18 @@ finish:
 	VINSERTI128 $0x01, X0, Y11, Y11
 	TESTQ       R8, R8
 	JZ          out
-	VMOVDQU     Y10, (R8)(CX*1)
-	VMOVDQU     Y11, 32(R8)(CX*1)
+	TESTQ       $0x00000002, AX
+	JZ          echo
+	VMOVNTDQ    Y10, (R8)(CX*1)
+	VMOVNTDQ    Y11, 32(R8)(CX*1)
+	JMP         out
+
+echo:
+	VMOVDQU Y10, (R8)(CX*1)
+	VMOVDQU Y11, 32(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y10, (DI)(CX*1)
 	VMOVDQU Y11, 32(DI)(CX*1)
@@ -5173,11 +5759,18 @@ finish:
 	VINSERTI128 $0x01, X1, Y7, Y7
 	TESTQ       R8, R8
 	JZ          out
-	VMOVDQU     Y6, (R8)(CX*1)
-	VMOVDQU     Y7, 32(R8)(CX*1)
+	TESTQ       $0x00000002, R9
+	JZ          echo
+	VMOVNTDQ    Y6, (R8)(CX*1)
+	VMOVNTDQ    Y7, 32(R8)(CX*1)
+	JMP         out
+
+echo:
+	VMOVDQU Y6, (R8)(CX*1)
+	VMOVDQU Y7, 32(R8)(CX*1)
 
 out:
-	TESTQ   R9, R9
+	TESTQ   $0x00000001, R9
 	JNZ     stream
 	VMOVDQU Y6, (DI)(CX*1)
 	VMOVDQU Y7, 32(DI)(CX*1)
@@ -5272,11 +5865,18 @@ finish:
 	VPBLENDW  $0xaa, Y3, Y2, Y2
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y2, 32(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y2, 32(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y2, 32(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
@@ -5389,11 +5989,18 @@ finish:
 	VPBLENDW  $0xaa, Y3, Y2, Y2
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y2, 32(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y2, 32(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y2, 32(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
@@ -5496,11 +6103,18 @@ finish:
 	VPBLENDW  $0xaa, Y3, Y2, Y2
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y2, 32(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y2, 32(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y2, 32(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
@@ -5611,11 +6225,18 @@ finish:
 	VPBLENDW  $0xaa, Y3, Y2, Y2
 	TESTQ     R8, R8
 	JZ        out
-	VMOVDQU   Y0, (R8)(CX*1)
-	VMOVDQU   Y2, 32(R8)(CX*1)
+	TESTQ     $0x00000002, AX
+	JZ        echo
+	VMOVNTDQ  Y0, (R8)(CX*1)
+	VMOVNTDQ  Y2, 32(R8)(CX*1)
+	JMP       out
+
+echo:
+	VMOVDQU Y0, (R8)(CX*1)
+	VMOVDQU Y2, 32(R8)(CX*1)
 
 out:
-	TESTQ   AX, AX
+	TESTQ   $0x00000001, AX
 	JNZ     stream
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
@@ -5733,11 +6354,18 @@ finish:
 	VPBLENDW $0xaa, Y4, Y3, Y3
 	TESTQ    R8, R8
 	JZ       out
-	VMOVDQU  Y1, (R8)(CX*1)
-	VMOVDQU  Y3, 32(R8)(CX*1)
+	TESTQ    $0x00000002, R9
+	JZ       echo
+	VMOVNTDQ Y1, (R8)(CX*1)
+	VMOVNTDQ Y3, 32(R8)(CX*1)
+	JMP      out
+
+echo:
+	VMOVDQU Y1, (R8)(CX*1)
+	VMOVDQU Y3, 32(R8)(CX*1)
 
 out:
-	TESTQ   R9, R9
+	TESTQ   $0x00000001, R9
 	JNZ     stream
 	VMOVDQU Y1, (DI)(CX*1)
 	VMOVDQU Y3, 32(DI)(CX*1)
@@ -5787,31 +6415,17 @@ cached:
 	RET
 
 stream:
-	SHRQ $0x02, DX
-	LEAQ (DX)(DX*2), SI
-	MOVQ DX, BX
-
-lanes:
-	VMOVDQU  (CX), Y0
-	VMOVDQU  32(CX), Y1
-	VMOVNTDQ Y0, (AX)
-	VMOVNTDQ Y1, 32(AX)
-	VMOVDQU  (CX)(DX*1), Y0
-	VMOVDQU  32(CX)(DX*1), Y1
-	VMOVNTDQ Y0, (AX)(DX*1)
-	VMOVNTDQ Y1, 32(AX)(DX*1)
-	VMOVDQU  (CX)(DX*2), Y0
-	VMOVDQU  32(CX)(DX*2), Y1
-	VMOVNTDQ Y0, (AX)(DX*2)
-	VMOVNTDQ Y1, 32(AX)(DX*2)
 	VMOVDQU  (CX)(SI*1), Y0
 	VMOVDQU  32(CX)(SI*1), Y1
+	VMOVDQU  64(CX)(SI*1), Y2
+	VMOVDQU  96(CX)(SI*1), Y3
 	VMOVNTDQ Y0, (AX)(SI*1)
 	VMOVNTDQ Y1, 32(AX)(SI*1)
-	ADDQ     $0x40, CX
-	ADDQ     $0x40, AX
-	SUBQ     $0x40, BX
-	JG       lanes
+	VMOVNTDQ Y2, 64(AX)(SI*1)
+	VMOVNTDQ Y3, 96(AX)(SI*1)
+	ADDQ     $0x00000080, SI
+	CMPQ     SI, DX
+	JL       stream
 	SFENCE
 	VZEROUPPER
 	RET

@@ -58,8 +58,8 @@ type Job struct {
 	Weights []float64
 	Out     unsafe.Pointer
 	Echo    unsafe.Pointer // a second output, or nil
-	// Stream writes Out past the cache, for results too large to stay in it.
-	Stream bool
+	// Stream writes Out past the cache, and StreamEcho Echo.
+	Stream, StreamEcho bool
 
 	vector vectorJob // here, because on the stack it would escape
 }
@@ -117,6 +117,9 @@ func (j *Job) runVector(kernel vectorKernel) int {
 	}
 	if j.Stream && uintptr(j.Out)%32 == 0 {
 		j.vector.stream = 1
+	}
+	if j.StreamEcho && uintptr(j.Echo)%32 == 0 {
+		j.vector.stream |= 2
 	}
 	words := (*[7]uint64)(unsafe.Pointer(&j.vector))
 	end := j.Size &^ (vectorBlock - 1)

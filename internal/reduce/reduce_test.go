@@ -51,7 +51,7 @@ func TestVectorKernelsMatchPortableOnes(t *testing.T) {
 				for range 40 {
 					size := random.IntN(1200) / typ.Size() * typ.Size()
 					shift := random.IntN(2) * random.IntN(8)
-					job := Job{Op: op, Type: typ, Size: size, Stream: random.IntN(2) == 0}
+					job := Job{Op: op, Type: typ, Size: size, Stream: random.IntN(2) == 0, StreamEcho: random.IntN(2) == 0}
 					var out []byte
 					for range 1 + random.IntN(5) {
 						out = guarded(t, size+shift)[:size]

@@ -26,6 +26,12 @@ const (
 	jobStream
 )
 
+// Bits of its field stream.
+const (
+	streamOut = 1 << iota
+	streamEcho
+)
+
 const (
 	vectorBytes  = 32
 	accumulators = 4
@@ -128,10 +134,16 @@ func kernel(name string, t elementType, op string) {
 	results := t.pack(acc)
 	TESTQ(echo, echo)
 	JZ(LabelRef("out"))
+	TESTQ(U32(streamEcho), stream)
+	JZ(LabelRef("echo"))
+	storeAll(streamStore, results, Mem{Base: echo, Index: at, Scale: 1})
+	JMP(LabelRef("out"))
+
+	Label("echo")
 	storeAll(move, results, Mem{Base: echo, Index: at, Scale: 1})
 
 	Label("out")
-	TESTQ(stream, stream)
+	TESTQ(U32(streamOut), stream)
 	JNZ(LabelRef("stream"))
 	storeAll(move, results, Mem{Base: out, Index: at, Scale: 1})
 	ADDQ(U32(len(results)*vectorBytes), at)
@@ -178,25 +190,11 @@ func copyKernel() {
 	VZEROUPPER()
 	RET()
 
-	// The processor prefetches within a page only, so four lanes keep four times as many misses in flight.
 	Label("stream")
-	SHRQ(Imm(2), size)
-	LEAQ(Mem{Base: size, Index: size, Scale: 2}, at)
-	left := GP64()
-	MOVQ(size, left)
-	Label("lanes")
-	for _, lane := range []Mem{{}, {Index: size, Scale: 1}, {Index: size, Scale: 2}, {Index: at, Scale: 1}} {
-		from, to, line := lane, lane, []vector{YMM(), YMM()}
-		from.Base, to.Base = src, dst
-		for i, v := range line {
-			move(from.Offset(i*vectorBytes), v)
-		}
-		storeAll(streamStore, line, to)
-	}
-	ADDQ(Imm(2*vectorBytes), src)
-	ADDQ(Imm(2*vectorBytes), dst)
-	SUBQ(Imm(2*vectorBytes), left)
-	JG(LabelRef("lanes"))
+	storeAll(streamStore, loadPlain(Mem{Base: src, Index: at, Scale: 1}), Mem{Base: dst, Index: at, Scale: 1})
+	ADDQ(U32(accumulators*vectorBytes), at)
+	CMPQ(at, size)
+	JL(LabelRef("stream"))
 	SFENCE()
 	VZEROUPPER()
 	RET()

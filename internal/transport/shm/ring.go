@@ -3,6 +3,7 @@ package shm
 import (
 	"errors"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/reduce"
@@ -43,9 +44,12 @@ func (r *ring) cell(position uint64) *cell {
 	return (*cell)(unsafe.Pointer(&r.data[r.offset(position)]))
 }
 
-func (r *ring) payload(position uint64, size int) unsafe.Pointer {
-	return unsafe.Add(unsafe.Pointer(r.cell(position)), lead(size))
+func (r *ring) payload(position uint64, size int) []byte {
+	return r.data[r.offset(position)+lead(size):][:size]
 }
+
+// startOf is safe on an empty tail too. A pointer that was moved there would be past its ring, which the collector does not allow.
+func startOf(b []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(b)) }
 
 // lead is what comes before a payload. A large one starts on a cache line.
 func lead(size int) int {
@@ -67,6 +71,7 @@ type Conn struct {
 	bell    *Bell // the peer's
 	self    int
 	err     error
+	stores  reduce.Stores
 }
 
 // Conn returns the connection to another rank. There must be only one for each.
@@ -119,10 +124,10 @@ func (c *Conn) send(header *wire.Header, parts [][]byte, mayStream bool) bool {
 	}
 	// Old payload where the next mark will be must not pass for one.
 	*(*uint64)(unsafe.Pointer(r.cell(end))) = 0
-	at := r.payload(start, payload)
-	for _, part := range parts {
-		reduce.Copy(at, unsafe.Pointer(unsafe.SliceData(part)), len(part), mayStream && c.bulky(payload))
-		at = unsafe.Add(at, len(part))
+	if room := r.payload(start, payload); payload < reduce.MinPortion || mayStream {
+		gather(room, parts, mayStream && c.bulky(payload))
+	} else {
+		c.store(room, parts)
 	}
 	r.cell(start).header = *header
 	r.cell(start).mark.Store(markFrame + uint64(payload))
@@ -133,6 +138,23 @@ func (c *Conn) send(header *wire.Header, parts [][]byte, mayStream bool) bool {
 	c.sent++
 	c.bell.ringFrom(c.self)
 	return true
+}
+
+func gather(room []byte, parts [][]byte, stream bool) {
+	for _, part := range parts {
+		reduce.Copy(startOf(room), startOf(part), len(part), stream)
+		room = room[len(part):]
+	}
+}
+
+// store gathers in whichever way has proved faster.
+func (c *Conn) store(room []byte, parts [][]byte) {
+	defer c.stores.Next()
+	stream, timed := c.stores.Choose()
+	began := time.Now()
+	if gather(room, parts, stream); timed {
+		c.stores.Spent(time.Since(began), uint64(len(room)))
+	}
 }
 
 // Flush implements transport.Conn.
@@ -167,7 +189,7 @@ func (c *Conn) ReadParts(parts [][]byte) (int, bool) { return c.read(parts, c.bu
 func (c *Conn) read(parts [][]byte, stream bool) (int, bool) {
 	r, moved := &c.in, 0
 	for _, part := range parts {
-		reduce.Copy(unsafe.Pointer(unsafe.SliceData(part)), unsafe.Add(r.payload(r.position, c.size), moved), len(part), stream)
+		reduce.Copy(startOf(part), startOf(r.payload(r.position, c.size)[moved:]), len(part), stream)
 		moved += len(part)
 	}
 	r.position += uint64(footprint(moved))
