@@ -82,6 +82,8 @@ func (r reduction) costAcross(b *builder, size int) (cost nanoseconds) {
 			cost += linkLatency + b.together(hop+touching(l.widest()*size))
 		case r.lanes:
 			cost += 2*linkLatency + b.together(2*hop+touching(2*l.widest()*size))
+		case b.Kind == call.Reduce: // nothing comes down again
+			cost += linkLatency + hop + touching(l.widest()*size)
 		default:
 			cost += 2*linkLatency + 2*hop + touching(l.widest()*size)
 		}

@@ -80,10 +80,12 @@ def test_a_blocked_call_releases_the_gil_and_ends_on_ctrl_c(job, in_backward):
                     loss.register_hook(
                         lambda _: torch.autograd.Variable._execution_engine.queue_callback(interrupt.start)
                     )
-                    with pytest.raises(RuntimeError, match="canceled"):  # and Python's own handler follows
+                    with pytest.raises(RuntimeError, match="canceled"):
                         loss.backward()
-                interrupt.start()
-                dist.barrier()
+                    time.sleep(10)  # Python's own handler runs at about the same time
+                else:
+                    interrupt.start()
+                    dist.barrier()
             over.set()
         over.wait()
 
