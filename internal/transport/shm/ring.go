@@ -151,10 +151,13 @@ func gather(room []byte, parts [][]byte, stream bool) {
 func (c *Conn) store(room []byte, parts [][]byte) {
 	defer c.stores.Next()
 	stream, timed := c.stores.Choose()
-	began := time.Now()
-	if gather(room, parts, stream); timed {
-		c.stores.Spent(time.Since(began), uint64(len(room)))
+	if !timed {
+		gather(room, parts, stream)
+		return
 	}
+	began := time.Now()
+	gather(room, parts, stream)
+	c.stores.Spent(time.Since(began), uint64(len(room)))
 }
 
 // Flush implements transport.Conn.
