@@ -17,6 +17,7 @@ func allGather(b *builder) {
 	b.lastStage = min(len(b.Hosts)-1, 1)
 
 	shared := len(b.host()) > 1
+	b.expect(2*len(b.Hosts) + min(len(b.host())-1, 1)*b.Size())
 	if shared {
 		b.useBoard(most*b.plan.Stride, true)
 	}

@@ -134,6 +134,9 @@ func (b *builder) scratch(p piece) plan.Place {
 	return plan.Place{Space: plan.Scratch, Offset: at}
 }
 
+// expect makes room for steps. Growing by degrees would take most of the time to plan for many ranks.
+func (b *builder) expect(steps int) { b.plan.Steps = slices.Grow(b.plan.Steps, steps+8) }
+
 func (b *builder) add(step plan.Step) {
 	step.Lag = b.stage
 	b.plan.Steps = append(b.plan.Steps, step)
@@ -222,7 +225,11 @@ func (b *builder) finish(algorithm string) *plan.Plan {
 	if p.Rounds > 1 {
 		p.Depth = min(b.lastStage+1, plan.MaxDepth)
 	}
-	slices.SortStableFunc(p.Steps, func(x, y plan.Step) int { return cmp.Compare(x.Lag, y.Lag) })
+	for i := 1; i < len(p.Steps); i++ {
+		if p.Steps[i].Lag < p.Steps[i-1].Lag {
+			slices.SortStableFunc(p.Steps, func(x, y plan.Step) int { return cmp.Compare(x.Lag, y.Lag) })
+		}
+	}
 	for i := range p.Steps {
 		p.Steps[i].Lag = p.Steps[i].Lag * (p.Depth - 1) / max(b.lastStage, 1)
 	}

@@ -17,6 +17,7 @@ func gather(b *builder) {
 	}
 	blocks, largest := b.blocks(b.Dst)
 	b.setStride(largest, largest)
+	b.expect(b.Size())
 	for _, rank := range others(b.rank, b.Size()) {
 		b.recv(rank, dst.Plus(blocks[rank].start), b.chunkOf(blocks[rank].size))
 	}
@@ -31,6 +32,7 @@ func scatter(b *builder) {
 	}
 	blocks, largest := b.blocks(b.Src)
 	b.setStride(largest, largest)
+	b.expect(b.Size())
 	for _, rank := range others(b.rank, b.Size()) {
 		b.send(rank, src.Plus(blocks[rank].start), b.chunkOf(blocks[rank].size))
 	}
@@ -54,6 +56,7 @@ func allToAll(b *builder) {
 	incoming, largestIn := b.blocks(b.Dst)
 	b.lastStage, b.stream = 1, largestIn*b.Size() >= plan.StreamFrom
 	b.setStride(max(largestOut, largestIn), b.largestChunk(min(linkChunk, plan.ScratchSize/2/b.Size())))
+	b.expect(2 * b.Size())
 	for _, rank := range others(b.rank, b.Size()) {
 		from, p := src.Plus(outgoing[rank].start), b.chunkOf(outgoing[rank].size)
 		if b.InPlace {

@@ -19,6 +19,7 @@ func reduceScatter(b *builder) {
 	shared := len(b.host()) > 1
 	carries := func(rank int) bool { return b.carrier(b.host(), b.Index(rank)) == b.rank }
 	input := func(rank int) plan.Place { return src.Plus(blocks[rank].start) }
+	b.expect(2*len(b.Hosts) + min(len(b.host())-1, 1)*b.Size())
 	if shared {
 		b.useBoard(b.Size()*b.plan.Stride, true)
 		for rank := range blocks {

@@ -1,0 +1,32 @@
+package algo
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/reduce"
+)
+
+// BenchmarkPlanning plans for rank 0, which is the root, in the largest communicator.
+func BenchmarkPlanning(b *testing.B) {
+	for _, perHost := range []int{1, 8} {
+		labels := upTo(MaxRanks)
+		for rank := range labels {
+			labels[rank] /= perHost
+		}
+		planner := NewPlanner(NewTopology(labels, 1), 0, Tuning{})
+		for _, kind := range []call.Kind{call.AllReduce, call.Broadcast, call.AllGather, call.ReduceScatter, call.AllToAll, call.Gather} {
+			for _, count := range []int64{1, 1 << 24} {
+				shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: count}}
+				b.Run(fmt.Sprintf("%v of %d with %d a host", kind, count, perHost), func(b *testing.B) {
+					for b.Loop() {
+						planner.Plan(&shape)
+					}
+				})
+			}
+		}
+	}
+}
