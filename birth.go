@@ -34,9 +34,9 @@ type meeting struct {
 
 // birth is one rank's part in making a communicator.
 type birth struct {
-	call       string
-	values     *settings.Values
-	size, rank int
+	call   string
+	values *settings.Values
+	control.Seat
 	meeting
 
 	parent   *Comm // nil for a rank that has none
@@ -59,7 +59,7 @@ func (b birth) run(ctx context.Context) (*Comm, error) {
 		return c, nil
 	}
 	refusal, refused := errors.AsType[*control.Refusal](err)
-	from := viewpoint{rank: b.rank, hostOf: func(rank int) string {
+	from := viewpoint{rank: b.Rank, hostOf: func(rank int) string {
 		if refused && rank == refusal.Rank && refusal.Cause != failure.Mismatched {
 			return refusal.Name
 		}
@@ -110,7 +110,7 @@ func (b birth) inParent(refusal *control.Refusal) *failure.Notice {
 // attempt is run without the explaining. An error that concerns a rank is a *control.Refusal.
 func (b birth) attempt(ctx context.Context) (*Comm, error) {
 	n := &node{
-		values: b.values, rank: b.rank, secret: b.secret, loopback: b.loopback, lineage: new(lineage),
+		values: b.values, rank: b.Rank, secret: b.secret, loopback: b.loopback, lineage: new(lineage),
 		watching: make(chan struct{}), running: make(chan struct{}),
 	}
 	if b.parent != nil {
@@ -122,7 +122,7 @@ func (b birth) attempt(ctx context.Context) (*Comm, error) {
 		n.close()
 		return nil, err
 	}
-	c := &Comm{rank: b.rank, size: b.size, node: n, engine: n.engine, previous: b.previous}
+	c := &Comm{rank: b.Rank, size: b.Size, node: n, engine: n.engine, previous: b.previous}
 	c.open, c.shut = context.WithCancel(context.Background())
 	// Any other failure there is the communicator's: a rank that got none would leave the group split.
 	if c.attachGPU(ctx); c.Err() != nil && ctx.Err() != nil {
@@ -159,7 +159,7 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 	}
 
 	n.monitor = control.NewMonitor(control.MonitorConfig{
-		Rank: n.rank, Roster: n.roster, Founders: len(b.previous), Ledger: &n.ledger,
+		Rank: n.rank, Roster: n.roster, Founders: len(b.previous), Crowding: n.roster.Crowding(), Ledger: &n.ledger,
 		Dial: func(ctx context.Context, rank int, at netip.AddrPort) (net.Conn, error) {
 			return n.dial(ctx, rank, wire.Watch, at)
 		},
@@ -236,7 +236,7 @@ func (b birth) register(ctx context.Context, n *node, card control.Card) (contro
 	}
 	n.vantage.Reached = addressOf(conn.RemoteAddr())
 	card.Addresses = preferring(addressOf(conn.LocalAddr()), card.Addresses)
-	roster, err := control.Register(ctx, conn, b.rank, b.size, card)
+	roster, err := control.Register(ctx, conn, b.Seat, card)
 	if err != nil {
 		return nil, fmt.Errorf("the rendezvous at %v: %w", conn.RemoteAddr(), err)
 	}

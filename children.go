@@ -42,18 +42,27 @@ func (c *Comm) prepare(ctx context.Context, where string, opts []Option, bad err
 }
 
 // childOf returns the birth of a child of some of this communicator's ranks, who
-// meet at the first of them. number tells it from others, where all know one.
+// meet at some of them. number tells it from others, where all know one.
 func (c *Comm) childOf(members []int, where string, values *settings.Values, number uint64) birth {
-	n := c.node
-	target := n.target(members[0], wire.Nursery)
-	target.Route.Epoch = call.MixAll(call.Mix(hashOf(where), number), members)
+	n, epoch := c.node, call.MixAll(call.Mix(hashOf(where), number), members)
+	seat := control.SeatAmong(members, c.rank)
 	return birth{
-		call: where, values: values, size: len(members), rank: slices.Index(members, c.rank),
+		call: where, values: values, Seat: seat,
 		parent: c, previous: members, reliance: control.Reliance{Members: members},
 		meeting: meeting{secret: n.secret, loopback: n.loopback, dial: func(ctx context.Context) (net.Conn, error) {
-			return port.Persist(ctx, func() (net.Conn, error) { return port.Dial(ctx, n.addressesOf(members[0]), target) })
+			return n.dialNursery(ctx, members[seat.Hub], epoch)
 		}},
 	}
+}
+
+func (n *node) dialNursery(ctx context.Context, rank int, epoch uint64) (net.Conn, error) {
+	<-n.watching // long closed, since whoever asks has the communicator, but it orders what follows
+	if rank < 0 || rank >= len(n.roster) {
+		return nil, wire.ErrMalformed
+	}
+	target := n.target(rank, wire.Nursery)
+	target.Route.Epoch = epoch
+	return port.Persist(ctx, func() (net.Conn, error) { return port.Dial(ctx, n.addressesOf(rank), target) })
 }
 
 // wish is what each rank tells the others at the start of a Grow or a Split.
@@ -69,9 +78,10 @@ type wish struct {
 // gatherWishes returns every rank's wish.
 func (c *Comm) gatherWishes(ctx context.Context, where string, own wish) ([]wish, error) {
 	copy(own.Call[:], where)
-	src, _ := binary.Append(nil, binary.LittleEndian, own) // its size is fixed
-	dst, wishes := make([]byte, c.size*len(src)), make([]wish, c.size)
-	if err := c.Do(ctx, AllGather(dst, src)); err != nil {
+	size := binary.Size(own)
+	dst, wishes := make([]byte, c.size*size), make([]wish, c.size)
+	_, _ = binary.Encode(dst[c.rank*size:], binary.LittleEndian, own)
+	if err := c.Do(ctx, AllReduce(dst, dst, Or)); err != nil { // an AllGather would take a link to every host
 		return nil, renamed(err, where)
 	}
 	call.Report(ctx, call.Placed)

@@ -104,7 +104,7 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 	members := upTo(c.size)
 	defer c.offers.withdraw(id) // this rank may fail before it gets as far as its own rendezvous
 	return birth{
-		call: "Grow", values: values, size: size, rank: c.rank, meeting: at,
+		call: "Grow", values: values, Seat: control.Seat{Rank: c.rank, Size: size}, meeting: at,
 		parent: c, previous: members, reliance: control.Reliance{Members: members, Healthy: true},
 	}.run(ctx)
 }
@@ -162,7 +162,7 @@ func Join(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 	if err != nil {
 		return nil, invalid("Join", err)
 	}
-	return birth{call: "Join", values: values, size: size, rank: rank, meeting: at, previous: upTo(members)}.run(ctx)
+	return birth{call: "Join", values: values, Seat: control.Seat{Rank: rank, Size: size}, meeting: at, previous: upTo(members)}.run(ctx)
 }
 
 func upTo(n int) []int {

@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/control"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -29,7 +30,7 @@ func Init(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 	if err = errors.Join(checkPlace(ctx, size, rank), err); err != nil {
 		return nil, invalid("Init", err)
 	}
-	return birth{call: "Init", values: values, size: size, rank: rank, meeting: at}.run(ctx)
+	return birth{call: "Init", values: values, Seat: control.Seat{Rank: rank, Size: size}, meeting: at}.run(ctx)
 }
 
 // meeting returns the way to an ID's rendezvous, and the size of the communicator that it is to grow.

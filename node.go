@@ -64,8 +64,6 @@ type node struct {
 }
 
 const (
-	// rollCallLimit bounds the wait for ranks to say whether they have arrived.
-	rollCallLimit = 500 * time.Millisecond
 	// A rank's links share these: one for replay, and over RDMA the other for each direction.
 	replayBudget = 512 << 10
 	ringBudget   = 1 << 20
@@ -136,6 +134,7 @@ func (n *node) route(purpose wire.Purpose) wire.Route {
 }
 
 func (n *node) openRoutes() {
+	n.nursery.Dial = n.dialNursery
 	n.listener.Handle(n.route(wire.Nursery), n.secret, n.nursery.Serve)
 	n.listener.Handle(n.route(wire.Report), n.secret, n.answerSurvey)
 	n.listener.Handle(n.route(wire.Watch), n.secret, n.once(n.watching, func(peer int, conn net.Conn) { n.monitor.Accept(peer, conn) }))
@@ -215,7 +214,7 @@ func (n *node) localConn(peer int) transport.Conn {
 
 func (n *node) Share(notice *failure.Notice) { n.monitor.Share(notice) }
 func (n *node) Audit() *failure.Notice       { return n.monitor.Audit() }
-func (n *node) RollCall(seq uint64) []int    { return n.monitor.RollCall(seq, rollCallLimit) }
+func (n *node) RollCall(seq uint64) []int    { return n.monitor.RollCall(seq, control.RollCallLimit) }
 
 func (n *node) viewpoint() viewpoint {
 	return viewpoint{rank: n.rank, hostOf: func(rank int) string {

@@ -109,7 +109,8 @@ func (g *Group) admit(ctx context.Context) (grew bool, err error) {
 	}
 	g.stoppedAt = time.Now()
 	counts := make([]int, size)
-	if err := g.comm.Do(ctx, tutti.AllGather(counts, []int{len(guests)})); err != nil {
+	counts[g.comm.Rank()] = len(guests)
+	if err := fillIn(ctx, g.comm, counts); err != nil {
 		return false, err
 	}
 	var id tutti.ID
@@ -126,10 +127,7 @@ func (g *Group) admit(ctx context.Context) (grew bool, err error) {
 	ctx, giveUp := context.WithTimeout(ctx, 2*g.settings.Silence)
 	defer giveUp()
 	// Those that have the state stay a majority.
-	t := ticket{ID: id, Size: min(size+total[0], 2*size, g.maxSize), Rank: size}
-	for _, count := range counts[:g.comm.Rank()] {
-		t.Rank += count
-	}
+	t := ticket{ID: id, Size: min(size+total[0], 2*size, g.maxSize), Rank: size + sum(counts[:g.comm.Rank()])}
 	for ; len(guests) > 0 && t.Rank < t.Size; guests, t.Rank = guests[1:], t.Rank+1 {
 		g.door.invite(guests[0], t, giveUp)
 	}

@@ -79,20 +79,31 @@ func (g *Group) introduce(ctx context.Context) error {
 	return nil
 }
 
+// fillIn fetches the other ranks' parts of a buffer, which are zero. An AllGather would take a link to every host.
+func fillIn[S []byte | []int](ctx context.Context, c *tutti.Comm, parts S) error {
+	return c.Do(ctx, tutti.AllReduce(parts, parts, tutti.Or))
+}
+
 func exchange(ctx context.Context, c *tutti.Comm, own introduction) ([]introduction, error) {
-	src, lengths, total := wire.Append(nil, &own), make([]int, c.Size()), 0
-	if err := c.Do(ctx, tutti.AllGather(lengths, []int{len(src)})); err != nil {
+	src, lengths := wire.Append(nil, &own), make([]int, c.Size())
+	lengths[c.Rank()] = len(src)
+	if err := fillIn(ctx, c, lengths); err != nil {
 		return nil, err
 	}
-	for _, length := range lengths {
-		total += length
-	}
-	dst, all := make([]byte, total), make([]introduction, c.Size())
-	err := c.Do(ctx, tutti.AllGatherV(dst, src, lengths, nil))
+	dst, all := make([]byte, sum(lengths)), make([]introduction, c.Size())
+	copy(dst[sum(lengths[:c.Rank()]):], src)
+	err := fillIn(ctx, c, dst)
 	for rank, reader := 0, bytes.NewReader(dst); rank < len(all) && err == nil; rank++ {
 		err = wire.Read(reader, &all[rank])
 	}
 	return all, err
+}
+
+func sum(counts []int) (total int) {
+	for _, count := range counts {
+		total += count
+	}
+	return total
 }
 
 // label goes ahead of a state: its length, and then its hash.
@@ -139,7 +150,11 @@ func (g *Group) receiveState(ctx context.Context, source int) error {
 
 func (g *Group) report(members []Member) {
 	only := func(these, notThose []Member) []Member {
-		return slices.DeleteFunc(slices.Clone(these), func(m Member) bool { return slices.Contains(notThose, m) })
+		among := make(map[Member]bool)
+		for _, m := range notThose {
+			among[m] = true
+		}
+		return slices.DeleteFunc(slices.Clone(these), func(m Member) bool { return among[m] })
 	}
 	change := Change{
 		Step: g.steps, Members: slices.Clone(members), Took: time.Since(g.stoppedAt),

@@ -19,7 +19,10 @@ import (
 	"github.com/tutti-ccl/tutti/elastic"
 )
 
-const fatalStep = 3
+const (
+	fatalStep = 3
+	notice    = 10 * time.Millisecond // for each rank, so that the victims all know in time when to die
+)
 
 type nothing struct{}
 
@@ -52,10 +55,9 @@ func main() {
 	data := make([]int32, 1<<14)
 	for group.Steps() <= fatalStep+1 {
 		must(group.Step(ctx, func(ctx context.Context, c *tutti.Comm) error {
-			if group.Steps() == fatalStep && killed.IsZero() {
-				if killed = time.Now(); replacement == nil && rank%(size/lost) == 0 {
-					must(syscall.Kill(os.Getpid(), syscall.SIGKILL))
-				}
+			if group.Steps() == fatalStep && replacement == nil && rank%(size/lost) == 0 {
+				time.Sleep(time.Until(killed))
+				must(syscall.Kill(os.Getpid(), syscall.SIGKILL))
 			}
 			data[0] = 1
 			if err := c.Do(ctx, tutti.AllReduce(data, data, tutti.Sum)); err != nil || int(data[0]) != size {
@@ -64,6 +66,11 @@ func main() {
 			switch group.Steps() {
 			case 0:
 				started = time.Since(time.Unix(0, launch))
+			case fatalStep - 1:
+				moment := []int64{time.Now().Add(notice * time.Duration(size)).UnixNano()}
+				err := c.Do(ctx, tutti.Broadcast(moment, moment, 0))
+				killed = time.Unix(0, moment[0])
+				return err
 			case fatalStep:
 				regrown = time.Now()
 			case fatalStep - 2, fatalStep + 1:

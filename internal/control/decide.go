@@ -33,7 +33,10 @@ func (m *Monitor) Assemble(ctx context.Context, detached bool, doubt time.Durati
 	failed := func() bool { return m.state.Failure != nil }
 	settled := func() bool { return m.assembled() || m.machine.Doomed() }
 	giveUp := func() {
-		absent := slices.DeleteFunc(m.machine.Absent(member.Agreement), func(rank int) bool { return rank == m.Rank })
+		if failed() {
+			return
+		}
+		absent := slices.DeleteFunc(m.absentFrom(member.Agreement), func(rank int) bool { return rank == m.Rank })
 		m.fail(&failure.Notice{Cause: failure.CauseOf(ctx.Err()), Rank: m.Rank, Absent: absent})
 	}
 	if !m.await(ctx, func() bool { return failed() || m.acquainted() }) {
@@ -86,6 +89,13 @@ func (m *Monitor) Decide(ctx context.Context, t member.Topic, number uint64, yes
 func (m *Monitor) Absent(t member.Topic) []int {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	return m.absentFrom(t)
+}
+
+func (m *Monitor) absentFrom(t member.Topic) []int {
+	if m.size() > member.Clique {
+		m.rollCall(m.Ledger.Latest(), RollCallLimit) // votes go only towards the leader, but the answers bring them here
+	}
 	return m.machine.Absent(t)
 }
 

@@ -2,6 +2,7 @@ package control
 
 import (
 	"bufio"
+	"io"
 	"net"
 	"time"
 
@@ -16,10 +17,12 @@ import (
 type edge struct {
 	rank         int
 	conn         net.Conn
+	stream       io.ReadWriter // that, in its cheapest form
 	heard        bool
 	dialed       bool          // by this rank
 	due          chan struct{} // holds a value when a heartbeat should go
-	written      uint64        // the last version of the state that went
+	sent, told   uint64        // the Monitor's version and the machine's, in the last heartbeat
+	written      uint64        // the Monitor's, in the last that has left this process
 	wantsHistory bool          // the ledgers differ, and the next heartbeat should show where
 	saidFarewell bool          // the neighbour knows that this rank has departed
 }
@@ -41,7 +44,12 @@ func (m *Monitor) connect(rank int, conn net.Conn, dialed bool) {
 			_ = old.conn.Close() // its dialer has given up on it
 		}
 	}
-	e := &edge{rank: rank, conn: conn, dialed: dialed, due: make(chan struct{}, 1)}
+	e := &edge{rank: rank, conn: conn, stream: conn, dialed: dialed, due: make(chan struct{}, 1)}
+	if plain, ok := conn.(*net.TCPConn); ok {
+		if raw, err := plain.SyscallConn(); err == nil {
+			e.stream = sys.Hushed{RawConn: raw}
+		}
+	}
 	ended := make(chan struct{})
 	m.edges[e] = struct{}{}
 	e.beat()
@@ -50,7 +58,7 @@ func (m *Monitor) connect(rank int, conn net.Conn, dialed bool) {
 }
 
 func (m *Monitor) listen(e *edge, ended chan<- struct{}) {
-	for reader := bufio.NewReaderSize(e.conn, 512); ; {
+	for reader := bufio.NewReaderSize(e.stream, 512); ; {
 		var h heartbeat
 		if wire.Read(reader, &h) != nil {
 			break
@@ -92,7 +100,12 @@ func (m *Monitor) speak(e *edge, ended <-chan struct{}) {
 			return
 		}
 		m.mu.Lock()
+		select {
+		case <-e.due: // this heartbeat will do for that too
+		default:
+		}
 		version, calls := m.version, 1
+		e.sent, e.told = version, m.machine.Version()
 		if h.State = nil; e.written < version {
 			h.State = &m.state
 		}
@@ -106,18 +119,26 @@ func (m *Monitor) speak(e *edge, ended <-chan struct{}) {
 		encoded = wire.Append(encoded[:0], &h)
 		m.mu.Unlock()
 
-		if _, err := e.conn.Write(encoded); err != nil {
+		if _, err := e.stream.Write(encoded); err != nil {
 			return
 		}
 		m.mu.Lock()
 		e.written = version
 		m.stir()
-		m.mu.Unlock()
-		if m.size() > 16 {
-			// In a large job each rank has news at once, which is better sent together.
-			port.Pause(m.ctx, min(time.Duration(m.size())*50*time.Microsecond, 20*time.Millisecond))
+		pause := m.pause()
+		if m.mu.Unlock(); pause > 0 {
+			port.Pause(m.ctx, pause)
 		}
 	}
+}
+
+// pause is the least time between two heartbeats on an edge. In a large job that is in trouble or
+// ending, many ranks have news at once, which is better sent together.
+func (m *Monitor) pause() time.Duration {
+	if m.size() <= 16 || m.state.Failure == nil && (m.state.Roll.Number == 0 || m.rollDone) && m.machine.Left() == "" {
+		return 0
+	}
+	return min(max(min(time.Duration(m.size())*50*time.Microsecond, 20*time.Millisecond), time.Duration(m.Crowding)*time.Millisecond), spreadLimit/2)
 }
 
 // lastWord is how many calls to show a neighbour that will get no chance to ask for more.

@@ -26,6 +26,7 @@ type MonitorConfig struct {
 	Rank     int
 	Roster   Roster
 	Founders int // as in member.Config
+	Crowding int // the most ranks to a core, on any machine
 	Ledger   *call.Ledger
 	// Dial makes one attempt to reach a rank's Accept: at one address, or at any if that is zero.
 	Dial func(ctx context.Context, rank int, at netip.AddrPort) (net.Conn, error)
@@ -47,8 +48,9 @@ type Monitor struct {
 	machine  *member.Machine
 	noted    uint64 // the machine's version at the last change
 	state    state
-	version  uint64        // of the machine and the state together
-	stirred  chan struct{} // closed when anything changes, if someone waits
+	shared   state  // as the neighbours were last roused for
+	version  uint64 // of the machine and the state together
+	waiters  []*waiter
 	edges    map[*edge]struct{}
 	watchers map[int]*watcher
 	calls    map[int][]call.Record // the last heard from each neighbour
@@ -62,6 +64,8 @@ type Monitor struct {
 const (
 	// spreadLimit bounds the wait for news to leave this process.
 	spreadLimit = 200 * time.Millisecond
+	// RollCallLimit is how long a rank that gives up waits for the others to say whether they have arrived.
+	RollCallLimit = 500 * time.Millisecond
 	// farewellLimit bounds the wait for neighbours to answer a goodbye.
 	farewellLimit = time.Second
 )
@@ -80,7 +84,9 @@ func NewMonitor(config MonitorConfig) *Monitor {
 	for i := range m.Roster {
 		rules.Silence, rules.Strict = append(rules.Silence, m.Roster[i].Silence), rules.Strict || m.Roster[i].Strict
 	}
-	m.interval = heartbeatInterval(slices.Min(rules.Silence))
+	// With a hundred ranks to a core, heartbeats at the usual rate would take most of it.
+	least := slices.Min(rules.Silence)
+	m.interval = max(heartbeatInterval(least), min(time.Duration(m.Crowding)*6*time.Millisecond, least/4))
 	rules.Interval = m.interval
 	m.machine = member.New(rules, sys.Uptime())
 	m.ctx, m.stop = context.WithCancel(context.Background())
@@ -126,15 +132,30 @@ func (m *Monitor) changed() {
 		m.told = departed
 	}
 	m.version, m.noted = m.version+1, m.machine.Version()
-	m.beat()
+	for e := range m.edges {
+		if m.state != m.shared || m.machine.Owed(e.rank) > e.told {
+			e.beat()
+		}
+	}
+	m.shared = m.state
 	m.stir()
 }
 
+// waiter is a goroutine in await.
+type waiter struct {
+	met   func() bool
+	woken chan struct{}
+}
+
+// stir wakes only the waiters whose condition holds, since most heartbeats change nothing for them.
 func (m *Monitor) stir() {
-	if m.stirred != nil {
-		close(m.stirred)
-		m.stirred = nil
-	}
+	m.waiters = slices.DeleteFunc(m.waiters, func(w *waiter) bool {
+		met := w.met()
+		if met {
+			close(w.woken)
+		}
+		return met
+	})
 }
 
 // await waits, with the lock let go, until met or ctx ends, and reports which.
@@ -143,16 +164,15 @@ func (m *Monitor) await(ctx context.Context, met func() bool) bool {
 		if ctx.Err() != nil {
 			return false
 		}
-		if m.stirred == nil {
-			m.stirred = make(chan struct{})
-		}
-		stirred := m.stirred
+		own := &waiter{met, make(chan struct{})}
+		m.waiters = append(m.waiters, own)
 		m.mu.Unlock()
 		select {
-		case <-stirred:
+		case <-own.woken:
 		case <-ctx.Done():
 		}
 		m.mu.Lock()
+		m.waiters = slices.DeleteFunc(m.waiters, func(w *waiter) bool { return w == own })
 	}
 	return true
 }
@@ -181,6 +201,11 @@ func (m *Monitor) hasBidFarewell(e *edge) bool {
 // spread waits until the present state has been written to every neighbour.
 func (m *Monitor) spread(limit time.Duration) {
 	version := m.version
+	for e := range m.edges {
+		if e.sent < version {
+			e.beat()
+		}
+	}
 	m.awaitFor(limit, func() bool { return m.everyEdge(func(e *edge) bool { return e.written >= version }) })
 }
 
@@ -231,6 +256,10 @@ func (m *Monitor) Subscribe(listener Listener) {
 func (m *Monitor) RollCall(seq uint64, limit time.Duration) []int {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	return m.rollCall(seq, limit)
+}
+
+func (m *Monitor) rollCall(seq uint64, limit time.Duration) []int {
 	roll, rolls := &m.state.Roll, m.rolls
 	if roll.Number == 0 || roll.Seq != seq || m.rollDone {
 		roll.merge(&rollCall{Number: roll.Number + 1, Seq: seq})

@@ -1,6 +1,7 @@
 package control
 
 import (
+	"context"
 	"math"
 	"net"
 	"slices"
@@ -9,9 +10,12 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// Nursery holds the rendezvous of each child of a communicator in which this rank
-// is to be the first. It opens one for whoever comes, so no rank has to poll.
+// Nursery holds the rendezvous of each child of a communicator for which this rank
+// is a hub. It opens one for whoever comes, so no rank has to poll.
 type Nursery struct {
+	// Dial reaches the nursery of another rank. It is set before the first call of Serve.
+	Dial func(ctx context.Context, rank int, epoch uint64) (net.Conn, error)
+
 	mu       sync.Mutex
 	meetings []meeting // oldest first
 	closed   bool
@@ -37,6 +41,9 @@ func (n *Nursery) Serve(conn net.Conn, hello wire.Hello) {
 			}
 		}
 		s := n.open(hello.To.Epoch)
+		if len(r.Above) > 0 {
+			s.startRelay(r, func(ctx context.Context) (net.Conn, error) { return n.Dial(ctx, r.Above[0], hello.To.Epoch) })
+		}
 		s.enter(r)
 		return s
 	})
@@ -48,7 +55,7 @@ func (n *Nursery) open(epoch uint64) (s *Server) {
 		defer n.mu.Unlock()
 		n.meetings = slices.DeleteFunc(n.meetings, func(m meeting) bool { return m.Server == s })
 	})
-	s.stays, n.meetings = true, append(n.meetings, meeting{epoch, s})
+	s.isHub, n.meetings = true, append(n.meetings, meeting{epoch, s})
 	return s
 }
 

@@ -17,22 +17,61 @@ import (
 // To give up it sends a withdrawal, which ends the rendezvous for all.
 
 type registration struct {
+	Seat
+	Silence time.Duration
+	Entries []entry // a rank's own, or those that a relay has so far
+}
+
+// Seat is a rank's place at a rendezvous.
+type Seat struct {
 	Rank, Size int
-	Card       Card
+	// In a tree, Hub is the rank that the registration goes to, and Above the parent's
+	// ranks for the hubs from there to the first rank. Otherwise they are empty.
+	Hub   int
+	Above []int
+}
+
+type entry struct {
+	Rank int
+	Card Card
 }
 
 func (r *registration) Fields(c *wire.Codec) {
 	wire.Number(c, &r.Rank)
 	wire.Number(c, &r.Size)
-	r.Card.Fields(c)
+	wire.Number(c, &r.Hub)
+	wire.List(c, &r.Above, wire.Number)
+	wire.Number(c, &r.Silence)
+	entries(c, &r.Entries)
+	c.Require(r.Rank >= 0 && r.Rank < r.Size && r.Hub >= 0 && r.Hub <= r.Rank && (r.Hub > 0) == (len(r.Above) > 0) && len(r.Entries) > 0)
+}
+
+func entries(c *wire.Codec, list *[]entry) {
+	wire.List(c, list, func(c *wire.Codec, e *entry) {
+		wire.Number(c, &e.Rank)
+		e.Card.Fields(c)
+	})
+}
+
+// update follows a registration.
+type update struct {
+	Entries    []entry // more of a relay's
+	Withdrawal *withdrawal
+}
+
+func (u *update) Fields(c *wire.Codec) {
+	entries(c, &u.Entries)
+	wire.Optional(c, &u.Withdrawal)
 }
 
 type withdrawal struct {
+	Rank   int
 	Cause  failure.Cause
 	Parent *failure.Notice // what befell the communicator that this one comes from, if that is why
 }
 
 func (w *withdrawal) Fields(c *wire.Codec) {
+	wire.Number(c, &w.Rank)
 	wire.Number(c, &w.Cause)
 	wire.Optional(c, &w.Parent)
 }
@@ -65,24 +104,28 @@ const withdrawalWait = time.Second
 // Register enters a rank at the rendezvous behind conn, which it closes, and
 // waits for the roster. An error that concerns a rank is a *Refusal, and one
 // that is the cause of ctx's end is passed on to the other ranks.
-func Register(ctx context.Context, conn net.Conn, rank, size int, card Card) (Roster, error) {
+func Register(ctx context.Context, conn net.Conn, seat Seat, card Card) (Roster, error) {
 	defer conn.Close()
-	if err := wire.Write(conn, &registration{rank, size, card}); err != nil {
+	if err := wire.Write(conn, &registration{seat, card.Silence, []entry{{seat.Rank, card}}}); err != nil {
 		return nil, err
 	}
 	defer context.AfterFunc(ctx, func() {
-		w := withdrawal{Cause: failure.CauseOf(ctx.Err())}
+		w := withdrawal{Rank: seat.Rank, Cause: failure.CauseOf(ctx.Err())}
 		if refusal, ok := errors.AsType[*Refusal](context.Cause(ctx)); ok {
 			w.Parent = refusal.Notice
 		}
-		_ = wire.Write(conn, &w)
+		_ = wire.Write(conn, &update{Withdrawal: &w})
 		time.AfterFunc(withdrawalWait, func() { _ = conn.Close() })
 	})()
+	return awaitRoster(conn, seat.Size, card.Silence)
+}
+
+func awaitRoster(conn net.Conn, size int, silence time.Duration) (Roster, error) {
 	for {
 		var a answer
-		switch err := wire.Read(patient{conn, card.Silence}, &a); {
+		switch err := wire.Read(patient{conn, silence}, &a); {
 		case errors.Is(err, os.ErrDeadlineExceeded):
-			return nil, fmt.Errorf("it has been silent for %v", card.Silence)
+			return nil, fmt.Errorf("it has been silent for %v", silence)
 		case err != nil:
 			return nil, fmt.Errorf("it went away before all ranks had come: %w", err)
 		case a.Notice != nil:

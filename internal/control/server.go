@@ -18,12 +18,14 @@ type Server struct {
 	mu       sync.Mutex
 	first    registration
 	cards    map[int]Card
-	expected int           // the largest size that anyone gave
+	seated   map[int]bool  // the ranks and relays that have come
+	expected int           // connections, by the largest size that anyone gave
 	came     int           // connections that registered
 	verdict  []byte        // the final answer, encoded
 	decided  chan struct{} // closed once there is a verdict
 	closing  bool
-	stays    bool // after a failure, until every rank has been told
+	isHub    bool   // and so, after a failure, stays until every rank has been told
+	relay    *relay // nil unless there is a hub above
 	timer    *time.Timer
 	serving  sync.WaitGroup
 	done     chan struct{}
@@ -32,7 +34,7 @@ type Server struct {
 // NewServer returns a rendezvous that ends by itself if no rank comes within
 // lifetime. Once it has answered all who came, it calls cleanUp.
 func NewServer(lifetime time.Duration, cleanUp func()) *Server {
-	s := &Server{cards: make(map[int]Card), decided: make(chan struct{}), done: make(chan struct{})}
+	s := &Server{cards: make(map[int]Card), seated: make(map[int]bool), decided: make(chan struct{}), done: make(chan struct{})}
 	s.serving.Add(1) // until it closes
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -93,7 +95,7 @@ func (s *Server) Serve(conn net.Conn, _ wire.Hello) {
 func receive(conn net.Conn, enter func(*registration) *Server) {
 	defer conn.Close()
 	var r registration
-	if wire.Read(patient{conn, time.Minute}, &r) != nil || r.Rank < 0 || r.Rank >= r.Size {
+	if wire.Read(patient{conn, time.Minute}, &r) != nil {
 		return
 	}
 	if s := enter(&r); s != nil {
@@ -104,28 +106,33 @@ func receive(conn net.Conn, enter func(*registration) *Server) {
 func (s *Server) has(rank int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_, came := s.cards[rank]
-	return came
+	return s.seated[rank]
 }
 
 func (s *Server) answer(conn net.Conn, r *registration) {
 	defer s.serving.Done()
 	_ = conn.SetReadDeadline(time.Time{})
 	go func() {
-		w := withdrawal{Cause: failure.Died}
-		_ = wire.Read(conn, &w)
-		s.leave(r, &w)
+		for {
+			var u update
+			if wire.Read(conn, &u) != nil {
+				u = update{Withdrawal: &withdrawal{Rank: r.Rank, Cause: failure.Died}}
+			}
+			if s.update(&u); u.Withdrawal != nil {
+				return
+			}
+		}
 	}()
 
-	beat := time.NewTicker(heartbeatInterval(r.Card.Silence))
+	beat := time.NewTicker(heartbeatInterval(r.Silence))
 	defer beat.Stop()
 	for {
 		select {
 		case <-beat.C:
-			_ = conn.SetWriteDeadline(time.Now().Add(r.Card.Silence))
+			_ = conn.SetWriteDeadline(time.Now().Add(r.Silence))
 			_ = wire.Write(conn, new(answer))
 		case <-s.decided:
-			_ = conn.SetWriteDeadline(time.Now().Add(r.Card.Silence + time.Duration(len(s.verdict)*r.Size)*10*time.Nanosecond))
+			_ = conn.SetWriteDeadline(time.Now().Add(r.Silence + time.Duration(len(s.verdict)*r.Size)*10*time.Nanosecond))
 			_, _ = conn.Write(s.verdict)
 			return
 		}
@@ -143,61 +150,86 @@ func (s *Server) enter(r *registration) bool {
 		s.first = *r
 		s.timer.Stop()
 	}
-	s.expected = max(s.expected, r.Size)
-	conflict := func(format string, args ...any) {
-		s.fail(r, &failure.Notice{Cause: failure.Mismatched, Detail: fmt.Sprintf(format, args...)})
+	if s.seated[r.Rank] = true; s.isHub {
+		s.expected = comers(r.Hub, r.Size)
+	} else {
+		s.expected = max(s.expected, r.Size)
 	}
-	switch earlier, taken := s.cards[r.Rank]; {
-	case r.Size != s.first.Size:
-		conflict("differing size: rank %d on %s gave size %d, rank %d on %s gave size %d",
-			s.first.Rank, s.first.Card.Name, s.first.Size, r.Rank, r.Card.Name, r.Size)
-	case taken:
-		conflict("duplicate rank %d: it was given on %s and again on %s", r.Rank, earlier.Name, r.Card.Name)
-	default:
-		s.cards[r.Rank] = r.Card
+	if r.Size != s.first.Size {
+		s.conflict(r.Entries[0], "differing size: rank %d on %s gave size %d, rank %d on %s gave size %d",
+			s.first.Rank, s.first.Entries[0].Card.Name, s.first.Size, r.Rank, r.Entries[0].Card.Name, r.Size)
 	}
-	if len(s.cards) == s.first.Size {
+	s.add(r.Entries)
+	s.closeIfAllTold()
+	return true
+}
+
+func (s *Server) closeIfAllTold() {
+	if s.verdict != nil && s.came >= s.expected {
+		s.close()
+	}
+}
+
+func (s *Server) conflict(e entry, format string, args ...any) {
+	s.refuse(Refusal{Notice: &failure.Notice{Cause: failure.Mismatched, Rank: e.Rank, Detail: fmt.Sprintf(format, args...)}, Name: e.Card.Name})
+}
+
+func (s *Server) add(entries []entry) {
+	for _, e := range entries {
+		if earlier, taken := s.cards[e.Rank]; taken {
+			s.conflict(e, "duplicate rank %d: it was given on %s and again on %s", e.Rank, earlier.Name, e.Card.Name)
+		} else if e.Rank >= 0 && e.Rank < s.first.Size {
+			s.cards[e.Rank] = e.Card
+		}
+	}
+	if s.relay != nil {
+		s.relay.pass(update{Entries: entries}, len(s.cards) == span(s.first.Hub, s.first.Size))
+	} else if len(s.cards) == s.first.Size {
 		roster := make(Roster, len(s.cards))
 		for rank, card := range s.cards {
 			roster[rank] = card
 		}
 		s.decide(&answer{Roster: roster})
 	}
-	if s.verdict != nil && s.came >= s.expected {
-		s.close()
-	}
-	return true
 }
 
-// leave notes that a rank has withdrawn or died, which only matters before the verdict.
-func (s *Server) leave(r *registration, w *withdrawal) {
+// update takes more entries, or notes that a rank has withdrawn or died. Both only matter before the verdict.
+func (s *Server) update(u *update) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.verdict != nil {
 		return
 	}
+	switch s.add(u.Entries); {
+	case u.Withdrawal == nil || s.verdict != nil:
+	case s.relay != nil:
+		s.relay.pass(update{Withdrawal: u.Withdrawal}, true)
+	default:
+		s.leave(u.Withdrawal)
+	}
+	if s.isHub {
+		s.closeIfAllTold()
+	}
+}
+
+func (s *Server) leave(w *withdrawal) {
 	if w.Parent != nil {
 		s.refuse(Refusal{Notice: w.Parent, Name: s.cards[w.Parent.Rank].Name, OfParent: true})
 		return
 	}
-	notice := &failure.Notice{Cause: w.Cause}
-	for rank := range r.Size {
+	notice := &failure.Notice{Cause: w.Cause, Rank: w.Rank}
+	for rank := range s.first.Size {
 		if _, came := s.cards[rank]; !came {
 			notice.Absent = append(notice.Absent, rank)
 		}
 	}
-	if s.fail(r, notice); w.Cause != failure.Died && !s.stays {
+	if s.refuse(Refusal{Notice: notice, Name: s.cards[w.Rank].Name}); w.Cause != failure.Died && !s.isHub {
 		s.close() // the rest have had their time
 	}
 }
 
-func (s *Server) fail(r *registration, notice *failure.Notice) {
-	notice.Rank = r.Rank
-	s.refuse(Refusal{Notice: notice, Name: r.Card.Name})
-}
-
 func (s *Server) refuse(refusal Refusal) {
-	if s.verdict == nil && !s.stays {
+	if s.verdict == nil && !s.isHub {
 		s.timer.Reset(linger)
 	}
 	s.decide(&answer{Refusal: refusal})

@@ -44,10 +44,6 @@ func (r Roster) Topology(detached []int) (*algo.Topology, error) {
 			labels[rank].alone = rank + 1
 		}
 	}
-	crowding := 1
-	for _, c := range r.crowding() {
-		crowding = max(crowding, c)
-	}
 	// Most ranks are alike, so one of each kind is enough to compare with.
 	type kind struct{ tcp, rdma bool }
 	samples := make(map[kind][]int)
@@ -66,7 +62,7 @@ func (r Roster) Topology(detached []int) (*algo.Topology, error) {
 			}
 		}
 	}
-	return algo.NewTopology(labels, crowding), nil
+	return algo.NewTopology(labels, r.Crowding()), nil
 }
 
 // Between says which transports a link between two ranks may use.
@@ -83,6 +79,15 @@ func (r Roster) reach(rank int) string {
 		text += ", and it has no RDMA because " + r[rank].NoRDMA
 	}
 	return text
+}
+
+// Crowding returns the greatest number of ranks to a core on any machine.
+func (r Roster) Crowding() int {
+	most := 1
+	for _, ranks := range r.crowding() {
+		most = max(most, ranks)
+	}
+	return most
 }
 
 // Crowded reports whether the ranks on a rank's machine outnumber the cores that they may use.
@@ -102,15 +107,17 @@ func (r Roster) crowding() map[uint64]int {
 		if cores[card.Machine] == nil {
 			cores[card.Machine] = new(big.Int)
 		}
-		own := new(big.Int).SetBytes(card.Cores)
-		all := cores[card.Machine].Or(cores[card.Machine], own)
-		for p, capacity := range map[pool]int{
-			{machine: card.Machine}:                                  1000 * member.Set(all.Bytes()).Count(),
-			{machine: card.Machine, affinity: string(card.Cores)}:    1000 * member.Set(card.Cores).Count(),
-			{machine: card.Machine, quotaGroup: card.QuotaGroup + 1}: card.Quota,
+		all := cores[card.Machine].Or(cores[card.Machine], new(big.Int).SetBytes(card.Cores))
+		for _, shared := range [...]struct {
+			pool
+			capacity int
+		}{
+			{pool{machine: card.Machine}, 1000 * member.Set(all.Bytes()).Count()},
+			{pool{machine: card.Machine, affinity: string(card.Cores)}, 1000 * member.Set(card.Cores).Count()},
+			{pool{machine: card.Machine, quotaGroup: card.QuotaGroup + 1}, card.Quota},
 		} {
-			if capacity > 0 {
-				ranks[p], millicores[p] = ranks[p]+1, capacity
+			if p := shared.pool; shared.capacity > 0 {
+				ranks[p], millicores[p] = ranks[p]+1, shared.capacity
 			}
 		}
 	}

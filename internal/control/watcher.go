@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/member"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/sys"
 )
@@ -16,6 +17,7 @@ import (
 // watcher keeps a connection to one rank. The Monitor's lock guards its fields.
 type watcher struct {
 	watching bool
+	sought   bool // without waiting for a tick
 	owesDial bool // even if the rank dials this one: Init is the time to find an address that does not work
 	heard    bool
 	address  netip.AddrPort // that is known to lead to the rank, if any is
@@ -49,10 +51,14 @@ func (w *watcher) hear(e *edge, addresses []netip.AddrPort) {
 	}
 }
 
+// chooseWatched starts to watch ranks. At the end of a large job each that takes another's place soon leaves too.
+// So unless a decision needs it, the next tick is time enough to dial.
 func (m *Monitor) chooseWatched() {
+	eager := m.size() <= member.Clique || !m.assembled() || m.machine.Deciding()
 	for rank := range m.machine.Watched() {
-		if w := m.watcher(rank); !w.watching {
-			if w.watching = true; m.machine.DialsFirst(rank) {
+		w := m.watcher(rank)
+		if w.watching = true; eager && !w.sought {
+			if w.sought = true; m.machine.DialsFirst(rank) {
 				w.owesDial = !m.assembled()
 				m.redial(rank)
 			}
@@ -77,7 +83,9 @@ func (m *Monitor) redial(rank int) {
 	for e := range m.edges {
 		connected = connected || e.rank == rank
 	}
-	if !w.watching || w.dialing || connected && !w.owesDial && !m.machine.Late(rank) || m.machine.Gone(rank) || m.departed(m.Rank) {
+	// Loopback has no other path to try, and dialing would only add to the load that makes a rank late.
+	late := m.machine.Late(rank) && m.Roster[rank].Network != m.Roster[m.Rank].Network
+	if !w.watching || w.dialing || connected && !w.owesDial && !late || m.machine.Gone(rank) || m.departed(m.Rank) {
 		return
 	}
 	w.dialing = true

@@ -3,7 +3,7 @@
 //
 // A Machine is one rank's part. It has no I/O, clock or goroutine: its owner
 // feeds it messages, refusals and the time, and sends its Message to each
-// neighbour at every Tick and whenever its Version has changed. Messages may be
+// neighbour at every Tick and whenever it is Owed one. Messages may be
 // lost, delayed, repeated or reordered.
 package member
 
@@ -30,7 +30,7 @@ type Config struct {
 type Machine struct {
 	Config
 	state
-	version    uint64
+	spreading
 	now        time.Duration
 	lastTick   time.Duration
 	nextBallot time.Duration // rivals for the lead give each other time
@@ -52,6 +52,7 @@ type neighbour struct {
 	watched bool
 	quiet   time.Duration // since it was heard, not counting this rank's own pauses
 	refused bool
+	left    bool // by its own word
 
 	stamp     time.Duration // its latest
 	leaseEnds time.Duration // this rank's on it
@@ -61,7 +62,7 @@ type neighbour struct {
 
 // New returns the machine of a rank that has heard nothing yet.
 func New(config Config, now time.Duration) *Machine {
-	m := &Machine{Config: config, version: 1, now: now, lastTick: now, doubtedAt: make(map[int]time.Duration)}
+	m := &Machine{Config: config, spreading: spreading{version: 1, news: 1}, now: now, lastTick: now, doubtedAt: make(map[int]time.Duration)}
 	m.isQuorum = m.majority
 	for distance := range distances(m.size()) {
 		m.neighbour((m.Rank + distance) % m.size()).watched = true
@@ -70,7 +71,7 @@ func New(config Config, now time.Duration) *Machine {
 	return m
 }
 
-// distances yields 1, 2, 3, 4, 8, 16, … so news takes log n hops, and up to nine ranks all watch each other.
+// distances yields 1, 2, 3, 4, 8, 16, … so news takes log n hops, and the ranks of a Clique all watch each other.
 func distances(size int) iter.Seq[int] {
 	return func(yield func(int) bool) {
 		for distance := 1; distance < size; distance += max(1, distance&^3) {
@@ -105,9 +106,6 @@ func (m *Machine) neighbour(rank int) *neighbour {
 	}
 	return n
 }
-
-// Version changes when neighbours should be told something.
-func (m *Machine) Version() uint64 { return m.version }
 
 // Watched yields the ranks to which this one should keep a connection.
 func (m *Machine) Watched() iter.Seq[int] {
@@ -155,11 +153,12 @@ func (m *Machine) Message(now time.Duration, to int) Message {
 	return Message{Stamp: now, Echo: m.neighbour(to).stamp, state: m.state}
 }
 
-// Receive takes in a message, and reports whether its sender needs an answer to get a lease.
+// Receive takes in a message, and reports whether its sender needs an answer: to get a lease, or to its goodbye.
 func (m *Machine) Receive(now time.Duration, from int, message *Message) (answer bool) {
 	defer m.begin(now)()
 	n := m.neighbour(from)
-	answer = now > n.owedUntil
+	answer = now > n.owedUntil || message.left.Has(from) && !n.left
+	n.left = n.left || message.left.Has(from)
 	n.quiet, n.refused, n.stamp = 0, false, max(n.stamp, message.Stamp)
 	n.owedUntil = now + m.Silence[from] + m.Silence[from]/64 // clocks drift
 	if message.Echo > 0 {
@@ -219,7 +218,7 @@ func (m *Machine) doubt(d doubt) {
 	}
 	m.setDoubt(d)
 	m.doubtedAt[d.rank] = m.now
-	m.version++
+	m.announce()
 }
 
 // begin starts the handling of an event, and returns what ends it by drawing all conclusions.
@@ -233,7 +232,7 @@ func (m *Machine) begin(now time.Duration) (end func()) {
 			m.advance(Repair)
 		}
 		if m.facts != before {
-			m.version++
+			m.spread(&before)
 		}
 	}
 }

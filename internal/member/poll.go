@@ -72,6 +72,11 @@ func (m *Machine) Beyond(t Topic, number uint64) bool {
 	return p.decided > number || p.decided == number && p.voted != ""
 }
 
+// Deciding reports whether any decision is open.
+func (m *Machine) Deciding() bool {
+	return m.polls[Agreement].voted != "" || m.polls[Repair].voted != ""
+}
+
 // Doomed reports whether the open Agreement has a vote against it.
 func (m *Machine) Doomed() bool { return m.polls[Agreement].no }
 
@@ -99,6 +104,9 @@ func (m *Machine) majority(ranks Set) bool {
 	standing, among, lowest, electors := 0, 0, false, m.size()
 	if m.Founders > 0 && m.polls[Agreement].decided == 0 {
 		electors = m.Founders
+	}
+	if 2*ranks.Count() < electors-m.left.Count()-m.dead.Count() {
+		return false // as it is on most ranks, without a look at each elector
 	}
 	for rank := range electors {
 		if m.Gone(rank) {
@@ -163,10 +171,13 @@ func (m *Machine) owns(ballot uint64) bool {
 	return ballot > 0 && ballot%uint64(m.size()) == uint64(m.Rank)
 }
 
-// leads reports whether this is the lowest rank that is in good standing.
+// standing reports whether a rank is worth waiting for.
+func (m *Machine) standing(rank int) bool { return !m.Gone(rank) && !m.Evicted(rank) && !m.Lost(rank) }
+
+// leads reports whether this is the lowest rank that is standing.
 func (m *Machine) leads() bool {
 	for rank := range m.Rank {
-		if !m.Gone(rank) && !m.Evicted(rank) && !m.Lost(rank) {
+		if m.standing(rank) {
 			return false
 		}
 	}
@@ -176,13 +187,12 @@ func (m *Machine) leads() bool {
 // present returns the ranks that a decision can now be made by: none while
 // anyone is worth waiting for, or if they are too few.
 func (m *Machine) present(t Topic) Set {
-	standing := func(rank int) bool { return !m.Gone(rank) && !m.Evicted(rank) }
 	for rank := range m.size() {
-		if standing(rank) && !m.came(t, rank) && !m.Lost(rank) {
+		if !m.came(t, rank) && m.standing(rank) {
 			return ""
 		}
 	}
-	present := setWhere(m.size(), func(rank int) bool { return standing(rank) && m.came(t, rank) })
+	present := setWhere(m.size(), func(rank int) bool { return !m.Gone(rank) && !m.Evicted(rank) && m.came(t, rank) })
 	if !m.isQuorum(present) {
 		return ""
 	}

@@ -1,6 +1,7 @@
 package member
 
 import (
+	"encoding/binary"
 	"iter"
 	"math/bits"
 
@@ -29,25 +30,45 @@ func (s Set) Union(other Set) Set {
 	if len(s) < len(other) {
 		s, other = other, s
 	}
-	var b []byte
-	for i := range len(other) {
-		if other[i]&^s[i] != 0 {
-			if b == nil {
-				b = []byte(s)
-			}
-			b[i] |= other[i]
-		}
-	}
-	if b == nil {
+	if other == "" || s.holds(other) {
 		return s
+	}
+	if other.holds(s) {
+		return other
+	}
+	b := append(make([]byte, 0, len(s)+7), s...)
+	for i := 0; i < len(other); i += 8 {
+		binary.LittleEndian.PutUint64(b[i:i+8], s.word(i)|other.word(i))
 	}
 	return Set(b)
 }
 
+func (s Set) holds(other Set) bool {
+	if len(s) < len(other) || s == other {
+		return s == other
+	}
+	for i := 0; i < len(other); i += 8 {
+		if other.word(i)&^s.word(i) != 0 {
+			return false
+		}
+	}
+	return true
+}
+
+// word returns the 64 ranks from a byte on.
+func (s Set) word(at int) uint64 {
+	if at+8 <= len(s) {
+		return binary.LittleEndian.Uint64([]byte(s[at : at+8]))
+	}
+	var tail [8]byte
+	copy(tail[:], s[at:])
+	return binary.LittleEndian.Uint64(tail[:])
+}
+
 // Count returns the number of ranks in s.
 func (s Set) Count() (n int) {
-	for i := range len(s) {
-		n += bits.OnesCount8(s[i])
+	for i := 0; i < len(s); i += 8 {
+		n += bits.OnesCount64(s.word(i))
 	}
 	return n
 }

@@ -66,6 +66,7 @@ type simulated struct {
 	exited      bool
 	pausedUntil time.Duration
 	announced   uint64
+	told        map[int]uint64 // the last version sent to each neighbour
 	flushing    bool
 	next        int // in the script
 	waiting     bool
@@ -120,10 +121,12 @@ func (r *simulated) send(now time.Duration, to int) {
 	}
 }
 
-func (r *simulated) announce(now time.Duration) {
+// tell sends to the neighbours that are owed something, or to all.
+func (r *simulated) tell(now time.Duration, all bool) {
 	r.announced, r.flushing = r.version, false
 	for _, n := range r.neighbours {
-		if !r.dead.Has(n.rank) {
+		if !r.dead.Has(n.rank) && (all || r.Owed(n.rank) > r.told[n.rank]) {
+			r.told[n.rank] = r.version
 			r.send(now, n.rank)
 		}
 	}
@@ -131,7 +134,7 @@ func (r *simulated) announce(now time.Duration) {
 
 func (r *simulated) tick(now time.Duration) {
 	r.Tick(now)
-	r.announce(now)
+	r.tell(now, true)
 	r.act(interval, r.tick)
 }
 
@@ -174,13 +177,13 @@ func (r *simulated) follow(now time.Duration) {
 	}
 	if r.announced != r.version && !r.flushing {
 		r.flushing = true
-		r.act(r.upTo(time.Millisecond), r.announce)
+		r.act(r.upTo(time.Millisecond), func(now time.Duration) { r.tell(now, false) })
 	}
 }
 
 func (r *simulated) leave(now time.Duration) {
 	r.Leave(now)
-	r.announce(now)
+	r.tell(now, true)
 	r.exited = true
 }
 
@@ -220,7 +223,7 @@ func newWorld(seed uint64, plant func(*Machine)) *world {
 	}
 	for rank := range size {
 		config := Config{Rank: rank, Silence: slices.Repeat([]time.Duration{silence}, size), Interval: interval, Strict: strict, Founders: founders}
-		r := &simulated{Machine: New(config, w.now), world: w}
+		r := &simulated{Machine: New(config, w.now), world: w, told: map[int]uint64{}}
 		if w.ranks = append(w.ranks, r); plant != nil {
 			plant(r.Machine)
 		}
