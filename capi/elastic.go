@@ -120,7 +120,7 @@ func (m *member) report(change elastic.Change) {
 		return list
 	}
 	text, _ := json.Marshal(map[string]any{
-		"step": change.Step, "members": names(change.Members), "joined": names(change.Joined), "left": names(change.Left), "took": change.Took.Seconds(),
+		"steps": change.Steps, "members": names(change.Members), "joined": names(change.Joined), "left": names(change.Left), "took": change.Took.Seconds(),
 	})
 	m.ask(C.tuttiChanged, text)
 }

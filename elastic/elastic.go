@@ -51,7 +51,7 @@ type Member struct {
 
 // Change says how a group's members have changed. In the first that a member sees, all have joined.
 type Change struct {
-	Step         uint64   // how many have been committed
+	Steps        uint64   // how many have been committed
 	Members      []Member // by rank
 	Joined, Left []Member
 	Took         time.Duration // since this member stopped for it

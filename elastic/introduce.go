@@ -157,7 +157,7 @@ func (g *Group) report(members []Member) {
 		return slices.DeleteFunc(slices.Clone(these), func(m Member) bool { return among[m] })
 	}
 	change := Change{
-		Step: g.steps, Members: slices.Clone(members), Took: time.Since(g.stoppedAt),
+		Steps: g.steps, Members: slices.Clone(members), Took: time.Since(g.stoppedAt),
 		Joined: only(members, g.members), Left: only(g.members, members),
 	}
 	if g.members, g.stoppedAt = members, (time.Time{}); g.config.OnChange != nil && len(change.Joined)+len(change.Left) > 0 {

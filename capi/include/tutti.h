@@ -109,7 +109,7 @@ typedef enum {
   tuttiApply,
   tuttiSave,   /* finish it with the state, which must stay until the next task has come, or the group is closed */
   tuttiLoad,   /* from data */
-  tuttiChanged /* data is JSON: step, members, joined, left, and took in seconds */
+  tuttiChanged /* data is JSON: steps, members, joined, left, and took in seconds */
 } tuttiTaskKind_t;
 
 /* data is valid until the task is finished. */

@@ -42,7 +42,7 @@ func main() {
 func count(ctx context.Context) error {
 	var state total
 	group, err := elastic.Open(ctx, elastic.Config{State: &state, MinSize: *least, OnChange: func(c elastic.Change) {
-		fmt.Printf("%d members at step %d\n", len(c.Members), c.Step)
+		fmt.Printf("%d members at step %d\n", len(c.Members), c.Steps)
 	}})
 	if err != nil {
 		return err

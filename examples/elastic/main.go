@@ -32,7 +32,7 @@ func main() {
 func train(ctx context.Context) error {
 	var fit line
 	group, err := elastic.Open(ctx, elastic.Config{State: &fit, MinSize: 4, OnChange: func(c elastic.Change) {
-		fmt.Printf("step %d: %d workers (%d joined, %d left)\n", c.Step, len(c.Members), len(c.Joined), len(c.Left))
+		fmt.Printf("step %d: %d workers (%d joined, %d left)\n", c.Steps, len(c.Members), len(c.Joined), len(c.Left))
 	}})
 	if err != nil {
 		return err

@@ -25,7 +25,8 @@ _BETWEEN_STEPS, _COMPUTE, _APPLY, _SAVE, _LOAD, _CHANGED = range(1, 7)
 class Change:
     """How the members have changed. In the first that a member sees, all have joined."""
 
-    step: int
+    steps: int
+    """How many have been committed."""
     members: list[str]
     joined: list[str]
     left: list[str]
