@@ -46,7 +46,8 @@ func (o Op) Notify(note []byte) Op {
 	return o
 }
 
-func (o *Op) String() string {
+// String names the direction and the peer's region.
+func (o Op) String() string {
 	if o.push {
 		return fmt.Sprint("push to ", o.remote)
 	}
