@@ -177,7 +177,7 @@ func (c *comm) locate(s *side) error {
 	if c.ordinal < 0 || s.Data == nil {
 		return nil
 	}
-	if _, onDevice := cuda.Holder(s.Data); !onDevice {
+	if _, onDevice := cuda.OrdinalOf(s.Data); !onDevice {
 		return nil
 	}
 	bytes, err := cuda.Wrap[byte](c.device, s.Data, s.Size())

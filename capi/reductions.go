@@ -61,7 +61,7 @@ func coreCreateReduction(self *C.caller, handle C.uintptr_t, op *C.ncclRedOp_t, 
 			made.factor = reduce.Value(scalar, typ)
 		case residence == C.ncclScalarDevice:
 			made.scalar = scalar
-			_, made.onDevice = cuda.Holder(scalar)
+			_, made.onDevice = cuda.OrdinalOf(scalar)
 		default:
 			return invalid("there is no residence %d", residence)
 		}

@@ -45,7 +45,7 @@ func handleAt(from *C.tuttiHandle_t) (h transfer.Handle, err error) {
 
 // bufferAt returns a view of bytes on the host, or on whichever GPU has them.
 func bufferAt(memory unsafe.Pointer, size int) (tutti.Buffer, error) {
-	ordinal, onDevice := cuda.Holder(memory)
+	ordinal, onDevice := cuda.OrdinalOf(memory)
 	if !onDevice {
 		return tutti.BufferAt[byte](memory, size), nil
 	}

@@ -54,8 +54,8 @@ func Current() int {
 	return installed.current()
 }
 
-// Holder returns the ordinal of the GPU whose memory an address is in, and false if it is host memory.
-func Holder(data unsafe.Pointer) (ordinal int, onDevice bool) {
+// OrdinalOf returns the ordinal of the GPU whose memory an address is in, and false if it is host memory.
+func OrdinalOf(data unsafe.Pointer) (ordinal int, onDevice bool) {
 	if installed == nil {
 		return 0, false
 	}

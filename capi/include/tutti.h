@@ -59,7 +59,7 @@ ncclResult_t tuttiGatherV(const void *src, size_t srcCount, void *dst, const siz
                           ncclComm_t comm, cudaStream_t stream);
 ncclResult_t tuttiScatterV(const void *src, const size_t *counts, const size_t *offsets, void *dst, size_t dstCount, ncclDataType_t type, int root,
                            ncclComm_t comm, cudaStream_t stream);
-ncclResult_t tuttiAlltoAllV(const void *src, const size_t *srcCounts, const size_t *srcOffsets, void *dst, const size_t *dstCounts,
+ncclResult_t tuttiAllToAllV(const void *src, const size_t *srcCounts, const size_t *srcOffsets, void *dst, const size_t *dstCounts,
                             const size_t *dstOffsets, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream);
 
 /* Requests */

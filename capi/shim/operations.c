@@ -76,7 +76,7 @@ ncclResult_t tuttiScatterV(const void *src, const size_t *counts, const size_t *
   return OPERATE(.kind = tuttiOpScatterV, .src = src, .dst = dst, .count = count, .src_counts = counts, .src_offsets = offsets, .rank = root);
 }
 
-ncclResult_t tuttiAlltoAllV(const void *src, const size_t *src_counts, const size_t *src_offsets, void *dst, const size_t *dst_counts,
+ncclResult_t tuttiAllToAllV(const void *src, const size_t *src_counts, const size_t *src_offsets, void *dst, const size_t *dst_counts,
                             const size_t *dst_offsets, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
   return OPERATE(.kind = tuttiOpAllToAllV, .src = src, .dst = dst, .src_counts = src_counts, .src_offsets = src_offsets, .dst_counts = dst_counts,
                  .dst_offsets = dst_offsets);

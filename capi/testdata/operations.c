@@ -118,7 +118,7 @@ SCENARIO(blocks_of_unequal_size, 3) {
   CHECK(dst[0] == (int[]){30, 20, 33}[me]);
   OK(tuttiScatterV(src, counts, offsets, dst, counts[me], ncclInt, 1, comm, NULL));
   CHECK(dst[0] == (int[]){13, 20, 10}[me]);
-  OK(tuttiAlltoAllV(src, counts, NULL, dst, (size_t[]){counts[me], counts[me], counts[me]}, NULL, ncclInt, comm, NULL));
+  OK(tuttiAllToAllV(src, counts, NULL, dst, (size_t[]){counts[me], counts[me], counts[me]}, NULL, ncclInt, comm, NULL));
   if (me == 0) SAME(dst, int, 0, 10, 20);
   if (me == 2) SAME(dst, int, 1, 2, 11, 12, 21, 22);
   BAD(tuttiAllGatherV(src, dst, NULL, NULL, ncclInt, comm, NULL));

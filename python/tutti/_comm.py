@@ -58,7 +58,7 @@ class Comm:
         if isinstance(error, PeerError) and not lib.tuttiCommFailedRanks(self._handle, ranks, byref(count)) and count:
             error.rank = ranks[0]
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raises why the communicator has failed, if it has."""
         state = c_int()
         check(lib.ncclCommGetAsyncError(self._handle, byref(state)))
@@ -108,7 +108,7 @@ def _create(call: Callable[[object], int], timeout: float | None, watched: Comm 
         request = Request(started, None)
     try:
         while watched and not request._poll(SLICE_MS):
-            watched.check()
+            watched.raise_if_failed()
         request.wait()
         return Comm(handle)
     except BaseException:
