@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
 )
 
@@ -46,14 +47,14 @@ func (r *Request) gaveUp(ctx context.Context) error {
 	if r.ctx != nil && r.ctx.Err() != nil {
 		<-r.Done() // they are about to end, and with the same context the caller expects that
 	}
-	if r.ended() {
+	if call.Ended(r.Done()) {
 		return nil
 	}
 	seq, absent := r.comm.engine.Awaited(r.inner)
 	if seq > 0 && errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		absent = append(absent, r.comm.node.monitor.RollCall(seq, rollCallLimit)...)
 	}
-	if r.ended() {
+	if call.Ended(r.Done()) {
 		return nil
 	}
 	slices.Sort(absent)
@@ -61,13 +62,4 @@ func (r *Request) gaveUp(ctx context.Context) error {
 	from := r.comm.node.viewpoint()
 	from.op = "Wait"
 	return from.local(&WaitError{Absent: absent, Err: ctx.Err()}, absent...)
-}
-
-func (r *Request) ended() bool {
-	select {
-	case <-r.Done():
-		return true
-	default:
-		return false
-	}
 }

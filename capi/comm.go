@@ -15,6 +15,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
+	"github.com/tutti-ccl/tutti/internal/call"
 )
 
 // comm is what an ncclComm_t stands for. It exists from the call that begins to make it.
@@ -84,7 +85,7 @@ func (c *comm) await() error {
 
 // patiently waits for something, until the thread's deadline.
 func patiently(self *C.caller, done <-chan struct{}, what string) error {
-	if done == nil || closed(done) {
+	if done == nil || call.Ended(done) {
 		return nil
 	}
 	ctx, cancel := contextOf(self)
@@ -114,7 +115,7 @@ func (c *comm) inService(self *C.caller) error {
 	for err == nil {
 		c.mu.Lock()
 		placing, ended := c.placing, c.ended
-		if placing == nil || closed(placing) {
+		if placing == nil || call.Ended(placing) {
 			c.usable.Store(ended == nil)
 			c.mu.Unlock()
 			return ended
@@ -131,15 +132,6 @@ func (c *comm) explain(err error) error {
 		return errRevoked
 	}
 	return err
-}
-
-func closed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
 }
 
 // retire keeps further operations out, and returns why they were before, if they were.
@@ -163,7 +155,7 @@ func (c *comm) revoked() bool {
 func (c *comm) remember(f *flight) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for len(c.queued) > 0 && closed(c.queued[0].Done()) {
+	for len(c.queued) > 0 && call.Ended(c.queued[0].Done()) {
 		c.queued[0].cancel()
 		c.queued[0], c.queued = nil, c.queued[1:]
 	}
@@ -195,11 +187,11 @@ func coreState(self *C.caller, handle C.uintptr_t, state *C.ncclResult_t) C.nccl
 	})
 }
 
-func occupying(child *comm) bool { return child.occupies && !closed(child.made) }
+func occupying(child *comm) bool { return child.occupies && !call.Ended(child.made) }
 
 // standing says why the communicator takes no operations, if it takes none.
 func (c *comm) standing() error {
-	if !closed(c.made) {
+	if !call.Ended(c.made) {
 		return errInProgress
 	}
 	c.mu.Lock()
@@ -211,7 +203,7 @@ func (c *comm) state() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
-	case !closed(c.made) || c.finalizing != nil && !closed(c.finalizing) || slices.ContainsFunc(c.children, occupying):
+	case !call.Ended(c.made) || c.finalizing != nil && !call.Ended(c.finalizing) || slices.ContainsFunc(c.children, occupying):
 		return errInProgress
 	case c.unmade != nil:
 		return c.unmade

@@ -79,7 +79,7 @@ func (n *creation) begin(self *C.caller) (*comm, error) {
 	case <-checked:
 	case <-c.made:
 	}
-	if !closed(checked) {
+	if !call.Ended(checked) {
 		return nil, c.unmade
 	}
 	return c, nil
@@ -95,7 +95,7 @@ func (n *creation) enlist(child *comm, placed <-chan struct{}) (turn <-chan stru
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.children = append(slices.DeleteFunc(p.children, func(c *comm) bool { return closed(c.made) }), child)
+	p.children = append(slices.DeleteFunc(p.children, func(c *comm) bool { return call.Ended(c.made) }), child)
 	if p.placing != nil && !n.urgent {
 		turn = p.placing
 	}

@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/call"
 )
 
 // coreExit closes what the program has left open. Peers that are still in their last operation would take it for a death.
@@ -19,7 +20,7 @@ func coreExit() {
 	exiting.Store(true)
 	var closing sync.WaitGroup
 	for _, c := range comms.all {
-		if closed(c.made) && c.inner != nil {
+		if call.Ended(c.made) && c.inner != nil {
 			closing.Go(func() { _ = guarded(c.inner.Close) })
 		}
 	}
@@ -66,7 +67,7 @@ func (c *comm) unfinished() (ends []<-chan struct{}) {
 	for _, child := range c.children {
 		ends = append(ends, child.made)
 	}
-	return slices.DeleteFunc(ends, closed)
+	return slices.DeleteFunc(ends, call.Ended)
 }
 
 func (c *comm) drain() {

@@ -83,7 +83,7 @@ func (g *group) start(self *C.caller) (flights []*flight) {
 // end waits for what is on the host. Of what is on a stream, it returns only what has gone wrong already.
 func (g *group) end(self *C.caller) (err error) {
 	for i, f := range g.start(self) {
-		if c := g.batches[i].comm; !f.onDevice || closed(f.Done()) {
+		if c := g.batches[i].comm; !f.onDevice || call.Ended(f.Done()) {
 			err = cmp.Or(err, c.explain(f.Wait(context.Background())))
 		} else {
 			err = cmp.Or(err, c.explain(c.inner.Err()))

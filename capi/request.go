@@ -3,6 +3,8 @@ package main
 // #include "core.h"
 import "C"
 
+import "github.com/tutti-ccl/tutti/internal/call"
+
 // request is what a tuttiRequest_t stands for.
 type request struct {
 	done   <-chan struct{}
@@ -26,7 +28,7 @@ func inBackground(wait func() error, cancel func()) *request {
 //export coreWait
 func coreWait(self *C.caller, handle C.uintptr_t, milliseconds C.int64_t) C.ncclResult_t {
 	return with(self, &requests, handle, func(r *request) error {
-		if !closed(r.done) && milliseconds != 0 {
+		if !call.Ended(r.done) && milliseconds != 0 {
 			ctx, cancel := waiting(milliseconds)
 			defer cancel()
 			select {
@@ -34,7 +36,7 @@ func coreWait(self *C.caller, handle C.uintptr_t, milliseconds C.int64_t) C.nccl
 			case <-ctx.Done():
 			}
 		}
-		if !closed(r.done) {
+		if !call.Ended(r.done) {
 			return errInProgress
 		}
 		_, _ = requests.take(handle)

@@ -40,7 +40,7 @@ func coreStart(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.s
 			defer cancel()
 			return f.Wait(context.Background())
 		}
-		if closed(f.Done()) {
+		if call.Ended(f.Done()) {
 			return result()
 		}
 		*out = requests.add(&request{f.Done(), result, cancel})

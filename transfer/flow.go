@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
@@ -220,7 +221,7 @@ func (f *flow) answered(err error) {
 }
 
 func (f *flow) conclude(err error) {
-	if closed(f.request.done) {
+	if call.Ended(f.request.done) {
 		return
 	}
 	f.release(err != nil)

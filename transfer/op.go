@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/call"
 )
 
 // MaxNote is the most bytes in a notification.
@@ -149,7 +151,7 @@ func (r *Request) Wait(ctx context.Context) error {
 	select {
 	case <-r.done:
 	case <-ctx.Done():
-		if !closed(r.done) && r.ctx.Err() == nil {
+		if !call.Ended(r.done) && r.ctx.Err() == nil {
 			return during(ctx.Err(), "wait for a %v", &r.op)
 		}
 		<-r.done // it has been cancelled, and with the same context the caller expects its end
@@ -163,13 +165,4 @@ func (r *Request) Cancel() error {
 	r.cancel()
 	<-r.done
 	return r.err
-}
-
-func closed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
 }
