@@ -4,7 +4,6 @@ package main
 
 import (
 	"context"
-	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -53,10 +52,7 @@ func install(t *testing.T) {
 	if prefix != "" {
 		return
 	}
-	_ = filepath.WalkDir(".", func(path string, _ fs.DirEntry, _ error) error { // so that a change there outdates cached results
-		_, err := os.Stat(path)
-		return err
-	})
+	need.Watch(".")
 	var err error
 	if prefix, err = os.MkdirTemp("", "tutti"); err != nil {
 		t.Fatal(err)

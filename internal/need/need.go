@@ -46,11 +46,16 @@ func DefaultSettings() {
 	}
 }
 
+// Watch has a change below a directory outdate the cached result of a test, whose child processes read what is there.
+func Watch(dir string) {
+	_ = filepath.WalkDir(dir, func(string, fs.DirEntry, error) error { return nil })
+}
+
 // Snapshot returns a repository of its own, with a checkout's files as they are now.
 func Snapshot(t testing.TB, checkout string) string {
 	t.Helper()
 	Program(t, "git")
-	_ = filepath.WalkDir(checkout, func(string, fs.DirEntry, error) error { return nil }) // so that a change outdates cached results
+	Watch(checkout)
 	into := t.TempDir()
 	const script = `cd "$0"; git ls-files -zco --exclude-standard | tar -c --null --ignore-failed-read -T - | tar -xC "$1"
 		cd "$1"; git init -q; git add -A; git -c user.name=test -c user.email=test@localhost commit -qm copy`
