@@ -25,6 +25,10 @@ func theirHeader(t *testing.T) string {
 	return text[strings.Index(text, "#define NCCL_MAJOR"):]
 }
 
+func symbols(t *testing.T) []string {
+	return strings.Fields(run(t, "nm", "--dynamic", "--defined-only", "--just-symbols", prefix+"/lib/libtutti.so"))
+}
+
 func compileText(t *testing.T, text string, flags []string) string {
 	source := filepath.Join(t.TempDir(), "generated.c")
 	if err := os.WriteFile(source, []byte(text), 0o600); err != nil {
@@ -81,7 +85,7 @@ func TestEveryFunctionIsExportedAndTestedOrRefused(t *testing.T) {
 	compileText(t, "#define NCCL_OS_LINUX\n#include <nccl.h>\n"+strings.Join(prototypes, "\n")+"\nint main(void) {}", []string{"-I" + prefix + "/include"})
 
 	_, unsupported, _ := strings.Cut(read("../docs/c.md"), "## Unsupported")
-	exported := strings.Fields(run(t, "nm", "--dynamic", "--defined-only", "--just-symbols", prefix+"/lib/libtutti.so"))
+	exported := symbols(t)
 	names := slices.Concat(matches(`(nccl\w+)\s*\(`, strings.Join(prototypes, "")), matches(`[ *](tutti\w+)\(`, read("include/tutti.h")), []string{"ncclResetDebugInit", "ncclDevCommCreate", "ncclDevCommDestroy"})
 	program := "#include <string.h>\nconst char *ncclGetLastError(void *);\nint main(void) {\nint wrong = 0;\n"
 	for _, name := range names {

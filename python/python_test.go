@@ -1,4 +1,4 @@
-// Package python has no Go but this test, which installs the Python package as its users would and runs its tests.
+// Package python has no Go but tests, which install the Python package as its users would and run its own.
 package python
 
 import (

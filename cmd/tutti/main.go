@@ -14,7 +14,7 @@ import (
 	_ "github.com/tutti-ccl/tutti/metrics"
 )
 
-func main() {
+func rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:           "tutti",
 		Short:         "Collective communication between processes",
@@ -25,7 +25,11 @@ func main() {
 	root.AddCommand(demoCommand(), workerCommand(), runCommand(), benchCommand(), doctorCommand(), statusCommand(), &cobra.Command{
 		Use: launch.GuardCommand, Hidden: true, Run: func(*cobra.Command, []string) { launch.Guard() },
 	})
-	err := root.Execute()
+	return root
+}
+
+func main() {
+	err := rootCommand().Execute()
 	if err == nil {
 		return
 	}
