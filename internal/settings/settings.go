@@ -2,16 +2,11 @@
 package settings
 
 import (
-	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"net/netip"
 	"net/url"
-	"slices"
-	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
@@ -206,86 +201,6 @@ var (
 var Table = []*Setting{
 	Rank, Size, Rendezvous, Secret, SecretFile, Insecure, Transport, TLS, RDMADevices, RDMAGID, IPC, Interfaces, Ports, Advertised,
 	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Faults, Log, Metrics, Traces,
-}
-
-func checkAddress(text string, leastPort uint64) error {
-	host, number, err := net.SplitHostPort(text)
-	if n, bad := strconv.ParseUint(number, 10, 16); err != nil || bad != nil || host == "" || n < leastPort {
-		return errors.New("want host:port, with an IPv6 address in brackets")
-	}
-	return nil
-}
-
-func parseJoin(v *Values, text string) error {
-	v.Join = splitList(text)
-	for _, address := range v.Join {
-		if err := checkAddress(address, 1); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func parseTransports(v *Values, text string) error {
-	names := splitList(strings.ToLower(text))
-	for _, name := range names {
-		if !slices.Contains([]string{"shm", "rdma", "tcp"}, name) {
-			return errors.New("want a list of shm, rdma and tcp")
-		}
-	}
-	if v.Shm, v.RDMA, v.TCP = slices.Contains(names, "shm"), slices.Contains(names, "rdma"), slices.Contains(names, "tcp"); len(names) == 0 {
-		return errors.New("want a list of shm, rdma and tcp")
-	}
-	return nil
-}
-
-func parsePorts(v *Values, text string) error {
-	from, to, isRange := strings.Cut(text, "-")
-	if !isRange {
-		to = from
-	}
-	var first, last int
-	if parseInt(&first, from, 1, 65535) != nil || parseInt(&last, to, first, 65535) != nil {
-		return errors.New("want ports from 1 to 65535, such as 20000-20100")
-	}
-	v.Ports = port.Range{First: uint16(first), Last: uint16(last)}
-	return nil
-}
-
-func parseAdvertised(v *Values, text string) (err error) {
-	if address, err := netip.ParseAddr(unbracket(text)); err == nil {
-		v.Advertised = netip.AddrPortFrom(address, 0)
-	} else if v.Advertised, err = netip.ParseAddrPort(text); err != nil {
-		return errors.New("want an IP address, with or without a port")
-	}
-	return nil
-}
-
-func parseAlgorithm(v *Values, text string) error {
-	switch name := strings.ToLower(text); {
-	case name == "auto":
-		v.Algorithm = ""
-	case slices.Contains(algo.Names, name):
-		v.Algorithm = name
-	default:
-		return fmt.Errorf("want auto or one of %s", strings.Join(algo.Names, ", "))
-	}
-	return nil
-}
-
-// armedByText has one set for each text, so that a rule counts its calls across all of a process's communicators.
-var armedByText sync.Map
-
-func parseFaults(v *Values, text string) error {
-	rules, err := inject.Parse(text)
-	if err != nil {
-		return err
-	}
-	fresh := new(inject.Set)
-	err = fresh.Arm(rules)
-	set, _ := armedByText.LoadOrStore(text, fresh)
-	v.Faults = set.(*inject.Set)
-	return err
 }
 
 // Markdown returns the table as the docs show it.
