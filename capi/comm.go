@@ -11,7 +11,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
@@ -214,75 +213,4 @@ func (c *comm) state() error {
 		return err
 	}
 	return nil
-}
-
-//export coreAgree
-func coreAgree(self *C.caller, handle C.uintptr_t, ok C.int, all *C.int) C.ncclResult_t {
-	return with(self, &comms, handle, func(c *comm) error {
-		if all == nil {
-			return errNullOutput
-		}
-		if err := c.inService(self); err != nil && !errors.Is(err, errRevoked) {
-			return err
-		}
-		ctx, cancel := contextOf(self)
-		defer cancel()
-		agreed, err := c.inner.Agree(ctx, ok != 0)
-		if *all = 0; agreed {
-			*all = 1
-		}
-		return err
-	})
-}
-
-//export coreFailedRanks
-func coreFailedRanks(self *C.caller, handle C.uintptr_t, ranks, count *C.int) C.ncclResult_t {
-	return with(self, &comms, handle, func(c *comm) error {
-		if ranks == nil || count == nil {
-			return errNullOutput
-		}
-		if err := c.ready(self); err != nil {
-			return err
-		}
-		failed := c.failedRanks()
-		*count = C.int(len(failed))
-		putRanks(ranks, failed)
-		return nil
-	})
-}
-
-func (c *comm) failedRanks() []int {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.leftOut != nil {
-		return c.leftOut
-	}
-	err := c.inner.Err()
-	if wait, ok := errors.AsType[*tutti.WaitError](err); ok && len(wait.Absent) > 0 {
-		return wait.Absent
-	}
-	if peer, ok := errors.AsType[*tutti.PeerError](err); ok {
-		return []int{peer.Rank}
-	}
-	return nil
-}
-
-//export corePreviousRanks
-func corePreviousRanks(self *C.caller, handle C.uintptr_t, ranks *C.int) C.ncclResult_t {
-	return with(self, &comms, handle, func(c *comm) error {
-		if ranks == nil {
-			return errNullOutput
-		}
-		if err := c.ready(self); err != nil {
-			return err
-		}
-		putRanks(ranks, c.inner.PreviousRanks())
-		return nil
-	})
-}
-
-func putRanks(into *C.int, ranks []int) {
-	for i, rank := range ranks {
-		unsafe.Slice(into, len(ranks))[i] = C.int(rank)
-	}
 }
