@@ -32,7 +32,10 @@ type result struct {
 }
 
 // contenders gives each peer the best settings known for it. tutti runs with its defaults.
-func contenders(w work) []contender {
+func contenders(w work, hosts *cluster) []contender {
+	if w == memoryWork || w == shapedWork || w == delayedWork {
+		return limitContenders(w, hosts)
+	}
 	if w.Collective == "transfer" {
 		return transferContenders(w.Transport)
 	}
@@ -67,6 +70,16 @@ func contenders(w work) []contender {
 		fallthrough
 	case "ddp":
 		return []contender{pytorch(us), pytorch("Gloo")}
+	case "launch":
+		program = []string{cached("openmpi-launch")}
+		btl := "--mca btl_tcp_if_include " + device + " --mca btl self," + strings.Replace(w.Transport, "shm", "sm", 1)
+		// These spare it loading components that it would not choose, and the exchange and barrier in MPI_Init.
+		lean := btl + " --mca coll basic,tuned,libnbc --mca osc sm --mca accelerator null"
+		return []contender{
+			{us, []string{"TUTTI_TRANSPORT=" + w.Transport}, []string{cached("tutti"), "run", "-n", ranks, cached("limits"), "launch"}},
+			openMPI("Open MPI", btl), openMPI("Open MPI, few components", lean),
+			openMPI("Open MPI, few components, no barrier", lean+" --mca pmix_base_async_modex 1 --mca async_mpi_init 1"),
+		}
 	case "redo":
 		return []contender{{us, python, []string{cached("tutti"), "run", "--elastic", "-n", ranks, cached("gloo/bin/python"), "peers/redo.py", cached("killed-at")}}}
 	}
@@ -112,6 +125,7 @@ func (c contender) run() ([]result, error) {
 	cmd.WaitDelay = 10 * time.Second
 	var stderr bytes.Buffer
 	cmd.Stderr = &stderr
+	cmd.Env = append(cmd.Env, fmt.Sprint("LAUNCHED_AT=", time.Now().UnixNano()))
 	output, err := cmd.Output()
 	// A full report will do, since a launcher may fail for the rank that was killed on purpose.
 	var report struct {

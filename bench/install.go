@@ -28,10 +28,8 @@ func cached(parts ...string) string { return filepath.Join(append([]string{*cach
 
 // install gets the peers that the works need, once, and builds every contender's program afresh.
 func install(works []work) error {
-	for _, tool := range []string{"micromamba", "gcc", "ip"} {
-		if _, err := exec.LookPath(tool); err != nil {
-			return fmt.Errorf("install %s first: %w", tool, err)
-		}
+	if err := need("micromamba", "gcc", "ip"); err != nil {
+		return err
 	}
 	done := make(map[string]bool)
 	for _, w := range works {
@@ -49,18 +47,35 @@ func install(works []work) error {
 	return command("go", "build", "-C", "..", "-o", cached("tutti"), "./cmd/tutti")
 }
 
+func need(tools ...string) error {
+	for _, tool := range tools {
+		if _, err := exec.LookPath(tool); err != nil {
+			return fmt.Errorf("install %s first: %w", tool, err)
+		}
+	}
+	return nil
+}
+
 // installers has one for each work that needs its own, and under "" that of all others.
 var installers = map[string]func() error{
 	"": installForCollectives, "torch": installForPython, "ddp": installForPython, "redo": installForPython,
 	"transfer": func() error {
 		return errors.Join(transferPeer.install(), command("go", "build", "-o", cached("blocks"), "./blocks"))
 	},
+	"memory": buildLimits,
+	"shaped": func() error { return errors.Join(need("nsenter", "tc"), buildLimits()) },
+	"delayed": func() error {
+		return errors.Join(need("nsenter", "tc", "wirefilter", "dpipe", "vde_plug"), buildLimits())
+	},
+	"launch": func() error { return errors.Join(installForCollectives(), buildLimits()) },
 	"c": func() error {
 		lib := cached("c", "lib")
 		return errors.Join(command("make", "-sC", "..", "lib", "BUILD="+cached("c")),
 			command("gcc", "-O2", "-Wall", "-o", cached("c-bench"), "peers/tutti.c", "-I"+cached("c", "include"), "-L"+lib, "-Wl,-rpath,"+lib, "-ltutti"))
 	},
 }
+
+var buildLimits = sync.OnceValue(func() error { return command("go", "build", "-o", cached("limits"), "./limits") })
 
 var installForPython = sync.OnceValue(func() error {
 	if err := errors.Join(pytorchPeer.install(), os.RemoveAll(cached("python"))); err != nil {
@@ -83,7 +98,8 @@ func installForCollectives() error {
 		}
 	}
 	for _, p := range []struct{ name, source, mpi string }{
-		{"openmpi-bench", "peers/mpi.c", "openmpi"}, {"mpich-bench", "peers/mpi.c", "mpich"}, {"ulfm", "peers/ulfm.c", "openmpi"},
+		{"openmpi-bench", "peers/mpi.c", "openmpi"}, {"mpich-bench", "peers/mpi.c", "mpich"},
+		{"ulfm", "peers/ulfm.c", "openmpi"}, {"openmpi-launch", "peers/launch.c", "openmpi"},
 	} {
 		lib := cached(p.mpi, "lib")
 		if err := command("gcc", "-O2", "-Wall", "-o", cached(p.name), p.source, "-I"+cached(p.mpi, "include"),

@@ -32,13 +32,15 @@ func (w work) String() string { return fmt.Sprintf("%s:%s:%d", w.Collective, w.T
 
 var (
 	workList = flag.String("work", "allreduce:shm:2,allreduce:shm:8,allreduce:tcp:2,recover:shm:4,grow:shm:4,transfer",
-		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv, and recover and grow time changes of membership; c is allreduce from Go and from C; torch, ddp and redo go through PyTorch; transfer stands alone")
+		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv, and recover and grow time changes of membership; c is allreduce from Go and from C; torch, ddp and redo go through PyTorch; launch times the start of a job. These stand alone: all (every collective, on both transports), transfer, memory (against a copy), shaped and delayed (on slow links), and limits (those three and launch:shm:64)")
 	sizeList  = flag.String("sizes", "8,1024,32768,1048576,16777216,134217728", "sizes in bytes")
 	repeats   = flag.Int("repeats", 9, "turns for each contender")
 	duration  = flag.Duration("duration", 100*time.Millisecond, "about how long to time each size in a turn")
 	turnLimit = flag.Duration("limit", 2*time.Minute, "how long a turn may take")
 	only      = flag.String("peers", "", "time only the peers whose name has this text")
-	asJSON    = flag.Bool("json", false, "print JSON, with every repeat's time")
+	asJSON    = flag.Bool("json", false, "print a line of JSON for each work, with every repeat's time")
+	saved     = flag.String("from", "", "run nothing, and report what -json printed to this file")
+	chartDir  = flag.String("charts", "", "draw SVG charts into this directory")
 	cache     = flag.String("cache", defaultCache(), "where the peers are installed")
 	isolated  = flag.Bool("isolated", false, "set by this command when it starts itself in a network namespace")
 )
@@ -57,6 +59,16 @@ func main() {
 }
 
 func run() error {
+	if *saved != "" {
+		tables, err := load(*saved)
+		for _, t := range tables {
+			err = errors.Join(err, report(t))
+		}
+		if err != nil {
+			return err
+		}
+		return conclude(tables)
+	}
 	works, err := parseWork(*workList)
 	if err != nil {
 		return err
@@ -76,23 +88,45 @@ func run() error {
 	var tables []*table
 	for _, w := range works {
 		t, err := race(w)
+		if err == nil {
+			err = report(t)
+		}
 		if err != nil {
 			return err
 		}
-		if tables = append(tables, t); !*asJSON {
-			t.print()
-		}
+		tables = append(tables, t)
 	}
+	return conclude(tables)
+}
+
+// report prints a table as soon as it is ready, so that a long run that fails late loses little.
+func report(t *table) error {
 	if *asJSON {
-		return json.NewEncoder(os.Stdout).Encode(tables)
+		return json.NewEncoder(os.Stdout).Encode(t)
 	}
+	t.print()
 	return nil
+}
+
+func conclude(tables []*table) error {
+	if !*asJSON {
+		printSummary(tables)
+	}
+	if *chartDir == "" {
+		return nil
+	}
+	return drawCharts(*chartDir, tables)
+}
+
+var namedWorks = map[string][]work{
+	"all": allWorks(), "transfer": transferWorks, "limits": {memoryWork, shapedWork, delayedWork, launchWork},
+	"memory": {memoryWork}, "shaped": {shapedWork}, "delayed": {delayedWork}, "launch": {launchWork},
 }
 
 func parseWork(list string) (works []work, err error) {
 	for item := range strings.SplitSeq(list, ",") {
-		if strings.TrimSpace(item) == "transfer" {
-			works = append(works, transferWorks...)
+		if named := namedWorks[strings.TrimSpace(item)]; named != nil {
+			works = append(works, named...)
 			continue
 		}
 		fields := append(strings.Split(strings.TrimSpace(item), ":"), "", "")
@@ -107,8 +141,15 @@ func parseWork(list string) (works []work, err error) {
 
 func race(w work) (*table, error) {
 	t := &table{Work: w, Microseconds: make(map[string][][]float64)}
+	var hosts cluster
+	if w == shapedWork || w == delayedWork {
+		defer hosts.close()
+		if err := hosts.build(w == delayedWork); err != nil {
+			return nil, fmt.Errorf("make the hosts of %v: %w", w, err)
+		}
+	}
 	for repeat := range *repeats {
-		for _, c := range contenders(w) {
+		for _, c := range contenders(w, &hosts) {
 			if !strings.HasPrefix(c.name, us) && !strings.Contains(c.name, *only) {
 				continue
 			}

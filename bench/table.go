@@ -10,9 +10,9 @@ import (
 // table holds the times of one kind of work.
 type table struct {
 	Work         work
+	Names        []string // of the contenders, in the order of their turns
 	Bytes        []int
 	Microseconds map[string][][]float64 // by contender, size and repeat
-	names        []string
 }
 
 func (t *table) add(name string, results []result) error {
@@ -29,7 +29,7 @@ func (t *table) add(name string, results []result) error {
 		return fmt.Errorf("it timed the sizes %v, and %s timed %v", sizes, us, t.Bytes)
 	}
 	if t.Microseconds[name] == nil {
-		t.names, t.Microseconds[name] = append(t.names, name), make([][]float64, len(sizes))
+		t.Names, t.Microseconds[name] = append(t.Names, name), make([][]float64, len(sizes))
 	}
 	for i, r := range results {
 		t.Microseconds[name][i] = append(t.Microseconds[name][i], r.Microseconds)
@@ -45,7 +45,7 @@ func median(times []float64) float64 {
 // ratio is the fastest peer's time over tutti's, with each one's turns summed up in the same way.
 func (t *table) ratio(size int, summary func([]float64) float64) float64 {
 	fastest := math.Inf(1)
-	for _, name := range t.names {
+	for _, name := range t.Names {
 		if name != us {
 			fastest = min(fastest, summary(t.Microseconds[name][size]))
 		}
@@ -55,10 +55,17 @@ func (t *table) ratio(size int, summary func([]float64) float64) float64 {
 
 // print writes Markdown.
 func (t *table) print() {
-	if t.Work.Collective == "transfer" {
+	switch t.Work.Collective {
+	case "transfer":
 		t.printTransfers()
-		return
+	case memoryWork.Collective, shapedWork.Collective, delayedWork.Collective, launchWork.Collective:
+		t.printLimit()
+	default:
+		t.printTimes()
 	}
+}
+
+func (t *table) printTimes() {
 	row := func(label string, cell func(size int) string) {
 		fmt.Printf("| %-20s |", label)
 		for size := range t.Bytes {
@@ -69,20 +76,16 @@ func (t *table) print() {
 	fmt.Printf("\n%s over %s, %d ranks\n\n", t.Work.Collective, t.Work.Transport, t.Work.Ranks)
 	row("µs", func(size int) string { return sizeName(t.Bytes[size]) })
 	row("---", func(int) string { return "---:" })
-	for _, name := range t.names {
+	for _, name := range t.Names {
 		row(name, func(size int) string { return threeDigits(median(t.Microseconds[name][size])) })
 	}
-	if len(t.names) == 1 {
+	if len(t.Names) == 1 {
 		return
 	}
 	ratios := func(label string, summary func([]float64) float64) string {
-		logSum, worst := 0.0, math.Inf(1)
-		row("ratio of "+label, func(size int) string {
-			ratio := t.ratio(size, summary)
-			logSum, worst = logSum+math.Log(ratio), min(worst, ratio)
-			return fmt.Sprintf("%.2f", ratio)
-		})
-		return fmt.Sprintf("Of %s: geometric mean %.2f, worst %.2f.", label, math.Exp(logSum/float64(len(t.Bytes))), worst)
+		ratios := t.ratios(summary)
+		row("ratio of "+label, func(size int) string { return fmt.Sprintf("%.2f", ratios[size]) })
+		return fmt.Sprintf("Of %s: geometric mean %.2f, worst %.2f.", label, geometricMean(ratios), slices.Min(ratios))
 	}
 	// Where a hypervisor moves the cores nearer and further, times have two modes, and a median may fall in either.
 	fmt.Printf("\n%s %s\n", ratios("medians", median), ratios("best turns", slices.Min[[]float64]))

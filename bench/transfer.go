@@ -48,7 +48,7 @@ func transferContenders(transport string) []contender {
 func (t *table) printTransfers() {
 	share := func(name string, summary func([]float64) float64) float64 {
 		var plain []float64
-		for _, other := range t.names {
+		for _, other := range t.Names {
 			if strings.HasPrefix(other, baseline) {
 				plain = append(plain, summary(t.Microseconds[other][0]))
 			}
@@ -59,7 +59,7 @@ func (t *table) printTransfers() {
 		return 100 * slices.Min(plain) / summary(t.Microseconds[name][0])
 	}
 	fmt.Printf("\n| over %s | GB/s | of plain, by medians | by best turns |\n| --- | ---: | ---: | ---: |\n", t.Work.Transport)
-	for _, name := range t.names {
+	for _, name := range t.Names {
 		rate := transferBytes / median(t.Microseconds[name][0]) / 1e3
 		fmt.Printf("| %s | %.2f | %.0f%% | %.0f%% |\n", name, rate, share(name, median), share(name, slices.Min[[]float64]))
 	}
