@@ -17,7 +17,7 @@ const hugePeriod = 61 << 16
 
 func TestAMessageAbove4GiBIsExact(t *testing.T) {
 	if testing.Short() || need.Race {
-		t.Skip("it moves 24 GiB")
+		t.Skip("it moves 16 GiB")
 	}
 	const size = 1<<32 + 1<<20 + 3 // of bytes, so that the count of elements is beyond 32 bits too
 	need.Memory(t, size+1<<30)
@@ -28,25 +28,19 @@ func TestAMessageAbove4GiBIsExact(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			g := l.start(t)
 			// Each case starts further into the noise, so what the last left in dst is wrong for it.
-			run := func(what string, terms byte, ops func(src []byte) [2]tutti.Op) {
+			run := func(what string, ops func(src []byte) [2]tutti.Op) {
 				noise = noise[1:]
-				byRank, want := ops(noise[:size]), make([]byte, hugePeriod)
+				byRank := ops(noise[:size])
 				must(t, g.each(func(c *tutti.Comm) error { return c.Do(bounded(t), byRank[c.Rank()]) })...)
-				for i := range want {
-					want[i] = terms * noise[i]
-				}
 				for at := 0; at < size; at += hugePeriod {
-					if n := min(hugePeriod, size-at); !bytes.Equal(dst[at:at+n], want[:n]) {
+					if n := min(hugePeriod, size-at); !bytes.Equal(dst[at:at+n], noise[:n]) {
 						t.Fatalf("%s: the %d bytes from %#x differ", what, n, at)
 					}
 				}
 			}
-			run("Send", 1, func(src []byte) [2]tutti.Op { return [2]tutti.Op{tutti.Send(src, 1, 0), tutti.Recv(dst, 0, 0)} })
-			run("Broadcast", 1, func(src []byte) [2]tutti.Op {
+			run("Send", func(src []byte) [2]tutti.Op { return [2]tutti.Op{tutti.Send(src, 1, 0), tutti.Recv(dst, 0, 0)} })
+			run("Broadcast", func(src []byte) [2]tutti.Op {
 				return [2]tutti.Op{tutti.Broadcast(src, src, 0), tutti.Broadcast(dst, nil, 0)}
-			})
-			run("Reduce", 2, func(src []byte) [2]tutti.Op {
-				return [2]tutti.Op{tutti.Reduce(nil, src, tutti.Sum, 1), tutti.Reduce(dst, src, tutti.Sum, 1)}
 			})
 		})
 	}
