@@ -73,12 +73,13 @@ func contenders(w work, hosts *cluster) []contender {
 	case "launch":
 		program = []string{cached("openmpi-launch")}
 		btl := "--mca btl_tcp_if_include " + device + " --mca btl self," + strings.Replace(w.Transport, "shm", "sm", 1)
-		// These spare it loading components that it would not choose, and the exchange and barrier in MPI_Init.
+		// These spare it components that it would not choose, and the wait for addresses.
+		// async_mpi_init would spare it a barrier too, but ranks then crash at times in MPI_Init.
 		lean := btl + " --mca coll basic,tuned,libnbc --mca osc sm --mca accelerator null"
 		return []contender{
 			{us, []string{"TUTTI_TRANSPORT=" + w.Transport}, []string{cached("tutti"), "run", "-n", ranks, cached("limits"), "launch"}},
 			openMPI("Open MPI", btl), openMPI("Open MPI, few components", lean),
-			openMPI("Open MPI, few components, no barrier", lean+" --mca pmix_base_async_modex 1 --mca async_mpi_init 1"),
+			openMPI("Open MPI, few components, async modex", lean+" --mca pmix_base_async_modex 1"),
 		}
 	case "redo":
 		return []contender{{us, python, []string{cached("tutti"), "run", "--elastic", "-n", ranks, cached("gloo/bin/python"), "peers/redo.py", cached("killed-at")}}}
