@@ -47,7 +47,7 @@ func comers(hub, size int) (count int) {
 
 // SeatAmong returns the seat of one of some ranks, which are to make a child in that order.
 func SeatAmong(members []int, self int) Seat {
-	s := Seat{Rank: slices.Index(members, self), Size: len(members)}
+	s := Seat{Rank: slices.Index(members, self), Size: len(members), InTree: true}
 	if s.Hub = s.Rank; s.Rank > 0 && span(s.Rank, s.Size) == 1 {
 		s.Hub = hubAbove(s.Rank)
 	}
@@ -93,10 +93,10 @@ func (s *Server) startRelay(first *registration, dial func(context.Context) (net
 		var roster Roster
 		conn, err := dial(ctx)
 		if err == nil {
-			up := registration{Seat: Seat{first.Hub, first.Size, hubAbove(first.Hub), first.Above[1:]}, Silence: first.Silence}
+			up := registration{Seat: Seat{first.Hub, first.Size, hubAbove(first.Hub), first.Above[1:], true}, Silence: first.Silence}
 			s.serving.Go(func() { s.passUp(conn, &up) })
 			err = port.Within(ctx, conn, func() (err error) {
-				roster, err = awaitRoster(conn, first.Size, first.Silence)
+				roster, err = awaitRoster(conn, up.Seat, first.Silence)
 				return err
 			})
 			_ = conn.Close()

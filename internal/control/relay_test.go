@@ -1,10 +1,17 @@
 package control
 
 import (
+	"errors"
+	"io"
 	"math/bits"
+	"net"
+	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 func TestEveryHubHearsFromLogarithmicallyManyRanks(t *testing.T) {
@@ -33,4 +40,39 @@ func TestEveryHubHearsFromLogarithmicallyManyRanks(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestASilentHubIsBlamedAndLearnsOfItOnWaking(t *testing.T) {
+	card := Card{Addresses: []netip.AddrPort{netip.MustParseAddrPort("127.0.0.1:1")}, Silence: 20 * time.Millisecond}
+	blamesHub := func(err error) {
+		t.Helper()
+		if refusal, ok := errors.AsType[*Refusal](err); !ok || refusal.Cause != failure.Silent || refusal.Rank != 0 {
+			t.Fatalf("got %#v", err)
+		}
+	}
+	early, asleep := net.Pipe()
+	unread := make(chan []byte)
+	go func() {
+		said, _ := io.ReadAll(asleep)
+		unread <- said
+	}()
+	_, err := Register(t.Context(), early, SeatAmong([]int{0, 1, 2}, 1), card)
+	blamesHub(err)
+
+	var nursery Nursery
+	defer nursery.Close()
+	serve := func() net.Conn {
+		own, hubs := net.Pipe()
+		go nursery.Serve(hubs, wire.Hello{})
+		return own
+	}
+	replay := serve()
+	defer replay.Close()
+	go func() { _, _ = io.Copy(io.Discard, replay) }()
+	if _, err := replay.Write(<-unread); err != nil {
+		t.Fatal(err)
+	}
+	card.Silence = time.Minute
+	_, err = Register(t.Context(), serve(), SeatAmong([]int{0, 1, 2}, 2), card)
+	blamesHub(err)
 }

@@ -27,8 +27,9 @@ type Seat struct {
 	Rank, Size int
 	// In a tree, Hub is the rank that the registration goes to, and Above the parent's
 	// ranks for the hubs from there to the first rank. Otherwise they are empty.
-	Hub   int
-	Above []int
+	Hub    int
+	Above  []int
+	InTree bool
 }
 
 type entry struct {
@@ -40,6 +41,7 @@ func (r *registration) Fields(c *wire.Codec) {
 	wire.Number(c, &r.Rank)
 	wire.Number(c, &r.Size)
 	wire.Number(c, &r.Hub)
+	c.Bool(&r.InTree)
 	wire.List(c, &r.Above, wire.Number)
 	wire.Number(c, &r.Silence)
 	entries(c, &r.Entries)
@@ -117,23 +119,33 @@ func Register(ctx context.Context, conn net.Conn, seat Seat, card Card) (Roster,
 		_ = wire.Write(conn, &update{Withdrawal: &w})
 		time.AfterFunc(withdrawalWait, func() { _ = conn.Close() })
 	})()
-	return awaitRoster(conn, seat.Size, card.Silence)
+	return awaitRoster(conn, seat, card.Silence)
 }
 
-func awaitRoster(conn net.Conn, size int, silence time.Duration) (Roster, error) {
+func awaitRoster(conn net.Conn, seat Seat, silence time.Duration) (Roster, error) {
 	for {
 		var a answer
 		switch err := wire.Read(patient{conn, silence}, &a); {
 		case errors.Is(err, os.ErrDeadlineExceeded):
-			return nil, fmt.Errorf("it has been silent for %v", silence)
+			return nil, abandon(conn, seat, silence)
 		case err != nil:
 			return nil, fmt.Errorf("it went away before all ranks had come: %w", err)
 		case a.Notice != nil:
 			return nil, &a.Refusal
-		case len(a.Roster) == size:
+		case len(a.Roster) == seat.Size:
 			return a.Roster, nil
 		}
 	}
+}
+
+// abandon leaves a silent rendezvous, which should not take this rank for dead if it wakes.
+func abandon(conn net.Conn, seat Seat, silence time.Duration) error {
+	if !seat.InTree {
+		_ = wire.Write(conn, &update{Withdrawal: &withdrawal{Rank: seat.Rank, Cause: failure.TimedOut}})
+		return fmt.Errorf("it has been silent for %v", silence)
+	}
+	_ = wire.Write(conn, &update{Withdrawal: &withdrawal{Rank: seat.Hub, Cause: failure.Silent}})
+	return &Refusal{Notice: &failure.Notice{Cause: failure.Silent, Rank: seat.Hub, Detail: fmt.Sprintf("those who met there heard nothing for %v", silence)}}
 }
 
 // patient reads with a limit on silence, in steps, so that time for which this

@@ -219,7 +219,7 @@ func (s *Server) leave(w *withdrawal) {
 	}
 	notice := &failure.Notice{Cause: w.Cause, Rank: w.Rank}
 	for rank := range s.first.Size {
-		if _, came := s.cards[rank]; !came {
+		if _, came := s.cards[rank]; !came && w.Cause != failure.Silent {
 			notice.Absent = append(notice.Absent, rank)
 		}
 	}
