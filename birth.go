@@ -181,7 +181,7 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 			return fmt.Errorf("%w: %w", ErrInvalidUsage, err)
 		}
 	}
-	n.planner = algo.NewPlanner(n.topology, n.rank, tuning)
+	n.planner, n.lends = algo.NewPlanner(n.topology, n.rank, tuning), tuning.SingleCopy
 	return n.startEngine()
 }
 

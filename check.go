@@ -102,29 +102,6 @@ func (c *Comm) check(op *Op, checked *engine.Op) error {
 	return nil
 }
 
-// mayExchange reports whether op may try the engine's short way, and with what count. That takes
-// only a call that check has passed before, so only the buffers are left to check.
-func (op *Op) mayExchange(ranks int) (count int, may bool) {
-	dst, src := &op.dst, &op.src
-	switch count = src.Length; op.kind {
-	case call.Barrier:
-		return 0, true
-	case call.AllReduce, call.Reduce, call.Broadcast:
-		may = dst.Length == count && op.rank < ranks && op.rank >= 0
-	case call.AllGather:
-		may = dst.Length == count*ranks
-	case call.ReduceScatter:
-		count, may = dst.Length, dst.Length*ranks == count
-	case call.AllToAll:
-		count = src.Length / ranks
-		may = dst.Length == src.Length && count*ranks == src.Length
-	}
-	to, from := uintptr(dst.Data), uintptr(src.Data)
-	return count, may && op.reduction < Reduction(reduce.Limit) && op.reduction != Reduction(reduce.ScaledSum) &&
-		dst.Type == src.Type && to != 0 && from != 0 && dst.Device|src.Device == 0 &&
-		(to == from && op.kind != call.AllToAll && dst.Length == src.Length || to >= from+uintptr(src.Size()) || from >= to+uintptr(dst.Size()))
-}
-
 func (c *Comm) checkSide(s *side, op *Op, b *memory.View, blocks *plan.Layout) error {
 	if s.role&rootOnly != 0 && op.rank != c.rank {
 		s.role = unused

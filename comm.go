@@ -54,7 +54,11 @@ func (c *Comm) PreviousRanks() []int {
 //
 // If any argument is bad, nothing is run and the communicator stays usable.
 func (c *Comm) Do(ctx context.Context, ops ...Op) error {
-	if len(ops) == 1 && ctx != nil {
+	if n := len(ops); (n == 1 || n == 2) && ops[0].kind.Tagged() && ctx != nil {
+		if ops = c.pass(ctx, ops); ops == nil {
+			return nil
+		}
+	} else if n == 1 && ctx != nil {
 		op := &ops[0]
 		if count, may := op.mayExchange(c.size); may {
 			made := call.Call{Kind: op.kind, Type: op.src.Type, Op: reduce.Op(op.reduction), Root: int32(op.rank), Count: int64(count)}

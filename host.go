@@ -70,7 +70,8 @@ func newCard(values *settings.Values, addresses []netip.AddrPort) control.Card {
 	card := control.Card{
 		Token: wire.Random(), Incarnation: wire.Self, Name: cmp.Or(values.HostID, hostname, "an unnamed host"), Addresses: addresses,
 		Machine: hashOf(sys.BootID()), Network: thisNetwork(), TCP: values.TCP, Cores: sys.Affinity().Bytes(),
-		Silence: values.Silence, Strict: values.Strict, Reproducible: values.Reproducible, Algorithm: values.Algorithm, ChunkSize: values.ChunkSize,
+		Silence: values.Silence, Strict: values.Strict, Reproducible: values.Reproducible, SingleCopy: values.SingleCopy,
+		Algorithm: values.Algorithm, ChunkSize: values.ChunkSize,
 	}
 	card.Quota, card.QuotaGroup = sys.Quota()
 	if values.RDMA {

@@ -51,6 +51,7 @@ type node struct {
 	planner  *algo.Planner
 	segment  *shm.Segment // nil if the rank is alone on its host
 	ownBell  *shm.Bell    // nil otherwise
+	lends    bool         // the host's ranks read each other's buffers
 	gate     inject.Gate
 	links    *link.Set
 	gpu      *gpu.Member // nil if the rank has no GPU
@@ -79,6 +80,7 @@ func (n *node) startEngine() (err error) {
 		n.monitor.Share(notice)
 	}}
 	if len(config.Host) > 1 {
+		config.Passed = shm.MaxCopied(len(config.Host))
 		config.Board, config.Bell = n.gate.Board(n.segment.Board(), n.topology.Index(n.rank)), n.segment.Bell()
 	} else {
 		if n.ownBell, err = shm.NewBell(config.Size > 1); err != nil {
@@ -124,7 +126,10 @@ func (n *node) patience() engine.Patience {
 		p.Goroutine = p.Goroutine || rank != n.rank && n.roster[rank].Incarnation == wire.Self
 	}
 	if n.roster.Crowded(n.rank) {
-		p.Spins, p.Most = 0, p.Least // the peer may well need this very core
+		p.Spins, p.Most = 0, 2*time.Millisecond // the peer may well need this very core
+		if n.roster[n.rank].Quota > 0 {
+			p.Most = p.Least // or the time that yielding uses up
+		}
 	}
 	return p
 }
@@ -207,7 +212,11 @@ func (n *node) localConn(peer int) transport.Conn {
 	case peer == n.rank:
 		return shm.Loopback()
 	case n.topology.HostOf(peer)[0] == n.topology.HostOf(n.rank)[0]:
-		return n.gate.Conn(n.segment.Conn(n.topology.Index(peer)), peer)
+		conn := n.segment.Conn(n.topology.Index(peer))
+		if n.lends {
+			conn.Lend()
+		}
+		return n.gate.Conn(conn, peer)
 	}
 	return nil
 }

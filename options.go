@@ -77,6 +77,9 @@ func WithRDMADevices(names ...string) Option {
 // WithRDMAGID uses the GID at that index on every RDMA port (TUTTI_RDMA_GID).
 func WithRDMAGID(index int) Option { return option(settings.RDMAGID, strconv.Itoa(index)) }
 
+// WithSingleCopy says whether processes on one host read large messages from each other's memory (TUTTI_SINGLE_COPY).
+func WithSingleCopy(on bool) Option { return option(settings.SingleCopy, strconv.FormatBool(on)) }
+
 // WithCUDAIPC says whether processes on one host may map each other's device memory, as they do by default (TUTTI_CUDA_IPC).
 func WithCUDAIPC(on bool) Option { return option(settings.IPC, strconv.FormatBool(on)) }
 

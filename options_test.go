@@ -12,6 +12,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
 // effect returns those of the values that can be compared.
@@ -56,6 +57,7 @@ func TestEveryOptionActsAsItsVariable(t *testing.T) {
 		tutti.WithMetrics("9400"):                "9400",
 		tutti.WithTraceDir("traces"):             "traces",
 
+		tutti.WithSingleCopy(!sys.SuitsSingleCopy()):                             fmt.Sprint(!sys.SuitsSingleCopy()),
 		tutti.WithAdvertisedAddress(netip.AddrPortFrom(netip.IPv6Loopback(), 0)): "::1",
 	}
 	byName := make(map[string]tutti.Option)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 
@@ -280,4 +281,29 @@ func TestMessagesOfManyChunksMatchTheReference(t *testing.T) {
 		// Past the size from which results bypass the cache.
 		must(t, g.each(func(c *tutti.Comm) error { return sum(ctx, c, 2<<20+3) })...)
 	})
+}
+
+func TestSingleCopyGivesTheBoardsBits(t *testing.T) {
+	for _, l := range []layout{"aa", "aaa", "aab"} {
+		ctx, random, results := bounded(t), seeded(t), make(map[bool][]float32)
+		for _, on := range []bool{false, true} {
+			g := l.start(t, tutti.WithSingleCopy(on))
+			for _, c := range collectives {
+				must(t, trial{collective: c, typ: elementTypes[10], reduction: tutti.Sum, count: 2048 << random.IntN(6)}.run(ctx, g, random, 1))
+			}
+			must(t, g.each(func(c *tutti.Comm) error {
+				data, own := make([]float32, 100_000), rand.New(rand.NewPCG(uint64(c.Rank()), 0))
+				for i := range data {
+					data[i] = own.Float32()
+				}
+				if c.Rank() == 0 {
+					results[on] = data
+				}
+				return c.Do(ctx, tutti.AllReduce(data, data, tutti.Avg))
+			})...)
+		}
+		if !slices.Equal(results[false], results[true]) {
+			t.Errorf("%s: the bits differ", l)
+		}
+	}
 }

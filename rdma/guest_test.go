@@ -34,7 +34,7 @@ func TestOnSoftRoCE(t *testing.T) {
 		"guest": {"test", "-c", "-tags=guest", "."}, "transfer": {"test", "-c", "-tags=guest", "../transfer"},
 	} {
 		program := filepath.Join(t.TempDir(), name)
-		cmd := exec.Command("go", append([]string{build[0], "-buildvcs=false", "-o", program}, build[1:]...)...)
+		cmd := exec.Command("go", append([]string{build[0], "-buildvcs=false", "-trimpath", "-o", program}, build[1:]...)...)
 		cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 		if output, err := cmd.CombinedOutput(); err != nil {
 			t.Fatalf("%v: %s", err, output)

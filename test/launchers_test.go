@@ -77,7 +77,7 @@ func TestInstallingFromAGitURLAndImportingTheRoot(t *testing.T) {
 	t.Parallel()
 	built(t, "tutti") // so that the module cache has all that it needs
 	const module = "github.com/tutti-ccl/tutti"
-	output := start(t, "CGO_ENABLED=0", "GOFLAGS=-mod=mod", "GOPRIVATE="+module, "GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url.file://"+need.Snapshot(t, "..")+".insteadOf",
+	output := start(t, "CGO_ENABLED=0", "GOFLAGS=-mod=mod -trimpath", "GOPRIVATE="+module, "GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url.file://"+need.Snapshot(t, "..")+".insteadOf",
 		"GIT_CONFIG_VALUE_0=https://"+module, "GIT_ALLOW_PROTOCOL=file", "sh", "-ec", `
 		export GOPROXY=file://$(go env GOMODCACHE)/cache/download GONOSUMDB=* GOMODCACHE=$PWD/modules GOBIN=$PWD GOFLAGS="$GOFLAGS -modcacherw"
 		go install $0/cmd/tutti@HEAD

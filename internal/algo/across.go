@@ -74,6 +74,9 @@ func (r reduction) stagesAcross(members int) (stages int) {
 }
 
 func (r reduction) costAcross(b *builder, size int) (cost nanoseconds) {
+	if r.lanes {
+		size /= b.widest
+	}
 	for _, l := range r.levels(len(b.Hosts)) {
 		size /= l.shares
 		hop := sending(l.widest()-1, size)

@@ -5,6 +5,7 @@
 package algo
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/call"
@@ -17,6 +18,7 @@ type Tuning struct {
 	Algorithm    string // one of Names, used by the collectives that have it; or empty
 	ChunkSize    int    // an upper bound, or 0
 	Reproducible bool
+	SingleCopy   bool // the ranks of a host read large messages from each other's buffers
 }
 
 // Names lists the algorithms.
@@ -49,8 +51,12 @@ func (p *Planner) Plan(shape *plan.Shape) *plan.Plan {
 	if b.oneLevel && len(b.Hosts) > 1 {
 		b.Topology = p.flat
 	}
-	chosen := choose(b, algorithmsFor(shape.Kind), p.tuning.Algorithm)
-	if b.exchanges() && (p.tuning.Algorithm == "" || p.tuning.Algorithm == "direct") {
+	forced := p.tuning.Algorithm
+	if p.tuning.SingleCopy && forced == "" && b.gainsFromSingleCopy() {
+		b.Topology, forced, b.chunkLimit = p.flat, "direct", cmp.Or(b.chunkLimit, plan.SlotSize)
+	}
+	chosen := choose(b, algorithmsFor(shape.Kind), forced)
+	if b.exchanges() && (forced == "" || forced == "direct") {
 		chosen = algorithm{name: "direct", build: exchange}
 	}
 	chosen.build(b)

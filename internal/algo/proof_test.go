@@ -315,6 +315,13 @@ func TestAnExchangeHasTheStepsThatTheEngineAssumes(t *testing.T) {
 	}
 }
 
+func TestEveryRankCarriesALargeReductionBetweenCrowdedHosts(t *testing.T) {
+	shape := plan.Shape{Call: call.Call{Kind: call.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: 1 << 24}}
+	if got := NewPlanner(NewTopology([]int{0, 0, 1, 1, 2, 2, 3, 3}, 4), 0, Tuning{}).Plan(&shape).Algorithm; got != "slices" {
+		t.Errorf("got %s, which leaves most links idle", got)
+	}
+}
+
 func TestCostModelFollowsTheSize(t *testing.T) {
 	for _, labels := range [][]int{{0, 0, 0, 0}, {0, 0, 1, 1, 1, 2, 3}} {
 		for count, want := range map[int64]string{2: "direct", 1 << 22: "slices"} {

@@ -31,6 +31,7 @@ type Card struct {
 	Silence      time.Duration
 	Strict       bool
 	Reproducible bool
+	SingleCopy   bool
 	Algorithm    string
 	ChunkSize    int
 }
@@ -60,6 +61,7 @@ func (card *Card) Fields(c *wire.Codec) {
 	wire.Number(c, &card.Silence)
 	c.Bool(&card.Strict)
 	c.Bool(&card.Reproducible)
+	c.Bool(&card.SingleCopy)
 	c.String(&card.Algorithm)
 	wire.Number(c, &card.ChunkSize)
 }

@@ -15,13 +15,14 @@ import (
 
 // Tuning settles the settings that shape plans, or says why they cannot be.
 func (r Roster) Tuning() (algo.Tuning, error) {
-	tuning := algo.Tuning{Reproducible: r[0].Reproducible}
+	tuning := algo.Tuning{Reproducible: r[0].Reproducible, SingleCopy: true}
 	for rank := range r {
 		card := &r[rank]
 		if card.Reproducible != tuning.Reproducible {
 			return tuning, fmt.Errorf("TUTTI_REPRODUCIBLE is %v on rank 0 (%s) and %v on rank %d (%s)",
 				tuning.Reproducible, r[0].Name, card.Reproducible, rank, card.Name)
 		}
+		tuning.SingleCopy = tuning.SingleCopy && card.SingleCopy
 		tuning.Algorithm, tuning.ChunkSize = cmp.Or(tuning.Algorithm, card.Algorithm), cmp.Or(tuning.ChunkSize, card.ChunkSize)
 	}
 	return tuning, nil

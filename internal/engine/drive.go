@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tutti-ccl/tutti/internal/journal"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/transport"
 )
@@ -23,13 +24,28 @@ type Patience struct {
 // pause lets a moment pass, after that many fruitless passes in a row.
 func (e *Engine) pause(idlePasses int) {
 	spinning := idlePasses <= e.Patience.Spins
-	if spinning {
+	switch {
+	case spinning:
 		sys.Relax()
-	} else {
+	case idlePasses == e.Patience.Spins+1 && e.Patience.Spins > 0:
+		e.yieldOrMove()
+	default:
 		sys.Yield()
 	}
 	if e.polite && idlePasses == 1 || !spinning && (e.polite || e.Patience.Goroutine) {
 		runtime.Gosched()
+	}
+}
+
+// yieldOrMove is the first yield of a rank that should have a core to itself. Two that the kernel has put on one can
+// take turns there for tens of milliseconds, at ten times the latency, beside an idle core. So one of them moves.
+func (e *Engine) yieldOrMove() {
+	const taken, first, rarest = 2 * time.Microsecond, 8, 1024
+	began := journal.Now()
+	if sys.Yield(); time.Duration(journal.Now()-began) < taken {
+		e.displaced = 0
+	} else if e.displaced++; e.displaced >= first && e.displaced&(e.displaced-1) == 0 || e.displaced%rarest == 0 {
+		sys.LeaveCore()
 	}
 }
 

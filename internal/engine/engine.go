@@ -42,6 +42,7 @@ type Config struct {
 	Host       []int           // the ranks that share Board
 	Board      transport.Board // nil if Host has one rank
 	Bell       transport.Bell
+	Passed     int // the size up to which a link in shared memory takes and gives a message whole, at once
 	Patience   Patience
 	Silence    time.Duration // bounds Close
 }
@@ -84,6 +85,7 @@ type Engine struct {
 	doubtUntil time.Time
 	closeBy    time.Time // zero until Close
 	yielding   time.Duration
+	displaced  int         // waits in a row in which another thread wanted this core
 	sweeper    *time.Timer // set again by the sweep that it asks for
 	journal    journal.Journal
 	polite     bool // another goroutine may be waiting for this thread

@@ -9,6 +9,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/journal"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
 // Exchange is the short way through a plan that is marked Exchange: a small
@@ -48,6 +49,9 @@ func (e *Engine) undisturbed() bool {
 	return e.idle() && !e.hasMail.Load() && e.Failure() == nil && !e.halted() && e.closeBy.IsZero()
 }
 
+// besideFlag is how much of an inline slot is in the flag's own cache line.
+const besideFlag = 16
+
 // exchange publishes some bytes, and reports whether it could then finish with its block of each rank's.
 func (e *Engine) exchange(size, block int, out, in unsafe.Pointer) bool {
 	r := &e.running
@@ -58,7 +62,9 @@ func (e *Engine) exchange(size, block int, out, in unsafe.Pointer) bool {
 	gives, takes := plan.Roles(&r.stamp.Call, e.Rank)
 	if gives {
 		reduce.Copy(e.shown(e.Rank, round, size), in, size, false)
-		e.Board.Publish(round, 0, &r.stamp)
+		if e.Board.Publish(round, 0, &r.stamp); size > besideFlag {
+			sys.Reserve(e.shown(e.Rank, round+1, size), size) // the next call is likely the same
+		}
 	}
 	kind, first, end := r.stamp.Kind, 0, e.Size
 	if kind == call.Broadcast {

@@ -33,6 +33,11 @@ func (e *Engine) fail(notice *failure.Notice) {
 // abandon ends every request with the communicator's failure.
 func (e *Engine) abandon() {
 	e.doubt = e.Failure()
+	for _, p := range e.busy {
+		if lender, lends := p.conn.(transport.Lender); lends {
+			lender.Recall()
+		}
+	}
 	for op := range e.underWay {
 		e.journal.Fail(new(op.record()), op.Peer, op.began)
 	}

@@ -27,19 +27,24 @@ type transfer struct {
 type transfers = fifo[transfer, *transfer]
 
 // A link carries two streams: collectives, which match in order, and tagged messages.
-const streams = 2
+const (
+	ordered = iota
+	tagged
+	streams
+)
 
 func streamOf(h *wire.Header) int {
 	if h.Kind.Tagged() {
-		return 1
+		return tagged
 	}
-	return 0
+	return ordered
 }
 
 // peer is the traffic with one other rank, or with this one.
 type peer struct {
 	rank     int
 	conn     transport.Conn // nil until the link is ready
+	local    bool           // conn is in shared memory
 	asked    bool           // a link has been asked for
 	broken   error
 	departed bool
@@ -137,7 +142,8 @@ func (e *Engine) connect() {
 
 func (e *Engine) attach(p *peer, conn transport.Conn) {
 	p.conn, p.asked, p.broken = conn, true, nil
-	if _, ok := conn.(transport.Socket); ok {
+	_, socket := conn.(transport.Socket)
+	if p.local = !socket; socket {
 		if e.sockets = append(e.sockets, p); len(e.sockets) == 1 {
 			e.startSweeper()
 		}

@@ -72,6 +72,12 @@ func (c *conn) SendParts(header *wire.Header, parts [][]byte) bool {
 	return c.count(c.gate.open(c.sent) && c.Scatterer.SendParts(header, parts))
 }
 
+func (c *conn) Recall() {
+	if lender, lends := c.Scatterer.(transport.Lender); lends {
+		lender.Recall()
+	}
+}
+
 func (c *conn) count(sent bool) bool {
 	if sent {
 		c.sent++

@@ -11,6 +11,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
@@ -87,7 +88,7 @@ func Resolve[O ~struct {
 // Load returns the settings in effect. An option wins over a variable, and a
 // later option over an earlier one. An empty value stands for the default.
 func Load(options []Given) (*Values, error) {
-	v := &Values{Rank: -1, Size: -1, Rails: verbs.Choice{GID: -1}}
+	v := &Values{Rank: -1, Size: -1, Rails: verbs.Choice{GID: -1}, SingleCopy: sys.SuitsSingleCopy()}
 	for _, s := range Table {
 		source, text := s.Variable, Getenv(s.Variable)
 		for _, option := range options {

@@ -43,6 +43,7 @@ type Values struct {
 	Join            []string
 	Device          *gpu.Device // nil if there is none
 	IPC             bool
+	SingleCopy      bool
 
 	texts []Given // what they were read from, for a child to inherit
 }
@@ -125,6 +126,11 @@ var (
 		Doc:   "Processes on one host may map each other's [device memory](cuda.md). Off stages it through host memory.",
 		parse: func(v *Values, text string) error { return parseBool(&v.IPC, text) },
 	}
+	SingleCopy = &Setting{
+		Variable: "TUTTI_SINGLE_COPY", Option: "WithSingleCopy",
+		Doc:   "Processes on one host read large messages from each other's memory, with `process_vm_readv`, if all allow it. Unset means on with an Intel processor, if the kernel permits.",
+		parse: func(v *Values, text string) error { return parseBool(&v.SingleCopy, text) },
+	}
 	Interfaces = &Setting{
 		Variable: "TUTTI_IFACE", Option: "WithInterfaces",
 		Doc:   "The network interfaces to listen on, best first. Unset means all, or only loopback if the rendezvous is there.",
@@ -199,7 +205,7 @@ var (
 
 // Table lists the settings in the order of their docs, which is also that of their reading.
 var Table = []*Setting{
-	Rank, Size, Rendezvous, Secret, SecretFile, Insecure, Transport, TLS, RDMADevices, RDMAGID, IPC, Interfaces, Ports, Advertised,
+	Rank, Size, Rendezvous, Secret, SecretFile, Insecure, Transport, TLS, RDMADevices, RDMAGID, IPC, SingleCopy, Interfaces, Ports, Advertised,
 	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Faults, Log, Metrics, Traces,
 }
 

@@ -1,6 +1,7 @@
 package sys
 
 import (
+	"bytes"
 	"math/big"
 	"os"
 	"path"
@@ -83,3 +84,15 @@ func firstLine(name string) string {
 	line, _, _ := strings.Cut(string(text), "\n")
 	return line
 }
+
+// SuitsSingleCopy reports whether processes here may read each other's memory, and gain by it. On Intel's mesh a line
+// passes between cores so slowly that one copy by the kernel is up to three times as fast as two through shared memory. On AMD's Zen 4 it is slower.
+var SuitsSingleCopy = sync.OnceValue(func() bool {
+	scope, err := os.ReadFile("/proc/sys/kernel/yama/ptrace_scope")
+	if err == nil && !bytes.HasPrefix(scope, []byte("0")) && os.Geteuid() != 0 {
+		return false
+	}
+	return isIntel()
+})
+
+func isIntel() bool

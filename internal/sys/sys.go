@@ -4,6 +4,7 @@ package sys
 import (
 	"encoding/binary"
 	"fmt"
+	"runtime"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -39,8 +40,28 @@ func Uptime() time.Duration {
 // Yield offers the core to other processes, which runtime.Gosched does not.
 func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
+// LeaveCore moves this thread to another of the cores that it may use, and binds it to none.
+func LeaveCore() {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var allowed unix.CPUSet
+	var core uint32
+	if _, _, errno := unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&core)), 0, 0); errno != 0 || unix.SchedGetaffinity(0, &allowed) != nil {
+		return
+	}
+	others := allowed
+	if others.Clear(int(core)); unix.SchedSetaffinity(0, &others) == nil {
+		_ = unix.SchedSetaffinity(0, &allowed) // it was valid a moment ago
+	}
+}
+
 // Relax tells the processor that the caller is spinning.
 func Relax()
+
+// Reserve starts to take memory from the caches of other cores, for a write that is to come.
+//
+//go:noescape
+func Reserve(at unsafe.Pointer, size int)
 
 // Poll waits for at most limit until one of fds is ready. It may return early.
 func Poll(fds []unix.PollFd, limit time.Duration) {

@@ -15,7 +15,7 @@ import (
 
 // noise is what payloads are cut from, each at an offset of its own.
 var noise = func() []byte {
-	random, b := rand.New(rand.NewPCG(1, 1)), make([]byte, 1<<20)
+	random, b := rand.New(rand.NewPCG(1, 1)), make([]byte, 8<<20)
 	for i := range b {
 		b[i] = byte(random.Uint32())
 	}

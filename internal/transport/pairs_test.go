@@ -28,6 +28,8 @@ var pairs = []struct {
 	{name: "shm on the heap", open: heapPair}, // where the race detector sees it
 	{name: "shm mapped", open: func(t *testing.T) (a, b transport.Conn) { return mappedPair(t, 2) }},
 	{name: "shm with small rings", open: func(t *testing.T) (a, b transport.Conn) { return mappedPair(t, 100) }},
+	{name: "shm with loans", open: func(*testing.T) (a, b transport.Conn) { return lendingPair(false) }},
+	{name: "shm with loans in pieces", open: func(*testing.T) (a, b transport.Conn) { return lendingPair(true) }},
 	{name: "loopback", oneEnd: true, open: func(*testing.T) (a, b transport.Conn) { c := shm.Loopback(); return c, c }},
 	{name: "tcp", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10, 0, false) }},
 	{name: "tls", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10, 0, true) }},
@@ -62,6 +64,18 @@ func check(t *testing.T, err error) {
 func heapPair(*testing.T) (a, b transport.Conn) {
 	memory := make([]byte, shm.Size(2))
 	return shm.View(memory, 2, 0, nil).Conn(1), shm.View(memory, 2, 1, nil).Conn(0)
+}
+
+func lendingPair(refused bool) (a, b transport.Conn) {
+	memory := make([]byte, shm.Size(2))
+	end := func(self int) transport.Conn {
+		c := shm.View(memory, 2, self, nil).Conn(1 - self)
+		if c.Lend(); refused {
+			c.Recall()
+		}
+		return c
+	}
+	return end(0), end(1)
 }
 
 // mapped takes its mapping with it when it closes, as a process that exits does.

@@ -12,9 +12,9 @@ import (
 
 // Conn carries frames to and from one peer, reliably and in order.
 //
-// No method blocks, and none may be called concurrently. A Conn touches the
-// caller's memory only inside a call, which is what lets a failed operation
-// give its buffers back at once.
+// No method blocks, and none may be called concurrently. Unless it is a Lender, a Conn
+// touches the caller's memory only inside a call, which is what lets a failed
+// operation give its buffers back at once.
 type Conn interface {
 	// MaxPayload is the size of the largest frame's payload.
 	MaxPayload() int
@@ -54,6 +54,12 @@ type Socket interface {
 
 	// Interest returns the descriptor and the poll events that mean progress.
 	Interest() (fd int, events int16)
+}
+
+// Lender is a Conn whose peer may read a payload in place, until Flush has released it.
+type Lender interface {
+	// Recall gives every payload back at once. No read of one succeeds after that, and the Conn is of no more use.
+	Recall()
 }
 
 // Scatterer is a Conn whose payloads may lie in many parts.

@@ -7,35 +7,46 @@ import (
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // cell begins each frame in a ring, and the payload follows it. The reader
 // polls the mark itself, so a tiny frame costs one cache line and no counter.
 type cell struct {
-	mark   atomic.Uint64 // 0, markWrap, or markFrame plus the payload size; written last
+	mark   atomic.Uint64 // 0, or a mark with the payload's size above it; written last
 	header wire.Header
 }
 
 const (
-	cellSize  = int(unsafe.Sizeof(cell{}))
-	cellAlign = 64
+	cellSize    = int(unsafe.Sizeof(cell{}))
+	cellAlign   = 64
+	reserveUpTo = 4 << 10
 
 	markWrap  = 1 // the next frame is at the start of the ring
 	markFrame = 2
+	markLoan  = 3
+	markPiece = 4 // of the loan before it
+	markBits  = 3
 )
 
 var errCorrupt = errors.New("the peer wrote a frame that does not fit its ring")
 
 // ring is a queue of frames from one rank to another. Its size is a power of two.
 type ring struct {
-	data     []byte         // written by the sender
-	consumed *atomic.Uint64 // written by the receiver: its position
-	position uint64         // this end's; it only rises
+	data     []byte // written by the sender
+	receiver *receipt
+	position uint64 // this end's; it only rises
+}
+
+// receipt is written by a ring's receiver.
+type receipt struct {
+	consumed atomic.Uint64 // its position
+	refused  atomic.Uint64 // its position after the last loan that it could not read
 }
 
 func ringOver(memory []byte) ring {
-	return ring{consumed: (*atomic.Uint64)(unsafe.Pointer(&memory[0])), data: memory[line:]}
+	return ring{receiver: (*receipt)(unsafe.Pointer(&memory[0])), data: memory[line:]}
 }
 
 func (r *ring) offset(position uint64) int { return int(position) & (len(r.data) - 1) }
@@ -72,6 +83,8 @@ type Conn struct {
 	self    int
 	err     error
 	stores  reduce.Stores
+	lending
+	borrowing
 }
 
 // Conn returns the connection to another rank. There must be only one for each.
@@ -90,24 +103,50 @@ func Loopback() *Conn {
 	return &Conn{out: r, in: r, bell: &Bell{word: new(atomic.Uint32)}}
 }
 
-// MaxPayload implements transport.Conn. With four frames to a ring, both ends can copy at once.
-func (c *Conn) MaxPayload() int { return len(c.out.data)/4 - 2*cellAlign }
+// MaxPayload implements transport.Conn.
+func (c *Conn) MaxPayload() int {
+	if c.lends {
+		return maxLoan
+	}
+	return c.ringPayload()
+}
+
+func (c *Conn) ringPayload() int { return payloadIn(len(c.out.data)) }
+
+// payloadIn lets four frames into a ring, so that both ends can copy at once.
+func payloadIn(ring int) int { return ring/4 - 2*cellAlign }
+
+// MaxCopied returns the size up to which no payload between that many ranks is lent.
+func MaxCopied(ranks int) int { return min(payloadIn(ringSize(ranks)), minLoan-1) }
 
 // Send implements transport.Conn.
 func (c *Conn) Send(header *wire.Header, payload []byte) bool {
-	return c.send(header, [][]byte{payload}, false)
+	if c.lent != nil {
+		return false
+	}
+	if c.lends && (len(payload) >= minLoan && c.pledge.Load() != 0 || len(payload) > c.ringPayload()) {
+		return c.count(c.lend(header, payload))
+	}
+	return c.count(c.write(markFrame, header, [][]byte{payload}, false))
 }
 
-// SendParts implements transport.Scatterer.
+// SendParts implements transport.Scatterer, for a connection that does not lend.
 func (c *Conn) SendParts(header *wire.Header, parts [][]byte) bool {
-	return c.send(header, parts, true)
+	return c.count(c.write(markFrame, header, parts, true))
+}
+
+func (c *Conn) count(sent bool) bool {
+	if sent {
+		c.sent++
+	}
+	return sent
 }
 
 // bulky reports whether a frame in parts is likely to be one of many, which are best stored past the cache. Between
 // cores that share none, that is four times as fast, since no line has to be taken from the other.
-func (c *Conn) bulky(payload int) bool { return payload > c.MaxPayload()/2 }
+func (c *Conn) bulky(payload int) bool { return payload > c.ringPayload()/2 }
 
-func (c *Conn) send(header *wire.Header, parts [][]byte, mayStream bool) bool {
+func (c *Conn) write(mark uint64, header *wire.Header, parts [][]byte, mayStream bool) bool {
 	r, payload := &c.out, 0
 	for _, part := range parts {
 		payload += len(part)
@@ -118,7 +157,7 @@ func (c *Conn) send(header *wire.Header, parts [][]byte, mayStream bool) bool {
 	}
 	end := start + uint64(size)
 	if end+cellAlign > c.limit {
-		if c.limit = r.consumed.Load() + uint64(len(r.data)); end+cellAlign > c.limit {
+		if c.limit = r.receiver.consumed.Load() + uint64(len(r.data)); end+cellAlign > c.limit {
 			return false
 		}
 	}
@@ -130,12 +169,14 @@ func (c *Conn) send(header *wire.Header, parts [][]byte, mayStream bool) bool {
 		c.store(room, parts)
 	}
 	r.cell(start).header = *header
-	r.cell(start).mark.Store(markFrame + uint64(payload))
+	r.cell(start).mark.Store(mark | uint64(payload)<<markBits)
 	if start != r.position {
 		r.cell(r.position).mark.Store(markWrap)
 	}
 	r.position = end
-	c.sent++
+	if next := r.offset(end) + cellAlign; payload <= reserveUpTo && next+size <= len(r.data) {
+		sys.Reserve(unsafe.Pointer(&r.data[next]), size) // the next frame is likely the same size
+	}
 	c.bell.ringFrom(c.self)
 	return true
 }
@@ -161,26 +202,53 @@ func (c *Conn) store(room []byte, parts [][]byte) {
 }
 
 // Flush implements transport.Conn.
-func (c *Conn) Flush() uint64 { return c.sent }
+func (c *Conn) Flush() uint64 {
+	if !c.repaid() {
+		return c.sent - 1
+	}
+	return c.sent
+}
 
 // Peek implements transport.Conn.
 func (c *Conn) Peek() (*wire.Header, int) {
-	r := &c.in
-	mark := r.cell(r.position).mark.Load()
-	if mark == markWrap {
-		r.position += uint64(len(r.data) - r.offset(r.position))
-		mark = r.cell(r.position).mark.Load()
+	if c.borrowed.size > 0 {
+		return &c.peeked, c.size
+	}
+	mark, size := c.next()
+	for ; mark == markPiece; mark, size = c.next() {
+		c.consume(size) // its loan was read after all
 	}
 	if mark == 0 {
 		return nil, 0
 	}
-	size := mark - markFrame
-	if size > uint64(c.MaxPayload()) || r.offset(r.position)+footprint(int(size)) > len(r.data) {
-		c.err = errCorrupt
-		return nil, 0
+	if mark == markLoan {
+		l := *(*loan)(startOf(c.in.payload(c.in.position, loanSize)))
+		if l.size == 0 || l.size > maxLoan {
+			c.err = errCorrupt
+			return nil, 0
+		}
+		c.borrowed, size = l, int(l.size)
 	}
-	c.peeked, c.size = r.cell(r.position).header, int(size)
-	return &c.peeked, int(size)
+	c.peeked, c.size = c.in.cell(c.in.position).header, size
+	return &c.peeked, size
+}
+
+// next returns the mark of the next frame in the ring and the size of what it holds, or 0 if there is none.
+func (c *Conn) next() (mark uint64, size int) {
+	r := &c.in
+	if mark = r.cell(r.position).mark.Load(); mark == markWrap {
+		r.position += uint64(len(r.data) - r.offset(r.position))
+		mark = r.cell(r.position).mark.Load()
+	}
+	if mark == 0 {
+		return 0, 0
+	}
+	mark, size = mark&(1<<markBits-1), int(mark>>markBits)
+	if mark < markFrame || mark > markPiece || mark == markLoan && size != loanSize || size > c.ringPayload() || r.offset(r.position)+footprint(size) > len(r.data) {
+		c.err = errCorrupt
+		return 0, 0
+	}
+	return mark, size
 }
 
 // Read implements transport.Conn.
@@ -190,22 +258,29 @@ func (c *Conn) Read(dst []byte) (int, bool) { return c.read([][]byte{dst}, false
 func (c *Conn) ReadParts(parts [][]byte) (int, bool) { return c.read(parts, c.bulky(c.size)) }
 
 func (c *Conn) read(parts [][]byte, stream bool) (int, bool) {
+	if c.borrowed.size > 0 {
+		return c.borrow(parts)
+	}
 	r, moved := &c.in, 0
 	for _, part := range parts {
 		reduce.Copy(startOf(part), startOf(r.payload(r.position, c.size)[moved:]), len(part), stream)
 		moved += len(part)
 	}
-	r.position += uint64(footprint(moved))
-	r.consumed.Store(r.position)
-	c.bell.ringFrom(c.self)
+	c.consume(moved)
 	return moved, true
 }
 
-// Disown implements transport.Scatterer. A ring borrows nothing.
+func (c *Conn) consume(size int) {
+	c.in.position += uint64(footprint(size))
+	c.in.receiver.consumed.Store(c.in.position)
+	c.bell.ringFrom(c.self)
+}
+
+// Disown implements transport.Scatterer. SendParts borrows nothing.
 func (c *Conn) Disown() {}
 
 // Settle implements transport.Conn. The peer's own mapping keeps the ring alive.
-func (c *Conn) Settle() bool { return true }
+func (c *Conn) Settle() bool { return c.repaid() }
 
 // Err implements transport.Conn.
 func (c *Conn) Err() error { return c.err }
