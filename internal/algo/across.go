@@ -77,18 +77,19 @@ func (r reduction) costAcross(b *builder, size int) (cost nanoseconds) {
 	if r.lanes {
 		size /= b.widest
 	}
+	latency := linkLatency / int64(b.Crowding) // a crowded core has other ranks to run meanwhile
 	for _, l := range r.levels(len(b.Hosts)) {
 		size /= l.shares
 		hop := sending(l.widest()-1, size)
 		switch {
 		case r.exchanges(l):
-			cost += linkLatency + b.together(hop+touching(l.widest()*size))
+			cost += latency + b.together(hop+touching(l.widest()*size))
 		case r.lanes:
-			cost += 2*linkLatency + b.together(2*hop+touching(2*l.widest()*size))
+			cost += 2*latency + b.together(2*hop+touching(2*l.widest()*size))
 		case b.Kind == call.Reduce: // nothing comes down again
-			cost += linkLatency + hop + touching(l.widest()*size)
+			cost += latency + hop + touching(l.widest()*size)
 		default:
-			cost += 2*linkLatency + 2*hop + touching(l.widest()*size)
+			cost += 2*latency + hop + hop/int64(min(b.Crowding, 2)) + touching(l.widest()*size)
 		}
 	}
 	return cost
