@@ -59,6 +59,9 @@ func (c *Comm) Agree(ctx context.Context, ok bool) (bool, error) {
 	c.node.agreeingSince.Store(int64(journal.Now()))
 	defer c.node.agreeingSince.Store(0)
 	outcome, err := c.node.monitor.Decide(ctx, member.Agreement, control.Assembly+a.answered+1, ok, "")
+	if !outcome.Yes || err != nil {
+		c.catchUp()
+	}
 	if a.voted, a.vote = err != nil, ok; err != nil {
 		return false, c.undecided("Agree", member.Agreement, err)
 	}

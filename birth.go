@@ -69,6 +69,7 @@ func (b birth) run(ctx context.Context) (*Comm, error) {
 		if b.parent.open.Err() != nil {
 			return nil, b.parent.refusal()
 		}
+		b.parent.catchUp()
 		named := from.hostOf
 		from = b.parent.node.viewpoint()
 		known := from.hostOf

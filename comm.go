@@ -220,3 +220,10 @@ func (c *Comm) fail(notice *failure.Notice) {
 		c.engine.Fail(notice)
 	}
 }
+
+// catchUp has Err show a failure that is still on its way from the monitor. A call that ends because of one calls it first.
+func (c *Comm) catchUp() {
+	if notice := c.node.monitor.Failure(); notice != nil {
+		c.fail(notice)
+	}
+}

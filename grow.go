@@ -101,7 +101,7 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 		return nil, err
 	}
 	at, _, _ := id.meeting(values, c.rank) // the rank that gave it has checked it
-	members := upTo(c.size)
+	members := algo.UpTo(c.size)
 	defer c.offers.withdraw(id) // this rank may fail before it gets as far as its own rendezvous
 	return birth{
 		call: "Grow", values: values, Seat: control.Seat{Rank: c.rank, Size: size}, meeting: at,
@@ -162,13 +162,5 @@ func Join(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 	if err != nil {
 		return nil, invalid("Join", err)
 	}
-	return birth{call: "Join", values: values, Seat: control.Seat{Rank: rank, Size: size}, meeting: at, previous: upTo(members)}.run(ctx)
-}
-
-func upTo(n int) []int {
-	ranks := make([]int, n)
-	for i := range ranks {
-		ranks[i] = i
-	}
-	return ranks
+	return birth{call: "Join", values: values, Seat: control.Seat{Rank: rank, Size: size}, meeting: at, previous: algo.UpTo(members)}.run(ctx)
 }

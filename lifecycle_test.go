@@ -164,3 +164,19 @@ func TestARankThatIsBusyInTheBackgroundStillLetsAPeerClose(t *testing.T) {
 	}
 	must(t, <-closed, g[0].Do(ctx, tutti.Recv(floats(2), 1, 0)))
 }
+
+func TestErrShowsAFailureAsSoonAsACallHasEndedForIt(t *testing.T) {
+	for i := range 40 {
+		ctx, g := bounded(t), layout("ab").start(t)
+		go g[0].Abort()
+		var err error
+		if i%2 == 0 {
+			_, err = g[1].Agree(ctx, true)
+		} else {
+			_, err = g[1].Shrink(ctx, nil)
+		}
+		if g[1].Err() == nil {
+			t.Fatalf("the call ended with %v, and the communicator seems to work", err)
+		}
+	}
+}

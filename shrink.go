@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/failure"
 )
 
@@ -47,7 +48,7 @@ func (c *Comm) ranksBut(exclude []int) ([]int, error) {
 		}
 		excluded[rank] = true
 	}
-	return slices.DeleteFunc(upTo(c.size), func(rank int) bool { return excluded[rank] }), nil
+	return slices.DeleteFunc(algo.UpTo(c.size), func(rank int) bool { return excluded[rank] }), nil
 }
 
 // NoColor is the color of a rank that wants no communicator from [Comm.Split].
@@ -70,7 +71,7 @@ func (c *Comm) Split(ctx context.Context, color, key int, opts ...Option) (*Comm
 	if err != nil || color == NoColor {
 		return nil, err
 	}
-	members := slices.DeleteFunc(upTo(c.size), func(rank int) bool { return wishes[rank].Color != int64(color) })
+	members := slices.DeleteFunc(algo.UpTo(c.size), func(rank int) bool { return wishes[rank].Color != int64(color) })
 	slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(wishes[a].Key, wishes[b].Key) })
 	child := c.childOf(members, "Split", values, number)
 	child.reliance.Healthy = true

@@ -182,7 +182,8 @@ func (g *Group) try(ctx context.Context, compute func(context.Context, *tutti.Co
 
 // unlessRepairable returns err, unless it is one that a repaired group would not meet again.
 func (g *Group) unlessRepairable(ctx context.Context, err error) error {
-	if failure := g.comm.Err(); ctx.Err() == nil && failure != nil && !errors.Is(failure, tutti.ErrMismatch) {
+	failure := g.comm.Err()
+	if ctx.Err() == nil && (failure != nil || errors.Is(err, tutti.ErrEvicted)) && !errors.Is(failure, tutti.ErrMismatch) {
 		return nil
 	}
 	return cmp.Or(err, ctx.Err(), g.comm.Err())

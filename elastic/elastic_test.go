@@ -216,3 +216,19 @@ func TestAMemberThatSkipsItsLastCollectiveIsAMismatch(t *testing.T) {
 	a := play(t, elastic.Config{MinSize: 2}, func(context.Context, *tutti.Comm) error { return nil })
 	play(t, elastic.Config{}, barrier, tutti.WithJoin(<-a.door)).fails(t, tutti.ErrMismatch, "Agree")
 }
+
+func TestAComputeThatFindsItselfEvictedIsComputedAgain(t *testing.T) {
+	group, err := elastic.Open(t.Context(), elastic.Config{State: new(counter)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer group.Close()
+	outcomes := []error{fmt.Errorf("Agree: %w", tutti.ErrEvicted), nil}
+	err = group.Step(t.Context(), func(context.Context, *tutti.Comm) (err error) {
+		err, outcomes = outcomes[0], outcomes[1:]
+		return err
+	}, new(counter).apply)
+	if err != nil || len(outcomes) > 0 {
+		t.Errorf("got %v, with %d attempts to go", err, len(outcomes))
+	}
+}

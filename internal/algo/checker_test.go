@@ -126,7 +126,7 @@ func (r *checkedRank) advance() bool {
 	r.clock[r.rank]++
 	if r.next == len(r.plan.Steps) {
 		if round := r.tick - r.plan.Depth + 1; round >= 0 {
-			if !r.wait(round, upTo(r.plan.Transfers)) {
+			if !r.wait(round, UpTo(r.plan.Transfers)) {
 				return false
 			}
 			r.events[event{r.rank, round, finished}] = slices.Clone(r.clock)
@@ -172,7 +172,7 @@ func (r *checkedRank) perform(step *plan.Step, round int) bool {
 	case plan.Wait:
 		return r.wait(round, step.List)
 	case plan.Claim:
-		return round < plan.Slots || r.observe(upTo(len(r.topology.HostOf(r.rank))), round-plan.Slots, finished)
+		return round < plan.Slots || r.observe(UpTo(len(r.topology.HostOf(r.rank))), round-plan.Slots, finished)
 	case plan.Publish:
 		must(slices.ContainsFunc(r.plan.Steps[:r.next], func(s plan.Step) bool { return s.Action == plan.Claim }), "published without a claim")
 		r.events[event{r.rank, round, step.Phase}] = slices.Clone(r.clock)

@@ -13,7 +13,7 @@ import (
 // BenchmarkPlanning plans for rank 0, which is the root, in the largest communicator.
 func BenchmarkPlanning(b *testing.B) {
 	for _, perHost := range []int{1, 8} {
-		labels := upTo(MaxRanks)
+		labels := UpTo(MaxRanks)
 		for rank := range labels {
 			labels[rank] /= perHost
 		}

@@ -62,7 +62,7 @@ func (t trial) sides(rank int) (srcBlocks, dstBlocks, hasSrc, hasDst bool) {
 func (t trial) layout(rank int, blocks bool, size func(peer int) int) (l plan.Layout, starts []int) {
 	peers := []int{rank}
 	if blocks {
-		peers = upTo(t.topology.Size())
+		peers = UpTo(t.topology.Size())
 	}
 	starts = []int{0}
 	for i, peer := range peers {
@@ -170,7 +170,7 @@ func layouts(n int, random *rand.Rand) []*Topology {
 	for rank := range n {
 		lopsided[rank], scattered[rank] = min(rank, 1), random.IntN(1+random.IntN(1+n/2))
 	}
-	return []*Topology{NewTopology(make([]int, n), 1), NewTopology(upTo(n), 1), NewTopology(lopsided, 2), NewTopology(scattered, 1)}
+	return []*Topology{NewTopology(make([]int, n), 1), NewTopology(UpTo(n), 1), NewTopology(lopsided, 2), NewTopology(scattered, 1)}
 }
 
 // randomTrial draws what the loops over sizes, layouts, kinds and algorithms leave open.
@@ -229,7 +229,7 @@ func TestReductionsBeyondOneLevelOfHosts(t *testing.T) {
 	for _, n := range []int{65, 129} {
 		for _, algorithm := range reductions {
 			for _, kind := range []call.Kind{call.AllReduce, call.Reduce} {
-				if err := randomTrial(NewTopology(upTo(n), 1), kind, algorithm.name, random).prove(); err != nil {
+				if err := randomTrial(NewTopology(UpTo(n), 1), kind, algorithm.name, random).prove(); err != nil {
 					t.Fatal(err)
 				}
 			}

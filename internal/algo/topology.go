@@ -45,9 +45,10 @@ func (t *Topology) HostOf(rank int) []int { return t.Hosts[t.hostOf[rank]] }
 func (t *Topology) Index(rank int) int { return t.indexOf[rank] }
 
 // flat returns the topology in which every rank is a host.
-func (t *Topology) flat() *Topology { return NewTopology(upTo(t.Size()), t.Crowding) }
+func (t *Topology) flat() *Topology { return NewTopology(UpTo(t.Size()), t.Crowding) }
 
-func upTo(n int) []int {
+// UpTo returns the first n ranks.
+func UpTo(n int) []int {
 	list := make([]int, n)
 	for i := range list {
 		list[i] = i

@@ -16,10 +16,7 @@ import (
 
 func TestEveryHubHearsFromLogarithmicallyManyRanks(t *testing.T) {
 	for _, size := range []int{1, 2, 16, 17, 18, 33, 256, 257, 258, 273, 4097, algo.MaxRanks} {
-		members := make([]int, size)
-		for rank := range members {
-			members[rank] = rank
-		}
+		members := algo.UpTo(size)
 		direct, through := make(map[int]int), make(map[int]int)
 		levels := (bits.Len(uint(size-1)) + 3) / 4
 		for rank := range size {
