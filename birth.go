@@ -174,7 +174,7 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 		refusal.Name = n.roster[refusal.Rank].Name
 		return refusal
 	}
-	if err != nil {
+	if err != nil && !hungUp(err) {
 		n.values.Log.Warn("tutti: cannot share memory with the other ranks of this host", "rank", n.rank, "error", err)
 	}
 	if len(detached) > 0 {
@@ -209,13 +209,20 @@ func (b birth) meet(ctx context.Context, n *node, card control.Card) (control.Ro
 		}()
 	}
 	roster, err := b.register(ctx, n, card)
-	if _, refused := errors.AsType[*control.Refusal](err); err == nil || refused || b.parent == nil {
+	refusal, refused := errors.AsType[*control.Refusal](err)
+	if refused && b.InTree && !refusal.OfParent && refusal.Cause == failure.Silent && b.values.Silence >= b.parent.node.values.Silence {
+		b.parent.fail(b.inParent(refusal)) // so that no rank is blamed in its place, for closing on this news
+	}
+	if err == nil || refused || b.parent == nil {
 		return roster, err
 	}
 	// The rendezvous is gone, and the parent is about to say why.
 	port.Pause(ctx, min(b.values.Silence, 250*time.Millisecond))
 	if refusal, ok := errors.AsType[*control.Refusal](context.Cause(ctx)); ok {
 		return nil, refusal
+	}
+	if b.InTree && ctx.Err() != nil && b.Hub != b.Rank {
+		return nil, &control.Refusal{Notice: &failure.Notice{Cause: failure.CauseOf(ctx.Err()), Rank: b.Rank, Absent: []int{b.Hub}}}
 	}
 	return nil, &lostMeeting{err}
 }

@@ -28,6 +28,7 @@ type Comm struct {
 	repairing repairing
 	offers    offers
 	splits    atomic.Uint64
+	shrinks   sync.Map    // how many have failed in a row, for each list of members
 	inDoubt   atomic.Bool // the others may have a child that this rank gave up on
 
 	open     context.Context // ends when Close begins

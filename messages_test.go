@@ -122,3 +122,10 @@ func TestCommunicatorsProgressAndFailIndependently(t *testing.T) {
 	expect(t, waiting.Wait(ctx), tutti.ErrAborted)
 	other.mustWork(t)
 }
+
+func TestALargeUnwantedMessageDoesNotHoldUpASmallOne(t *testing.T) {
+	ctx, g := bounded(t), layout("aa").start(t, tutti.WithSingleCopy(true))
+	large := g[0].Start(ctx, tutti.Send(make([]byte, 1<<20), 1, 0))
+	must(t, g[0].Do(ctx, tutti.Send([]int{7}, 1, 1)))
+	must(t, g[1].Do(ctx, tutti.Recv([]int{0}, 0, 1), tutti.Recv(make([]byte, 1<<20), 0, 0)), large.Wait(ctx))
+}

@@ -2,9 +2,13 @@ package tutti
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"net"
+	"slices"
 	"sync"
+	"syscall"
 
 	"github.com/tutti-ccl/tutti/internal/control"
 	"github.com/tutti-ccl/tutti/internal/port"
@@ -91,6 +95,11 @@ func (s *sharing) fetch(ctx context.Context, host []int, sockets bool) (*shm.Seg
 		return nil, err
 	}
 	return fetched.Map(len(host), s.topology.Index(s.rank))
+}
+
+// hungUp reports whether a fetch failed because the first rank has died or had no segment, either of which is reported elsewhere.
+func hungUp(err error) bool {
+	return slices.ContainsFunc([]error{syscall.ECONNREFUSED, syscall.ECONNRESET, syscall.EPIPE, io.EOF}, func(end error) bool { return errors.Is(err, end) })
 }
 
 func (s *sharing) close() {

@@ -5,8 +5,10 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
 )
 
@@ -34,7 +36,15 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm
 	if !c.engine.Drain(ctx) {
 		return nil, c.within("Shrink").local(fmt.Errorf("operations are still pending, which WithAbort would end: %w", &WaitError{Err: ctx.Err()}))
 	}
-	return c.childOf(members, "Shrink", values, 0).run(ctx)
+	child := c.childOf(members, "Shrink", values, 0)
+	list := call.MixAll(0, members)
+	attempts, _ := c.shrinks.LoadOrStore(list, new(atomic.Uint64))
+	child.Attempt = attempts.(*atomic.Uint64).Add(1)
+	shrunk, err := child.run(ctx)
+	if err == nil {
+		c.shrinks.Delete(list)
+	}
+	return shrunk, err
 }
 
 func (c *Comm) ranksBut(exclude []int) ([]int, error) {

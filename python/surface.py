@@ -56,14 +56,16 @@ def of_class(name: str, node: ast.ClassDef) -> Iterator[str]:
     yield f"{name} is a class"
     bases = [ast.unparse(base) for base in node.bases]
     yield from (f"{name} extends {base}" for base in bases)
-    if "NamedTuple" in bases or any("dataclass" in ast.unparse(each) for each in node.decorator_list):
-        for at, field in enumerate(each for each in node.body if isinstance(each, ast.AnnAssign)):
+    is_record = "NamedTuple" in bases or any("dataclass" in ast.unparse(each) for each in node.decorator_list)
+    if is_record:
+        fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
+        for at, field in enumerate(fields):
             default = f"={ast.unparse(field.value)}" if field.value else ""
             yield f"{name} has {ast.unparse(field.target)}{default} at {at}"
-        return
+        yield f"{name}({', '.join(ast.unparse(field.target) for field in fields if not field.value)})"
     for member in node.body:
         if not isinstance(member, ast.FunctionDef):
-            yield from attributes(name, member, "")
+            yield from () if is_record else attributes(name, member, "")
             continue
         yield from attributes(name, member, "self.")
         if member.name == "__init__":

@@ -3,6 +3,7 @@ package test
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -247,4 +248,20 @@ func TestAShrinkDoesNotWaitForARankThatRepairs(t *testing.T) {
 	j[1].tell(order{Do: "repair"})
 	j[0].tell(order{Do: "shrink", Exclude: []int{2}})
 	j[:1].blame(1, "called Repair", time.Now(), patience)
+}
+
+func TestAShrinkBlamesAStoppedHubAndSucceedsOnceItIsBack(t *testing.T) {
+	const hub = 16
+	j := layout(strings.Repeat("ab", 10)).spawn(t, "TUTTI_SILENCE_LIMIT=30s").init()
+	j[hub].signal(syscall.SIGSTOP)
+	brief := order{Do: "shrink", Time: time.Second}
+	j.without(hub).tell(brief)
+	for _, p := range j.without(hub) {
+		if r := p.hear(); r.Err == "" || r.Absent != nil && !slices.Equal(r.Absent, []int{hub}) {
+			t.Errorf("got %q", r.Err)
+		}
+	}
+	j[hub].signal(syscall.SIGCONT)
+	j[hub : hub+1].refuse(order{Do: "shrink"})
+	j.shrink()
 }

@@ -58,7 +58,7 @@ func (m *meeting) joinNearby(ctx context.Context, p *peer) (route, error) {
 		return nil, err
 	}
 	gate := &inject.Gate{Site: m.faults(), Wake: p.wake, Break: func() { n.err = inject.ErrInjected }}
-	n.Scatterer = gate.Conn(n.Scatterer, 1-gate.Rank)
+	n.Scatterer = gate.Conn(n.Scatterer.(*shm.Conn), 1-gate.Rank)
 	return n, nil
 }
 

@@ -134,24 +134,33 @@ func (m *Monitor) letdown(r Reliance, silenceCounts bool) *failure.Notice {
 	if r.Repair > 0 && m.machine.Beyond(member.Repair, r.Repair) {
 		return &failure.Notice{Cause: failure.Repairing, Rank: m.Rank}
 	}
+	// Ranks may close because of another's fate, so that comes first.
+	closed := slices.IndexFunc(r.Members, m.departed)
 	for _, rank := range r.Members {
 		notice := &failure.Notice{Rank: rank}
+		named := known != nil && known.Rank == rank
 		switch {
 		case m.departed(rank):
-			notice.Cause = failure.Closed
+			continue
 		case m.machine.Gone(rank):
 			notice.Cause = failure.Died
 		case r.Repair == 0 && m.machine.Repairing(rank) && !m.machine.Repairing(m.Rank):
 			notice.Cause = failure.Repairing
-		case silenceCounts && m.machine.Lost(rank):
+		case (silenceCounts || closed >= 0) && m.machine.Lost(rank), closed >= 0 && named && known.Cause == failure.Silent:
 			notice.Cause = failure.Silent
 		default:
 			continue
 		}
-		if known != nil && known.Rank == rank && known.Cause == notice.Cause {
+		if named && known.Cause == notice.Cause {
 			return known // which has the detail
 		}
 		return notice
 	}
-	return nil
+	if closed < 0 {
+		return nil
+	}
+	if known != nil && known.Rank == r.Members[closed] && known.Cause == failure.Closed {
+		return known
+	}
+	return &failure.Notice{Cause: failure.Closed, Rank: r.Members[closed]}
 }

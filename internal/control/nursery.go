@@ -26,9 +26,10 @@ type meeting struct {
 	*Server
 }
 
-// Serve is the nursery's port.Handler. A rank that comes again for an epoch goes to
-// its next rendezvous, so ranks that retry meet however often each has failed alone.
+// Serve is the nursery's port.Handler. A rank goes to the oldest rendezvous of an epoch that
+// it has not been to or missed, so ranks that retry meet however often each has failed alone.
 func (n *Nursery) Serve(conn net.Conn, hello wire.Hello) {
+	epoch := hello.To.Epoch
 	receive(conn, func(r *registration) *Server {
 		n.mu.Lock()
 		defer n.mu.Unlock()
@@ -36,13 +37,13 @@ func (n *Nursery) Serve(conn net.Conn, hello wire.Hello) {
 			return nil
 		}
 		for _, m := range n.meetings {
-			if m.epoch == hello.To.Epoch && !m.has(r.Rank) && m.enter(r) {
+			if m.epoch == epoch && m.seats(r) && m.enter(r) {
 				return m.Server
 			}
 		}
-		s := n.open(hello.To.Epoch)
+		s := n.open(epoch)
 		if len(r.Above) > 0 {
-			s.startRelay(r, func(ctx context.Context) (net.Conn, error) { return n.Dial(ctx, r.Above[0], hello.To.Epoch) })
+			s.startRelay(r, func(ctx context.Context) (net.Conn, error) { return n.Dial(ctx, r.Above[0], epoch) })
 		}
 		s.enter(r)
 		return s

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -93,7 +94,8 @@ func (s *Server) startRelay(first *registration, dial func(context.Context) (net
 		var roster Roster
 		conn, err := dial(ctx)
 		if err == nil {
-			up := registration{Seat: Seat{first.Hub, first.Size, hubAbove(first.Hub), first.Above[1:], true}, Silence: first.Silence}
+			up := registration{Seat: first.Seat, Silence: first.Silence}
+			up.Rank, up.Hub, up.Above = first.Hub, hubAbove(first.Hub), first.Above[1:]
 			s.serving.Go(func() { s.passUp(conn, &up) })
 			err = port.Within(ctx, conn, func() (err error) {
 				roster, err = awaitRoster(conn, up.Seat, first.Silence)
@@ -110,6 +112,18 @@ func (s *Server) startRelay(first *registration, dial func(context.Context) (net
 		s.decide(&verdict)
 		s.closeIfAllTold()
 	})
+}
+
+// giveUpRelay answers for a hub above that has not answered a withdrawal.
+func (s *Server) giveUpRelay(w *withdrawal) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	refusal := Refusal{Notice: w.Parent, OfParent: true}
+	if w.Parent == nil {
+		refusal = Refusal{Notice: &failure.Notice{Cause: w.Cause, Rank: w.Rank, Absent: []int{hubAbove(s.first.Hub)}}}
+	}
+	s.decide(&answer{Refusal: refusal})
+	s.closeIfAllTold()
 }
 
 func (s *Server) passUp(conn net.Conn, up *registration) {

@@ -8,6 +8,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -25,11 +26,11 @@ type registration struct {
 // Seat is a rank's place at a rendezvous.
 type Seat struct {
 	Rank, Size int
-	// In a tree, Hub is the rank that the registration goes to, and Above the parent's
-	// ranks for the hubs from there to the first rank. Otherwise they are empty.
-	Hub    int
-	Above  []int
-	InTree bool
+
+	InTree  bool   // without which the rest is zero
+	Hub     int    // the rank that the registration goes to
+	Above   []int  // the parent's ranks for the hubs from there to the first rank
+	Attempt uint64 // counts this rank's tries to make the same child
 }
 
 type entry struct {
@@ -43,9 +44,11 @@ func (r *registration) Fields(c *wire.Codec) {
 	wire.Number(c, &r.Hub)
 	c.Bool(&r.InTree)
 	wire.List(c, &r.Above, wire.Number)
+	wire.Number(c, &r.Attempt)
 	wire.Number(c, &r.Silence)
 	entries(c, &r.Entries)
-	c.Require(r.Rank >= 0 && r.Rank < r.Size && r.Hub >= 0 && r.Hub <= r.Rank && (r.Hub > 0) == (len(r.Above) > 0) && len(r.Entries) > 0)
+	c.Require(r.Rank >= 0 && r.Rank < r.Size && r.Size <= algo.MaxRanks &&
+		r.Hub >= 0 && r.Hub <= r.Rank && (r.Hub > 0) == (len(r.Above) > 0) && len(r.Entries) > 0)
 }
 
 func entries(c *wire.Codec, list *[]entry) {

@@ -3,9 +3,11 @@ package control
 import (
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
+	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -18,7 +20,8 @@ type Server struct {
 	mu       sync.Mutex
 	first    registration
 	cards    map[int]Card
-	seated   map[int]bool  // the ranks and relays that have come
+	seated   map[int]bool  // the ranks and relays that have come to a hub, or missed it
+	attempt  uint64        // the highest of theirs
 	expected int           // connections, by the largest size that anyone gave
 	came     int           // connections that registered
 	verdict  []byte        // the final answer, encoded
@@ -103,10 +106,20 @@ func receive(conn net.Conn, enter func(*registration) *Server) {
 	}
 }
 
-func (s *Server) has(rank int) bool {
+// seats reports whether a hub's rendezvous is the one for a registration. One that
+// has failed is not, if the rank has since failed too, for want of reaching it.
+func (s *Server) seats(r *registration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.seated[rank]
+	if s.seated[r.Rank] {
+		return false
+	}
+	if s.seated[r.Rank] = true; s.verdict != nil && s.attempt < r.Attempt {
+		s.came++
+		s.closeIfAllTold()
+		return false
+	}
+	return true
 }
 
 func (s *Server) answer(conn net.Conn, r *registration) {
@@ -150,7 +163,7 @@ func (s *Server) enter(r *registration) bool {
 		s.first = *r
 		s.timer.Stop()
 	}
-	if s.seated[r.Rank] = true; s.isHub {
+	if s.seated[r.Rank], s.attempt = true, max(s.attempt, r.Attempt); s.isHub {
 		s.expected = comers(r.Hub, r.Size)
 	} else {
 		s.expected = max(s.expected, r.Size)
@@ -204,6 +217,7 @@ func (s *Server) update(u *update) {
 	case u.Withdrawal == nil || s.verdict != nil:
 	case s.relay != nil:
 		s.relay.pass(update{Withdrawal: u.Withdrawal}, true)
+		time.AfterFunc(withdrawalWait/2, func() { s.giveUpRelay(u.Withdrawal) })
 	default:
 		s.leave(u.Withdrawal)
 	}
@@ -218,14 +232,31 @@ func (s *Server) leave(w *withdrawal) {
 		return
 	}
 	notice := &failure.Notice{Cause: w.Cause, Rank: w.Rank}
-	for rank := range s.first.Size {
-		if _, came := s.cards[rank]; !came && w.Cause != failure.Silent {
-			notice.Absent = append(notice.Absent, rank)
-		}
+	if w.Cause != failure.Silent {
+		notice.Absent = s.absent()
 	}
 	if s.refuse(Refusal{Notice: notice, Name: s.cards[w.Rank].Name}); w.Cause != failure.Died && !s.isHub {
 		s.close() // the rest have had their time
 	}
+}
+
+// absent lists the ranks that have not come. A hub that has relayed nothing stands for its ranks, who may be waiting for it.
+func (s *Server) absent() (ranks []int) {
+	all := algo.UpTo(s.first.Size)
+	came := func(rank int) bool {
+		_, came := s.cards[rank]
+		return came
+	}
+	for rank := 0; rank < len(all); rank++ {
+		if came(rank) {
+			continue
+		}
+		ranks = append(ranks, rank)
+		if end := rank + span(rank, s.first.Size); s.isHub && !slices.ContainsFunc(all[rank:end], came) {
+			rank = end - 1
+		}
+	}
+	return ranks
 }
 
 func (s *Server) refuse(refusal Refusal) {

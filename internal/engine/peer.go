@@ -42,16 +42,17 @@ func streamOf(h *wire.Header) int {
 
 // peer is the traffic with one other rank, or with this one.
 type peer struct {
-	rank     int
-	conn     transport.Conn // nil until the link is ready
-	local    bool           // conn is in shared memory
-	asked    bool           // a link has been asked for
-	broken   error
-	departed bool
-	settling bool // Close has begun, and nothing more may be sent
-	listed   bool // in Engine.busy
-	pending  int  // transfers that have not ended
-	window   int  // the credit that each end starts with
+	rank      int
+	conn      transport.Conn // nil until the link is ready
+	local     bool           // conn is in shared memory
+	asked     bool           // a link has been asked for
+	broken    error
+	departed  bool
+	settling  bool         // Close has begun, and nothing more may be sent
+	listed    bool         // in Engine.busy
+	pending   int          // transfers that have not ended
+	mostEager [streams]int // bytes in a message that goes at once
+	window    int          // the credit that each end starts with
 
 	// A send goes from unsent to unreleased, by way of offered and accepted if it is not eager.
 	unsent, offered, accepted, unreleased transfers
@@ -142,6 +143,10 @@ func (e *Engine) connect() {
 
 func (e *Engine) attach(p *peer, conn transport.Conn) {
 	p.conn, p.asked, p.broken = conn, true, nil
+	p.mostEager = [streams]int{conn.MaxPayload(), conn.MaxPayload()}
+	if lender, lends := conn.(transport.Lender); lends {
+		p.mostEager[tagged] = lender.MaxBuffered() // a larger one would hold up those behind it until it is wanted
+	}
 	_, socket := conn.(transport.Socket)
 	if p.local = !socket; socket {
 		if e.sockets = append(e.sockets, p); len(e.sockets) == 1 {

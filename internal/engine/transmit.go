@@ -61,7 +61,7 @@ func (p *peer) send(header *wire.Header, payload []byte) bool {
 func (e *Engine) announce(p *peer) {
 	for t := p.unsent.head; t != nil && !e.halted(); t = p.unsent.head {
 		cost := p.cost(&t.header, len(t.data))
-		fits := len(t.data) <= p.conn.MaxPayload() && cost <= p.window
+		fits := len(t.data) <= p.mostEager[streamOf(&t.header)] && cost <= p.window
 		if fits && cost > p.credit {
 			e.receive(p) // a rank that only sends has had no other reason to read its credit
 		}

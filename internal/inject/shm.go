@@ -50,32 +50,32 @@ func (b *board) Claim(round uint64) (reader int, free bool) {
 	return b.Board.Claim(round)
 }
 
+// SharedConn is what a connection in shared memory can do.
+type SharedConn interface {
+	transport.Scatterer
+	transport.Lender
+}
+
 // Conn returns a connection on which faults strike the frames that this rank sends.
-func (g *Gate) Conn(c transport.Scatterer, peer int) transport.Scatterer {
+func (g *Gate) Conn(c SharedConn, peer int) SharedConn {
 	if g.Set == nil {
 		return c
 	}
-	return &conn{Scatterer: c, gate: turnstile{Gate: g, peer: peer}}
+	return &conn{SharedConn: c, gate: turnstile{Gate: g, peer: peer}}
 }
 
 type conn struct {
-	transport.Scatterer
+	SharedConn
 	gate turnstile
 	sent uint64
 }
 
 func (c *conn) Send(header *wire.Header, payload []byte) bool {
-	return c.count(c.gate.open(c.sent) && c.Scatterer.Send(header, payload))
+	return c.count(c.gate.open(c.sent) && c.SharedConn.Send(header, payload))
 }
 
 func (c *conn) SendParts(header *wire.Header, parts [][]byte) bool {
-	return c.count(c.gate.open(c.sent) && c.Scatterer.SendParts(header, parts))
-}
-
-func (c *conn) Recall() {
-	if lender, lends := c.Scatterer.(transport.Lender); lends {
-		lender.Recall()
-	}
+	return c.count(c.gate.open(c.sent) && c.SharedConn.SendParts(header, parts))
 }
 
 func (c *conn) count(sent bool) bool {

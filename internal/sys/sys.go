@@ -50,7 +50,12 @@ func LeaveCore() {
 		return
 	}
 	others := allowed
-	if others.Clear(int(core)); unix.SchedSetaffinity(0, &others) == nil {
+	if others.Clear(int(core)); unix.SchedSetaffinity(0, &others) != nil {
+		return
+	}
+	// The kernel remembers what was asked for. So ask for all, unless the thread had fewer, to follow a cpuset that grows.
+	var all unix.CPUSet
+	if all.Fill(); unix.SchedSetaffinity(0, &all) != nil || unix.SchedGetaffinity(0, &all) != nil || all != allowed {
 		_ = unix.SchedSetaffinity(0, &allowed) // it was valid a moment ago
 	}
 }

@@ -58,6 +58,9 @@ type Socket interface {
 
 // Lender is a Conn whose peer may read a payload in place, until Flush has released it.
 type Lender interface {
+	// MaxBuffered is the size of the largest payload that can be released before the peer has looked at it.
+	MaxBuffered() int
+
 	// Recall gives every payload back at once. No read of one succeeds after that, and the Conn is of no more use.
 	Recall()
 }

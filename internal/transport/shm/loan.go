@@ -70,6 +70,9 @@ func (c *Conn) Lend() {
 	c.pledge.Store(wire.Random() | 1)
 }
 
+// MaxBuffered implements transport.Lender.
+func (c *Conn) MaxBuffered() int { return c.ringPayload() }
+
 // Recall implements transport.Lender.
 func (c *Conn) Recall() {
 	c.pledge.Store(0)
