@@ -125,8 +125,8 @@ func (b birth) attempt(ctx context.Context) (*Comm, error) {
 	}
 	c := &Comm{rank: b.Rank, size: b.Size, node: n, engine: n.engine, previous: b.previous}
 	c.open, c.shut = context.WithCancel(context.Background())
-	// Any other failure there is the communicator's: a rank that got none would leave the group split.
-	if c.attachGPU(ctx); c.Err() != nil && ctx.Err() != nil {
+	// The others may have the communicator. So where there is a group to split, this rank gets it too, even if it has failed.
+	if err := c.attachGPU(ctx); err != nil && ctx.Err() != nil && b.previous == nil {
 		_ = c.Close()
 		return nil, errors.New("the ranks were trying to map each other's device memory")
 	}
@@ -177,6 +177,11 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 	if err != nil && !hungUp(err) {
 		n.values.Log.Warn("tutti: cannot share memory with the other ranks of this host", "rank", n.rank, "error", err)
 	}
+	defer func() {
+		if err != nil && b.parent != nil {
+			b.parent.inDoubt.Store(true) // the others go on without this rank
+		}
+	}()
 	if len(detached) > 0 {
 		if n.topology, err = n.roster.Topology(detached); err != nil {
 			return fmt.Errorf("%w: %w", ErrInvalidUsage, err)

@@ -13,7 +13,7 @@ import (
 
 // attachGPU readies a new communicator for device memory. Where ranks with GPUs share a host, each tries
 // to map the others' memory, and all agree on whether they could. A failure in that fails the communicator.
-func (c *Comm) attachGPU(ctx context.Context) {
+func (c *Comm) attachGPU(ctx context.Context) error {
 	n := c.node
 	able := []uint8{1}
 	if n.values.Device != nil {
@@ -34,9 +34,14 @@ func (c *Comm) attachGPU(ctx context.Context) {
 	shares := func(host []int) bool {
 		return len(slices.DeleteFunc(slices.Clone(host), func(rank int) bool { return len(n.roster[rank].GPU) == 0 })) > 1
 	}
-	if slices.ContainsFunc(n.topology.Hosts, shares) && c.Do(ctx, AllReduce(able, able, Min)) == nil && able[0] == 1 && n.gpu != nil {
+	if !slices.ContainsFunc(n.topology.Hosts, shares) {
+		return nil
+	}
+	err := c.Do(ctx, AllReduce(able, able, Min))
+	if err == nil && able[0] == 1 && n.gpu != nil {
 		n.gpu.Share()
 	}
+	return err
 }
 
 // onDevice reports whether any buffer, even one that is ignored, is in device memory.

@@ -70,6 +70,7 @@ func TestWhatARankSentBeforeClosingSurvivesAResetAtAnyFrame(t *testing.T) {
 }
 
 func TestFaultsThatLeaveNoPathAreTypedErrorsOnAllRanks(t *testing.T) {
+	t.Setenv("TUTTI_ALGORITHM", "direct") // which takes every link
 	for _, c := range []struct {
 		l     layout
 		rules []fault.Rule

@@ -4,6 +4,9 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"io"
+	"log/slog"
+	"os"
 	"slices"
 	"testing"
 	"time"
@@ -179,4 +182,35 @@ func TestErrShowsAFailureAsSoonAsACallHasEndedForIt(t *testing.T) {
 			t.Fatalf("the call ended with %v, and the communicator seems to work", err)
 		}
 	}
+}
+
+// Without the child it would repair the parent, find that the others had closed that, and go on alone.
+func TestARankGetsTheChildThatOthersHaveThoughItHasFailedAndTheContextEnded(t *testing.T) {
+	g := layout("ab").start(t, tutti.WithTransports("tcp"))
+	// A full pipe holds rank 1 where it logs that the child is ready.
+	logged, log, err := os.Pipe()
+	must(t, err, log.SetWriteDeadline(time.Now().Add(20*time.Millisecond)))
+	_, _ = log.Write(make([]byte, 4<<20))
+	must(t, log.SetWriteDeadline(time.Time{}))
+	defer func(stderr *os.File) { os.Stderr, _, _ = stderr, log.Close(), logged.Close() }(os.Stderr)
+	os.Stderr = log
+
+	ctx, cancel := context.WithCancel(bounded(t))
+	defer cancel()
+	must(t, g.each(func(c *tutti.Comm) error {
+		if c.Rank() == 1 {
+			child, err := c.Shrink(ctx, nil, tutti.WithLogLevel(slog.LevelInfo))
+			if err == nil {
+				err = child.Close()
+			}
+			return err
+		}
+		child, err := c.Shrink(bounded(t), nil)
+		if err == nil {
+			child.Abort()
+		}
+		cancel()
+		go func() { _, _ = io.Copy(io.Discard, logged) }()
+		return err
+	})...)
 }
