@@ -14,7 +14,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/need"
 )
 
-// The tests of this package run all ranks in one process. Those in test/ use real processes.
+// The tests of this package run all ranks in one process. Those in e2e/ use real processes.
 
 func TestMain(m *testing.M) {
 	need.DefaultSettings()

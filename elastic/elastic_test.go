@@ -17,7 +17,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/need"
 )
 
-// These tests run members in one process. Those in test/ kill, stop and cut off real ones.
+// These tests run members in one process. Those in e2e/ kill, stop and cut off real ones.
 
 func TestMain(m *testing.M) {
 	need.DefaultSettings()

@@ -1,4 +1,4 @@
-package test
+package e2e
 
 import (
 	"flag"
@@ -23,7 +23,7 @@ func TestTheDocsShowTheSettingsTable(t *testing.T) {
 	if *update {
 		must(t, os.WriteFile(name, want, 0o644))
 	} else if !strings.Contains(string(page), settings.Markdown()) {
-		t.Error("the table is out of date: run go test ./test -run Docs -update")
+		t.Error("the table is out of date: run go test ./e2e -run Docs -update")
 	}
 }
 

@@ -1,2 +1,0 @@
-// Package test holds the tests that need real processes or namespaces. It has no other code.
-package test
