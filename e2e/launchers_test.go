@@ -56,8 +56,10 @@ func TestUnderSlurm(t *testing.T) {
 		need.Program(t, name)
 	}
 	here, _ := os.Getwd()
+	// Each rank writes to a file, since srun can lose the connection that carries its output ("io_init_msg_unpack").
 	output := cabledHosts(t)[0].start("unshare", "--pid", "--uts", "--mount-proc", "--kill-child", "bash", here+"/testdata/slurm.sh", "sh", "-ec",
-		`srun -n 3 "$0"; echo batch; sbatch --wait --nodes=1 --ntasks-per-node=4 --output=out "$1" "$0"; cat out`, built(t, "anywhere"), here+"/../deploy/job.sbatch").finish()
+		`export SLURM_STDOUTMODE=$PWD/rank.%t; srun -n 3 "$0"; cat rank.*; rm rank.*; echo batch
+		sbatch --wait --nodes=1 --ntasks-per-node=4 --output=out "$1" "$0"; cat out rank.*`, built(t, "anywhere"), here+"/../deploy/job.sbatch").finish()
 	step, batch, _ := strings.Cut(output, "batch\n")
 	counted(t, step, 3)
 	counted(t, batch, 4)
