@@ -77,7 +77,7 @@ func (r reduction) costAcross(b *builder, size int) (cost nanoseconds) {
 	if r.lanes {
 		size /= b.widest
 	}
-	latency := linkLatency / int64(b.Crowding) // a crowded core has other ranks to run meanwhile
+	latency := b.hop()
 	for _, l := range r.levels(len(b.Hosts)) {
 		size /= l.shares
 		hop := sending(l.widest()-1, size)

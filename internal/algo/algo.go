@@ -6,7 +6,6 @@ package algo
 
 import (
 	"cmp"
-	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/plan"
@@ -27,6 +26,7 @@ var Names = []string{"direct", "tree", "slices", "grid", "chain"}
 // algorithm is one way to do a collective.
 type algorithm struct {
 	name  string
+	suits func(*builder) bool        // nil if it can do any call
 	cost  func(*builder) nanoseconds // nil if it is the only way
 	build func(*builder)
 }
@@ -73,9 +73,9 @@ func algorithmsFor(kind call.Kind) []algorithm {
 	case call.Broadcast:
 		return broadcasts
 	case call.AllGather, call.AllGatherV:
-		return only(allGather)
+		return allGathers
 	case call.ReduceScatter, call.ReduceScatterV:
-		return only(reduceScatter)
+		return reduceScatters
 	case call.Gather, call.GatherV:
 		return only(gather)
 	case call.Scatter, call.ScatterV:
@@ -85,13 +85,11 @@ func algorithmsFor(kind call.Kind) []algorithm {
 	}
 }
 
+// choose returns the forced algorithm or the cheapest, of those that suit. The first always does.
 func choose(b *builder, candidates []algorithm, forced string) algorithm {
-	if i := slices.IndexFunc(candidates, func(a algorithm) bool { return a.name == forced }); i >= 0 {
-		return candidates[i]
-	}
 	best := candidates[0]
 	for _, a := range candidates[1:] {
-		if a.cost(b) < best.cost(b) {
+		if best.name != forced && (a.suits == nil || a.suits(b)) && (a.name == forced || a.cost(b) < best.cost(b)) {
 			best = a
 		}
 	}

@@ -2,6 +2,13 @@ package algo
 
 import "github.com/tutti-ccl/tutti/internal/plan"
 
+var allGathers = []algorithm{{name: "direct", cost: allGatherCost, build: allGather}, doubling}
+
+func allGatherCost(b *builder) nanoseconds {
+	total, _ := b.gathered()
+	return b.oneHop(total / b.Size())
+}
+
 // allGather has each rank send its block once to every other host, where the
 // rank at the same position receives and publishes it. A host takes in each
 // foreign byte once, in one hop, and its ranks share that work.

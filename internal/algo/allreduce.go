@@ -20,6 +20,8 @@ type reduction struct {
 	lanes    bool // every rank carries, and hosts split a lane further between them
 	exchange bool // the last level is done by everyone at once, which saves a hop
 	radix    int  // hosts that combine in one level
+
+	into plan.Place // where buildLanes leaves the result
 }
 
 const (
@@ -28,9 +30,11 @@ const (
 	narrowLevel = 4
 )
 
+var tree = reduction{radix: narrowLevel}
+
 var reductions = []algorithm{
 	reduction{exchange: true, radix: widestLevel}.named("direct"),
-	reduction{radix: narrowLevel}.named("tree"),
+	tree.named("tree"),
 	reduction{lanes: true, radix: widestLevel}.named("slices"),
 	reduction{lanes: true, radix: narrowLevel}.named("grid"),
 }
@@ -90,6 +94,7 @@ func (r reduction) build(b *builder) {
 		b.await(0, others(b.index(), b.Size())...)
 		b.reduce(dst, plan.Place{}, b.hostInputs(src, 0), chunk, true)
 	default:
+		r.into = dst
 		r.buildLanes(b, chunk)
 	}
 }
@@ -158,13 +163,13 @@ func (r reduction) buildLanes(b *builder, chunk piece) {
 	for _, lane := range left {
 		p, owner := b.part(chunk, lane, lanes), b.Index(b.carrier(b.host(), lane))
 		b.await(1, owner)
-		b.copy(dst.Plus(p.start), b.slot(owner, 1).Plus(p.start), p)
+		b.copy(r.into.Plus(p.start), b.slot(owner, 1).Plus(p.start), p)
 	}
 }
 
 // carry produces the result of one lane.
 func (r reduction) carry(b *builder, lane int, p piece, wants, shares bool) {
-	own, final := src.Plus(p.start), dst.Plus(p.start)
+	own, final := src.Plus(p.start), r.into.Plus(p.start)
 	result := final
 	switch {
 	case shares:

@@ -41,6 +41,8 @@ type piece struct {
 	plan.Extent
 }
 
+func whole(size int) piece { return piece{Extent: plan.Extent{Width: size, Left: size}} }
+
 // block is a part of a buffer, in bytes.
 type block struct{ start, size int }
 

@@ -30,7 +30,7 @@ func exchange(b *builder) {
 	b.plan.Exchange = true
 	gives, takes := plan.Roles(&b.Call, b.rank)
 	if b.useBoard(published, gives); gives {
-		b.copy(b.slot(b.index(), 0), src, piece{Extent: plan.Extent{Width: published, Left: published}})
+		b.copy(b.slot(b.index(), 0), src, whole(published))
 		b.publish(0)
 	}
 	if root := int(b.Root); b.Kind == call.Broadcast && !b.isRoot() {

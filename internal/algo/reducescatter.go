@@ -1,6 +1,14 @@
 package algo
 
-import "github.com/tutti-ccl/tutti/internal/plan"
+import (
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/plan"
+)
+
+var reduceScatters = []algorithm{
+	{name: "direct", cost: func(b *builder) nanoseconds { return b.oneHop(b.bytes()) }, build: reduceScatter},
+	{name: "tree", suits: fitsOneRound, cost: reduceAllCost, build: reduceAll},
+}
 
 // reduceScatter mirrors allGather. On each host, the rank at the same position
 // as a block's owner reduces the host's inputs to that block and sends the
@@ -56,3 +64,19 @@ func reduceScatter(b *builder) {
 	}
 	b.reduce(dst, plan.Place{}, b.collect(members, b.hostOf[b.rank], own, hostPart(b.rank)), own, true)
 }
+
+// reduceAll is for blocks so small that only messages count. Every rank gets all the results from a tree, and keeps its own.
+func reduceAll(b *builder) {
+	all := whole(b.bytes() * b.Size())
+	r := tree.fitted(b)
+	r.into, b.lastStage = b.scratch(all), r.stagesAcross(len(b.Hosts))
+	b.setStride(b.bytes(), b.bytes())
+	r.buildLanes(b, all)
+	b.copy(dst, r.into.Plus(b.rank*b.bytes()), whole(b.bytes()))
+}
+
+func fitsOneRound(b *builder) bool {
+	return b.Kind == call.ReduceScatter && len(b.Hosts) > 2 && b.bytes()*b.Size() <= b.largestChunk(tree.fitted(b).chunkAcross(b))
+}
+
+func reduceAllCost(b *builder) nanoseconds { return tree.fitted(b).costAcross(b, b.bytes()*b.Size()) }

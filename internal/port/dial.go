@@ -185,7 +185,7 @@ func Within(ctx context.Context, conn net.Conn, use func() error) error {
 var errNoAnswer = errors.New("no answer")
 
 func introduce(ctx context.Context, network, address string, target Target) (net.Conn, error) {
-	dialer := net.Dialer{KeepAlive: -1, Control: brand}
+	dialer := net.Dialer{KeepAlive: -1, Control: prepare}
 	conn, err := dialer.DialContext(ctx, network, address)
 	if err != nil {
 		if ctx.Err() != nil || errors.Is(err, context.DeadlineExceeded) {
@@ -193,6 +193,7 @@ func introduce(ctx context.Context, network, address string, target Target) (net
 		}
 		return nil, err
 	}
+	paceIfRemote(conn)
 	var sealed net.Conn
 	err = Within(ctx, conn, func() error {
 		answered, err := wire.Introduce(conn, target.Secret, target.Route, target.From)

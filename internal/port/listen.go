@@ -62,8 +62,10 @@ func (p *Port) Number() uint16 { return number(p.listeners[0]) }
 func number(listener net.Listener) uint16 { return listener.Addr().(*net.TCPAddr).AddrPort().Port() }
 
 // Listen returns a plain listener, which a forked child does not keep.
-func Listen(network, address string) (net.Listener, error) {
-	config := net.ListenConfig{KeepAlive: -1, Control: brand} // heartbeats do that job
+func Listen(network, address string) (net.Listener, error) { return listen(network, address, brand) }
+
+func listen(network, address string, control func(_, _ string, _ syscall.RawConn) error) (net.Listener, error) {
+	config := net.ListenConfig{KeepAlive: -1, Control: control} // heartbeats do that job
 	config.SetMultipathTCP(false)
 	return config.Listen(context.Background(), network, address)
 }
@@ -84,7 +86,7 @@ func listenInRange(addresses []netip.Addr, numbers Range) (listeners []net.Liste
 
 func listenOnAll(addresses []netip.Addr, port uint16) (listeners []net.Listener, err error) {
 	if len(addresses) == 0 {
-		listener, err := Listen("tcp", ":"+strconv.Itoa(int(port)))
+		listener, err := listen("tcp", ":"+strconv.Itoa(int(port)), prepare)
 		return []net.Listener{listener}, err
 	}
 	for i, address := range addresses {
@@ -92,7 +94,7 @@ func listenOnAll(addresses []netip.Addr, port uint16) (listeners []net.Listener,
 			continue // two interfaces may have the same address
 		}
 		var listener net.Listener
-		switch listener, err = Listen("tcp", netip.AddrPortFrom(address, port).String()); {
+		switch listener, err = listen("tcp", netip.AddrPortFrom(address, port).String(), prepare); {
 		case err == nil:
 			listeners, port = append(listeners, listener), number(listener)
 		case errors.Is(err, syscall.EADDRNOTAVAIL): // a tentative IPv6 address; the others will do

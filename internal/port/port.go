@@ -84,6 +84,7 @@ func (p *Port) accept(listener net.Listener) {
 
 func (p *Port) admit(conn net.Conn, entry *list.Element) {
 	brandAccepted(conn)
+	paceIfRemote(conn)
 	_ = conn.SetDeadline(time.Now().Add(handshakeLimit))
 	var chosen door
 	hello, err := wire.Admit(conn, func(route wire.Route) (wire.Secret, bool) {
