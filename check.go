@@ -85,7 +85,7 @@ func (c *Comm) check(op *Op, checked *engine.Op) error {
 		if err := checkPair(op, &dst, &src); err != nil {
 			return err
 		}
-		checked.InPlace = dst.role&src.role&blocked != 0 && op.dst.Data == op.src.Data
+		checked.InPlace = op.overlaps()
 	}
 	if kind.Tagged() {
 		checked.Peer, checked.Tag = op.rank, op.tag
@@ -170,6 +170,11 @@ func checkDisjoint(blocks *plan.Layout) error {
 	return nil
 }
 
+func (op *Op) overlaps() bool {
+	to, from := uintptr(op.dst.Data), uintptr(op.src.Data)
+	return max(to, from) < min(to+uintptr(op.dst.Size()), from+uintptr(op.src.Size()))
+}
+
 func checkPair(op *Op, dst, src *side) error {
 	if op.dst.Type != op.src.Type {
 		return fmt.Errorf("dst is %v and src is %v", op.dst.Type, op.src.Type)
@@ -178,10 +183,10 @@ func checkPair(op *Op, dst, src *side) error {
 		return fmt.Errorf("this rank's part has %d elements in dst (of length %d) and %d in src (of length %d)",
 			dst.count, op.dst.Length, src.count, op.src.Length)
 	}
-	to, from, size := uintptr(op.dst.Data), uintptr(op.src.Data), op.dst.Type.Size()
-	if max(to, from) >= min(to+uintptr(op.dst.Size()), from+uintptr(op.src.Size())) {
+	if !op.overlaps() {
 		return nil
 	}
+	to, from, size := uintptr(op.dst.Data), uintptr(op.src.Data), op.dst.Type.Size()
 	inPlace := to+uintptr(dst.start*size) == from+uintptr(src.start*size)
 	if inPlace && op.kind == call.AllToAllV {
 		inPlace = to == from && op.dstBlocks.Equal(&op.srcBlocks)

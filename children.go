@@ -81,7 +81,7 @@ func (c *Comm) gatherWishes(ctx context.Context, where string, own wish) ([]wish
 	size := binary.Size(own)
 	dst, wishes := make([]byte, c.size*size), make([]wish, c.size)
 	_, _ = binary.Encode(dst[c.rank*size:], binary.LittleEndian, own)
-	if err := c.Do(ctx, AllReduce(dst, dst, Or)); err != nil { // an AllGather would take a link to every host
+	if err := c.Do(ctx, AllReduce(dst, dst, Or)); err != nil { // an AllGather may take a link to every host
 		return nil, renamed(err, where)
 	}
 	call.Report(ctx, call.Placed)

@@ -79,7 +79,7 @@ func (g *Group) introduce(ctx context.Context) error {
 	return nil
 }
 
-// fillIn fetches the other ranks' parts of a buffer, which are zero. An AllGather would take a link to every host.
+// fillIn fetches the other ranks' parts of a buffer, which are zero. An AllGather may take a link to every host.
 func fillIn[S []byte | []int](ctx context.Context, c *tutti.Comm, parts S) error {
 	return c.Do(ctx, tutti.AllReduce(parts, parts, tutti.Or))
 }

@@ -130,7 +130,7 @@ func (r reduction) across(b *builder, members []member, self, target int, p piec
 		for _, peer := range others(self, len(peers)) {
 			sends = append(sends, b.send(peers[peer].rank, in, p))
 		}
-		inputs := b.collect(peers, self, p, in)
+		inputs := b.collect(peers, self, p, in, out)
 		b.wait(sends...) // out may be what they read
 		b.reduce(out, plan.Place{}, inputs, p, true)
 		return
@@ -152,7 +152,7 @@ func (r reduction) across(b *builder, members []member, self, target int, p piec
 			continue
 		}
 
-		b.reduce(to, plan.Place{}, b.collect(peers, self-start, part, from), part, false)
+		b.reduce(to, plan.Place{}, b.collect(peers, self-start, part, from, to), part, false)
 		if l.groups > 1 {
 			holders := make([]member, l.groups)
 			for g := range holders {
@@ -176,17 +176,21 @@ func (r reduction) across(b *builder, members []member, self, target int, p piec
 	}
 }
 
-// collect receives p from the other members, moves on a stage, and returns
-// everyone's data in the members' order.
-func (b *builder) collect(members []member, self int, p piece, own plan.Place) []plan.Input {
+// collect receives p from the other members, moves on a stage, and returns everyone's data in the members' order.
+// One input lands where the result will go, if that is free and will be cached, which leaves less for the cache to hold.
+func (b *builder) collect(members []member, self int, p piece, own, result plan.Place) []plan.Input {
 	inputs := make([]plan.Input, len(members))
+	free := result != own && !b.InPlace && !b.stream
 	var transfers []int
 	for i, m := range members {
 		inputs[i] = plan.Input{Place: own, Ranks: m.ranks, Origin: m.origin}
-		if i != self {
-			inputs[i].Place = b.scratch(p)
-			transfers = append(transfers, b.recv(m.rank, inputs[i].Place, p))
+		if i == self {
+			continue
 		}
+		if inputs[i].Place = result; !free {
+			inputs[i].Place = b.scratch(p)
+		}
+		transfers, free = append(transfers, b.recv(m.rank, inputs[i].Place, p)), false
 	}
 	b.stage++
 	b.wait(transfers...)

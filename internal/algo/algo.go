@@ -53,7 +53,7 @@ func (p *Planner) Plan(shape *plan.Shape) *plan.Plan {
 	}
 	forced := p.tuning.Algorithm
 	if p.tuning.SingleCopy && forced == "" && b.gainsFromSingleCopy() {
-		b.Topology, forced, b.chunkLimit = p.flat, "direct", cmp.Or(b.chunkLimit, plan.SlotSize)
+		b.Topology, forced, b.chunkLimit = p.flat, "direct", cmp.Or(b.chunkLimit, linkChunk)
 	}
 	chosen := choose(b, algorithmsFor(shape.Kind), forced)
 	if b.exchanges() && (forced == "" || forced == "direct") {

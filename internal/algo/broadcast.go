@@ -31,12 +31,15 @@ func (fanOut broadcast) cost(b *builder) nanoseconds {
 
 func (fanOut broadcast) build(b *builder) {
 	hosts := len(b.Hosts)
-	if hosts == 1 {
+	switch {
+	case hosts == 1:
 		b.cut(b.bytes(), min(max(b.bytes()/16, boardChunk/2), plan.SlotSize)) // readers can only start once the first chunk is in
-	} else {
-		b.cut(b.bytes(), min(linkChunk, plan.SlotSize))
-		b.lastStage = 2
+	case b.widest == 1:
+		b.cut(b.bytes(), linkChunk)
+	default:
+		b.cut(b.bytes(), plan.SlotSize)
 	}
+	b.lastStage = 2 * min(hosts-1, 1)
 	b.stream = b.bytes() >= plan.StreamFrom
 	chunk := b.chunkOf(b.bytes())
 
@@ -78,5 +81,6 @@ func (fanOut broadcast) build(b *builder) {
 	for child := node*int(fanOut) + 1; child < min(hosts, (node+1)*int(fanOut)+1); child++ {
 		b.send(carrierAt(child), data, chunk)
 	}
+	b.stage = b.lastStage // nobody waits for this copy
 	b.copy(dst, data, chunk)
 }

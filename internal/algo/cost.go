@@ -43,18 +43,21 @@ func (t *Topology) meeting() nanoseconds { return boardLatency + int64(t.Crowdin
 // gainsFromSingleCopy reports whether the ranks of one host should read each other's buffers, in place of the
 // board. They then act as hosts do, with "direct", which adds in the same order and so gives the same bits.
 //
-// Below some size the system call costs more than the second copy. Above another, the data comes from main
-// memory, where the board's copies stay in the cache and its stores go past it. And among many ranks, all read one copy on the board.
+// Below some size the system call costs more than the second copy, and so does the sender's wait for a reader that has
+// no core. Above another, the data comes from main memory, where the board's copies stay in the cache and its
+// stores go past it. And among many ranks, all read one copy on the board.
 func (b *builder) gainsFromSingleCopy() bool {
 	ranks, size := b.Size(), b.bytes()
-	if len(b.Hosts) > 1 || ranks == 1 || size < 16<<10 {
+	if len(b.Hosts) > 1 || ranks == 1 || size < 16<<10 || b.Crowding > 1 && size < 128<<10 {
 		return false
 	}
 	switch b.Kind {
 	case call.AllReduce, call.Reduce, call.ReduceScatter:
 		return ranks == 2 && size <= 1<<20
-	case call.Broadcast, call.AllGather, call.AllToAll:
+	case call.Broadcast:
 		return ranks <= 4 && size <= 4<<20
+	case call.AllGather, call.AllToAll:
+		return ranks <= 4 && size*ranks <= 8<<20
 	}
 	return false
 }

@@ -62,7 +62,7 @@ func reduceScatter(b *builder) {
 	for i, host := range b.Hosts {
 		members[i] = hostMember(b.carrier(host, b.index()), host)
 	}
-	b.reduce(dst, plan.Place{}, b.collect(members, b.hostOf[b.rank], own, hostPart(b.rank)), own, true)
+	b.reduce(dst, plan.Place{}, b.collect(members, b.hostOf[b.rank], own, hostPart(b.rank), dst), own, true)
 }
 
 // reduceAll is for blocks so small that only messages count. Every rank gets all the results from a tree, and keeps its own.

@@ -62,9 +62,10 @@ func (e *Engine) exchange(size, block int, out, in unsafe.Pointer) bool {
 	gives, takes := plan.Roles(&r.stamp.Call, e.Rank)
 	if gives {
 		reduce.Copy(e.shown(e.Rank, round, size), in, size, false)
-		if e.Board.Publish(round, 0, &r.stamp); size > besideFlag {
-			sys.Reserve(e.shown(e.Rank, round+1, size), size) // the next call is likely the same
-		}
+		e.Board.Publish(round, 0, &r.stamp)
+	}
+	if size > besideFlag {
+		sys.Reserve(e.shown(e.Rank, round+1, size), size) // the next call is likely the same, but for its root
 	}
 	kind, first, end := r.stamp.Kind, 0, e.Size
 	if kind == call.Broadcast {

@@ -59,7 +59,7 @@ func (b *batch) addCollective(o *operand, own signal) (engine.Program, error) {
 	}
 	abroad := slices.ContainsFunc(m.launchers, func(rank int) bool { return m.peers[rank].Process != m.own.Process })
 	var err error
-	if posted.src, err = b.show(&o.src, abroad, o.InPlace, true); err != nil {
+	if posted.src, err = b.show(&o.src, abroad, o.InPlace && (o.Kind == call.AllToAll || o.Kind == call.AllToAllV), true); err != nil {
 		return nil, err
 	}
 	if posted.dst, err = b.show(&o.dst, abroad, false, false); err != nil {

@@ -20,7 +20,7 @@ type Shape struct {
 	call.Call
 	Src, Dst Layout
 	Own      int  // of a pairwise call: the elements in this rank's own block
-	InPlace  bool // set only for an AllToAll, whose plan alone depends on it
+	InPlace  bool // the buffers overlap
 }
 
 // Clone returns a shape that shares no memory with s.

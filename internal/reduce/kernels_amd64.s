@@ -4344,6 +4344,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPS    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
 	VCMPPS    $0x03, Y1, Y1, Y4
@@ -4352,15 +4357,17 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
 	VCMPPS    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y1, 32(R8)(CX*1)
-	VMOVNTDQ  Y2, 64(R8)(CX*1)
-	VMOVNTDQ  Y3, 96(R8)(CX*1)
-	JMP       out
+
+canonical:
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)
@@ -4440,6 +4447,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPS    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
 	VCMPPS    $0x03, Y1, Y1, Y4
@@ -4448,15 +4460,17 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
 	VCMPPS    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y1, 32(R8)(CX*1)
-	VMOVNTDQ  Y2, 64(R8)(CX*1)
-	VMOVNTDQ  Y3, 96(R8)(CX*1)
-	JMP       out
+
+canonical:
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)
@@ -4538,6 +4552,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPS    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
 	VCMPPS    $0x03, Y1, Y1, Y4
@@ -4546,15 +4565,17 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
 	VCMPPS    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y1, 32(R8)(CX*1)
-	VMOVNTDQ  Y2, 64(R8)(CX*1)
-	VMOVNTDQ  Y3, 96(R8)(CX*1)
-	JMP       out
+
+canonical:
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)
@@ -4644,6 +4665,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPS    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
 	VCMPPS    $0x03, Y1, Y1, Y4
@@ -4652,15 +4678,17 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
 	VCMPPS    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y1, 32(R8)(CX*1)
-	VMOVNTDQ  Y2, 64(R8)(CX*1)
-	VMOVNTDQ  Y3, 96(R8)(CX*1)
-	JMP       out
+
+canonical:
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)
@@ -4847,6 +4875,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPD    $0x03, Y0, Y1, Y4
+	VCMPPD    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPD    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y0, Y0
 	VCMPPD    $0x03, Y1, Y1, Y4
@@ -4855,15 +4888,17 @@ finish:
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y2, Y2
 	VCMPPD    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y3, Y3
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y1, 32(R8)(CX*1)
-	VMOVNTDQ  Y2, 64(R8)(CX*1)
-	VMOVNTDQ  Y3, 96(R8)(CX*1)
-	JMP       out
+
+canonical:
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)
@@ -4943,6 +4978,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPD    $0x03, Y0, Y1, Y4
+	VCMPPD    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPD    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y0, Y0
 	VCMPPD    $0x03, Y1, Y1, Y4
@@ -4951,15 +4991,17 @@ finish:
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y2, Y2
 	VCMPPD    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y3, Y3
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y1, 32(R8)(CX*1)
-	VMOVNTDQ  Y2, 64(R8)(CX*1)
-	VMOVNTDQ  Y3, 96(R8)(CX*1)
-	JMP       out
+
+canonical:
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)
@@ -5041,6 +5083,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPD    $0x03, Y0, Y1, Y4
+	VCMPPD    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPD    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y0, Y0
 	VCMPPD    $0x03, Y1, Y1, Y4
@@ -5049,15 +5096,17 @@ finish:
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y2, Y2
 	VCMPPD    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y3, Y3
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y1, 32(R8)(CX*1)
-	VMOVNTDQ  Y2, 64(R8)(CX*1)
-	VMOVNTDQ  Y3, 96(R8)(CX*1)
-	JMP       out
+
+canonical:
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)
@@ -5147,6 +5196,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPD    $0x03, Y0, Y1, Y4
+	VCMPPD    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPD    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y0, Y0
 	VCMPPD    $0x03, Y1, Y1, Y4
@@ -5155,15 +5209,17 @@ finish:
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y2, Y2
 	VCMPPD    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7ff8000000000000<>+0(SB), Y3, Y3
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y1, 32(R8)(CX*1)
-	VMOVNTDQ  Y2, 64(R8)(CX*1)
-	VMOVNTDQ  Y3, 96(R8)(CX*1)
-	JMP       out
+
+canonical:
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y1, 32(R8)(CX*1)
+	VMOVNTDQ Y2, 64(R8)(CX*1)
+	VMOVNTDQ Y3, 96(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)
@@ -5344,14 +5400,21 @@ input:
 	JMP       input
 
 finish:
-	VCMPPS      $0x03, Y0, Y0, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
-	VCMPPS      $0x03, Y1, Y1, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y1, Y1
-	VCMPPS      $0x03, Y2, Y2, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
-	VCMPPS      $0x03, Y3, Y3, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
+	VCMPPS    $0x03, Y0, Y0, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
+	VCMPPS    $0x03, Y1, Y1, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
+
+canonical:
 	VCVTPS2PH   $0x00, Y0, X8
 	VCVTPS2PH   $0x00, Y1, X0
 	VINSERTI128 $0x01, X0, Y8, Y8
@@ -5432,14 +5495,21 @@ input:
 	JMP       input
 
 finish:
-	VCMPPS      $0x03, Y0, Y0, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
-	VCMPPS      $0x03, Y1, Y1, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y1, Y1
-	VCMPPS      $0x03, Y2, Y2, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
-	VCMPPS      $0x03, Y3, Y3, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
+	VCMPPS    $0x03, Y0, Y0, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
+	VCMPPS    $0x03, Y1, Y1, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
+
+canonical:
 	VCVTPS2PH   $0x00, Y0, X8
 	VCVTPS2PH   $0x00, Y1, X0
 	VINSERTI128 $0x01, X0, Y8, Y8
@@ -5528,14 +5598,21 @@ input:
 	JMP       input
 
 finish:
-	VCMPPS      $0x03, Y0, Y0, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
-	VCMPPS      $0x03, Y1, Y1, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y1, Y1
-	VCMPPS      $0x03, Y2, Y2, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
-	VCMPPS      $0x03, Y3, Y3, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
+	VCMPPS    $0x03, Y0, Y0, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
+	VCMPPS    $0x03, Y1, Y1, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
+
+canonical:
 	VCVTPS2PH   $0x00, Y0, X9
 	VCVTPS2PH   $0x00, Y1, X0
 	VINSERTI128 $0x01, X0, Y9, Y9
@@ -5632,14 +5709,21 @@ input:
 	JMP       input
 
 finish:
-	VCMPPS      $0x03, Y0, Y0, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
-	VCMPPS      $0x03, Y1, Y1, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y1, Y1
-	VCMPPS      $0x03, Y2, Y2, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
-	VCMPPS      $0x03, Y3, Y3, Y4
-	VBLENDVPS   Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
+	VCMPPS    $0x03, Y0, Y0, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
+	VCMPPS    $0x03, Y1, Y1, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
+
+canonical:
 	VCVTPS2PH   $0x00, Y0, X10
 	VCVTPS2PH   $0x00, Y1, X0
 	VINSERTI128 $0x01, X0, Y10, Y10
@@ -5835,6 +5919,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPS    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
 	VCMPPS    $0x03, Y1, Y1, Y4
@@ -5843,33 +5932,35 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
 	VCMPPS    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
-	VPSRLD    $0x10, Y0, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y0, Y0
-	VPADDD    Y4, Y0, Y0
-	VPSRLD    $0x10, Y1, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y1, Y1
-	VPADDD    Y4, Y1, Y1
-	VPSRLD    $0x10, Y2, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y2, Y2
-	VPADDD    Y4, Y2, Y2
-	VPSRLD    $0x10, Y3, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y3, Y3
-	VPADDD    Y4, Y3, Y3
-	VPSRLD    $0x10, Y0, Y0
-	VPBLENDW  $0xaa, Y1, Y0, Y0
-	VPSRLD    $0x10, Y2, Y2
-	VPBLENDW  $0xaa, Y3, Y2, Y2
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y2, 32(R8)(CX*1)
-	JMP       out
+
+canonical:
+	VPSRLD   $0x10, Y0, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y0, Y0
+	VPADDD   Y4, Y0, Y0
+	VPSRLD   $0x10, Y1, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y1, Y1
+	VPADDD   Y4, Y1, Y1
+	VPSRLD   $0x10, Y2, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y2, Y2
+	VPADDD   Y4, Y2, Y2
+	VPSRLD   $0x10, Y3, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y3, Y3
+	VPADDD   Y4, Y3, Y3
+	VPSRLD   $0x10, Y0, Y0
+	VPBLENDW $0xaa, Y1, Y0, Y0
+	VPSRLD   $0x10, Y2, Y2
+	VPBLENDW $0xaa, Y3, Y2, Y2
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y2, 32(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)
@@ -5959,6 +6050,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPS    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
 	VCMPPS    $0x03, Y1, Y1, Y4
@@ -5967,33 +6063,35 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
 	VCMPPS    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
-	VPSRLD    $0x10, Y0, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y0, Y0
-	VPADDD    Y4, Y0, Y0
-	VPSRLD    $0x10, Y1, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y1, Y1
-	VPADDD    Y4, Y1, Y1
-	VPSRLD    $0x10, Y2, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y2, Y2
-	VPADDD    Y4, Y2, Y2
-	VPSRLD    $0x10, Y3, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y3, Y3
-	VPADDD    Y4, Y3, Y3
-	VPSRLD    $0x10, Y0, Y0
-	VPBLENDW  $0xaa, Y1, Y0, Y0
-	VPSRLD    $0x10, Y2, Y2
-	VPBLENDW  $0xaa, Y3, Y2, Y2
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y2, 32(R8)(CX*1)
-	JMP       out
+
+canonical:
+	VPSRLD   $0x10, Y0, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y0, Y0
+	VPADDD   Y4, Y0, Y0
+	VPSRLD   $0x10, Y1, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y1, Y1
+	VPADDD   Y4, Y1, Y1
+	VPSRLD   $0x10, Y2, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y2, Y2
+	VPADDD   Y4, Y2, Y2
+	VPSRLD   $0x10, Y3, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y3, Y3
+	VPADDD   Y4, Y3, Y3
+	VPSRLD   $0x10, Y0, Y0
+	VPBLENDW $0xaa, Y1, Y0, Y0
+	VPSRLD   $0x10, Y2, Y2
+	VPBLENDW $0xaa, Y3, Y2, Y2
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y2, 32(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)
@@ -6073,6 +6171,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPS    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
 	VCMPPS    $0x03, Y1, Y1, Y4
@@ -6081,33 +6184,35 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
 	VCMPPS    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
-	VPSRLD    $0x10, Y0, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y0, Y0
-	VPADDD    Y4, Y0, Y0
-	VPSRLD    $0x10, Y1, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y1, Y1
-	VPADDD    Y4, Y1, Y1
-	VPSRLD    $0x10, Y2, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y2, Y2
-	VPADDD    Y4, Y2, Y2
-	VPSRLD    $0x10, Y3, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y3, Y3
-	VPADDD    Y4, Y3, Y3
-	VPSRLD    $0x10, Y0, Y0
-	VPBLENDW  $0xaa, Y1, Y0, Y0
-	VPSRLD    $0x10, Y2, Y2
-	VPBLENDW  $0xaa, Y3, Y2, Y2
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y2, 32(R8)(CX*1)
-	JMP       out
+
+canonical:
+	VPSRLD   $0x10, Y0, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y0, Y0
+	VPADDD   Y4, Y0, Y0
+	VPSRLD   $0x10, Y1, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y1, Y1
+	VPADDD   Y4, Y1, Y1
+	VPSRLD   $0x10, Y2, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y2, Y2
+	VPADDD   Y4, Y2, Y2
+	VPSRLD   $0x10, Y3, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y3, Y3
+	VPADDD   Y4, Y3, Y3
+	VPSRLD   $0x10, Y0, Y0
+	VPBLENDW $0xaa, Y1, Y0, Y0
+	VPSRLD   $0x10, Y2, Y2
+	VPBLENDW $0xaa, Y3, Y2, Y2
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y2, 32(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)
@@ -6195,6 +6300,11 @@ input:
 	JMP     input
 
 finish:
+	VCMPPS    $0x03, Y0, Y1, Y4
+	VCMPPS    $0x03, Y2, Y3, Y5
+	VORPS     Y5, Y4, Y4
+	VTESTPS   Y4, Y4
+	JZ        canonical
 	VCMPPS    $0x03, Y0, Y0, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y0, Y0
 	VCMPPS    $0x03, Y1, Y1, Y4
@@ -6203,33 +6313,35 @@ finish:
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y2, Y2
 	VCMPPS    $0x03, Y3, Y3, Y4
 	VBLENDVPS Y4, lanes7fc000007fc00000<>+0(SB), Y3, Y3
-	VPSRLD    $0x10, Y0, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y0, Y0
-	VPADDD    Y4, Y0, Y0
-	VPSRLD    $0x10, Y1, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y1, Y1
-	VPADDD    Y4, Y1, Y1
-	VPSRLD    $0x10, Y2, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y2, Y2
-	VPADDD    Y4, Y2, Y2
-	VPSRLD    $0x10, Y3, Y4
-	VPAND     lanes0000000100000001<>+0(SB), Y4, Y4
-	VPADDD    lanes00007fff00007fff<>+0(SB), Y3, Y3
-	VPADDD    Y4, Y3, Y3
-	VPSRLD    $0x10, Y0, Y0
-	VPBLENDW  $0xaa, Y1, Y0, Y0
-	VPSRLD    $0x10, Y2, Y2
-	VPBLENDW  $0xaa, Y3, Y2, Y2
-	TESTQ     R8, R8
-	JZ        out
-	TESTQ     $0x00000002, AX
-	JZ        echo
-	VMOVNTDQ  Y0, (R8)(CX*1)
-	VMOVNTDQ  Y2, 32(R8)(CX*1)
-	JMP       out
+
+canonical:
+	VPSRLD   $0x10, Y0, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y0, Y0
+	VPADDD   Y4, Y0, Y0
+	VPSRLD   $0x10, Y1, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y1, Y1
+	VPADDD   Y4, Y1, Y1
+	VPSRLD   $0x10, Y2, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y2, Y2
+	VPADDD   Y4, Y2, Y2
+	VPSRLD   $0x10, Y3, Y4
+	VPAND    lanes0000000100000001<>+0(SB), Y4, Y4
+	VPADDD   lanes00007fff00007fff<>+0(SB), Y3, Y3
+	VPADDD   Y4, Y3, Y3
+	VPSRLD   $0x10, Y0, Y0
+	VPBLENDW $0xaa, Y1, Y0, Y0
+	VPSRLD   $0x10, Y2, Y2
+	VPBLENDW $0xaa, Y3, Y2, Y2
+	TESTQ    R8, R8
+	JZ       out
+	TESTQ    $0x00000002, AX
+	JZ       echo
+	VMOVNTDQ Y0, (R8)(CX*1)
+	VMOVNTDQ Y2, 32(R8)(CX*1)
+	JMP      out
 
 echo:
 	VMOVDQU Y0, (R8)(CX*1)

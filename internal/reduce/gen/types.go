@@ -152,10 +152,18 @@ func (f *floatLanes) greatest(v, acc vector) {
 	VORPS(nans, acc, acc)
 }
 
+// canonicalize first looks for a NaN in the whole block, since blending would cost more than the arithmetic did.
 func (f *floatLanes) canonicalize(acc []vector) {
+	nans := f.unordered(acc[0], acc[1])
+	for i := 2; i < len(acc); i += 2 {
+		VORPS(f.unordered(acc[i], acc[i+1]), nans, nans)
+	}
+	VTESTPS(nans, nans)
+	JZ(LabelRef("canonical"))
 	for _, v := range acc {
 		VBLENDVPS(f.unordered(v, v), constant(f.nan), v, v)
 	}
+	Label("canonical")
 }
 
 // divideOrLeave divides, unless a sum is not finite: the portable code handles those.
