@@ -122,6 +122,25 @@ func cabledHosts(t *testing.T) [2]host {
 	return hosts
 }
 
+func TestConnectionsBetweenMachinesHaveTheSystemsCongestionControl(t *testing.T) {
+	t.Parallel()
+	need.Program(t, "ss")
+	hosts := cabledHosts(t)
+	j := slices.Concat(hosts[0].spawn(1), hosts[1].spawn(1)).init().verify()
+	for i, h := range hosts {
+		const script = `cat /proc/sys/net/ipv4/tcp_congestion_control; ss --tcp --info --no-header --oneline state established dst "$0"`
+		output, err := exec.Command("nsenter", append(h.enter()[1:], "sh", "-ec", script, fmt.Sprint("192.0.2.", 2-i))...).Output()
+		must(t, err)
+		system, sockets, _ := strings.Cut(strings.TrimSpace(string(output)), "\n")
+		for socket := range strings.SplitSeq(sockets, "\n") {
+			if !slices.Contains(strings.Fields(socket), system) {
+				t.Errorf("want %s, got %q", system, socket)
+			}
+		}
+	}
+	j.do(order{Do: "close and exit"})
+}
+
 func TestAHostThatIsCutOffIsSilent(t *testing.T) {
 	t.Parallel()
 	hosts := cabledHosts(t)

@@ -41,6 +41,7 @@ type piece struct {
 	plan.Extent
 }
 
+// whole is the one piece of a plan that has one round.
 func whole(size int) piece { return piece{Extent: plan.Extent{Width: size, Left: size}} }
 
 // block is a part of a buffer, in bytes.

@@ -68,16 +68,17 @@ type event struct{ rank, round, phase int }
 
 const finished = -1 // the phase in which a rank retires a round
 
-type stagingKey struct {
-	rank, ring int
-	plan.Place
+// area is a slot, or the scratch of one round.
+type area struct {
+	space             plan.Space
+	rank, ring, phase int
 }
 
 type checker struct {
 	topology *Topology
 	size     int // of an element
 	ranks    []*checkedRank
-	staging  map[stagingKey]*cell
+	staging  map[area][]*cell
 	events   map[event]clock
 	waiting  map[[2]int][]*message // by sender and receiver: started at one end only
 }
@@ -183,9 +184,9 @@ func (r *checkedRank) perform(step *plan.Step, round int) bool {
 }
 
 func combine(sum, value symbol, input plan.Input) symbol {
-	must(value.count == input.Ranks, "an input of %d ranks is weighted as %d", value.count, input.Ranks)
+	must(value.count == input.Ranks, "an input is weighted by the wrong number of ranks")
 	untouched := input.Origin != plan.Partial
-	must(untouched == (value.roundings == 0) && (!untouched || value == inputSymbol(input.Origin, value.position)), "an input's origin is not %d", input.Origin)
+	must(untouched == (value.roundings == 0) && (!untouched || value == inputSymbol(input.Origin, value.position)), "an input has the wrong origin")
 	must(sum.count == 0 || sum.position == value.position, "elements %d and %d are combined", sum.position, value.position)
 	for i, word := range value.ranks {
 		must(sum.ranks[i]&word == 0, "an input is counted twice")
@@ -272,7 +273,7 @@ func (r *checkedRank) cells(p plan.Place, round, size int) []*cell {
 		must(start+size/r.size <= len(buffer), "rank %d goes past its buffer", r.rank)
 		return buffer[start:][:size/r.size]
 	}
-	key, limit := stagingKey{r.rank, round % r.plan.Depth, p}, r.plan.Scratch
+	key, limit := area{p.Space, r.rank, round % r.plan.Depth, p.Phase}, r.plan.Scratch
 	if p.Space != plan.Scratch {
 		key.rank, key.ring, limit = r.topology.HostOf(r.rank)[p.Owner], round%plan.Slots, plan.SlotSize
 	}
@@ -280,14 +281,11 @@ func (r *checkedRank) cells(p plan.Place, round, size int) []*cell {
 		limit = plan.InlineSize
 	}
 	must(p.Offset+size <= limit, "staging memory overflows")
-	cells := make([]*cell, size/r.size)
-	for i := range cells {
-		if r.staging[key] == nil {
-			r.staging[key] = new(cell)
-		}
-		cells[i], key.Offset = r.staging[key], key.Offset+r.size
+	start, end := p.Offset/r.size, (p.Offset+size)/r.size
+	if have := r.staging[key]; len(have) < end {
+		r.staging[key] = append(have, newCells(max(end, 2*len(have))-len(have))...)
 	}
-	return cells
+	return r.staging[key][start:end]
 }
 
 func read(cells []*cell, at clock, by *access) []symbol {

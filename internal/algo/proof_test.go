@@ -21,6 +21,7 @@ type trial struct {
 	count    int
 	inPlace  bool
 	tamper   func(rank int, p *plan.Plan)
+	inspect  func(*checker) // once it has run
 }
 
 // blockSize is the number of elements that go from one rank to another.
@@ -74,9 +75,9 @@ func (t trial) layout(rank int, blocks bool, size func(peer int) int) (l plan.La
 }
 
 func newCells(n int) []*cell {
-	cells := make([]*cell, n)
+	cells, room := make([]*cell, n), make([]cell, n)
 	for i := range cells {
-		cells[i] = new(cell)
+		cells[i] = &room[i]
 	}
 	return cells
 }
@@ -94,7 +95,7 @@ func (t trial) prove() (err error) {
 	n := t.topology.Size()
 	c := &checker{
 		topology: t.topology, size: t.call.Type.Size(),
-		staging: map[stagingKey]*cell{}, events: map[event]clock{}, waiting: map[[2]int][]*message{},
+		staging: map[area][]*cell{}, events: map[event]clock{}, waiting: map[[2]int][]*message{},
 	}
 	srcStarts, dstStarts := make([][]int, n), make([][]int, n)
 	for rank := range n {
@@ -128,7 +129,9 @@ func (t trial) prove() (err error) {
 		c.ranks = append(c.ranks, r)
 	}
 	c.run()
-	t.checkResults(c, srcStarts, dstStarts)
+	if t.checkResults(c, srcStarts, dstStarts); t.inspect != nil {
+		t.inspect(c)
+	}
 	return nil
 }
 
@@ -237,6 +240,44 @@ func TestReductionsBeyondOneLevelOfHosts(t *testing.T) {
 	}
 }
 
+// Among few hosts the choice depends on the cores at hand, and the bits must not.
+func TestAlgorithmsAddInOneOrderAmongFewHosts(t *testing.T) {
+	for _, labels := range [][]int{{0, 1, 2}, {0, 1, 2, 3}, {0, 1, 1, 2, 0, 3, 1}} {
+		for _, kind := range []call.Kind{call.AllReduce, call.ReduceScatter} {
+			orders := make(map[uint64]string)
+			for _, algorithm := range algorithmsFor(kind) {
+				err := trial{
+					topology: NewTopology(labels, 1), tuning: Tuning{Algorithm: algorithm.name}, count: 9,
+					call: call.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: 9},
+					inspect: func(c *checker) {
+						for _, r := range c.ranks {
+							orders[r.dst[0].value.order] = r.plan.Algorithm
+						}
+					},
+				}.prove()
+				if err != nil {
+					t.Fatal(err)
+				}
+			}
+			if len(orders) != 1 {
+				t.Errorf("%v on %v: the orders are %v", kind, labels, orders)
+			}
+		}
+	}
+}
+
+func TestSmallBlocksTakeFewLinksAmongManyHosts(t *testing.T) {
+	const hosts, most = 1024, 20
+	for _, kind := range []call.Kind{call.AllGather, call.ReduceScatter} {
+		for _, rank := range []int{0, 1, 777} {
+			shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: 2}}
+			if p := NewPlanner(NewTopology(UpTo(hosts), 1), rank, Tuning{}).Plan(&shape); len(p.Peers) > most {
+				t.Errorf("%v by %s takes rank %d to %d peers", kind, p.Algorithm, rank, len(p.Peers))
+			}
+		}
+	}
+}
+
 func TestCheckerCatchesPlantedFaults(t *testing.T) {
 	without := func(action plan.Action) func(int, *plan.Plan) {
 		return func(rank int, p *plan.Plan) {
@@ -282,7 +323,7 @@ func TestStagingIsBoundedAtAnySize(t *testing.T) {
 			for _, kind := range []call.Kind{call.AllReduce, call.Reduce, call.Broadcast, call.AllGather, call.ReduceScatter, call.AllToAll} {
 				for _, algorithm := range algorithmsFor(kind) {
 					tuning := Tuning{Algorithm: algorithm.name, Reproducible: random.IntN(3) == 0}
-					shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float64, Op: reduce.Sum, Count: 1 << (10 + random.IntN(24))}, InPlace: true}
+					shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float64, Op: reduce.Sum, Count: 1 << random.IntN(34)}, InPlace: true}
 					p := NewPlanner(topology, random.IntN(2)*random.IntN(n), tuning).Plan(&shape)
 					fits := p.Scratch*p.Depth <= plan.ScratchSize
 					for _, s := range p.Steps {

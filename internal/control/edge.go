@@ -138,7 +138,9 @@ func (m *Monitor) pause() time.Duration {
 	if m.size() <= 16 || m.state.Failure == nil && (m.state.Roll.Number == 0 || m.rollDone) && m.machine.Left() == "" {
 		return 0
 	}
-	return min(max(min(time.Duration(m.size())*50*time.Microsecond, 20*time.Millisecond), time.Duration(m.Crowding)*time.Millisecond), spreadLimit/2)
+	forNews := min(time.Duration(m.size())*50*time.Microsecond, 20*time.Millisecond)
+	forCores := time.Duration(m.Crowding) * time.Millisecond
+	return min(max(forNews, forCores), spreadLimit/2)
 }
 
 // lastWord is how many calls to show a neighbour that will get no chance to ask for more.
