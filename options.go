@@ -125,8 +125,8 @@ func WithIDLifetime(lifetime time.Duration) Option {
 // some cost in speed. All ranks must agree on it (TUTTI_REPRODUCIBLE).
 func WithReproducible(on bool) Option { return option(settings.Reproducible, strconv.FormatBool(on)) }
 
-// WithAlgorithm forces an algorithm on the collectives that have it: "direct",
-// "tree", "slices", "grid" or "chain" (TUTTI_ALGORITHM).
+// WithAlgorithm forces an algorithm on the collectives that have it, where it suits
+// the call: "direct", "tree", "slices", "grid" or "chain" (TUTTI_ALGORITHM).
 func WithAlgorithm(name string) Option { return option(settings.Algorithm, name) }
 
 // WithChunkSize bounds the bytes that a collective moves per round (TUTTI_CHUNK_SIZE).

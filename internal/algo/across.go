@@ -95,19 +95,18 @@ func (r reduction) costAcross(b *builder, size int) (cost nanoseconds) {
 	return cost
 }
 
-// chunkAcross returns the largest chunk whose rounds fit the staging memory.
-func (r reduction) chunkAcross(b *builder) int {
+// chunkAcross returns the largest chunk of which that many rounds at once fit the staging memory.
+func (r reduction) chunkAcross(b *builder, depth int) int {
 	const unit = 1 << 20
 	levels := r.levels(len(b.Hosts))
 	staged, share := 0, unit // scratch bytes for a chunk of one unit
-	if b.Kind == call.Reduce {
+	if b.Kind == call.Reduce || b.Kind == call.ReduceScatter {
 		staged = unit // a result that has no other home
 	}
 	for _, l := range levels {
 		share = divideUp(share, l.shares)
 		staged += (l.widest() - 1) * share
 	}
-	depth := min(r.stagesAcross(len(b.Hosts))+1, plan.MaxDepth)
 	// An eighth is kept back for shares that round up.
 	limit := min(linkChunk*levels[0].shares, plan.ScratchSize*7/8/depth*unit/staged)
 	if b.widest > 1 {
@@ -180,17 +179,19 @@ func (r reduction) across(b *builder, members []member, self, target int, p piec
 // One input lands where the result will go, if that is free and will be cached, which leaves less for the cache to hold.
 func (b *builder) collect(members []member, self int, p piece, own, result plan.Place) []plan.Input {
 	inputs := make([]plan.Input, len(members))
-	free := result != own && !b.InPlace && !b.stream
+	free := result != own && !b.InPlace && !b.stream // in place, src and dst are two names for the same memory
 	var transfers []int
 	for i, m := range members {
-		inputs[i] = plan.Input{Place: own, Ranks: m.ranks, Origin: m.origin}
-		if i == self {
-			continue
+		place := own
+		if i != self {
+			if free {
+				place, free = result, false
+			} else {
+				place = b.scratch(p)
+			}
+			transfers = append(transfers, b.recv(m.rank, place, p))
 		}
-		if inputs[i].Place = result; !free {
-			inputs[i].Place = b.scratch(p)
-		}
-		transfers, free = append(transfers, b.recv(m.rank, inputs[i].Place, p)), false
+		inputs[i] = plan.Input{Place: place, Ranks: m.ranks, Origin: m.origin}
 	}
 	b.stage++
 	b.wait(transfers...)

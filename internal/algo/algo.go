@@ -88,8 +88,15 @@ func algorithmsFor(kind call.Kind) []algorithm {
 // choose returns the forced algorithm or the cheapest, of those that suit. The first always does.
 func choose(b *builder, candidates []algorithm, forced string) algorithm {
 	best := candidates[0]
+	if best.name == forced {
+		return best
+	}
 	for _, a := range candidates[1:] {
-		if best.name != forced && (a.suits == nil || a.suits(b)) && (a.name == forced || a.cost(b) < best.cost(b)) {
+		switch {
+		case a.suits != nil && !a.suits(b):
+		case a.name == forced:
+			return a
+		case a.cost(b) < best.cost(b):
 			best = a
 		}
 	}

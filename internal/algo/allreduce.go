@@ -74,13 +74,13 @@ func (r reduction) cost(b *builder) nanoseconds {
 }
 
 func (r reduction) build(b *builder) {
+	b.lastStage = r.stagesAcross(len(b.Hosts))
 	limit := plan.SlotSize
 	if len(b.Hosts) > 1 {
-		limit = r.chunkAcross(b)
+		limit = r.chunkAcross(b, b.depth())
 	}
 	b.cut(b.bytes(), limit)
 	b.stream = b.bytes() >= plan.StreamFrom
-	b.lastStage = r.stagesAcross(len(b.Hosts))
 	chunk := b.chunkOf(b.bytes())
 
 	switch {

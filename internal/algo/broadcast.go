@@ -39,7 +39,9 @@ func (fanOut broadcast) build(b *builder) {
 	default:
 		b.cut(b.bytes(), plan.SlotSize)
 	}
-	b.lastStage = 2 * min(hosts-1, 1)
+	if hosts > 1 {
+		b.lastStage = 2
+	}
 	b.stream = b.bytes() >= plan.StreamFrom
 	chunk := b.chunkOf(b.bytes())
 
@@ -81,6 +83,6 @@ func (fanOut broadcast) build(b *builder) {
 	for child := node*int(fanOut) + 1; child < min(hosts, (node+1)*int(fanOut)+1); child++ {
 		b.send(carrierAt(child), data, chunk)
 	}
-	b.stage = b.lastStage // nobody waits for this copy
+	b.stage = b.lastStage // the next chunks go out first, since other ranks wait for those and none for this
 	b.copy(dst, data, chunk)
 }

@@ -221,12 +221,15 @@ func others(self, n int) []int {
 	return list
 }
 
+// depth is how many rounds are in progress at once, if there are several.
+func (b *builder) depth() int { return min(b.lastStage+1, plan.MaxDepth) }
+
 // finish orders the steps by stage, and turns stages into lags.
 func (b *builder) finish(algorithm string) *plan.Plan {
 	p := b.plan
 	p.Algorithm, p.Depth = algorithm, 1
 	if p.Rounds > 1 {
-		p.Depth = min(b.lastStage+1, plan.MaxDepth)
+		p.Depth = b.depth()
 	}
 	for i := 1; i < len(p.Steps); i++ {
 		if p.Steps[i].Lag < p.Steps[i-1].Lag {

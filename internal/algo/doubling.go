@@ -76,6 +76,7 @@ func double(b *builder) {
 		b.await(1, 0)
 	}
 	for rank, block := range blocks {
-		b.copy(dst.Plus(block.start), pack.Plus(packed[rank]), piece{Extent: plan.Extent{Width: block.size, Left: ends[hosts] - packed[rank]}})
+		inPack := plan.Extent{Width: block.size, Left: ends[hosts] - packed[rank]} // so that neighbours make one step
+		b.copy(dst.Plus(block.start), pack.Plus(packed[rank]), piece{Extent: inPack})
 	}
 }

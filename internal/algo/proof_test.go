@@ -267,10 +267,10 @@ func TestAlgorithmsAddInOneOrderAmongFewHosts(t *testing.T) {
 }
 
 func TestSmallBlocksTakeFewLinksAmongManyHosts(t *testing.T) {
-	const hosts, most = 1024, 20
+	const hosts, most = MaxRanks, 28
 	for _, kind := range []call.Kind{call.AllGather, call.ReduceScatter} {
 		for _, rank := range []int{0, 1, 777} {
-			shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: 2}}
+			shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: 1}}
 			if p := NewPlanner(NewTopology(UpTo(hosts), 1), rank, Tuning{}).Plan(&shape); len(p.Peers) > most {
 				t.Errorf("%v by %s takes rank %d to %d peers", kind, p.Algorithm, rank, len(p.Peers))
 			}

@@ -76,7 +76,7 @@ func reduceAll(b *builder) {
 }
 
 func fitsOneRound(b *builder) bool {
-	return b.Kind == call.ReduceScatter && len(b.Hosts) > 2 && b.bytes()*b.Size() <= b.largestChunk(tree.fitted(b).chunkAcross(b))
+	return b.Kind == call.ReduceScatter && len(b.Hosts) > 2 && b.bytes()*b.Size() <= b.largestChunk(tree.fitted(b).chunkAcross(b, 1))
 }
 
 func reduceAllCost(b *builder) nanoseconds { return tree.fitted(b).costAcross(b, b.bytes()*b.Size()) }

@@ -65,7 +65,7 @@ func (e *Engine) exchange(size, block int, out, in unsafe.Pointer) bool {
 		e.Board.Publish(round, 0, &r.stamp)
 	}
 	if size > besideFlag {
-		sys.Reserve(e.shown(e.Rank, round+1, size), size) // the next call is likely the same, but for its root
+		sys.Reserve(e.shown(e.Rank, round+1, size), size) // the next call is likely the same size, and any rank may be its root
 	}
 	kind, first, end := r.stamp.Kind, 0, e.Size
 	if kind == call.Broadcast {

@@ -58,8 +58,9 @@ func (b *batch) addCollective(o *operand, own signal) (engine.Program, error) {
 		copy(p.blocks(-1, 1), o.src.blocks)
 	}
 	abroad := slices.ContainsFunc(m.launchers, func(rank int) bool { return m.peers[rank].Process != m.own.Process })
+	overwritten := o.InPlace && in(allToAll, o.Kind) // before all of it has been read
 	var err error
-	if posted.src, err = b.show(&o.src, abroad, o.InPlace && (o.Kind == call.AllToAll || o.Kind == call.AllToAllV), true); err != nil {
+	if posted.src, err = b.show(&o.src, abroad, overwritten, true); err != nil {
 		return nil, err
 	}
 	if posted.dst, err = b.show(&o.dst, abroad, false, false); err != nil {

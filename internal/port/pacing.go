@@ -45,9 +45,9 @@ func withinMachine(conn net.Conn) bool {
 	return local != nil && remote != nil && (remote.IP.IsLoopback() || remote.IP.Equal(local.IP))
 }
 
-// switchCongestion leaves alone a third kind, which a route may have chosen. A socket works with any.
+// switchCongestion leaves alone a third kind, which a route may have chosen. A route's own Reno cannot be told from ours.
 func switchCongestion(socket syscall.RawConn, from, to string) {
-	_ = socket.Control(func(fd uintptr) {
+	_ = socket.Control(func(fd uintptr) { // a socket works with either
 		if now, _ := unix.GetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION); now == from {
 			_ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, to)
 		}

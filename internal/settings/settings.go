@@ -183,7 +183,7 @@ var (
 	}
 	Algorithm = &Setting{
 		Variable: "TUTTI_ALGORITHM", Option: "WithAlgorithm", Default: "auto",
-		Doc:   "Forces `" + strings.Join(algo.Names, "`, `") + "` on the collectives that have it. The lowest rank that sets it decides.",
+		Doc:   "Forces `" + strings.Join(algo.Names, "`, `") + "` on the collectives that have it, where it suits the call. The lowest rank that sets it decides.",
 		parse: parseAlgorithm,
 	}
 	ChunkSize = &Setting{
