@@ -58,6 +58,11 @@ func (r reduction) fitted(b *builder) reduction {
 	return r
 }
 
+// flowsToRoot reports whether the root of one host reduces each chunk while the others publish the next.
+func (r reduction) flowsToRoot(b *builder) bool {
+	return b.Kind == call.Reduce && !r.lanes && len(b.Hosts) == 1
+}
+
 func (r reduction) cost(b *builder) nanoseconds {
 	size, ranks := b.bytes(), b.widest
 	var within nanoseconds
@@ -65,6 +70,8 @@ func (r reduction) cost(b *builder) nanoseconds {
 	case ranks == 1:
 	case r.exchange && len(b.Hosts) == 1:
 		within = b.meeting() + b.together(touching((ranks+2)*size)+int64(ranks)*boardLatency/8)
+	case r.flowsToRoot(b):
+		within = b.meeting() + max(b.together(touching(size)), touching(ranks*size))
 	case r.lanes:
 		within = 2*b.meeting() + b.together(touching(3*size)+int64(ranks)*boardLatency/4)
 	default:
@@ -78,6 +85,8 @@ func (r reduction) build(b *builder) {
 	limit := plan.SlotSize
 	if len(b.Hosts) > 1 {
 		limit = r.chunkAcross(b, b.depth())
+	} else if r.flowsToRoot(b) {
+		limit = b.flowChunk()
 	}
 	b.cut(b.bytes(), limit)
 	b.stream = b.bytes() >= plan.StreamFrom

@@ -33,7 +33,7 @@ func (fanOut broadcast) build(b *builder) {
 	hosts := len(b.Hosts)
 	switch {
 	case hosts == 1:
-		b.cut(b.bytes(), min(max(b.bytes()/16, boardChunk/2), plan.SlotSize)) // readers can only start once the first chunk is in
+		b.cut(b.bytes(), b.flowChunk())
 	case b.widest == 1:
 		b.cut(b.bytes(), linkChunk)
 	default:

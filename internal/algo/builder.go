@@ -90,6 +90,9 @@ func (b *builder) largestChunk(limit int) int {
 	return max(limit-limit%b.grain(limit), b.Type.Size())
 }
 
+// flowChunk is for data that goes one way over the board, whose readers can only start once the first chunk is in.
+func (b *builder) flowChunk() int { return min(max(b.bytes()/16, boardChunk/2), plan.SlotSize) }
+
 // cut divides size bytes into rounds of equal length, at most limit.
 func (b *builder) cut(size, limit int) {
 	limit = b.largestChunk(limit)

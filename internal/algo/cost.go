@@ -52,7 +52,9 @@ func (b *builder) gainsFromSingleCopy() bool {
 		return false
 	}
 	switch b.Kind {
-	case call.AllReduce, call.Reduce, call.ReduceScatter:
+	case call.Reduce: // a longer one keeps both cores busy on the board
+		return ranks == 2 && size <= 256<<10
+	case call.AllReduce, call.ReduceScatter:
 		return ranks == 2 && size <= 1<<20
 	case call.Broadcast:
 		return ranks <= 4 && size <= 4<<20
