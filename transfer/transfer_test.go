@@ -221,7 +221,8 @@ func TestNothingLandsAfterACancelOrARevocation(t *testing.T) {
 			starter, op := blocksOp(round%2 == 0, a, b, dst, src, transfer.Blocks{Dst: []int{0}, Src: []int{0}})
 			before := a.Stats().BytesReceived
 			r := starter.Start(bounded(t), op.Notify(nil))
-			until(t, "data came", func() bool { return a.Stats().BytesReceived > before+1000 })
+			// A link counts what it has read ahead, up to 8 KiB, before the agent has seen the transfer open.
+			until(t, "data came", func() bool { return a.Stats().BytesReceived > before+32<<10 })
 			kind := transfer.ErrRevoked
 			switch round / 2 {
 			case 0:
