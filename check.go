@@ -82,10 +82,10 @@ func (c *Comm) check(op *Op, checked *engine.Op) error {
 		checked.Type, checked.Count, checked.In = op.src.Type, int64(src.count), op.src.Data
 	}
 	if dst.role != unused && src.role != unused {
-		if err := checkPair(op, &dst, &src); err != nil {
+		checked.InPlace = overlap(&op.dst, &op.src)
+		if err := checkPair(op, &dst, &src, checked.InPlace); err != nil {
 			return err
 		}
-		checked.InPlace = op.overlaps()
 	}
 	if kind.Tagged() {
 		checked.Peer, checked.Tag = op.rank, op.tag
@@ -170,12 +170,7 @@ func checkDisjoint(blocks *plan.Layout) error {
 	return nil
 }
 
-func (op *Op) overlaps() bool {
-	to, from := uintptr(op.dst.Data), uintptr(op.src.Data)
-	return max(to, from) < min(to+uintptr(op.dst.Size()), from+uintptr(op.src.Size()))
-}
-
-func checkPair(op *Op, dst, src *side) error {
+func checkPair(op *Op, dst, src *side, overlaps bool) error {
 	if op.dst.Type != op.src.Type {
 		return fmt.Errorf("dst is %v and src is %v", op.dst.Type, op.src.Type)
 	}
@@ -183,7 +178,7 @@ func checkPair(op *Op, dst, src *side) error {
 		return fmt.Errorf("this rank's part has %d elements in dst (of length %d) and %d in src (of length %d)",
 			dst.count, op.dst.Length, src.count, op.src.Length)
 	}
-	if !op.overlaps() {
+	if !overlaps {
 		return nil
 	}
 	to, from, size := uintptr(op.dst.Data), uintptr(op.src.Data), op.dst.Type.Size()
