@@ -27,10 +27,9 @@ func (op *Op) mayExchange(ranks int) (count int, may bool) {
 		count = src.Length / ranks
 		may = dst.Length == src.Length && count*ranks == src.Length
 	}
-	to, from := uintptr(dst.Data), uintptr(src.Data)
 	return count, may && op.reduction < Reduction(reduce.Limit) && op.reduction != Reduction(reduce.ScaledSum) &&
-		dst.Type == src.Type && to != 0 && from != 0 && dst.Device|src.Device == 0 &&
-		(to == from && op.kind != call.AllToAll && dst.Length == src.Length || to >= from+uintptr(src.Size()) || from >= to+uintptr(dst.Size()))
+		dst.Type == src.Type && dst.Data != nil && src.Data != nil && dst.Device|src.Device == 0 &&
+		(dst.Data == src.Data && op.kind != call.AllToAll && dst.Length == src.Length || !overlap(dst, src))
 }
 
 // pass tries the short way with one message, or one each way, and returns the operations that are left.

@@ -322,22 +322,28 @@ func TestStagingIsBoundedAtAnySize(t *testing.T) {
 		for _, topology := range layouts(n, random) {
 			for _, kind := range []call.Kind{call.AllReduce, call.Reduce, call.Broadcast, call.AllGather, call.ReduceScatter, call.AllToAll} {
 				for _, algorithm := range algorithmsFor(kind) {
-					tuning := Tuning{Algorithm: algorithm.name, Reproducible: random.IntN(3) == 0}
-					shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float64, Op: reduce.Sum, Count: 1 << random.IntN(34)}, InPlace: true}
-					p := NewPlanner(topology, random.IntN(2)*random.IntN(n), tuning).Plan(&shape)
-					fits := p.Scratch*p.Depth <= plan.ScratchSize
-					for _, s := range p.Steps {
-						for _, place := range []plan.Place{s.To, s.Echo} {
-							fits = fits && (place.Space != plan.Slot || place.Offset+s.Width <= plan.SlotSize)
+					for _, count := range []int64{1 << random.IntN(17), 1 << (17 + random.IntN(17))} {
+						tuning := Tuning{Algorithm: algorithm.name, Reproducible: random.IntN(3) == 0}
+						shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float64, Op: reduce.Sum, Count: count}, InPlace: true}
+						if p := NewPlanner(topology, random.IntN(2)*random.IntN(n), tuning).Plan(&shape); !fitsItsStaging(p) {
+							t.Errorf("%v of %d, %+v, %d ranks on %d hosts: %d bytes of scratch, stride %d", kind, count, tuning, n, len(topology.Hosts), p.Scratch*p.Depth, p.Stride)
 						}
-					}
-					if !fits {
-						t.Errorf("%v, %+v, %d ranks on %d hosts: %d bytes of scratch, stride %d", kind, tuning, n, len(topology.Hosts), p.Scratch*p.Depth, p.Stride)
 					}
 				}
 			}
 		}
 	}
+}
+
+func fitsItsStaging(p *plan.Plan) bool {
+	for _, s := range p.Steps {
+		for _, place := range []plan.Place{s.To, s.Echo} {
+			if place.Space == plan.Slot && place.Offset+s.Width > plan.SlotSize {
+				return false
+			}
+		}
+	}
+	return p.Scratch*p.Depth <= plan.ScratchSize
 }
 
 // The engine runs such a plan without reading its steps.
