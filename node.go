@@ -130,6 +130,9 @@ func (n *node) patience() engine.Patience {
 		if n.roster[n.rank].Quota > 0 {
 			p.Most = p.Least // or the time that yielding uses up
 		}
+		if core, others, dealt := n.roster.Deal(n.rank); dealt && !p.Goroutine {
+			p.Home = &engine.Home{Core: core, Others: others}
+		}
 	}
 	return p
 }

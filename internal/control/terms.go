@@ -4,11 +4,9 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"math/big"
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
-	"github.com/tutti-ccl/tutti/internal/member"
 )
 
 // What follows is computed by every rank from the same roster, and so needs no agreement.
@@ -80,51 +78,4 @@ func (r Roster) reach(rank int) string {
 		text += ", and it has no RDMA because " + r[rank].NoRDMA
 	}
 	return text
-}
-
-// Crowding returns the greatest number of ranks to a core on any machine.
-func (r Roster) Crowding() int {
-	most := 1
-	for _, ranks := range r.crowding() {
-		most = max(most, ranks)
-	}
-	return most
-}
-
-// Crowded reports whether the ranks on a rank's machine outnumber the cores that they may use.
-func (r Roster) Crowded(rank int) bool { return r.crowding()[r[rank].Machine] > 1 }
-
-// crowding returns each machine's ranks per core, rounded up, in its tightest spot.
-func (r Roster) crowding() map[uint64]int {
-	// A pool is some ranks and what they share: a machine, an affinity or a quota.
-	type pool struct {
-		machine, quotaGroup uint64
-		affinity            string
-	}
-	ranks, millicores := make(map[pool]int), make(map[pool]int)
-	cores := make(map[uint64]*big.Int)
-	for rank := range r {
-		card := &r[rank]
-		if cores[card.Machine] == nil {
-			cores[card.Machine] = new(big.Int)
-		}
-		all := cores[card.Machine].Or(cores[card.Machine], new(big.Int).SetBytes(card.Cores))
-		for _, shared := range [...]struct {
-			pool
-			capacity int
-		}{
-			{pool{machine: card.Machine}, 1000 * member.Set(all.Bytes()).Count()},
-			{pool{machine: card.Machine, affinity: string(card.Cores)}, 1000 * member.Set(card.Cores).Count()},
-			{pool{machine: card.Machine, quotaGroup: card.QuotaGroup + 1}, card.Quota},
-		} {
-			if p := shared.pool; shared.capacity > 0 {
-				ranks[p], millicores[p] = ranks[p]+1, shared.capacity
-			}
-		}
-	}
-	crowding := make(map[uint64]int)
-	for p, n := range ranks {
-		crowding[p.machine] = max(crowding[p.machine], (1000*n+millicores[p]-1)/millicores[p])
-	}
-	return crowding
 }

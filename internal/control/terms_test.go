@@ -6,28 +6,6 @@ import (
 	"testing"
 )
 
-func TestCrowdingFollowsAffinityAndQuota(t *testing.T) {
-	on := func(machine uint64, cores byte, quota int) Card {
-		return Card{Machine: machine, Cores: []byte{cores}, Quota: quota, TCP: true}
-	}
-	for name, c := range map[string]struct {
-		roster Roster
-		want   []bool
-	}{
-		"a core each":        {Roster{on(1, 0b11, 0), on(1, 0b11, 0)}, []bool{false, false}},
-		"bound apart":        {Roster{on(1, 0b01, 0), on(1, 0b10, 0)}, []bool{false, false}},
-		"bound together":     {Roster{on(1, 0b01, 0), on(1, 0b01, 0), on(1, 0xfe, 0)}, []bool{true, true, true}},
-		"under one quota":    {Roster{on(1, 0xff, 1500), on(1, 0xff, 1500)}, []bool{true, true}},
-		"on another machine": {Roster{on(1, 1, 0), on(1, 1, 0), on(2, 1, 0)}, []bool{true, true, false}},
-	} {
-		for rank, want := range c.want {
-			if c.roster.Crowded(rank) != want {
-				t.Errorf("%s: rank %d is crowded: %v", name, rank, !want)
-			}
-		}
-	}
-}
-
 func TestAHostWithADetachedRankSharesNoMemory(t *testing.T) {
 	var roster Roster
 	for _, host := range []uint64{7, 9, 7, 9, 0, 0} {

@@ -6,7 +6,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/journal"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/transport"
 )
@@ -18,7 +17,8 @@ type Patience struct {
 	// waking takes longer than Least, as on a busy hypervisor, two ranks would
 	// otherwise each fall asleep while the other wakes, in every call.
 	Least, Most time.Duration
-	Goroutine   bool // a peer is in this process, and may need this thread
+	Goroutine   bool  // a peer is in this process, and may need this thread
+	Home        *Home // nil unless ranks outnumber the cores
 }
 
 // pause lets a moment pass, after that many fruitless passes in a row.
@@ -29,23 +29,14 @@ func (e *Engine) pause(idlePasses int) {
 		sys.Relax()
 	case idlePasses == e.Patience.Spins+1 && e.Patience.Spins > 0:
 		e.yieldOrMove()
+	case idlePasses == 1 && e.Patience.Home != nil:
+		e.headHome()
+		sys.Yield()
 	default:
 		sys.Yield()
 	}
 	if e.polite && idlePasses == 1 || !spinning && (e.polite || e.Patience.Goroutine) {
 		runtime.Gosched()
-	}
-}
-
-// yieldOrMove is the first yield of a rank that should have a core to itself. Two that the kernel has put on one can
-// take turns there for tens of milliseconds, at ten times the latency, beside an idle core. So one of them moves.
-func (e *Engine) yieldOrMove() {
-	const taken, first, rarest = 2 * time.Microsecond, 8, 1024
-	began := journal.Now()
-	if sys.Yield(); time.Duration(journal.Now()-began) < taken {
-		e.displaced = 0
-	} else if e.displaced++; e.displaced >= first && e.displaced&(e.displaced-1) == 0 || e.displaced%rarest == 0 {
-		sys.LeaveCore()
 	}
 }
 
@@ -131,6 +122,7 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 		if !moved {
 			limit := e.review(idleSince)
 			if !done() && !e.hasMail.Load() {
+				e.seat.awake = 0
 				e.Bell.Sleep(limit, e.interests())
 			}
 		}

@@ -85,7 +85,7 @@ type Engine struct {
 	doubtUntil time.Time
 	closeBy    time.Time // zero until Close
 	yielding   time.Duration
-	displaced  int         // waits in a row in which another thread wanted this core
+	seat       seat
 	sweeper    *time.Timer // set again by the sweep that it asks for
 	journal    journal.Journal
 	polite     bool // another goroutine may be waiting for this thread

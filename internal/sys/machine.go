@@ -2,10 +2,8 @@ package sys
 
 import (
 	"bytes"
-	"math/big"
 	"os"
 	"path"
-	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -20,22 +18,6 @@ var BootID = sync.OnceValue(func() string { return firstLine("/proc/sys/kernel/r
 func Namespace(kind string) string {
 	name, _ := os.Readlink("/proc/self/ns/" + kind)
 	return name
-}
-
-// Affinity returns the cores that this process may run on, one bit each.
-func Affinity() *big.Int {
-	var set unix.CPUSet
-	cores := new(big.Int)
-	if unix.SchedGetaffinity(os.Getpid(), &set) != nil {
-		return cores.Sub(cores.SetBit(cores, runtime.NumCPU(), 1), big.NewInt(1))
-	}
-	for core, left := 0, set.Count(); left > 0; core++ {
-		if set.IsSet(core) {
-			cores.SetBit(cores, core, 1)
-			left--
-		}
-	}
-	return cores
 }
 
 // Quota returns the tightest limit that cgroups put on this process, in

@@ -4,7 +4,6 @@ package sys
 import (
 	"encoding/binary"
 	"fmt"
-	"runtime"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -39,26 +38,6 @@ func Uptime() time.Duration {
 
 // Yield offers the core to other processes, which runtime.Gosched does not.
 func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
-
-// LeaveCore moves this thread to another of the cores that it may use, and binds it to none.
-func LeaveCore() {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	var allowed unix.CPUSet
-	var core uint32
-	if _, _, errno := unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&core)), 0, 0); errno != 0 || unix.SchedGetaffinity(0, &allowed) != nil {
-		return
-	}
-	others := allowed
-	if others.Clear(int(core)); unix.SchedSetaffinity(0, &others) != nil {
-		return
-	}
-	// The kernel remembers what was asked for. So ask for all, unless the thread had fewer, to follow a cpuset that grows.
-	var all unix.CPUSet
-	if all.Fill(); unix.SchedSetaffinity(0, &all) != nil || unix.SchedGetaffinity(0, &all) != nil || all != allowed {
-		_ = unix.SchedSetaffinity(0, &allowed) // it was valid a moment ago
-	}
-}
 
 // Relax tells the processor that the caller is spinning.
 func Relax()

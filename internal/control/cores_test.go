@@ -1,0 +1,46 @@
+package control
+
+import (
+	"slices"
+	"testing"
+)
+
+func on(machine uint64, cores byte, quota int) Card {
+	return Card{Machine: machine, Cores: []byte{cores}, Quota: quota}
+}
+
+func TestCrowdingFollowsAffinityAndQuota(t *testing.T) {
+	for name, c := range map[string]struct {
+		roster Roster
+		want   []bool
+	}{
+		"a core each":        {Roster{on(1, 0b11, 0), on(1, 0b11, 0)}, []bool{false, false}},
+		"bound apart":        {Roster{on(1, 0b01, 0), on(1, 0b10, 0)}, []bool{false, false}},
+		"bound together":     {Roster{on(1, 0b01, 0), on(1, 0b01, 0), on(1, 0xfe, 0)}, []bool{true, true, true}},
+		"under one quota":    {Roster{on(1, 0xff, 1500), on(1, 0xff, 1500)}, []bool{true, true}},
+		"on another machine": {Roster{on(1, 1, 0), on(1, 1, 0), on(2, 1, 0)}, []bool{true, true, false}},
+	} {
+		for rank, want := range c.want {
+			if c.roster.Crowded(rank) != want {
+				t.Errorf("%s: rank %d is crowded: %v", name, rank, !want)
+			}
+		}
+	}
+}
+
+func TestOnlyRanksThatOutnumberTheirCoresAreDealtOut(t *testing.T) {
+	roster := Roster{
+		on(1, 0b1010, 0), on(2, 0b1010, 0), on(1, 0b1010, 0), on(1, 0b0101, 0), on(1, 0b1010, 0),
+		on(3, 0xff, 500), on(3, 0xff, 500), on(4, 0, 0),
+	}
+	dealt := map[int]struct {
+		core   int
+		others []int
+	}{0: {1, []int{4}}, 2: {3, nil}, 4: {1, []int{0}}}
+	for rank := range roster {
+		want, wanted := dealt[rank]
+		if core, others, is := roster.Deal(rank); is != wanted || core != want.core || !slices.Equal(others, want.others) {
+			t.Errorf("rank %d: core %d with %v, dealt %v; want %+v, %v", rank, core, others, is, want, wanted)
+		}
+	}
+}
