@@ -122,6 +122,9 @@ func (n *node) faults() inject.Site {
 
 func (n *node) patience() engine.Patience {
 	p := engine.Patience{Spins: 200, Least: 200 * time.Microsecond, Most: 4 * time.Millisecond}
+	if len(n.topology.Hosts) > 1 {
+		p.Spins = 50 // each may be a system call
+	}
 	for rank := range n.roster {
 		p.Goroutine = p.Goroutine || rank != n.rank && n.roster[rank].Incarnation == wire.Self
 	}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"math/rand/v2"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/journal"
@@ -26,13 +27,15 @@ type seat struct {
 }
 
 // yieldOrMove is the first yield of a rank that should have a core to itself. Two that the kernel has put on one
-// take turns there, at ten times the latency, beside an idle core.
+// take turns there, at ten times the latency, beside an idle core. Both notice at once, so chance picks which moves.
 func (e *Engine) yieldOrMove() {
-	const taken, first, rarest = 2 * time.Microsecond, 8, 1024
+	const taken, enough, odds = 2 * time.Microsecond, 4, 4
 	s, began := &e.seat, journal.Now()
-	if sys.Yield(); time.Duration(journal.Now()-began) < taken {
+	sys.Yield()
+	if now := journal.Now(); time.Duration(now-began) < taken {
 		s.displaced = 0
-	} else if s.displaced++; s.displaced >= first && s.displaced&(s.displaced-1) == 0 || s.displaced%rarest == 0 {
+	} else if s.displaced++; s.displaced >= enough && rand.IntN(odds) == 0 && s.mayMove(now) {
+		s.displaced = 0
 		sys.LeaveCore()
 	}
 }
