@@ -227,12 +227,18 @@ func others(self, n int) []int {
 // depth is how many rounds are in progress at once, if there are several.
 func (b *builder) depth() int { return min(b.lastStage+1, plan.MaxDepth) }
 
+// inStep reports whether every rank waits for all others on the board in each round, so that none can get far ahead.
+func (b *builder) inStep() bool { return b.plan.Board && len(b.Hosts) == 1 && !b.Kind.Rooted() }
+
 // finish orders the steps by stage, and turns stages into lags.
 func (b *builder) finish(algorithm string) *plan.Plan {
 	p := b.plan
-	p.Algorithm, p.Depth = algorithm, 1
+	p.Algorithm, p.Depth, p.Pitch = algorithm, 1, 1
 	if p.Rounds > 1 {
 		p.Depth = b.depth()
+	}
+	if b.inStep() && (p.Rounds > 1 || p.Stride >= boardChunk) {
+		p.Pitch = plan.Slots / 2 // two slots are enough, and the rest would push the buffers out of the cache
 	}
 	for i := 1; i < len(p.Steps); i++ {
 		if p.Steps[i].Lag < p.Steps[i-1].Lag {

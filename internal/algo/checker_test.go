@@ -114,7 +114,7 @@ func (c *checker) run() {
 		must(r.done(), "deadlock: rank %d is stuck at step %d of tick %d", r.rank, r.next, r.tick)
 		must(r.plan.Scratch*r.plan.Depth <= plan.ScratchSize, "rank %d needs too much scratch", r.rank)
 		first := c.ranks[c.topology.HostOf(r.rank)[0]].plan
-		must(r.plan.Board == first.Board && (!first.Board || r.plan.Rounds == first.Rounds), "rank %d is out of step with its board", r.rank)
+		must(r.plan.Board == first.Board && (!first.Board || r.plan.Rounds == first.Rounds && r.plan.Pitch == first.Pitch), "rank %d is out of step with its board", r.rank)
 	}
 }
 
@@ -173,7 +173,8 @@ func (r *checkedRank) perform(step *plan.Step, round int) bool {
 	case plan.Wait:
 		return r.wait(round, step.List)
 	case plan.Claim:
-		return round < plan.Slots || r.observe(UpTo(len(r.topology.HostOf(r.rank))), round-plan.Slots, finished)
+		slots := plan.Slots / r.plan.Pitch
+		return round < slots || r.observe(UpTo(len(r.topology.HostOf(r.rank))), round-slots, finished)
 	case plan.Publish:
 		must(slices.ContainsFunc(r.plan.Steps[:r.next], func(s plan.Step) bool { return s.Action == plan.Claim }), "published without a claim")
 		r.events[event{r.rank, round, step.Phase}] = slices.Clone(r.clock)
@@ -275,7 +276,7 @@ func (r *checkedRank) cells(p plan.Place, round, size int) []*cell {
 	}
 	key, limit := area{p.Space, r.rank, round % r.plan.Depth, p.Phase}, r.plan.Scratch
 	if p.Space != plan.Scratch {
-		key.rank, key.ring, limit = r.topology.HostOf(r.rank)[p.Owner], round%plan.Slots, plan.SlotSize
+		key.rank, key.ring, limit = r.topology.HostOf(r.rank)[p.Owner], int(r.plan.BoardRound(0, round)%plan.Slots), plan.SlotSize
 	}
 	if p.Space == plan.Inline {
 		limit = plan.InlineSize

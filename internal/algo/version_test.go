@@ -13,7 +13,7 @@ import (
 
 // visible hashes what other ranks can see of a plan.
 func visible(hash uint64, p *plan.Plan) uint64 {
-	hash = call.MixAll(hash, []int{p.Stride, p.Rounds})
+	hash = call.MixAll(hash, []int{p.Stride, p.Rounds, p.Pitch})
 	for _, s := range p.Steps {
 		switch {
 		case s.Action == plan.Send, s.Action == plan.Recv, s.Action == plan.Publish:
@@ -27,7 +27,7 @@ func visible(hash uint64, p *plan.Plan) uint64 {
 
 // Builds that plan differently must refuse each other at once, and not fail in some later call.
 func TestPlansChangeOnlyWithTheWireVersion(t *testing.T) {
-	recorded := map[int]uint64{2: 0x80365b1dd029b467}
+	recorded := map[int]uint64{3: 0xc966553ba0617c4a}
 	var hash uint64
 	random := rand.New(rand.NewPCG(3, 0))
 	for _, n := range []int{2, 4, 9, 70} {

@@ -108,7 +108,7 @@ func (e *Engine) load(op *operation, p *plan.Plan) {
 func (e *Engine) end() {
 	r := &e.running
 	if r.plan.Board {
-		r.base += uint64(r.plan.Rounds)
+		r.base = r.onBoard(r.plan.Rounds)
 	}
 	op := r.op
 	if r.plan = nil; !op.inPart {
@@ -125,7 +125,7 @@ func (e *Engine) retireRound(round int) bool {
 		}
 	}
 	if r.seen = 0; r.plan.Board {
-		if e.Board.Finish(r.base + uint64(round)); r.bulky() {
+		if e.Board.Finish(r.onBoard(round+1) - 1); r.bulky() {
 			r.stores.Next()
 		}
 	}
@@ -134,6 +134,8 @@ func (e *Engine) retireRound(round int) bool {
 	}
 	return true
 }
+
+func (r *runner) onBoard(round int) uint64 { return r.plan.BoardRound(r.base, round) }
 
 // ring returns which of the rounds in progress a round is.
 func (r *runner) ring(round int) int {
@@ -166,12 +168,12 @@ func (e *Engine) perform(step *plan.Step, round int) bool {
 			}
 		}
 	case plan.Claim:
-		if reader, free := e.Board.Claim(r.base + uint64(round)); !free {
+		if reader, free := e.Board.Claim(r.onBoard(round)); !free {
 			r.blockedOn = reader
 			return false
 		}
 	case plan.Publish:
-		e.Board.Publish(r.base+uint64(round), step.Phase, &r.stamp)
+		e.Board.Publish(r.onBoard(round), step.Phase, &r.stamp)
 	case plan.Await:
 		if !e.await(step, round) {
 			return false
@@ -185,7 +187,7 @@ func (e *Engine) await(step *plan.Step, round int) bool {
 	r := &e.running
 	for ; r.seen < len(step.List); r.seen++ {
 		owner := step.List[r.seen]
-		stamp := e.Board.Published(owner, r.base+uint64(round), step.Phase)
+		stamp := e.Board.Published(owner, r.onBoard(round), step.Phase)
 		if stamp == nil {
 			r.blockedOn = owner
 			return false
@@ -298,8 +300,8 @@ func (e *Engine) address(place *plan.Place, round int) unsafe.Pointer {
 	case plan.Scratch:
 		return unsafe.Pointer(&r.scratch[r.ring(round)*r.plan.Scratch+place.Offset])
 	case plan.Slot:
-		return unsafe.Add(e.Board.Slot(place.Owner, r.base+uint64(round)), place.Offset)
+		return unsafe.Add(e.Board.Slot(place.Owner, r.onBoard(round)), place.Offset)
 	default:
-		return unsafe.Add(e.Board.Inline(place.Owner, r.base+uint64(round), place.Phase), place.Offset)
+		return unsafe.Add(e.Board.Inline(place.Owner, r.onBoard(round), place.Phase), place.Offset)
 	}
 }

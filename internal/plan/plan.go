@@ -105,7 +105,8 @@ type Plan struct {
 	Depth     int   // rounds in progress at once; more than any Lag
 	Transfers int   // per round
 	Scratch   int   // bytes per round
-	Board     bool  // the plan uses Rounds rounds of the board, on every rank of the host
+	Board     bool  // the plan uses the board, on every rank of the host
+	Pitch     int   // rounds of the board to each of the plan's; a power of two. Above 1, it cycles through fewer slots
 	Peers     []int // ranks that it needs links to
 	// Exchange marks one round in which ranks publish their whole source, await those that they need,
 	// and reduce or copy their block of each.
@@ -114,6 +115,13 @@ type Plan struct {
 
 // Size returns the number of bytes that a step handles in a round.
 func (p *Plan) Size(s *Step, round int) int { return max(0, min(s.Width, s.Left-round*p.Stride)) }
+
+// BoardRound returns the round of the board that one of the plan's is, if it begins at base. All but the first are
+// multiples of the pitch, which keeps to the same slots. Ranks whose calls differ still meet in the first, and see so.
+func (p *Plan) BoardRound(base uint64, round int) uint64 {
+	pitch := uint64(p.Pitch)
+	return max(base, base&^(pitch-1)+uint64(round)*pitch)
+}
 
 // Published returns how many bytes each of some ranks publishes in an Exchange: all of its source.
 func Published(c *call.Call, ranks int) int {

@@ -68,7 +68,7 @@ func firstLine(name string) string {
 }
 
 // SuitsSingleCopy reports whether processes here may read each other's memory, and gain by it. On Intel's mesh a line
-// passes between cores so slowly that one copy by the kernel is up to three times as fast as two through shared memory. On AMD's Zen 4 it gains little or loses.
+// passes between cores so slowly that one copy by the kernel is up to three times as fast as two through shared memory. On AMD's it gains little or loses.
 var SuitsSingleCopy = sync.OnceValue(func() bool {
 	scope, err := os.ReadFile("/proc/sys/kernel/yama/ptrace_scope")
 	if err == nil && !bytes.HasPrefix(scope, []byte("0")) && os.Geteuid() != 0 {
