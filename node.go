@@ -133,8 +133,8 @@ func (n *node) patience() engine.Patience {
 		if n.roster[n.rank].Quota > 0 {
 			p.Most = p.Least // or the time that yielding uses up
 		}
-		if core, others, dealt := n.roster.Deal(n.rank); dealt && !p.Goroutine {
-			p.Home = &engine.Home{Core: core, Others: others}
+		if core, sharers, among := n.roster.Home(n.rank); among > 0 && !p.Goroutine {
+			p.Home = &engine.Home{Core: core, Sharers: sharers, Among: among}
 		}
 	}
 	return p

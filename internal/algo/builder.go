@@ -29,9 +29,9 @@ type builder struct {
 	oneLevel   bool
 
 	plan      plan.Plan
-	stage     int  // of the steps being added
-	lastStage int  // the same on every rank
-	inline    bool // a slot is small enough to ride with its flag
+	stage     int // of the steps being added
+	lastStage int // the same on every rank
+	slotSize  int // bytes that a rank publishes in a round
 	stream    bool
 }
 
@@ -119,7 +119,7 @@ func (b *builder) part(p piece, i, n int) piece {
 
 // useBoard declares that a slot holds size bytes, and claims this rank's if it will publish.
 func (b *builder) useBoard(size int, publishes bool) {
-	b.plan.Board, b.inline = true, size <= plan.InlineSize
+	b.plan.Board, b.slotSize = true, size
 	if publishes {
 		b.add(plan.Step{Action: plan.Claim})
 	}
@@ -127,7 +127,7 @@ func (b *builder) useBoard(size int, publishes bool) {
 
 // slot returns the start of what the local rank owner publishes in a phase.
 func (b *builder) slot(owner, phase int) plan.Place {
-	if b.inline {
+	if b.slotSize <= plan.InlineSize {
 		return plan.Place{Space: plan.Inline, Owner: owner, Phase: phase}
 	}
 	return plan.Place{Space: plan.Slot, Owner: owner}
@@ -237,7 +237,7 @@ func (b *builder) finish(algorithm string) *plan.Plan {
 	if p.Rounds > 1 {
 		p.Depth = b.depth()
 	}
-	if b.inStep() && (p.Rounds > 1 || p.Stride >= boardChunk) {
+	if b.inStep() && !p.Exchange && (p.Rounds > 1 || b.slotSize >= boardChunk) {
 		p.Pitch = plan.Slots / 2 // two slots are enough, and the rest would push the buffers out of the cache
 	}
 	for i := 1; i < len(p.Steps); i++ {

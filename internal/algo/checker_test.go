@@ -76,7 +76,8 @@ type area struct {
 
 type checker struct {
 	topology *Topology
-	size     int // of an element
+	size     int    // of an element
+	base     uint64 // the board's round at the start
 	ranks    []*checkedRank
 	staging  map[area][]*cell
 	events   map[event]clock
@@ -173,8 +174,7 @@ func (r *checkedRank) perform(step *plan.Step, round int) bool {
 	case plan.Wait:
 		return r.wait(round, step.List)
 	case plan.Claim:
-		slots := plan.Slots / r.plan.Pitch
-		return round < slots || r.observe(UpTo(len(r.topology.HostOf(r.rank))), round-slots, finished)
+		return r.claim(round)
 	case plan.Publish:
 		must(slices.ContainsFunc(r.plan.Steps[:r.next], func(s plan.Step) bool { return s.Action == plan.Claim }), "published without a claim")
 		r.events[event{r.rank, round, step.Phase}] = slices.Clone(r.clock)
@@ -182,6 +182,15 @@ func (r *checkedRank) perform(step *plan.Step, round int) bool {
 		return r.observe(step.List, round, step.Phase)
 	}
 	return true
+}
+
+// claim waits for the round whose end frees a slot, if that is one of this plan's.
+func (r *checkedRank) claim(round int) bool {
+	needed := 0
+	for r.plan.BoardRound(r.base, needed)+plan.Slots <= r.plan.BoardRound(r.base, round) {
+		needed++
+	}
+	return needed == 0 || r.observe(UpTo(len(r.topology.HostOf(r.rank))), needed-1, finished)
 }
 
 func combine(sum, value symbol, input plan.Input) symbol {
@@ -276,7 +285,7 @@ func (r *checkedRank) cells(p plan.Place, round, size int) []*cell {
 	}
 	key, limit := area{p.Space, r.rank, round % r.plan.Depth, p.Phase}, r.plan.Scratch
 	if p.Space != plan.Scratch {
-		key.rank, key.ring, limit = r.topology.HostOf(r.rank)[p.Owner], int(r.plan.BoardRound(0, round)%plan.Slots), plan.SlotSize
+		key.rank, key.ring, limit = r.topology.HostOf(r.rank)[p.Owner], int(r.plan.BoardRound(r.base, round)%plan.Slots), plan.SlotSize
 	}
 	if p.Space == plan.Inline {
 		limit = plan.InlineSize

@@ -94,7 +94,7 @@ func (t trial) prove() (err error) {
 	}()
 	n := t.topology.Size()
 	c := &checker{
-		topology: t.topology, size: t.call.Type.Size(),
+		topology: t.topology, size: t.call.Type.Size(), base: uint64(t.count % plan.Slots),
 		staging: map[area][]*cell{}, events: map[event]clock{}, waiting: map[[2]int][]*message{},
 	}
 	srcStarts, dstStarts := make([][]int, n), make([][]int, n)

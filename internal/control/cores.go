@@ -55,9 +55,9 @@ func (r Roster) crowding() map[uint64]int {
 	return crowding
 }
 
-// Deal deals the ranks that have the same cores as this one out among them, in turn, so that the next rank can run while one does.
-// It returns this one's core, and the others that it gets. It does not deal if there are enough cores for all.
-func (r Roster) Deal(rank int) (core int, others []int, dealt bool) {
+// Home spreads the ranks that have the same cores as this one over them, in turn, so that the next rank can run while one does. It returns
+// this one's core, the others that get it, and how many were spread: none, if there are cores enough for all.
+func (r Roster) Home(rank int) (core int, sharers []int, among int) {
 	var rivals, cores []int
 	for other := range r {
 		if r[other].Machine == r[rank].Machine && bytes.Equal(r[other].Cores, r[rank].Cores) {
@@ -71,13 +71,14 @@ func (r Roster) Deal(rank int) (core int, others []int, dealt bool) {
 		}
 	}
 	if len(cores) == 0 || len(rivals) <= len(cores) {
-		return 0, nil, false
+		return 0, nil, 0
 	}
-	hand := slices.Index(rivals, rank) % len(cores)
-	for i := hand; i < len(rivals); i += len(cores) {
+	turn := slices.Index(rivals, rank) % len(cores)
+	for i := turn; i < len(rivals); i += len(cores) {
 		if rivals[i] != rank {
-			others = append(others, rivals[i])
+			sharers = append(sharers, rivals[i])
 		}
 	}
-	return cores[hand], others, true
+	first := int(uint32(r[rivals[0]].Incarnation)) // at random, or all jobs would put their spare ranks on the same cores
+	return cores[(first+turn)%len(cores)], sharers, len(rivals)
 }

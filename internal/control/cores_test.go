@@ -28,19 +28,20 @@ func TestCrowdingFollowsAffinityAndQuota(t *testing.T) {
 	}
 }
 
-func TestOnlyRanksThatOutnumberTheirCoresAreDealtOut(t *testing.T) {
+func TestOnlyRanksThatOutnumberTheirCoresGetHomes(t *testing.T) {
 	roster := Roster{
 		on(1, 0b1010, 0), on(2, 0b1010, 0), on(1, 0b1010, 0), on(1, 0b0101, 0), on(1, 0b1010, 0),
 		on(3, 0xff, 500), on(3, 0xff, 500), on(4, 0, 0),
 	}
-	dealt := map[int]struct {
-		core   int
-		others []int
-	}{0: {1, []int{4}}, 2: {3, nil}, 4: {1, []int{0}}}
+	roster[0].Incarnation = 7 // so the second core comes first
+	homes := map[int]struct {
+		core, among int
+		sharers     []int
+	}{0: {3, 3, []int{4}}, 2: {1, 3, nil}, 4: {3, 3, []int{0}}}
 	for rank := range roster {
-		want, wanted := dealt[rank]
-		if core, others, is := roster.Deal(rank); is != wanted || core != want.core || !slices.Equal(others, want.others) {
-			t.Errorf("rank %d: core %d with %v, dealt %v; want %+v, %v", rank, core, others, is, want, wanted)
+		want := homes[rank]
+		if core, sharers, among := roster.Home(rank); core != want.core || among != want.among || !slices.Equal(sharers, want.sharers) {
+			t.Errorf("rank %d has core %d with %v, among %d; want %+v", rank, core, sharers, among, want)
 		}
 	}
 }

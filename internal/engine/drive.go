@@ -18,7 +18,7 @@ type Patience struct {
 	// otherwise each fall asleep while the other wakes, in every call.
 	Least, Most time.Duration
 	Goroutine   bool  // a peer is in this process, and may need this thread
-	Home        *Home // nil unless ranks outnumber the cores
+	Home        *Home // nil if the rank has no one core to keep to
 }
 
 // pause lets a moment pass, after that many fruitless passes in a row.
@@ -122,7 +122,7 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 		if !moved {
 			limit := e.review(idleSince)
 			if !done() && !e.hasMail.Load() {
-				e.seat.awake = 0
+				e.placement.lookedAt = 0
 				e.Bell.Sleep(limit, e.interests())
 			}
 		}

@@ -85,7 +85,7 @@ type Engine struct {
 	doubtUntil time.Time
 	closeBy    time.Time // zero until Close
 	yielding   time.Duration
-	seat       seat
+	placement  placement
 	sweeper    *time.Timer // set again by the sweep that it asks for
 	journal    journal.Journal
 	polite     bool // another goroutine may be waiting for this thread
@@ -112,6 +112,9 @@ func New(config Config) *Engine {
 		e.wakeBackground()
 	})
 	e.sweeper.Stop() // until there is a socket
+	if e.Patience.Home != nil {
+		processHomes.add(e.Patience.Home)
+	}
 	go e.background()
 	return e
 }
@@ -239,6 +242,7 @@ func (e *Engine) Close() {
 	e.readMail()
 	e.drive(e.idle)
 	e.drive(e.settled)
+	processHomes.remove(e.Patience.Home)
 
 	e.mailbox.Lock()
 	e.mailbox.sealed = true

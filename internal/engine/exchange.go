@@ -70,7 +70,7 @@ func (e *Engine) exchange(size, block int, out, in unsafe.Pointer) bool {
 	kind, first, end := r.stamp.Kind, 0, e.Size
 	if kind == call.Broadcast {
 		first, end = int(r.stamp.Root), int(r.stamp.Root)+1
-	} else if e.Patience.Home != nil && len(e.Patience.Home.Others) > 0 && !kind.Rooted() {
+	} else if e.Patience.Home != nil && len(e.Patience.Home.Sharers) > 0 && !kind.Rooted() {
 		e.linger(round)
 	}
 

@@ -116,7 +116,7 @@ type Plan struct {
 // Size returns the number of bytes that a step handles in a round.
 func (p *Plan) Size(s *Step, round int) int { return max(0, min(s.Width, s.Left-round*p.Stride)) }
 
-// BoardRound returns the round of the board that one of the plan's is, if it begins at base. All but the first are
+// BoardRound turns a round of a plan that begins at base into a round of the board. All but the first are
 // multiples of the pitch, which keeps to the same slots. Ranks whose calls differ still meet in the first, and see so.
 func (p *Plan) BoardRound(base uint64, round int) uint64 {
 	pitch := uint64(p.Pitch)

@@ -70,6 +70,10 @@ func move(narrow func(*unix.CPUSet)) {
 	if narrow(&to); unix.SchedSetaffinity(0, &to) != nil {
 		return
 	}
+	var now unix.CPUSet
+	if unix.SchedGetaffinity(0, &now) == nil && now != to {
+		return // someone bound the thread while it waited for its new core
+	}
 	// The kernel remembers what was asked for. So ask for all, unless the thread had fewer, to follow a cpuset that grows.
 	var all unix.CPUSet
 	if all.Fill(); unix.SchedSetaffinity(0, &all) != nil || unix.SchedGetaffinity(0, &all) != nil || all != allowed {

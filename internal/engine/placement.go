@@ -11,16 +11,12 @@ import (
 // A collective is as slow as the core with the most ranks on it, and the kernel can take tens of milliseconds
 // to even out threads that keep yielding. So a waiting rank moves itself. It stays bound to no core.
 
-// Home is a rank's place when more ranks than cores are dealt out evenly.
-type Home struct {
-	Core   int
-	Others []int // the ranks that have the same
-}
-
-// seat is what a rank remembers of its place among the cores.
-type seat struct {
+// placement is what a rank remembers of its waits and moves.
+type placement struct {
 	displaced int // waits in a row in which another thread wanted this core
-	awake     int // waits since it slept
+
+	waits              int
+	lookedAt, busyFrom journal.Moment
 
 	movedAt journal.Moment
 	rest    time.Duration // from then until it may move again
@@ -30,7 +26,7 @@ type seat struct {
 // take turns there, at ten times the latency, beside an idle core. Both notice at once, so chance picks which moves.
 func (e *Engine) yieldOrMove() {
 	const taken, enough, odds = 2 * time.Microsecond, 4, 4
-	s, began := &e.seat, journal.Now()
+	s, began := &e.placement, journal.Now()
 	sys.Yield()
 	if now := journal.Now(); time.Duration(now-began) < taken {
 		s.displaced = 0
@@ -40,18 +36,31 @@ func (e *Engine) yieldOrMove() {
 	}
 }
 
-// headHome is called as a wait begins. It moves only a rank that has long done little but wait briefly:
-// where ranks compute and sleep, the kernel knows better which core is free.
+// headHome is called as a wait begins.
 func (e *Engine) headHome() {
 	const lookEvery = 16
-	s, home := &e.seat, e.Patience.Home.Core
-	if s.awake++; s.awake%lookEvery == 0 && sys.Core() != home && s.mayMove(journal.Now()) {
+	s := &e.placement
+	if s.waits++; s.waits%lookEvery != 0 {
+		return
+	}
+	if now, home := journal.Now(), int(processHomes.core.Load()); s.keepsWaiting(now) && sys.Core() != home && s.mayMove(now) {
 		sys.MoveTo(home)
 	}
 }
 
+// keepsWaiting reports whether waits have come thick and fast for a while, with no sleep. Where
+// ranks mostly compute or sleep, the kernel knows better which core is free.
+func (s *placement) keepsWaiting(now journal.Moment) bool {
+	const longestGap, enough = 10 * time.Millisecond, 2 * time.Millisecond
+	if s.lookedAt == 0 || time.Duration(now-s.lookedAt) > longestGap {
+		s.busyFrom = now
+	}
+	s.lookedAt = now
+	return time.Duration(now-s.busyFrom) >= enough
+}
+
 // mayMove makes moves ever rarer while they are soon undone, for the kernel knows of work that this rank does not.
-func (s *seat) mayMove(now journal.Moment) bool {
+func (s *placement) mayMove(now journal.Moment) bool {
 	const briefest, longest = time.Millisecond, time.Second
 	switch since := time.Duration(now - s.movedAt); {
 	case since < s.rest:
@@ -68,8 +77,8 @@ func (s *seat) mayMove(now journal.Moment) bool {
 // linger lets the last rank to publish on a crowded core spin a little for the other cores' ranks. To
 // yield would only run its neighbours, who wait for the same, and each switch costs microseconds.
 func (e *Engine) linger(round uint64) {
-	const mostSpins = 200
-	for _, rank := range e.Patience.Home.Others {
+	const mostSpins = 100
+	for _, rank := range e.Patience.Home.Sharers {
 		if e.Board.Published(rank, round, 0) == nil {
 			return
 		}
