@@ -22,6 +22,8 @@ type placement struct {
 	rest    time.Duration // from then until it may move again
 }
 
+const briefestRest, longestRest = time.Millisecond, time.Second
+
 // yieldOrMove is the first yield of a rank that should have a core to itself. Two that the kernel has put on one
 // take turns there, at ten times the latency, beside an idle core. Both notice at once, so chance picks which moves.
 func (e *Engine) yieldOrMove() {
@@ -43,9 +45,28 @@ func (e *Engine) headHome() {
 	if s.waits++; s.waits%lookEvery != 0 {
 		return
 	}
-	if now, home := journal.Now(), int(processHomes.core.Load()); s.keepsWaiting(now) && sys.Core() != home && s.mayMove(now) {
-		sys.MoveTo(home)
+	now, home := journal.Now(), int(processHomes.core.Load())
+	if !s.keepsWaiting(now) {
+		return
 	}
+	if from := sys.Core(); from != home && s.mayMove(now) {
+		if sys.MoveTo(home); coreIsHogged() {
+			sys.MoveTo(from)
+			s.rest = longestRest
+		}
+	}
+}
+
+// coreIsHogged reports whether something on this core keeps it for whole time slices, as no waiting rank does.
+func coreIsHogged() bool {
+	const tries, slice = 4, time.Millisecond
+	for range tries {
+		began := journal.Now()
+		if sys.Yield(); time.Duration(journal.Now()-began) > slice {
+			return true
+		}
+	}
+	return false
 }
 
 // keepsWaiting reports whether waits have come thick and fast for a while, with no sleep. Where
@@ -61,14 +82,13 @@ func (s *placement) keepsWaiting(now journal.Moment) bool {
 
 // mayMove makes moves ever rarer while they are soon undone, for the kernel knows of work that this rank does not.
 func (s *placement) mayMove(now journal.Moment) bool {
-	const briefest, longest = time.Millisecond, time.Second
 	switch since := time.Duration(now - s.movedAt); {
 	case since < s.rest:
 		return false
 	case since < 4*s.rest:
-		s.rest = min(2*s.rest, longest)
+		s.rest = min(2*s.rest, longestRest)
 	default:
-		s.rest = briefest
+		s.rest = briefestRest
 	}
 	s.movedAt = now
 	return true
