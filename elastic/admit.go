@@ -119,21 +119,35 @@ func (g *Group) admit(ctx context.Context) (grew bool, err error) {
 			return false, err
 		}
 	}
-	if err := g.comm.Do(ctx, tutti.Broadcast(id[:], id[:], 0)); err != nil {
+	patience := []int64{int64(g.patience())} // rank 0's, since a recent newcomer has timed nothing
+	if err := g.comm.Do(ctx, tutti.Broadcast(id[:], id[:], 0), tutti.Broadcast(patience, patience, 0)); err != nil {
 		return false, err
 	}
 
 	// A newcomer that stops on its way in must not hold up the group for long, and one that dies not at all.
-	ctx, giveUp := context.WithTimeout(ctx, 2*g.settings.Silence)
+	ctx, giveUp := context.WithTimeout(ctx, time.Duration(patience[0]))
 	defer giveUp()
 	// Those that have the state stay a majority.
 	t := ticket{ID: id, Size: min(size+total[0], 2*size, g.maxSize), Rank: size + sum(counts[:g.comm.Rank()])}
 	for ; len(guests) > 0 && t.Rank < t.Size; guests, t.Rank = guests[1:], t.Rank+1 {
 		g.door.invite(guests[0], t, giveUp)
 	}
+	began := time.Now()
 	grown, err := g.comm.Grow(ctx, id, t.Size)
-	if err == nil {
-		g.moveTo(grown)
+	if err != nil {
+		g.slowestChange = max(g.slowestChange, time.Since(began))
+		return false, err
 	}
-	return err == nil, err
+	g.slowestChange = time.Since(began)
+	g.moveTo(grown)
+	return true, nil
+}
+
+// longestAdmission is in silence limits.
+const longestAdmission = 32
+
+// patience is how long an admission may take. It doubles with each that runs out of time, or a group that is large
+// or short of cores would turn its newcomers away for ever.
+func (g *Group) patience() time.Duration {
+	return min(2*max(g.settings.Silence, g.slowestChange), longestAdmission*g.settings.Silence)
 }

@@ -155,7 +155,7 @@ func (d *door) receive(conn net.Conn, _ wire.Hello) {
 			return
 		}
 	}
-	_ = conn.SetReadDeadline(time.Now().Add(4 * d.values.Silence)) // by when its admission is over
+	_ = conn.SetReadDeadline(time.Now().Add((longestAdmission + 2) * d.values.Silence)) // by when its admission is over
 	<-hungUp
 }
 

@@ -75,7 +75,8 @@ type Group struct {
 
 	closing            sync.WaitGroup // a communicator may take a while to take leave of a silent rank
 	broken, introduced bool
-	stoppedAt          time.Time // zero while steps go on
+	stoppedAt          time.Time     // zero while steps go on
+	slowestChange      time.Duration // of the last Grow that succeeded, and each Grow and Repair since
 }
 
 // Open makes this process a member, and returns once it has the state.
@@ -237,8 +238,10 @@ func (g *Group) settle(ctx context.Context) error {
 }
 
 func (g *Group) repair(ctx context.Context) error {
+	began := time.Now()
 	repaired, err := g.comm.Repair(ctx)
 	if err == nil {
+		g.slowestChange = max(g.slowestChange, time.Since(began))
 		g.moveTo(repaired)
 	}
 	if !errors.Is(err, tutti.ErrEvicted) {
