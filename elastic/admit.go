@@ -119,7 +119,7 @@ func (g *Group) admit(ctx context.Context) (grew bool, err error) {
 			return false, err
 		}
 	}
-	patience := []int64{int64(g.patience())} // rank 0's, since a recent newcomer has timed nothing
+	patience := []int64{int64(g.patience.at(time.Now()))} // rank 0's, since a recent newcomer has timed nothing
 	if err := g.comm.Do(ctx, tutti.Broadcast(id[:], id[:], 0), tutti.Broadcast(patience, patience, 0)); err != nil {
 		return false, err
 	}
@@ -134,20 +134,10 @@ func (g *Group) admit(ctx context.Context) (grew bool, err error) {
 	}
 	began := time.Now()
 	grown, err := g.comm.Grow(ctx, id, t.Size)
+	g.patience.learn(began, time.Now())
 	if err != nil {
-		g.slowestChange = max(g.slowestChange, time.Since(began))
 		return false, err
 	}
-	g.slowestChange = time.Since(began)
 	g.moveTo(grown)
 	return true, nil
-}
-
-// longestAdmission is in silence limits.
-const longestAdmission = 32
-
-// patience is how long an admission may take. It doubles with each that runs out of time, or a group that is large
-// or short of cores would turn its newcomers away for ever.
-func (g *Group) patience() time.Duration {
-	return min(2*max(g.settings.Silence, g.slowestChange), longestAdmission*g.settings.Silence)
 }

@@ -75,8 +75,8 @@ type Group struct {
 
 	closing            sync.WaitGroup // a communicator may take a while to take leave of a silent rank
 	broken, introduced bool
-	stoppedAt          time.Time     // zero while steps go on
-	slowestChange      time.Duration // of the last Grow that succeeded, and each Grow and Repair since
+	stoppedAt          time.Time // zero while steps go on
+	patience           patience
 }
 
 // Open makes this process a member, and returns once it has the state.
@@ -106,6 +106,7 @@ func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, err
 	host, _ := os.Hostname() // only a label
 	config.Name = cmp.Or(config.Name, fmt.Sprintf("%s/%d", cmp.Or(values.HostID, host), os.Getpid()))
 	g := &Group{config: config, options: slices.Clone(opts), settings: values, stoppedAt: time.Now()}
+	g.patience = patience{silence: values.Silence}
 	g.minSize, g.maxSize = config.MinSize, min(cmp.Or(config.MaxSize, algo.MaxRanks), algo.MaxRanks)
 	if g.door, err = newDoor(values); err != nil {
 		return nil, fmt.Errorf("elastic: Open: listen at TUTTI_DOOR: %w", err)
@@ -241,7 +242,7 @@ func (g *Group) repair(ctx context.Context) error {
 	began := time.Now()
 	repaired, err := g.comm.Repair(ctx)
 	if err == nil {
-		g.slowestChange = max(g.slowestChange, time.Since(began))
+		g.patience.learn(began, time.Now())
 		g.moveTo(repaired)
 	}
 	if !errors.Is(err, tutti.ErrEvicted) {

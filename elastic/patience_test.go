@@ -8,6 +8,29 @@ import (
 	"github.com/tutti-ccl/tutti"
 )
 
+func TestPatienceDoublesUpToItsLimitAndThenForgets(t *testing.T) {
+	p, now := patience{silence: time.Second}, time.Now()
+	spend := func(d time.Duration) {
+		p.learn(now, now.Add(d))
+		now = now.Add(d)
+	}
+	for _, seconds := range []time.Duration{2, 4, 8, 16, 32, 32, 32} {
+		if got := p.at(now); got != seconds*time.Second {
+			t.Fatalf("got %v, want %v", got, seconds*time.Second)
+		}
+		spend(p.at(now))        // an admission that runs out of time
+		spend(time.Millisecond) // and the repair after it
+	}
+	now = now.Add(longestAdmission * time.Second)
+	if got := p.at(now); got != 2*time.Second {
+		t.Errorf("after a quiet time: got %v, want 2s", got)
+	}
+	spend(3 * time.Second)
+	if got := p.at(now); got != 6*time.Second {
+		t.Errorf("after a repair of 3s: got %v, want 6s", got)
+	}
+}
+
 func TestANewcomerThatIsAlwaysSlowIsAdmittedInTheEnd(t *testing.T) {
 	const silence = 100 * time.Millisecond
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
