@@ -115,13 +115,15 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 		if e.hasMail.Load() {
 			e.readMail()
 		}
-		e.Bell.Arm(e.awaitedNews())
+		awaited := e.awaitedNews()
+		e.Bell.Arm(awaited)
 		// The sweep comes first, since what it reads may let a send end.
 		e.sweep()
 		moved := e.progress()
 		if !moved {
 			limit := e.review(idleSince)
-			if !done() && !e.hasMail.Load() {
+			// A step that waits for several ranks may have gone on to another, which would not ring.
+			if !done() && !e.hasMail.Load() && e.awaitedNews() == awaited {
 				e.placement.lookedAt = 0
 				e.Bell.Sleep(limit, e.interests())
 			}
