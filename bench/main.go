@@ -154,7 +154,7 @@ func race(w work) (*table, error) {
 				continue
 			}
 			log.Printf("%v, turn %d of %d: %s", w, repeat+1, *repeats, c.name)
-			results, err := c.run()
+			results, err := c.runUndisturbed()
 			if err == nil {
 				err = t.add(c.name, results)
 			}
