@@ -1,6 +1,7 @@
 package tutti_test
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"testing"
@@ -41,6 +42,46 @@ func TestARankWakesForEachOfSeveralLatePeers(t *testing.T) {
 					}
 				}
 			})
+		}
+	}
+}
+
+// A sender that is out of credit reads its link for more, and what it finds there may end a step of its collective.
+func TestARankWakesForWhatItReadWhileLookingForCredit(t *testing.T) {
+	const sends, late, prompt = 6000, 60 * time.Millisecond, 700 * time.Millisecond // more than credit and ring hold
+	const trials = 4
+	ctx, g := bounded(t), layout("aaaa").start(t)
+	scatter := func(c *tutti.Comm) error { return c.Do(ctx, tutti.Scatter(floats(1), floats(len(g)), 1)) }
+	must(t, g.each(scatter)...) // makes the links
+	for range trials {
+		var arrived, ended time.Time
+		scattered := make(chan struct{})
+		must(t, g.each(func(c *tutti.Comm) error {
+			messages := make([]tutti.Op, sends)
+			switch c.Rank() {
+			case 0:
+				for i := range messages {
+					messages[i] = tutti.Send(floats(1), 1, 0)
+				}
+				sending := c.Start(ctx, messages...)
+				err := scatter(c)
+				ended = time.Now()
+				close(scattered)
+				return errors.Join(err, sending.Wait(ctx))
+			case 1:
+				for i := range messages {
+					messages[i] = tutti.Recv(floats(1), 0, 0)
+				}
+				time.Sleep(late)
+				arrived = time.Now()
+				err := scatter(c)
+				<-scattered // a receive would wake the sender
+				return errors.Join(err, c.Do(ctx, messages...))
+			}
+			return scatter(c)
+		})...)
+		if took := ended.Sub(arrived); took > prompt {
+			t.Fatalf("Scatter ended %v after its root came", took)
 		}
 	}
 }

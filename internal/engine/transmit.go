@@ -33,9 +33,9 @@ func (e *Engine) transmit(p *peer) bool {
 	if p.conn == nil || e.halted() {
 		return false
 	}
-	frames, released := p.frames, p.released
+	frames, released, received := p.frames, p.released, false
 	if !p.departed && !p.settling {
-		e.announce(p)
+		received = e.announce(p)
 		p.answer()
 		p.stream()
 	}
@@ -46,7 +46,7 @@ func (e *Engine) transmit(p *peer) bool {
 	for t := p.unreleased.head; t != nil && t.number <= p.released; t = p.unreleased.head {
 		e.complete(p, p.unreleased.pop())
 	}
-	return p.frames != frames || p.released != released
+	return received || p.frames != frames || p.released != released
 }
 
 func (p *peer) send(header *wire.Header, payload []byte) bool {
@@ -57,29 +57,30 @@ func (p *peer) send(header *wire.Header, payload []byte) bool {
 	return true
 }
 
-// announce sends new messages, or offers of them, in order.
-func (e *Engine) announce(p *peer) {
+// announce sends new messages, or offers of them, in order. It reports whether it read anything, since that may have ended a receive.
+func (e *Engine) announce(p *peer) (received bool) {
 	for t := p.unsent.head; t != nil && !e.halted(); t = p.unsent.head {
 		cost := p.cost(&t.header, len(t.data))
 		fits := len(t.data) <= p.mostEager[streamOf(&t.header)] && cost <= p.window
 		if fits && cost > p.credit {
-			e.receive(p) // a rank that only sends has had no other reason to read its credit
+			received = e.receive(p) || received // a rank that only sends has had no other reason to read its credit
 		}
 		if fits && cost <= p.credit {
 			if t.header.Frame = wire.Eager; !t.ready(len(t.data)) || !p.send(&t.header, t.data) {
-				return
+				break
 			}
 			p.credit, t.number = p.credit-cost, p.frames
 			p.unreleased.push(p.unsent.pop())
 			continue
 		}
 		if t.header.Frame = wire.Offer; !p.send(&t.header, nil) {
-			return
+			break
 		}
 		p.offers++
 		t.number = p.offers
 		p.offered.push(p.unsent.pop())
 	}
+	return received
 }
 
 // answer accepts offers and returns credit.
