@@ -1,6 +1,10 @@
 package tutti
 
-import "net/netip"
+import (
+	"net/netip"
+
+	"github.com/tutti-ccl/tutti/internal/member"
+)
 
 // Address returns where the ID's maker listens.
 func (id ID) Address() netip.AddrPort {
@@ -16,3 +20,9 @@ func (id ID) Token() uint64 {
 	inv, _, _ := id.open()
 	return inv.Token
 }
+
+// Gathered returns how many ranks wait at this one to make a child.
+func (c *Comm) Gathered() int { return c.node.nursery.Gathered() }
+
+// Voters returns how many ranks this one knows to be in Agree.
+func (c *Comm) Voters() int { return c.size - len(c.node.monitor.Absent(member.Agreement)) }

@@ -29,13 +29,26 @@ func lacks(t *testing.T, errs []error, absent ...int) {
 	t.Helper()
 	for _, err := range errs {
 		if wait, ok := errors.AsType[*tutti.WaitError](err); ok {
-			if !slices.Equal(wait.Absent, absent) {
-				t.Errorf("want %v absent, got %v", absent, err)
+			if !slices.Equal(wait.Absent, absent) || !errors.Is(err, context.Canceled) {
+				t.Errorf("want it cancelled with %v absent, got %v", absent, err)
 			}
 			return
 		}
 	}
 	t.Errorf("no rank got a WaitError: %v", errs)
+}
+
+// untilAllCome returns a context that is cancelled once the whole group is counted.
+// At a deadline, those that a busy machine had made late would rightly be absent too.
+func (g group) untilAllCome(t *testing.T, count func() int) context.Context {
+	ctx, cancel := context.WithCancel(bounded(t))
+	go func() {
+		defer cancel()
+		for ctx.Err() == nil && count() < len(g) {
+			time.Sleep(10 * time.Millisecond)
+		}
+	}()
+	return ctx
 }
 
 func TestALargeGroupSplitsAndRepairs(t *testing.T) {
@@ -65,7 +78,7 @@ func TestALargeGroupNamesExactlyTheAbsent(t *testing.T) {
 			return err
 		}
 	}
-	lacks(t, present.each(shrink(within(t, 2*time.Second))), absent...)
+	lacks(t, present.each(shrink(present.untilAllCome(t, g[0].Gathered))), absent...)
 
 	// The late learn that the attempt failed, and the next one has all.
 	ctx := bounded(t)
@@ -76,9 +89,9 @@ func TestALargeGroupNamesExactlyTheAbsent(t *testing.T) {
 	}
 	g.children(t, func(c *tutti.Comm) (*tutti.Comm, error) { return c.Shrink(ctx, nil) }).mustWork(t)
 
-	brief := within(t, time.Second)
+	voting := present.untilAllCome(t, g[0].Voters)
 	lacks(t, present.each(func(c *tutti.Comm) error {
-		_, err := c.Agree(brief, true)
+		_, err := c.Agree(voting, true)
 		return err
 	}), absent...)
 }

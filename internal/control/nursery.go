@@ -60,6 +60,19 @@ func (n *Nursery) open(epoch uint64) (s *Server) {
 	return s
 }
 
+// Gathered returns how many ranks have come to the rendezvous that are still open here, directly or through hubs below.
+func (n *Nursery) Gathered() (ranks int) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, m := range n.meetings {
+		if m.mu.Lock(); m.verdict == nil {
+			ranks += len(m.cards)
+		}
+		m.mu.Unlock()
+	}
+	return ranks
+}
+
 // Close ends every rendezvous, once it has given the answer that it has.
 func (n *Nursery) Close() {
 	n.mu.Lock()
