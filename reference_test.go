@@ -21,7 +21,7 @@ type elementType struct {
 
 	// For floats only.
 	epsilon, tiniest float64
-	encode           func(float64) []byte
+	encode           func([]byte, float64)
 	decode           func([]byte) float64
 }
 
@@ -35,7 +35,10 @@ func integerType[E tutti.Element]() elementType {
 
 func floatType[E tutti.Element, W float32 | float64](epsilon float64, round func(W) E, widen func(E) W) elementType {
 	t := integerType[E]()
-	t.encode = func(x float64) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(new(round(W(x))))), t.size) }
+	t.encode = func(b []byte, x float64) {
+		e := round(W(x))
+		copy(b, unsafe.Slice((*byte)(unsafe.Pointer(&e)), t.size))
+	}
 	t.decode = func(b []byte) float64 {
 		var e E
 		copy(unsafe.Slice((*byte)(unsafe.Pointer(&e)), t.size), b)
@@ -71,14 +74,14 @@ func (t elementType) reductions() []tutti.Reduction {
 // fill draws integers from their whole range, and floats from where no product overflows, with a few NaNs.
 func (t elementType) fill(b []byte, random *rand.Rand) {
 	for ; len(b) > 0; b = b[t.size:] {
-		switch {
+		switch bits := random.Uint64(); {
 		case t.decode == nil:
-			copy(b[:t.size], binary.LittleEndian.AppendUint64(nil, random.Uint64()))
-		case random.IntN(100) == 0:
-			copy(b, t.encode(math.NaN()))
+			copy(b[:t.size], binary.LittleEndian.AppendUint64(nil, bits))
+		case bits%101 == 0:
+			t.encode(b, math.NaN())
 			b[t.size-1] |= 0x80 // so that it is not the canonical one
 		default:
-			copy(b, t.encode((0.5+random.Float64()*1.5)*float64(1-2*random.IntN(2))))
+			t.encode(b, (0.5+float64(bits>>11)*0x1p-53*1.5)*float64(1-2*int(bits&1)))
 		}
 	}
 }
@@ -92,7 +95,9 @@ func (t elementType) isReduction(got []byte, r tutti.Reduction, inputs [][]byte)
 	}
 	want, magnitude := t.reduceFloats(r, inputs)
 	if math.IsNaN(want) {
-		return bytes.Equal(got, t.encode(math.NaN())) || t.size == 8 && binary.LittleEndian.Uint64(got) == 0x7ff8<<48
+		canonical := make([]byte, t.size)
+		t.encode(canonical, math.NaN())
+		return bytes.Equal(got, canonical) || t.size == 8 && binary.LittleEndian.Uint64(got) == 0x7ff8<<48
 	}
 	roundings := float64(2 * len(inputs))
 	switch {

@@ -32,21 +32,24 @@ func inputSymbol(rank, position int) symbol {
 }
 
 // clock holds, for each rank, the last of its steps that is known to have happened.
-type clock []int
+type clock []int32
 
 func (c clock) join(other clock) {
-	for rank, time := range other {
+	for rank, time := range other[:len(c)] {
 		c[rank] = max(c[rank], time)
 	}
 }
 
 // access is a read or write, known to be over once any of its ends has happened.
-type access struct{ ends []moment }
+type access struct{ ends [2]moment } // here, and for a send also at the receiver
 
-type moment struct{ rank, time int }
+// moment is a rank's step. Those count from 1, so the zero moment never comes.
+type moment struct{ rank, time int32 }
+
+func (m moment) before(c clock) bool { return m.time > 0 && c[m.rank] >= m.time }
 
 func (a *access) before(c clock) bool {
-	return a == nil || slices.ContainsFunc(a.ends, func(m moment) bool { return c[m.rank] >= m.time })
+	return a == nil || a.ends[0].before(c) || a.ends[1].before(c)
 }
 
 type cell struct {
@@ -59,7 +62,7 @@ type message struct {
 	cells     []*cell
 	values    []symbol
 	started   clock
-	access    *access
+	access    access
 	partner   *message // set once it has been delivered
 	receiving bool
 }
@@ -81,7 +84,7 @@ type checker struct {
 	ranks    []*checkedRank
 	staging  map[area][]*cell
 	events   map[event]clock
-	waiting  map[[2]int][]*message // by sender and receiver: started at one end only
+	waiting  [][]*message // by sender and receiver: started at one end only
 }
 
 type checkedRank struct {
@@ -91,7 +94,13 @@ type checkedRank struct {
 	src, dst   []*cell
 	clock      clock
 	tick, next int
-	transfers  map[[2]int]*message // by round and number
+	transfers  []*message // by round and number
+}
+
+func (r *checkedRank) now() moment { return moment{int32(r.rank), r.clock[r.rank]} }
+
+func (r *checkedRank) transfersOf(round int) []*message {
+	return r.transfers[round*r.plan.Transfers:][:r.plan.Transfers]
 }
 
 type violation string
@@ -147,9 +156,9 @@ func (r *checkedRank) advance() bool {
 
 func (r *checkedRank) perform(step *plan.Step, round int) bool {
 	size := r.plan.Size(step, round)
-	now := &access{ends: []moment{{r.rank, r.clock[r.rank]}}}
 	switch step.Action {
 	case plan.Copy:
+		now := &access{ends: [2]moment{r.now()}}
 		if step.Echo.Space != plan.Nowhere {
 			write(r.writable(step.Echo, round, size), read(r.cells(step.From, round, size), r.clock, now), r.clock, now)
 		}
@@ -157,7 +166,7 @@ func (r *checkedRank) perform(step *plan.Step, round int) bool {
 			write(to, read(from, r.clock, now), r.clock, now)
 		}
 	case plan.Reduce:
-		result := make([]symbol, size/r.size)
+		now, result := &access{ends: [2]moment{r.now()}}, make([]symbol, size/r.size)
 		for _, input := range step.Inputs {
 			for i, value := range read(r.cells(input.Place, round, size), r.clock, now) {
 				result[i] = combine(result[i], value, input)
@@ -220,13 +229,13 @@ func (r *checkedRank) observe(owners []int, round, phase int) bool {
 
 func (r *checkedRank) start(step *plan.Step, round, size int) {
 	must(slices.Contains(r.plan.Peers, step.Peer), "rank %d is not among the peers", step.Peer)
-	m := &message{started: slices.Clone(r.clock), access: new(access), receiving: step.Action == plan.Recv}
-	r.transfers[[2]int{round, step.Transfer}] = m
-	link := [2]int{r.rank, step.Peer}
+	m := &message{started: slices.Clone(r.clock), receiving: step.Action == plan.Recv}
+	r.transfersOf(round)[step.Transfer] = m
+	link := r.rank*len(r.ranks) + step.Peer
 	if m.receiving {
-		link, m.cells = [2]int{step.Peer, r.rank}, r.writable(step.To, round, size)
+		link, m.cells = step.Peer*len(r.ranks)+r.rank, r.writable(step.To, round, size)
 	} else {
-		m.values = read(r.cells(step.From, round, size), r.clock, m.access)
+		m.values = read(r.cells(step.From, round, size), r.clock, &m.access)
 	}
 	queue := r.waiting[link]
 	if len(queue) == 0 || queue[0].receiving == m.receiving {
@@ -240,25 +249,25 @@ func (r *checkedRank) start(step *plan.Step, round, size int) {
 	must(len(send.values) == len(recv.cells), "%d elements were sent where %d were expected", len(send.values), len(recv.cells))
 	send.partner, recv.partner = recv, send
 	recv.started.join(send.started)
-	write(recv.cells, send.values, recv.started, recv.access)
+	write(recv.cells, send.values, recv.started, &recv.access)
 }
 
 // wait learns nothing from the end of a send, which a link may have buffered.
 func (r *checkedRank) wait(round int, transfers []int) bool {
+	open := r.transfersOf(round)
 	for _, transfer := range transfers {
-		m := r.transfers[[2]int{round, transfer}]
+		m := open[transfer]
 		if m == nil {
 			continue
 		}
 		if m.partner == nil {
 			return false
 		}
-		now := moment{r.rank, r.clock[r.rank]}
-		if m.access.ends = append(m.access.ends, now); m.receiving {
+		if m.access.ends[0] = r.now(); m.receiving {
+			m.partner.access.ends[1] = r.now()
 			r.clock.join(m.started)
-			m.partner.access.ends = append(m.partner.access.ends, now)
 		}
-		delete(r.transfers, [2]int{round, transfer})
+		open[transfer] = nil
 	}
 	return true
 }
@@ -314,6 +323,6 @@ func write(cells []*cell, values []symbol, at clock, by *access) {
 		for _, earlier := range c.reads {
 			must(earlier.before(at), "a write races with a read")
 		}
-		*c = cell{value: values[i], write: by}
+		c.value, c.write, c.reads = values[i], by, c.reads[:0]
 	}
 }

@@ -3,6 +3,7 @@ package algo
 import (
 	"fmt"
 	"math/rand/v2"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"testing"
@@ -12,6 +13,11 @@ import (
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
+
+func TestMain(m *testing.M) {
+	debug.SetGCPercent(400) // the checker keeps little and drops much, so collecting would take a third of the time
+	m.Run()
+}
 
 // trial is one collective on all ranks.
 type trial struct {
@@ -95,7 +101,7 @@ func (t trial) prove() (err error) {
 	n := t.topology.Size()
 	c := &checker{
 		topology: t.topology, size: t.call.Type.Size(), base: uint64(t.count % plan.Slots),
-		staging: map[area][]*cell{}, events: map[event]clock{}, waiting: map[[2]int][]*message{},
+		staging: map[area][]*cell{}, events: map[event]clock{}, waiting: make([][]*message, n*n),
 	}
 	srcStarts, dstStarts := make([][]int, n), make([][]int, n)
 	for rank := range n {
@@ -103,9 +109,9 @@ func (t trial) prove() (err error) {
 		shape := plan.Shape{Call: t.call, InPlace: t.inPlace, Own: t.blockSize(rank, rank)}
 		shape.Src, srcStarts[rank] = t.layout(rank, srcBlocks, func(peer int) int { return t.blockSize(rank, peer) })
 		shape.Dst, dstStarts[rank] = t.layout(rank, dstBlocks, func(peer int) int { return t.blockSize(peer, rank) })
-		r := &checkedRank{checker: c, rank: rank, clock: make(clock, n), transfers: map[[2]int]*message{}}
+		r := &checkedRank{checker: c, rank: rank, clock: make(clock, n)}
 		r.plan = NewPlanner(t.topology, rank, t.tuning).Plan(&shape)
-		if t.tamper != nil {
+		if r.transfers = make([]*message, r.plan.Rounds*r.plan.Transfers); t.tamper != nil {
 			t.tamper(rank, r.plan)
 		}
 		if hasSrc {

@@ -52,12 +52,14 @@ func Watch(dir string) {
 }
 
 // Snapshot returns a repository of its own, with a checkout's files as they are now.
+// The same files give the same commit, so what is built from it comes from the cache.
 func Snapshot(t testing.TB, checkout string) string {
 	t.Helper()
 	Program(t, "git")
 	Watch(checkout)
 	into := t.TempDir()
 	const script = `cd "$0"; git ls-files -zco --exclude-standard | tar -c --null --ignore-failed-read -T - | tar -xC "$1"
+		export GIT_AUTHOR_DATE='@1000000000 +0000' GIT_COMMITTER_DATE='@1000000000 +0000'
 		cd "$1"; git init -q; git add -A; git -c user.name=test -c user.email=test@localhost commit -qm copy`
 	if output, err := exec.Command("sh", "-ec", script, checkout, into).CombinedOutput(); err != nil {
 		Skip(t, "a git checkout: "+string(output))

@@ -73,6 +73,9 @@ func FuzzAJSONSecretGoesAndItsNeighboursStay(f *testing.F) {
 
 // A quadratic scan of a megabyte takes minutes or hours; a linear one, a fraction of a second.
 func TestAdversarialMegabytesTakeLinearTime(t *testing.T) {
+	if testing.Short() {
+		return // slowed as short runs are, by emulation or the race detector, it would take minutes
+	}
 	const size, limit = 1 << 20, time.Minute
 	for _, e := range []struct{ prefix, unit string }{
 		{"", "a"}, {"", "a."}, {"", "-"}, {"", " "}, {"", ",;"}, {"", "=:"}, {"", `\`}, {"", "/"}, {"", "/:"},
