@@ -89,7 +89,8 @@ func TestALargeGroupNamesExactlyTheAbsent(t *testing.T) {
 	}
 	g.children(t, func(c *tutti.Comm) (*tutti.Comm, error) { return c.Shrink(ctx, nil) }).mustWork(t)
 
-	voting := present.untilAllCome(t, g[0].Voters)
+	// Votes travel towards the leader, so the last rank knows of them only by asking.
+	voting := present.untilAllCome(t, func() int { return min(g[0].Voters(), present[len(present)-1].Voters()) })
 	lacks(t, present.each(func(c *tutti.Comm) error {
 		_, err := c.Agree(voting, true)
 		return err
