@@ -183,13 +183,13 @@ func (p *peer) step() (moved bool) {
 func (p *peer) sleep() {
 	bell := p.route.bell()
 	bell.Arm(transport.Anyone)
-	fd, events := p.route.Interest()
 	sleeps := !p.step() && p.err == nil
 	if sleeps {
 		limit := p.interval()
 		if p.awaitsGPU() {
 			limit = alertFor
 		}
+		fd, events := p.route.Interest() // after the step, which may have left something to write
 		bell.Sleep(limit, []unix.PollFd{{Fd: int32(fd), Events: events}})
 	}
 	if bell.Disarm(); sleeps {

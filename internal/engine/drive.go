@@ -117,9 +117,10 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 		}
 		awaited := e.awaitedNews()
 		e.Bell.Arm(awaited)
-		// The sweep comes first, since what it reads may let a send end.
+		// A read that finds no frame may still take in an acknowledgement or a ping, which no poll
+		// would show again. So all reading comes first, and the last act before a sleep is to transmit.
 		e.sweep()
-		moved := e.progress()
+		moved := e.progress() || !e.halted() && e.transmitAll()
 		if !moved {
 			limit := e.review(idleSince)
 			// A step that waits for several ranks may have gone on to another, which would not ring.

@@ -1,0 +1,58 @@
+package engine
+
+import (
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// lastMoment is a socket and its rank's bell. The socket's acknowledgement comes once the
+// bell is armed, too late for any poll, and is taken in by a Peek that has no frame to show.
+type lastMoment struct {
+	transport.Conn
+	armed              bool
+	sent, acknowledged uint64
+	overslept          bool
+}
+
+func (*lastMoment) MaxPayload() int        { return 1 << 10 }
+func (*lastMoment) Err() error             { return nil }
+func (*lastMoment) Settle() bool           { return true }
+func (*lastMoment) Close()                 {}
+func (*lastMoment) Interest() (int, int16) { return -1, 0 }
+func (m *lastMoment) Flush() uint64        { return m.acknowledged }
+
+func (m *lastMoment) Send(*wire.Header, []byte) bool {
+	m.sent++
+	return true
+}
+
+func (m *lastMoment) Peek() (*wire.Header, int) {
+	if m.armed {
+		m.acknowledged = m.sent
+	}
+	return nil, 0
+}
+
+func (*lastMoment) Ring()                                {}
+func (m *lastMoment) Arm(int)                            { m.armed = true }
+func (m *lastMoment) Disarm()                            { m.armed = false }
+func (m *lastMoment) Sleep(time.Duration, []unix.PollFd) { m.overslept = true }
+
+func TestARankDoesNotSleepOnAnAcknowledgementThatItHasRead(t *testing.T) {
+	link := new(lastMoment)
+	e := New(Config{Size: 2, Ledger: new(call.Ledger), Host: []int{0}, Bell: link, Silence: time.Minute})
+	e.Attach(1, link)
+	r := e.Borrow()
+	send := r.Add()
+	send.Kind, send.Peer = call.Send, 1
+	e.Do(t.Context(), r)
+	if e.Close(); r.Outcome.Failure != nil || link.acknowledged != 1 || link.overslept {
+		t.Errorf("got %+v, with the link at %+v", r.Outcome, link)
+	}
+}
