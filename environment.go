@@ -78,7 +78,7 @@ func venueFor(values *settings.Values, place launcher.Place) (venue, error) {
 	case values.Rendezvous == "" && place.Size == 1:
 		guest.place.Attempt = rand.Text() // nobody else need find it
 		return localVenue{guest}, nil
-	case values.Rendezvous == "" && place.OneHost, values.Secret == "" && (host == "localhost" || literal.IsLoopback()):
+	case values.Rendezvous == "" && place.OneHost, !values.Secret.IsSet() && (host == "localhost" || literal.IsLoopback()):
 		return localVenue{guest}, nil
 	case values.Rendezvous == "" && place.Host == "":
 		return nil, fmt.Errorf("the ranks may be on several hosts, and nothing names one: set %s, and but for a file set TUTTI_SECRET, both the same for all", ways)

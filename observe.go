@@ -27,7 +27,7 @@ func (n *node) enrol() {
 	m.Count = func(totals *journal.Totals) {
 		n.engine.Inspect(func(j *journal.Journal, _ []journal.Entry) { totals.Add(&j.Totals) })
 	}
-	if n.values.Secret != "" {
+	if n.values.Secret.IsSet() {
 		m.Secret = n.values.Key()
 	}
 	n.unenrol = status.Enrol(m)

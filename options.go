@@ -46,6 +46,9 @@ func WithSize(size int) Option { return option(settings.Size, strconv.Itoa(size)
 // WithRendezvous says where processes meet: rank 0's host:port, file:///directory or etcd://host:port/prefix (TUTTI_RENDEZVOUS).
 func WithRendezvous(address string) Option { return option(settings.Rendezvous, address) }
 
+// WithJob names the job, which tells it from others that meet in the same place, and from its own earlier runs (TUTTI_JOB).
+func WithJob(name string) Option { return option(settings.Job, name) }
+
 // WithSecret gives [InitFromEnv] the job's secret (TUTTI_SECRET).
 func WithSecret(secret string) Option { return option(settings.Secret, secret) }
 

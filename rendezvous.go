@@ -62,7 +62,7 @@ func await[T any](ctx context.Context, g guest, at venue, try func(context.Conte
 	began, warned := time.Now(), false
 	var telling error
 	for pause := time.Millisecond; ; pause = min(pause*3/2, 200*time.Millisecond) {
-		attempt, cancel := context.WithTimeout(ctx, 2*g.Silence)
+		attempt, cancel := context.WithTimeout(ctx, 2*g.Suspicion())
 		result, err := try(attempt)
 		if cancel(); err == nil || errors.As(err, new(wire.UnfitError)) || errors.Is(err, port.ErrOtherUser) || directory.Hopeless(err) {
 			return result, err
@@ -167,7 +167,7 @@ func (at *listedVenue) serve(ctx context.Context) (stop func(), err error) {
 	}
 	entry := directory.Entry{Token: wire.Random(), Addresses: listening.addresses}
 	stopHosting := at.host(ctx, listening.Port, wire.Route{Token: entry.Token, Purpose: wire.Rendezvous})
-	attempt, cancel := context.WithTimeout(ctx, at.Silence/3)
+	attempt, cancel := context.WithTimeout(ctx, at.Suspicion()/3)
 	defer cancel()
 	if rival, err := at.dial(attempt); err == nil {
 		stopHosting()

@@ -20,7 +20,7 @@ import (
 
 type order struct {
 	Do         string
-	ID         tutti.ID
+	ID         [len(tutti.ID{})]byte
 	Size, Rank int
 	Count      int
 	Time       time.Duration // the deadline, or how long to compute
@@ -38,7 +38,7 @@ type report struct {
 	Mismatch   bool
 	At         time.Time
 	CPU        time.Duration // spent on the order
-	ID         tutti.ID
+	ID         [len(tutti.ID{})]byte
 	Bytes      int
 	Links      tutti.LinkStats
 	Status     status

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/secret"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -45,9 +46,9 @@ func (g *Group) found(ctx context.Context) (err error) {
 	if g.comm, err = tutti.InitFromEnv(ctx, g.options...); err != nil || g.settings.EnsureSecret() == nil {
 		return err
 	}
-	secret := []byte(rand.Text())
-	err = g.comm.Do(ctx, tutti.Broadcast(secret, secret, 0))
-	g.settings.Secret = string(secret)
+	text := []byte(rand.Text())
+	err = g.comm.Do(ctx, tutti.Broadcast(text, text, 0))
+	g.settings.Secret = secret.Of(string(text))
 	return err
 }
 

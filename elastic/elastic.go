@@ -87,6 +87,7 @@ type Group struct {
 // joins through the doors in TUTTI_JOIN, and fails if none answers for three
 // silence limits. With none of these, it founds a group alone. "tutti run --elastic" sets all that is needed.
 func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, error) {
+	opts = append(slices.Clip(opts), tutti.Option(settings.Repairable))
 	values, err := settings.Resolve(nil, opts)
 	if err = errors.Join(err, config.check(ctx)); err != nil {
 		return nil, fmt.Errorf("elastic: Open: %w: %w", tutti.ErrInvalidArgument, err)
@@ -100,8 +101,8 @@ func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, err
 	if err != nil {
 		return nil, fmt.Errorf(`elastic: Open: %w: unless "tutti run --elastic" starts it, %w`, tutti.ErrInvalidUsage, err)
 	}
-	if values.Secret != "" {
-		opts = append(slices.Clip(opts), tutti.WithSecret(values.Secret))
+	if values.Secret.IsSet() {
+		opts = append(slices.Clip(opts), tutti.WithSecret(values.Secret.Reveal()))
 	}
 	host, _ := os.Hostname() // only a label
 	config.Name = cmp.Or(config.Name, fmt.Sprintf("%s/%d", cmp.Or(values.HostID, host), os.Getpid()))

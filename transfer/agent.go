@@ -52,6 +52,7 @@ func Listen(address string, opts ...tutti.Option) (*Agent, error) {
 func listen(address string, opts []tutti.Option) (*Agent, error) {
 	values, err := settings.Resolve(nil, opts)
 	if err == nil {
+		values.AssumeRepairable()
 		err = values.EnsureSecret()
 	}
 	if err != nil {

@@ -43,7 +43,7 @@ func diagnose(values *settings.Values, ordinal int) diagnosis {
 			d.Settings[s.Variable] = cuda.Sanitize(text)
 		}
 	}
-	if values.Secret != "" {
+	if values.Secret.IsSet() {
 		d.Settings[settings.Secret.Variable] = "<redacted>"
 	}
 	return d

@@ -15,6 +15,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/tutti-ccl/tutti/internal/secret"
 )
 
 // Lifetime is how long an entry outlasts its process.
@@ -76,8 +78,8 @@ type Directory struct {
 }
 
 // Open returns the directory of those with the same secret and purpose. It does not wait for a server.
-func Open(at *url.URL, secret, purpose string, needsTLS bool) (d *Directory, err error) {
-	mac := hmac.New(sha256.New, []byte(secret))
+func Open(at *url.URL, key secret.Text, purpose string, needsTLS bool) (d *Directory, err error) {
+	mac := hmac.New(sha256.New, []byte(key.Reveal()))
 	mac.Write([]byte("tutti directory " + purpose))
 	d = &Directory{topic: fmt.Sprintf("%x", mac.Sum(nil)[:8])}
 	switch {

@@ -13,6 +13,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/tutti-ccl/tutti/internal/secret"
 )
 
 // files is a directory with a file for each value, which its process writes again and again.
@@ -104,17 +106,17 @@ func read(path string) (string, fs.FileInfo, error) {
 }
 
 // SecretIn returns the secret that a directory holds, which the first to ask makes. Only its user can read it.
-func SecretIn(directory string) (string, error) {
+func SecretIn(directory string) (secret.Text, error) {
 	if _, err := files(directory).write("secret", rand.Text(), os.Link); err != nil && !errors.Is(err, fs.ErrExist) {
-		return "", err
+		return secret.Text{}, err
 	}
 	path := filepath.Join(directory, "secret")
-	secret, info, err := read(path)
+	text, info, err := read(path)
 	if err != nil {
-		return "", err
+		return secret.Text{}, err
 	}
-	if secret = strings.TrimSpace(secret); secret == "" || int(info.Sys().(*syscall.Stat_t).Uid) != os.Geteuid() || info.Mode().Perm()&0o077 != 0 {
-		return "", fmt.Errorf("%s is empty, or is not this user's alone: remove it, or set TUTTI_SECRET", path)
+	if text = strings.TrimSpace(text); text == "" || int(info.Sys().(*syscall.Stat_t).Uid) != os.Geteuid() || info.Mode().Perm()&0o077 != 0 {
+		return secret.Text{}, fmt.Errorf("%s is empty, or is not this user's alone: remove it, or set TUTTI_SECRET", path)
 	}
-	return secret, nil
+	return secret.Of(text), nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/directory"
 	"github.com/tutti-ccl/tutti/internal/launcher"
+	"github.com/tutti-ccl/tutti/internal/secret"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -34,7 +35,7 @@ func (v *Values) Place() (launcher.Place, error) {
 
 // Key returns what connections prove.
 func (v *Values) Key() wire.Secret {
-	key := wire.SecretOf(v.Secret)
+	key := wire.SecretOf(v.Secret.Reveal())
 	key.TLS = v.TLS
 	return key
 }
@@ -42,11 +43,11 @@ func (v *Values) Key() wire.Secret {
 // EnsureSecret fails unless there is one, the rendezvous holds one, or the user has chosen to do without.
 func (v *Values) EnsureSecret() (err error) {
 	switch {
-	case v.Secret != "":
+	case v.Secret.IsSet():
 	case v.Directory != nil && v.Directory.Scheme == "file":
 		v.Secret, err = directory.SecretIn(v.Directory.Path)
 	case v.Insecure && !v.TLS:
-		v.Secret = "none"
+		v.Secret = secret.Of("none")
 	default:
 		err = errors.New("it needs a secret: set TUTTI_SECRET or TUTTI_SECRET_FILE, long, random and the same for all; or let anyone in with TUTTI_INSECURE=on, and no TLS")
 	}
@@ -55,7 +56,7 @@ func (v *Values) EnsureSecret() (err error) {
 
 func parseSecretFile(v *Values, path string) error {
 	const limit = 4 << 10
-	if v.Secret != "" { // which is given too, or inherited
+	if v.Secret.IsSet() { // which is given too, or inherited
 		return nil
 	}
 	file, err := os.Open(path)
@@ -64,7 +65,8 @@ func parseSecretFile(v *Values, path string) error {
 	}
 	defer file.Close()
 	content, err := io.ReadAll(io.LimitReader(file, limit+1))
-	if v.Secret = strings.TrimSpace(string(content)); err == nil && (v.Secret == "" || len(content) > limit) {
+	v.Secret = secret.Of(strings.TrimSpace(string(content)))
+	if err == nil && (!v.Secret.IsSet() || len(content) > limit) {
 		err = errors.New("the file is empty, or longer than 4 KiB")
 	}
 	return err

@@ -81,6 +81,9 @@ func Resolve[O ~struct {
 	v, err := Load(given)
 	if err == nil {
 		v.Faults, v.Device = cmp.Or(faults, v.Faults), own
+		if parent != nil && parent.Repairable || slices.ContainsFunc(given, func(g Given) bool { return g.Setting == repairable }) {
+			v.AssumeRepairable()
+		}
 	}
 	return v, err
 }
@@ -88,7 +91,7 @@ func Resolve[O ~struct {
 // Load returns the settings in effect. An option wins over a variable, and a
 // later option over an earlier one. An empty value stands for the default.
 func Load(options []Given) (*Values, error) {
-	v := &Values{Rank: -1, Size: -1, Rails: verbs.Choice{GID: -1}, SingleCopy: sys.SuitsSingleCopy()}
+	v := &Values{Rank: -1, Size: -1, Silence: FixedSilence, Rails: verbs.Choice{GID: -1}, SingleCopy: sys.SuitsSingleCopy()}
 	for _, s := range Table {
 		source, text := s.Variable, Getenv(s.Variable)
 		for _, option := range options {
@@ -107,7 +110,7 @@ func Load(options []Given) (*Values, error) {
 			return nil, fmt.Errorf("%s is %q: %w", source, text, err)
 		}
 	}
-	v.texts[slices.Index(Table, Secret)].Text = v.Secret // so that a child need not read its file again
+	v.texts[slices.Index(Table, Secret)].Text = v.Secret.Reveal() // so that a child need not read its file again
 	warnOfUnknown(v)
 	return v, nil
 }

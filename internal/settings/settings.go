@@ -13,6 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/secret"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
@@ -21,7 +22,8 @@ type Values struct {
 	Rank, Size      int // -1 if not set
 	Rendezvous      string
 	Directory       *url.URL // what that names, unless it is host:port
-	Secret          string
+	Job             string
+	Secret          secret.Text
 	Insecure, TLS   bool
 	Metrics, Traces string
 	RDMA            bool
@@ -31,7 +33,9 @@ type Values struct {
 	Ports           port.Range
 	Advertised      netip.AddrPort // its port is 0 unless one was given
 	HostID          string
-	Silence         time.Duration
+	Silence         time.Duration // the silence limit
+	SilenceIsSet    bool          // by the user; otherwise Silence is one of the defaults
+	Repairable      bool          // the job can go on without a rank
 	IDLifetime      time.Duration
 	Reproducible    bool
 	Algorithm       string
@@ -76,10 +80,15 @@ var (
 		Doc:   "[Where processes meet](launchers.md): rank 0's `host:port`, `file:///directory` or `etcd://host:port/prefix`.",
 		parse: parseRendezvous,
 	}
+	Job = &Setting{
+		Variable: "TUTTI_JOB", Option: "WithJob",
+		Doc:   "Any name that is the same on all of a job's processes. It [tells the job from others](launchers.md) that meet in the same place, and from its own earlier runs.",
+		parse: func(v *Values, text string) error { v.Job = text; return nil },
+	}
 	Secret = &Setting{
 		Variable: "TUTTI_SECRET", Option: "WithSecret",
 		Doc:   "What the ranks of `InitFromEnv`, the members of an `elastic` group, and `transfer` agents prove to each other. Make it long and random. An ID carries its own.",
-		parse: func(v *Values, text string) error { v.Secret = text; return nil },
+		parse: func(v *Values, text string) error { v.Secret = secret.Of(text); return nil },
 	}
 	SecretFile = &Setting{
 		Variable: "TUTTI_SECRET_FILE", Option: "WithSecretFile",
@@ -152,9 +161,9 @@ var (
 		parse: func(v *Values, text string) error { v.HostID = text; return nil },
 	}
 	Silence = &Setting{
-		Variable: "TUTTI_SILENCE_LIMIT", Option: "WithSilenceLimit", Default: "3s",
-		Doc:   "How long a rank may send no heartbeat before it counts as failed.",
-		parse: func(v *Values, text string) error { return parseDuration(&v.Silence, text, 10*time.Millisecond) },
+		Variable: "TUTTI_SILENCE_LIMIT", Option: "WithSilenceLimit",
+		Doc:   "How long a rank may send no heartbeat before it counts as failed. Unset means [10 minutes, or 10 s](membership.md#pauses-and-failures) in a job that can repair itself.",
+		parse: parseSilence,
 	}
 	Strict = &Setting{
 		Variable: "TUTTI_STRICT_MAJORITY", Option: "WithStrictMajority", Default: "off",
@@ -205,7 +214,7 @@ var (
 
 // Table lists the settings in the order of their docs, which is also that of their reading.
 var Table = []*Setting{
-	Rank, Size, Rendezvous, Secret, SecretFile, Insecure, Transport, TLS, RDMADevices, RDMAGID, IPC, SingleCopy, Interfaces, Ports, Advertised,
+	Rank, Size, Rendezvous, Job, Secret, SecretFile, Insecure, Transport, TLS, RDMADevices, RDMAGID, IPC, SingleCopy, Interfaces, Ports, Advertised,
 	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Faults, Log, Metrics, Traces,
 }
 

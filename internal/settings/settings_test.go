@@ -46,7 +46,7 @@ func TestSpellingsReadAsMeant(t *testing.T) {
 		{ChunkSize, "1.5K|1536", "ChunkSize:1536"},
 		{ChunkSize, "8G", "ChunkSize:8589934592"},
 		{Silence, "1500ms|1.5|1.5 S| 1s 500ms", "Silence:1.5s"},
-		{Silence, "", "Silence:3s"},
+		{Silence, "", "Silence:10m0s"},
 		{Transport, "|shm,tcp|TCP, SHM|shm tcp rdma", "Shm:true TCP:true"},
 		{Transport, "tcp| Tcp,|rdma,tcp", "Shm:false TCP:true"},
 		{Interfaces, "eth1,Eth0| eth1 , Eth0|eth1 Eth0", "Interfaces:[eth1 Eth0]"},
