@@ -19,7 +19,7 @@ type offers struct {
 }
 
 type offer struct {
-	id     ID
+	id     func() ID // a function hides its secret from whatever prints a Comm
 	made   time.Time
 	server *control.Server
 }
@@ -38,7 +38,7 @@ func (c *Comm) GrowID() (ID, error) {
 	if err != nil {
 		return ID{}, c.within("GrowID").local(err)
 	}
-	own.list = append(slices.DeleteFunc(own.list, offer.spent), offer{id, time.Now(), server})
+	own.list = append(slices.DeleteFunc(own.list, offer.spent), offer{func() ID { return id }, time.Now(), server})
 	return id, nil
 }
 
@@ -58,7 +58,7 @@ func (own *offers) withdraw(id ID) {
 	own.mu.Lock()
 	defer own.mu.Unlock()
 	for _, o := range own.list {
-		if o.id == id && !o.spent() {
+		if o.id() == id && !o.spent() {
 			o.server.Close()
 		}
 	}
@@ -90,7 +90,7 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 	defer c.node.regroup("Grow", nil)()
 	own := wish{Size: int64(size), ID: id, Given: id != ID{}}
 	if last := c.offers.last(); !own.Given && last.server != nil {
-		own.ID, own.Made = last.id, last.made.UnixNano()
+		own.ID, own.Made = last.id(), last.made.UnixNano()
 	}
 	wishes, err := c.gatherWishes(ctx, "Grow", own)
 	if err != nil {

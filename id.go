@@ -1,24 +1,29 @@
 package tutti
 
 import (
-	"bytes"
 	"crypto/rand"
 	"encoding/base64"
 	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/parse"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // ID lets ranks find each other, once. It holds a secret, so whoever has it can
-// take part: fmt and slog show only its first 8 bytes, which are random. Pass it
+// take part: fmt, slog and JSON show only its first 8 bytes, which are random. Pass it
 // between processes as its bytes or through [ID.MarshalText].
+//
+// fmt calls no method of an unexported field, and would print all its bytes. So
+// in a struct that may be printed, keep an ID in an exported field.
 type ID [128]byte
 
 // invitation is what an ID holds.
@@ -28,9 +33,16 @@ type invitation struct {
 	Port    uint16
 	Members uint16 // of the communicator that is to grow, or 0
 	Network uint64 // the maker's
-	Secret  wire.Secret
+	Key     wire.Key
+	TLS     bool
 	// Addresses are each a length, 4 or 16, and that many bytes. A zero length ends them.
 	Addresses [81]byte
+}
+
+func (inv *invitation) secret() wire.Secret {
+	secret := inv.Key.Secret()
+	secret.TLS = inv.TLS
+	return secret
 }
 
 // NewID makes an ID for [Init]. This process, which need not be a rank, then
@@ -58,8 +70,8 @@ func invite(values *settings.Values, members int, loopback bool) (id ID, server 
 		Token: wire.Random(), Version: wire.Version, Port: listening.addresses[0].Port(),
 		Members: uint16(members), Network: thisNetwork(),
 	}
-	_, _ = rand.Read(inv.Secret.Key[:]) // cannot fail
-	inv.Secret.TLS = values.TLS
+	_, _ = rand.Read(inv.Key[:]) // cannot fail
+	inv.TLS = values.TLS
 	inv.setAddresses(listening.addresses)
 
 	route := wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}
@@ -67,7 +79,7 @@ func invite(values *settings.Values, members int, loopback bool) (id ID, server 
 		listening.Unhandle(route)
 		listening.Close()
 	})
-	listening.Handle(route, inv.Secret, server.Serve)
+	listening.Handle(route, inv.secret(), server.Serve)
 	_, err = binary.Encode(id[:], binary.LittleEndian, inv)
 	return id, server, err
 }
@@ -119,7 +131,11 @@ func (id ID) MarshalText() ([]byte, error) {
 
 // UnmarshalText reads what MarshalText wrote, with or without space around it.
 func (id *ID) UnmarshalText(text []byte) error {
-	raw, err := base64.RawURLEncoding.AppendDecode(nil, bytes.TrimSpace(text))
+	trimmed := parse.Trim(string(text))
+	if strings.HasPrefix(trimmed, shownPrefix) {
+		return invalid("UnmarshalText", errors.New("this ID was printed or put in JSON, which leaves out its secret: send the result of ID.MarshalText, or the ID's bytes"))
+	}
+	raw, err := base64.RawURLEncoding.DecodeString(trimmed)
 	if err != nil || len(raw) != len(id) {
 		return invalid("UnmarshalText", errors.New("the text is not one that ID.MarshalText wrote"))
 	}
@@ -127,8 +143,21 @@ func (id *ID) UnmarshalText(text []byte) error {
 	return nil
 }
 
+// MarshalJSON returns what String does, because slog logs a struct that holds an ID as JSON.
+// To send an ID in JSON, put the result of [ID.MarshalText] in a string. Package json reads such a string into an ID.
+func (id ID) MarshalJSON() ([]byte, error) {
+	if id == (ID{}) { // it has no secret, and so can be read back
+		text, _ := id.MarshalText() // cannot fail
+		return json.Marshal(string(text))
+	}
+	return json.Marshal(id.String())
+}
+
+// shownPrefix begins an ID that is shown without its secret.
+const shownPrefix = "tutti.ID("
+
 // String identifies the ID without its secret.
-func (id ID) String() string { return fmt.Sprintf("tutti.ID(%x…)", id[:8]) }
+func (id ID) String() string { return fmt.Sprintf("%s%x…)", shownPrefix, id[:8]) }
 
 // Format prints what String returns, whatever the verb.
 func (id ID) Format(f fmt.State, _ rune) { _, _ = f.Write([]byte(id.String())) }

@@ -36,9 +36,9 @@ func Init(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 // meeting returns the way to an ID's rendezvous, and the size of the communicator that it is to grow.
 func (id ID) meeting(values *settings.Values, rank int) (at meeting, members int, err error) {
 	inv, addresses, err := id.open()
-	target := port.Target{Secret: inv.Secret, Route: wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}, From: rank}
+	target := port.Target{Secret: inv.secret(), Route: wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}, From: rank}
 	return meeting{
-		secret:   inv.Secret,
+		secret:   inv.secret(),
 		loopback: !slices.ContainsFunc(addresses, func(a netip.AddrPort) bool { return !a.Addr().IsLoopback() }),
 		dial: func(ctx context.Context) (net.Conn, error) {
 			// The maker listened before the ID existed, so there is no point in waiting long.

@@ -105,12 +105,12 @@ func WithAdvertisedAddress(address netip.AddrPort) Option {
 // WithHostID names this host. Ranks with different names never share memory (TUTTI_HOST_ID).
 func WithHostID(id string) Option { return option(settings.HostID, id) }
 
-// WithSilenceLimit sets how long a peer may send no heartbeat, 3 s by default (TUTTI_SILENCE_LIMIT).
+// WithSilenceLimit sets how long a peer may send no heartbeat before it counts as failed. The default is
+// 10 minutes, or 10 s in a job that can repair itself (TUTTI_SILENCE_LIMIT).
 func WithSilenceLimit(limit time.Duration) Option { return option(settings.Silence, limit.String()) }
 
 // WithStrictMajority has [Comm.Agree] and [Comm.Repair] count the dead among the
-// members of whom they need more than half, and break no tie. Use it where a
-// firewall may forge a refused connection (TUTTI_STRICT_MAJORITY).
+// members of whom they need more than half, and break no tie (TUTTI_STRICT_MAJORITY).
 func WithStrictMajority(on bool) Option { return option(settings.Strict, strconv.FormatBool(on)) }
 
 // WithDoor gives package elastic the host:port at which this member takes newcomers (TUTTI_DOOR).

@@ -20,11 +20,11 @@ func effect(t *testing.T, opts ...tutti.Option) (fields []any) {
 	values, err := settings.Resolve(nil, opts)
 	must(t, err)
 	for field, value := range reflect.ValueOf(*values).Fields() {
-		if field.IsExported() && field.Name != "Log" {
+		if field.IsExported() && field.Name != "Log" && field.Name != "Secret" {
 			fields = append(fields, value.Interface())
 		}
 	}
-	return append(fields, values.Log.Enabled(t.Context(), slog.LevelDebug))
+	return append(fields, values.Secret.Reveal(), values.Log.Enabled(t.Context(), slog.LevelDebug))
 }
 
 func TestEveryOptionActsAsItsVariable(t *testing.T) {
@@ -36,6 +36,7 @@ func TestEveryOptionActsAsItsVariable(t *testing.T) {
 		tutti.WithRendezvous("127.0.0.1:9"):      "127.0.0.1:9",
 		tutti.WithSecret("swordfish"):            "swordfish",
 		tutti.WithSecretFile(secretFile):         secretFile,
+		tutti.WithJob("a job"):                   "a job",
 		tutti.WithInsecure(true):                 "on",
 		tutti.WithTransports("shm", "tcp"):       "shm,tcp",
 		tutti.WithTLS(true):                      "on",

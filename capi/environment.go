@@ -1,6 +1,6 @@
 package main
 
-// #include <stdlib.h>
+// extern char **environ;
 import "C"
 
 import (
@@ -19,29 +19,33 @@ import (
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
-// getenv reads C's environment. Go's is a copy from when the core was loaded.
-func getenv(name string) string {
-	key := C.CString(name)
-	defer C.free(unsafe.Pointer(key))
-	return strings.TrimSpace(C.GoString(C.getenv(key)))
+// environ lists C's environment. Go's is a copy from when the core was loaded.
+func environ() (entries []string) {
+	for entry := C.environ; entry != nil && *entry != nil; entry = (**C.char)(unsafe.Add(unsafe.Pointer(entry), unsafe.Sizeof(*entry))) {
+		entries = append(entries, C.GoString(*entry))
+	}
+	return entries
 }
 
-func init() { settings.Getenv = getenv }
+func init() { settings.Environ = environ }
+
+func getenv(name string) string { return settings.Getenv(name) }
 
 // environment returns the options that the variables stand for now. One of tutti's wins over its counterpart of NCCL's.
 func environment() (options []tutti.Option, err error) {
-	theirs := map[*settings.Setting]string{settings.HostID: getenv("NCCL_HOSTID"), settings.Log: logLevel()}
-	if index := getenv("NCCL_IB_GID_INDEX"); index != "-1" {
+	variables := settings.ReadEnvironment()
+	theirs := map[*settings.Setting]string{settings.HostID: variables.Get("NCCL_HOSTID"), settings.Log: logLevel(variables.Get("NCCL_DEBUG"))}
+	if index := variables.Get("NCCL_IB_GID_INDEX"); index != "-1" {
 		theirs[settings.RDMAGID] = index
 	}
-	if filter := getenv("NCCL_SOCKET_IFNAME"); filter != "" && getenv(settings.Interfaces.Variable) == "" {
+	if filter := variables.Get("NCCL_SOCKET_IFNAME"); filter != "" && variables.Get(settings.Interfaces.Variable) == "" {
 		names := interfaces()
 		if theirs[settings.Interfaces] = choose(filter, names); theirs[settings.Interfaces] == "" {
 			return nil, misused(fmt.Sprintf("NCCL_SOCKET_IFNAME is %q, which leaves none of %v", filter, names))
 		}
 	}
-	disabled := getenv("NCCL_IB_DISABLE")
-	if filter := getenv("NCCL_IB_HCA"); filter != "" && getenv(settings.RDMADevices.Variable) == "" {
+	disabled := variables.Get("NCCL_IB_DISABLE")
+	if filter := variables.Get("NCCL_IB_HCA"); filter != "" && variables.Get(settings.RDMADevices.Variable) == "" {
 		if theirs[settings.RDMADevices] = choose(filter, rdmaPorts()); theirs[settings.RDMADevices] == "" {
 			disabled = "1"
 		}
@@ -50,15 +54,19 @@ func environment() (options []tutti.Option, err error) {
 		theirs[settings.Transport] = "shm,tcp"
 	}
 	for _, s := range settings.Table {
-		options = append(options, tutti.Option(settings.Give(s, cmp.Or(getenv(s.Variable), theirs[s]))))
+		value, err := variables.Lookup(s.Variable)
+		if err != nil {
+			return nil, invalid("%v", err)
+		}
+		options = append(options, tutti.Option(settings.Give(s, cmp.Or(value, theirs[s]))))
 	}
 	return options, nil
 }
 
 var announce = sync.OnceFunc(func() { fmt.Fprintln(os.Stderr, "NCCL version 2.32.3, as tutti provides it") })
 
-func logLevel() string {
-	level, known := map[string]string{"VERSION": "", "WARN": "warn", "INFO": "info", "ABORT": "info", "TRACE": "debug"}[strings.ToUpper(getenv("NCCL_DEBUG"))]
+func logLevel(debug string) string {
+	level, known := map[string]string{"VERSION": "", "WARN": "warn", "INFO": "info", "ABORT": "info", "TRACE": "debug"}[strings.ToUpper(debug)]
 	if known {
 		announce()
 	}

@@ -85,3 +85,24 @@ func TestRulesChooseTheirCallsAndCountTheirHits(t *testing.T) {
 		t.Error("the seed does not decide the calls")
 	}
 }
+
+func TestValuesFollowTheRulesOfSettings(t *testing.T) {
+	for want, spellings := range map[string]string{
+		"tcp.delay for=2ms rank=1": "tcp.delay for=2 ms rank=1|TCP . Delay,for = 2 MS,rank = 1,|tcp.delay for=0.002 rank=1|tcp.delay rank=1 for=2e-3",
+		"tcp.stall for=2s":         "tcp.stall for=2|tcp.stall for=1s 1000ms|\ufefftcp.stall\tfor=2\u00a0s\r\n|tcp.stall rank= for=2 p=",
+		"rdma.poll idle=true":      "rdma.poll idle=on|rdma.poll idle=Yes|rdma.poll idle=1",
+		"rdma.poll":                "rdma.poll idle=off|rdma.poll idle=no|rdma.poll idle=|\r,\rrdma.poll",
+		"tcp.reset nth=1048576":    "tcp.reset nth=1M|tcp.reset nth=1 MiB",
+	} {
+		for text := range strings.SplitSeq(spellings, "|") {
+			if got, err := fault.Parse(text); len(got) != 1 || got[0].String() != want {
+				t.Errorf("%q gave %v, %v; want %s", text, got, err, want)
+			}
+		}
+	}
+	for _, unclear := range []string{"for=1,5s", "for=2ms tcp.reset", "rank=1,2", "rank=1 2", "p=0,5", "nth=1,000", "nth=1.5", "rnak="} {
+		if got, err := fault.Parse("tcp.stall " + unclear); err == nil {
+			t.Errorf("%q was read as %v", unclear, got)
+		}
+	}
+}

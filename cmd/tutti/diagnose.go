@@ -43,9 +43,6 @@ func diagnose(values *settings.Values, ordinal int) diagnosis {
 			d.Settings[s.Variable] = cuda.Sanitize(text)
 		}
 	}
-	if values.Secret.IsSet() {
-		d.Settings[settings.Secret.Variable] = "<redacted>"
-	}
 	return d
 }
 

@@ -7,9 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
+
+	"github.com/tutti-ccl/tutti/internal/parse"
 )
 
 // The transports.
@@ -58,46 +58,45 @@ func NewRule(transport, kind string, duration time.Duration) Rule {
 	return Rule{transport: transport, kind: kind, duration: duration}
 }
 
-// With returns the rule with one key of the text form set.
+// With returns the rule with one key of the text form set. An empty value leaves the key as it was.
 func (r Rule) With(key, value string) Rule {
+	changed := r
 	var err error
-	number, notNumber := strconv.ParseInt(value, 10, 64)
-	want := "a whole number from 1"
 	switch key {
-	case "rank", "peer", "rail":
-		*map[string]*choice{"rank": &r.rank, "peer": &r.peer, "rail": &r.rail}[key] = choice{true, int(number)}
-		want, err, number = "a number from 0", notNumber, number+1
-	case "errno", "status":
-		*map[string]*int64{"errno": &r.errno, "status": &r.status}[key] = number
-		if want, err = "a number from 1 to 255", notNumber; number > 255 {
-			number = 0
-		}
+	case "rank":
+		changed.rank, err = parseChoice(value)
+	case "peer":
+		changed.peer, err = parseChoice(value)
+	case "rail":
+		changed.rail, err = parseChoice(value)
+	case "errno":
+		changed.errno, err = parseCode(value)
+	case "status":
+		changed.status, err = parseCode(value)
 	case "idle":
-		r.idle, err = strconv.ParseBool(value)
-		want, number = "true or false", 1
+		changed.idle, err = parse.Bool(value)
 	case "nth":
-		r.nth, err = number, notNumber
+		changed.nth, err = parseCount(value)
 	case "times":
-		r.times, err = number, notNumber
+		changed.times, err = parseCount(value)
 	case "seed":
-		r.seed, err = strconv.ParseUint(value, 10, 64)
-		want, number = "a whole number", 1
+		changed.seed, err = parseSeed(value)
 	case "for":
-		r.duration, err = time.ParseDuration(value)
-		want, number = "a duration such as 20ms", int64(r.duration)
+		changed.duration, err = parse.Duration(value, time.Nanosecond)
 	case "p":
-		r.probability, err = strconv.ParseFloat(value, 64)
-		if r.random, want, number = true, "a probability from 0 to 1", 0; r.probability >= 0 && r.probability <= 1 {
-			number = 1
-		}
+		changed.random = true
+		changed.probability, err = parseProbability(value)
 	default:
 		r.bad = cmp.Or(r.bad, fmt.Sprintf("%q is none of for, rank, peer, rail, nth, p, seed, times, errno, status and idle", key))
 		return r
 	}
-	if err != nil || number < 1 {
-		r.bad = cmp.Or(r.bad, fmt.Sprintf("%s is %q: want %s", key, value, want))
+	if value == "" {
+		return r
 	}
-	return r
+	if err != nil {
+		changed.bad = cmp.Or(r.bad, fmt.Sprintf("%s is %q: %v", key, value, err))
+	}
+	return changed
 }
 
 func (r Rule) check() error {
@@ -141,28 +140,4 @@ func (r Rule) String() string {
 	add(r.seed != 0, "seed", r.seed)
 	add(r.times != 0, "times", r.times)
 	return text
-}
-
-// Parse reads rules that semicolons or newlines divide.
-func Parse(text string) (rules []Rule, err error) {
-	for line := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == ';' || r == '\n' }) {
-		words := strings.Fields(strings.NewReplacer("=", " = ", ",", " ").Replace(strings.ToLower(line)))
-		if len(words) == 0 {
-			continue
-		}
-		var r Rule
-		r.transport, r.kind, _ = strings.Cut(words[0], ".")
-		for setting := range slices.Chunk(words[1:], 3) {
-			if len(setting) == 3 && setting[1] == "=" {
-				r = r.With(setting[0], setting[2])
-			} else {
-				r.bad = cmp.Or(r.bad, fmt.Sprintf("want key=value at %q", setting[0]))
-			}
-		}
-		if err := r.check(); err != nil {
-			return nil, fmt.Errorf("in the rule %q: %w", strings.TrimSpace(line), err)
-		}
-		rules = append(rules, r)
-	}
-	return rules, nil
 }

@@ -20,7 +20,7 @@ const patience = 30 * time.Second
 
 var (
 	loopback = netip.MustParseAddr("127.0.0.1")
-	target   = Target{Secret: wire.Secret{Key: [24]byte{1}}, Route: wire.Route{Token: 2, Purpose: wire.Link}, From: 3, Incarnation: wire.Self}
+	target   = Target{Secret: wire.Key{1}.Secret(), Route: wire.Route{Token: 2, Purpose: wire.Link}, From: 3, Incarnation: wire.Self}
 )
 
 func check(t *testing.T, err error) {
@@ -82,11 +82,11 @@ func silent(t *testing.T) netip.AddrPort {
 }
 
 func TestDialFallsThroughToTheMember(t *testing.T) {
-	expectAnswer(t, target, "member", refusing(t), silent(t), serving(t, wire.Secret{Key: [24]byte{9}}, "stranger"), serving(t, target.Secret, "member"))
+	expectAnswer(t, target, "member", refusing(t), silent(t), serving(t, wire.Key{9}.Secret(), "stranger"), serving(t, target.Secret, "member"))
 }
 
 func TestDialErrorListsEveryAddress(t *testing.T) {
-	addresses := []netip.AddrPort{refusing(t), serving(t, wire.Secret{Key: [24]byte{9}}, "stranger"), silent(t)}
+	addresses := []netip.AddrPort{refusing(t), serving(t, wire.Key{9}.Secret(), "stranger"), silent(t)}
 	_, err := Dial(within(t, time.Second), addresses, target)
 	for i, cause := range []error{syscall.ECONNREFUSED, wire.ErrStranger, errNoAnswer} {
 		if want := addresses[i].String() + " (" + cause.Error() + ")"; !errors.Is(err, cause) || !strings.Contains(err.Error(), want) {

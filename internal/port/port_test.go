@@ -11,6 +11,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 func TestRanksShareAPortUntilTheLastCloses(t *testing.T) {
@@ -19,7 +21,7 @@ func TestRanksShareAPortUntilTheLastCloses(t *testing.T) {
 	second, err := Open([]netip.Addr{loopback}, Range{})
 	check(t, err)
 	at, other := netip.AddrPortFrom(loopback, first.Number()), target
-	other.Route.Rank, other.Secret.Key[0] = 1, 7
+	other.Route.Rank, other.Secret = 1, wire.Key{7}.Secret()
 	first.Handle(target.Route, target.Secret, saying("first"))
 	second.Handle(other.Route, other.Secret, saying("second"))
 	expectAnswer(t, target, "first", at)

@@ -4,21 +4,30 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/parse"
+	"github.com/tutti-ccl/tutti/internal/secret"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
-// Given is a value that an option gives to a setting.
+// Given is a value that an option gives to a setting. Any value may be a secret, if only by mistake.
 type Given struct {
 	Setting *Setting
-	Text    string
+	text    *secret.Text // a pointer, so that options stay comparable; nil if there is no text
+}
+
+func newGiven(s *Setting, text string) Given { return Given{s, new(secret.Of(text))} }
+
+func (g Given) reveal() string {
+	if g.text == nil {
+		return ""
+	}
+	return g.text.Reveal()
 }
 
 // Option is what a public option holds. Its fields are hidden, so that a public type can be defined by it.
@@ -39,7 +48,7 @@ var device = &Setting{Option: "WithDevice"}
 func GiveFaults(set *inject.Set) Option { return Option{given: Given{Setting: Faults}, faults: set} }
 
 // Give returns the option that gives a setting a value.
-func Give(s *Setting, text string) Option { return Option{given: Given{s, text}} }
+func Give(s *Setting, text string) Option { return Option{given: newGiven(s, text)} }
 
 // Abort is the option that is no setting, but an argument of Shrink.
 var Abort = Option{abort: true}
@@ -92,72 +101,50 @@ func Resolve[O ~struct {
 // later option over an earlier one. An empty value stands for the default.
 func Load(options []Given) (*Values, error) {
 	v := &Values{Rank: -1, Size: -1, Silence: FixedSilence, Rails: verbs.Choice{GID: -1}, SingleCopy: sys.SuitsSingleCopy()}
+	environment := ReadEnvironment()
 	for _, s := range Table {
-		source, text := s.Variable, Getenv(s.Variable)
-		for _, option := range options {
-			if option.Setting == s {
-				source, text = fmt.Sprintf("%s (%s)", s.Option, s.Variable), option.Text
-			}
+		source, text, err := s.choose(environment, options)
+		if err != nil {
+			return nil, err
 		}
-		v.texts = append(v.texts, Given{s, text})
-		if text = cmp.Or(strings.TrimSpace(text), s.Default); text == "" {
+		v.texts = append(v.texts, newGiven(s, text))
+		text = cmp.Or(text, s.Default)
+		if text == "" {
 			continue
 		}
 		if err := s.parse(v, text); err != nil {
-			if strings.Contains(text, "://") && strings.ContainsAny(text, "@?") { // it may hold a password
+			if s.mayBeSecret(text) {
 				return nil, fmt.Errorf("%s: %w", source, err)
 			}
 			return nil, fmt.Errorf("%s is %q: %w", source, text, err)
 		}
 	}
-	v.texts[slices.Index(Table, Secret)].Text = v.Secret.Reveal() // so that a child need not read its file again
-	warnOfUnknown(v)
+	v.texts[slices.Index(Table, Secret)].text = new(v.Secret) // so that a child need not read its file again
+	environment.warnOfUnknown(v.Log)
 	return v, nil
 }
 
-// Text returns what a setting was read from, or its default.
+// choose returns the setting's value, and the name of the option or variable that gave it.
+func (s *Setting) choose(environment Environment, options []Given) (source, text string, err error) {
+	for _, option := range slices.Backward(options) {
+		if option.Setting == s {
+			return fmt.Sprintf("%s (%s)", s.Option, s.Variable), parse.Trim(option.reveal()), nil
+		}
+	}
+	text, err = environment.Lookup(s.Variable)
+	return s.Variable, text, err
+}
+
+// mayBeSecret reports whether a value must not be shown. People put the secret in place of its file's name, and passwords in URLs.
+func (s *Setting) mayBeSecret(text string) bool {
+	return s == Secret || s == SecretFile || strings.Contains(text, "://") && strings.ContainsAny(text, "@?")
+}
+
+// Text returns what a setting was read from, or its default. It does not show the secret, or the name of its file.
 func (v *Values) Text(s *Setting) string {
-	return cmp.Or(strings.TrimSpace(v.texts[slices.Index(Table, s)].Text), s.Default)
-}
-
-var warned sync.Map
-
-func warnOfUnknown(v *Values) {
-	for _, entry := range os.Environ() {
-		name, _, _ := strings.Cut(entry, "=")
-		upper := strings.ToUpper(name)
-		if !strings.HasPrefix(upper, "TUTTI_") {
-			continue
-		}
-		nearest := slices.MinFunc(Table, func(a, b *Setting) int {
-			return cmp.Compare(distance(upper, a.Variable), distance(upper, b.Variable))
-		})
-		if nearest.Variable == name {
-			continue
-		}
-		if _, before := warned.LoadOrStore(name, true); !before {
-			v.Log.Warn("tutti: ignoring an unknown variable", "name", name, "nearest", nearest.Variable)
-		}
+	text := cmp.Or(v.texts[slices.Index(Table, s)].reveal(), s.Default)
+	if text != "" && (s == Secret || s == SecretFile) {
+		return "<redacted>"
 	}
-}
-
-// distance counts the insertions and deletions that turn a into b, less the
-// length of their common start, which favours a name that was cut short.
-func distance(a, b string) int {
-	start := 0
-	for start < min(len(a), len(b)) && a[start] == b[start] {
-		start++
-	}
-	common := make([]int, len(b)+1) // lengths of the longest common subsequences
-	for i := range len(a) {
-		diagonal := 0
-		for j := range len(b) {
-			above := common[j+1]
-			if common[j+1] = max(above, common[j]); a[i] == b[j] {
-				common[j+1] = diagonal + 1
-			}
-			diagonal = above
-		}
-	}
-	return len(a) + len(b) - 2*common[len(b)] - start
+	return text
 }

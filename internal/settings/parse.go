@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math"
 	"net"
 	"net/netip"
 	"os"
@@ -18,15 +17,13 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/parse"
 	"github.com/tutti-ccl/tutti/internal/port"
 )
 
 func splitList(text string) []string {
 	return strings.FieldsFunc(text, func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
 }
-
-// squeeze removes the differences of case and spacing.
-func squeeze(text string) string { return strings.ToLower(strings.Join(strings.Fields(text), "")) }
 
 // unbracket removes the brackets that an IPv6 address may be written in.
 func unbracket(text string) string {
@@ -43,50 +40,22 @@ func parseInt(v *int, text string, least, most int) (err error) {
 	return nil
 }
 
-func parseBool(v *bool, text string) error {
-	switch squeeze(text) {
-	case "1", "true", "on", "yes":
-		*v = true
-	case "0", "false", "off", "no":
-		*v = false
-	default:
-		return errors.New("want one of 1, true, on, yes, 0, false, off, no")
-	}
-	return nil
+func parseBool(v *bool, text string) (err error) {
+	*v, err = parse.Bool(text)
+	return err
 }
 
-// parseDuration reads a bare number as seconds.
 func parseDuration(v *time.Duration, text string, least time.Duration) (err error) {
-	const most = 10_000 * time.Hour // leaves room to add and multiply
-	if *v, err = time.ParseDuration(squeeze(text)); err != nil {
-		if _, err = strconv.ParseFloat(squeeze(text), 64); err == nil {
-			*v, err = time.ParseDuration(squeeze(text) + "s")
-		}
-	}
-	if err != nil || *v < least {
-		return fmt.Errorf("want a duration of at least %v, such as 500ms or 3s", least)
-	}
-	*v = min(*v, most)
-	return nil
+	*v, err = parse.Duration(text, least)
+	return err
 }
 
-// ParseSize reads a number of bytes. 1M, 1MB and 1MiB all mean 1048576.
-func ParseSize(text string) (int, error) {
-	text = squeeze(text)
-	number := strings.TrimRightFunc(text, unicode.IsLetter)
-	shift, known := map[string]int{
-		"": 0, "b": 0, "k": 10, "kb": 10, "kib": 10, "m": 20, "mb": 20, "mib": 20, "g": 30, "gb": 30, "gib": 30,
-	}[text[len(number):]]
-	value, err := strconv.ParseFloat(number, 64)
-	if value = math.Ldexp(value, shift); err != nil || !known || value < 0 || value > 1<<52 || value != math.Trunc(value) {
-		return 0, errors.New("want a number of bytes, such as 4096, 64K or 1MiB")
-	}
-	return int(value), nil
-}
+// ParseSize reads a number of bytes, as a setting does.
+func ParseSize(text string) (int, error) { return parse.Size(text) }
 
 func parseLog(v *Values, text string) error {
 	var level slog.Level
-	switch name := squeeze(text); {
+	switch name := parse.Squeeze(text); {
 	case name == "off" || name == "none":
 		level = slog.LevelError
 	case name == "warning":

@@ -12,6 +12,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/parse"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/secret"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
@@ -88,7 +89,7 @@ var (
 	Secret = &Setting{
 		Variable: "TUTTI_SECRET", Option: "WithSecret",
 		Doc:   "What the ranks of `InitFromEnv`, the members of an `elastic` group, and `transfer` agents prove to each other. Make it long and random. An ID carries its own.",
-		parse: func(v *Values, text string) error { v.Secret = secret.Of(text); return nil },
+		parse: parseSecret,
 	}
 	SecretFile = &Setting{
 		Variable: "TUTTI_SECRET_FILE", Option: "WithSecretFile",
@@ -198,7 +199,7 @@ var (
 	ChunkSize = &Setting{
 		Variable: "TUTTI_CHUNK_SIZE", Option: "WithChunkSize", Default: "0",
 		Doc:   "The most bytes that a collective moves per round, or 0 for its own choice. The lowest rank that sets it decides.",
-		parse: func(v *Values, text string) (err error) { v.ChunkSize, err = ParseSize(text); return err },
+		parse: func(v *Values, text string) (err error) { v.ChunkSize, err = parse.Size(text); return err },
 	}
 	Faults = &Setting{
 		Variable: "TUTTI_FAULTS", Option: "WithFaults",

@@ -91,7 +91,7 @@ func TestBadValueNamesItsVariableAndNeverTheSecret(t *testing.T) {
 			t.Setenv(setting.Variable, text)
 			_, asVariable := Load(nil)
 			t.Setenv(setting.Variable, "")
-			_, asOption := Load([]Given{{setting, text}, {Secret, "swordfish"}})
+			_, asOption := Load([]Given{newGiven(setting, text), newGiven(Secret, "swordfish")})
 			for source, err := range map[string]error{setting.Variable: asVariable, setting.Option + " (" + setting.Variable + ")": asOption} {
 				if got := fmt.Sprint(err); !strings.HasPrefix(got, fmt.Sprintf("%s is %q: ", source, text)) || strings.Contains(got, "swordfish") {
 					t.Errorf("%s of %q gave %v", source, text, err)
@@ -105,7 +105,7 @@ func TestLastOptionBeatsVariable(t *testing.T) {
 	isolate(t)
 	t.Setenv(Rank.Variable, "not even read")
 	t.Setenv(Size.Variable, "8")
-	if v := load(t, Given{Rank, "1"}, Given{Rank, "2"}); v.Rank != 2 || v.Size != 8 {
+	if v := load(t, newGiven(Rank, "1"), newGiven(Rank, "2")); v.Rank != 2 || v.Size != 8 {
 		t.Errorf("got rank %d of %d, want 2 of 8", v.Rank, v.Size)
 	}
 }
@@ -134,7 +134,7 @@ func TestLogLevelDecidesWhatIsLogged(t *testing.T) {
 	for text, least := range map[string]slog.Level{
 		"": slog.LevelWarn, "Warning": slog.LevelWarn, "INFO": slog.LevelInfo, "debug": slog.LevelDebug, "off": slog.LevelError, "error": slog.LevelError,
 	} {
-		log := load(t, Given{Log, text}).Log
+		log := load(t, newGiven(Log, text)).Log
 		for _, level := range []slog.Level{slog.LevelDebug, slog.LevelInfo, slog.LevelWarn} {
 			if got := log.Enabled(t.Context(), level); got != (level >= least) {
 				t.Errorf("with %q, %v is enabled: %v", text, level, got)

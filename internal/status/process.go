@@ -61,7 +61,7 @@ func Enrol(m *Member) (leave func()) {
 // openRoute has a port take the secret of its newest rank that has one.
 func openRoute(at *port.Port) {
 	for _, m := range slices.Backward(process.members) {
-		if m.Port == at && m.Secret != (wire.Secret{}) {
+		if m.Port == at && m.Secret.IsSet() {
 			Open(at, m.Secret)
 			return
 		}
@@ -73,7 +73,7 @@ func openRoute(at *port.Port) {
 func Open(at *port.Port, secret wire.Secret) {
 	at.Handle(Route, secret, func(conn net.Conn, _ wire.Hello) {
 		defer conn.Close()
-		answer(conn, slices.DeleteFunc(members(), func(m *Member) bool { return m.Secret != secret }))
+		answer(conn, slices.DeleteFunc(members(), func(m *Member) bool { return !m.Secret.Equal(secret) }))
 	})
 }
 

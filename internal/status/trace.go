@@ -124,6 +124,33 @@ func (r *Rank) AddTo(path string) (err error) {
 	if size == 0 {
 		text.Bytes()[0] = '['
 	}
-	_, err = file.WriteAt(text.Bytes(), max(size-int64(len(traceEnd)), 0))
+	end := max(size-int64(len(traceEnd)), 0)
+	err = writeThrough(file, text.Bytes(), end)
+	if err != nil {
+		return errors.Join(err, restore(file, size))
+	}
+	return nil
+}
+
+// writeThrough is WriteAt that also reports the errors that a network file system keeps until a
+// descriptor is closed. It closes a copy of the descriptor, so the file stays locked.
+func writeThrough(file *os.File, text []byte, offset int64) error {
+	descriptor, err := unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("duplicate the descriptor of %s: %w", file.Name(), err)
+	}
+	duplicate := os.NewFile(uintptr(descriptor), file.Name())
+	_, err = duplicate.WriteAt(text, offset)
+	return errors.Join(err, duplicate.Close())
+}
+
+// restore takes back a part that was not written whole, so that the other ranks' parts stay a valid trace.
+// It works on a full disk, since it writes only over bytes that the file already had.
+func restore(file *os.File, size int64) error {
+	err := file.Truncate(size)
+	if err != nil || size < int64(len(traceEnd)) {
+		return err
+	}
+	_, err = file.WriteAt([]byte(traceEnd), size-int64(len(traceEnd)))
 	return err
 }

@@ -9,6 +9,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+
+	"github.com/tutti-ccl/tutti/internal/secret"
 )
 
 // The handshake has three messages of fixed size, so nothing is allocated on a
@@ -22,17 +24,33 @@ import (
 // dialer proves itself first, so a stranger that dials gets nothing to guess the secret from.
 // If the secret asks for it, TLS follows.
 
-// Secret is what the members of a job share.
+// Key is what a handshake proves. It can be printed, so it is kept only inside a Secret or an ID.
+type Key [24]byte
+
+// Secret is what the members of a job share. It cannot be printed.
 type Secret struct {
-	Key [24]byte
+	key secret.Text
 	TLS bool // its TCP connections go on under TLS
 }
 
+// Secret hides the key.
+func (k Key) Secret() Secret { return Secret{key: secret.Of(string(k[:]))} }
+
 // SecretOf returns the secret that a text stands for.
 func SecretOf(text string) Secret {
-	key := sha256.Sum256([]byte("tutti job secret\x00" + text))
-	return Secret{Key: [24]byte(key[:])}
+	sum := sha256.Sum256([]byte("tutti job secret\x00" + text))
+	return Key(sum[:]).Secret()
 }
+
+// IsSet reports whether the secret has a key.
+func (s Secret) IsSet() bool { return s.key.IsSet() }
+
+// Equal reports whether two secrets admit the same connections.
+func (s Secret) Equal(other Secret) bool {
+	return s.TLS == other.TLS && hmac.Equal(s.reveal(), other.reveal())
+}
+
+func (s Secret) reveal() []byte { return []byte(s.key.Reveal()) }
 
 // Incarnation tells a process from every other, and from its own restart.
 type Incarnation uint64
@@ -155,7 +173,7 @@ func (t *transcript) hearGreeting() error {
 }
 
 func (t *transcript) proof(secret Secret) []byte {
-	mac := hmac.New(sha256.New, secret.Key[:])
+	mac := hmac.New(sha256.New, secret.reveal())
 	mac.Write(t.said)
 	return mac.Sum(nil)
 }

@@ -13,7 +13,7 @@ import (
 )
 
 var (
-	jobSecret = Secret{Key: [24]byte([]byte("a secret of 24 bytes ..."))}
+	jobSecret = Key([]byte("a secret of 24 bytes ...")).Secret()
 	jobRoute  = Route{Token: 1 << 60, Epoch: 3, Purpose: Link, Rank: 5}
 )
 
@@ -59,7 +59,7 @@ func TestMembersMeetWithoutSendingTheSecret(t *testing.T) {
 	if m.dialErr != nil || m.acceptErr != nil || m.answered != Self || m.hello != (Hello{To: jobRoute, From: 9, Incarnation: Self}) {
 		t.Fatalf("the dialer got %v, %v; the acceptor got %+v, %v", m.answered, m.dialErr, m.hello, m.acceptErr)
 	}
-	for part := range slices.Chunk(jobSecret.Key[:], 6) {
+	for part := range slices.Chunk(jobSecret.reveal(), 6) {
 		if bytes.Contains(m.dialerSaid.Bytes(), part) || bytes.Contains(m.acceptorSaid.Bytes(), part) {
 			t.Errorf("%q of the secret is on the wire", part)
 		}
@@ -70,7 +70,7 @@ func TestStrangerIsRefusedAndGetsNoProof(t *testing.T) {
 	otherEpoch := jobRoute
 	otherEpoch.Epoch++
 	for name, m := range map[string]*meeting{
-		"wrong secret":             meet(Secret{Key: [24]byte{1}}, jobRoute),
+		"wrong secret":             meet(Key{1}.Secret(), jobRoute),
 		"other epoch":              meet(jobSecret, otherEpoch),
 		"unknown route, no secret": meet(Secret{}, Route{}),
 	} {

@@ -13,8 +13,9 @@ import (
 
 // Sealed is a connection under TLS 1.3. Both ends have the one key pair that their secret stands for, and trust no other.
 type Sealed struct {
-	*tls.Conn
-	under *carrier
+	net.Conn                  // the socket, for its addresses and deadlines
+	session  func() *tls.Conn // a function hides the session's keys from whatever prints a Sealed
+	under    *carrier
 }
 
 // carrier is a socket whose reading and writing can be handed over.
@@ -28,7 +29,7 @@ func (c *carrier) Write(b []byte) (int, error) { return c.stream.Write(b) }
 
 // Seal runs TLS's handshake on a connection that has had tutti's.
 func Seal(conn net.Conn, secret Secret, dialed bool) (*Sealed, error) {
-	seed, err := hkdf.Key(sha256.New, secret.Key[:], nil, "tutti TLS key", ed25519.SeedSize)
+	seed, err := hkdf.Key(sha256.New, secret.reveal(), nil, "tutti TLS key", ed25519.SeedSize)
 	if err != nil {
 		return nil, err
 	}
@@ -50,18 +51,23 @@ func Seal(conn net.Conn, secret Secret, dialed bool) (*Sealed, error) {
 		},
 		SessionTicketsDisabled: true, DynamicRecordSizingDisabled: true,
 	}
-	s := &Sealed{under: &carrier{conn, conn}}
-	if s.Conn = tls.Server(s.under, config); dialed {
-		s.Conn = tls.Client(s.under, config)
+	s := &Sealed{Conn: conn, under: &carrier{conn, conn}}
+	session := tls.Server(s.under, config)
+	if dialed {
+		session = tls.Client(s.under, config)
 	}
-	return s, s.Handshake()
+	s.session = func() *tls.Conn { return session }
+	return s, session.Handshake()
 }
 
+func (s *Sealed) Read(b []byte) (int, error)  { return s.session().Read(b) }
+func (s *Sealed) Write(b []byte) (int, error) { return s.session().Write(b) }
+
 // Close closes the socket, and sends no alert: the session may live on, and every protocol here has its own ending.
-func (s *Sealed) Close() error { return s.under.Close() }
+func (s *Sealed) Close() error { return s.Conn.Close() }
 
 // Socket returns the connection that it was made on.
-func (s *Sealed) Socket() net.Conn { return s.under.Conn }
+func (s *Sealed) Socket() net.Conn { return s.Conn }
 
 // MoveTo has the session's records go through another stream from now on.
 func (s *Sealed) MoveTo(stream io.ReadWriter) { s.under.stream = stream }

@@ -116,11 +116,20 @@ def _create(call: Callable[[object], int], timeout: float | None, watched: Comm 
         raise
 
 
+class _PrivateId(bytes):
+    """An ID's bytes. Printing them shows only the first 8, which are no secret."""
+
+    def __repr__(self) -> str:
+        return f"tutti.ID({self[:8].hex()}...)"
+
+    __str__ = __repr__
+
+
 def new_id() -> bytes:
     """Returns an ID for one init. It holds a secret, and this process serves the ranks' first meeting."""
     made = Id()
     check(lib.ncclGetUniqueId(byref(made)))
-    return bytes(made)
+    return _PrivateId(made)
 
 
 def init(id: bytes, size: int, rank: int, *, device: int | None = None, timeout: float | None = None) -> Comm:
