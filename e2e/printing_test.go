@@ -48,7 +48,7 @@ var verbs = strings.Fields("%v %+v %#v %s %q %+q %x %X %#x %d %b %o %O %c %U %t 
 
 // spellings returns how fmt and JSON could write a secret, as a string, a slice or an array.
 func spellings(secret []byte) []string {
-	all := []string{string(secret), base64.StdEncoding.EncodeToString(secret[:24]), strings.ReplaceAll(fmt.Sprint(secret), " ", ",")}
+	all := []string{string(secret), base64.StdEncoding.EncodeToString(secret[:24]), strings.ReplaceAll(fmt.Sprintf("%d", secret), " ", ",")}
 	for _, verb := range verbs {
 		all = append(all, fmt.Sprintf(verb, secret), fmt.Sprintf(verb, [24]byte(secret)), fmt.Sprintf(verb, string(secret)))
 	}

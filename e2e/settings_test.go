@@ -19,7 +19,7 @@ func TestASecretIsTheSameHoweverItsFileWasSaved(t *testing.T) {
 	windows := "\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n") + "\r\n"
 	little, _ := binary.Append(nil, binary.LittleEndian, utf16.Encode([]rune(windows)))
 	big, _ := binary.Append(nil, binary.BigEndian, utf16.Encode([]rune(windows)))
-	ways := []string{"TUTTI_SECRET=" + clean, "TUTTI_SECRET=" + windows, "\ufeffTUTTI_SECRET=" + clean}
+	ways := []string{"TUTTI_SECRET=" + clean, "TUTTI_SECRET=" + windows, "\ufeffTUTTI_SECRET=" + clean, "TUTTI_SECRET=first\u00a0line \nsecond lïne"}
 	for _, content := range [][]byte{[]byte("\ufeff" + clean), []byte(windows), little, big} {
 		path := filepath.Join(t.TempDir(), "secret")
 		must(t, os.WriteFile(path, content, 0o600))

@@ -38,11 +38,9 @@ func (v *Values) EnsureSecret() (err error) {
 	return err
 }
 
-// lineEnds makes a secret of several lines the same on whatever system it was saved.
-var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
-
+// parseSecret makes all runs of white space alike, so that a secret of several words or lines is the same however it was saved or pasted.
 func parseSecret(v *Values, text string) error {
-	v.Secret = secret.Of(lineEnds.Replace(parse.Trim(text)))
+	v.Secret = secret.Of(strings.Join(strings.Fields(parse.Trim(text)), " "))
 	return nil
 }
 
