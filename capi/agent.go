@@ -13,7 +13,12 @@ import (
 	"github.com/tutti-ccl/tutti/transfer"
 )
 
-var agents = table[transfer.Agent]{what: "agent"}
+type agent struct {
+	*transfer.Agent
+	regions handleSet
+}
+
+var agents = table[agent]{what: "agent"}
 
 //export coreListen
 func coreListen(self *C.caller, out *C.uintptr_t, address, secret *C.char) C.ncclResult_t {
@@ -27,7 +32,7 @@ func coreListen(self *C.caller, out *C.uintptr_t, address, secret *C.char) C.ncc
 		}
 		a, err := transfer.Listen(C.GoString(address), options...)
 		if err == nil {
-			*out = agents.add(a)
+			*out = agents.add(&agent{Agent: a})
 		}
 		return err
 	})
@@ -35,7 +40,7 @@ func coreListen(self *C.caller, out *C.uintptr_t, address, secret *C.char) C.ncc
 
 //export coreAddress
 func coreAddress(self *C.caller, handle C.uintptr_t, address *C.char) C.ncclResult_t {
-	return with(self, &agents, handle, func(a *transfer.Agent) error {
+	return with(self, &agents, handle, func(a *agent) error {
 		if address == nil {
 			return errNullOutput
 		}
@@ -51,8 +56,9 @@ func coreCloseAgent(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 		if err != nil {
 			return err
 		}
-		regions.dropAll(func(r *region) bool { return r.agent == a })
-		grants.dropAll(func(g *grant) bool { return g.region.agent == a })
+		for r := range a.regions.takeAll() {
+			dropRegion(r)
+		}
 		return a.Close()
 	})
 }
@@ -61,7 +67,7 @@ func coreCloseAgent(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 func forPeers(self *C.caller, handle C.uintptr_t, peers **C.char, count C.int, results *C.ncclResult_t,
 	call func(*transfer.Agent, context.Context, ...string) []error,
 ) C.ncclResult_t {
-	return with(self, &agents, handle, func(a *transfer.Agent) error {
+	return with(self, &agents, handle, func(a *agent) error {
 		if count < 0 || count > 0 && peers == nil {
 			return invalid("%d peers at %p", count, peers)
 		}
@@ -71,7 +77,7 @@ func forPeers(self *C.caller, handle C.uintptr_t, peers **C.char, count C.int, r
 		}
 		ctx, cancel := contextOf(self)
 		defer cancel()
-		errs := call(a, ctx, addresses...)
+		errs := call(a.Agent, ctx, addresses...)
 		for i := 0; i < len(errs) && results != nil; i++ {
 			unsafe.Slice(results, count)[i] = resultOf(errs[i])
 		}
@@ -97,7 +103,7 @@ func coreUnlink(self *C.caller, handle C.uintptr_t, peers **C.char, count, force
 
 //export coreStats
 func coreStats(self *C.caller, handle C.uintptr_t, into *C.tuttiAgentStats_t) C.ncclResult_t {
-	return with(self, &agents, handle, func(a *transfer.Agent) error {
+	return with(self, &agents, handle, func(a *agent) error {
 		if into == nil {
 			return errNullOutput
 		}
@@ -113,7 +119,7 @@ func coreStats(self *C.caller, handle C.uintptr_t, into *C.tuttiAgentStats_t) C.
 
 //export coreNextEvent
 func coreNextEvent(self *C.caller, handle C.uintptr_t, into *C.tuttiEvent_t, milliseconds C.int64_t) C.ncclResult_t {
-	return with(self, &agents, handle, func(a *transfer.Agent) error {
+	return with(self, &agents, handle, func(a *agent) error {
 		if into == nil {
 			return errNullOutput
 		}
@@ -133,7 +139,7 @@ func coreNextEvent(self *C.caller, handle C.uintptr_t, into *C.tuttiEvent_t, mil
 
 //export coreLookup
 func coreLookup(self *C.caller, handle C.uintptr_t, peer, name *C.char, into *C.tuttiHandle_t) C.ncclResult_t {
-	return with(self, &agents, handle, func(a *transfer.Agent) error {
+	return with(self, &agents, handle, func(a *agent) error {
 		if into == nil {
 			return errNullOutput
 		}

@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"sync"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
@@ -17,7 +18,8 @@ import (
 
 type region struct {
 	*transfer.Region
-	agent *transfer.Agent
+	agent  *agent
+	grants handleSet
 }
 
 type grant struct {
@@ -29,6 +31,35 @@ var (
 	regions = table[region]{what: "region"}
 	grants  = table[grant]{what: "grant"}
 )
+
+// handleSet is the handles that end with an agent or a region. It spares a search of the whole table for them.
+type handleSet struct {
+	mu      sync.Mutex
+	handles map[C.uintptr_t]struct{}
+}
+
+func (s *handleSet) add(handle C.uintptr_t) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.handles == nil {
+		s.handles = make(map[C.uintptr_t]struct{})
+	}
+	s.handles[handle] = struct{}{}
+}
+
+func (s *handleSet) remove(handle C.uintptr_t) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.handles, handle)
+}
+
+func (s *handleSet) takeAll() map[C.uintptr_t]struct{} {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	all := s.handles
+	s.handles = nil
+	return all
+}
 
 func putHandle(into *C.tuttiHandle_t, h transfer.Handle) {
 	text, _ := h.MarshalText()
@@ -73,7 +104,8 @@ func coreRegister(self *C.caller, out *C.uintptr_t, agent C.uintptr_t, name *C.c
 		}
 		r, err := a.RegisterCache(C.GoString(name), buffer, transfer.Access(access), layout)
 		if err == nil {
-			*out = regions.add(&region{r, a})
+			*out = regions.add(&region{Region: r, agent: a})
+			a.regions.add(*out)
 		}
 		return err
 	})
@@ -102,10 +134,21 @@ func coreRevoke(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 func coreDeregister(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 	return with(self, &regions, handle, func(r *region) error {
 		r.Deregister()
-		grants.dropAll(func(g *grant) bool { return g.region == r })
-		_, _ = regions.take(handle)
+		dropRegion(handle)
 		return nil
 	})
+}
+
+// dropRegion destroys the handles of a region and of its grants.
+func dropRegion(handle C.uintptr_t) {
+	r, err := regions.take(handle)
+	if err != nil {
+		return // another thread has done it
+	}
+	r.agent.regions.remove(handle)
+	for g := range r.grants.takeAll() {
+		_, _ = grants.take(g)
+	}
 }
 
 //export coreGrant
@@ -126,6 +169,7 @@ func coreGrant(self *C.caller, out *C.uintptr_t, into *C.tuttiHandle_t, handle C
 		}
 		if err == nil {
 			*out = grants.add(&grant{g, r})
+			r.grants.add(*out)
 			putHandle(into, g.Handle())
 		}
 		return err
@@ -136,6 +180,7 @@ func coreGrant(self *C.caller, out *C.uintptr_t, into *C.tuttiHandle_t, handle C
 func coreRevokeGrant(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 	return with(self, &grants, handle, func(g *grant) error {
 		g.Revoke()
+		g.region.grants.remove(handle)
 		_, _ = grants.take(handle)
 		return nil
 	})

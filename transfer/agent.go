@@ -28,7 +28,7 @@ type Agent struct {
 	card    card
 	port    *port.Port
 	numbers atomic.Uint64 // of regions and links
-	events  eventQueue
+	events  *eventQueue
 
 	life     context.Context // ends when Close begins
 	end      context.CancelFunc
@@ -58,7 +58,7 @@ func listen(address string, opts []tutti.Option) (*Agent, error) {
 	if err != nil {
 		return nil, invalid("%v", err)
 	}
-	a := &Agent{values: values, secret: values.Key(), regions: make(map[string]*Region), roster: newRoster()}
+	a := &Agent{values: values, secret: values.Key(), events: newEventQueue(), regions: make(map[string]*Region), roster: newRoster()}
 	a.card = card{Incarnation: wire.Random() | 1, TCP: values.TCP, Silence: values.Silence}
 	if values.Shm {
 		a.card.Host = fmt.Sprint(sys.BootID(), sys.Namespace("net"), values.HostID)

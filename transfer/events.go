@@ -5,6 +5,8 @@ import (
 	"context"
 	"fmt"
 	"sync"
+
+	"github.com/tutti-ccl/tutti/internal/call"
 )
 
 // EventKind says what has happened.
@@ -44,9 +46,16 @@ type eventQueue struct {
 	mu       sync.Mutex
 	all      list.List       // of Event
 	ofLinks  []*list.Element // those that may be dropped
-	news     chan struct{}   // closed at the next change, if anyone waits
 	reserved int
-	over     bool
+
+	// news holds a token while an event is unread. The token wakes one reader, which passes it on if more is left.
+	// Waking every reader for each event would cost the product of their numbers.
+	news chan struct{}
+	over chan struct{} // closed once no more events will come
+}
+
+func newEventQueue() *eventQueue {
+	return &eventQueue{news: make(chan struct{}, 1), over: make(chan struct{})}
 }
 
 func (q *eventQueue) add(e Event) {
@@ -69,9 +78,9 @@ func (q *eventQueue) take(first *list.Element) Event {
 }
 
 func (q *eventQueue) announce() {
-	if q.news != nil {
-		close(q.news)
-		q.news = nil
+	select {
+	case q.news <- struct{}{}:
+	default:
 	}
 }
 
@@ -92,24 +101,20 @@ func (q *eventQueue) unreserve() {
 	q.reserved--
 }
 
-func (q *eventQueue) close() {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.over = true
-	q.announce()
-}
+func (q *eventQueue) close() { close(q.over) }
 
-// next returns the oldest event, or a channel to wait on, or neither if no more will come.
-func (q *eventQueue) next() (*Event, <-chan struct{}) {
+// next takes the oldest event, if there is one.
+func (q *eventQueue) next() (e Event, found bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if first := q.all.Front(); first != nil {
-		return new(q.take(first)), nil
+	if q.all.Len() == 0 {
+		return Event{}, false
 	}
-	if q.news == nil && !q.over {
-		q.news = make(chan struct{})
+	e = q.take(q.all.Front())
+	if q.all.Len() > 0 {
+		q.announce()
 	}
-	return nil, q.news
+	return e, true
 }
 
 // NextEvent waits for the oldest event that has not been read. After [Agent.Close] it returns the rest, and then [ErrClosed].
@@ -118,17 +123,19 @@ func (a *Agent) NextEvent(ctx context.Context) (Event, error) {
 		return Event{}, during(errNilContext, "NextEvent")
 	}
 	for {
-		switch e, news := a.events.next(); {
-		case e != nil:
-			return *e, nil
-		case news == nil:
+		over := call.Ended(a.events.over) // read first, so that no event can come after the look below
+		e, found := a.events.next()
+		switch {
+		case found:
+			return e, nil
+		case over:
 			return Event{}, during(ErrClosed, "NextEvent")
-		default:
-			select {
-			case <-news:
-			case <-ctx.Done():
-				return Event{}, during(ctx.Err(), "NextEvent")
-			}
+		}
+		select {
+		case <-a.events.news:
+		case <-a.events.over:
+		case <-ctx.Done():
+			return Event{}, during(ctx.Err(), "NextEvent")
 		}
 	}
 }

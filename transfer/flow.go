@@ -29,6 +29,9 @@ type flow struct {
 	grant    *Grant        // at the target
 	released chan struct{} // closed once the region is no longer touched
 
+	inRegion, inGrant node // guarded by the region's lock
+	inTurns           node
+
 	pieces pieceList
 	listed int // pieces sent, or at the target checked
 	size   int
@@ -55,7 +58,9 @@ const (
 )
 
 func (p *peer) newFlow(source bool, o opening) *flow {
-	return &flow{peer: p, source: source, opening: o, released: make(chan struct{})}
+	f := &flow{peer: p, source: source, opening: o, released: make(chan struct{})}
+	f.inRegion.flow, f.inGrant.flow, f.inTurns.flow = f, f, f
+	return f
 }
 
 func (f *flow) initiate() {
@@ -247,6 +252,7 @@ func (f *flow) release(early bool) {
 	if f.request == nil && f.Notify {
 		f.peer.agent.events.unreserve()
 	}
+	f.leaveTurns()
 	f.peer.recall(f)
 	f.dropGathered()
 	if !early { // else a link may still be sending it
@@ -255,33 +261,4 @@ func (f *flow) release(early bool) {
 	f.stage, f.pieces, f.next, f.reader = stopped, nil, cursor{}, nil
 	f.region.takeBack(f)
 	close(f.released)
-}
-
-// turns is the flows that have something to do. Each gets a portion in turn, and every other portion
-// goes to one that has had none, so that a small transfer waits for neither large ones nor their number.
-type turns struct {
-	queues [2][]*flow // the new, and the rest
-	due    int
-}
-
-func (t *turns) join(f *flow) { t.queues[0] = append(t.queues[0], f) }
-
-// serve gives the next flow a turn, and reports whether that was taken. The turn says so, and whether the flow wants another.
-func (t *turns) serve(turn func(*flow) (taken, again bool)) bool {
-	if len(t.queues[t.due]) == 0 {
-		t.due = 1 - t.due
-	}
-	queue := &t.queues[t.due]
-	if len(*queue) == 0 {
-		return false
-	}
-	f := (*queue)[0]
-	taken, again := turn(f)
-	if taken {
-		(*queue)[0], *queue, t.due = nil, (*queue)[1:], 1-t.due
-	}
-	if taken && again {
-		t.queues[1] = append(t.queues[1], f)
-	}
-	return taken
 }

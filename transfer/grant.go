@@ -12,6 +12,7 @@ type Grant struct {
 	id     uint64
 	access Access
 	spans  []span // in order, and apart
+	flows  chain  // that it has admitted; guarded by the region's lock
 }
 
 type span struct{ start, end int }

@@ -43,6 +43,7 @@ func (f *flow) take(o *offer) {
 
 // fallBack asks for the rest as frames, which outlive any path.
 func (f *flow) fallBack() {
+	f.leaveTurns()
 	f.peer.recall(f)
 	f.reader, f.next = nil, cursor{rest: f.pieces, left: f.size}
 	f.next.advance(f.landed)
@@ -75,9 +76,6 @@ func (p *peer) read() (moved bool) {
 
 // readPortion is a flow's turn.
 func (p *peer) readPortion(f *flow) (taken, again bool) {
-	if f.reader == nil {
-		return true, false
-	}
 	bytes, count := f.reader.portion()
 	pieces, size := f.next.ahead(&p.room, bytes, count)
 	switch started, r, err := f.reader.read(pieces); {
@@ -94,7 +92,11 @@ func (p *peer) readPortion(f *flow) (taken, again bool) {
 		p.bytesRead += uint64(size)
 		f.land(size)
 	}
-	return true, !f.next.atEnd()
+	if f.next.atEnd() {
+		f.leaveTurns()
+		return true, false
+	}
+	return true, true
 }
 
 // recall returns once no read of a flow's can land any more.

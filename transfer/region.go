@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -43,8 +44,8 @@ type Region struct {
 	mu        sync.Mutex
 	grants    map[uint64]*Grant // that are live
 	lastGrant uint64
-	flows     map[*flow]struct{} // that may touch it
-	gone      error              // why it is no longer registered
+	flows     chain // that may touch it
+	gone      error // why it is no longer registered
 }
 
 // byName is the grant that a region's name stands for.
@@ -85,7 +86,7 @@ func (a *Agent) newRegion(name string, view memory.View, access Access, layout L
 	r := &Region{
 		agent: a, access: access, view: view, device: gpu.Of(view),
 		ref:    reference{a.card.Address, name, a.card.Incarnation, a.numbers.Add(1), byName, view.Size(), layout},
-		grants: make(map[uint64]*Grant), flows: make(map[*flow]struct{}),
+		grants: make(map[uint64]*Grant),
 	}
 	if access != Private {
 		r.grants[byName] = &Grant{region: r, access: access, spans: []span{{0, view.Size()}}}
@@ -166,25 +167,25 @@ func (r *Region) release() {
 // withdraw ends one grant and its flows, or with nil everything, and waits until they have let go.
 // Only a peer's driver touches memory, and none ever waits for another process.
 func (r *Region) withdraw(only *Grant, why error) {
-	var ended []*flow
-	r.mu.Lock()
-	if only == nil {
-		clear(r.grants)
-	} else {
-		delete(r.grants, only.id)
-	}
-	for f := range r.flows {
-		if only == nil || f.grant == only {
-			ended = append(ended, f)
-		}
-	}
-	r.mu.Unlock()
+	ended := r.endGrants(only)
 	for _, f := range ended {
 		f.peer.post(func() { f.abort(why) }) // a driver that has stopped lets go by itself
 	}
 	for _, f := range ended {
 		<-f.released
 	}
+}
+
+// endGrants closes one grant, or with nil all, to new flows. It returns the flows that must end with that.
+func (r *Region) endGrants(only *Grant) []*flow {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if only != nil {
+		delete(r.grants, only.id)
+		return slices.Collect(only.flows.all())
+	}
+	r.grants = make(map[uint64]*Grant) // clearing a map costs as much as the most that it has ever held
+	return slices.Collect(r.flows.all())
 }
 
 // lend lets a flow of this agent's own use the region, if start reports that it has been handed over.
@@ -195,7 +196,7 @@ func (r *Region) lend(f *flow, start func() bool) (started bool, err error) {
 		return false, fmt.Errorf("the local region %q: %w", r.ref.name, r.gone)
 	}
 	if started = start(); started { // under the lock, so that an abort comes after it
-		r.flows[f] = struct{}{}
+		r.flows.add(&f.inRegion)
 	}
 	return started, nil
 }
@@ -209,7 +210,9 @@ func (r *Region) admit(f *flow, grant uint64) error {
 		err = ErrReadOnly
 	}
 	if err == nil {
-		f.region, f.grant, r.flows[f] = r, g, struct{}{}
+		f.region, f.grant = r, g
+		r.flows.add(&f.inRegion)
+		g.flows.add(&f.inGrant)
 	}
 	return err
 }
@@ -235,5 +238,6 @@ func (r *Region) offered() error {
 func (r *Region) takeBack(f *flow) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	delete(r.flows, f)
+	f.inRegion.remove()
+	f.inGrant.remove()
 }

@@ -101,32 +101,43 @@ func (p *peer) sendControl() bool {
 
 // sendPortion is a flow's turn.
 func (p *peer) sendPortion(f *flow) (taken, again bool) {
-	switch f.stage {
-	case listing:
-		list := f.pieces[f.listed:]
-		list = list[:min(len(list), p.route.MaxPayload()/pieceSize)]
-		if !p.sendWhole(headerOf(listFrame, f.id), list.bytes()) {
-			return false, true
-		}
-		if f.listed += len(list); f.listed < f.Pieces {
-			return true, true
-		}
-		f.begin()
-	case moving:
-		var size int
-		p.portion, size = f.next.ahead(&p.room, p.route.MaxPayload()&^(pageSize-1), transport.MaxParts)
-		send := p.sendInPlace
-		if f.region.device != nil {
-			send = p.sendGathered
-		}
-		if !send(f, size) {
-			return f.stage == stopped, false
-		}
-		if f.next.advance(size); !f.next.atEnd() {
-			return true, true
-		}
-		f.stage = waiting
+	if f.stage == listing {
+		return p.sendList(f)
 	}
+	return p.sendData(f)
+}
+
+func (p *peer) sendList(f *flow) (taken, again bool) {
+	list := f.pieces[f.listed:]
+	list = list[:min(len(list), p.route.MaxPayload()/pieceSize)]
+	if !p.sendWhole(headerOf(listFrame, f.id), list.bytes()) {
+		return false, true
+	}
+	f.listed += len(list)
+	if f.listed < f.Pieces {
+		return true, true
+	}
+	f.leaveTurns()
+	f.begin()
+	return true, false
+}
+
+func (p *peer) sendData(f *flow) (taken, again bool) {
+	var size int
+	p.portion, size = f.next.ahead(&p.room, p.route.MaxPayload()&^(pageSize-1), transport.MaxParts)
+	send := p.sendInPlace
+	if f.region.device != nil {
+		send = p.sendGathered
+	}
+	if !send(f, size) {
+		return f.stage == stopped, false
+	}
+	f.next.advance(size)
+	if !f.next.atEnd() {
+		return true, true
+	}
+	f.leaveTurns()
+	f.stage = waiting
 	return true, false
 }
 

@@ -21,7 +21,7 @@ Access = Literal["private", "read_only", "writable"]
 _ADDRESS_BYTES, _HANDLE_BYTES = 288, 640
 
 # Peers may touch these until they are deregistered, even if the program drops them.
-_registered: set["Region"] = set()
+_registered: dict["Agent", set["Region"]] = {}
 
 
 class Layout(NamedTuple):
@@ -129,7 +129,7 @@ class Region:
     """Memory that an agent has registered."""
 
     def __init__(self, agent: "Agent", own: c_void_p, buffer: Buffer) -> None:
-        _registered.add(self)
+        _registered.setdefault(agent, set()).add(self)
         self._agent, self._own, self._buffer = agent, own, buffer
         check(lib.tuttiRegionHandle(own, text := _room()))
         self.handle = Handle(text.value.decode())
@@ -151,7 +151,7 @@ class Region:
 
     def deregister(self) -> None:
         lib.tuttiRegionDeregister(self._own)  # an error would only say that it is gone
-        _registered.discard(self)
+        _registered.get(self._agent, set()).discard(self)
 
     def _must_be_writable(self) -> None:
         if not self._buffer.writable:
@@ -240,7 +240,7 @@ class Agent:
         own, self._own = self._own, c_void_p()
         if own:
             result = lib.tuttiAgentClose(own)
-            _registered.difference_update([region for region in _registered.copy() if region._agent is self])
+            _registered.pop(self, None)
             check(result)
 
     def __enter__(self) -> "Agent":

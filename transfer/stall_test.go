@@ -1,0 +1,52 @@
+package transfer_test
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/tutti-ccl/tutti/transfer"
+)
+
+// If ended transfers kept their turns, a driver would get through a few of them for each heartbeat.
+// That takes many times this test's patience, so the test needs no clock of its own.
+func TestALinkIsFreeOnceItsQueuedTransfersHaveEnded(t *testing.T) {
+	const queued, size = 10_000, 1 << 20
+	// Each of these is too long to end by itself, so that all are queued when the end comes.
+	endless := slices.Repeat([]transfer.Range{{Size: size}}, 100)
+	onEachPath(t, func(t *testing.T, p path) {
+		for _, how := range []string{"cancelled pushes", "revoked pushes", "cancelled pulls", "revoked pulls"} {
+			t.Run(how, func(t *testing.T) {
+				a, peer := p.listen(t, 0), spawn(t, role{Path: p, Size: size})
+				own, small := a.region("own", transfer.Private, size), a.region("small", transfer.Private, 64)
+				must(t, a.Link(bounded(t), peer.region.Peer())...)
+				op := transfer.Push(peer.region, own.Region, endless...)
+				if strings.HasSuffix(how, "pulls") {
+					op = transfer.Pull(own.Region, peer.region, endless...)
+				}
+				ctx, cancel := context.WithCancel(bounded(t))
+				defer cancel()
+				requests := make([]*transfer.Request, queued)
+				for i := range requests {
+					requests[i] = a.Start(ctx, op)
+				}
+				_, err := a.Lookup(ctx, peer.region.Peer(), "own") // by which time the peer has seen them all open
+				must(t, err)
+				kind := transfer.ErrRevoked
+				if strings.HasPrefix(how, "cancelled") {
+					kind = context.Canceled
+					cancel()
+				} else {
+					own.Revoke()
+				}
+				waiting := bounded(t)
+				for _, r := range requests {
+					want(t, r.Wait(waiting), kind)
+				}
+				must(t, a.Do(waiting, transfer.Push(peer.region, small.Region, small.all())))
+				must(t, a.Do(waiting, transfer.Pull(small.Region, peer.region, small.all())))
+			})
+		}
+	})
+}
