@@ -7,16 +7,15 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 
 	"github.com/tutti-ccl/tutti/internal/control"
-	"github.com/tutti-ccl/tutti/internal/directory"
 	"github.com/tutti-ccl/tutti/internal/launcher"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
 // InitFromEnv is [Init] for a process that a launcher has started: "tutti run", srun, mpirun, torchrun or an
-// indexed Job of Kubernetes. Without one, TUTTI_RANK and TUTTI_SIZE give its place.
+// indexed Job of Kubernetes. Where launchers are nested, the one that started this process counts.
+// TUTTI_RANK and TUTTI_SIZE give its place without one, or in spite of one.
 //
 // If the launcher says that all ranks are on one host, nothing need be set, and only this user's processes can join.
 // Otherwise the error says what to set. Rank 0 serves the first meeting, and the others keep trying
@@ -28,6 +27,9 @@ func InitFromEnv(ctx context.Context, opts ...Option) (*Comm, error) {
 		return nil, err
 	}
 	place, err := values.Place()
+	if errors.Is(err, launcher.ErrUnclear) {
+		return nil, fmt.Errorf("tutti: %s: %w: %w", where, ErrInvalidUsage, err)
+	}
 	if err != nil {
 		return nil, invalid(where, err)
 	}
@@ -44,7 +46,7 @@ func InitFromEnv(ctx context.Context, opts ...Option) (*Comm, error) {
 	if place.Rank == 0 {
 		stop, err := at.serve(ctx)
 		if err != nil {
-			return nil, fmt.Errorf("tutti: %s: rank 0 cannot listen at %v: %w", where, at, err)
+			return nil, fmt.Errorf("tutti: %s: rank 0 cannot listen at %v: %w", where, at, cmp.Or(outOfDescriptors(err), err))
 		}
 		defer stop()
 	}
@@ -60,25 +62,20 @@ func venueFor(values *settings.Values, place launcher.Place) (venue, error) {
 	const ways = "TUTTI_RENDEZVOUS to rank 0's host:port, to file:///a/shared/directory or to etcd://host:port/prefix"
 	guest := guest{values, place}
 	host, _, _ := net.SplitHostPort(values.Rendezvous)
-	literal, _ := netip.ParseAddr(host)
 	switch {
 	case place.Rank < 0:
 		return nil, errors.New(`start the program with "tutti run -n N -- PROGRAM", srun, mpirun or torchrun, or set TUTTI_RANK, TUTTI_SIZE, TUTTI_RENDEZVOUS and TUTTI_SECRET`)
 	case place.Size < 0:
 		return nil, errors.New("set TUTTI_SIZE to the number of ranks, which in Kubernetes is the Job's completions")
+	case place.Size == 1: // nobody else need find it
+		guest.place.Job, guest.place.Unique = rand.Text(), true
+	}
+	switch {
 	case values.Directory != nil:
-		if err := values.EnsureSecret(); err != nil {
-			return nil, err
-		}
-		if place.OneHost {
-			place.Job += place.Attempt
-		}
-		d, err := directory.Open(values.Directory, values.Secret, "rank 0 of "+place.Job, values.TLS)
-		return &listedVenue{guest: guest, directory: d}, err
-	case values.Rendezvous == "" && place.Size == 1:
-		guest.place.Attempt = rand.Text() // nobody else need find it
-		return localVenue{guest}, nil
-	case values.Rendezvous == "" && place.OneHost, !values.Secret.IsSet() && (host == "localhost" || literal.IsLoopback()):
+		return newListedVenue(guest)
+	case values.Rendezvous == "" && (place.OneHost || place.Size == 1):
+		return localVenue{guest}, guest.checkNamed("on this host")
+	case !values.Secret.IsSet() && launcher.IsLoopback(host):
 		return localVenue{guest}, nil
 	case values.Rendezvous == "" && place.Host == "":
 		return nil, fmt.Errorf("the ranks may be on several hosts, and nothing names one: set %s, and but for a file set TUTTI_SECRET, both the same for all", ways)

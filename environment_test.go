@@ -29,14 +29,17 @@ func TestInitFromEnvSaysExactlyWhatIsMissing(t *testing.T) {
 		slurm + "TUTTI_INSECURE=on TUTTI_TLS=on": "needs a secret",
 		slurm + "TUTTI_SIZE=3":                   "TUTTI_SIZE is 3, but Slurm has started 4",
 		slurm + "TUTTI_SECRET_FILE=/dev/null":    "the file is empty",
-		slurm + "TUTTI_RENDEZVOUS=etcd://127.0.0.1:1 TUTTI_SECRET=hunter2":           "built without etcd",
-		slurm + "TUTTI_RENDEZVOUS=etcd://root:hunter2@127.0.0.1:1":                   "no user or password",
-		slurm + "TUTTI_RENDEZVOUS=file:///dev/null/job TUTTI_SECRET=hunter2":         "not a directory",
-		slurm + "TUTTI_RENDEZVOUS=file://relative":                                   "absolute path",
-		slurm + "TUTTI_TLS=on TUTTI_TRANSPORT=shm,rdma":                              "RDMA would cross the network in clear",
-		"OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2": "set TUTTI_RENDEZVOUS",
-		"PMI_RANK=one PMI_SIZE=2 MPI_LOCALNRANKS=2":                                  `MPICH's PMI_RANK is "one"`,
-		"RANK=2 WORLD_SIZE=2 MASTER_ADDR=localhost":                                  "from torchrun: rank 2 is not",
+		slurm + "TUTTI_RENDEZVOUS=etcd://127.0.0.1:1 TUTTI_SECRET=hunter2":                                                 "built without etcd",
+		slurm + "TUTTI_RENDEZVOUS=etcd://root:hunter2@127.0.0.1:1":                                                         "no user or password",
+		slurm + "TUTTI_RENDEZVOUS=file:///dev/null/job TUTTI_SECRET=hunter2":                                               "not a directory",
+		slurm + "TUTTI_RENDEZVOUS=file://relative":                                                                         "absolute path",
+		slurm + "TUTTI_TLS=on TUTTI_TRANSPORT=shm,rdma":                                                                    "RDMA would cross the network in clear",
+		"OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2":                                       "set TUTTI_RENDEZVOUS",
+		slurm + "RANK=0 WORLD_SIZE=2 LOCAL_RANK=0":                                                                         "both torchrun's RANK=0 and WORLD_SIZE=2, and Slurm's SLURM_PROCID=1 and SLURM_STEP_NUM_TASKS=4",
+		"TUTTI_RANK=1 TUTTI_SIZE=2 TUTTI_RENDEZVOUS=file:///dev/null/job TUTTI_SECRET=hunter2":                             "set TUTTI_JOB",
+		"OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 PMIX_NAMESPACE=prterun-a-2@1 TUTTI_RENDEZVOUS=file:///dev/null/job": "set TUTTI_JOB",
+		"PMI_RANK=one PMI_SIZE=2 MPI_LOCALNRANKS=2":                                                                        `MPICH's PMI_RANK is "one"`,
+		"RANK=2 WORLD_SIZE=2 MASTER_ADDR=localhost":                                                                        "from torchrun: rank 2 is not",
 	} {
 		t.Run("", func(t *testing.T) {
 			setAll(t, environment)
@@ -69,6 +72,7 @@ func TestOnLoopbackTheUserStandsInForTheSecret(t *testing.T) {
 
 func TestJobsShareADirectoryWithEachOtherAndWithLeftovers(t *testing.T) {
 	ctx, dir := bounded(t), t.TempDir()
+	t.Setenv("TUTTI_JOB", "one name")
 	there, secret := tutti.WithRendezvous("file://"+dir), filepath.Join(t.TempDir(), "secret")
 	must(t, os.WriteFile(secret, []byte("from a file\n"), 0o600))
 

@@ -1,15 +1,17 @@
 package tutti
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
 	"os"
 	"slices"
 	"strconv"
+	"strings"
+	"syscall"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/control"
@@ -17,6 +19,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/launcher"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -37,7 +40,49 @@ type guest struct {
 
 func (guest) close() {}
 
+// jobName tells the job from others that meet on its host or in its directory.
+func (g guest) jobName() string {
+	name := []string{g.Job, g.place.Job}
+	if g.place.OneHost {
+		name = append(name, g.place.Attempt, sys.BootID())
+	}
+	return fmt.Sprintf("%q", name)
+}
+
+// checkNamed fails unless jobName is this job's alone. A secret is not enough, since many jobs often have the same.
+func (g guest) checkNamed(where string) error {
+	if g.Job != "" || g.place.Unique {
+		return nil
+	}
+	return fmt.Errorf("nothing from %s tells this job from another %s, and their ranks would mix: set TUTTI_JOB to a name that all its ranks have and no other job has",
+		cmp.Or(g.place.Launcher, "TUTTI_RANK"), where)
+}
+
 const anotherJob = "is it given twice, or is another job there?"
+
+var errRival = errors.New("another rank 0 with this secret and job name waits there; " + anotherJob + " TUTTI_JOB tells jobs apart")
+
+var errNoDescriptors = errors.New("this process is out of file descriptors, so raise its limit (ulimit -n)")
+
+// outOfDescriptors returns an error that names the limit, if an attempt has failed for want of file descriptors, and otherwise nil.
+func outOfDescriptors(failure error) error {
+	if errors.Is(failure, errNoDescriptors) {
+		return failure
+	}
+	exhausted := func(err error) bool { return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) }
+	if !exhausted(failure) {
+		// The resolver and etcd's client hide the cause, so see whether a descriptor is to be had.
+		probe, err := os.Open(os.DevNull)
+		if err == nil {
+			_ = probe.Close()
+		}
+		if !exhausted(err) {
+			return nil
+		}
+		failure = fmt.Errorf("%w (%w)", failure, errors.Unwrap(err))
+	}
+	return fmt.Errorf("%w: %w", errNoDescriptors, failure)
+}
 
 // host runs a rendezvous on a port, and then gives up its use of that.
 func (g guest) host(ctx context.Context, on *port.Port, route wire.Route) (stop func()) {
@@ -47,6 +92,17 @@ func (g guest) host(ctx context.Context, on *port.Port, route wire.Route) (stop 
 	})
 	on.Handle(route, g.Key(), server.Serve)
 	return func() { dismiss(ctx, server) }
+}
+
+// findsRival reports whether a rank 0 of this job answers, before this one has begun to.
+func (g guest) findsRival(ctx context.Context, dial func(context.Context) (net.Conn, error)) bool {
+	attempt, cancel := context.WithTimeout(ctx, g.Suspicion()/3)
+	defer cancel()
+	rival, err := dial(attempt)
+	if err == nil {
+		_ = rival.Close()
+	}
+	return err == nil
 }
 
 func dismiss(ctx context.Context, server *control.Server) {
@@ -64,8 +120,12 @@ func await[T any](ctx context.Context, g guest, at venue, try func(context.Conte
 	for pause := time.Millisecond; ; pause = min(pause*3/2, 200*time.Millisecond) {
 		attempt, cancel := context.WithTimeout(ctx, 2*g.Suspicion())
 		result, err := try(attempt)
-		if cancel(); err == nil || errors.As(err, new(wire.UnfitError)) || errors.Is(err, port.ErrOtherUser) || directory.Hopeless(err) {
+		cancel()
+		if err == nil || errors.As(err, new(wire.UnfitError)) || errors.Is(err, port.ErrOtherUser) || directory.Hopeless(err) {
 			return result, err
+		}
+		if shortage := outOfDescriptors(err); shortage != nil {
+			return result, shortage
 		}
 		if telling == nil || ctx.Err() == nil {
 			telling = err
@@ -90,18 +150,18 @@ type fixedVenue struct {
 }
 
 func newFixedVenue(g guest) *fixedVenue {
-	at := &fixedVenue{guest: g, name: g.place.Host, route: wire.Route{Purpose: wire.Rendezvous}}
+	job := hashOf(g.Job, g.place.JobAtHost)
+	at := &fixedVenue{guest: g, name: g.place.Host, route: wire.Route{Token: job, Purpose: wire.Rendezvous}}
 	if host, number, err := net.SplitHostPort(g.Rendezvous); err == nil {
 		n, _ := strconv.ParseUint(number, 10, 16) // checked as a setting
 		at.name, at.ports = host, []uint16{uint16(n)}
 	} else {
 		const first, count, tries = 20000, 9000, 4 // below the kernel's choices, and torchrun's
-		at.route.Token = hashOf(g.place.Job)
 		for try := range tries {
-			at.ports = append(at.ports, uint16(first+hashOf(g.place.Job, strconv.Itoa(try))/2%count))
+			at.ports = append(at.ports, uint16(first+hashOf(g.Job, g.place.JobAtHost, strconv.Itoa(try))/2%count))
 		}
 	}
-	if at.name == "localhost" {
+	if strings.EqualFold(at.name, "localhost") {
 		at.name = "127.0.0.1"
 	}
 	at.literal, _ = netip.ParseAddr(at.name)
@@ -122,10 +182,16 @@ func (at *fixedVenue) serve(ctx context.Context) (stop func(), err error) {
 	if own, _ := port.LocalAddresses(nil); at.literal.IsLoopback() || slices.Contains(own, at.literal) {
 		bound = at.name
 	}
-	for _, number := range at.ports {
+	for i, number := range at.ports {
 		var listening *port.Port
-		if listening, err = port.OpenAt("tcp", net.JoinHostPort(bound, strconv.Itoa(int(number)))); err == nil {
+		listening, err = port.OpenAt("tcp", net.JoinHostPort(bound, strconv.Itoa(int(number))))
+		switch {
+		case err == nil:
 			return at.host(ctx, listening, at.route), nil
+		case !errors.Is(err, syscall.EADDRINUSE):
+			return nil, err
+		case i+1 < len(at.ports) && at.findsRival(ctx, at.dial): // on the next port, each could get the other's ranks
+			return nil, errRival
 		}
 	}
 	return nil, fmt.Errorf("%s %w", anotherJob, err)
@@ -157,6 +223,17 @@ type listedVenue struct {
 	directory *directory.Directory
 }
 
+func newListedVenue(g guest) (venue, error) {
+	if err := g.checkNamed("at TUTTI_RENDEZVOUS"); err != nil {
+		return nil, err
+	}
+	if err := g.EnsureSecret(); err != nil {
+		return nil, cmp.Or(outOfDescriptors(err), err)
+	}
+	d, err := directory.Open(g.Directory, g.Secret, "rank 0 of "+g.jobName(), g.TLS)
+	return &listedVenue{guest: g, directory: d}, err
+}
+
 func (at *listedVenue) String() string { return "TUTTI_RENDEZVOUS, " + at.Rendezvous }
 func (at *listedVenue) close()         { at.directory.Close() }
 
@@ -167,11 +244,9 @@ func (at *listedVenue) serve(ctx context.Context) (stop func(), err error) {
 	}
 	entry := directory.Entry{Token: wire.Random(), Addresses: listening.addresses}
 	stopHosting := at.host(ctx, listening.Port, wire.Route{Token: entry.Token, Purpose: wire.Rendezvous})
-	attempt, cancel := context.WithTimeout(ctx, at.Suspicion()/3)
-	defer cancel()
-	if rival, err := at.dial(attempt); err == nil {
+	if at.findsRival(ctx, at.dial) {
 		stopHosting()
-		return nil, errors.Join(errors.New("another rank 0 with this secret waits there; "+anotherJob), rival.Close())
+		return nil, errRival
 	}
 	withdraw, err := await(ctx, at.guest, at, func(ctx context.Context) (func(), error) { return at.directory.Announce(ctx, entry) })
 	if err != nil {
@@ -202,55 +277,7 @@ func (at *listedVenue) dial(ctx context.Context) (net.Conn, error) {
 		}
 	}
 	if ways == nil {
-		return nil, errors.New("no rank 0 with this secret has left its address there")
+		return nil, errors.New("no rank 0 with this secret and job name has left its address there")
 	}
 	return port.DialAny(ctx, ways)
-}
-
-// localVenue is a socket of this host's, at which rank 0 gives an ID to any process of its user's.
-type localVenue struct{ guest }
-
-func (at localVenue) String() string { return "this host's socket @" + at.name() }
-
-func (at localVenue) name() string {
-	return fmt.Sprintf("tutti-job-%d-%x", os.Geteuid(), hashOf(at.place.Launcher, at.place.Job, at.place.Attempt, at.Rendezvous))
-}
-
-func (at localVenue) serve(ctx context.Context) (stop func(), err error) {
-	id, server, err := invite(at.Values, 0, true)
-	if err != nil {
-		return nil, err
-	}
-	stopTelling, err := port.ServeUser(at.name(), func(conn net.Conn) {
-		if !server.Decided() { // or it is a rank's next call
-			_, _ = conn.Write(id[:])
-		}
-	})
-	if err != nil {
-		dismiss(ctx, server)
-		return nil, fmt.Errorf("%s %w", anotherJob, err)
-	}
-	return func() {
-		stopTelling()
-		dismiss(ctx, server)
-	}, nil
-}
-
-func (at localVenue) find(ctx context.Context) (meeting, error) {
-	id, err := await(ctx, at.guest, at, func(ctx context.Context) (id ID, err error) {
-		conn, err := port.DialUser(ctx, at.name())
-		if err != nil {
-			return id, err
-		}
-		defer conn.Close()
-		return id, port.Within(ctx, conn, func() error {
-			_, err := io.ReadFull(conn, id[:])
-			return err
-		})
-	})
-	if err != nil {
-		return meeting{}, err
-	}
-	m, _, err := id.meeting(at.Values, at.place.Rank)
-	return m, err
 }

@@ -30,6 +30,8 @@ spec:
           env:
             - {name: TUTTI_SIZE, value: "4"}
             - {name: TUTTI_RENDEZVOUS, value: "fixed-0.fixed:7000"}
+            # The Job's UID tells its pods from those of any other Job, and of an earlier one of this name.
+            - {name: TUTTI_JOB, valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}}
             - {name: TUTTI_SECRET, valueFrom: {secretKeyRef: {name: tutti, key: secret}}}
             - {name: TUTTI_METRICS, value: "0.0.0.0:9400"}
           ports:

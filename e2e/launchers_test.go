@@ -26,16 +26,20 @@ func torchrun(t *testing.T) []string {
 	return []string{python, "-m", "torch.distributed.run", "--no-python"}
 }
 
+func openMPI(t *testing.T) []string {
+	need.Program(t, "mpirun.openmpi")
+	return []string{"env", "TMPDIR=.", "mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"}
+}
+
+func mpich(t *testing.T) []string {
+	need.Program(t, "mpirun.mpich")
+	return []string{"mpirun.mpich", "-launcher", "fork", "-hosts", "127.0.0.1"}
+}
+
 func TestTwoJobsOfEachLauncherNeedNoSettings(t *testing.T) {
 	for name, launch := range map[string]func(*testing.T) []string{
-		"Open MPI": func(t *testing.T) []string {
-			need.Program(t, "mpirun.openmpi")
-			return []string{"TMPDIR=.", "mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "3"}
-		},
-		"MPICH": func(t *testing.T) []string {
-			need.Program(t, "mpirun.mpich")
-			return []string{"mpirun.mpich", "-launcher", "fork", "-hosts", "127.0.0.1", "-n", "3", "sh", "-c", `"$0"; exit $?`}
-		},
+		"Open MPI": func(t *testing.T) []string { return append(openMPI(t), "-n", "3") },
+		"MPICH":    func(t *testing.T) []string { return append(mpich(t), "-n", "3", "sh", "-c", `"$0"; exit $?`) },
 		"torchrun": func(t *testing.T) []string {
 			return append(torchrun(t), "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--local-addr=127.0.0.1", "--nproc-per-node=3")
 		},
@@ -50,16 +54,24 @@ func TestTwoJobsOfEachLauncherNeedNoSettings(t *testing.T) {
 	}
 }
 
-func TestUnderSlurm(t *testing.T) {
-	t.Parallel()
+// besideSlurm runs a shell script that has a Slurm cluster of one node, and returns its output.
+func besideSlurm(t *testing.T, script string, arguments ...string) string {
+	t.Helper()
 	for _, name := range []string{"slurmctld", "slurmd", "srun", "munged"} {
 		need.Program(t, name)
 	}
 	here, _ := os.Getwd()
+	cluster := []string{"unshare", "--pid", "--uts", "--mount-proc", "--kill-child", "bash", here + "/testdata/slurm.sh"}
 	// Each rank writes to a file, since srun can lose the connection that carries its output ("io_init_msg_unpack").
-	output := cabledHosts(t)[0].start("unshare", "--pid", "--uts", "--mount-proc", "--kill-child", "bash", here+"/testdata/slurm.sh", "sh", "-ec",
-		`export SLURM_STDOUTMODE=$PWD/rank.%t; srun -n 3 "$0"; cat rank.*; rm rank.*; echo batch
-		sbatch --wait --nodes=1 --ntasks-per-node=4 --output=out "$1" "$0"; cat out rank.*`, built(t, "anywhere"), here+"/../deploy/job.sbatch").finish()
+	script = "export SLURM_STDOUTMODE=$PWD/rank.%t\n" + script
+	return cabledHosts(t)[0].start(slices.Concat(cluster, []string{"sh", "-ec", script}, arguments)...).finish()
+}
+
+func TestUnderSlurm(t *testing.T) {
+	t.Parallel()
+	here, _ := os.Getwd()
+	output := besideSlurm(t, `srun -n 3 "$0"; cat rank.*; rm rank.*; echo batch
+		sbatch --wait --nodes=1 --ntasks-per-node=4 --output=out "$1" "$0"; cat out rank.*`, built(t, "anywhere"), here+"/../deploy/job.sbatch")
 	step, batch, _ := strings.Cut(output, "batch\n")
 	counted(t, step, 3)
 	counted(t, batch, 4)

@@ -13,14 +13,14 @@ import (
 	"time"
 )
 
-// programs is where the command and the example "anywhere" are, once built has returned.
+// programs is where the command, the example "anywhere" and the test program "census" are, once built has returned.
 var programs string
 
 var buildPrograms = sync.OnceValues(func() (_ []byte, err error) {
 	if programs, err = os.MkdirTemp("", "tutti"); err != nil {
 		return nil, err
 	}
-	return exec.Command("go", "build", "-buildvcs=false", "-o", programs, "../cmd/tutti", "../examples/anywhere").CombinedOutput()
+	return exec.Command("go", "build", "-buildvcs=false", "-o", programs, "../cmd/tutti", "../examples/anywhere", "./testdata/census").CombinedOutput()
 })
 
 func built(t *testing.T, name string) string {

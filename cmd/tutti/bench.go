@@ -53,7 +53,8 @@ func benchCommand() *cobra.Command {
 A size is the largest buffer of one rank. The time is the slowest rank's mean,
 out of place, with a root that rotates. Reductions are sums.
 
-Under a launcher this command is one rank, and rank 0 reports. Otherwise it starts its own ranks.`,
+Under "tutti run", or when mpirun, srun or torchrun starts several, this command is one rank,
+and rank 0 reports. Otherwise it starts its own ranks.`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			b, err := newBench(append(args, "allreduce")[0], flags)

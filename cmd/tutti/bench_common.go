@@ -15,6 +15,7 @@ import (
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
 	"github.com/tutti-ccl/tutti/internal/launch"
+	"github.com/tutti-ccl/tutti/internal/launcher"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
@@ -24,7 +25,9 @@ type commonFlags struct {
 	duration   time.Duration
 	json       bool
 	deviceName string
-	device     *cuda.Device // nil for the host
+	device     *cuda.Device     // nil for the host
+	values     *settings.Values // in a rank
+	place      launcher.Place
 }
 
 func (c *commonFlags) addTo(cmd *cobra.Command) {
@@ -63,7 +66,10 @@ func (c *commonFlags) openDevice() (err error) {
 	}
 	ordinal, _ := strconv.Atoi(number)
 	if !chosen {
-		rank, _ := strconv.Atoi(os.Getenv(settings.Rank.Variable))
+		rank := c.place.LocalRank
+		if rank < 0 {
+			rank = c.place.Rank
+		}
 		ordinal = rank % max(cuda.Count(), 1)
 	}
 	c.device, err = cuda.Open(ordinal, cuda.RequireGPU)
@@ -71,14 +77,24 @@ func (c *commonFlags) openDevice() (err error) {
 }
 
 // asRanks runs a rank if a launcher has started this process, and otherwise starts that many.
+// A launcher of one process, such as the srun of an interactive shell, only says where to run them.
 func (c *commonFlags) asRanks(ctx context.Context, ranks int, rank func(context.Context, *tutti.Comm) error) error {
-	if os.Getenv(settings.Rank.Variable) == "" {
+	values, err := settings.Load(nil)
+	if err != nil {
+		return err
+	}
+	place, err := values.Place()
+	if err != nil {
+		return err
+	}
+	if place.Rank < 0 || place.Size == 1 && values.Rank < 0 {
 		self, err := os.Executable()
 		if err != nil {
 			return err
 		}
 		return launch.Job{Ranks: ranks, Command: append([]string{self}, os.Args[1:]...), Stdout: os.Stdout, Stderr: os.Stderr}.Run()
 	}
+	c.values, c.place = values, place
 	if err := c.openDevice(); err != nil {
 		return err
 	}

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	cryptorand "crypto/rand"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"net/netip"
 	"os"
 	"sync"
@@ -18,6 +20,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/launcher"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/transfer"
 )
@@ -46,7 +49,7 @@ func transferCommand(common *commonFlags) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "transfer",
 		Short: "Time a transfer of shuffled blocks between two processes, and check it",
-		Long:  "Time a transfer of shuffled blocks between two processes, and check it.\n\nUnder a launcher this command is one of two ranks. Otherwise it starts both.",
+		Long:  "Time a transfer of shuffled blocks between two processes, and check it.\n\nUnder a launcher of several processes this command is one of two ranks. Otherwise it starts both.",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := b.check(); err != nil {
@@ -109,7 +112,7 @@ func (b *transferBench) run(ctx context.Context, c *tutti.Comm) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, memory.free()) }()
-	agent, err := transfer.Listen(agentAddress(), b.common.options()...)
+	agent, err := b.listen(ctx, c)
 	if err != nil {
 		return err
 	}
@@ -158,12 +161,30 @@ func (b *transferBench) run(ctx context.Context, c *tutti.Comm) (err error) {
 	return b.print()
 }
 
-// agentAddress stays on loopback if the ranks have met there.
-func agentAddress() string {
-	if values, err := settings.Load(nil); err == nil && len(values.Interfaces) == 0 {
-		if at, err := netip.ParseAddrPort(values.Rendezvous); err == nil && at.Addr().IsLoopback() {
-			return netip.AddrPortFrom(at.Addr(), 0).String()
+// listen starts this rank's agent. Ranks on one host need no secret, but agents do, so rank 0 may make one.
+func (b *transferBench) listen(ctx context.Context, c *tutti.Comm) (*transfer.Agent, error) {
+	options := b.common.options()
+	if b.common.values.EnsureSecret() != nil {
+		secret := []byte(cryptorand.Text())
+		if err := c.Do(ctx, tutti.Broadcast(secret, secret, 0)); err != nil {
+			return nil, err
 		}
+		options = append(options, tutti.WithSecret(string(secret)))
+	}
+	return transfer.Listen(b.agentAddress(), options...)
+}
+
+// agentAddress stays on loopback if the ranks have met there, or at a socket of their host's.
+func (b *transferBench) agentAddress() string {
+	values := b.common.values
+	host, _, _ := net.SplitHostPort(values.Rendezvous)
+	literal, _ := netip.ParseAddr(host)
+	switch {
+	case len(values.Interfaces) > 0:
+	case literal.IsLoopback():
+		return netip.AddrPortFrom(literal, 0).String()
+	case launcher.IsLoopback(host), values.Rendezvous == "" && b.common.place.OneHost:
+		return "127.0.0.1:0"
 	}
 	return ":0"
 }

@@ -1,70 +1,99 @@
 // Package launcher reads what schedulers and launchers tell a process of its job.
+// Where launchers are nested, it finds the one that started the process. It keeps no state.
 package launcher
 
 import (
 	"fmt"
-	"os"
+	"net/netip"
 	"regexp"
 	"strconv"
 	"strings"
 
-	"golang.org/x/sys/unix"
+	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
 // Place is a process's place in a job.
 type Place struct {
 	Launcher   string
 	Rank, Size int    // Size is -1 if the launcher does not say
+	LocalRank  int    // the rank among those on this host, or -1 if the launcher does not say
 	OneHost    bool   // all ranks are on this one
 	Host       string // rank 0's, if the launcher names it
 	Job        string // tells the job from others, and is the same on all its hosts; it may be empty
-	Attempt    string // tells it from others on this host, and from its own earlier attempts
+	JobAtHost  string // Job without the name of rank 0's host, which ranks may spell differently
+	Attempt    string // tells the job from others on this host, and from its own earlier attempts
+	Unique     bool   // no other running job has this Job, or with OneHost this Job and Attempt on this host
 }
 
-// launcher names the variables of one.
+// launcher describes the variables and processes of one.
 type launcher struct {
-	name, rank, size string
-	sign             string // another that must be set
-	localSize, hosts string
-	job, attempt     []string
+	name                 string
+	rank, size           string
+	signs                []string // one of these variables must be set too
+	localRank, localSize string
+	job, attempt         []string
+	prefix               string   // of variables that it appends to those that it passes on
+	daemons              []string // how the names of the processes begin that start its ranks
+	finish               func(*Place, environment)
 }
 
-// torchrun stands for all that set its variables.
-func torchrun(sign string) launcher {
-	return launcher{
-		name: "torchrun", rank: "RANK", size: "WORLD_SIZE", sign: sign, localSize: "LOCAL_WORLD_SIZE",
+var (
+	torchrun = &launcher{
+		name: "torchrun", rank: "RANK", size: "WORLD_SIZE", signs: []string{"TORCHELASTIC_RUN_ID"},
+		localRank: "LOCAL_RANK", localSize: "LOCAL_WORLD_SIZE",
 		job: []string{"MASTER_PORT", "TORCHELASTIC_RUN_ID"}, attempt: []string{"TORCHELASTIC_RESTART_COUNT"},
+		daemons: []string{"pt_elastic", "torchrun"}, finish: finishTorchrun,
 	}
-}
-
-// launchers has the innermost first: torchrun runs under srun, and mpirun within a job of Slurm's.
-var launchers = []launcher{
-	torchrun("LOCAL_RANK"),
-	{
-		name: "Open MPI", rank: "OMPI_COMM_WORLD_RANK", size: "OMPI_COMM_WORLD_SIZE", localSize: "OMPI_COMM_WORLD_LOCAL_SIZE",
-		job: []string{"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"},
-	},
-	{name: "MPICH", rank: "PMI_RANK", size: "PMI_SIZE", sign: "MPI_LOCALNRANKS", localSize: "MPI_LOCALNRANKS"},
-	{ // a batch script has a rank too, but is no step
-		name: "Slurm", rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS", sign: "SLURM_STEP_NUM_TASKS", hosts: "SLURM_STEP_NUM_NODES",
-		job: []string{"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"},
-	},
-	torchrun("MASTER_ADDR"), // as a shell may have inherited them
-	{name: "Kubernetes", rank: "JOB_COMPLETION_INDEX"},
-}
-
-// Find returns the place that the environment describes, or nil.
-func Find(getenv func(string) string) (*Place, error) {
-	get := func(name string) string { return strings.TrimSpace(getenv(name)) }
-	for _, l := range launchers {
-		if get(l.rank) != "" && (l.sign == "" || get(l.sign) != "") {
-			return l.read(get)
-		}
+	// script stands for anything else that sets torchrun's variables. Unlike a launcher, it may replace itself with the rank.
+	script = &launcher{
+		name: "torchrun", rank: "RANK", size: "WORLD_SIZE", signs: []string{"LOCAL_RANK", "MASTER_ADDR", "WORLD_SIZE"},
+		localRank: "LOCAL_RANK", localSize: "LOCAL_WORLD_SIZE",
+		job: []string{"MASTER_PORT"}, finish: finishTorchrun,
+		attempt: []string{"SLURM_JOB_ID"}, // since jobs that share a node often have the same port in their scripts
 	}
-	return nil, nil
+	openMPI = &launcher{
+		name: "Open MPI", rank: "OMPI_COMM_WORLD_RANK", size: "OMPI_COMM_WORLD_SIZE",
+		localRank: "OMPI_COMM_WORLD_LOCAL_RANK", localSize: "OMPI_COMM_WORLD_LOCAL_SIZE",
+		job: []string{"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", openMPIKey},
+		// These hold a port on which the job's daemon listens. Their names vary with the version of PMIx.
+		attempt: []string{"PMIX_SERVER_URI2", "PMIX_SERVER_URI41"},
+		prefix:  "OMPI_COMM_WORLD_", daemons: []string{"mpirun", "mpiexec", "orte", "prte"}, finish: finishOpenMPI,
+	}
+	mpich = &launcher{
+		name: "MPICH", rank: "PMI_RANK", size: "PMI_SIZE", signs: []string{"MPI_LOCALNRANKS"},
+		localRank: "MPI_LOCALRANKID", localSize: "MPI_LOCALNRANKS",
+		prefix: "PMI_", daemons: hydraProxies, finish: finishMPICH,
+	}
+	slurm = &launcher{
+		name: "Slurm", rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS",
+		signs:     []string{"SLURM_STEP_NUM_TASKS"}, // a batch script has a rank too, but is no step
+		localRank: "SLURM_LOCALID",
+		job:       []string{"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"},
+		prefix:    "SLURM_STEP_", daemons: []string{"slurmstepd"}, finish: finishSlurm,
+	}
+	kubernetes = &launcher{name: "Kubernetes", rank: "JOB_COMPLETION_INDEX", finish: func(*Place, environment) {}}
+)
+
+// environment returns a variable's value, without space around it.
+type environment func(name string) string
+
+func (get environment) join(names ...string) (text string) {
+	for _, name := range names {
+		text += get(name) + "/"
+	}
+	return text
 }
 
-func (l launcher) read(get func(string) string) (_ *Place, err error) {
+// isIn reports whether the launcher's variables are set.
+func (l *launcher) isIn(get environment) bool {
+	signed := l.signs == nil
+	for _, sign := range l.signs {
+		signed = signed || get(sign) != ""
+	}
+	return signed && get(l.rank) != ""
+}
+
+func (l *launcher) read(get environment) (_ *Place, err error) {
 	number := func(name string) int {
 		if name == "" || get(name) == "" {
 			return -1
@@ -75,23 +104,37 @@ func (l launcher) read(get func(string) string) (_ *Place, err error) {
 		}
 		return int(n)
 	}
-	join := func(names []string) (text string) {
-		for _, name := range names {
-			text += get(name) + "/"
-		}
-		return text
+	p := &Place{Launcher: l.name, Rank: number(l.rank), Size: number(l.size), Job: get.join(l.job...), Attempt: get.join(l.attempt...)}
+	p.JobAtHost = p.Job
+	p.OneHost = p.Size > 0 && number(l.localSize) == p.Size
+	p.LocalRank = -1
+	if local, bad := strconv.Atoi(get(l.localRank)); bad == nil { // it is only a hint, and PyTorch programs set it to -1
+		p.LocalRank = local
 	}
-	p := &Place{Launcher: l.name, Rank: number(l.rank), Size: number(l.size), Job: join(l.job), Attempt: join(l.attempt)}
-	p.OneHost = p.Size > 0 && number(l.localSize) == p.Size || number(l.hosts) == 1
-	switch l.name {
-	case "torchrun":
-		p.Host = strings.Trim(get("MASTER_ADDR"), "[]")
-	case "Slurm":
-		p.Host = firstNode(get("SLURM_STEP_NODELIST"))
-	case "MPICH": // it names no job, but each has a proxy of its own on a host
-		p.Attempt = strconv.Itoa(proxyOf(get("PMI_FD")))
-	}
+	l.finish(p, get)
 	return p, err
+}
+
+// finishTorchrun names the job by the address of its store, since the run ID is "none" by default.
+func finishTorchrun(p *Place, get environment) {
+	p.Host = strings.ToLower(strings.Trim(get("MASTER_ADDR"), "[]"))
+	p.Job += p.Host
+	p.Unique = get("MASTER_PORT") != "" && (p.Host != "" || p.OneHost)
+	if IsLoopback(p.Host) {
+		p.Job += sys.BootID() + sys.Namespace("net")
+		p.OneHost = p.OneHost || p.Unique && get("LOCAL_WORLD_SIZE") == ""
+	}
+}
+
+// openMPIKey holds a random number for each job, up to version 4. The job's other names come from a process ID.
+const openMPIKey = "OMPI_MCA_orte_precondition_transports"
+
+func finishOpenMPI(p *Place, get environment) { p.Unique = p.OneHost || get(openMPIKey) != "" }
+
+func finishSlurm(p *Place, get environment) {
+	p.Host = firstNode(get("SLURM_STEP_NODELIST"))
+	p.OneHost = get("SLURM_STEP_NUM_NODES") == "1"
+	p.Unique = true
 }
 
 var numberRange = regexp.MustCompile(`\[(\d+)[^\]]*\]`)
@@ -102,12 +145,8 @@ func firstNode(list string) string {
 	return first
 }
 
-// proxyOf returns the process at the other end of a descriptor, which is not the parent if a script lies between.
-func proxyOf(descriptor string) int {
-	if fd, err := strconv.Atoi(descriptor); err == nil {
-		if peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil && peer.Pid > 0 {
-			return int(peer.Pid)
-		}
-	}
-	return os.Getppid()
+// IsLoopback reports whether a host's name or address can only mean the host that uses it.
+func IsLoopback(host string) bool {
+	literal, _ := netip.ParseAddr(host)
+	return strings.EqualFold(host, "localhost") || literal.IsLoopback()
 }
