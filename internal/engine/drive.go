@@ -162,7 +162,7 @@ func (e *Engine) sweep() {
 	}
 	sys.Poll(e.interests(), 0)
 	for i, p := range e.sockets {
-		if e.fds[i].Revents != 0 || p.unread {
+		if e.fds[i].Revents != 0 || p.unread || p.batched > 0 {
 			e.serve(p)
 		}
 	}

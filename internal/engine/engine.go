@@ -66,29 +66,33 @@ type Engine struct {
 	kick, stop, stopped chan struct{}
 
 	// The rest belongs to the driver.
-	opened     []letter
-	requests   []*Request
-	queue      fifo[operation, *operation] // collectives that wait their turn
-	running    runner
-	held       []*operation // messages that have a program, and those that came after one
-	holding    map[channel]bool
-	programs   int // unfinished
-	plans      planCache
-	messages   uint64 // tagged operations so far
-	peers      []*peer
-	busy       []*peer // those with something to send or to wait for
-	sockets    []*peer
-	fds        []unix.PollFd
-	needed     []int // peers to connect
-	early      earlyPool
-	doubt      *failure.Notice
-	doubtUntil time.Time
-	closeBy    time.Time // zero until Close
-	yielding   time.Duration
-	placement  placement
-	sweeper    *time.Timer // set again by the sweep that it asks for
-	journal    journal.Journal
-	polite     bool // another goroutine may be waiting for this thread
+	opened       []letter
+	requests     backlog
+	watches      map[<-chan struct{}]*contextWatch
+	contextEnded bool                        // one that is watched, since the last review
+	queue        fifo[operation, *operation] // collectives that wait their turn
+	running      runner
+	held         []*operation // messages whose program is between parts, and those that came after one
+	spareHeld    []*operation
+	holding      map[channel]bool
+	programs     int // unfinished
+	plans        planCache
+	messages     uint64 // tagged operations so far
+	peers        []*peer
+	busy         []*peer // those with something to send or to wait for
+	sockets      []*peer
+	fds          []unix.PollFd
+	needed       []int // peers to connect
+	early        earlyPool
+	doubt        *failure.Notice
+	doubtUntil   time.Time
+	closeBy      time.Time // zero until Close
+	yielding     time.Duration
+	placement    placement
+	sweeper      *time.Timer // set again by the sweep that it asks for
+	sweepsSoon   bool        // the sweeper has been set early, to flush a batch of acceptances
+	journal      journal.Journal
+	polite       bool // another goroutine may be waiting for this thread
 }
 
 // letter is a request to admit, or a function to run on the driver.
@@ -103,7 +107,7 @@ const sweepInterval = 50 * time.Millisecond
 // New starts an engine. Close stops it.
 func New(config Config) *Engine {
 	e := &Engine{
-		Config: config, peers: make([]*peer, config.Size),
+		Config: config, peers: make([]*peer, config.Size), watches: make(map[<-chan struct{}]*contextWatch),
 		kick: make(chan struct{}, 1), stop: make(chan struct{}), stopped: make(chan struct{}),
 	}
 	e.sweeper = time.AfterFunc(time.Hour, func() {
@@ -136,7 +140,7 @@ func (e *Engine) background() {
 	}
 }
 
-func (e *Engine) idle() bool { return len(e.requests) == 0 }
+func (e *Engine) idle() bool { return e.requests.count == 0 }
 
 // release gives up the token. Mail that came too late for this driver, and
 // whose sender found the token taken, must not be left unread.
@@ -186,6 +190,7 @@ func (e *Engine) readMail() {
 	clear(e.opened)
 	if e.sweepDue.Swap(false) {
 		e.sweep()
+		e.sweepsSoon = false
 		e.startSweeper()
 	}
 }

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"context"
 	"slices"
 	"time"
 
@@ -42,8 +41,8 @@ func (e *Engine) abandon() {
 		e.journal.Fail(new(op.record()), op.Peer, op.began)
 	}
 	e.running.op, e.queue.head, e.held, e.programs = nil, nil, nil, 0
-	for len(e.requests) > 0 {
-		r := e.requests[len(e.requests)-1]
+	for !e.idle() {
+		r := e.requests.last
 		r.Outcome.Failure = e.doubt
 		if i := slices.IndexFunc(r.operations, func(op operation) bool { return !op.done }); i >= 0 {
 			r.Outcome.During = e.numbered(&r.operations[i])
@@ -108,10 +107,11 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 		return limit
 	}
 	if !idleSince.IsZero() && now.Sub(idleSince) > nap && e.closeBy.IsZero() {
-		e.watchContexts()
+		e.watchContexts(0)
 		limit = longSleep
 	}
-	for _, r := range e.requests {
+	e.watchContexts(mostPolled)
+	for r := e.firstToPoll(); r != nil; r = r.newer {
 		if err := r.ctx.Err(); err != nil && e.doubt == nil {
 			seq, absent := e.awaited(r)
 			notice := e.gaveUp(err)
@@ -149,14 +149,6 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 		}
 	}
 	return limit
-}
-
-func (e *Engine) watchContexts() {
-	for _, r := range e.requests {
-		if r.unwatch == nil && r.ctx.Done() != nil {
-			r.unwatch = context.AfterFunc(r.ctx, func() { e.post(letter{run: func() {}}) })
-		}
-	}
 }
 
 // reviewPeers looks for work that waits for a peer in vain.

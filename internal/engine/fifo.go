@@ -21,17 +21,6 @@ func (q *fifo[T, P]) push(item *T) {
 
 func (q *fifo[T, P]) pop() *T { return q.removeAfter(nil) }
 
-// take removes and returns the first item that is wanted, or nil.
-func (q *fifo[T, P]) take(wanted func(*T) bool) *T {
-	var previous *T
-	for item := q.head; item != nil; previous, item = item, P(item).links().next {
-		if wanted(item) {
-			return q.removeAfter(previous)
-		}
-	}
-	return nil
-}
-
 func (q *fifo[T, P]) removeAfter(previous *T) *T {
 	at := &q.head
 	if previous != nil {

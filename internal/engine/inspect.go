@@ -25,7 +25,7 @@ func (e *Engine) Inspect(look func(j *journal.Journal, pending []journal.Entry))
 }
 
 func (e *Engine) underWay(yield func(*operation) bool) {
-	for _, r := range e.requests {
+	for r := e.requests.first; r != nil; r = r.newer {
 		for i := range r.operations {
 			if op := &r.operations[i]; !op.done && (op.Kind.Tagged() || op == e.running.op) && !yield(op) {
 				return
@@ -34,11 +34,18 @@ func (e *Engine) underWay(yield func(*operation) bool) {
 	}
 }
 
-// timeWaiters gives the operations that were not being timed a beginning.
+// timeWaiters gives the operations that were not being timed a beginning. It visits each request only once.
 func (e *Engine) timeWaiters(idleSince time.Time) {
-	for op := range e.underWay {
-		if op.began == 0 {
-			op.began = journal.At(idleSince)
+	began := journal.At(idleSince)
+	if op := e.running.op; op != nil && op.began == 0 {
+		op.began = began
+	}
+	for r := e.requests.untimed; r != nil; r = r.newer {
+		for i := range r.operations {
+			if op := &r.operations[i]; op.Kind.Tagged() && op.began == 0 {
+				op.began = began
+			}
 		}
 	}
+	e.requests.untimed = nil
 }

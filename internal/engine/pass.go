@@ -62,7 +62,7 @@ func (e *Engine) passOut(m *Message) bool {
 
 func (e *Engine) passIn(m *Message) bool {
 	p, data := e.nearby(m.Peer), m.bytes()
-	if p == nil || p.early[tagged].head != nil || p.inbound.kind != 0 || len(data) > e.Passed {
+	if p == nil || p.early[tagged].count > 0 || p.inbound.kind != 0 || len(data) > e.Passed {
 		return false
 	}
 	began := e.journal.Begin(len(data))

@@ -12,6 +12,9 @@ import (
 // nobody wants yet never blocks those behind it. A message goes at once, in one
 // frame, only if the sender has credit for the room that it may take up in the
 // receiver's memory. Any other is offered, and follows when its receive has started.
+//
+// The receiver keeps a record of each offer, which has room for a few bytes. So a small tagged
+// message rides in its offer, and its acceptance only tells the sender that it has been received.
 
 // transfer is one message, on its way out or in.
 type transfer struct {
@@ -19,10 +22,14 @@ type transfer struct {
 	header  wire.Header
 	data    []byte
 	moved   int    // bytes of an accepted message sent or received
-	number  uint64 // of its offer; or, once it is all sent, of its last frame
+	number  uint64 // of the offer that it has had, and then of the last frame that it has sent
+	key     uint64 // by which an index finds it
 	pending bool
 	owner   *operation // nil within a collective
 }
+
+// ridesInOffer reports whether a message's data goes with its offer. A send and its receive give the same answer.
+func (t *transfer) ridesInOffer() bool { return t.header.Kind.Tagged() && len(t.data) <= mostInOffer }
 
 type transfers = fifo[transfer, *transfer]
 
@@ -55,14 +62,17 @@ type peer struct {
 	window    int          // the credit that each end starts with
 
 	// A send goes from unsent to unreleased, by way of offered and accepted if it is not eager.
-	unsent, offered, accepted, unreleased transfers
-	credit                                int
-	offers, frames, released              uint64
-	accepts                               []uint64    // to send
-	control                               wire.Header // room for a header of this end's own making
+	unsent, accepted, unreleased transfers
+	offered                      index // by the offer's number
+	credit                       int
+	offers, frames, released     uint64
+	control                      wire.Header // room for a header of this end's own making
 
-	posted, early [streams]transfers
-	expecting     transfers // receives whose offer has been accepted
+	posted, early [streams]index // by matchKey
+	expecting     transfers      // receives whose offer has been accepted
+	unanswered    *transfer      // the first of those whose acceptance has yet to be sent
+	filled        transfers      // receives that got their data from an offer, and have yet to accept it
+	batched       int            // acceptances that the link has taken since it was last flushed
 	offersSeen    uint64
 	owed          int // credit to return
 	inbound       inboundFrame
@@ -75,6 +85,8 @@ const (
 	earlyBudget = 2 << 20
 	minWindow   = 1 << 10
 	minEarly    = 256 // covers a record's own size
+	// mostInOffer fits in the smallest record, and in one frame of the smallest ring in shared memory.
+	mostInOffer = 128
 )
 
 // earlyClass returns the power of two that an early message of that size takes up.

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"slices"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/call"
@@ -75,34 +74,46 @@ type channel struct {
 }
 
 // advanceHeld moves the held messages on, and reports whether any did. None starts before an earlier one of its channel.
+// A message is not held while one of its parts is running, so a pass costs nothing for those that wait for a peer.
 func (e *Engine) advanceHeld() (moved bool) {
 	if clear(e.holding); e.holding == nil {
 		e.holding = make(map[channel]bool)
 	}
-	// An operation that finishes may end its request, and is then its caller's again.
-	e.held = slices.DeleteFunc(e.held, func(op *operation) bool {
-		own := channel{op.Kind, op.Peer, op.Tag}
-		switch {
-		case e.halted() || op.inPart || op.seq == 0 && e.holding[own]:
-			return false
-		case op.Program == nil:
+	held := e.held
+	e.held = e.spareHeld
+	for _, op := range held {
+		if e.advanceMessage(op) {
 			moved = true
-			e.startMessage(op, &op.Op, int(op.Count)*op.Type.Size())
-			return true
+		} else {
+			e.held = append(e.held, op)
 		}
-		turn := e.ask(op)
-		switch {
-		case turn.Done:
-			e.finish(op)
-		case turn.Part != nil:
-			e.startMessage(op, turn.Part, turn.Size)
-		case op.seq == 0:
-			e.holding[own] = true
-		}
-		moved = moved || turn.Done || turn.Part != nil
-		return turn.Done
-	})
+	}
+	clear(held)
+	e.spareHeld = held[:0]
 	return moved
+}
+
+// advanceMessage starts a held message's next part or ends it, and reports whether it could.
+// An operation that finishes may end its request, and is then its caller's again.
+func (e *Engine) advanceMessage(op *operation) bool {
+	own := channel{op.Kind, op.Peer, op.Tag}
+	switch {
+	case e.halted() || op.seq == 0 && e.holding[own]:
+		return false
+	case op.Program == nil:
+		e.startMessage(op, &op.Op, int(op.Count)*op.Type.Size())
+		return true
+	}
+	turn := e.ask(op)
+	switch {
+	case turn.Done:
+		e.finish(op)
+	case turn.Part != nil:
+		e.startMessage(op, turn.Part, turn.Size)
+	case op.seq == 0:
+		e.holding[own] = true
+	}
+	return turn.Done || turn.Part != nil
 }
 
 func (t *transfer) program() Program {

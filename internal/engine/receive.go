@@ -20,20 +20,27 @@ type inboundFrame struct {
 	early  bool // the target is a record from the pool, not a receive
 }
 
-func matches(recv, sent *wire.Header) bool { return !sent.Kind.Tagged() || recv.Digest == sent.Digest }
+// matchKey is the same for a message and its receive. Collectives all have one key, and so match in order.
+func matchKey(h *wire.Header) uint64 {
+	if h.Kind.Tagged() {
+		return h.Digest
+	}
+	return 0
+}
 
 func (e *Engine) startRecv(p *peer, t *transfer) {
 	e.open(p, t)
-	stream := streamOf(&t.header)
-	if early := p.early[stream].take(func(early *transfer) bool { return matches(&t.header, &early.header) }); early != nil {
+	stream, key := streamOf(&t.header), matchKey(&t.header)
+	early := p.early[stream].take(key)
+	if early != nil {
 		e.deliverEarly(p, t, early)
 	} else {
-		p.posted[stream].push(t)
+		p.posted[stream].put(key, t)
 	}
 }
 
 func (p *peer) takePosted(sent *wire.Header) *transfer {
-	return p.posted[streamOf(sent)].take(func(t *transfer) bool { return matches(&t.header, sent) })
+	return p.posted[streamOf(sent)].take(matchKey(sent))
 }
 
 // agrees checks that a message comes from the call that its receive expects.
@@ -45,7 +52,8 @@ func (e *Engine) agrees(p *peer, t *transfer, sent *wire.Header, size int) bool 
 	} else if same {
 		e.running.noteFactor(p.rank, &sent.Stamp)
 	}
-	if !same || sent.Frame == wire.Eager && size != len(t.data) {
+	hasData := sent.Frame == wire.Eager || t.ridesInOffer()
+	if !same || hasData && size != len(t.data) {
 		e.mismatch(p.rank, *ours, *theirs)
 		return false
 	}
@@ -56,12 +64,24 @@ func (e *Engine) deliverEarly(p *peer, t, early *transfer) {
 	if !e.agrees(p, t, &early.header, len(early.data)) {
 		return
 	}
-	if early.header.Frame == wire.Offer {
-		p.accepts = append(p.accepts, early.number)
-		p.expecting.push(t)
-	} else {
+	switch {
+	case early.header.Frame == wire.Eager:
 		p.owed += p.cost(&t.header, copy(t.data, early.data))
 		e.complete(p, t)
+	case t.ridesInOffer():
+		copy(t.data, early.data)
+		t.number = early.number
+		if e.acceptInBatch(p, t.number) {
+			e.complete(p, t)
+		} else {
+			p.filled.push(t)
+		}
+	default:
+		t.number = early.number
+		p.expecting.push(t)
+		if p.unanswered == nil {
+			p.unanswered = t
+		}
 	}
 	e.early.put(early)
 }
@@ -95,7 +115,7 @@ func (e *Engine) receive(p *peer) bool {
 		if recv := p.takePosted(&t.header); recv != nil {
 			e.deliverEarly(p, recv, t)
 		} else {
-			p.early[streamOf(&t.header)].push(t)
+			p.early[streamOf(&t.header)].put(matchKey(&t.header), t)
 		}
 	case kind == wire.Eager:
 		p.owed += p.cost(&t.header, len(t.data))
@@ -140,17 +160,23 @@ func (e *Engine) route(p *peer, header *wire.Header, size int) bool {
 		}
 		in.into, p.passedOver, valid = in.target.data, false, true
 	case wire.Offer:
-		p.offersSeen++
-		in.target, in.early = e.early.get(header, 0), true
-		in.target.number = p.offersSeen
+		valid = size <= mostInOffer
+		if valid {
+			p.offersSeen++
+			in.target, in.early = e.early.get(header, size), true
+			in.target.number, in.into = p.offersSeen, in.target.data
+		}
 	case wire.Accept:
-		t := p.offered.take(func(t *transfer) bool { return t.number == header.Seq })
-		if valid = valid && t != nil; valid {
+		t := p.offered.take(header.Seq)
+		valid = valid && t != nil
+		if valid && t.ridesInOffer() {
+			p.unreleased.push(t)
+		} else if valid {
 			p.accepted.push(t)
 		}
 	case wire.Data:
 		t := p.expecting.head
-		if valid = t != nil && size <= len(t.data)-t.moved; valid {
+		if valid = t != nil && t != p.unanswered && size <= len(t.data)-t.moved; valid {
 			in.target, in.into = t, t.data[t.moved:][:size]
 			t.moved += size
 		}

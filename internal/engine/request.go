@@ -54,16 +54,17 @@ type Request struct {
 	// OnEnd, if it is set, is called just before the request ends.
 	OnEnd func(succeeded bool)
 
-	ctx        context.Context
-	operations []operation
-	left       int // operations that have not finished
-	index      int // in Engine.requests
-	ended      bool
-	signal     chan struct{} // gets a value when it ends, if its caller is not the driver
-	signals    bool
-	closes     bool              // signal is closed instead
-	watchers   []chan<- struct{} // each gets a value when it ends
-	unwatch    func() bool       // set once the end of ctx would wake the driver
+	ctx          context.Context
+	operations   []operation
+	left         int      // operations that have not finished
+	older, newer *Request // in Engine.requests
+	ended        bool
+	signal       chan struct{} // gets a value when it ends, if its caller is not the driver
+	signals      bool
+	closes       bool              // signal is closed instead
+	watchers     []chan<- struct{} // each gets a value when it ends
+	watched      bool              // the end of ctx would wake the driver
+	watch        *contextWatch     // nil unless it is watched and ctx can end
 }
 
 var requestPool = sync.Pool{New: func() any { return &Request{signal: make(chan struct{}, 1)} }}
@@ -128,10 +129,7 @@ func (r *Request) end() {
 		r.OnEnd(r.Outcome.Failure == nil && !r.Outcome.Refused)
 		r.OnEnd = nil
 	}
-	if r.ended = true; r.unwatch != nil {
-		r.unwatch()
-		r.unwatch = nil
-	}
+	r.ended = true
 	for _, watcher := range r.watchers {
 		watcher <- struct{}{}
 	}
@@ -219,15 +217,19 @@ func (e *Engine) admit(r *Request) {
 }
 
 func (e *Engine) enlist(r *Request) {
-	r.index, r.left = len(e.requests), len(r.operations)
-	e.requests = append(e.requests, r)
+	r.left = len(r.operations)
+	e.requests.add(r)
 }
 
 // startMessage starts an operation's message, which is the operation itself unless it has a program.
 func (e *Engine) startMessage(op *operation, message *Op, size int) {
 	if op.seq == 0 {
 		e.messages++
+		timed := op.began != 0 // by a sleep while it was held, and no later sleep will come back to it
 		op.seq, op.began = e.messages, e.journal.Begin(op.Bytes)
+		if timed {
+			op.began = journal.Now()
+		}
 	}
 	t := &op.message
 	t.owner, t.header = op, wire.Header{Stamp: wire.Stamp{Record: call.Record{Call: message.Call, Seq: op.seq, Digest: uint64(message.Tag)}}}
@@ -247,6 +249,9 @@ func (op *operation) record() call.Record {
 func (e *Engine) finish(op *operation) {
 	if op.inPart {
 		op.inPart = false
+		if op.Kind.Tagged() {
+			e.held = append(e.held, op)
+		}
 		return
 	}
 	if op.Program != nil {
@@ -262,9 +267,10 @@ func (e *Engine) finish(op *operation) {
 
 // retire ends a request. Its caller may reuse it at once.
 func (e *Engine) retire(r *Request) {
-	last := len(e.requests) - 1
-	e.requests[r.index], e.requests[last].index = e.requests[last], r.index
-	e.requests[last], e.requests = nil, e.requests[:last]
+	e.requests.remove(r)
+	if r.watch != nil {
+		e.unwatch(r)
+	}
 	e.polite = e.polite || r.signals || r.closes
 	r.end()
 }
@@ -297,8 +303,8 @@ func (e *Engine) Awaited(r *Request) (seq uint64, peers []int) {
 func (e *Engine) Drain(ctx context.Context) bool {
 	counted := make(chan chan struct{}, 1)
 	if !e.post(letter{run: func() {
-		ends := make(chan struct{}, len(e.requests))
-		for _, r := range e.requests {
+		ends := make(chan struct{}, e.requests.count)
+		for r := e.requests.first; r != nil; r = r.newer {
 			r.watchers = append(r.watchers, ends)
 		}
 		counted <- ends

@@ -1,7 +1,7 @@
 package engine
 
 import (
-	"slices"
+	"time"
 
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -42,7 +42,7 @@ func (e *Engine) transmit(p *peer) bool {
 	if e.halted() {
 		return false
 	}
-	p.released = p.conn.Flush()
+	p.released, p.batched = p.conn.Flush(), 0
 	for t := p.unreleased.head; t != nil && t.number <= p.released; t = p.unreleased.head {
 		e.complete(p, p.unreleased.pop())
 	}
@@ -59,11 +59,13 @@ func (p *peer) send(header *wire.Header, payload []byte) bool {
 
 // announce sends new messages, or offers of them, in order. It reports whether it read anything, since that may have ended a receive.
 func (e *Engine) announce(p *peer) (received bool) {
+	mayHaveCredit := true
 	for t := p.unsent.head; t != nil && !e.halted(); t = p.unsent.head {
 		cost := p.cost(&t.header, len(t.data))
 		fits := len(t.data) <= p.mostEager[streamOf(&t.header)] && cost <= p.window
-		if fits && cost > p.credit {
-			received = e.receive(p) || received // a rank that only sends has had no other reason to read its credit
+		if fits && cost > p.credit && mayHaveCredit {
+			mayHaveCredit = e.receive(p) // a rank that only sends has had no other reason to read its credit
+			received = received || mayHaveCredit
 		}
 		if fits && cost <= p.credit {
 			if t.header.Frame = wire.Eager; !t.ready(len(t.data)) || !p.send(&t.header, t.data) {
@@ -73,27 +75,66 @@ func (e *Engine) announce(p *peer) (received bool) {
 			p.unreleased.push(p.unsent.pop())
 			continue
 		}
-		if t.header.Frame = wire.Offer; !p.send(&t.header, nil) {
+		if !p.offer(t) {
 			break
 		}
 		p.offers++
-		t.number = p.offers
-		p.offered.push(p.unsent.pop())
+		t.number = p.frames
+		p.offered.put(p.offers, p.unsent.pop())
 	}
 	return received
 }
 
+func (p *peer) offer(t *transfer) bool {
+	t.header.Frame = wire.Offer
+	if t.ridesInOffer() {
+		return t.ready(len(t.data)) && p.send(&t.header, t.data)
+	}
+	return p.send(&t.header, nil)
+}
+
+func (p *peer) accept(offer uint64) bool {
+	p.control = wire.Header{Frame: wire.Accept}
+	p.control.Seq = offer
+	return p.send(&p.control, nil)
+}
+
+const (
+	// acceptBatch is how many acceptances share a system call, which then costs less than their receives do.
+	acceptBatch = 32
+	// batchDelay bounds how long a sender waits for an acceptance in a batch that does not fill.
+	batchDelay = time.Millisecond
+)
+
+// acceptInBatch leaves an acceptance with a socket for a later flush, and reports whether it did. A caller that takes a backlog one
+// message at a time would otherwise make a system call for each. A sender that has not gone on to many later offers may be waiting
+// for this one alone, and is answered at once. If no further call comes, the sweeper or Close flushes the batch.
+func (e *Engine) acceptInBatch(p *peer, offer uint64) bool {
+	senderWentOn := p.offersSeen-offer >= 2*acceptBatch
+	if p.local || !senderWentOn || p.batched == acceptBatch || p.departed || p.settling || e.halted() {
+		return false
+	}
+	if !p.accept(offer) {
+		return false
+	}
+	if !e.sweepsSoon { // setting it again would put off the sweep, which other peers may need
+		e.sweepsSoon = true
+		e.sweeper.Reset(batchDelay)
+	}
+	p.batched++
+	return true
+}
+
 // answer accepts offers and returns credit.
 func (p *peer) answer() {
-	sent := 0
-	for ; sent < len(p.accepts); sent++ {
-		p.control = wire.Header{Frame: wire.Accept}
-		if p.control.Seq = p.accepts[sent]; !p.send(&p.control, nil) {
-			break
-		}
+	for p.unanswered != nil && p.accept(p.unanswered.number) {
+		p.unanswered = p.unanswered.next
 	}
-	if sent > 0 {
-		p.accepts = slices.Delete(p.accepts, 0, sent)
+	// Such a receive ends only once its acceptance has left, because its caller may then make no further call.
+	for p.filled.head != nil && p.accept(p.filled.head.number) {
+		t := p.filled.pop()
+		t.number = p.frames
+		p.unreleased.push(t)
 	}
 	if p.owed >= p.window/4 {
 		p.control = wire.Header{Frame: wire.Credit}

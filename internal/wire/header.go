@@ -12,10 +12,10 @@ const Version = 4
 type Frame uint64
 
 // A message is one Eager frame, or an Offer that is answered by Accept and
-// followed by Data.
+// followed by Data, unless the Offer has carried it.
 const (
 	Eager  Frame = iota + 1 // a whole message, paid for with credit
-	Offer                   // announces a message and carries none of it
+	Offer                   // announces a message, and carries it only if it is small and tagged
 	Accept                  // asks for the offer whose number is Seq
 	Data                    // the next part of the oldest accepted message
 	Credit                  // returns Count bytes of credit
