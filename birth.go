@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -119,7 +118,7 @@ func (b birth) attempt(ctx context.Context) (*Comm, error) {
 	}
 	n.lineage.enter()
 	n.life, n.end = context.WithCancel(context.Background())
-	if err := b.start(ctx, n); err != nil {
+	if err := b.startUnlessShort(ctx, n); err != nil {
 		n.close()
 		return nil, err
 	}
@@ -131,6 +130,50 @@ func (b birth) attempt(ctx context.Context) (*Comm, error) {
 		return nil, errors.New("the ranks were trying to map each other's device memory")
 	}
 	return c, nil
+}
+
+// startUnlessShort is start, which it gives up if this process runs out of descriptors. It then tells the other ranks
+// by every way that needs none, and returns an error that names the limit.
+func (b birth) startUnlessShort(ctx context.Context, n *node) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer port.AfterShortage(cancel)()
+	began := time.Now()
+	err := b.start(ctx, n)
+	if err == nil {
+		return nil
+	}
+	cause := errors.Join(err, context.Cause(ctx))
+	if !port.OutOfDescriptors(cause) {
+		return b.blameShortage(err, began)
+	}
+	short := port.Shortage(cause)
+	if n.monitor != nil {
+		n.monitor.Share(&failure.Notice{Cause: failure.OutOfDescriptors, Rank: b.Rank, Detail: short.Error()})
+	}
+	if b.parent != nil {
+		b.parent.node.monitor.ReportShortage(b.reliance.Child, short)
+		if refusal, ok := errors.AsType[*control.Refusal](err); ok && refusal.InDoubt {
+			b.parent.inDoubt.Store(true)
+		}
+	}
+	return fmt.Errorf("it is out of file descriptors: %w", short)
+}
+
+// blameShortage looks behind a failure for a lack of descriptors, since a rank that gives up for that seems to the rest to have died.
+func (b birth) blameShortage(err error, since time.Time) error {
+	refusal, refused := errors.AsType[*control.Refusal](err)
+	if b.parent != nil {
+		if notice := b.parent.node.monitor.ShortageOf(b.reliance.Child); notice != nil {
+			return &control.Refusal{Notice: notice, OfParent: true, InDoubt: refused && refusal.InDoubt}
+		}
+	}
+	if refused && refusal.Cause == failure.Died && port.ShortSince(since) {
+		notice := *refusal.Notice
+		notice.Detail = fmt.Sprintf("or it ran out of file descriptors, as this rank did: %v", port.Shortage(nil))
+		refusal.Notice = &notice
+	}
+	return err
 }
 
 func (b birth) start(ctx context.Context, n *node) (err error) {
@@ -159,17 +202,11 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 		return fmt.Errorf("%w: %w", ErrInvalidUsage, err)
 	}
 
-	n.monitor = control.NewMonitor(control.MonitorConfig{
-		Rank: n.rank, Roster: n.roster, Founders: len(b.previous), Crowding: n.roster.Crowding(), Ledger: &n.ledger,
-		Dial: func(ctx context.Context, rank int, at netip.AddrPort) (net.Conn, error) {
-			return n.dial(ctx, rank, wire.Watch, at)
-		},
-	})
-	close(n.watching)
+	n.startWatching(len(b.previous), b.parent)
 	if n.segment, err = sharing.attach(ctx); n.segment != nil && new(n.faults()).Refuses(inject.Shm, inject.NoPeer) {
 		err = inject.ErrInjected
 	}
-	detached, refusal := n.monitor.Assemble(ctx, err != nil, b.doubt(n.roster))
+	detached, refusal := n.monitor.Assemble(ctx, err != nil, b.doubt(n.values))
 	if refusal != nil {
 		refusal.Name = n.roster[refusal.Rank].Name
 		return refusal
@@ -192,12 +229,12 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 }
 
 // doubt is how long a rank waits to learn whether the others made the communicator.
-func (b birth) doubt(roster control.Roster) time.Duration {
+func (b birth) doubt(values *settings.Values) time.Duration {
 	switch {
 	case b.reliance.Repair > 0:
 		return 0 // as a minority does, for as long as it takes
 	case b.previous != nil:
-		return 2 * slices.MaxFunc(roster, func(a, b control.Card) int { return cmp.Compare(a.Silence, b.Silence) }).Silence
+		return 2 * values.Suspicion() // once the making has failed, a silent rank is given up after one
 	}
 	return 200 * time.Millisecond // it has no group to split
 }
@@ -215,10 +252,10 @@ func (b birth) meet(ctx context.Context, n *node, card control.Card) (control.Ro
 	}
 	roster, err := b.register(ctx, n, card)
 	refusal, refused := errors.AsType[*control.Refusal](err)
-	if refused && b.InTree && !refusal.OfParent && refusal.Cause == failure.Silent && b.values.Silence >= b.parent.node.values.Silence {
+	if refused && b.InTree && !refusal.OfParent && refusal.Cause == failure.Silent && b.values.Silence >= b.parent.node.monitor.SilenceLimit() {
 		b.parent.fail(b.inParent(refusal)) // so that no rank is blamed in its place, for closing on this news
 	}
-	if err == nil || refused || b.parent == nil {
+	if err == nil || refused || b.parent == nil || port.OutOfDescriptors(err) {
 		return roster, err
 	}
 	// The rendezvous is gone, and the parent is about to say why.
@@ -249,7 +286,13 @@ func (b birth) register(ctx context.Context, n *node, card control.Card) (contro
 	}
 	n.vantage.Reached = addressOf(conn.RemoteAddr())
 	card.Addresses = preferring(addressOf(conn.LocalAddr()), card.Addresses)
-	roster, err := control.Register(ctx, conn, b.Seat, card)
+	wait := control.Wait{Limits: limitsOf(b.values), Dial: b.dial}
+	if !b.InTree { // or else the parent warns, and names the rank
+		wait.Suspect = func() {
+			b.values.Log.Warn("tutti: the rendezvous is silent: its process is paused or cut off", "rank", b.Rank, "at", conn.RemoteAddr(), "fails_after", b.values.Silence)
+		}
+	}
+	roster, err := control.Register(ctx, conn, b.Seat, card, wait)
 	if err != nil {
 		return nil, fmt.Errorf("the rendezvous at %v: %w", conn.RemoteAddr(), err)
 	}

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/call"
@@ -37,6 +38,9 @@ func (c *Comm) prepare(ctx context.Context, where string, opts []Option, bad err
 	case c.open.Err() != nil:
 		return nil, c.refusal()
 	}
+	if c.node.monitor.Repairable() {
+		values.AssumeRepairable()
+	}
 	call.Report(ctx, call.Checked)
 	return values, nil
 }
@@ -48,7 +52,7 @@ func (c *Comm) childOf(members []int, where string, values *settings.Values, num
 	seat := control.SeatAmong(members, c.rank)
 	return birth{
 		call: where, values: values, Seat: seat,
-		parent: c, previous: members, reliance: control.Reliance{Members: members},
+		parent: c, previous: members, reliance: control.Reliance{Members: members, Child: epoch},
 		meeting: meeting{secret: n.secret, loopback: n.loopback, dial: func(ctx context.Context) (net.Conn, error) {
 			return n.dialNursery(ctx, members[seat.Hub], epoch)
 		}},
@@ -60,16 +64,15 @@ func (n *node) dialNursery(ctx context.Context, rank int, epoch uint64) (net.Con
 	if rank < 0 || rank >= len(n.roster) {
 		return nil, wire.ErrMalformed
 	}
-	target := n.target(rank, wire.Nursery)
-	target.Route.Epoch = epoch
-	return port.Persist(ctx, func() (net.Conn, error) { return port.Dial(ctx, n.addressesOf(rank), target) })
+	return port.Persist(ctx, func() (net.Conn, error) { return n.dial(ctx, rank, wire.Nursery, epoch, netip.AddrPort{}) })
 }
 
 // wish is what each rank tells the others at the start of a Grow or a Split.
 type wish struct {
 	Call       [5]byte
-	Color, Key int64 // of a Split
-	Size       int64 // of a Grow, as is the rest
+	Nonce      uint64 // rank 0's tells this call from all others, whatever calls have failed before
+	Color, Key int64  // of a Split
+	Size       int64  // of a Grow, as is the rest
 	ID         ID
 	Given      bool  // the ID was the call's argument, and not just the last that this rank made
 	Made       int64 // when it made it
@@ -78,6 +81,7 @@ type wish struct {
 // gatherWishes returns every rank's wish.
 func (c *Comm) gatherWishes(ctx context.Context, where string, own wish) ([]wish, error) {
 	copy(own.Call[:], where)
+	own.Nonce = wire.Random()
 	size := binary.Size(own)
 	dst, wishes := make([]byte, c.size*size), make([]wish, c.size)
 	_, _ = binary.Encode(dst[c.rank*size:], binary.LittleEndian, own)

@@ -27,7 +27,6 @@ type Comm struct {
 	agreeing  agreeing
 	repairing repairing
 	offers    offers
-	splits    atomic.Uint64
 	shrinks   sync.Map    // how many have failed in a row, for each list of members
 	inDoubt   atomic.Bool // the others may have a child that this rank gave up on
 
@@ -175,9 +174,9 @@ func (c *Comm) Err() error {
 // by a peer, and peers still finish the operations that this rank has finished.
 // A rank that exits without it has died, as far as its peers can tell.
 //
-// Close waits, for the silence limit at most, until peers have what was sent to
-// them. Operations in progress get that long too, but fail once they have not
-// moved for 0.5 s. Wait for those that matter first.
+// Close waits up to 3 s for peers to acknowledge what was sent to them, and up to 10 s
+// for data that has not reached a peer's host; a shorter silence limit shortens both. Operations
+// in progress get the 3 s too, but fail once they have not moved for 0.5 s. Wait for those that matter first.
 //
 // It returns an error if it cut something short, or for a mismatch that no call
 // has reported, as may happen to a rank that only sent. Later calls return nil.

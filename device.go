@@ -17,7 +17,7 @@ func (c *Comm) attachGPU(ctx context.Context) error {
 	n := c.node
 	able := []uint8{1}
 	if n.values.Device != nil {
-		config := gpu.Config{Rank: c.rank, Size: c.size, Host: n.topology.HostOf(c.rank), Silence: n.values.Silence, Log: n.values.Log, Release: func() {}}
+		config := gpu.Config{Rank: c.rank, Size: c.size, Host: n.topology.HostOf(c.rank), Silence: n.values.Suspicion(), Log: n.values.Log, Release: func() {}}
 		config.Failure, config.Fail = c.engine.Failure, c.fail
 		for _, rank := range config.Host {
 			config.Cards = append(config.Cards, n.roster[rank].GPU)

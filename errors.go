@@ -147,6 +147,8 @@ func (v viewpoint) explain(n *failure.Notice) error {
 		cause = errors.New("it called Repair")
 	case failure.GPUFailed:
 		cause = failure.ErrGPU
+	case failure.OutOfDescriptors:
+		cause = errors.New("it is out of file descriptors")
 	case failure.Died:
 		cause, own = errors.New("it died"), false
 	case failure.Silent:

@@ -105,7 +105,7 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 	defer c.offers.withdraw(id) // this rank may fail before it gets as far as its own rendezvous
 	return birth{
 		call: "Grow", values: values, Seat: control.Seat{Rank: c.rank, Size: size}, meeting: at,
-		parent: c, previous: members, reliance: control.Reliance{Members: members, Healthy: true},
+		parent: c, previous: members, reliance: control.Reliance{Members: members, Child: wishes[0].Nonce, Healthy: true},
 	}.run(ctx)
 }
 

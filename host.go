@@ -26,6 +26,9 @@ type listener struct {
 // listen opens the port that the settings ask for. Loopback says that all peers are on this machine.
 func listen(values *settings.Values, loopback bool) (*listener, error) {
 	local, err := port.LocalAddresses(values.Interfaces)
+	if port.OutOfDescriptors(err) {
+		return nil, err
+	}
 	if err != nil {
 		return nil, fmt.Errorf("%w: %s: %w", ErrInvalidArgument, settings.Interfaces.Variable, err)
 	}
@@ -70,7 +73,8 @@ func newCard(values *settings.Values, addresses []netip.AddrPort) control.Card {
 	card := control.Card{
 		Token: wire.Random(), Incarnation: wire.Self, Name: cmp.Or(values.HostID, hostname, "an unnamed host"), Addresses: addresses,
 		Machine: hashOf(sys.BootID()), Network: thisNetwork(), TCP: values.TCP, Cores: sys.Affinity().Bytes(),
-		Silence: values.Silence, Strict: values.Strict, Reproducible: values.Reproducible, SingleCopy: values.SingleCopy,
+		Silence: values.Silence, SilenceIsSet: values.SilenceIsSet, Repairable: values.Repairable,
+		Strict: values.Strict, Reproducible: values.Reproducible, SingleCopy: values.SingleCopy,
 		Algorithm: values.Algorithm, ChunkSize: values.ChunkSize,
 	}
 	card.Quota, card.QuotaGroup = sys.Quota()

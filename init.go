@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/control"
@@ -36,14 +37,20 @@ func Init(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 // meeting returns the way to an ID's rendezvous, and the size of the communicator that it is to grow.
 func (id ID) meeting(values *settings.Values, rank int) (at meeting, members int, err error) {
 	inv, addresses, err := id.open()
-	target := port.Target{Secret: inv.secret(), Route: wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}, From: rank}
+	target := port.Target{Secret: inv.secret(), Route: wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}, From: rank, Retry: values.Retry()}
 	return meeting{
 		secret:   inv.secret(),
 		loopback: !slices.ContainsFunc(addresses, func(a netip.AddrPort) bool { return !a.Addr().IsLoopback() }),
 		dial: func(ctx context.Context) (net.Conn, error) {
-			// The maker listened before the ID existed, so there is no point in waiting long.
-			ctx, cancel := context.WithTimeout(ctx, 2*values.Silence)
+			// The maker listened before the ID existed, so a refusal is final. It may be paused, though.
+			ctx, cancel := context.WithTimeout(ctx, values.Silence+values.Suspicion())
 			defer cancel()
+			warning := time.AfterFunc(values.Suspicion(), func() {
+				if values.Silence > values.Suspicion() {
+					values.Log.Warn("tutti: the maker of the ID does not answer: it is paused or out of reach", "rank", rank, "addresses", addresses, "fails_after", values.Silence)
+				}
+			})
+			defer warning.Stop()
 			own, _ := port.LocalAddresses(nil) // it only improves the order
 			ordered := port.Vantage{Own: own}.Order(addresses, inv.Network == thisNetwork())
 			conn, err := port.Persist(ctx, func() (net.Conn, error) { return port.Dial(ctx, ordered, target) })

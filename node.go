@@ -70,10 +70,45 @@ const (
 	ringBudget   = 1 << 20
 )
 
+// startWatching begins the heartbeats. Parent is nil for a rank that has none.
+func (n *node) startWatching(founders int, parent *Comm) {
+	n.values = settleSilence(n.values, n.roster)
+	var above *control.Monitor
+	if parent != nil {
+		above = parent.node.monitor
+	}
+	n.monitor = control.NewMonitor(control.MonitorConfig{
+		Rank: n.rank, Roster: n.roster, Founders: founders, Crowding: n.roster.Crowding(), Ledger: &n.ledger,
+		Limits: limitsOf(n.values), Log: n.values.Log.With("communicator", n.name()), Dial: n.dial,
+	}, above)
+	close(n.watching)
+}
+
+// settleSilence returns a rank's settings within its job. A rank that has no silence limit of its own takes the longest
+// that another has set. If none has, it takes the default of a repairable job as soon as any rank does.
+func settleSilence(own *settings.Values, roster control.Roster) *settings.Values {
+	settled := *own
+	for rank := range roster {
+		card := &roster[rank]
+		if card.Repairable {
+			settled.AssumeRepairable()
+		}
+		if card.SilenceIsSet && !own.SilenceIsSet && (!settled.SilenceIsSet || card.Silence > settled.Silence) {
+			settled.Silence, settled.SilenceIsSet = card.Silence, true
+		}
+	}
+	return &settled
+}
+
+func limitsOf(values *settings.Values) control.Limits {
+	return control.Limits{Suspicion: values.Suspicion(), Silence: values.Silence, Repairable: values.RepairableLimit()}
+}
+
 func (n *node) startEngine() (err error) {
 	config := engine.Config{
 		World: n, Rank: n.rank, Size: len(n.roster), Ledger: &n.ledger,
-		Host: n.topology.HostOf(n.rank), Patience: n.patience(), Silence: n.values.Silence,
+		Host: n.topology.HostOf(n.rank), Patience: n.patience(),
+		CloseLimit: n.values.Suspicion(), DeliveryLimit: min(n.values.Silence, settings.RepairableSilence),
 	}
 	n.gate = inject.Gate{Site: n.faults(), Wake: func() { n.engine.Wake(n.rank) }, Break: func() {
 		notice := &failure.Notice{Cause: failure.Unreachable, Rank: n.rank, Detail: "an injected fault broke its shared memory"}
@@ -89,7 +124,7 @@ func (n *node) startEngine() (err error) {
 		config.Bell = n.ownBell
 	}
 	n.engine = engine.New(config)
-	remote, stall := max(config.Size-len(config.Host), 1), min(n.values.Silence/3, time.Second)
+	remote, stall := max(config.Size-len(config.Host), 1), n.values.Suspicion()/3
 	ring := ringBudget / remote
 	if len(config.Host) > 1 {
 		ring /= 4 // the board has most of this rank's staging memory, and its host's ranks share the adapters
@@ -98,11 +133,12 @@ func (n *node) startEngine() (err error) {
 		Rank: n.rank, ReplaySize: replayBudget / remote,
 		RDMA:    verbs.Endpoint{Choice: n.values.Rails, RingSize: ring, ProbeLimit: stall, Faults: n.faults()},
 		Allowed: func(peer int) (tcp, rdma bool) { return n.roster.Between(n.rank, peer) },
-		Limit:   2 * n.values.Silence, // so that a stopped peer is reported as what it is
-		Stall:   stall, Faults: n.faults(), Log: n.values.Log,
+		// A link outlasts the silence limit, so that a stopped peer is reported as what it is.
+		Limit: func() time.Duration { return n.monitor.SilenceLimit() + n.values.Suspicion() },
+		Stall: stall, Faults: n.faults(), Log: n.values.Log,
 		Ready: n.engine.Attach, Wake: n.engine.Wake, Halted: func() bool { return n.engine.Failure() != nil },
 		Dial: func(ctx context.Context, peer int) (net.Conn, error) {
-			return n.dial(ctx, peer, wire.Link, netip.AddrPort{})
+			return n.dial(ctx, peer, wire.Link, 0, netip.AddrPort{})
 		},
 	})
 	if n.values.Faults != nil {
@@ -149,6 +185,9 @@ func (n *node) openRoutes() {
 	n.listener.Handle(n.route(wire.Nursery), n.secret, n.nursery.Serve)
 	n.listener.Handle(n.route(wire.Report), n.secret, n.answerSurvey)
 	n.listener.Handle(n.route(wire.Watch), n.secret, n.once(n.watching, func(peer int, conn net.Conn) { n.monitor.Accept(peer, conn) }))
+	n.listener.Handle(n.route(wire.Lifeline), n.secret, func(conn net.Conn, hello wire.Hello) {
+		n.once(n.watching, func(peer int, conn net.Conn) { n.monitor.AcceptLifeline(peer, hello.To.Epoch, conn) })(conn, hello)
+	})
 	n.listener.Handle(n.route(wire.Link), n.secret, n.once(n.running, func(peer int, conn net.Conn) { n.links.Accept(peer, conn) }))
 }
 
@@ -170,16 +209,18 @@ func (n *node) once(ready <-chan struct{}, accept func(peer int, conn net.Conn))
 func (n *node) target(rank int, purpose wire.Purpose) port.Target {
 	card := &n.roster[rank]
 	route := wire.Route{Token: card.Token, Purpose: purpose, Rank: int32(rank)}
-	return port.Target{Secret: n.secret, Route: route, From: n.rank, Incarnation: card.Incarnation}
+	return port.Target{Secret: n.secret, Route: route, From: n.rank, Incarnation: card.Incarnation, Retry: n.values.Retry()}
 }
 
 // dial reaches a rank at one address, or at any of its own if that is zero.
-func (n *node) dial(ctx context.Context, rank int, purpose wire.Purpose, at netip.AddrPort) (net.Conn, error) {
+func (n *node) dial(ctx context.Context, rank int, purpose wire.Purpose, epoch uint64, at netip.AddrPort) (net.Conn, error) {
 	addresses := []netip.AddrPort{at}
 	if !at.IsValid() {
 		addresses = n.addressesOf(rank)
 	}
-	return port.Dial(ctx, addresses, n.target(rank, purpose))
+	target := n.target(rank, purpose)
+	target.Route.Epoch = epoch
+	return port.Dial(ctx, addresses, target)
 }
 
 func (n *node) addressesOf(rank int) []netip.AddrPort {
@@ -259,6 +300,7 @@ func (n *node) close() {
 	n.building.Wait()
 	if n.listener != nil {
 		n.listener.Unhandle(n.route(wire.Link))
+		n.listener.Unhandle(n.route(wire.Lifeline))
 		n.listener.Unhandle(n.route(wire.Report))
 		n.listener.Unhandle(n.route(wire.Nursery))
 		n.nursery.Close()

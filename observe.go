@@ -39,7 +39,7 @@ func (n *node) survey(history bool) status.Communicator {
 		c.Ranks = append(c.Ranks, status.Rank{Rank: rank, Host: n.roster[rank].Name, Address: n.roster[rank].Addresses[0].String()})
 	}
 	c.Survey(history, func(ctx context.Context, rank int) (net.Conn, error) {
-		return n.dial(ctx, rank, wire.Report, netip.AddrPort{})
+		return n.dial(ctx, rank, wire.Report, 0, netip.AddrPort{})
 	})
 	return c
 }
@@ -111,6 +111,9 @@ func (n *node) report(withHistory bool) status.Rank {
 	}
 	for _, l := range n.links.Infos() {
 		r.Links = append(r.Links, status.Link{Peer: l.Peer, State: l.State.String(), Transport: l.Transport, Rails: l.Rails, Recoveries: l.Recoveries})
+	}
+	for _, s := range n.monitor.Suspects() {
+		r.Suspects = append(r.Suspects, status.Suspect{Rank: s.Rank, Seconds: s.Silent.Seconds(), Limit: n.monitor.SilenceLimit().Seconds()})
 	}
 	if notice := n.engine.Failure(); notice != nil {
 		r.State, r.Detail = status.Failed, n.viewpoint().explain(notice).Error()

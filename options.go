@@ -105,8 +105,8 @@ func WithAdvertisedAddress(address netip.AddrPort) Option {
 // WithHostID names this host. Ranks with different names never share memory (TUTTI_HOST_ID).
 func WithHostID(id string) Option { return option(settings.HostID, id) }
 
-// WithSilenceLimit sets how long a peer may send no heartbeat before it counts as failed. The default is
-// 10 minutes, or 10 s in a job that can repair itself (TUTTI_SILENCE_LIMIT).
+// WithSilenceLimit sets how long a peer may send no heartbeat before it has failed. The default is 10 minutes, or 10 s in an
+// elastic group, for a transfer agent, and once any rank has called [Comm.Agree] or [Comm.Repair] (TUTTI_SILENCE_LIMIT).
 func WithSilenceLimit(limit time.Duration) Option { return option(settings.Silence, limit.String()) }
 
 // WithStrictMajority has [Comm.Agree] and [Comm.Repair] count the dead among the

@@ -62,26 +62,20 @@ const anotherJob = "is it given twice, or is another job there?"
 
 var errRival = errors.New("another rank 0 with this secret and job name waits there; " + anotherJob + " TUTTI_JOB tells jobs apart")
 
-var errNoDescriptors = errors.New("this process is out of file descriptors, so raise its limit (ulimit -n)")
-
 // outOfDescriptors returns an error that names the limit, if an attempt has failed for want of file descriptors, and otherwise nil.
 func outOfDescriptors(failure error) error {
-	if errors.Is(failure, errNoDescriptors) {
-		return failure
-	}
-	exhausted := func(err error) bool { return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) }
-	if !exhausted(failure) {
+	if !port.OutOfDescriptors(failure) {
 		// The resolver and etcd's client hide the cause, so see whether a descriptor is to be had.
 		probe, err := os.Open(os.DevNull)
 		if err == nil {
 			_ = probe.Close()
 		}
-		if !exhausted(err) {
+		if !port.OutOfDescriptors(err) {
 			return nil
 		}
-		failure = fmt.Errorf("%w (%w)", failure, errors.Unwrap(err))
+		failure = err
 	}
-	return fmt.Errorf("%w: %w", errNoDescriptors, failure)
+	return port.Shortage(failure)
 }
 
 // host runs a rendezvous on a port, and then gives up its use of that.

@@ -10,6 +10,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/control"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/member"
+	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
@@ -29,7 +30,7 @@ type repairing struct {
 // if nothing has, so that ranks which wait in an operation come too.
 //
 // It needs a majority as [Comm.Agree] does, so at most one side of a partition
-// goes on. A rank that was left out gets [ErrEvicted].
+// goes on. A rank that was left out gets [ErrEvicted], and so does one that runs out of file descriptors.
 //
 // If ctx ends the repair goes on. Call Repair again to wait for it, or close c.
 func (c *Comm) Repair(ctx context.Context, opts ...Option) (*Comm, error) {
@@ -37,6 +38,7 @@ func (c *Comm) Repair(ctx context.Context, opts ...Option) (*Comm, error) {
 	if err != nil {
 		return nil, err
 	}
+	values.AssumeRepairable()
 	defer c.node.regroup("Repair", nil)()
 	r := &c.repairing
 	if !r.turn.TryLock() {
@@ -105,6 +107,10 @@ func (c *Comm) repair(values *settings.Values) (*Comm, error) {
 		child, err := b.attempt(ctx)
 		if err == nil {
 			return child, nil
+		}
+		if port.OutOfDescriptors(err) {
+			c.node.monitor.Leave() // so that the others go on without this rank
+			return nil, c.within("Repair").local(fmt.Errorf("%w: %w", ErrEvicted, err))
 		}
 		// Two ranks that cannot reach each other both seem fine to the rest, so one has to be named.
 		accused = ""

@@ -50,7 +50,7 @@ func (s *sharing) hand(_ int, conn net.Conn) {
 	defer conn.Close()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	ctx, cancel := context.WithTimeout(s.life, s.values.Silence)
+	ctx, cancel := context.WithTimeout(s.life, s.values.Suspicion())
 	defer cancel()
 	_ = port.Within(ctx, conn, func() error { return s.descriptors.Send(conn.(*net.UnixConn)) }) // the peer reports it
 }
@@ -69,17 +69,24 @@ func (s *sharing) attach(ctx context.Context) (*shm.Segment, error) {
 		}
 		return s.descriptors.Map(len(host), 0)
 	}
-	// A time limit may pass while the whole job is suspended, so one failure proves nothing.
-	segment, err := s.fetch(ctx, host, sockets)
-	for retries := 2; err != nil && retries > 0 && ctx.Err() == nil && s.monitor.Failure() == nil; retries-- {
-		segment, err = s.fetch(ctx, host, sockets)
+	// A fetch fails if either rank is paused, so only the monitor can say that the first rank has failed.
+	for failures := 0; ; {
+		attempt, cancel := context.WithTimeout(ctx, s.values.Suspicion())
+		segment, err := s.fetch(attempt, host, sockets)
+		if attempt.Err() == nil {
+			failures++
+		}
+		cancel()
+		if err == nil || failures == maxFetches || ctx.Err() != nil || s.monitor.Failure() != nil {
+			return segment, err
+		}
 	}
-	return segment, err
 }
 
+// maxFetches is how many may fail within their time before the host does without shared memory.
+const maxFetches = 3
+
 func (s *sharing) fetch(ctx context.Context, host []int, sockets bool) (*shm.Segment, error) {
-	ctx, cancel := context.WithTimeout(ctx, s.values.Silence)
-	defer cancel()
 	conn, err := port.DialUnix(ctx, socketName(s.roster[host[0]].Token), s.target(host[0], wire.Segment))
 	if err != nil {
 		return nil, err

@@ -19,9 +19,11 @@ import (
 // It first waits for this rank's pending operations on c to end. With [WithAbort]
 // it fails c instead. All ranks get the new communicator, or none.
 //
+// The excluded are evicted from c when it fails or is closed, so their [Comm.Repair] returns
+// [ErrEvicted]. A further collective on c shows that they are still members, and spares them.
+//
 // Shrink needs no majority, so two sides of a partition can each exclude the
-// other, and an excluded rank may repair c by itself once the rest have closed it.
-// [Comm.Repair] rules that out, and needs no list.
+// other. [Comm.Repair] rules that out, and needs no list.
 func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm, error) {
 	settings := slices.DeleteFunc(slices.Clone(opts), func(o Option) bool { return o == WithAbort() })
 	members, err := c.ranksBut(exclude)
@@ -40,9 +42,12 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm
 	list := call.MixAll(0, members)
 	attempts, _ := c.shrinks.LoadOrStore(list, new(atomic.Uint64))
 	child.Attempt = attempts.(*atomic.Uint64).Add(1)
+	child.reliance.Child = call.Mix(child.reliance.Child, child.Attempt)
 	shrunk, err := child.run(ctx)
 	if err == nil {
 		c.shrinks.Delete(list)
+		c.node.monitor.ForgetShortage() // since the attempts are counted afresh
+		c.node.monitor.Exclude(exclude)
 	}
 	return shrunk, err
 }
@@ -77,13 +82,12 @@ func (c *Comm) Split(ctx context.Context, color, key int, opts ...Option) (*Comm
 		return nil, err
 	}
 	wishes, err := c.gatherWishes(ctx, "Split", wish{Color: int64(color), Key: int64(key)})
-	number := c.splits.Add(1)
 	if err != nil || color == NoColor {
 		return nil, err
 	}
 	members := slices.DeleteFunc(algo.UpTo(c.size), func(rank int) bool { return wishes[rank].Color != int64(color) })
 	slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(wishes[a].Key, wishes[b].Key) })
-	child := c.childOf(members, "Split", values, number)
+	child := c.childOf(members, "Split", values, wishes[0].Nonce)
 	child.reliance.Healthy = true
 	return child.run(ctx)
 }

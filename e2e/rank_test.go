@@ -6,10 +6,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log"
 	"os"
 	"runtime"
 	"runtime/debug"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -45,12 +47,33 @@ type report struct {
 	Yes        bool
 	Rank, Size int // of the latest communicator
 	Previous   []int
+	Warnings   string // all so far, if they are kept
 }
 
 type rankProgram struct {
 	comm, parent *tutti.Comm
 	pending      *tutti.Request
 	reports      *json.Encoder
+	warnings     lockedText
+}
+
+// lockedText is a log that one goroutine may read while others write it.
+type lockedText struct {
+	mu   sync.Mutex
+	text []byte
+}
+
+func (l *lockedText) Write(b []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.text = append(l.text, b...)
+	return len(b), nil
+}
+
+func (l *lockedText) String() string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return string(l.text)
 }
 
 func followOrders() {
@@ -81,6 +104,7 @@ func (p *rankProgram) report(r report, err error) {
 	if p.comm != nil {
 		r.Rank, r.Size, r.Previous = p.comm.Rank(), p.comm.Size(), p.comm.PreviousRanks()
 	}
+	r.Warnings = p.warnings.String()
 	_ = p.reports.Encode(r) // the test would miss it
 }
 
@@ -126,6 +150,10 @@ func (p *rankProgram) follow(o order, r *report) (err error) {
 		}
 		p.report(report{}, p.comm.Close())
 		os.Exit(0)
+	case "keep warnings":
+		log.SetOutput(&p.warnings)
+	case "limit descriptors":
+		err = limitDescriptors(o.Count, o.Yes)
 	case "measure memory":
 		r.Bytes, err = memory()
 	default:

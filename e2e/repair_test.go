@@ -218,3 +218,42 @@ func TestRanksThatExitStraightAfterAgreeLeaveNoOneWaiting(t *testing.T) {
 		j.do(order{Do: "agree and exit", Time: 10 * time.Second})
 	}
 }
+
+func TestARankThatShrinkExcludedNeverGoesOnAlone(t *testing.T) {
+	for name, after := range map[string]func(job){
+		"the others run":        func(job) {},
+		"they close the parent": func(j job) { j.do(order{Do: "close", OnParent: true}) },
+		"they finish":           func(j job) { j.do(order{Do: "close and exit"}) },
+	} {
+		for _, settings := range [][]string{nil, {"abort"}} {
+			t.Run(fmt.Sprint(name, settings), func(t *testing.T) {
+				t.Parallel()
+				j := layout("aab").spawn(t).init()
+				after(j.leaveOut(order{Do: "shrink", Exclude: []int{0}, Settings: settings}, 0))
+				j[:1].refuse(order{Do: "repair", Time: 10 * time.Second}, "evicted")
+			})
+		}
+	}
+}
+
+func TestAnExcludedRankStaysAMemberOfAParentThatIsStillInUse(t *testing.T) {
+	t.Parallel()
+	j := layout("aab").spawn(t).init()
+	j.shrink(0)
+	for _, o := range []order{{Do: "sum", Count: 1}, {Do: "repair"}} {
+		j[0].tell(o)
+		o.OnParent = true
+		j[1:].tell(o)
+		j.succeed()
+	}
+}
+
+func TestSplitWorksAfterItWasMismatchedWithGrow(t *testing.T) {
+	t.Parallel()
+	j := layout("ab").spawn(t).init()
+	j[0].tell(order{Do: "split"})
+	j[1].tell(order{Do: "grow", Size: 3})
+	j.fail("mismatched")
+	j.do(order{Do: "split", Time: 10 * time.Second})
+	j.verify()
+}

@@ -41,7 +41,7 @@ func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
 	ready, stall := make(chan transport.Conn, 1), min(a.card.Silence/3, time.Second)
 	d := &distant{ownBell: bell, shut: func() { a.port.Unhandle(door) }}
 	d.set = link.NewSet(link.Config{
-		Rank: site.Rank, Limit: 2 * a.card.Silence, Stall: stall, ReplaySize: replaySize, Faults: site, Log: a.values.Log.With("agent", p.address),
+		Rank: site.Rank, Limit: func() time.Duration { return 2 * a.card.Silence }, Stall: stall, ReplaySize: replaySize, Faults: site, Log: a.values.Log.With("agent", p.address),
 		RDMA:    verbs.Endpoint{Choice: a.values.Rails, RingSize: ringSize, ProbeLimit: stall, Faults: site},
 		Allowed: func(int) (tcp, rdma bool) { return a.card.between(&p.card) },
 		Ready:   func(_ int, conn transport.Conn) { ready <- conn },

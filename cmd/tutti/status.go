@@ -115,6 +115,9 @@ func (f statusFlags) show(ctx context.Context, member string) error {
 func printCommunicator(w io.Writer, c *status.Communicator) {
 	var text strings.Builder
 	fmt.Fprintf(&text, "Communicator %s, of size %d. %s\n", c.ID, len(c.Ranks), verdict(c))
+	for _, s := range c.Suspects() {
+		fmt.Fprintf(&text, "SUSPECTED: rank %d on %s has been silent for %.1f s, and fails after %.0f s.\n", s.Rank, c.Ranks[s.Rank].Host, s.Seconds, s.Limit)
+	}
 	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	_, _ = io.WriteString(table, "RANK\tHOST\tADDRESS\tPID\tSTATE\tLINKS\tOPERATION\n")
 	for _, r := range c.Ranks {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/member"
+	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
@@ -37,7 +38,9 @@ func (m *Monitor) Assemble(ctx context.Context, detached bool, doubt time.Durati
 			return
 		}
 		absent := slices.DeleteFunc(m.absentFrom(member.Agreement), func(rank int) bool { return rank == m.Rank })
-		m.fail(&failure.Notice{Cause: failure.CauseOf(ctx.Err()), Rank: m.Rank, Absent: absent})
+		notice := GaveUp(ctx, m.Rank)
+		notice.Absent = absent
+		m.fail(notice)
 	}
 	if !m.await(ctx, func() bool { return failed() || m.acquainted() }) {
 		giveUp()
@@ -45,6 +48,7 @@ func (m *Monitor) Assemble(ctx context.Context, detached bool, doubt time.Durati
 	if detached {
 		m.state.Detached = m.state.Detached.With(m.Rank)
 	}
+	m.ready = true
 	m.vote(member.Agreement, Assembly, !failed(), "")
 	if !m.await(ctx, func() bool { return settled() || failed() }) {
 		giveUp()
@@ -62,6 +66,14 @@ func (m *Monitor) Assemble(ctx context.Context, detached bool, doubt time.Durati
 	return slices.Collect(m.state.Detached.All()), nil
 }
 
+// GaveUp returns why a rank whose context has ended gives up making a communicator.
+func GaveUp(ctx context.Context, rank int) *failure.Notice {
+	if cause := context.Cause(ctx); port.OutOfDescriptors(cause) {
+		return &failure.Notice{Cause: failure.OutOfDescriptors, Rank: rank, Detail: cause.Error()}
+	}
+	return &failure.Notice{Cause: failure.CauseOf(ctx.Err()), Rank: rank}
+}
+
 func (m *Monitor) vote(t member.Topic, number uint64, yes bool, accused member.Set) {
 	m.machine.Vote(sys.Uptime(), t, number, yes, accused)
 	m.note()
@@ -71,6 +83,11 @@ func (m *Monitor) vote(t member.Topic, number uint64, yes bool, accused member.S
 func (m *Monitor) Decide(ctx context.Context, t member.Topic, number uint64, yes bool, accused member.Set) (outcome member.Outcome, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if m.departed(m.Rank) {
+		return outcome, ErrEvicted
+	}
+	m.own().repairable.Store(true)
+	m.updateLimit()
 	m.vote(t, number, yes, accused)
 	if !m.await(ctx, func() (decided bool) {
 		outcome, decided = m.machine.Outcome(t, number)
@@ -106,61 +123,32 @@ func (m *Monitor) AwaitEviction(ctx context.Context) bool {
 	return m.await(ctx, func() bool { return m.machine.Evicted(m.Rank) })
 }
 
-// Reliance is what ranks count on while they meet to make a child of this communicator.
-type Reliance struct {
-	Members []int  // each of whom will come
-	Healthy bool   // the communicator does not fail, which may keep one from coming
-	Repair  uint64 // no rank moves on from this repair, if it is one
+// shrink is what this rank has left out by Shrink, since its last collective.
+type shrink struct {
+	excluded member.Set
+	after    uint64 // the number of that collective
 }
 
-// AwaitLetdown returns why the ranks will never all meet, or nil once ctx ends.
-func (m *Monitor) AwaitLetdown(ctx context.Context, r Reliance) (notice *failure.Notice) {
+// Exclude notes that this rank has gone on without some others. They are evicted when this communicator fails or
+// closes, or they could repair it and go on too. A further collective shows that they are still wanted, and spares them.
+func (m *Monitor) Exclude(ranks []int) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	began := time.Now()
-	m.await(ctx, func() bool {
-		// A rank that was silent before may be just coming back.
-		notice = m.letdown(r, time.Since(began) > m.silence)
-		return notice != nil
-	})
-	return notice
+	if latest := m.Ledger.Latest(); latest != m.shrunk.after {
+		m.shrunk = shrink{after: latest}
+	}
+	for _, rank := range ranks {
+		m.shrunk.excluded = m.shrunk.excluded.With(rank)
+	}
+	if m.state.Failure != nil {
+		m.evictExcluded()
+		m.note()
+		m.spread(spreadLimit) // in case this process exits at once
+	}
 }
 
-func (m *Monitor) letdown(r Reliance, silenceCounts bool) *failure.Notice {
-	known := m.state.Failure
-	if r.Healthy && known != nil {
-		return known
+func (m *Monitor) evictExcluded() {
+	if m.Ledger.Latest() == m.shrunk.after {
+		m.machine.Exclude(sys.Uptime(), m.shrunk.excluded)
 	}
-	if r.Repair > 0 && m.machine.Beyond(member.Repair, r.Repair) {
-		return &failure.Notice{Cause: failure.Repairing, Rank: m.Rank}
-	}
-	// Ranks may close because of another's fate, so that comes first.
-	closed := slices.IndexFunc(r.Members, m.departed)
-	for _, rank := range r.Members {
-		notice := &failure.Notice{Rank: rank}
-		named := known != nil && known.Rank == rank
-		switch {
-		case m.departed(rank):
-			continue
-		case m.machine.Gone(rank):
-			notice.Cause = failure.Died
-		case r.Repair == 0 && m.machine.Repairing(rank) && !m.machine.Repairing(m.Rank):
-			notice.Cause = failure.Repairing
-		case (silenceCounts || closed >= 0) && m.machine.Lost(rank), closed >= 0 && named && known.Cause == failure.Silent:
-			notice.Cause = failure.Silent
-		default:
-			continue
-		}
-		if named && known.Cause == notice.Cause {
-			return known // which has the detail
-		}
-		return notice
-	}
-	if closed < 0 {
-		return nil
-	}
-	if known != nil && known.Rank == r.Members[closed] && known.Cause == failure.Closed {
-		return known
-	}
-	return &failure.Notice{Cause: failure.Closed, Rank: r.Members[closed]}
 }

@@ -114,7 +114,7 @@ func (m *Monitor) speak(e *edge, ended <-chan struct{}) {
 		} else if m.departed(m.Rank) || m.departed(e.rank) {
 			calls = m.lastWord(e.rank)
 		}
-		h.Message = m.machine.Message(sys.Uptime(), e.rank)
+		h.Message = m.machine.Message(e.rank)
 		h.Calls = m.Ledger.Recent(h.Calls[:0], calls)
 		encoded = wire.Append(encoded[:0], &h)
 		m.mu.Unlock()
@@ -161,7 +161,11 @@ func (m *Monitor) hear(e *edge, h *heartbeat) {
 	e.saidFarewell = h.Left().Has(m.Rank)
 	if !e.heard {
 		e.heard = true
-		m.watcher(e.rank).hear(e, m.Roster[e.rank].Addresses)
+		w := m.watcher(e.rank)
+		if w.heard && m.assembled() {
+			w.lifeline.stale = true
+		}
+		w.hear(e, m.Roster[e.rank].Addresses)
 	}
 	if h.State != nil && h.State.Failure != nil {
 		m.fail(h.State.Failure)
@@ -172,6 +176,7 @@ func (m *Monitor) hear(e *edge, h *heartbeat) {
 		e.beat()
 	}
 	if h.State != nil && m.state.merge(h.State) {
+		m.updateLimit()
 		m.changed()
 	}
 	m.note()

@@ -2,6 +2,7 @@ package control
 
 import (
 	"context"
+	"log/slog"
 	"net"
 	"net/netip"
 	"slices"
@@ -28,8 +29,10 @@ type MonitorConfig struct {
 	Founders int // as in member.Config
 	Crowding int // the most ranks to a core, on any machine
 	Ledger   *call.Ledger
-	// Dial makes one attempt to reach a rank's Accept: at one address, or at any if that is zero.
-	Dial func(ctx context.Context, rank int, at netip.AddrPort) (net.Conn, error)
+	Limits   Limits
+	Log      *slog.Logger
+	// Dial makes one attempt to reach a rank's Accept or AcceptLifeline: at one address, or at any if that is zero.
+	Dial func(ctx context.Context, rank int, purpose wire.Purpose, number uint64, at netip.AddrPort) (net.Conn, error)
 }
 
 // Monitor is one rank's part in keeping watch. It gives a member.Machine its
@@ -39,10 +42,11 @@ type MonitorConfig struct {
 // It is safe for concurrent use.
 type Monitor struct {
 	MonitorConfig
-	silence, interval time.Duration
-	ctx               context.Context
-	stop              context.CancelFunc
-	running           sync.WaitGroup
+	interval time.Duration
+	ancestry []*ancestor // oldest first, and ending with this communicator
+	ctx      context.Context
+	stop     context.CancelFunc
+	running  sync.WaitGroup
 
 	mu       sync.Mutex
 	machine  *member.Machine
@@ -59,6 +63,8 @@ type Monitor struct {
 	rolls    int        // roll calls seen through to their end
 	absent   []int      // from the last of those
 	rollDone bool
+	ready    bool // this rank has voted in the Assembly
+	shrunk   shrink
 }
 
 const (
@@ -74,18 +80,23 @@ func heartbeatInterval(silence time.Duration) time.Duration {
 	return min(max(silence/8, time.Millisecond), 250*time.Millisecond)
 }
 
-// NewMonitor starts watching. Close stops it.
-func NewMonitor(config MonitorConfig) *Monitor {
+// NewMonitor starts watching. Close stops it. Parent is nil for a rank that has none.
+func NewMonitor(config MonitorConfig, parent *Monitor) *Monitor {
 	m := &Monitor{
-		MonitorConfig: config, silence: config.Roster[config.Rank].Silence, version: 1,
+		MonitorConfig: config, version: 1,
 		edges: make(map[*edge]struct{}), watchers: make(map[int]*watcher), calls: make(map[int][]call.Record),
 	}
-	rules := member.Config{Rank: m.Rank, Founders: m.Founders}
+	if parent != nil {
+		m.ancestry = parent.ancestorsOfChild()
+	}
+	m.ancestry = append(m.ancestry, new(ancestor))
+	m.state.Repairable = m.Repairable()
+	rules := member.Config{Rank: m.Rank, Size: m.size(), Founders: m.Founders, Silence: m.SilenceLimit()}
+	least := m.Limits.Suspicion
 	for i := range m.Roster {
-		rules.Silence, rules.Strict = append(rules.Silence, m.Roster[i].Silence), rules.Strict || m.Roster[i].Strict
+		least, rules.Strict = min(least, m.Roster[i].Silence), rules.Strict || m.Roster[i].Strict
 	}
 	// With a hundred ranks to a core, heartbeats at the usual rate would take most of it.
-	least := slices.Min(rules.Silence)
 	m.interval = max(heartbeatInterval(least), min(time.Duration(m.Crowding)*6*time.Millisecond, least/4))
 	rules.Interval = m.interval
 	m.machine = member.New(rules, sys.Uptime())
@@ -103,6 +114,9 @@ func (m *Monitor) departed(rank int) bool { return m.machine.Left().Has(rank) }
 
 // note is called, under the lock, after the machine has had an event.
 func (m *Monitor) note() {
+	for _, rank := range slices.Collect(m.machine.ToRevoke()) {
+		m.revokeLifeline(rank)
+	}
 	if m.noted != m.machine.Version() {
 		m.changed()
 	}
@@ -216,6 +230,8 @@ func (m *Monitor) fail(notice *failure.Notice) {
 		return
 	}
 	m.state.Failure = notice
+	m.evictExcluded()
+	m.updateLimit()
 	m.changed()
 	m.running.Go(func() {
 		m.mu.Lock()
@@ -284,15 +300,28 @@ func (m *Monitor) Audit() *failure.Notice {
 	return nil
 }
 
+// Leave says goodbye, so that the others decide without this rank. It still has to be closed.
+func (m *Monitor) Leave() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.leave()
+	m.spread(spreadLimit)
+}
+
+func (m *Monitor) leave() {
+	m.evictExcluded()
+	m.machine.Leave(sys.Uptime())
+	m.note()
+}
+
 // Close says goodbye, and stops. The neighbours' answers may still bring a failure.
 func (m *Monitor) Close() {
 	m.mu.Lock()
 	m.listener = nil
 	m.auditAll()
-	m.machine.Leave(sys.Uptime())
-	m.note()
-	m.spread(min(m.silence, farewellLimit))
-	limit := min(m.silence, farewellLimit)
+	m.leave()
+	limit := min(m.Limits.Suspicion, farewellLimit)
+	m.spread(limit)
 	if m.state.Failure != nil {
 		limit = spreadLimit
 	}
@@ -302,6 +331,11 @@ func (m *Monitor) Close() {
 	for e := range m.edges {
 		_ = e.conn.Close()
 	}
+	for rank := range m.watchers {
+		m.releaseLifeline(rank) // so that a goodbye that is held up is not overtaken by the proof of a death
+		m.clear(rank, "")
+	}
+	m.own().closed.Store(true)
 	m.mu.Unlock()
 	m.running.Wait()
 }
@@ -313,8 +347,8 @@ func (m *Monitor) Epitaph() []byte {
 	defer m.mu.Unlock()
 	for rank := range m.size() {
 		if rank != m.Rank && m.machine.Evicted(rank) && !m.machine.Gone(rank) {
-			h := heartbeat{Message: m.machine.Message(sys.Uptime(), rank), State: &m.state}
-			h.Echo = 0 // it is for any rank
+			h := heartbeat{Message: m.machine.Message(rank), State: &m.state}
+			h.Lifeline = 0 // it is for any rank
 			return wire.Append(nil, &h)
 		}
 	}

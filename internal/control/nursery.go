@@ -56,7 +56,10 @@ func (n *Nursery) open(epoch uint64) (s *Server) {
 		defer n.mu.Unlock()
 		n.meetings = slices.DeleteFunc(n.meetings, func(m meeting) bool { return m.Server == s })
 	})
-	s.isHub, n.meetings = true, append(n.meetings, meeting{epoch, s})
+	n.meetings = append(n.meetings, meeting{epoch, s})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.isHub = true
 	return s
 }
 

@@ -97,8 +97,10 @@ func (s *Server) startRelay(first *registration, dial func(context.Context) (net
 			up := registration{Seat: first.Seat, Silence: first.Silence}
 			up.Rank, up.Hub, up.Above = first.Hub, hubAbove(first.Hub), first.Above[1:]
 			s.serving.Go(func() { s.passUp(conn, &up) })
+			wait := waitFor(first.Silence)
+			wait.Dial = dial
 			err = port.Within(ctx, conn, func() (err error) {
-				roster, err = awaitRoster(conn, up.Seat, first.Silence)
+				roster, err = awaitRoster(conn, up.Seat, wait)
 				return err
 			})
 			_ = conn.Close()
@@ -120,7 +122,7 @@ func (s *Server) giveUpRelay(w *withdrawal) {
 	defer s.mu.Unlock()
 	refusal := Refusal{Notice: w.Parent, OfParent: true}
 	if w.Parent == nil {
-		refusal = Refusal{Notice: &failure.Notice{Cause: w.Cause, Rank: w.Rank, Absent: []int{hubAbove(s.first.Hub)}}}
+		refusal = Refusal{Notice: &failure.Notice{Cause: w.Cause, Rank: w.Rank, Detail: w.Detail, Absent: []int{hubAbove(s.first.Hub)}}}
 	}
 	s.decide(&answer{Refusal: refusal})
 	s.closeIfAllTold()

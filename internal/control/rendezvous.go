@@ -72,18 +72,21 @@ func (u *update) Fields(c *wire.Codec) {
 type withdrawal struct {
 	Rank   int
 	Cause  failure.Cause
+	Detail string
 	Parent *failure.Notice // what befell the communicator that this one comes from, if that is why
 }
 
 func (w *withdrawal) Fields(c *wire.Codec) {
 	wire.Number(c, &w.Rank)
 	wire.Number(c, &w.Cause)
+	c.String(&w.Detail)
 	wire.Optional(c, &w.Parent)
 }
 
 type answer struct {
 	Roster Roster
 	Refusal
+	Obstacle string // why the rendezvous cannot go on, if no rank is to blame
 }
 
 func (a *answer) Fields(c *wire.Codec) {
@@ -91,6 +94,7 @@ func (a *answer) Fields(c *wire.Codec) {
 	wire.Optional(c, &a.Notice)
 	c.String(&a.Name)
 	c.Bool(&a.OfParent)
+	c.String(&a.Obstacle)
 }
 
 // Refusal is why a communicator was not made.
@@ -106,33 +110,48 @@ func (r *Refusal) Error() string { return fmt.Sprintf("rendezvous failed because
 // withdrawalWait is how long a rank that gives up waits to hear who was missing.
 const withdrawalWait = time.Second
 
+// Wait says how a rank waits at a rendezvous that falls silent.
+type Wait struct {
+	Limits
+	Suspect func()                                  // is called, unless it is nil, once the silence has lasted for Suspicion
+	Dial    func(context.Context) (net.Conn, error) // reaches the rendezvous afresh
+}
+
+// waitFor is the Wait of a hub or a server, which warns of nothing.
+func waitFor(silence time.Duration) Wait {
+	return Wait{Limits: Limits{Suspicion: min(silence, 2*time.Second), Silence: silence}}
+}
+
 // Register enters a rank at the rendezvous behind conn, which it closes, and
 // waits for the roster. An error that concerns a rank is a *Refusal, and one
 // that is the cause of ctx's end is passed on to the other ranks.
-func Register(ctx context.Context, conn net.Conn, seat Seat, card Card) (Roster, error) {
+func Register(ctx context.Context, conn net.Conn, seat Seat, card Card, wait Wait) (Roster, error) {
 	defer conn.Close()
 	if err := wire.Write(conn, &registration{seat, card.Silence, []entry{{seat.Rank, card}}}); err != nil {
 		return nil, err
 	}
 	defer context.AfterFunc(ctx, func() {
-		w := withdrawal{Rank: seat.Rank, Cause: failure.CauseOf(ctx.Err())}
+		why := GaveUp(ctx, seat.Rank)
+		w := withdrawal{Rank: seat.Rank, Cause: why.Cause, Detail: why.Detail}
 		if refusal, ok := errors.AsType[*Refusal](context.Cause(ctx)); ok {
 			w.Parent = refusal.Notice
 		}
 		_ = wire.Write(conn, &update{Withdrawal: &w})
 		time.AfterFunc(withdrawalWait, func() { _ = conn.Close() })
 	})()
-	return awaitRoster(conn, seat, card.Silence)
+	return awaitRoster(conn, seat, wait)
 }
 
-func awaitRoster(conn net.Conn, seat Seat, silence time.Duration) (Roster, error) {
+func awaitRoster(conn net.Conn, seat Seat, wait Wait) (Roster, error) {
 	for {
 		var a answer
-		switch err := wire.Read(patient{conn, silence}, &a); {
+		switch err := wire.Read(patient{conn, wait}, &a); {
 		case errors.Is(err, os.ErrDeadlineExceeded):
-			return nil, abandon(conn, seat, silence)
+			return nil, abandon(conn, seat, wait.Silence)
 		case err != nil:
 			return nil, fmt.Errorf("it went away before all ranks had come: %w", err)
+		case a.Obstacle != "":
+			return nil, errors.New(a.Obstacle)
 		case a.Notice != nil:
 			return nil, &a.Refusal
 		case len(a.Roster) == seat.Size:
@@ -155,16 +174,39 @@ func abandon(conn net.Conn, seat Seat, silence time.Duration) error {
 // process was stopped counts as one step at most.
 type patient struct {
 	net.Conn
-	limit time.Duration
+	Wait
 }
 
-func (p patient) Read(b []byte) (n int, err error) {
-	const steps = 4
-	for range steps {
-		_ = p.SetReadDeadline(time.Now().Add(p.limit / steps))
-		if n, err = p.Conn.Read(b); !errors.Is(err, os.ErrDeadlineExceeded) {
-			break
-		}
+func (p patient) Read(b []byte) (int, error) {
+	n, err := p.readWithinLimit(b, p.Suspect)
+	// After an outage the kernel may take as long again to send what was lost.
+	if errors.Is(err, os.ErrDeadlineExceeded) && p.answersAfresh() {
+		return p.readWithinLimit(b, nil)
 	}
 	return n, err
+}
+
+func (p patient) readWithinLimit(b []byte, suspect func()) (n int, err error) {
+	step := p.Suspicion / 4
+	for silent := step; ; silent += step {
+		_ = p.SetReadDeadline(time.Now().Add(step))
+		n, err = p.Conn.Read(b)
+		if !errors.Is(err, os.ErrDeadlineExceeded) || silent >= p.Silence {
+			return n, err
+		}
+		if suspect != nil && silent >= p.Suspicion && p.Silence > p.Suspicion {
+			suspect()
+			suspect = nil
+		}
+	}
+}
+
+func (p patient) answersAfresh() bool {
+	if p.Dial == nil {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), p.Suspicion/4)
+	defer cancel()
+	conn, err := p.Dial(ctx)
+	return err == nil && conn.Close() == nil
 }

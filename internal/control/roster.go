@@ -29,6 +29,8 @@ type Card struct {
 	QuotaGroup uint64
 
 	Silence      time.Duration
+	SilenceIsSet bool // by the user
+	Repairable   bool
 	Strict       bool
 	Reproducible bool
 	SingleCopy   bool
@@ -59,6 +61,8 @@ func (card *Card) Fields(c *wire.Codec) {
 	wire.Number(c, &card.Quota)
 	wire.Number(c, &card.QuotaGroup)
 	wire.Number(c, &card.Silence)
+	c.Bool(&card.SilenceIsSet)
+	c.Bool(&card.Repairable)
 	c.Bool(&card.Strict)
 	c.Bool(&card.Reproducible)
 	c.Bool(&card.SingleCopy)

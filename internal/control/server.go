@@ -9,6 +9,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -42,12 +43,26 @@ func NewServer(lifetime time.Duration, cleanUp func()) *Server {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.timer = time.AfterFunc(lifetime, s.Close)
+	stopWatching := port.AfterShortage(s.runOut)
 	go func() {
 		s.serving.Wait()
+		stopWatching()
 		cleanUp()
 		close(s.done)
 	}()
 	return s
+}
+
+// runOut tells the ranks that have come that this process cannot take the rest. That frees the descriptors
+// with which to tell those too. A hub need not, since it is a rank and gives up as one.
+func (s *Server) runOut(cause error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.isHub || s.came == 0 || s.verdict != nil {
+		return
+	}
+	s.timer.Reset(linger)
+	s.decide(&answer{Obstacle: fmt.Sprintf("the process that serves it needs a file descriptor for each of %d ranks: %v", s.expected, cause)})
 }
 
 // Done is closed once the rendezvous is over and cleaned up.
@@ -98,7 +113,7 @@ func (s *Server) Serve(conn net.Conn, _ wire.Hello) {
 func receive(conn net.Conn, enter func(*registration) *Server) {
 	defer conn.Close()
 	var r registration
-	if wire.Read(patient{conn, time.Minute}, &r) != nil {
+	if wire.Read(patient{conn, waitFor(time.Minute)}, &r) != nil {
 		return
 	}
 	if s := enter(&r); s != nil {
@@ -231,11 +246,12 @@ func (s *Server) leave(w *withdrawal) {
 		s.refuse(Refusal{Notice: w.Parent, Name: s.cards[w.Parent.Rank].Name, OfParent: true})
 		return
 	}
-	notice := &failure.Notice{Cause: w.Cause, Rank: w.Rank}
+	notice := &failure.Notice{Cause: w.Cause, Rank: w.Rank, Detail: w.Detail}
 	if w.Cause != failure.Silent {
 		notice.Absent = s.absent()
 	}
-	if s.refuse(Refusal{Notice: notice, Name: s.cards[w.Rank].Name}); w.Cause != failure.Died && !s.isHub {
+	s.refuse(Refusal{Notice: notice, Name: s.cards[w.Rank].Name})
+	if w.Cause != failure.Died && w.Cause != failure.OutOfDescriptors && !s.isHub {
 		s.close() // the rest have had their time
 	}
 }

@@ -10,10 +10,12 @@ import (
 // state is what ranks gossip beside membership. It only grows, and merging is
 // indifferent to order and repetition, so a rank can always send just its latest.
 type state struct {
-	Detached member.Set // ranks that could not map their host's memory
-	Vanished member.Set // ranks that are gone, and whose goodbye may have been lost
-	Roll     rollCall
-	Failure  *failure.Notice // the first that this rank heard of
+	Detached   member.Set // ranks that could not map their host's memory
+	Vanished   member.Set // ranks that are gone, and whose goodbye may have been lost
+	Roll       rollCall
+	Repairable bool // some rank has called Agree or Repair, here or on an ancestor
+	Shortage   shortage
+	Failure    *failure.Notice // the first that this rank heard of
 }
 
 // rollCall asks which ranks have reached the collective Seq.
@@ -22,12 +24,25 @@ type rollCall struct {
 	Answered, Arrived member.Set
 }
 
+// shortage is the latest word of a rank that lacks the descriptors to make a child. It may be unable to reach the child's rendezvous.
+type shortage struct {
+	Number uint64
+	Child  uint64 // as in Reliance
+	Rank   int
+	Detail string
+}
+
 func (s *state) Fields(c *wire.Codec) {
 	for _, set := range []*member.Set{&s.Detached, &s.Vanished, &s.Roll.Answered, &s.Roll.Arrived} {
 		set.Fields(c)
 	}
 	wire.Number(c, &s.Roll.Number)
 	wire.Number(c, &s.Roll.Seq)
+	c.Bool(&s.Repairable)
+	wire.Number(c, &s.Shortage.Number)
+	wire.Number(c, &s.Shortage.Child)
+	wire.Number(c, &s.Shortage.Rank)
+	c.String(&s.Shortage.Detail)
 	wire.Optional(c, &s.Failure)
 }
 
@@ -36,6 +51,10 @@ func (s *state) merge(other *state) bool {
 	before := *s
 	s.Detached, s.Vanished = s.Detached.Union(other.Detached), s.Vanished.Union(other.Vanished)
 	s.Roll.merge(&other.Roll)
+	s.Repairable = s.Repairable || other.Repairable
+	if other.Shortage.Number > s.Shortage.Number {
+		s.Shortage = other.Shortage
+	}
 	return *s != before
 }
 

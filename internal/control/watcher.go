@@ -12,25 +12,32 @@ import (
 	"github.com/tutti-ccl/tutti/internal/member"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // watcher keeps a connection to one rank. The Monitor's lock guards its fields.
 type watcher struct {
-	watching bool
-	sought   bool // without waiting for a tick
-	owesDial bool // even if the rank dials this one: Init is the time to find an address that does not work
-	heard    bool
-	address  netip.AddrPort // that is known to lead to the rank, if any is
-	dialing  bool
-	pinned   bool // the last dial was to that address alone
-	dialErr  error
-	// vanishedAt is when a rank was found gone that had never been heard. Its own
+	watching  bool
+	sought    bool // without waiting for a tick
+	owesDial  bool // even if the rank dials this one: Init is the time to find an address that does not work
+	heard     bool
+	address   netip.AddrPort // that is known to lead to the rank, if any is
+	dialing   bool
+	pinned    bool // the last dial was to that address alone
+	dialErr   error
+	owedFor   time.Duration // how long the making of the communicator has waited for a dial to the rank
+	suspected bool
+	lifeline  lifeline
+	// vanishedAt is when a port refused whose rank had never been heard. Its own
 	// neighbours know whether it closed or died, and their word may be on its way.
 	vanishedAt time.Time
 }
 
 // vanishedWait is how long to wait for that word, before operations take the rank as closed.
 const vanishedWait = time.Second
+
+// longestDial keeps dialLimit from growing with the silence limit.
+const longestDial = 7500 * time.Millisecond
 
 func (m *Monitor) watcher(rank int) *watcher {
 	if m.watchers[rank] == nil {
@@ -57,11 +64,17 @@ func (m *Monitor) chooseWatched() {
 	eager := m.size() <= member.Clique || !m.assembled() || m.machine.Deciding()
 	for rank := range m.machine.Watched() {
 		w := m.watcher(rank)
-		if w.watching = true; eager && !w.sought {
-			if w.sought = true; m.machine.DialsFirst(rank) {
-				w.owesDial = !m.assembled()
-				m.redial(rank)
-			}
+		w.watching = true
+		if !eager || w.sought {
+			continue
+		}
+		w.sought = true
+		if m.machine.DialsFirst(rank) {
+			w.owesDial = !m.assembled()
+			m.redial(rank)
+		}
+		if !m.assembled() {
+			m.dialLifeline(rank)
 		}
 	}
 }
@@ -76,53 +89,90 @@ func (m *Monitor) acquainted() bool {
 	return m.machine.Acquainted()
 }
 
+// owesDial reports whether the making of the communicator waits for this rank to reach another.
+func (m *Monitor) owesDial(rank int) bool {
+	w := m.watcher(rank)
+	return w.owesDial || !m.ready && w.lifeline.conn == nil && m.machine.DialsLifeline(rank)
+}
+
+// dialLimit bounds one round of attempts to reach a rank. It leaves time for a handshake on crowded cores,
+// and ends before the shorter silence limit, so that a failure can list the addresses that were tried.
+func (m *Monitor) dialLimit() time.Duration { return min(m.Limits.Repairable*3/4, longestDial) }
+
+// late reports whether a rank has missed enough heartbeats that a new connection to it is worth a try.
+func (m *Monitor) late(rank int) bool {
+	if m.machine.QuietFor(rank) <= m.Limits.Suspicion/3 {
+		return false
+	}
+	if m.Roster[rank].Network != m.Roster[m.Rank].Network {
+		return true
+	}
+	// Loopback has no other path to try. Unless it has dropped packets, dialing would only add to the load that makes the rank late.
+	return m.everyEdge(func(e *edge) bool { return e.rank != rank || sys.Retransmitting(socketOf(e.conn)) })
+}
+
 // redial reaches for a rank to which there is no connection, or only a quiet one.
 // That one is kept meanwhile: a stopped rank will find its fate there when it wakes.
 func (m *Monitor) redial(rank int) {
-	w, connected := m.watcher(rank), false
-	for e := range m.edges {
-		connected = connected || e.rank == rank
+	w := m.watcher(rank)
+	if !w.watching || w.dialing || m.machine.Gone(rank) || m.departed(m.Rank) {
+		return
 	}
-	// Loopback has no other path to try, and dialing would only add to the load that makes a rank late.
-	late := m.machine.Late(rank) && m.Roster[rank].Network != m.Roster[m.Rank].Network
-	if !w.watching || w.dialing || connected && !w.owesDial && !late || m.machine.Gone(rank) || m.departed(m.Rank) {
+	connected := !m.everyEdge(func(e *edge) bool { return e.rank != rank })
+	if connected && !w.owesDial && !m.late(rank) {
 		return
 	}
 	w.dialing = true
-	again := w.dialErr != nil // one failure may be this rank's own pause
 	// Only the known address can show a death, since others may never answer. But it may be the one that has failed.
-	at, limit := netip.AddrPort{}, m.silence*3/4
-	if w.pinned = w.address.IsValid() && !connected && (!again || !w.pinned); w.pinned {
-		at, limit = w.address, m.silence/4
+	w.pinned = w.address.IsValid() && !connected && (w.dialErr == nil || !w.pinned)
+	at, limit := netip.AddrPort{}, m.dialLimit()
+	if w.pinned {
+		at, limit = w.address, limit/3
 	}
 	m.running.Go(func() {
 		ctx, cancel := context.WithTimeout(m.ctx, limit)
 		defer cancel()
-		conn, err := port.Persist(ctx, func() (net.Conn, error) { return m.Dial(ctx, rank, at) })
+		conn, err := port.Persist(ctx, func() (net.Conn, error) { return m.Dial(ctx, rank, wire.Watch, 0, at) })
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		switch w.dialing, w.dialErr = false, err; {
+		w.dialing, w.dialErr = false, err
+		switch {
 		case err == nil:
-			w.owesDial = false
+			w.owesDial, w.vanishedAt = false, time.Time{}
 			m.connect(rank, conn, true)
 			m.stir()
 		case port.Gone(err) && !m.machine.Gone(rank):
 			m.refused(rank, w)
-		case w.owesDial && again:
-			m.fail(&failure.Notice{Cause: failure.Unreachable, Rank: rank, Detail: fmt.Sprintf("rank %d %v", m.Rank, err)})
 		}
 	})
 }
 
-// refused handles the kernel's word that a rank is gone. A broken connection alone proves nothing.
+// refused handles a port that refuses connections. A firewall can forge that, so by itself it ends no job that runs.
 func (m *Monitor) refused(rank int, w *watcher) {
 	m.machine.Refused(sys.Uptime(), rank)
-	if w.heard || !m.assembled() {
+	m.failIfDead(rank)
+	switch {
+	case !m.ready:
+		// There may be no lifeline yet. This rank will now vote no, so that nobody gets the communicator.
 		m.fail(&failure.Notice{Cause: failure.Died, Rank: rank, Detail: w.dialErr.Error()})
-	} else if w.vanishedAt.IsZero() {
+	case !w.heard && w.vanishedAt.IsZero():
 		w.vanishedAt = time.Now()
 	}
 	m.note()
+}
+
+func (m *Monitor) failIfDead(rank int) {
+	if m.machine.SawDie(rank) {
+		m.fail(&failure.Notice{Cause: failure.Died, Rank: rank, Detail: fmt.Sprintf("rank %d saw its process end", m.Rank)})
+	}
+}
+
+// hasVanished reports whether a rank that was never heard has refused connections for so long that it must have closed.
+func (m *Monitor) hasVanished(rank int) bool {
+	if m.Roster[rank].Network != m.Roster[m.Rank].Network {
+		return m.machine.Quiet(rank) // or else a firewall's refusals would end the job before the silence limit
+	}
+	return time.Since(m.watcher(rank).vanishedAt) > vanishedWait
 }
 
 func (m *Monitor) keepTime() {
@@ -141,24 +191,28 @@ func (m *Monitor) keepTime() {
 func (m *Monitor) tick() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	m.updateLimit()
 	m.machine.Tick(sys.Uptime())
 	m.beat()
 	m.auditAll()
 	for rank := range m.machine.Watched() {
 		switch w := m.watcher(rank); {
 		case m.state.Vanished.Has(rank):
-		case !w.vanishedAt.IsZero():
-			if time.Since(w.vanishedAt) > vanishedWait {
-				m.state.Vanished = m.state.Vanished.With(rank)
-				m.changed()
-			}
-		case !m.machine.Quiet(rank):
-		case !w.heard && w.dialErr != nil:
-			m.fail(&failure.Notice{Cause: failure.Unreachable, Rank: rank, Detail: fmt.Sprintf("rank %d %v", m.Rank, w.dialErr)})
-		default:
-			m.fail(&failure.Notice{Cause: failure.Silent, Rank: rank, Detail: fmt.Sprintf("rank %d heard nothing from it for %v", m.Rank, m.silence)})
+		case w.heard || w.vanishedAt.IsZero():
+			m.judge(rank)
+		case m.hasVanished(rank):
+			m.state.Vanished = m.state.Vanished.With(rank)
+			m.changed()
 		}
 		m.redial(rank)
+	}
+	for rank, w := range m.watchers {
+		switch {
+		case m.machine.Gone(rank):
+			m.clear(rank, "")
+		case !m.ready || w.heard && m.machine.QuietFor(rank) <= 2*m.interval:
+			m.dialLifeline(rank)
+		}
 	}
 	m.note()
 }

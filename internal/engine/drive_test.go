@@ -46,7 +46,7 @@ func (m *lastMoment) Sleep(time.Duration, []unix.PollFd) { m.overslept = true }
 
 func TestARankDoesNotSleepOnAnAcknowledgementThatItHasRead(t *testing.T) {
 	link := new(lastMoment)
-	e := New(Config{Size: 2, Ledger: new(call.Ledger), Host: []int{0}, Bell: link, Silence: time.Minute})
+	e := New(Config{Size: 2, Ledger: new(call.Ledger), Host: []int{0}, Bell: link, CloseLimit: time.Minute})
 	e.Attach(1, link)
 	r := e.Borrow()
 	send := r.Add()

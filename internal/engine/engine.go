@@ -44,7 +44,8 @@ type Config struct {
 	Bell       transport.Bell
 	Passed     int // the size up to which a link in shared memory takes and gives a message whole, at once
 	Patience   Patience
-	Silence    time.Duration // bounds Close
+	// CloseLimit bounds Close. Only while a peer would lose data does it wait on, for DeliveryLimit in all.
+	CloseLimit, DeliveryLimit time.Duration
 }
 
 // Engine is safe for concurrent use.
@@ -195,7 +196,7 @@ func (e *Engine) readMail() {
 	}
 }
 
-func (e *Engine) startSweeper() { e.sweeper.Reset(min(sweepInterval, e.Silence/4)) }
+func (e *Engine) startSweeper() { e.sweeper.Reset(min(sweepInterval, e.CloseLimit/4)) }
 
 // Attach hands over the link to a peer. After Close it is ignored, and stays its maker's to close.
 func (e *Engine) Attach(rank int, conn transport.Conn) {
@@ -232,10 +233,9 @@ func (e *Engine) Fail(notice *failure.Notice) {
 func (e *Engine) Failure() *failure.Notice { return e.failure.Load() }
 
 // Close refuses new requests, lets those in progress finish while they move,
-// waits until peers have what was sent to them, and closes the links. It takes
-// at most the silence limit. It must be called once.
+// waits until peers have what was sent to them, and closes the links. It must be called once.
 func (e *Engine) Close() {
-	deadline := time.Now().Add(e.Silence)
+	deadline := time.Now().Add(e.CloseLimit)
 	e.mailbox.Lock()
 	e.mailbox.closed = true
 	e.mailbox.Unlock()
@@ -275,9 +275,15 @@ func (e *Engine) settled() bool {
 func (e *Engine) unsettled() (last *peer) {
 	for _, p := range e.sockets {
 		p.settling = true
-		if !p.conn.Settle() && p.broken == nil && !p.departed {
+		if !p.conn.Settle() && p.broken == nil && !p.departed && !e.canLeaveBehind(p) {
 			last = p
 		}
 	}
 	return last
+}
+
+// canLeaveBehind reports whether Close has waited long enough for a peer that is merely paused, and will find all its data when it wakes.
+func (e *Engine) canLeaveBehind(p *peer) bool {
+	conn, tells := p.conn.(interface{ Delivered() bool })
+	return tells && time.Now().After(e.closeBy) && conn.Delivered()
 }

@@ -139,11 +139,11 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 			e.fail(e.doubt)
 		}
 	case closing && !e.idle():
-		quietFor := min(now.Sub(idleSince), now.Sub(e.closeBy.Add(-e.Silence)))
+		quietFor := min(now.Sub(idleSince), now.Sub(e.closeBy.Add(-e.CloseLimit)))
 		if now.After(e.closeBy) || stalled && quietFor > closeGrace {
 			e.fail(&failure.Notice{Cause: failure.Closed, Rank: e.Rank, Detail: "its own operations were unfinished"})
 		}
-	case closing && now.After(e.closeBy):
+	case closing && now.After(e.closeBy.Add(e.DeliveryLimit-e.CloseLimit)):
 		if p := e.unsettled(); p != nil {
 			e.fail(&failure.Notice{Cause: failure.Silent, Rank: p.rank, Detail: "it did not acknowledge what was sent to it"})
 		}

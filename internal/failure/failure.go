@@ -15,16 +15,17 @@ type Cause uint8
 
 // The causes, each said of Notice.Rank.
 const (
-	Died        Cause = iota + 1 // its process or its port is gone
-	Silent                       // its heartbeats stopped
-	Unreachable                  // no link to it could be made or kept
-	Closed                       // it closed while an operation still needed it
-	Aborted                      // it called Abort
-	Cancelled                    // its context was cancelled
-	TimedOut                     // its deadline passed
-	Mismatched                   // its call differs from another rank's
-	Repairing                    // it called Repair
-	GPUFailed                    // its GPU or the driver failed
+	Died             Cause = iota + 1 // its process or its port is gone
+	Silent                            // its heartbeats stopped
+	Unreachable                       // no link to it could be made or kept
+	Closed                            // it closed while an operation still needed it
+	Aborted                           // it called Abort
+	Cancelled                         // its context was cancelled
+	TimedOut                          // its deadline passed
+	Mismatched                        // its call differs from another rank's
+	Repairing                         // it called Repair
+	GPUFailed                         // its GPU or the driver failed
+	OutOfDescriptors                  // its process could open no more files
 )
 
 // ErrGPU is what the error of a GPUFailed wraps.

@@ -181,6 +181,13 @@ func (l *Link) Settle() bool {
 	return l.conn.Settled() || errors.Is(l.err, errUnlinked)
 }
 
+// Delivered reports whether the peer can get all the data that was sent to it, even if the link is closed now.
+func (l *Link) Delivered() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.conn.Delivered()
+}
+
 // Close implements transport.Conn. Unless either end has settled, it is a forced unlink, which is local.
 func (l *Link) Close() {
 	l.mu.Lock()

@@ -43,7 +43,7 @@ func newJob(t *testing.T, ranks int, limit time.Duration) *job {
 	j := &job{port: p, address: netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), p.Number()), ready: make(map[[2]int][]transport.Conn)}
 	for rank := range ranks {
 		j.sets = append(j.sets, NewSet(Config{
-			Rank: rank, Limit: limit, Stall: time.Minute, Log: slog.New(slog.DiscardHandler), Wake: func(int) {}, Halted: func() bool { return false },
+			Rank: rank, Limit: func() time.Duration { return limit }, Stall: min(limit/2, time.Minute), Log: slog.New(slog.DiscardHandler), Wake: func(int) {}, Halted: func() bool { return false },
 			Allowed: func(int) (bool, bool) { return true, false },
 			Dial: func(ctx context.Context, peer int) (net.Conn, error) {
 				if j.dials.Add(1); j.beforeDial != nil {

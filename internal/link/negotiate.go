@@ -58,21 +58,20 @@ func (l *Link) reach() {
 	if l.stopReaching != nil {
 		l.stopReaching()
 	}
-	var ctx context.Context
-	if l.state == Connecting {
-		ctx, l.stopReaching = context.WithDeadline(l.set.life, l.began.Add(l.set.Limit))
-	} else {
-		ctx, l.stopReaching = context.WithCancel(l.set.life)
-	}
+	ctx, stop := context.WithCancel(l.set.life)
+	l.stopReaching = stop
+	// A refusal is not final, since a firewall can forge it. The owner knows of a death, and the ticks keep the limit.
+	first := l.state == Connecting
+	final := func(err error) bool { return l.set.Halted() || first && port.LastingShortage(err) }
 	l.set.running.Go(func() {
-		_, err := port.Persist(ctx, func() (net.Conn, error) { return nil, l.attempt(ctx, 0) })
+		_, err := port.PersistUntil(ctx, final, func() (net.Conn, error) { return nil, l.attempt(ctx, 0) })
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		switch {
-		case err == nil || errors.Is(ctx.Err(), context.Canceled):
+		case err == nil || ctx.Err() != nil:
 		case l.state == Connecting:
 			l.fail(err)
-		case ctx.Err() == nil:
+		default:
 			l.fail(l.unrecovered(err))
 		}
 	})
@@ -104,12 +103,7 @@ var (
 
 // attempt makes a connection with at least that many rails.
 func (l *Link) attempt(reaching context.Context, width int) (err error) {
-	// A path that has fallen silent once may do so again, in the middle of an attempt.
-	limit := l.set.Limit / 2
-	if _, first := reaching.Deadline(); first {
-		limit = l.set.Limit
-	}
-	ctx, cancel := context.WithTimeout(reaching, limit)
+	ctx, cancel := context.WithTimeout(reaching, l.set.attemptLimit())
 	defer cancel()
 	laying := false
 	defer func() {
@@ -228,6 +222,10 @@ func (l *Link) resume(p *path, theirs tcp.Position) error {
 	if err := l.conn.Resume(p.socket, bypass, theirs); err != nil {
 		if errors.Is(err, tcp.ErrProtocol) {
 			l.fail(err)
+		}
+		if port.OutOfDescriptors(err) {
+			port.NoteShortage(err)
+			return port.Shortage(err)
 		}
 		return err
 	}

@@ -20,9 +20,9 @@ import (
 // Config describes a Set.
 type Config struct {
 	Rank       int
-	Limit      time.Duration // for a whole batch, and for a recovery
-	Stall      time.Duration // how long a connection may leave a frame unacknowledged in silence
-	ReplaySize int           // of each link
+	Limit      func() time.Duration // for a whole batch, and for a recovery; it may shorten, and must not block
+	Stall      time.Duration        // how long a connection may leave a frame unacknowledged in silence
+	ReplaySize int                  // of each link
 	Faults     inject.Site
 	RDMA       verbs.Endpoint
 	// Allowed says which transports the link to a peer may use. Both ends get the same answer.
@@ -60,6 +60,12 @@ func NewSet(config Config) *Set {
 }
 
 func (s *Set) interval() time.Duration { return s.Stall / ticksToStall }
+
+// longestAttempt leaves time for a handshake on crowded cores.
+const longestAttempt = 10 * time.Second
+
+// attemptLimit bounds one attempt to connect, since a path may fall silent in the middle of it.
+func (s *Set) attemptLimit() time.Duration { return min(s.Limit()/2, longestAttempt) }
 
 func (s *Set) keepTime() {
 	for port.Pause(s.life, s.interval()) {
@@ -110,7 +116,7 @@ func (s *Set) Build(peers []int) map[int]error {
 			continue
 		}
 		if awaited = append(awaited, l); l.state == Connecting && l.stopReaching == nil {
-			l.began = began
+			l.began, l.ticks = began, 0
 			l.reach()
 		}
 		l.mu.Unlock()
@@ -126,7 +132,7 @@ func (s *Set) Build(peers []int) map[int]error {
 // Accept takes a connection that a peer dialed.
 func (s *Set) Accept(peer int, conn net.Conn) {
 	defer conn.Close()
-	ctx, cancel := context.WithTimeout(s.life, s.Limit)
+	ctx, cancel := context.WithTimeout(s.life, s.attemptLimit())
 	defer cancel()
 	var r request
 	var p path

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 )
@@ -21,6 +22,8 @@ type watch struct {
 const (
 	// ticksToStall is how many ticks make up Config.Stall.
 	ticksToStall = 4
+	// lastChance is how many stalls beyond the limit a link may connect and move nothing. A recovery may end just within the limit.
+	lastChance = 6
 	// After this many setbacks a link does without RDMA, if it may: a path can pass its test and still carry nothing.
 	maxSetbacks = 2
 	// A rail that has come back is looked for after this many ticks, and then ever more rarely.
@@ -36,10 +39,12 @@ func (l *Link) tick() {
 		l.fruitless, l.heard, l.acknowledged = 0, pulse.Received, pulse.Acknowledged
 	}
 	switch {
-	case l.state == Recovering && l.lasted(l.ticks) > l.set.Limit:
+	case l.state == Connecting && l.stopReaching != nil && l.lasted(l.ticks) > l.set.Limit():
+		l.fail(cmp.Or(l.obstacle, errSilent))
+	case l.state == Recovering && l.lasted(l.ticks) > l.set.Limit():
 		l.fail(l.unrecovered(l.obstacle))
 	case !l.connected():
-	case l.lasted(l.fruitless) > 2*l.set.Limit:
+	case l.lasted(l.fruitless) > l.set.Limit()+lastChance*l.set.Stall:
 		l.fail(fmt.Errorf("has a link over %v on which connections are made, but nothing gets through", l.route))
 	case l.fruitless == 0:
 		if l.ticks, l.setbacks = 0, 0; heard && pulse.Reading { // on a slow path, the sender hears nothing else for long

@@ -1,10 +1,3 @@
-// Package member decides who is in a communicator: which ranks are silent, dead
-// or gone, and what the rest agree on.
-//
-// A Machine is one rank's part. It has no I/O, clock or goroutine: its owner
-// feeds it messages, refusals and the time, and sends its Message to each
-// neighbour at every Tick and whenever it is Owed one. Messages may be
-// lost, delayed, repeated or reordered.
 package member
 
 import (
@@ -15,13 +8,13 @@ import (
 
 // Config describes a rank to its Machine.
 type Config struct {
-	Rank     int
-	Silence  []time.Duration // each rank's limit
-	Interval time.Duration   // between ticks
+	Rank, Size int
+	Silence    time.Duration // the limit, which the owner may change between events
+	Interval   time.Duration // between ticks
 	// Founders, if not 0, is how many of the first ranks the first agreement needs a
 	// majority of. So newcomers that fall silent cannot leave members in doubt.
 	Founders int
-	// Strict takes no refusal for a death, and breaks no tie. It is the same on every rank.
+	// Strict counts the dead in every majority, and breaks no tie. It is the same on every rank.
 	Strict bool
 }
 
@@ -36,37 +29,30 @@ type Machine struct {
 	nextBallot time.Duration // rivals for the lead give each other time
 	neighbours []*neighbour
 	doubtedAt  map[int]time.Duration // when each suspicion was first heard of
-	isQuorum   func(Set) bool        // a field, so that a test can plant a fault
+
+	// These rules are fields, so that a test can plant a fault in each.
+	isQuorum    func(Set) bool
+	provesDeath func(*neighbour) bool
+	isWitness   func(*neighbour) bool
 }
 
 // neighbour is a rank that this one watches, or has heard from.
-//
-// A refused connection shows that a rank is gone, but not what it did last: this
-// rank may have been stopped, while that one voted it out and finished. So a
-// refusal means death only under a lease, which runs for the silence limit from
-// a stamp that the neighbour has echoed. In return a rank counts itself in no
-// quorum until each holder of a lease on it knows what it is about to say.
-// Hence news of a death always comes with every word of the dead that counted.
 type neighbour struct {
 	rank    int
 	watched bool
 	quiet   time.Duration // since it was heard, not counting this rank's own pauses
-	refused bool
-	left    bool // by its own word
-
-	stamp     time.Duration // its latest
-	leaseEnds time.Duration // this rank's on it
-	owedUntil time.Duration // its lease on this rank has ended by then
-	knows     [topics]progress
+	left    bool          // by its own word
+	knows   [topics]progress
+	lifeline
 }
 
 // New returns the machine of a rank that has heard nothing yet.
 func New(config Config, now time.Duration) *Machine {
 	m := &Machine{Config: config, spreading: spreading{version: 1, news: 1}, now: now, lastTick: now, doubtedAt: make(map[int]time.Duration)}
-	m.isQuorum = m.majority
-	for distance := range distances(m.size()) {
-		m.neighbour((m.Rank + distance) % m.size()).watched = true
-		m.neighbour((m.Rank - distance + m.size()) % m.size()).watched = true
+	m.isQuorum, m.provesDeath, m.isWitness = m.majority, (*neighbour).hungUpAndRefused, m.holdsLifeline
+	for distance := range distances(m.Size) {
+		m.neighbour((m.Rank + distance) % m.Size).watched = true
+		m.neighbour((m.Rank - distance + m.Size) % m.Size).watched = true
 	}
 	return m
 }
@@ -83,13 +69,13 @@ func distances(size int) iter.Seq[int] {
 }
 
 // DialsFirst reports whether it is for this rank to make the first connection to one that it watches.
-func (m *Machine) DialsFirst(rank int) bool {
-	ahead := (rank - m.Rank + m.size()) % m.size()
-	behind, all := m.size()-ahead, slices.Collect(distances(m.size()))
-	return !slices.Contains(all, behind) || slices.Contains(all, ahead) && (ahead < behind || ahead == behind && m.Rank < rank)
-}
+func (m *Machine) DialsFirst(rank int) bool { return dialsFirst(m.Rank, rank, m.Size) }
 
-func (m *Machine) size() int { return len(m.Silence) }
+func dialsFirst(from, to, size int) bool {
+	ahead := (to - from + size) % size
+	behind, all := size-ahead, slices.Collect(distances(size))
+	return !slices.Contains(all, behind) || slices.Contains(all, ahead) && (ahead < behind || ahead == behind && from < to)
+}
 
 func (m *Machine) find(rank int) *neighbour {
 	if i := slices.IndexFunc(m.neighbours, func(n *neighbour) bool { return n.rank == rank }); i >= 0 {
@@ -118,24 +104,21 @@ func (m *Machine) Watched() iter.Seq[int] {
 	}
 }
 
-// Acquainted reports whether this rank would know the death of any that it watches.
-func (m *Machine) Acquainted() bool {
-	return !slices.ContainsFunc(m.neighbours, func(n *neighbour) bool { return n.watched && n.leaseEnds == 0 })
-}
-
 // Gone reports whether a rank has said goodbye or is dead.
 func (m *Machine) Gone(rank int) bool { return m.left.Has(rank) || m.dead.Has(rank) }
 
 // Quiet reports whether a watched rank has not been heard for the silence limit.
 func (m *Machine) Quiet(rank int) bool {
 	n := m.find(rank)
-	return n != nil && n.quiet > m.Silence[m.Rank]+m.Interval // its last heartbeat came at any time within a tick
+	return n != nil && n.quiet > m.Silence+m.Interval // its last heartbeat came at any time within a tick
 }
 
-// Late reports whether a watched rank has missed enough heartbeats that another path to it is worth a try.
-func (m *Machine) Late(rank int) bool {
-	n := m.find(rank)
-	return n != nil && n.quiet > m.Silence[m.Rank]/3
+// QuietFor returns how long a neighbour has not been heard, to within a tick.
+func (m *Machine) QuietFor(rank int) time.Duration {
+	if n := m.find(rank); n != nil {
+		return n.quiet
+	}
+	return 0
 }
 
 // Lost reports whether a rank is not worth waiting for, though it may come back.
@@ -145,25 +128,21 @@ func (m *Machine) Lost(rank int) bool {
 		return false
 	}
 	n := m.find(rank)
-	return n != nil && (n.refused || m.Quiet(rank)) || m.now-m.doubtedAt[rank] > 2*m.Interval
+	return n != nil && (m.SawDie(rank) || m.Quiet(rank)) || m.now-m.doubtedAt[rank] > 2*m.Interval
 }
 
 // Message returns what to send to a neighbour.
-func (m *Machine) Message(now time.Duration, to int) Message {
-	return Message{Stamp: now, Echo: m.neighbour(to).stamp, state: m.state}
+func (m *Machine) Message(to int) Message {
+	return Message{Lifeline: m.neighbour(to).held, state: m.state}
 }
 
-// Receive takes in a message, and reports whether its sender needs an answer: to get a lease, or to its goodbye.
+// Receive takes in a message, and reports whether it is a goodbye, which needs an answer.
 func (m *Machine) Receive(now time.Duration, from int, message *Message) (answer bool) {
 	defer m.begin(now)()
 	n := m.neighbour(from)
-	answer = now > n.owedUntil || message.left.Has(from) && !n.left
+	answer = message.left.Has(from) && !n.left
 	n.left = n.left || message.left.Has(from)
-	n.quiet, n.refused, n.stamp = 0, false, max(n.stamp, message.Stamp)
-	n.owedUntil = now + m.Silence[from] + m.Silence[from]/64 // clocks drift
-	if message.Echo > 0 {
-		n.leaseEnds = max(n.leaseEnds, message.Echo+m.Silence[m.Rank])
-	}
+	n.quiet, n.refused, n.confirmed = 0, false, max(n.confirmed, message.Lifeline)
 	for t := range n.knows {
 		n.knows[t] = n.knows[t].max(message.polls[t].progress())
 	}
@@ -176,16 +155,6 @@ func (m *Machine) Receive(now time.Duration, from int, message *Message) (answer
 	return answer
 }
 
-// Refused notes that the kernel says a rank is no longer where it was.
-func (m *Machine) Refused(now time.Duration, rank int) {
-	defer m.begin(now)()
-	n := m.neighbour(rank)
-	if n.refused = true; now < n.leaseEnds && !m.Strict && !m.left.Has(rank) {
-		m.dead = m.dead.With(rank)
-	}
-	m.suspect(n)
-}
-
 // Tick lets time pass.
 func (m *Machine) Tick(now time.Duration) {
 	defer m.begin(now)()
@@ -193,8 +162,8 @@ func (m *Machine) Tick(now time.Duration) {
 	elapsed := min(now-m.lastTick, 2*m.Interval)
 	m.lastTick = now
 	for _, n := range m.neighbours {
+		n.quiet += elapsed
 		if n.watched {
-			n.quiet += elapsed
 			m.suspect(n)
 		}
 	}
@@ -206,8 +175,14 @@ func (m *Machine) Leave(now time.Duration) {
 	m.left = m.left.With(m.Rank)
 }
 
+// Exclude evicts ranks without a decision, because this rank has gone on without them.
+func (m *Machine) Exclude(now time.Duration, ranks Set) {
+	defer m.begin(now)()
+	m.excluded = m.excluded.Union(ranks)
+}
+
 func (m *Machine) suspect(n *neighbour) {
-	if count := m.doubtOf(n.rank); count%2 == 0 && !m.Gone(n.rank) && (n.refused || m.Quiet(n.rank)) {
+	if count := m.doubtOf(n.rank); count%2 == 0 && !m.Gone(n.rank) && (m.SawDie(n.rank) || m.Quiet(n.rank)) {
 		m.doubt(doubt{n.rank, count + 1})
 	}
 }
@@ -228,6 +203,9 @@ func (m *Machine) begin(now time.Duration) (end func()) {
 	return func() {
 		if !m.left.Has(m.Rank) {
 			m.replaceWatched()
+			for _, n := range m.neighbours {
+				n.hinders = false
+			}
 			m.advance(Agreement)
 			m.advance(Repair)
 		}
@@ -242,11 +220,13 @@ func (m *Machine) replaceWatched() {
 	if m.left == "" && m.dead == "" && m.doubts == nil {
 		return
 	}
-	for distance := range distances(m.size()) {
-		for d := distance; d < m.size(); d++ {
-			rank := (m.Rank + d) % m.size()
+	for distance := range distances(m.Size) {
+		for d := distance; d < m.Size; d++ {
+			rank := (m.Rank + d) % m.Size
 			if !m.Gone(rank) && !m.suspected(rank) {
-				m.neighbour(rank).watched = true
+				if n := m.neighbour(rank); !n.watched {
+					n.watched, n.quiet = true, 0
+				}
 				break
 			}
 		}

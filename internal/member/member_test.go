@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -42,22 +41,19 @@ func TestTheSimulatorCatchesPlantedFaults(t *testing.T) {
 	}
 	for name, plant := range map[string]func(*Machine){
 		"a tie goes to both sides": func(m *Machine) {
-			m.isQuorum = func(ranks Set) bool { return m.majority(ranks) || 2*ranks.Count() >= m.size() }
+			m.isQuorum = func(ranks Set) bool { return m.majority(ranks) || 2*ranks.Count() >= m.Size }
 		},
 		"the silent count as gone": func(m *Machine) {
-			m.isQuorum = func(ranks Set) bool { return m.majority(ranks.Union(setWhere(m.size(), m.Lost))) }
+			m.isQuorum = func(ranks Set) bool { return m.majority(ranks.Union(setWhere(m.Size, m.Lost))) }
 		},
-		"any refusal is a death": func(m *Machine) {
-			for _, n := range m.neighbours {
-				n.leaseEnds = time.Hour
-			}
+		"a refusal alone is a death": func(m *Machine) {
+			m.provesDeath = func(n *neighbour) bool { return n.refused && n.held != 0 || n.hungUpAndRefused() }
 		},
-		"a rank does not wait for the holders of leases": func(m *Machine) {
-			for rank := range m.Silence {
-				if rank != m.Rank {
-					m.Silence[rank] = -1
-				}
-			}
+		"a lifeline counts after it was revoked": func(m *Machine) {
+			m.provesDeath = func(n *neighbour) bool { return n.refused && n.confirmed != 0 }
+		},
+		"a rank does not wait for its witnesses": func(m *Machine) {
+			m.isWitness = func(*neighbour) bool { return false }
 		},
 	} {
 		var err error
@@ -73,7 +69,7 @@ func TestTheSimulatorCatchesPlantedFaults(t *testing.T) {
 
 func machines(size int) (all []*Machine) {
 	for rank := range size {
-		all = append(all, New(Config{Rank: rank, Silence: slices.Repeat([]time.Duration{silence}, size), Interval: interval}, 1))
+		all = append(all, New(Config{Rank: rank, Size: size, Silence: silence, Interval: interval}, 1))
 	}
 	return all
 }
@@ -95,8 +91,19 @@ func TestWatchingIsMutualAndOfLogarithmicDegree(t *testing.T) {
 	}
 }
 
+func TestExactlyOneOfAnyTwoRanksDialsTheirLifeline(t *testing.T) {
+	all := machines(21)
+	for _, a := range all {
+		for _, b := range all[:a.Rank] {
+			if a.DialsLifeline(b.Rank) == b.DialsLifeline(a.Rank) {
+				t.Errorf("ranks %d and %d both dial, or neither does", a.Rank, b.Rank)
+			}
+		}
+	}
+}
+
 func TestMessagesSurviveTheWire(t *testing.T) {
-	sent := Message{Stamp: 1, Echo: 2, state: state{facts: facts{left: "a", dead: "b", repairing: "c"}, doubts: []doubt{{3, 4}}}}
+	sent := Message{Lifeline: 1, state: state{facts: facts{left: "a", dead: "b", excluded: "j", repairing: "c"}, doubts: []doubt{{3, 4}}}}
 	sent.polls[Repair] = poll{5, 6, "d", open{"e", true, "f", 7, "g", 8, Outcome{true, "h"}, "i"}}
 	var got Message
 	if err := wire.Read(bytes.NewReader(wire.Append(nil, &sent)), &got); err != nil || !reflect.DeepEqual(got, sent) {

@@ -5,17 +5,6 @@ import (
 	"time"
 )
 
-// A decision is made by Paxos, with every rank an acceptor and a learner, and
-// with the sets of promises and acceptances in the gossip. When all have voted
-// there is only one possible value, which needs no leader: that is ballot 0.
-//
-// A quorum is a majority of the ranks that are not known to be gone, so two
-// quorums, counted by ranks that know of different deaths, need not meet. But if
-// they do not, one of them holds a rank that the other's counter takes for gone,
-// and so knows the last word of (see neighbour). Either the later leader then
-// knows the earlier proposal, and repeats it; or the earlier learner knows of
-// the later ballot, and does not decide.
-
 // Topic is a series of decisions, numbered from 1.
 type Topic int
 
@@ -82,7 +71,7 @@ func (m *Machine) Doomed() bool { return m.polls[Agreement].no }
 
 // Absent returns the ranks that are not known to have voted in the open decision, or are out of reach.
 func (m *Machine) Absent(t Topic) []int {
-	return slices.Collect(where(m.size(), func(rank int) bool {
+	return slices.Collect(where(m.Size, func(rank int) bool {
 		return !m.Gone(rank) && (!m.came(t, rank) || m.Lost(rank))
 	}))
 }
@@ -90,7 +79,7 @@ func (m *Machine) Absent(t Topic) []int {
 // Evicted reports whether the others go on without a rank.
 func (m *Machine) Evicted(rank int) bool {
 	p := &m.polls[Repair]
-	return p.decided > 0 && !p.members.Has(rank) || m.dead.Has(rank)
+	return p.decided > 0 && !p.members.Has(rank) || m.dead.Has(rank) || m.excluded.Has(rank)
 }
 
 // Repairing reports whether a rank has called for a repair.
@@ -101,7 +90,7 @@ func (m *Machine) came(t Topic, rank int) bool {
 }
 
 func (m *Machine) majority(ranks Set) bool {
-	standing, among, lowest, electors := 0, 0, false, m.size()
+	standing, among, lowest, electors := 0, 0, false, m.Size
 	if m.Founders > 0 && m.polls[Agreement].decided == 0 {
 		electors = m.Founders
 	}
@@ -124,31 +113,31 @@ func (m *Machine) advance(t Topic) {
 	if p.voted == "" {
 		return
 	}
-	if p.ballot == 0 && p.proposed == 0 && p.accused == "" && p.voted.Count() == m.size() {
-		p.propose(t, p.voted, m.size())
+	if p.ballot == 0 && p.proposed == 0 && p.accused == "" && p.voted.Count() == m.Size {
+		p.propose(t, p.voted, m.Size)
 	}
 	leads := (p.ballot > 0 || p.proposed == 0) && m.leads()
 	if leads && !m.owns(p.ballot) && m.now >= m.nextBallot && (p.ballot > 0 || m.present(t) != "") {
 		if p.ballot > 0 {
 			m.nextBallot = m.now + m.Interval
 		}
-		size := uint64(m.size())
+		size := uint64(m.Size)
 		p.ballot, p.promised = (p.ballot/size+1)*size+uint64(m.Rank), ""
 	}
-	if p.ballot > 0 && m.holdersKnow(t, progress{p.decided, p.ballot, 0}) {
+	if p.ballot > 0 && !p.promised.Has(m.Rank) && m.witnessesKnow(t, progress{p.decided, p.ballot, 0}) {
 		p.promised = p.promised.With(m.Rank)
 	}
 	if leads && m.owns(p.ballot) && p.proposed <= p.ballot && m.isQuorum(p.promised) {
 		if p.proposed > 0 {
 			p.proposed, p.accepted = p.ballot+1, ""
 		} else if present := m.present(t); present != "" {
-			p.propose(t, present, m.size())
+			p.propose(t, present, m.Size)
 		}
 	}
 	if p.proposed != p.ballot+1 {
 		return
 	}
-	if m.holdersKnow(t, p.progress()) {
+	if !p.accepted.Has(m.Rank) && m.witnessesKnow(t, p.progress()) {
 		p.accepted = p.accepted.With(m.Rank)
 	}
 	if m.isQuorum(p.accepted) {
@@ -168,7 +157,7 @@ func (p *poll) propose(t Topic, present Set, size int) {
 }
 
 func (m *Machine) owns(ballot uint64) bool {
-	return ballot > 0 && ballot%uint64(m.size()) == uint64(m.Rank)
+	return ballot > 0 && ballot%uint64(m.Size) == uint64(m.Rank)
 }
 
 // standing reports whether a rank is worth waiting for.
@@ -187,27 +176,20 @@ func (m *Machine) leads() bool {
 // present returns the ranks that a decision can now be made by: none while
 // anyone is worth waiting for, or if they are too few.
 func (m *Machine) present(t Topic) Set {
-	for rank := range m.size() {
+	for rank := range m.Size {
 		if !m.came(t, rank) && m.standing(rank) {
 			return ""
 		}
 	}
-	present := setWhere(m.size(), func(rank int) bool { return !m.Gone(rank) && !m.Evicted(rank) && m.came(t, rank) })
+	present := setWhere(m.Size, func(rank int) bool { return !m.Gone(rank) && !m.Evicted(rank) && m.came(t, rank) })
 	if !m.isQuorum(present) {
 		return ""
 	}
 	for _, accused := range slices.Backward(slices.Collect(m.polls[t].accused.All())) {
-		spared := setWhere(m.size(), func(rank int) bool { return present.Has(rank) && rank != accused })
+		spared := setWhere(m.Size, func(rank int) bool { return present.Has(rank) && rank != accused })
 		if m.isQuorum(spared) {
 			return spared
 		}
 	}
 	return present
-}
-
-// holdersKnow reports whether every rank that could still declare this one dead has heard that much.
-func (m *Machine) holdersKnow(t Topic, that progress) bool {
-	return m.Strict || !slices.ContainsFunc(m.neighbours, func(n *neighbour) bool {
-		return m.now <= n.owedUntil && !m.Gone(n.rank) && !n.refused && n.knows[t].max(that) != n.knows[t]
-	})
 }

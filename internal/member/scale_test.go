@@ -24,14 +24,16 @@ type lockstep struct {
 type envelope struct {
 	from, to int
 	message  *Message
-	echo     time.Duration
 }
 
 func newLockstep(size int) *lockstep {
 	l := &lockstep{now: 1, told: make([][]uint64, size), answers: make([][]int, size)}
-	limits := slices.Repeat([]time.Duration{silence}, size)
 	for rank := range size {
-		l.machines = append(l.machines, New(Config{Rank: rank, Silence: limits, Interval: interval}, l.now))
+		m := New(Config{Rank: rank, Size: size, Silence: silence, Interval: interval}, l.now)
+		for neighbour := range m.Watched() {
+			m.LifelineOpened(neighbour, 1)
+		}
+		l.machines = append(l.machines, m)
 	}
 	return l
 }
@@ -42,9 +44,9 @@ func (l *lockstep) collect(m *Machine, mail []envelope) []envelope {
 	for i, n := range m.neighbours {
 		if !m.Gone(n.rank) && !n.refused && (m.Owed(n.rank) > told[i] || slices.Contains(l.answers[m.Rank], n.rank)) {
 			if told[i] = m.version; message == nil {
-				message = new(m.Message(l.now, n.rank))
+				message = new(m.Message(n.rank))
 			}
-			mail = append(mail, envelope{m.Rank, n.rank, message, n.stamp})
+			mail = append(mail, envelope{m.Rank, n.rank, message})
 		}
 	}
 	l.told[m.Rank], l.answers[m.Rank] = told, l.answers[m.Rank][:0]
@@ -69,7 +71,7 @@ func (l *lockstep) settle() {
 				continue
 			}
 			l.received[e.to]++
-			if e.message.Echo = e.echo; l.machines[e.to].Receive(l.now, e.from, e.message) {
+			if l.machines[e.to].Receive(l.now, e.from, e.message) {
 				l.answers[e.to] = append(l.answers[e.to], e.from)
 			}
 		}
@@ -83,6 +85,7 @@ func (l *lockstep) kill(ranks ...int) {
 	}
 	for _, rank := range ranks {
 		for neighbour := range l.machines[rank].Watched() {
+			l.machines[neighbour].LifelineEnded(l.now, rank)
 			l.machines[neighbour].Refused(l.now, rank)
 		}
 	}

@@ -50,14 +50,17 @@ type world struct {
 	ranks  []*simulated
 	script []call
 
-	loss      float64
-	delay     time.Duration
-	cutUntil  map[[2]int]time.Duration // from, to
-	onlyKills bool
+	loss       float64
+	delay      time.Duration
+	cutUntil   map[[2]int]time.Duration // from, to
+	forgeUntil map[[2]int]time.Duration // a firewall answers in place of the cut, with refusals and resets
+	onlyKills  bool
 
 	yes, voted map[call]Set
 	outcomes   map[call]Outcome
 	violation  error
+	// mayBuryTheLiving lets a planted fault run on until it gives two outcomes.
+	mayBuryTheLiving bool
 }
 
 type simulated struct {
@@ -68,7 +71,9 @@ type simulated struct {
 	announced   uint64
 	told        map[int]uint64 // the last version sent to each neighbour
 	flushing    bool
-	next        int // in the script
+	lifelines   map[int]*socket // this rank's end of each
+	dialed      uint64          // how many lifelines it has dialed
+	next        int             // in the script
 	waiting     bool
 }
 
@@ -82,6 +87,10 @@ func (w *world) upTo(limit time.Duration) time.Duration {
 }
 func (w *world) chance(p float64) bool { return w.random.Float64() < p }
 func (w *world) cut(from, to int) bool { return w.now < w.cutUntil[[2]int{from, to}] }
+
+func (w *world) forges(from, to int) bool {
+	return w.cut(from, to) && w.now < w.forgeUntil[[2]int{from, to}]
+}
 
 func (w *world) violate(format string, args ...any) {
 	if w.violation == nil {
@@ -104,11 +113,14 @@ func (r *simulated) act(delay time.Duration, run func(now time.Duration)) {
 }
 
 func (r *simulated) send(now time.Duration, to int) {
-	peer, message, delay, loss := r.ranks[to], r.Message(now, to), time.Millisecond, 0.0
+	peer, message, delay, loss := r.ranks[to], r.Message(to), time.Millisecond, 0.0
 	if now < healing {
 		delay, loss = r.delay, r.loss
 	}
 	switch {
+	case r.forges(r.Rank, to):
+		r.act(r.upTo(delay), func(now time.Duration) { r.Refused(now, to) })
+		r.resetLifeline(to)
 	case r.cut(r.Rank, to) || r.chance(loss):
 	case !peer.exited:
 		peer.act(r.upTo(delay), func(now time.Duration) {
@@ -134,6 +146,7 @@ func (r *simulated) tell(now time.Duration, all bool) {
 
 func (r *simulated) tick(now time.Duration) {
 	r.Tick(now)
+	r.dialLifelines()
 	r.tell(now, true)
 	r.act(interval, r.tick)
 }
@@ -144,7 +157,7 @@ func (r *simulated) vote(now time.Duration) {
 		r.yes[c] = r.yes[c].With(r.Rank)
 	}
 	if c.topic == Repair && !r.onlyKills && r.chance(0.05) {
-		accused = accused.With(r.random.IntN(r.size()))
+		accused = accused.With(r.random.IntN(r.Size))
 	}
 	r.waiting = true
 	r.Vote(now, c.topic, c.number, yes, accused)
@@ -154,9 +167,18 @@ func (r *simulated) finished() bool { return r.next == len(r.script) }
 
 // follow checks what the rank has decided, and moves its program on.
 func (r *simulated) follow(now time.Duration) {
+	for _, rank := range slices.Collect(r.ToRevoke()) {
+		r.revoke(rank)
+		r.LifelineLost(now, rank)
+	}
 	for t := range topics {
 		if p := &r.polls[t]; p.decided > 0 {
 			r.check(call{t, p.decided}, Outcome{p.lastYes == p.decided, p.members})
+		}
+	}
+	for rank := range r.dead.All() {
+		if !r.ranks[rank].exited && !r.mayBuryTheLiving {
+			r.violate("rank %d takes rank %d for dead, and it is alive", r.Rank, rank)
 		}
 	}
 	if r.waiting {
@@ -184,7 +206,7 @@ func (r *simulated) follow(now time.Duration) {
 func (r *simulated) leave(now time.Duration) {
 	r.Leave(now)
 	r.tell(now, true)
-	r.exited = true
+	r.exit()
 }
 
 func (r *simulated) check(c call, got Outcome) {
@@ -193,7 +215,7 @@ func (r *simulated) check(c call, got Outcome) {
 	case known && got != first:
 		r.violate("two outcomes of %+v: %+q, and on rank %d %+q", c, fmt.Sprint(first), r.Rank, fmt.Sprint(got))
 	case known:
-	case got.Yes && r.yes[c].Count() < r.size():
+	case got.Yes && r.yes[c].Count() < r.Size:
 		r.violate("%+v is yes without every rank's yes", c)
 	case got.Members.Union(r.voted[c]) != r.voted[c] || c.topic == Repair && got.Members == "":
 		r.violate("%+v has members that did not vote, or none", c)
@@ -205,8 +227,9 @@ func (r *simulated) check(c call, got Outcome) {
 
 func newWorld(seed uint64, plant func(*Machine)) *world {
 	w := &world{
-		random: rand.New(rand.NewPCG(seed, 0)), now: 1, delay: time.Millisecond,
-		cutUntil: map[[2]int]time.Duration{}, yes: map[call]Set{}, voted: map[call]Set{}, outcomes: map[call]Outcome{},
+		random: rand.New(rand.NewPCG(seed, 0)), now: 1, delay: time.Millisecond, mayBuryTheLiving: plant != nil,
+		cutUntil: map[[2]int]time.Duration{}, forgeUntil: map[[2]int]time.Duration{},
+		yes: map[call]Set{}, voted: map[call]Set{}, outcomes: map[call]Outcome{},
 	}
 	size, strict := 2+w.random.IntN(4), w.chance(0.1)
 	if w.chance(0.06) {
@@ -222,8 +245,8 @@ func newWorld(seed uint64, plant func(*Machine)) *world {
 		founders, w.script = 1+w.random.IntN(size), []call{{Agreement, 1}}
 	}
 	for rank := range size {
-		config := Config{Rank: rank, Silence: slices.Repeat([]time.Duration{silence}, size), Interval: interval, Strict: strict, Founders: founders}
-		r := &simulated{Machine: New(config, w.now), world: w, told: map[int]uint64{}}
+		config := Config{Rank: rank, Size: size, Silence: silence, Interval: interval, Strict: strict, Founders: founders}
+		r := &simulated{Machine: New(config, w.now), world: w, told: map[int]uint64{}, lifelines: map[int]*socket{}}
 		if w.ranks = append(w.ranks, r); plant != nil {
 			plant(r.Machine)
 		}
@@ -233,7 +256,7 @@ func newWorld(seed uint64, plant func(*Machine)) *world {
 		r.act(w.upTo(time.Millisecond), r.tick)
 		r.act(interval+w.upTo(2*silence), r.vote)
 	}
-	w.after(interval/2, w.planFaults) // once the ranks are acquainted
+	w.after(interval*3/2, w.planFaults) // once the ranks are acquainted
 	return w
 }
 
@@ -250,17 +273,20 @@ func (w *world) strike() {
 	r, until := w.ranks[w.random.IntN(len(w.ranks))], min(healing, w.now+w.upTo(4*silence))
 	switch kind := w.random.IntN(8); {
 	case w.onlyKills || kind < 2:
-		r.exited = true
+		r.exit()
 	case kind == 2:
 		r.pausedUntil = max(r.pausedUntil, until)
 	case kind == 3:
 		r.act(0, r.leave)
 	default:
-		side, oneWay, leaky := w.random.Uint64(), kind == 4, kind == 5
+		side, oneWay, leaky, rejects := w.random.Uint64(), kind == 4, kind == 5, w.chance(0.5)
 		for from := range w.ranks {
 			for to := range w.ranks {
 				if a, b := side>>from&1, side>>to&1; a != b && (!oneWay || a == 0) && (!leaky || w.chance(0.6)) {
 					w.cutUntil[[2]int{from, to}] = until
+					if rejects {
+						w.forgeUntil[[2]int{from, to}] = until
+					}
 				}
 			}
 		}

@@ -43,7 +43,7 @@ func (m *Machine) announce() {
 
 // spread notes that the facts have changed.
 func (m *Machine) spread(before *facts) {
-	if m.size() <= Clique || m.isNews(before) {
+	if m.Size <= Clique || m.isNews(before) {
 		m.announce()
 		return
 	}
@@ -59,8 +59,11 @@ func (m *Machine) isNews(before *facts) bool {
 			return true
 		}
 	}
-	if m.dead != before.dead || m.left == before.left {
-		return m.dead != before.dead
+	if m.dead != before.dead || m.excluded != before.excluded {
+		return true
+	}
+	if m.left == before.left {
+		return false
 	}
 	// At the end of a job all ranks leave, and none waits to hear of it. So departures are news only when their number doubles.
 	return m.Deciding() || m.left.Has(m.Rank) != before.left.Has(m.Rank) || bits.Len(uint(m.left.Count())) > bits.Len(uint(before.left.Count()))
@@ -78,7 +81,7 @@ func (m *Machine) heardChildren(t Topic) bool {
 		}
 		return m.came(t, rank)
 	}
-	for distance := 1; m.Rank&distance == 0 && m.Rank+distance < m.size(); distance *= 2 {
+	for distance := 1; m.Rank&distance == 0 && m.Rank+distance < m.Size; distance *= 2 {
 		if child := m.Rank + distance; m.standing(child) && !stepped(child) {
 			return false
 		}

@@ -3,15 +3,13 @@ package member
 import (
 	"cmp"
 	"slices"
-	"time"
 
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // Message is a heartbeat. It holds all that its sender knows, so any later one makes up for its loss.
 type Message struct {
-	Stamp time.Duration // the sender's clock
-	Echo  time.Duration // the latest Stamp that the sender has from the receiver, or 0
+	Lifeline uint64 // the number of the one that the sender holds to the receiver, or 0
 	state
 }
 
@@ -25,6 +23,7 @@ type state struct {
 type facts struct {
 	left      Set // said goodbye
 	dead      Set
+	excluded  Set // by a Shrink
 	repairing Set // have called for a repair, and so will vote in no more agreements
 	polls     [topics]poll
 }
@@ -61,6 +60,7 @@ func (s *state) Left() Set { return s.left }
 
 func (s *state) merge(other *state) {
 	s.left, s.dead, s.repairing = s.left.Union(other.left), s.dead.Union(other.dead), s.repairing.Union(other.repairing)
+	s.excluded = s.excluded.Union(other.excluded)
 	for t := range s.polls {
 		if ours, theirs := &s.polls[t], &other.polls[t]; theirs.decided > ours.decided {
 			*ours = *theirs
@@ -108,10 +108,10 @@ func (s *state) suspected(rank int) bool { return s.doubtOf(rank)%2 == 1 }
 
 // Fields implements wire.Message.
 func (m *Message) Fields(c *wire.Codec) {
-	wire.Number(c, &m.Stamp)
-	wire.Number(c, &m.Echo)
+	wire.Number(c, &m.Lifeline)
 	m.left.Fields(c)
 	m.dead.Fields(c)
+	m.excluded.Fields(c)
 	m.repairing.Fields(c)
 	wire.List(c, &m.doubts, func(c *wire.Codec, d *doubt) {
 		wire.Number(c, &d.rank)

@@ -1,6 +1,7 @@
 package port
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,6 +26,7 @@ type Target struct {
 	Route       wire.Route
 	From        int
 	Incarnation wire.Incarnation // that must answer, or 0 for any
+	Retry       time.Duration    // between attempts to connect that get no answer, or 0 for a second
 }
 
 // Attempt is one address that did not work.
@@ -53,8 +55,8 @@ func (e DialError) Unwrap() []error {
 	return errs
 }
 
-// Gone reports whether a dial failed because the target is not there: at every
-// address, nothing listens or something else does.
+// Gone reports whether a dial failed because the target seems not to be there: at every
+// address, nothing listens or something else does. A firewall can forge that, so it is no proof of a death.
 func Gone(err error) bool {
 	var attempts DialError
 	if !errors.As(err, &attempts) {
@@ -130,12 +132,17 @@ func DialAny(ctx context.Context, ways []Way) (net.Conn, error) {
 	return winner, nil
 }
 
-// Persist calls dial until it succeeds, finds its target gone, or ctx ends.
+// Persist calls dial until it succeeds, its target seems gone, this process is lastingly out of descriptors, or ctx ends.
 func Persist(ctx context.Context, dial func() (net.Conn, error)) (net.Conn, error) {
+	return PersistUntil(ctx, func(err error) bool { return Gone(err) || LastingShortage(err) }, dial)
+}
+
+// PersistUntil calls dial until it succeeds, fails with an error that is final, or ctx ends.
+func PersistUntil(ctx context.Context, final func(error) bool, dial func() (net.Conn, error)) (net.Conn, error) {
 	var telling error
 	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
 		conn, err := dial()
-		if err == nil || Gone(err) {
+		if err == nil || final(err) {
 			return conn, err
 		}
 		if telling == nil || ctx.Err() == nil {
@@ -185,9 +192,9 @@ func Within(ctx context.Context, conn net.Conn, use func() error) error {
 var errNoAnswer = errors.New("no answer")
 
 func introduce(ctx context.Context, network, address string, target Target) (net.Conn, error) {
-	dialer := net.Dialer{KeepAlive: -1, Control: prepare}
-	conn, err := dialer.DialContext(ctx, network, address)
+	conn, err := connect(ctx, network, address, cmp.Or(target.Retry, defaultRetry))
 	if err != nil {
+		NoteShortage(err)
 		if ctx.Err() != nil || errors.Is(err, context.DeadlineExceeded) {
 			err = errNoAnswer
 		}
@@ -213,6 +220,9 @@ func introduce(ctx context.Context, network, address string, target Target) (net
 
 // brief drops the addresses that package net repeats in its errors.
 func brief(err error) error {
+	if OutOfDescriptors(err) {
+		return Shortage(err)
+	}
 	if errno, ok := errors.AsType[syscall.Errno](err); ok {
 		return errno
 	}

@@ -17,6 +17,8 @@ const (
 	// handshakeLimit and maxStrangers bound what connections that prove nothing can hold.
 	handshakeLimit = 10 * time.Second
 	maxStrangers   = 384
+	// handshakeGrace is how long such a connection keeps its descriptor when there are no more. A member needs far less.
+	handshakeGrace = 250 * time.Millisecond
 )
 
 // Handler takes over a connection, on a goroutine of the connection's own.
@@ -27,6 +29,12 @@ type door struct {
 	handler Handler
 }
 
+// stranger is a connection that has yet to prove anything.
+type stranger struct {
+	net.Conn
+	came time.Time
+}
+
 // Port accepts connections, and hands those that prove their secret to their route's handler.
 type Port struct {
 	listeners []net.Listener
@@ -34,7 +42,7 @@ type Port struct {
 
 	mu        sync.Mutex
 	doors     map[wire.Route]door
-	strangers list.List // of net.Conn, oldest first
+	strangers list.List // of stranger, oldest first
 
 	key   string // in shared, if it is there
 	users int    // guarded by shared's lock
@@ -68,12 +76,15 @@ func (p *Port) accept(listener net.Listener) {
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
+		NoteShortage(err)
 		p.mu.Lock()
-		if oldest := p.strangers.Front(); oldest != nil && (err != nil || p.strangers.Len() >= maxStrangers) {
-			_ = p.strangers.Remove(oldest).(net.Conn).Close() // a member would try again
+		if oldest := p.strangers.Front(); oldest != nil {
+			if p.strangers.Len() >= maxStrangers || err != nil && time.Since(oldest.Value.(stranger).came) > handshakeGrace {
+				_ = p.strangers.Remove(oldest).(stranger).Close() // a member would try again
+			}
 		}
 		if err == nil {
-			go p.admit(conn, p.strangers.PushBack(conn))
+			go p.admit(conn, p.strangers.PushBack(stranger{conn, time.Now()}))
 		}
 		p.mu.Unlock()
 		if err != nil {
@@ -90,9 +101,7 @@ func (p *Port) admit(conn net.Conn, entry *list.Element) {
 	hello, err := wire.Admit(conn, func(route wire.Route) (wire.Secret, bool) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		if route.Purpose == wire.Nursery {
-			route.Epoch = 0 // one door serves all children
-		}
+		route.Epoch = 0 // one door serves all epochs
 		chosen = p.doors[route]
 		return chosen.secret, chosen.handler != nil
 	})
@@ -139,6 +148,6 @@ func (p *Port) Close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for entry := p.strangers.Front(); entry != nil; entry = entry.Next() {
-		_ = entry.Value.(net.Conn).Close()
+		_ = entry.Value.(stranger).Close()
 	}
 }

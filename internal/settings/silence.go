@@ -34,3 +34,15 @@ func parseSilence(v *Values, text string) error {
 	v.SilenceIsSet = true
 	return parseDuration(&v.Silence, text, 10*time.Millisecond)
 }
+
+// RepairableLimit returns the silence limit that holds once the job has shown that it can repair itself.
+func (v *Values) RepairableLimit() time.Duration {
+	if v.SilenceIsSet {
+		return v.Silence
+	}
+	return RepairableSilence
+}
+
+// Retry returns the time between attempts to connect that get no answer. It is short enough
+// that an outage of four fifths of the silence limit leaves time to connect again.
+func (v *Values) Retry() time.Duration { return min(v.RepairableLimit()/16, time.Second) }

@@ -36,7 +36,25 @@ type Rank struct {
 	Pending     []Pending  `json:"pending"`
 	Elsewhere   *Elsewhere `json:"elsewhere,omitempty"`
 	Links       []Link     `json:"links"`
+	Suspects    []Suspect  `json:"suspects,omitempty"`
 	History     []Event    `json:"history,omitempty"`
+}
+
+// Suspect is a neighbour that a rank has not heard for long enough to warn of.
+type Suspect struct {
+	Rank    int     `json:"rank"`
+	Seconds float64 `json:"seconds"`
+	Limit   float64 `json:"limit"` // in seconds, after which it has failed
+}
+
+// Suspects returns each rank that any other suspects, in order, with the longest silence that was seen of it.
+func (c *Communicator) Suspects() (all []Suspect) {
+	for i := range c.Ranks {
+		all = append(all, c.Ranks[i].Suspects...)
+	}
+	all = slices.DeleteFunc(all, func(s Suspect) bool { return s.Rank < 0 || s.Rank >= len(c.Ranks) })
+	slices.SortFunc(all, func(a, b Suspect) int { return cmp.Or(a.Rank-b.Rank, cmp.Compare(b.Seconds, a.Seconds)) })
+	return slices.CompactFunc(all, func(a, b Suspect) bool { return a.Rank == b.Rank })
 }
 
 // Pending is an operation that has begun and not ended.

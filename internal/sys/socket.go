@@ -41,3 +41,17 @@ func attempt(whenReady func(func(fd uintptr) bool) error, trap uintptr, b []byte
 	}
 	return int(n), nil
 }
+
+// Retransmitting reports whether a connection's kernel is sending data again that has not been acknowledged.
+// A packet that this host's own firewall drops is retried as a probe.
+func Retransmitting(conn syscall.Conn) (so bool) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return false
+	}
+	_ = raw.Control(func(fd uintptr) { // which fails only if the connection is closed
+		info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+		so = err == nil && (info.Retransmits > 0 || info.Probes > 0 && info.Snd_wnd > 0)
+	})
+	return so
+}

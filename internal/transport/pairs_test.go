@@ -154,7 +154,7 @@ func linkPair(t *testing.T, devices [][]string) (a, b transport.Conn) {
 		}
 		sets[rank] = link.NewSet(link.Config{
 			RDMA: endpoint, Allowed: func(int) (bool, bool) { return devices == nil, devices != nil },
-			Rank: rank, Limit: time.Minute, Stall: time.Minute, ReplaySize: 512 << 10, Log: slog.New(slog.DiscardHandler),
+			Rank: rank, Limit: func() time.Duration { return time.Minute }, Stall: time.Minute, ReplaySize: 512 << 10, Log: slog.New(slog.DiscardHandler),
 			Dial:  func(context.Context, int) (net.Conn, error) { return net.Dial("tcp", listener.Addr().String()) },
 			Ready: func(_ int, conn transport.Conn) { ends[rank] <- conn }, Wake: func(int) {}, Halted: func() bool { return false },
 		})

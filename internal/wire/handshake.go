@@ -86,12 +86,13 @@ const (
 	Presence
 	Status
 	Report
+	Lifeline
 )
 
 // Route names the receiver of a connection, among all that share a port.
 type Route struct {
 	Token   uint64 // random, new for each rank of each communicator, and known from the ID or the roster
-	Epoch   uint64 // at a Nursery, which child is meant
+	Epoch   uint64 // at a Nursery, which child is meant; for a Lifeline, its number
 	Purpose Purpose
 	Rank    int32
 }

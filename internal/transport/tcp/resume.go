@@ -24,6 +24,7 @@ type Position struct {
 
 // Suspend drops the connection and all that has come unread, and returns where the peer must go on from.
 func (c *Conn) Suspend() Position {
+	c.noteDelivery()
 	if c.closeBypass(); c.fd >= 0 {
 		// A reset, so that the kernel does not go on sending what will be sent again.
 		_ = unix.SetsockoptLinger(c.fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
@@ -74,6 +75,7 @@ func (o *outbound) rewind(to Position) error {
 		return fmt.Errorf("%w: it stands at %+v, with %d frames sent and %d acknowledged", ErrProtocol, to, o.queued, o.acked)
 	}
 	o.acknowledge(to.Frames)
+	o.delivered = 0 // the peer has dropped what it had not read
 	o.written, o.partial, o.unacked, o.refused, o.pingDue = to.Frames, to.Bytes, nil, false, false
 	if size > 0 && to.Bytes == size { // it has the prefix of an empty frame
 		o.written, o.partial = o.written+1, 0

@@ -3,6 +3,8 @@ package tcp
 import (
 	"unsafe"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -38,6 +40,7 @@ type outbound struct {
 	asked     uint64 // the last frame that carried ackNow
 	askedHead uint64 // head after that frame
 	fenced    bool
+	delivered uint64 // frames that the peer's kernel had taken when the last connection was dropped
 
 	ackSent uint64
 	pingDue bool
@@ -192,3 +195,25 @@ func (c *Conn) Settle() bool {
 
 // Settled returns what Settle would, and sends nothing.
 func (c *Conn) Settled() bool { return c.out.fenced && c.out.acked == c.out.queued }
+
+// Delivered reports whether the peer, or at least its kernel, has every frame but the fence.
+// A peer that is paused can then still read them after this end has gone.
+func (c *Conn) Delivered() bool {
+	c.noteDelivery()
+	o := &c.out
+	frames := o.queued
+	if o.fenced {
+		frames--
+	}
+	return max(o.acked, o.delivered) >= frames
+}
+
+func (c *Conn) noteDelivery() {
+	if c.fd < 0 || c.bypass != nil || c.cipher.unsent() {
+		return
+	}
+	info, err := unix.GetsockoptTCPInfo(c.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err == nil && info.State == unix.BPF_TCP_ESTABLISHED && info.Unacked == 0 && info.Notsent_bytes == 0 {
+		c.out.delivered = c.out.written
+	}
+}

@@ -1,0 +1,89 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+)
+
+// limitDescriptors is the rank's side of an order. It sets a limit, or leaves that many beyond those in use.
+func limitDescriptors(limit int, beyondUse bool) error {
+	if beyondUse {
+		open, err := os.ReadDir("/proc/self/fd")
+		if err != nil {
+			return err
+		}
+		limit += len(open) - 1 // reading them took one
+	}
+	var now syscall.Rlimit
+	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &now); err != nil {
+		return err
+	}
+	return syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: uint64(limit), Max: now.Max})
+}
+
+func overTCP(t *testing.T, size int) job {
+	return layout(strings.Repeat("a", size)).spawn(t, "TUTTI_TRANSPORT=tcp").keepWarnings()
+}
+
+// failSoon checks that every rank's call fails long before its deadline, with an error that names the limit.
+func (j job) failSoon() {
+	j[0].t.Helper()
+	for _, r := range j.fail() {
+		if strings.Contains(r.Err, "deadline") || !strings.Contains(r.Err, "ulimit -n") {
+			j[0].t.Errorf("got %q", r.Err)
+		}
+	}
+}
+
+func TestInitFailsSoonWhenRanksAreShortOfDescriptors(t *testing.T) {
+	for _, c := range []struct{ size, short, limit int }{{32, 32, 28}, {32, 32, 40}, {16, 1, 20}} {
+		t.Run(fmt.Sprintf("%d of %d have %d", c.short, c.size, c.limit), func(t *testing.T) {
+			j := overTCP(t, c.size)
+			j[:c.short].do(order{Do: "limit descriptors", Count: c.limit})
+			id := j[:1].do(order{Do: "make an ID"})[0].ID
+			for rank, p := range j {
+				p.tell(order{Do: "init", ID: id, Size: len(j), Rank: rank, Time: 30 * time.Second})
+			}
+			j.failSoon()
+		})
+	}
+}
+
+func TestAChangeFailsSoonWhenARankIsShortOfDescriptors(t *testing.T) {
+	for _, call := range []string{"split", "shrink", "repair"} {
+		for _, c := range []struct{ short, spare int }{{0, 0}, {0, 7}, {3, 0}, {3, 4}} {
+			t.Run(fmt.Sprintf("%s/rank %d has %d spare", call, c.short, c.spare), func(t *testing.T) {
+				t.Parallel()
+				j := overTCP(t, 6).init().verify()
+				short := j[c.short : c.short+1]
+				short.do(order{Do: "limit descriptors", Count: c.spare, Yes: true})
+				j.tell(order{Do: call, Time: 30 * time.Second})
+				if call == "repair" {
+					short.fail("evicted", "ulimit -n")
+					if r := j.without(c.short).succeed()[0]; slices.Contains(r.Previous, c.short) {
+						t.Errorf("the ranks %v went on", r.Previous)
+					}
+					j.without(c.short).verify()
+					return
+				}
+				j.failSoon()
+				short.do(order{Do: "limit descriptors", Count: 1000})
+				j.do(order{Do: call})
+				j.verify()
+			})
+		}
+	}
+}
+
+func TestAnOperationFailsSoonWhenItsLinksNeedTooManyDescriptors(t *testing.T) {
+	t.Parallel()
+	j := overTCP(t, 6).init()
+	j[2:3].do(order{Do: "limit descriptors", Count: 1, Yes: true})
+	j.tell(order{Do: "exercise", Count: 1, Time: 30 * time.Second})
+	j.failSoon()
+}
