@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -30,12 +31,13 @@ type member struct {
 	lent  *tutti.Comm
 	loan  C.uintptr_t // its handle
 
-	owes atomic.Bool // the program has a task
+	owed atomic.Int64 // the kind of task that the program has, or 0
 }
 
 type answer struct {
 	state []byte
 	err   error
+	leave func(*elastic.Group) error // in place of the next step
 }
 
 var members = table[member]{what: "group"}
@@ -61,10 +63,28 @@ func (m *member) run(config elastic.Config, options []tutti.Option) (err error) 
 		return err
 	}
 	defer func() { _, _ = comms.take(m.loan) }()
-	for err == nil && m.ask(C.tuttiBetweenSteps, nil).err == nil {
-		err = m.group.Step(m.life, m.compute, func() error { return m.ask(C.tuttiApply, nil).err })
+	defer m.group.Close()
+	for {
+		a := m.ask(C.tuttiBetweenSteps, nil)
+		ctx := m.life
+		switch {
+		case a.leave != nil:
+			return a.leave(m.group)
+		case errors.Is(a.err, context.Canceled):
+			return m.group.Close()
+		case a.err != nil: // the program has failed, which must not mark the job as over
+			ctx = endedContext()
+		}
+		if err := m.group.Step(ctx, m.compute, func() error { return m.ask(C.tuttiApply, nil).err }); err != nil {
+			return cmp.Or(a.err, err)
+		}
 	}
-	return errors.Join(err, m.group.Close())
+}
+
+func endedContext() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	return ctx
 }
 
 // ask has the program do a task.
@@ -91,7 +111,12 @@ func (m *member) ask(kind C.tuttiTaskKind_t, data []byte) answer {
 		}
 	case <-m.life.Done():
 	}
-	return answer{err: m.life.Err()}
+	select {
+	case a := <-m.answers: // given just before the group was closed
+		return a
+	default:
+		return answer{err: m.life.Err()}
+	}
 }
 
 func (m *member) compute(_ context.Context, inner *tutti.Comm) error {
@@ -127,28 +152,36 @@ func (m *member) report(change elastic.Change) {
 
 //export coreNextTask
 func coreNextTask(self *C.caller, handle C.uintptr_t, into *C.tuttiTask_t, milliseconds C.int64_t) C.ncclResult_t {
-	return with(self, &members, handle, func(m *member) error {
+	var left error
+	result := with(self, &members, handle, func(m *member) error {
 		if into == nil {
 			return errNullOutput
 		}
-		if m.owes.Load() {
+		if m.owed.Load() != 0 {
 			return misused("the last task has not been finished")
 		}
 		ctx, cancel := waiting(milliseconds)
 		defer cancel()
 		select {
 		case *into = <-m.tasks:
-			m.owes.Store(true)
+			m.owed.Store(int64(into.kind))
 			return nil
 		case <-m.ended.done:
-			if err := m.ended.result(); err != nil {
-				return err
+			left = m.ended.result()
+			if left != nil {
+				return left
 			}
 			return misused("this member has left its group")
 		case <-ctx.Done():
 			return errInProgress
 		}
 	})
+	if errors.Is(left, elastic.ErrJobOver) {
+		self.reason = C.tuttiJobOver
+	} else if errors.Is(left, elastic.ErrSuperseded) {
+		self.reason = C.tuttiSuperseded
+	}
+	return result
 }
 
 //export coreFinishTask
@@ -157,12 +190,27 @@ func coreFinishTask(self *C.caller, handle C.uintptr_t, failure *C.char, state u
 		if size > maxCount || size > 0 && state == nil {
 			return invalid("a state of %d bytes at %p", uint64(size), state)
 		}
-		if !m.owes.Swap(false) {
+		if m.owed.Swap(0) == 0 {
 			return misused("there is no task to finish")
 		}
 		a := answer{state: unsafe.Slice((*byte)(state), size)}
 		if failure != nil {
 			a.err = misused(C.GoString(failure))
+		}
+		m.answers <- a
+		return nil
+	})
+}
+
+//export coreLeaveElastic
+func coreLeaveElastic(self *C.caller, handle C.uintptr_t, jobIsOver C.int) C.ncclResult_t {
+	return with(self, &members, handle, func(m *member) error {
+		if !m.owed.CompareAndSwap(C.tuttiBetweenSteps, 0) {
+			return misused("a member can leave only while its task is tuttiBetweenSteps")
+		}
+		a := answer{leave: (*elastic.Group).Close}
+		if jobIsOver != 0 {
+			a.leave = (*elastic.Group).Finish
 		}
 		m.answers <- a
 		return nil

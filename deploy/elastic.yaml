@@ -1,5 +1,6 @@
 # Workers that come and go: a pod that fails is replaced, and parallelism may be changed while the job runs.
 # It needs the secret that fixed.yaml describes, and an etcd at the service "etcd" that is not the cluster's own.
+# If all pods die at once, the new ones wait for them, since they cannot tell that from a pause. Create the Job anew then.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -15,8 +16,8 @@ spec:
           image: tutti
           command: [anywhere, -min, "2", -steps, "100000"]
           env:
-            - {name: JOB, valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}}
-            - {name: TUTTI_RENDEZVOUS, value: "etcd://etcd:2379/$(JOB)"}
+            - {name: TUTTI_JOB, valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}}
+            - {name: TUTTI_RENDEZVOUS, value: "etcd://etcd:2379/jobs"}
             - {name: TUTTI_SECRET, valueFrom: {secretKeyRef: {name: tutti, key: secret}}}
             - {name: TUTTI_METRICS, value: "0.0.0.0:9400"}
           ports:

@@ -89,7 +89,7 @@ func TestAGroupOnEtcdOutlivesItsFounderAndEtcd(t *testing.T) {
 
 	fixed := func(rank int) *program {
 		return hosts[rank].start(fmt.Sprintf("TUTTI_RENDEZVOUS=etcd://192.0.2.100:2379/job?ca=%s&cert=%[1]s&key=%s", cert, key), "TUTTI_SECRET=a secret",
-			fmt.Sprint("JOB_COMPLETION_INDEX=", rank), "TUTTI_SIZE=2", built(t, "tutti"), "bench", "--sizes", "8", "--duration", "1ms")
+			fmt.Sprint("JOB_COMPLETION_INDEX=", rank), "TUTTI_SIZE=2", "TUTTI_JOB=fixed", built(t, "tutti"), "bench", "--sizes", "8", "--duration", "1ms")
 	}
 	if zero, one := fixed(0), fixed(1); !strings.Contains(zero.finish()+one.finish(), "allreduce, 2 ranks") {
 		t.Errorf("got %s%s", zero, one)

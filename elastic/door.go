@@ -2,10 +2,8 @@ package elastic
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"net"
 	"net/netip"
 	"slices"
@@ -20,7 +18,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// A newcomer proves the secret, gives its terms and waits. It hears empty tickets while the member
+// A newcomer proves the secret, gives its terms and waits. It hears tickets that admit no one while the member
 // lives, and then its own. Once it has joined it says so, and hangs up.
 
 var (
@@ -28,17 +26,26 @@ var (
 	joined    = []byte{1}
 )
 
-// ticket holds the arguments of a newcomer's Join.
+// ticket is a member's word to a newcomer. If it has a Size, it holds the arguments of the newcomer's Join.
 type ticket struct {
-	ID         tutti.ID
-	Size, Rank int
-	Refusal    string
+	ID                tutti.ID
+	Size, Rank        int
+	Group, Generation uint64
+	Doors             []string // all members', if the newcomer has not had these yet
+	Refusal           string
+	JobIsOver         bool
 }
 
-// terms is what would fail a Grow for every newcomer in it.
-type terms struct{ Reproducible bool }
+// terms is what must be the same for a newcomer and its group.
+type terms struct {
+	Reproducible bool // it would fail a Grow for every newcomer in it
+	Job          string
+}
 
-func (t *terms) Fields(c *wire.Codec) { c.Bool(&t.Reproducible) }
+func (t *terms) Fields(c *wire.Codec) {
+	c.Bool(&t.Reproducible)
+	c.String(&t.Job)
+}
 
 func (t *ticket) Fields(c *wire.Codec) {
 	id := t.ID[:]
@@ -46,7 +53,11 @@ func (t *ticket) Fields(c *wire.Codec) {
 	c.Require(copy(t.ID[:], id) == len(t.ID))
 	wire.Number(c, &t.Size)
 	wire.Number(c, &t.Rank)
+	wire.Number(c, &t.Group)
+	wire.Number(c, &t.Generation)
+	wire.List(c, &t.Doors, (*wire.Codec).String)
 	c.String(&t.Refusal)
+	c.Bool(&t.JobIsOver)
 }
 
 // door is where newcomers wait for a member to admit them.
@@ -55,14 +66,16 @@ type door struct {
 	addresses []string // best first
 	values    *settings.Values
 
-	mu     sync.Mutex
-	guests []*guest // in order of arrival
-	isOpen bool
+	mu       sync.Mutex
+	guests   []*guest // in order of arrival
+	isOpen   bool
+	allDoors []string // of all members, at which a guest may try next
+
+	serving sync.WaitGroup // counts the guests that are still to hear a last word
 }
 
 type guest struct {
-	conn   net.Conn
-	ticket chan ticket
+	ticket chan ticket     // its last, which admits it or sends it away
 	failed context.Context // ends if it hangs up without having joined
 }
 
@@ -98,27 +111,29 @@ func newDoor(values *settings.Values) (*door, error) {
 	return d, nil
 }
 
-func (d *door) open() {
+func (d *door) open(allDoors []string) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.isOpen = true
+	d.isOpen, d.allDoors = true, allDoors
 	d.port.Handle(doorRoute, d.values.Key(), d.receive)
 	status.Open(d.port, d.values.Key())
 }
 
-// shut sends newcomers to other doors, while this process is no member.
-func (d *door) shut() {
+// shut sends newcomers to other doors while this process is no member, or tells them that the job is over.
+func (d *door) shut(jobIsOver bool) {
 	d.mu.Lock()
-	defer d.mu.Unlock()
 	d.isOpen = false
 	d.port.Unhandle(doorRoute)
 	for _, g := range d.guests {
-		_ = g.conn.Close()
+		g.ticket <- ticket{JobIsOver: jobIsOver}
 	}
+	d.guests = nil
+	d.mu.Unlock()
+	d.serving.Wait()
 }
 
-func (d *door) close() {
-	d.shut()
+func (d *door) close(jobIsOver bool) {
+	d.shut(jobIsOver)
 	d.port.Close()
 }
 
@@ -127,7 +142,7 @@ func (d *door) receive(conn net.Conn, _ wire.Hello) {
 	if !d.fits(conn) {
 		return
 	}
-	g := &guest{conn: conn, ticket: make(chan ticket, 1)}
+	g := &guest{ticket: make(chan ticket, 1)}
 	var fail context.CancelFunc
 	g.failed, fail = context.WithCancel(context.Background())
 	hungUp := make(chan struct{})
@@ -140,36 +155,67 @@ func (d *door) receive(conn net.Conn, _ wire.Hello) {
 	if !d.add(g) {
 		return
 	}
-	defer d.remove(g)
-	beat := time.NewTicker(min(d.values.Silence/8, 250*time.Millisecond))
+	invited := d.serve(g, conn, hungUp)
+	d.remove(g)
+	d.serving.Done()
+	if invited {
+		_ = conn.SetReadDeadline(time.Now().Add((longestAdmission + 2) * d.values.Suspicion())) // by when its admission is over
+		<-hungUp
+	}
+}
+
+// serve writes to a guest until it has had its last ticket, and reports whether that one admits it.
+func (d *door) serve(g *guest, conn net.Conn, hungUp <-chan struct{}) (invited bool) {
+	beat := time.NewTicker(min(d.values.Suspicion()/8, 250*time.Millisecond))
 	defer beat.Stop()
-	for t := (ticket{}); t.Size == 0; {
+	var t ticket
+	var told []string
+	for isLast := false; ; {
+		if doors := d.doorsOfAll(); !slices.Equal(doors, told) {
+			t.Doors, told = doors, doors
+		}
+		_ = conn.SetWriteDeadline(time.Now().Add(d.values.Suspicion()))
+		if wire.Write(conn, &t) != nil {
+			return false
+		}
+		if isLast {
+			return t.Size > 0
+		}
 		select {
 		case t = <-g.ticket:
+			isLast = true
 		case <-beat.C:
+			t = ticket{}
 		case <-hungUp:
-			return
-		}
-		_ = conn.SetWriteDeadline(time.Now().Add(d.values.Silence))
-		if wire.Write(conn, &t) != nil {
-			return
+			return false
 		}
 	}
-	_ = conn.SetReadDeadline(time.Now().Add((longestAdmission + 2) * d.values.Silence)) // by when its admission is over
-	<-hungUp
+}
+
+func (d *door) doorsOfAll() []string {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.allDoors
 }
 
 func (d *door) fits(conn net.Conn) bool {
 	var theirs terms
-	_ = conn.SetDeadline(time.Now().Add(d.values.Silence))
+	_ = conn.SetDeadline(time.Now().Add(knockLimit(d.values)))
 	if wire.Read(conn, &theirs) != nil {
 		return false
 	}
-	if theirs.Reproducible != d.values.Reproducible {
-		_ = wire.Write(conn, &ticket{Refusal: fmt.Sprintf("TUTTI_REPRODUCIBLE is %v in the group and %v here", d.values.Reproducible, theirs.Reproducible)})
-		return false
+	var refusal string
+	own := d.values
+	switch {
+	case theirs.Reproducible != own.Reproducible:
+		refusal = fmt.Sprintf("TUTTI_REPRODUCIBLE is %v in the group and %v here", own.Reproducible, theirs.Reproducible)
+	case theirs.Job != own.Job && theirs.Job != "" && own.Job != "":
+		refusal = fmt.Sprintf("TUTTI_JOB is %q in the group and %q here", own.Job, theirs.Job)
+	default:
+		return conn.SetDeadline(time.Time{}) == nil
 	}
-	return conn.SetDeadline(time.Time{}) == nil
+	_ = wire.Write(conn, &ticket{Refusal: refusal})
+	return false
 }
 
 func (d *door) add(g *guest) bool {
@@ -177,6 +223,7 @@ func (d *door) add(g *guest) bool {
 	defer d.mu.Unlock()
 	if d.isOpen {
 		d.guests = append(d.guests, g)
+		d.serving.Add(1)
 	}
 	return d.isOpen
 }
@@ -187,11 +234,10 @@ func (d *door) remove(g *guest) {
 	d.guests = slices.DeleteFunc(d.guests, func(other *guest) bool { return other == g })
 }
 
-// waiting returns the first guests, up to most.
-func (d *door) waiting(most int) []*guest {
+func (d *door) waiting() []*guest {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return slices.Clone(d.guests[:min(len(d.guests), max(most, 0))])
+	return slices.Clone(d.guests)
 }
 
 // invite hands a guest its ticket, and calls giveUp if it is then lost.
@@ -199,33 +245,4 @@ func (d *door) invite(g *guest, t ticket, giveUp func()) {
 	d.remove(g)
 	g.ticket <- t
 	context.AfterFunc(g.failed, giveUp)
-}
-
-// knock reaches the first of some doors that answers.
-func knock(ctx context.Context, doors []string, values *settings.Values) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, values.Silence)
-	defer cancel()
-	var addresses []netip.AddrPort
-	var unresolved error
-	for _, door := range doors {
-		resolved, err := port.Resolve(ctx, door)
-		addresses, unresolved = append(addresses, resolved...), errors.Join(unresolved, err)
-	}
-	if len(addresses) == 0 {
-		return nil, unresolved
-	}
-	slices.SortFunc(addresses, netip.AddrPort.Compare)
-	addresses = slices.Compact(addresses)
-	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] }) // so that dead ones do not always come first
-	return port.Dial(ctx, addresses, port.Target{Secret: values.Key(), Route: doorRoute})
-}
-
-func awaitTicket(conn net.Conn, values *settings.Values) (t ticket, err error) {
-	for err = wire.Write(conn, &terms{values.Reproducible}); err == nil && t.Size == 0; {
-		_ = conn.SetReadDeadline(time.Now().Add(max(values.Silence, time.Second)))
-		if err = wire.Read(conn, &t); t.Refusal != "" {
-			err = fmt.Errorf("%w: %s", tutti.ErrInvalidUsage, t.Refusal)
-		}
-	}
-	return t, err
 }

@@ -25,7 +25,15 @@ import (
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
-// State is what every member has a copy of. It is saved and loaded only between steps.
+// Errors to test for with [errors.Is].
+var (
+	// ErrJobOver says that this process came too late: the job has ended, and there is nothing left to do.
+	ErrJobOver = errors.New("the job is over")
+	// ErrSuperseded says that the job has another group, which has committed more steps than this one.
+	ErrSuperseded = errors.New("superseded by another group")
+)
+
+// State is what every member has a copy of. It is saved and loaded only between steps, or as a member leaves.
 type State interface {
 	encoding.BinaryMarshaler
 	encoding.BinaryUnmarshaler
@@ -60,15 +68,17 @@ type Change struct {
 // Group is one member's end of a group. Only Door may be called during another call.
 type Group struct {
 	config   Config
-	options  []tutti.Option
+	given    []tutti.Option
 	settings *settings.Values
 	door     *door
 	listing  *listing    // nil without a directory
 	comm     *tutti.Comm // nil once this member has left
 	err      error       // why it left
 
+	id, generation   uint64 // the group's random number, and how often its members have changed
 	self             Member
 	members          []Member
+	knownDoors       []string // the members', when this process last heard of them
 	minSize, maxSize int
 	steps            uint64
 	holds            holding
@@ -77,21 +87,30 @@ type Group struct {
 	broken, introduced bool
 	stoppedAt          time.Time // zero while steps go on
 	patience           patience
+
+	inStep       bool
+	sawSpare     time.Time // when one last waited at any member's door
+	leaving      bool      // this member is handing the state over
+	lastState    []byte    // what it hands over, once that is saved
+	hasSuccessor bool      // some member is not leaving
+	finished     bool      // the program has said that the job is over
 }
 
 // Open makes this process a member, and returns once it has the state.
 //
 // If TUTTI_RENDEZVOUS names a directory or etcd, it joins the group that it finds there, or founds it.
+// It waits for members that may only be paused, and returns [ErrJobOver] if the job has ended.
 // Otherwise, if a launcher or TUTTI_RANK gives it a rank, it founds a group with the other ranks of
 // [tutti.InitFromEnv], and all start from the state of one of them. Otherwise it
-// joins through the doors in TUTTI_JOIN, and fails if none answers for three
-// silence limits. With none of these, it founds a group alone. "tutti run --elastic" sets all that is needed.
+// joins through the doors in TUTTI_JOIN, and fails if none answers in time.
+// With none of these, it founds a group alone. "tutti run --elastic" sets all that is needed.
 func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, error) {
 	opts = append(slices.Clip(opts), tutti.Option(settings.Repairable))
 	values, err := settings.Resolve(nil, opts)
 	if err = errors.Join(err, config.check(ctx)); err != nil {
 		return nil, fmt.Errorf("elastic: Open: %w: %w", tutti.ErrInvalidArgument, err)
 	}
+	localSecret := !values.Secret.IsSet() && values.Directory != nil && values.Directory.Scheme == "file"
 	// A replacement inherits the launcher's variables of whatever started "tutti run".
 	place, err := values.Place()
 	launched := values.Rank >= 0 || place.Rank >= 0 && len(values.Join) == 0
@@ -101,24 +120,29 @@ func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, err
 	if err != nil {
 		return nil, fmt.Errorf(`elastic: Open: %w: unless "tutti run --elastic" starts it, %w`, tutti.ErrInvalidUsage, err)
 	}
-	if values.Secret.IsSet() {
-		opts = append(slices.Clip(opts), tutti.WithSecret(values.Secret.Reveal()))
-	}
 	host, _ := os.Hostname() // only a label
 	config.Name = cmp.Or(config.Name, fmt.Sprintf("%s/%d", cmp.Or(values.HostID, host), os.Getpid()))
-	g := &Group{config: config, options: slices.Clone(opts), settings: values, stoppedAt: time.Now()}
-	g.patience = patience{silence: values.Silence}
+	g := &Group{config: config, given: opts, settings: values, stoppedAt: time.Now()}
+	g.patience = patience{unit: values.Suspicion()}
 	g.minSize, g.maxSize = config.MinSize, min(cmp.Or(config.MaxSize, algo.MaxRanks), algo.MaxRanks)
 	if g.door, err = newDoor(values); err != nil {
 		return nil, fmt.Errorf("elastic: Open: listen at TUTTI_DOOR: %w", err)
 	}
-	if err = g.enter(ctx, launched); err == nil {
+	if err = g.enter(ctx, launched, localSecret); err == nil {
 		err = g.settle(ctx)
 	}
 	if err != nil {
-		return nil, g.leave("Open", err)
+		return nil, g.fail("Open", err)
 	}
 	return g, nil
+}
+
+// options returns those for a new communicator. They have the secret, wherever that came from.
+func (g *Group) options() []tutti.Option {
+	if !g.settings.Secret.IsSet() {
+		return g.given
+	}
+	return append(slices.Clip(g.given), tutti.WithSecret(g.settings.Secret.Reveal()))
 }
 
 func (c Config) check(ctx context.Context) error {
@@ -146,28 +170,48 @@ func (g *Group) Door() string { return g.door.addresses[0] }
 // the group's state. So Steps may rise by more than one.
 //
 // Step fails if ctx ends, if compute fails for a reason of its own or through
-// mismatched calls, if apply fails, or if this member cannot go on.
-// It has then left the group,
-// which may or may not commit the step without it.
+// mismatched calls, if apply fails, with [ErrSuperseded], or if this member cannot go on.
+// It has then left the group, which may or may not commit the step without it.
 func (g *Group) Step(ctx context.Context, compute func(context.Context, *tutti.Comm) error, apply func() error) error {
 	if ctx == nil || compute == nil || apply == nil {
 		return fmt.Errorf("elastic: Step: %w: the context or a function is nil", tutti.ErrInvalidArgument)
 	}
-	for g.err == nil {
+	if g.err != nil {
+		return g.err
+	}
+	g.inStep = true
+	err := g.commit(ctx, compute, apply)
+	g.inStep = false
+	if err != nil {
+		return g.fail("Step", err)
+	}
+	return nil
+}
+
+func (g *Group) commit(ctx context.Context, compute func(context.Context, *tutti.Comm) error, apply func() error) error {
+	for {
 		committed, err := g.try(ctx, compute)
-		if committed {
-			err = apply()
-		}
 		if err != nil {
-			return g.leave("Step", err)
+			return err
 		}
 		if committed {
-			g.steps++
-			return nil
+			break
 		}
 		g.interrupt()
 	}
-	return g.err
+	if err := apply(); err != nil {
+		g.holds = nothing // it may be half changed
+		return err
+	}
+	g.setSteps(g.steps + 1)
+	return nil
+}
+
+func (g *Group) setSteps(steps uint64) {
+	g.steps = steps
+	if g.listing != nil {
+		g.listing.rivalry.ownSteps.Store(steps)
+	}
 }
 
 func (g *Group) try(ctx context.Context, compute func(context.Context, *tutti.Comm) error) (committed bool, err error) {
@@ -193,7 +237,8 @@ func (g *Group) unlessRepairable(ctx context.Context, err error) error {
 }
 
 func (g *Group) interrupt() {
-	if g.broken = true; g.stoppedAt.IsZero() {
+	g.broken = true
+	if g.stoppedAt.IsZero() {
 		g.stoppedAt = time.Now()
 	}
 }
@@ -204,16 +249,25 @@ func (g *Group) gather(ctx context.Context) error {
 		if err := g.settle(ctx); err != nil {
 			return err
 		}
-		switch grew, err := g.admit(ctx); {
+		p, err := g.takePoll(ctx, g.maxSize)
+		if p.verdict == giveWay {
+			return fmt.Errorf("%w, which was founded while the rendezvous had lost this group's records, and is ahead of its %d steps", ErrSuperseded, g.steps)
+		}
+		if p.admissible > 0 {
+			err = g.admit(ctx, p, g.maxSize)
+		}
+		switch {
 		case err != nil && ctx.Err() != nil:
 			return err
 		case err != nil:
 			g.settings.Log.Info("tutti: admitting newcomers failed", "error", err)
 			g.interrupt()
-		case grew:
+		case p.admissible > 0:
+		case p.verdict == standStill:
+			port.Pause(ctx, knockInterval) // the next poll fails if ctx has ended
 		case g.comm.Size() >= g.minSize:
 			return nil
-		case !port.Pause(ctx, 10*time.Millisecond):
+		case !port.Pause(ctx, knockInterval):
 			return fmt.Errorf("the group has %d of the %d members that it needs: %w", g.comm.Size(), g.minSize, ctx.Err())
 		}
 	}
@@ -239,26 +293,40 @@ func (g *Group) settle(ctx context.Context) error {
 	}
 }
 
+// repair replaces a communicator that has failed.
 func (g *Group) repair(ctx context.Context) error {
+	// A member without the state has no vote, or newcomers could evict its last holder.
+	// By closing its communicator, it no longer counts towards a majority.
+	if g.holds == nothing {
+		return g.rejoin(ctx)
+	}
 	began := time.Now()
+	if g.leaving {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, g.patience.at(began)/2)
+		defer cancel()
+	}
 	repaired, err := g.comm.Repair(ctx)
 	if err == nil {
 		g.patience.learn(began, time.Now())
 		g.moveTo(repaired)
 	}
-	if !errors.Is(err, tutti.ErrEvicted) {
+	if !errors.Is(err, tutti.ErrEvicted) || g.leaving {
 		return err
 	}
-	g.door.shut()
-	g.moveTo(nil)
-	doors := slices.Clone(g.settings.Join)
-	for _, m := range g.members {
-		doors = append(doors, m.Door)
-	}
-	if failed := g.join(ctx, doors); failed != nil {
+	if failed := g.rejoin(ctx); failed != nil {
 		return fmt.Errorf("%w, and could not join again: %w", err, failed)
 	}
 	return nil
+}
+
+// rejoin makes this member a newcomer again, and returns when it has been admitted.
+func (g *Group) rejoin(ctx context.Context) error {
+	g.holds = nothing
+	g.door.shut(false)
+	g.moveTo(nil)
+	g.unlist()
+	return g.join(ctx)
 }
 
 func (g *Group) moveTo(next *tutti.Comm) {
@@ -270,23 +338,3 @@ func (g *Group) moveTo(next *tutti.Comm) {
 
 // closer returns what closes a communicator that has been replaced, and whose errors no longer matter.
 func closer(c *tutti.Comm) func() { return func() { _ = c.Close() } }
-
-func (g *Group) leave(call string, err error) error {
-	g.err = fmt.Errorf("elastic: %s: %w", call, err)
-	if g.listing != nil {
-		g.listing.close()
-	}
-	g.door.close()
-	g.moveTo(nil)
-	g.closing.Wait()
-	return g.err
-}
-
-// Close leaves the group, which goes on without this member if it has steps left. Later calls return nil.
-func (g *Group) Close() (err error) {
-	if g.err == nil {
-		err = g.comm.Close()
-		_ = g.leave("Step", tutti.ErrClosed) // for later calls
-	}
-	return err
-}

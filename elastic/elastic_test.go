@@ -165,11 +165,12 @@ func TestMismatchedCallsAreNotRetried(t *testing.T) {
 }
 
 func TestANewcomerThatCannotJoinIsToldWhyAndDisturbsNoOne(t *testing.T) {
-	a := play(t, elastic.Config{Name: "a"}, barrier)
+	a := play(t, elastic.Config{Name: "a"}, barrier, tutti.WithJob("one"))
 	a.sees(t, "a +a -")
 	join, brief := tutti.WithJoin(<-a.door), tutti.WithSilenceLimit(300*time.Millisecond)
 	play(t, elastic.Config{}, barrier, join, brief, tutti.WithSecret("another")).fails(t, nil, "another secret")
 	play(t, elastic.Config{}, barrier, join, tutti.WithReproducible(true)).fails(t, tutti.ErrInvalidUsage, "TUTTI_REPRODUCIBLE")
+	play(t, elastic.Config{}, barrier, join, tutti.WithJob("another")).fails(t, tutti.ErrInvalidUsage, "TUTTI_JOB")
 	play(t, elastic.Config{}, barrier, tutti.WithSecret("")).fails(t, tutti.ErrInvalidUsage, "TUTTI_SECRET")
 	play(t, elastic.Config{MinSize: 3, MaxSize: 2}, barrier).fails(t, tutti.ErrInvalidArgument, "MaxSize")
 	play(t, elastic.Config{}, barrier, tutti.WithJoin("nowhere")).fails(t, tutti.ErrInvalidArgument, "TUTTI_JOIN")

@@ -9,12 +9,12 @@ import (
 )
 
 func TestPatienceDoublesUpToItsLimitAndThenForgets(t *testing.T) {
-	p, now := patience{silence: time.Second}, time.Now()
+	p, now := patience{unit: time.Second}, time.Now()
 	spend := func(d time.Duration) {
 		p.learn(now, now.Add(d))
 		now = now.Add(d)
 	}
-	for _, seconds := range []time.Duration{2, 4, 8, 16, 32, 32, 32} {
+	for _, seconds := range []time.Duration{2, 4, 8, 16, 32, 64, 64} {
 		if got := p.at(now); got != seconds*time.Second {
 			t.Fatalf("got %v, want %v", got, seconds*time.Second)
 		}
@@ -47,17 +47,17 @@ func TestANewcomerThatIsAlwaysSlowIsAdmittedInTheEnd(t *testing.T) {
 	defer func() { cancel(); <-stepped }()
 
 	joinSlowly := func() error {
-		conn, err := knock(ctx, []string{group.Door()}, group.settings)
+		conn, err := dialDoor(ctx, []string{group.Door()}, group.settings)
 		if err != nil {
 			return err
 		}
 		defer conn.Close()
-		given, err := awaitTicket(conn, group.settings)
+		given, err := awaitTicket(conn, group.settings, new([]string))
 		if err != nil {
 			return err
 		}
 		time.Sleep(5 * silence)
-		c, err := tutti.Join(ctx, given.ID, given.Size, given.Rank, group.options...)
+		c, err := tutti.Join(ctx, given.ID, given.Size, given.Rank, group.options()...)
 		if err == nil {
 			c.Abort()
 		}

@@ -3,13 +3,14 @@
 //	import _ "github.com/tutti-ccl/tutti/etcd"
 //
 // The options ca, cert and key name files, as in ?ca=/etc/etcd/ca.pem. Any of them turns TLS on, as does tls=on.
-// etcd holds addresses under leases, and no secret. A running job does not need it.
+// etcd holds addresses, and no secret. A running job does not need it.
 package etcd
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/url"
 	"path"
 	"strings"
@@ -37,17 +38,16 @@ type store struct {
 }
 
 func open(at *url.URL, needsTLS bool) (directory.Store, error) {
-	// A server that restarts gives each lease one more lifetime, within which its holder must be back.
-	prompt := grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second}, MinConnectTimeout: callLimit}
+	// Members of an elastic group must be back within a second of a server that restarts empty, before a newcomer takes it for unused.
+	prompt := grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 300 * time.Millisecond}, MinConnectTimeout: callLimit}
 	config := clientv3.Config{
 		Endpoints: strings.Split(at.Host, ","), Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithConnectParams(prompt), grpc.WithNoProxy()},
 		DialKeepAliveTime: directory.Lifetime, DialKeepAliveTimeout: callLimit, MaxCallRecvMsgSize: 2 * directory.MaxEntries * directory.MaxValue,
 	}
 	var err error
-	switch options := at.Query(); {
-	case options.Has("tls") && options.Get("tls") != "on":
-		return nil, errors.New("etcd's option tls can only be on")
-	case len(options) > 0:
+	options := at.Query()
+	switch {
+	case options.Has("tls"):
 		files := transport.TLSInfo{TrustedCAFile: options.Get("ca"), CertFile: options.Get("cert"), KeyFile: options.Get("key")}
 		if config.TLS, err = files.ClientConfig(); err != nil {
 			return nil, fmt.Errorf("etcd's certificates: %w", err)
@@ -76,6 +76,40 @@ func (s *store) List(ctx context.Context, topic string) (map[string]string, erro
 	return values, nil
 }
 
+func (s *store) Scan(ctx context.Context, topic string, wanted func(name string) bool) (map[string]string, error) {
+	values, err := s.List(ctx, topic)
+	maps.DeleteFunc(values, func(name, _ string) bool { return !wanted(name) })
+	return values, err
+}
+
+func (s *store) Put(ctx context.Context, topic, name, value string) error {
+	_, err := s.do(ctx, clientv3.OpPut(path.Join(s.prefix, topic, name), value))
+	return err
+}
+
+func (s *store) Get(ctx context.Context, topic, name string) (string, error) {
+	answer, err := s.do(ctx, clientv3.OpGet(path.Join(s.prefix, topic, name)))
+	if err != nil || len(answer.Get().Kvs) == 0 {
+		return "", err
+	}
+	return string(answer.Get().Kvs[0].Value), nil
+}
+
+func (s *store) Remove(ctx context.Context, topic, name string) error {
+	_, err := s.do(ctx, clientv3.OpDelete(path.Join(s.prefix, topic, name)))
+	return err
+}
+
+func (s *store) do(ctx context.Context, op clientv3.Op) (clientv3.OpResponse, error) {
+	ctx, cancel := context.WithTimeout(ctx, callLimit)
+	defer cancel()
+	answer, err := s.client.Do(ctx, op)
+	if err != nil {
+		return answer, s.explain(err)
+	}
+	return answer, nil
+}
+
 func (s *store) explain(err error) error {
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = errors.New("no answer; is it down, or does it want TLS or another certificate?")
@@ -83,7 +117,7 @@ func (s *store) explain(err error) error {
 	return fmt.Errorf("etcd at %v: %w", s.client.Endpoints(), err)
 }
 
-func (s *store) put(ctx context.Context, key, value string) (clientv3.LeaseID, error) {
+func (s *store) putLeased(ctx context.Context, key, value string) (clientv3.LeaseID, error) {
 	ctx, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()
 	lease, err := s.client.Grant(ctx, int64(directory.Lifetime/time.Second))
@@ -98,7 +132,7 @@ func (s *store) put(ctx context.Context, key, value string) (clientv3.LeaseID, e
 
 func (s *store) Post(ctx context.Context, topic, name, value string) (withdraw func(), err error) {
 	key := path.Join(s.prefix, topic, name)
-	lease, err := s.put(ctx, key, value)
+	lease, err := s.putLeased(ctx, key, value)
 	if err != nil {
 		return nil, err
 	}
@@ -109,7 +143,7 @@ func (s *store) Post(ctx context.Context, topic, name, value string) (withdraw f
 			if s.renew(life, lease) {
 				continue
 			}
-			if fresh, err := s.put(life, key, value); err == nil {
+			if fresh, err := s.putLeased(life, key, value); err == nil {
 				lease = fresh
 			}
 		}

@@ -117,10 +117,15 @@ typedef struct { tuttiTaskKind_t kind; uint64_t steps; ncclComm_t comm; const vo
 
 /* Begins to become a member. name may be NULL, and either size 0. */
 ncclResult_t tuttiElasticOpen(tuttiElastic_t *group, const char *name, int minSize, int maxSize);
-/* Returns ncclInProgress if no task has come in that time, or -1 for no limit. Any other error says why this member has left. */
+/* Returns ncclInProgress if no task has come in that time, or -1 for no limit. Any other error says why this member has left.
+ * tuttiGetLastReason is then tuttiJobOver if it came after the job had ended, and tuttiSuperseded if its group gave way to another. */
 ncclResult_t tuttiElasticNext(tuttiElastic_t group, tuttiTask_t *task, int64_t milliseconds);
 /* failure is NULL, or says what went wrong. */
 ncclResult_t tuttiElasticFinish(tuttiElastic_t group, const char *failure, const void *state, size_t size);
+/* Leaves, in place of finishing tuttiBetweenSteps. Take tasks until there is an error, and then close: the last member gets
+ * tuttiSave if a spare waits, unless jobIsOver. */
+ncclResult_t tuttiElasticLeave(tuttiElastic_t group, int jobIsOver);
+/* Leaves if need be, with no more tasks, and frees the group. */
 ncclResult_t tuttiElasticClose(tuttiElastic_t group);
 
 /* Transfers: one-sided copies between the regions of linked agents. docs/transfer.md has the rules. */
@@ -154,6 +159,7 @@ typedef enum { tuttiLinked = 1, tuttiUnlinked, tuttiNotified } tuttiEventKind_t;
 
 typedef enum {
   tuttiNoReason, tuttiUnknownRegion, tuttiOutOfBounds, tuttiNotWritable, tuttiRevoked, tuttiStale, tuttiBacklog, tuttiNotLinked, tuttiCancelled,
+  tuttiJobOver, tuttiSuperseded, /* of an elastic group */
   tuttiUnconfirmed = 0x100 /* or-ed in: a push may still land */
 } tuttiReason_t;
 

@@ -85,5 +85,5 @@ func work(ctx context.Context, name string) error {
 		tell(news{Step: group.Steps(), Loss: g[weights]})
 	}
 	tell(news{Step: group.Steps(), Weights: m.Weights[:]})
-	return nil
+	return group.Finish()
 }

@@ -24,7 +24,8 @@ outlives this command, even if it is killed.
 
 With --elastic a failure leaves the other ranks running, and the exit code is that
 of the last to end. With --respawn as well, a failed rank is replaced by a process
-that joins through package elastic.`,
+that joins through package elastic. One that comes too late is told that the job
+is over.`,
 		RunE: func(_ *cobra.Command, args []string) error {
 			if job.Command = args; len(args) == 0 {
 				return errors.New("run needs a command, as in: tutti run -n 4 -- ./program")

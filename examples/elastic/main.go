@@ -7,6 +7,7 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log"
 	"math/rand/v2"
@@ -34,6 +35,10 @@ func train(ctx context.Context) error {
 	group, err := elastic.Open(ctx, elastic.Config{State: &fit, MinSize: 4, OnChange: func(c elastic.Change) {
 		fmt.Printf("step %d: %d workers (%d joined, %d left)\n", c.Steps, len(c.Members), len(c.Joined), len(c.Left))
 	}})
+	if errors.Is(err, elastic.ErrJobOver) {
+		fmt.Println(err)
+		return nil
+	}
 	if err != nil {
 		return err
 	}

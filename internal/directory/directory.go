@@ -1,5 +1,7 @@
 // Package directory is where the processes of a job leave their addresses for each other: in files, or in etcd.
-// An entry is only a hint. Whoever is found through one must still prove the job's secret.
+// Whoever is found through it must still prove the job's secret.
+//
+// Rank 0 of a fixed job leaves an [Entry], which expires. Each member of an elastic group leaves a [Record], which does not.
 package directory
 
 import (
@@ -10,7 +12,6 @@ import (
 	"fmt"
 	"net/netip"
 	"net/url"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"syscall"
@@ -33,43 +34,25 @@ type Store interface {
 	// Post keeps a value there, putting it back if it is lost, until withdraw is called or the process ends.
 	Post(ctx context.Context, topic, name, value string) (withdraw func(), err error)
 	List(ctx context.Context, topic string) (map[string]string, error)
+
+	// Put stores a value that stays until it is removed. A topic has either posted values or these.
+	Put(ctx context.Context, topic, name, value string) error
+	// Get returns a value that was put, or "" if there is none.
+	Get(ctx context.Context, topic, name string) (string, error)
+	// Scan returns the values that were put under the wanted names. It works on a full disk.
+	Scan(ctx context.Context, topic string, wanted func(name string) bool) (map[string]string, error)
+	Remove(ctx context.Context, topic, name string) error
+
 	Close()
 }
 
 // Hopeless reports whether trying again would be of no use.
 func Hopeless(err error) bool {
-	return errors.Is(err, syscall.EACCES) || errors.Is(err, syscall.ENOTDIR) || errors.Is(err, syscall.EROFS)
+	return errors.Is(err, syscall.EACCES) || errors.Is(err, syscall.ENOTDIR) || errors.Is(err, syscall.EROFS) || errors.Is(err, errVersion)
 }
 
 // OpenEtcd is set by package etcd.
 var OpenEtcd func(at *url.URL, needsTLS bool) (Store, error)
-
-// Parse returns the place that a rendezvous names, or nil if it is no URL.
-func Parse(text string) (*url.URL, error) {
-	scheme, rest, isURL := strings.Cut(text, "://")
-	switch scheme = strings.ToLower(scheme); {
-	case !isURL:
-		return nil, nil
-	case scheme == "file" && filepath.IsAbs(rest):
-		return &url.URL{Scheme: scheme, Path: rest}, nil
-	case scheme == "file":
-		return nil, errors.New("want file:// and then an absolute path, as in file:///shared/job")
-	case scheme != "etcd":
-		return nil, errors.New("want host:port, file:///directory or etcd://host:port/prefix")
-	}
-	rest, query, _ := strings.Cut(rest, "?")
-	hosts, prefix, _ := strings.Cut(rest, "/")
-	if hosts == "" || strings.Contains(rest, "@") {
-		return nil, errors.New("want etcd://host:port/prefix, with no user or password: a client proves itself by its certificate")
-	}
-	options, err := url.ParseQuery(query)
-	for name := range options {
-		if name != "ca" && name != "cert" && name != "key" && name != "tls" {
-			err = errors.New("etcd's options are ca, cert, key and tls")
-		}
-	}
-	return &url.URL{Scheme: scheme, Host: hosts, Path: "/" + prefix, RawQuery: query}, err
-}
 
 // Directory is one job's part of a store.
 type Directory struct {
@@ -78,31 +61,37 @@ type Directory struct {
 }
 
 // Open returns the directory of those with the same secret and purpose. It does not wait for a server.
-func Open(at *url.URL, key secret.Text, purpose string, needsTLS bool) (d *Directory, err error) {
-	mac := hmac.New(sha256.New, []byte(key.Reveal()))
-	mac.Write([]byte("tutti directory " + purpose))
-	d = &Directory{topic: fmt.Sprintf("%x", mac.Sum(nil)[:8])}
+func Open(at *url.URL, key secret.Text, purpose string, needsTLS bool) (*Directory, error) {
+	store, err := openStore(at, needsTLS)
+	return &Directory{store, fingerprint(key, purpose)}, err
+}
+
+func openStore(at *url.URL, needsTLS bool) (Store, error) {
 	switch {
 	case at.Scheme == "file":
-		d.Store = files(at.Path)
+		return files(at.Path), nil
 	case OpenEtcd == nil:
-		err = errors.New(`this program is built without etcd: import _ "github.com/tutti-ccl/tutti/etcd"`)
-	default:
-		d.Store, err = OpenEtcd(at, needsTLS)
+		return nil, errors.New(`this program is built without etcd: import _ "github.com/tutti-ccl/tutti/etcd"`)
 	}
-	return d, err
+	return OpenEtcd(at, needsTLS)
+}
+
+// fingerprint stands for a secret and a purpose in a name, and gives neither away.
+func fingerprint(key secret.Text, purpose string) string {
+	mac := hmac.New(sha256.New, []byte(key.Reveal()))
+	mac.Write([]byte("tutti directory " + purpose))
+	return fmt.Sprintf("%x", mac.Sum(nil)[:8])
 }
 
 // Entry says where a process listens.
 type Entry struct {
 	Token     uint64 // random, and that of its route
-	Network   string // identifies its network namespace, in one word
 	Addresses []netip.AddrPort
 }
 
 // Announce posts an entry.
 func (d *Directory) Announce(ctx context.Context, e Entry) (withdraw func(), err error) {
-	value := "in=" + e.Network + "\n"
+	value := ""
 	for _, address := range e.Addresses {
 		if line := address.String() + "\n"; len(value+line) <= MaxValue {
 			value += line
@@ -130,8 +119,6 @@ func readEntry(name, value string) (e Entry, ok bool) {
 	for field := range strings.FieldsSeq(value) {
 		if address, err := netip.ParseAddrPort(field); err == nil {
 			e.Addresses = append(e.Addresses, address)
-		} else if network, found := strings.CutPrefix(field, "in="); found {
-			e.Network = network
 		}
 	}
 	return e, e.Addresses != nil

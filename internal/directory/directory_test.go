@@ -6,15 +6,15 @@ import (
 	"path/filepath"
 	"reflect"
 	"testing"
+	"time"
 
 	"github.com/tutti-ccl/tutti/internal/secret"
-	"time"
 )
 
 func TestAnEntryLastsUntilItIsWithdrawnOrExpires(t *testing.T) {
 	at, _ := Parse("FILE://" + t.TempDir() + "/not there?yet")
 	d, _ := Open(at, secret.Of("a secret"), "a purpose", false)
-	want := []Entry{{Token: 1 << 63, Network: "net:[4]", Addresses: []netip.AddrPort{netip.MustParseAddrPort("[::1]:7"), netip.MustParseAddrPort("127.0.0.1:7")}}}
+	want := []Entry{{Token: 1 << 63, Addresses: []netip.AddrPort{netip.MustParseAddrPort("[::1]:7"), netip.MustParseAddrPort("127.0.0.1:7")}}}
 	withdraw, err := d.Announce(t.Context(), want[0])
 	if err != nil {
 		t.Fatal(err)

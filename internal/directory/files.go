@@ -2,7 +2,6 @@ package directory
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -11,13 +10,10 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
-
-	"github.com/tutti-ccl/tutti/internal/secret"
 )
 
-// files is a directory with a file for each value, which its process writes again and again.
+// files is a directory with a file for each value. A posted one lives by being written again and again.
 type files string
 
 // write has a file appear whole, and returns the time of the file system's clock. Place is os.Rename or os.Link.
@@ -65,32 +61,100 @@ func (f files) Post(_ context.Context, topic, name, value string) (withdraw func
 	}), nil
 }
 
-// List removes what has expired. It writes first, which tells the server's time and empties NFS's cache of the directory.
+// touch writes a file and removes it, which tells the server's time and empties NFS's cache of the directory.
+func (f files) touch() (now time.Time, err error) {
+	return f.write("", "", func(_, _ string) error { return nil })
+}
+
+func (f files) path(topic, name string) string { return filepath.Join(string(f), topic+"-"+name) }
+
+// List removes what has expired.
 func (f files) List(_ context.Context, topic string) (map[string]string, error) {
-	now, err := f.write("", "", func(_, _ string) error { return nil })
+	now, err := f.touch()
 	if err != nil {
 		return nil, err
 	}
-	entries, err := os.ReadDir(string(f))
+	names, err := f.names(topic)
 	values := make(map[string]string)
-	for _, entry := range entries {
-		name, ours := strings.CutPrefix(entry.Name(), topic+"-")
-		if !ours || !entry.Type().IsRegular() || len(values) == MaxEntries {
-			continue
-		}
-		path := filepath.Join(string(f), entry.Name())
-		switch value, info, bad := read(path); {
-		case errors.Is(bad, fs.ErrNotExist):
+	for _, name := range names {
+		value, info, bad := read(f.path(topic, name))
+		switch {
+		case isMissing(bad):
 		case bad != nil:
 			err = bad
 		case now.Sub(info.ModTime()) > Lifetime:
-			_ = os.Remove(path)
+			_ = os.Remove(f.path(topic, name))
 		default:
 			values[name] = value
 		}
 	}
 	return values, err
 }
+
+func (f files) names(topic string) (names []string, err error) {
+	entries, err := os.ReadDir(string(f))
+	for _, entry := range entries {
+		name, ours := strings.CutPrefix(entry.Name(), topic+"-")
+		if ours && entry.Type().IsRegular() && len(names) < MaxEntries {
+			names = append(names, name)
+		}
+	}
+	return names, err
+}
+
+// Put falls back on overwriting the file in place, which a full disk still allows. It pads the value with spaces then.
+func (f files) Put(_ context.Context, topic, name, value string) error {
+	_, err := f.write(topic+"-"+name, value, os.Rename)
+	if err == nil {
+		return nil
+	}
+	file, absent := os.OpenFile(f.path(topic, name), os.O_WRONLY, 0)
+	if absent != nil {
+		return err
+	}
+	_, err = fmt.Fprintf(file, "%-*s", MaxValue, value)
+	return errors.Join(err, file.Close())
+}
+
+func (f files) Get(_ context.Context, topic, name string) (string, error) {
+	value, _, err := read(f.path(topic, name))
+	if isMissing(err) {
+		return "", nil
+	}
+	return strings.TrimSpace(value), err
+}
+
+func (f files) Scan(ctx context.Context, topic string, wanted func(name string) bool) (map[string]string, error) {
+	_, _ = f.touch() // a full disk can still be read
+	names, err := f.names(topic)
+	if err != nil && !isMissing(err) {
+		return nil, err
+	}
+	values := make(map[string]string)
+	for _, name := range names {
+		if !wanted(name) {
+			continue
+		}
+		value, err := f.Get(ctx, topic, name)
+		if err != nil {
+			return nil, err
+		}
+		if value != "" {
+			values[name] = value
+		}
+	}
+	return values, nil
+}
+
+func (f files) Remove(_ context.Context, topic, name string) error {
+	err := os.Remove(f.path(topic, name))
+	if isMissing(err) {
+		return nil
+	}
+	return err
+}
+
+func isMissing(err error) bool { return errors.Is(err, fs.ErrNotExist) }
 
 func (files) Close() {}
 
@@ -103,20 +167,4 @@ func read(path string) (string, fs.FileInfo, error) {
 	info, err := file.Stat()
 	content, bad := io.ReadAll(io.LimitReader(file, MaxValue+1))
 	return string(content), info, errors.Join(err, bad)
-}
-
-// SecretIn returns the secret that a directory holds, which the first to ask makes. Only its user can read it.
-func SecretIn(directory string) (secret.Text, error) {
-	if _, err := files(directory).write("secret", rand.Text(), os.Link); err != nil && !errors.Is(err, fs.ErrExist) {
-		return secret.Text{}, err
-	}
-	path := filepath.Join(directory, "secret")
-	text, info, err := read(path)
-	if err != nil {
-		return secret.Text{}, err
-	}
-	if text = strings.TrimSpace(text); text == "" || int(info.Sys().(*syscall.Stat_t).Uid) != os.Geteuid() || info.Mode().Perm()&0o077 != 0 {
-		return secret.Text{}, fmt.Errorf("%s is empty, or is not this user's alone: remove it, or set TUTTI_SECRET", path)
-	}
-	return secret.Of(text), nil
 }

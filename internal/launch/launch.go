@@ -80,6 +80,12 @@ func (j Job) Run() error {
 	if os.Getenv(settings.Secret.Variable)+os.Getenv(settings.SecretFile.Variable) == "" {
 		s.environment = append(s.environment, settings.Secret.Variable+"="+rand.Text())
 	}
+	s.name = strings.TrimSpace(os.Getenv(settings.Job.Variable))
+	if s.name == "" {
+		s.name = rand.Text()
+		s.environment = append(s.environment, settings.Job.Variable+"="+s.name)
+	}
+	defer s.retractEnd()
 	for rank := range j.Ranks {
 		if err := s.start(rank, false); err != nil {
 			return startFailure(rank, err)

@@ -6,11 +6,14 @@ import (
 	"os/exec"
 	"slices"
 	"strconv"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tutti-ccl/tutti/internal/ending"
+	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
@@ -29,13 +32,17 @@ type supervisor struct {
 	Job
 	group       *group
 	out         *output
+	name        string // TUTTI_JOB
 	environment []string
 	doors       []string // by rank, if the job is elastic
 	exits       chan exit
 
-	running           int
-	strikes           []int
-	succeeded, ending bool
+	running  int
+	strikes  []int
+	stopping bool
+
+	announcement *port.Port  // nil unless the last rank to exit succeeded
+	toldOver     atomic.Bool // a newcomer found no member, and heard the announcement
 }
 
 type exit struct {
@@ -84,13 +91,16 @@ func (s *supervisor) supervise(signals <-chan os.Signal) error {
 	for s.running > 0 {
 		select {
 		case e := <-s.exits:
-			switch s.running--; {
+			s.running--
+			switch {
+			case e.replacement && s.toldOver.Load(): // it came too late, which says nothing of the job
 			case s.Elastic && e.err == nil:
-				result, s.succeeded = nil, true
+				result = nil
+				s.announceEnd(e.rank)
 			case s.Elastic:
-				if s.carryOn(e); !s.cameTooLate(e) {
-					result = exitFailure(e)
-				}
+				result = exitFailure(e)
+				s.retractEnd()
+				s.carryOn(e)
 			case e.err != nil && result == nil:
 				result, terminate = exitFailure(e), time.After(reportGrace)
 			}
@@ -106,9 +116,20 @@ func (s *supervisor) supervise(signals <-chan os.Signal) error {
 	return result
 }
 
-// cameTooLate reports whether a rank most likely failed for want of a group to join.
-func (s *supervisor) cameTooLate(e exit) bool {
-	return e.replacement && s.succeeded && e.lived < probation && exitFailure(e).Code < 128
+// announceEnd takes over the door of a rank that has succeeded. A newcomer that finds no member learns there that the job is over.
+func (s *supervisor) announceEnd(rank int) {
+	if s.announcement == nil {
+		// If a child of the rank's still holds its door, the next rank's will do.
+		s.announcement, _ = ending.Announce(s.doors[rank], s.name, func() { s.toldOver.Store(true) })
+	}
+}
+
+// retractEnd follows a failure, after which a group that has no member may have died and not finished.
+func (s *supervisor) retractEnd() {
+	if s.announcement != nil {
+		s.announcement.Close()
+		s.announcement = nil
+	}
 }
 
 func (s *supervisor) forward(signal syscall.Signal) {
@@ -116,13 +137,13 @@ func (s *supervisor) forward(signal syscall.Signal) {
 	case syscall.SIGTSTP:
 		_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
 	case syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT:
-		s.ending = true
+		s.stopping = true
 	}
 }
 
 // carryOn reports the failure of one rank of an elastic job, and replaces it if that can help.
 func (s *supervisor) carryOn(e exit) {
-	if s.running == 0 || s.ending {
+	if s.running == 0 || s.stopping {
 		return
 	}
 	f := exitFailure(e)
@@ -131,7 +152,7 @@ func (s *supervisor) carryOn(e exit) {
 		s.strikes[e.rank] = 0
 	}
 	next := "the others go on"
-	if s.Respawn && s.strikes[e.rank] < maxStrikes && !s.cameTooLate(e) {
+	if s.Respawn && s.strikes[e.rank] < maxStrikes && !s.toldOver.Load() {
 		next = "it is replaced"
 		if err := s.start(e.rank, true); err != nil {
 			next = "it cannot be replaced: " + err.Error()

@@ -2,7 +2,10 @@ class Error(RuntimeError):
     """Any failure of tutti's."""
 
     reason: str | None = None
-    """Of a transfer: unknown_region, out_of_bounds, read_only, revoked, stale, backlog, not_linked or cancelled."""
+    """Of a transfer: unknown_region, out_of_bounds, read_only, revoked, stale, backlog, not_linked or cancelled.
+
+    Of an elastic group: job_over or superseded.
+    """
     unconfirmed = False
     """A push that was cut short may still land, until its target revokes."""
 

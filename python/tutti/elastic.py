@@ -1,8 +1,12 @@
 """A loop of steps on a group whose members die, join and leave. The logic is that of Go's package elastic."""
 
+import atexit
+import contextlib
 import ctypes
 import json
 import math
+import os
+import sys
 import time
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_void_p
@@ -14,11 +18,19 @@ from ._comm import Comm
 from ._errors import Error, Timeout
 from ._library import IN_PROGRESS, SLICE_MS, Task, check, error_of, lib, number, set_device
 
-__all__ = ["Change", "Group"]
+__all__ = ["Change", "Group", "JobOver"]
 
 T = TypeVar("T")
 
 _BETWEEN_STEPS, _COMPUTE, _APPLY, _SAVE, _LOAD, _CHANGED = range(1, 7)
+
+
+class JobOver(Error):
+    """This process came too late: the job has ended, and there is nothing left to do."""
+
+
+_REASONS: dict[int, tuple[type[Error], str]] = {9: (JobOver, "job_over"), 10: (Error, "superseded")}
+"""By their numbers in tutti.h."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class Group:
 
     save returns the state as bytes, and load takes them. Below min_size steps wait, and at max_size newcomers do.
     After timeout seconds of waiting for the group, as after any other error, this member has left.
+    It raises JobOver if the job has ended.
     """
 
     def __init__(
@@ -64,7 +77,9 @@ class Group:
                 byref(self._handle), name.encode(), number(min_size, "min_size"), number(max_size or 0, "max_size")
             )
         )
+        self._between_steps, self._process = False, os.getpid()
         self._serve(lambda _: None, lambda: None)
+        atexit.register(self._leave_at_exit)
 
     def step(self, compute: Callable[[Comm], T], apply: Callable[[], object]) -> T:
         """Commits one step on every survivor or on none, and returns what the last compute did.
@@ -87,22 +102,27 @@ class Group:
         """Does the library's tasks until it is between two steps."""
         task = Task()
         failure: Exception | None = None
+        self._between_steps = False
         try:
             while True:
                 if result := self._next(task):
-                    raise failure or error_of(result)
-                self.steps, self._saved, failure = task.steps, None, None
+                    raise failure or _error_of(result)
+                self.steps, self._saved = task.steps, None
                 if task.kind == _BETWEEN_STEPS:
+                    self._between_steps = True
                     return
+                outcome: Exception | None = None
                 try:
                     self._do(task, compute, apply)
                 except Exception as error:  # the library knows whether another try could succeed
                     if task.kind == _CHANGED:
                         raise
-                    failure = error
-                self._finish(failure)
+                    outcome = error
+                self._finish(outcome)
+                if task.kind != _SAVE:  # a member that has failed may still save the state for a spare
+                    failure = outcome
         except BaseException:
-            self.close()
+            self._free()
             raise
 
     def _next(self, task: Task) -> int:
@@ -131,13 +151,53 @@ class Group:
         check(lib.tuttiElasticFinish(self._handle, words, c_void_p(address), c_size_t(size)))
 
     def close(self) -> None:
-        """Leaves the group, which goes on without this member."""
+        """Leaves the group, which goes on without this member.
+
+        The last member hands the state to a spare, if one waits. If no one goes on, the job is over.
+        """
+        self._leave(lambda: lib.tuttiElasticLeave(self._handle, 0))
+
+    def finish(self) -> None:
+        """Is close for a member that knows the job to be over. Spares get JobOver in place of the state."""
+        self._leave(lambda: lib.tuttiElasticLeave(self._handle, 1))
+
+    def _leave(self, begin: Callable[[], int]) -> None:
+        try:
+            if self._handle and self._between_steps:
+                check(begin())
+                with contextlib.suppress(Error):  # which says that this member has left
+                    self._serve(lambda _: None, lambda: None)
+        finally:
+            self._free()
+
+    def _free(self) -> None:
+        atexit.unregister(self._leave_at_exit)
         handle, self._handle = self._handle, c_void_p()
         if handle:
             check(lib.tuttiElasticClose(handle))
 
+    def _leave_after(self, error: object) -> None:
+        """A program that has failed has not ended the job, which can then be started again."""
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self._leave(lambda: lib.tuttiElasticFinish(self._handle, b"the program failed", None, c_size_t()))
+
+    def _leave_at_exit(self) -> None:
+        if os.getpid() == self._process:
+            self._leave_after(getattr(sys, "last_value", None))
+
     def __enter__(self) -> "Group":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, *raised: object) -> None:
+        self._leave_after(raised[1])
+
+
+def _error_of(result: int) -> Error:
+    if (known := _REASONS.get(lib.tuttiGetLastReason())) is None:
+        return error_of(result)
+    kind, reason = known
+    error = kind(lib.tuttiGetLastError().decode(errors="replace").partition(": ")[2])
+    error.reason = reason
+    return error

@@ -161,14 +161,18 @@ class Trainer:
             each.load_state_dict(its_state)
 
     def close(self) -> None:
-        """Leaves the group, which goes on without this worker."""
+        """Leaves the group, which goes on without this worker. The last one hands the state to a waiting spare."""
         self._group.close()
+
+    def finish(self) -> None:
+        """Is close for a worker that knows the job to be over. Spares get JobOver in place of the state."""
+        self._group.finish()
 
     def __enter__(self) -> "Trainer":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, *raised: object) -> None:
+        self._group.__exit__(*raised)
 
 
 @torch.no_grad()

@@ -1,0 +1,105 @@
+package elastic
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// knockLimit is how long either side of a door waits for the other's next word. The newcomer then only tries again.
+func knockLimit(values *settings.Values) time.Duration { return 2 * values.Suspicion() }
+
+// noAnswerError says that no member was reached at any door.
+type noAnswerError struct {
+	error
+	addresses []netip.AddrPort
+}
+
+func (e noAnswerError) Unwrap() error { return e.error }
+
+// isLocalRefusal reports whether all doors are on this host and no member is behind any, which no firewall between hosts can feign.
+func (e noAnswerError) isLocalRefusal() bool {
+	if !port.Gone(e.error) {
+		return false
+	}
+	own, _ := port.LocalAddresses(nil) // loopback needs no list
+	isRemote := func(a netip.AddrPort) bool { return !a.Addr().IsLoopback() && !slices.Contains(own, a.Addr()) }
+	return !slices.ContainsFunc(e.addresses, isRemote)
+}
+
+// isRefusal reports whether every door has answered that no member is there, or no door's name has resolved.
+func (e noAnswerError) isRefusal() bool { return len(e.addresses) == 0 || port.Gone(e.error) }
+
+// patience returns how long to go on knocking at doors that fail in this way.
+func (e noAnswerError) patience(holderMayLive bool, values *settings.Values) (limit time.Duration, isBounded bool) {
+	startup := 3 * values.Suspicion() // a member that was started at the same time has opened its door by then
+	switch {
+	case e.isLocalRefusal():
+		return startup, true
+	case e.isRefusal() && holderMayLive: // a firewall may refuse in the members' place, during an outage
+		return max(startup, values.Silence), true
+	case e.isRefusal(): // the same, but more likely the addresses are wrong or out of date
+		return min(max(startup, values.Silence), 3*startup), true
+	case holderMayLive: // it may be paused, for any time
+		return 0, false
+	}
+	return values.Silence + 2*startup, true // the members may be paused, and then short of cores
+}
+
+// dialDoor reaches the first of some doors that answers.
+func dialDoor(ctx context.Context, doors []string, values *settings.Values) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, knockLimit(values))
+	defer cancel()
+	var addresses []netip.AddrPort
+	var unresolved error
+	for _, door := range doors {
+		resolved, err := port.Resolve(ctx, door)
+		addresses, unresolved = append(addresses, resolved...), errors.Join(unresolved, err)
+	}
+	if len(addresses) == 0 {
+		return nil, noAnswerError{error: errors.Join(errors.New("no door has an address"), unresolved)}
+	}
+	slices.SortFunc(addresses, netip.AddrPort.Compare)
+	addresses = slices.Compact(addresses)
+	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] }) // so that dead ones do not always come first
+	conn, err := port.Dial(ctx, addresses, port.Target{Secret: values.Key(), Route: doorRoute})
+	if err != nil {
+		return nil, noAnswerError{err, addresses}
+	}
+	return conn, nil
+}
+
+// awaitTicket returns a ticket that admits this process. Meanwhile it keeps the list of the members' doors up to date.
+func awaitTicket(conn net.Conn, values *settings.Values, doors *[]string) (ticket, error) {
+	if err := wire.Write(conn, &terms{values.Reproducible, values.Job}); err != nil {
+		return ticket{}, err
+	}
+	for {
+		var t ticket
+		_ = conn.SetReadDeadline(time.Now().Add(max(knockLimit(values), time.Second))) // the member's limit may be longer
+		if err := wire.Read(conn, &t); err != nil {
+			return t, fmt.Errorf("the member at %v has left or fallen silent: %w", conn.RemoteAddr(), err)
+		}
+		if len(t.Doors) > 0 {
+			*doors = t.Doors
+		}
+		switch {
+		case t.Refusal != "":
+			return t, fmt.Errorf("%w: %s", tutti.ErrInvalidUsage, t.Refusal)
+		case t.JobIsOver:
+			return t, ErrJobOver
+		case t.Size > 0:
+			return t, nil
+		}
+	}
+}

@@ -1,0 +1,134 @@
+package elastic
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/directory"
+	"github.com/tutti-ccl/tutti/internal/port"
+)
+
+// spareWait is ample for a spare whose member has left to reach the next door.
+const spareWait = time.Second
+
+// Close leaves the group, which goes on without this member if it has steps left. Later calls return nil.
+//
+// If this is the last member and a spare waits, Close saves the state once more and hands it over, and the spare
+// goes on from there. If no one goes on, the job is over, and later newcomers get [ErrJobOver].
+func (g *Group) Close() error {
+	if g.err != nil {
+		return nil
+	}
+	last := directory.Closed
+	if g.inStep { // a deferred call, after a panic
+		last, g.holds = directory.Failed, nothing
+	}
+	g.err = fmt.Errorf("elastic: Step: %w", tutti.ErrClosed) // for later calls
+	return g.depart(last)
+}
+
+// Finish is Close for a member that knows the job to be over. Spares get [ErrJobOver] in place of the state.
+// A program needs it only if a spare could not tell from the state that no steps are left. Every member calls it.
+func (g *Group) Finish() error {
+	if g.err == nil {
+		g.finished = true
+	}
+	return g.Close()
+}
+
+// fail leaves the group because of an error, and returns that.
+func (g *Group) fail(call string, err error) error {
+	g.err = fmt.Errorf("elastic: %s: %w", call, err)
+	if errors.Is(err, ErrSuperseded) {
+		g.holds = nothing
+		g.unlist()
+	}
+	_ = g.depart(directory.Failed) // the first error says more
+	return g.err
+}
+
+// depart frees all that the member holds, and returns the error of closing its communicator.
+func (g *Group) depart(last directory.Phase) (err error) {
+	if !g.finished {
+		g.handOver()
+	}
+	g.door.close(g.finished)
+	if g.listing != nil {
+		g.closing.Go(func() { g.listing.close(last) })
+	}
+	if g.comm != nil {
+		err = g.comm.Close()
+		g.comm = nil
+	}
+	g.closing.Wait()
+	if g.leaving { // the communicator was not the program's
+		return nil
+	}
+	return err
+}
+
+func (g *Group) unlist() {
+	if g.listing != nil {
+		g.listing.withdraw()
+	}
+}
+
+// handOver sees that the state does not leave with this member while a spare waits for it.
+//
+// No member knows whether it is the last, since the others may be closing too. So it calls them to a repair, in which
+// each says whether it stays. If none does, they admit spares together. A member that is too busy to come soon is
+// still there when this one has gone, and then has the spares at its own door.
+func (g *Group) handOver() {
+	expectsSpare := len(g.door.waiting()) > 0 || time.Since(g.sawSpare) < spareWait
+	if g.comm == nil || g.holds != current || !expectsSpare {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), longestAdmission*g.settings.Suspicion())
+	defer cancel()
+	g.leaving = true
+	g.interrupt()
+	for waited := time.Duration(0); waited < spareWait; {
+		if err := g.settle(ctx); err != nil {
+			g.settings.Log.Info("tutti: leaving the state to the other members", "error", err)
+			break
+		}
+		if g.hasSuccessor {
+			return
+		}
+		maxSize := min(g.comm.Size()+g.maxSize, algo.MaxRanks) // those that leave take up no room
+		p, err := g.takePoll(ctx, maxSize)
+		if p.admissible > 0 {
+			if !g.saveLastState() {
+				return
+			}
+			err = g.admit(ctx, p, maxSize)
+		} else {
+			port.Pause(ctx, knockInterval)
+			waited += knockInterval
+		}
+		if err != nil {
+			g.interrupt()
+		}
+	}
+	if ctx.Err() != nil {
+		g.settings.Log.Warn("tutti: handing the state over to a spare took too long")
+	}
+}
+
+// saveLastState comes before a spare is admitted, which would be of no use without it.
+func (g *Group) saveLastState() bool {
+	if g.lastState != nil {
+		return true
+	}
+	state, err := g.config.State.MarshalBinary()
+	if err != nil {
+		g.settings.Log.Warn("tutti: cannot save the state for the spare that waits", "error", err)
+		return false
+	}
+	g.lastState = state
+	return true
+}
