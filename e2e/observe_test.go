@@ -33,7 +33,7 @@ func TestStatusNamesTheRankThatAllAreWaitingFor(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			built(t, "tutti")
-			j := layout("aaabbbcd").spawn(t, secretSetting, "TUTTI_SILENCE_LIMIT=2m", "TUTTI_TLS=on").init()
+			j := layout("aaabbbcd").spawn(t, secretSetting, "TUTTI_SILENCE_LIMIT=2m", "TUTTI_TLS=on").keepWarnings().init()
 			j.do(order{Do: "exercise", Count: 10})
 			before := ask(t, j[0].pid())
 			if before.Stall != nil || before.Ranks[7].Host != "host-d" || before.Ranks[7].Links[0].Transport != "tcp" {

@@ -53,7 +53,7 @@ func TestASilentHubIsBlamedAndLearnsOfItOnWaking(t *testing.T) {
 		said, _ := io.ReadAll(asleep)
 		unread <- said
 	}()
-	_, err := Register(t.Context(), early, SeatAmong([]int{0, 1, 2}, 1), card, waitFor(time.Minute))
+	_, err := Register(t.Context(), early, SeatAmong([]int{0, 1, 2}, 1), card, waitFor(card.Silence))
 	blamesHub(err)
 
 	var nursery Nursery
@@ -70,6 +70,6 @@ func TestASilentHubIsBlamedAndLearnsOfItOnWaking(t *testing.T) {
 		t.Fatal(err)
 	}
 	card.Silence = time.Minute
-	_, err = Register(t.Context(), serve(), SeatAmong([]int{0, 1, 2}, 2), card, waitFor(time.Minute))
+	_, err = Register(t.Context(), serve(), SeatAmong([]int{0, 1, 2}, 2), card, waitFor(card.Silence))
 	blamesHub(err)
 }

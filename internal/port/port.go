@@ -101,7 +101,9 @@ func (p *Port) admit(conn net.Conn, entry *list.Element) {
 	hello, err := wire.Admit(conn, func(route wire.Route) (wire.Secret, bool) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		route.Epoch = 0 // one door serves all epochs
+		if route.Purpose == wire.Nursery || route.Purpose == wire.Lifeline {
+			route.Epoch = 0 // one door serves all children, or all lifelines
+		}
 		chosen = p.doors[route]
 		return chosen.secret, chosen.handler != nil
 	})
