@@ -6,10 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"net/netip"
 	"slices"
-	"strconv"
 	"sync"
 	"sync/atomic"
 
@@ -78,51 +76,48 @@ func listen(address string, opts []tutti.Option) (*Agent, error) {
 	status.OfferMetrics(values.Metrics, values.Log)
 	a.life, a.end = context.WithCancel(context.Background())
 	a.port.Handle(meetingRoute, a.secret, a.welcome)
+	a.port.Handle(routeTo(a.card.Address), a.secret, a.welcome)
 	return a, nil
 }
 
 // open opens the agent's port, and settles its address.
 func (a *Agent) open(address string) error {
-	host, number, err := splitAddress(address)
+	hosts, number, err := splitAddress(address)
 	if err != nil {
 		return err
 	}
-	var bound, reachable []netip.Addr
-	if ip, _ := netip.ParseAddr(host); host == "" || ip.IsUnspecified() {
-		if reachable, err = port.LocalAddresses(a.values.Interfaces); len(a.values.Interfaces) > 0 {
-			bound = reachable
-		}
-	} else {
-		bound, err = net.DefaultResolver.LookupNetIP(context.Background(), "ip", host)
-		for i := range bound {
-			bound[i] = bound[i].Unmap()
-		}
-		reachable = bound
-	}
+	bound, err := resolve(context.Background(), hosts)
 	if err != nil {
 		return invalid("%v", err)
 	}
-	if a.port, err = port.OpenOwn(bound, cmp.Or(port.Range{First: number, Last: number}, a.values.Ports)); err != nil {
+	reachable := bound
+	if len(bound) == 0 || slices.ContainsFunc(bound, netip.Addr.IsUnspecified) {
+		reachable, err = port.LocalAddresses(a.values.Interfaces)
+		if err != nil {
+			return invalid("%v", err)
+		}
+		bound = reachable
+		if len(a.values.Interfaces) == 0 {
+			bound, reachable = nil, bridgesLast(reachable)
+		}
+	}
+	a.port, err = port.OpenOwn(bound, cmp.Or(port.Range{First: number, Last: number}, a.values.Ports))
+	if err != nil {
 		return err
 	}
 	advertised := a.values.Advertised
-	a.card.Address = netip.AddrPortFrom(cmp.Or(advertised.Addr(), reachable[0]), cmp.Or(advertised.Port(), a.port.Number())).String()
+	if advertised.Addr().IsValid() {
+		reachable = []netip.Addr{advertised.Addr()}
+	}
+	a.card.Address = joinAddress(reachable, cmp.Or(advertised.Port(), a.port.Number()))
 	return nil
 }
 
-func splitAddress(address string) (host string, port uint16, err error) {
-	host, text, err := net.SplitHostPort(address)
-	number, bad := strconv.ParseUint(text, 10, 16)
-	if err != nil || bad != nil {
-		return "", 0, invalid("want host:port, with an IPv6 address in brackets")
-	}
-	return host, uint16(number), nil
-}
-
-// Address returns the host:port by which peers link to this agent.
+// Address returns the host:port by which peers link to this agent. If the agent listens on
+// several IP addresses, the host is a list of them with commas, which [Agent.Link] tries in turn.
 func (a *Agent) Address() string { return a.card.Address }
 
-// Close ends all transfers, deregisters all regions, and unlinks. It waits the silence limit at most for
+// Close ends all transfers, deregisters all regions, and unlinks. It waits 3 s at most for
 // peers to agree, and frees everything whether they do or not. It may be repeated.
 func (a *Agent) Close() error {
 	var errs []error
@@ -136,7 +131,7 @@ func (a *Agent) Close() error {
 		for _, r := range regions {
 			r.deregister(describe("its agent has closed", ErrClosed, ErrRevoked))
 		}
-		ctx, cancel := context.WithTimeout(context.Background(), a.card.Silence)
+		ctx, cancel := context.WithTimeout(context.Background(), a.values.Suspicion())
 		defer cancel()
 		errs = each(a.linked(), func(p *peer) error {
 			if err := p.unlink(ctx, true); errors.Is(err, errForced) {

@@ -1,6 +1,7 @@
 package transfer_test
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"os"
@@ -146,7 +147,7 @@ const few = 2000
 func TestManyOperationsAtOnce(t *testing.T) {
 	for _, c := range workloads {
 		t.Run(c.name, func(t *testing.T) {
-			w := newWorkload(t, paths[0], few)
+			w := newWorkload(t, path{Transport: "shm"}, few)
 			c.run(w)
 			w.close()
 		})
@@ -182,6 +183,42 @@ func TestNoStatementRunsMoreThanAFewTimesForEachOperation(t *testing.T) {
 	if most < operations {
 		t.Errorf("the counters missed the work: the highest is %d", most)
 	}
+}
+
+func TestAPeerMapsAnAllocationOnceForAllItsRegions(t *testing.T) {
+	const count, size = 100, 128 << 10
+	p := path{Transport: "shm", Shareable: true}
+	a, b := p.pair(t)
+	dst := a.region("dst", transfer.Private, size)
+	memory, free := p.memory(count * size)
+	defer free()
+	fill(memory)
+	_, before := held(t)
+	var regions []*transfer.Region
+	pull := func(i int) {
+		must(t, a.Do(bounded(t), transfer.Pull(dst.Region, regions[i].Handle(), dst.all())))
+		if !bytes.Equal(dst.bytes, memory[i*size:][:size]) {
+			t.Fatalf("region %d gave wrong bytes", i)
+		}
+	}
+	for i := range count {
+		r, err := b.Register(fmt.Sprint(i), tutti.BufferOf(memory[i*size:][:size]), transfer.ReadOnly)
+		must(t, err)
+		regions = append(regions, r)
+		pull(i)
+	}
+	for i, r := range regions {
+		pull(i)
+		_, mappings := held(t)
+		if mappings != before+1 {
+			t.Fatalf("there are %d more mappings for %d regions", mappings-before, count-i)
+		}
+		r.Deregister()
+	}
+	until(t, "the mapping was dropped", func() bool {
+		_, mappings := held(t)
+		return mappings == before
+	})
 }
 
 func cpuTime(b *testing.B) time.Duration {

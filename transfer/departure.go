@@ -23,13 +23,17 @@ type departure struct {
 	lost                 bool // the route broke, which may be the peer's death
 }
 
-// inquestLimit bounds the search for why a route broke.
+// inquestLimit bounds a dial that asks whether a peer is there. It is enough for a handshake between continents.
 const inquestLimit = 500 * time.Millisecond
 
 var (
 	errAgreed  = errors.New("both ends agreed")
 	errLeaving = fmt.Errorf("%w: the link is being unlinked", ErrNotLinked)
-	errForced  = errors.New("it was unlinked by force")
+	// errHungUp is the orderly end of a connection that carries no data, which no firewall forges.
+	errHungUp = errors.New("it closed its socket")
+	// errDisowned says that an agent answers at the peer's address, and does not know the link.
+	errDisowned = errors.New("it does not know the link")
+	errForced   = errors.New("it was unlinked by force")
 )
 
 func (p *peer) leave(closing bool) {
@@ -83,7 +87,7 @@ func (p *peer) finish() {
 	case errors.Is(p.err, errAgreed):
 	case p.lost && p.inquest():
 		p.cause, gone = describe(fmt.Sprintf("the agent at %s has died, so its handles are stale", p.address), ErrNotLinked, ErrStale), true
-	case p.lost && (port.Gone(p.err) || errors.Is(p.err, errHungUp)):
+	case p.lost && (errors.Is(p.err, errDisowned) || errors.Is(p.err, errHungUp)):
 		p.cause = fmt.Errorf("%w: the agent at %s has dropped the link", ErrNotLinked, p.address)
 	case p.lost:
 		p.cause = fmt.Errorf("%w: the link to %s broke: %w", ErrNotLinked, p.address, p.err)
@@ -98,16 +102,41 @@ func (p *peer) finish() {
 	}
 }
 
-// inquest reports whether the peer is known to be gone: nothing listens at its address, or another agent does.
+// inquest reports whether the peer is known to be gone: another agent has its address, or it has
+// hung up and nothing listens there. A refusal alone proves nothing, since a firewall may have sent it.
 func (p *peer) inquest() bool {
 	ctx, cancel := context.WithTimeout(p.agent.life, inquestLimit)
 	defer cancel()
-	conn, theirs, err := p.agent.call(ctx, p.card.at)
+	incarnation, err := p.successor(ctx)
 	if err != nil {
-		return port.Gone(err)
+		return port.Gone(err) && errors.Is(p.err, errHungUp)
+	}
+	return incarnation != p.card.Incarnation
+}
+
+// successor returns the incarnation of the agent that is at the peer's address now, which may be the peer's own.
+func (p *peer) successor(ctx context.Context) (uint64, error) {
+	conn, theirs, err := p.agent.call(ctx, p.agent.wayTo(p.card.at[0]))
+	if err != nil {
+		return 0, err
 	}
 	_ = conn.Close()
-	return theirs.Incarnation != p.card.Incarnation
+	if theirs.Incarnation == p.agent.card.Incarnation {
+		return 0, errors.New("the address leads back to this agent")
+	}
+	return theirs.Incarnation, nil
+}
+
+// lasts reports whether a link is still there, after a wait in which a peer's death would have ended it.
+func (p *peer) lasts(ctx context.Context) bool {
+	select {
+	case <-p.done:
+		return false
+	case <-ctx.Done():
+		return false
+	case <-time.After(inquestLimit):
+		return !p.ending.Load()
+	}
 }
 
 // verdict waits for the link's end, and returns it as the error of whatever needed the link.

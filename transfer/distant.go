@@ -1,6 +1,7 @@
 package transfer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -17,9 +18,10 @@ import (
 // distant is the route to an agent on another host: a link like a communicator's, between the ranks 0 and 1.
 type distant struct {
 	*link.Link
-	set     *link.Set
-	ownBell *shm.Bell
-	shut    func() // closes the door through which the peer dials
+	set      *link.Set
+	ownBell  *shm.Bell
+	lifeline *lifeline
+	shut     func() // closes the door through which the peer dials
 }
 
 const (
@@ -36,10 +38,10 @@ func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
 	if err != nil {
 		return nil, m.agree(err)
 	}
-	// The token is the same at both ends, and no other link of either agent has it.
-	door := wire.Route{Purpose: wire.Link, Token: p.number, Epoch: min(a.card.Incarnation, p.card.Incarnation)}
-	ready, stall := make(chan transport.Conn, 1), min(a.card.Silence/3, time.Second)
-	d := &distant{ownBell: bell, shut: func() { a.port.Unhandle(door) }}
+	// The token is the same at both ends, and no other link of either agent has it: the leader's incarnation is random, and the number is its own.
+	door := wire.Route{Purpose: wire.Link, Token: min(a.card.Incarnation, p.card.Incarnation) + p.number}
+	ready, stall := make(chan transport.Conn, 1), a.values.Suspicion()/3
+	d := &distant{ownBell: bell, lifeline: newLifeline(p, door), shut: func() { a.port.Unhandle(door) }}
 	d.set = link.NewSet(link.Config{
 		Rank: site.Rank, Limit: func() time.Duration { return 2 * a.card.Silence }, Stall: stall, ReplaySize: replaySize, Faults: site, Log: a.values.Log.With("agent", p.address),
 		RDMA:    verbs.Endpoint{Choice: a.values.Rails, RingSize: ringSize, ProbeLimit: stall, Faults: site},
@@ -48,15 +50,18 @@ func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
 		Wake:    func(int) { p.wake() },
 		Halted:  func() bool { return false },
 		Dial: func(ctx context.Context, _ int) (net.Conn, error) {
-			conn, err := port.Dial(ctx, p.card.at, port.Target{Secret: a.secret, Route: door})
+			conn, err := port.Dial(ctx, p.card.at, port.Target{Secret: a.secret, Route: door, Retry: a.values.Retry()})
 			if err == nil {
-				p.reached.Store(true)
+				d.lifeline.mend()
+			}
+			if errors.Is(err, wire.ErrStranger) {
+				d.lifeline.probe()
 			}
 			return conn, err
 		},
 	})
 	a.port.Handle(door, a.secret, func(conn net.Conn, _ wire.Hello) {
-		p.reached.Store(true)
+		d.lifeline.mend()
 		d.set.Accept(1-site.Rank, conn)
 	})
 	if err = m.agree(nil); err == nil {
@@ -70,7 +75,7 @@ func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
 	if err == nil {
 		select {
 		case conn := <-ready:
-			d.Link = conn.(*link.Link)
+			d.Link, m.lifeline = conn.(*link.Link), d.lifeline
 			return d, nil
 		case <-ctx.Done():
 			err = ctx.Err()
@@ -83,12 +88,20 @@ func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
 func (d *distant) bell() transport.Bell { return d.ownBell }
 func (d *distant) describe() link.Info  { return d.Info() }
 func (d *distant) inspect()             {}
+func (d *distant) Err() error           { return cmp.Or(d.lifeline.verdict(), d.Link.Err()) }
 func (d *distant) forget(*Region)       {}
 func (d *distant) drop(uint64)          {}
+
+func (d *distant) tick(urgent bool) {
+	if urgent || d.lifeline.broken.Load() {
+		d.lifeline.probe()
+	}
+}
 
 func (d *distant) Close() {
 	d.shut()
 	d.set.Close()
+	d.lifeline.close()
 	d.ownBell.Close()
 }
 

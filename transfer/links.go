@@ -11,7 +11,7 @@ import (
 
 // Link links to the agents at some addresses, all at once, and returns a result for each. Those
 // that are linked already are skipped. A link serves both ways. Each attempt ends with ctx, at once if nothing
-// listens there, and after twice the silence limit at most.
+// listens there, and after 6 s at most.
 func (a *Agent) Link(ctx context.Context, addresses ...string) []error {
 	return each(addresses, func(address string) error { return during(a.link(ctx, address), "link to %s", address) })
 }
@@ -20,13 +20,20 @@ func (a *Agent) link(ctx context.Context, address string) error {
 	if ctx == nil {
 		return errNilContext
 	}
-	if host, number, err := splitAddress(address); err != nil || host == "" || number == 0 {
-		return cmp.Or(err, invalid("the address needs a host and a port"))
+	hosts, number, err := splitAddress(address)
+	if err != nil || len(hosts) == 0 || number == 0 {
+		return cmp.Or(err, errIncomplete)
 	}
-	if p, _ := a.at(address); p != nil && p.usable() {
+	old, _ := a.at(address)
+	if old != nil && old.usable() {
 		return nil
 	}
-	return a.dial(ctx, address)
+	// A link that does not work just now may be to an agent that another has replaced, which only a dial can show.
+	err = a.dial(ctx, address)
+	if err != nil && old != nil && old.lasts(ctx) {
+		return nil
+	}
+	return err
 }
 
 // Unlink ends the links to some agents, and returns a result for each. Transfers in progress, in both

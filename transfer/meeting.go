@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/tutti-ccl/tutti"
@@ -27,7 +26,7 @@ type card struct {
 	TCP, RDMA   bool
 	Silence     time.Duration
 
-	at []netip.AddrPort // where this end can dial it
+	at []netip.AddrPort // where this end can dial it, the surest first
 }
 
 func (k *card) Fields(c *wire.Codec) {
@@ -37,7 +36,7 @@ func (k *card) Fields(c *wire.Codec) {
 	c.Bool(&k.TCP)
 	c.Bool(&k.RDMA)
 	wire.Number(c, &k.Silence)
-	_, err := netip.ParseAddrPort(k.Address)
+	_, err := parseAddress(k.Address)
 	c.Require(err == nil && k.Silence >= time.Millisecond)
 }
 
@@ -63,21 +62,21 @@ type meeting struct {
 	address string // by which this end knows the peer
 	dialed  bool
 	began   time.Time
+
+	lifeline *lifeline // of the link that it has made, if that is between hosts
+	cut      bool      // the connection ended just after the link was made
 }
 
-var (
-	meetingRoute  = wire.Route{Purpose: wire.Agent}
-	errSuperseded = errors.New("it has linked anew")
-)
+var errSuperseded = errors.New("it has linked anew")
 
-// call reaches the agent at some addresses, and reads its card.
-func (a *Agent) call(ctx context.Context, at []netip.AddrPort) (conn net.Conn, theirs card, err error) {
+// call reaches an agent by any of some ways, and reads its card.
+func (a *Agent) call(ctx context.Context, ways ...port.Way) (conn net.Conn, theirs card, err error) {
 	conn, err = port.Persist(ctx, func() (net.Conn, error) {
-		conn, err := port.Dial(ctx, at, port.Target{Secret: a.secret, Route: meetingRoute})
-		if err == nil {
-			err = port.Within(ctx, conn, func() error { return wire.Read(conn, &theirs) })
+		conn, err := port.DialAny(ctx, ways)
+		if err != nil {
+			return nil, withoutUnroutable(err)
 		}
-		return conn, err
+		return conn, port.Within(ctx, conn, func() error { return wire.Read(conn, &theirs) })
 	})
 	return conn, theirs, err
 }
@@ -90,7 +89,7 @@ func (a *Agent) attend(ctx context.Context) (_ context.Context, done func(), err
 		return nil, nil, ErrClosed
 	}
 	a.meetings.Add(1)
-	ctx, cancel := context.WithTimeout(ctx, 2*a.card.Silence)
+	ctx, cancel := context.WithTimeout(ctx, 2*a.values.Suspicion())
 	stop := context.AfterFunc(a.life, cancel)
 	return ctx, func() { stop(); cancel(); a.meetings.Done() }, nil
 }
@@ -112,26 +111,32 @@ func (a *Agent) dial(outer context.Context, address string) (err error) {
 			err = ErrClosed
 		}
 	}()
-	at, err := port.Resolve(ctx, address)
+	ways, err := a.waysTo(ctx, address)
 	if err != nil {
 		return err
 	}
-	if m.conn, m.theirs, err = a.call(ctx, at); err != nil {
+	m.conn, m.theirs, err = a.call(ctx, ways...)
+	if err != nil {
 		return err
 	}
-	defer m.conn.Close()
 	if m.theirs.Incarnation == a.card.Incarnation {
+		_ = m.conn.Close()
 		return invalid("that is this agent's own address")
 	}
-	m.theirs.at = []netip.AddrPort{m.conn.RemoteAddr().(*net.TCPAddr).AddrPort()}
+	m.theirs.at = []netip.AddrPort{remoteOf(m.conn)}
 	return m.within(ctx, func() error { return wire.Write(m.conn, &a.card) })
+}
+
+func remoteOf(conn net.Conn) netip.AddrPort {
+	at := conn.RemoteAddr().(*net.TCPAddr).AddrPort()
+	return netip.AddrPortFrom(at.Addr().Unmap(), at.Port())
 }
 
 // welcome takes a connection from an agent that has proved the secret.
 func (a *Agent) welcome(conn net.Conn, _ wire.Hello) {
-	defer conn.Close()
 	ctx, done, err := a.attend(context.Background())
 	if err != nil {
+		_ = conn.Close()
 		return
 	}
 	defer done()
@@ -140,19 +145,27 @@ func (a *Agent) welcome(conn net.Conn, _ wire.Hello) {
 		if err := cmp.Or(wire.Write(conn, &a.card), wire.Read(conn, &m.theirs)); err != nil {
 			return err
 		}
-		told := netip.MustParseAddrPort(m.theirs.Address)
-		seen := netip.AddrPortFrom(conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap(), told.Port())
-		m.address, m.theirs.at = m.theirs.Address, slices.Compact([]netip.AddrPort{told, seen})
+		told, err := parseAddress(m.theirs.Address)
+		if err != nil {
+			return err
+		}
+		m.address, m.theirs.at = m.theirs.Address, wayBack(told, remoteOf(conn).Addr())
 		return nil
 	})
 }
 
-// within holds the meeting, after an introduction, until ctx ends.
+// within holds the meeting, after an introduction, until ctx ends. It then closes the connection, or makes it the new link's lifeline.
 func (m *meeting) within(ctx context.Context, introduce func() error) error {
-	defer context.AfterFunc(ctx, func() { _ = m.conn.Close() })()
+	stop := context.AfterFunc(ctx, func() { _ = m.conn.Close() })
 	err := introduce()
 	if err == nil {
 		err = m.hold(ctx)
+	}
+	stop()
+	if err == nil && m.lifeline != nil {
+		m.lifeline.start(m.conn, m.cut)
+	} else {
+		_ = m.conn.Close()
 	}
 	if p, _ := m.agent.at(m.address); err != nil && p != nil && p.ending.Load() {
 		return errLeaving
@@ -205,8 +218,8 @@ func (m *meeting) hold(ctx context.Context) error {
 		return err
 	}
 	a.add(p, m.began)
-	// So that when Link returns, the other end can use the link too. If this fails, so will the link.
-	_ = m.agree(nil)
+	// So that when Link returns, the other end can use the link too. If this fails, the link finds out why by itself.
+	m.cut = m.agree(nil) != nil
 	return nil
 }
 

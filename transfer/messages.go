@@ -29,7 +29,7 @@ const (
 
 	lookupFrame
 	foundFrame
-	forgetFrame // the region whose generation is Seq is gone
+	forgetFrame // the memory that was offered under the generation Seq is gone
 	beatFrame
 	leaveFrame // the sender will open no more flows; Count is 1 if its agent is closing
 )
@@ -59,7 +59,7 @@ func (o *opening) Fields(c *wire.Codec) {
 
 // offer says where a destination can read a region.
 type offer struct {
-	Generation uint64 // of a region whose shareable memory has been passed
+	Generation uint64 // of the region with which the shareable memory was first passed
 	Offset     int    // of the region in it
 	Pinned     *verbs.Remote
 	OnDevice   []byte // a deviceOffer

@@ -13,6 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/link"
+	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/sys"
@@ -30,14 +31,19 @@ type nearby struct {
 	socket  int
 	err     error
 
-	passed   map[uint64]bool         // this agent's regions that the peer has, by generation
-	mapped   map[uint64]*mapping     // the peer's
-	onDevice map[uint64]*gpu.Mapping // the peer's; nil if it cannot be mapped
+	passed   map[uint64]bool                // this agent's regions that the peer has, by generation
+	shared   map[*memory.Shareable]*sharing // the allocations that those lie in
+	mapped   map[uint64]*mapping            // the peer's
+	onDevice map[uint64]*gpu.Mapping        // the peer's; nil if it cannot be mapped
+}
+
+// sharing is an allocation that the peer has mapped. It does so once, however many regions lie in it.
+type sharing struct {
+	generation uint64 // of the first of those regions, by which the peer knows the allocation
+	regions    int
 }
 
 type mapping struct{ bytes []byte } // nil once dropped
-
-var errHungUp = errors.New("it closed its socket")
 
 // joinNearby makes the route. The leader listens, for this once, and makes the rings.
 func (m *meeting) joinNearby(ctx context.Context, p *peer) (route, error) {
@@ -46,7 +52,10 @@ func (m *meeting) joinNearby(ctx context.Context, p *peer) (route, error) {
 		return nil, err
 	}
 	defer socket.Close()
-	n := &nearby{peer: p, passed: make(map[uint64]bool), mapped: make(map[uint64]*mapping), onDevice: make(map[uint64]*gpu.Mapping)}
+	n := &nearby{
+		peer: p, passed: make(map[uint64]bool), shared: make(map[*memory.Shareable]*sharing),
+		mapped: make(map[uint64]*mapping), onDevice: make(map[uint64]*gpu.Mapping),
+	}
 	err = port.Within(ctx, socket, func() error { return n.attach(socket, m.agent.leads(&m.theirs)) })
 	if err == nil && new(m.faults()).Refuses(inject.Shm, inject.NoPeer) {
 		err = inject.ErrInjected
@@ -126,6 +135,7 @@ func (n *nearby) attach(socket *net.UnixConn, leads bool) (err error) {
 func (n *nearby) bell() transport.Bell   { return n.segment.Bell() }
 func (n *nearby) Interest() (int, int16) { return n.socket, unix.POLLIN }
 func (n *nearby) describe() link.Info    { return link.Info{State: link.Ready, Transport: "shm"} }
+func (n *nearby) tick(bool)              { n.inspect() }
 func (n *nearby) Err() error             { return errors.Join(n.Scatterer.Err(), n.err) }
 
 func (n *nearby) Close() {
@@ -149,16 +159,22 @@ func (n *nearby) offer(r *Region, _ int) *offer {
 	if r.shareable == nil {
 		return nil
 	}
-	if generation := r.ref.generation; !n.passed[generation] {
+	s := n.shared[r.shareable]
+	if s == nil {
+		s = &sharing{generation: r.ref.generation}
 		var l label
-		binary.LittleEndian.PutUint64(l[:], generation)
+		binary.LittleEndian.PutUint64(l[:], s.generation)
 		binary.LittleEndian.PutUint64(l[8:], uint64(len(r.shareable.Bytes)))
 		if unix.Sendmsg(n.socket, l[:], unix.UnixRights(r.shareable.FD), nil, unix.MSG_NOSIGNAL) != nil {
 			return nil
 		}
-		n.passed[generation] = true
+		n.shared[r.shareable] = s
 	}
-	return &offer{Generation: r.ref.generation, Offset: r.shareable.Offset(r.view.Data)}
+	if !n.passed[r.ref.generation] {
+		n.passed[r.ref.generation] = true
+		s.regions++
+	}
+	return &offer{Generation: s.generation, Offset: r.shareable.Offset(r.view.Data)}
 }
 
 // inspect maps the memory that has been passed. What cannot be mapped will be staged.
@@ -184,9 +200,19 @@ func (n *nearby) inspect() {
 }
 
 func (n *nearby) forget(r *Region) {
-	if n.passed[r.ref.generation] {
-		delete(n.passed, r.ref.generation)
+	if !n.passed[r.ref.generation] {
+		return
+	}
+	delete(n.passed, r.ref.generation)
+	s := n.shared[r.shareable]
+	if s == nil { // it lies on a device
 		n.peer.tell(forgetFrame, r.ref.generation, nil)
+		return
+	}
+	s.regions--
+	if s.regions == 0 {
+		delete(n.shared, r.shareable)
+		n.peer.tell(forgetFrame, s.generation, nil)
 	}
 }
 

@@ -2,7 +2,6 @@ package transfer
 
 import (
 	"cmp"
-	"fmt"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -23,6 +22,8 @@ type route interface {
 	bell() transport.Bell
 	// inspect looks for what frames do not show, such as the peer's death.
 	inspect()
+	// tick is called with each heartbeat. Urgent says that the peer's silence is near the limit.
+	tick(urgent bool)
 	describe() link.Info
 
 	// offer returns how the peer can read a region, in pieces of about that size, or nil if it had better not.
@@ -64,13 +65,12 @@ type peer struct {
 	inbox
 	readings
 	departure
+	silence
 	flows                map[uint64]*flow
 	lookups              map[uint64]chan<- *outcome
 	lastID               uint64 // odd at one end and even at the other
 	bytesRead, bytesLent uint64 // in place: by this end, and by the other
 	told                 bool   // a request has ended since it last made way
-	silentTicks          int
-	ticker               *time.Timer
 	err                  error
 
 	outHeader     wire.Header
@@ -79,8 +79,6 @@ type peer struct {
 }
 
 const (
-	// ticksToSilence is how many heartbeats fit in the shorter of two agents' silence limits.
-	ticksToSilence = 6
 	// alertFor is how long a driver stays awake after its last work, since more is likely.
 	alertFor = 200 * time.Microsecond
 	// rudeFor is how long it keeps its thread from other goroutines.
@@ -195,25 +193,6 @@ func (p *peer) sleep() {
 	if bell.Disarm(); sleeps {
 		p.route.inspect()
 	}
-}
-
-func (p *peer) interval() time.Duration {
-	return min(p.agent.card.Silence, p.card.Silence) / ticksToSilence
-}
-
-// tick counts silence in heartbeats of its own, which leaves out this process's pauses.
-func (p *peer) tick() {
-	if p.silentTicks++; p.reached.Swap(false) {
-		p.silentTicks = 0
-	}
-	if limit := p.agent.card.Silence; time.Duration(p.silentTicks-1)*p.interval() >= limit {
-		p.fail(fmt.Errorf("it has been silent for %v", limit))
-	}
-	if len(p.control) == 0 {
-		p.tell(beatFrame, 0, nil)
-	}
-	p.route.inspect()
-	p.ticker.Reset(p.interval())
 }
 
 func (p *peer) fail(err error) { p.err = cmp.Or(p.err, err) }

@@ -44,7 +44,7 @@ func (p *peer) receive() bool {
 		}
 	}
 	if moved > 0 || done {
-		p.silentTicks = 0
+		p.heard()
 	}
 	return moved > 0 || done
 }

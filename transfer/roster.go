@@ -32,6 +32,9 @@ func (a *Agent) add(p *peer, began time.Time) {
 	a.peers[p.card.Incarnation] = p
 	a.name(p, p.card.Address)
 	a.name(p, p.address)
+	if len(p.card.at) == 1 { // a program may know the peer by this one of its IP addresses
+		a.name(p, p.card.at[0].String())
+	}
 	a.events.add(Event{Kind: Linked, Peer: p.address})
 	go p.drive()
 }

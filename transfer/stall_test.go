@@ -12,7 +12,11 @@ import (
 // If ended transfers kept their turns, a driver would get through a few of them for each heartbeat.
 // That takes many times this test's patience, so the test needs no clock of its own.
 func TestALinkIsFreeOnceItsQueuedTransfersHaveEnded(t *testing.T) {
-	const queued, size = 10_000, 1 << 20
+	const size = 1 << 20
+	queued := 10_000
+	if testing.Short() {
+		queued = 1000
+	}
 	// Each of these is too long to end by itself, so that all are queued when the end comes.
 	endless := slices.Repeat([]transfer.Range{{Size: size}}, 100)
 	onEachPath(t, func(t *testing.T, p path) {

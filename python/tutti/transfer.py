@@ -102,7 +102,7 @@ class Handle:
 
     @property
     def peer(self) -> str:
-        """The address to link to."""
+        """The address to link to. Its host may be a list of IP addresses, which link tries in turn."""
         address = _room()
         check(lib.tuttiHandleInfo(_room(self.text), address, byref(c_size_t()), None))
         return address.value.decode()
