@@ -55,12 +55,12 @@ func runWithin(pid string, lines ...string) error {
 	return nil
 }
 
-func (c *cluster) build(delayed bool) error {
+func (c *cluster) build(hosts int, delayed bool) error {
 	hub, err := c.start(syscall.CLONE_NEWNET, "sleep", "infinity")
 	if err == nil {
 		err = runWithin(hub, "ip link add hub up type bridge")
 	}
-	for host := 0; host < clusterHosts && err == nil; host++ {
+	for host := 0; host < hosts && err == nil; host++ {
 		err = c.addHost(hub, delayed)
 	}
 	return err
@@ -96,5 +96,5 @@ func (c *cluster) launch(ranks int, program ...string) []string {
 	script := fmt.Sprintf(`hosts=(%s); host=$((TUTTI_RANK / %d))
 		TUTTI_HOST_ID=host$host TUTTI_IFACE=%s TUTTI_RENDEZVOUS=%s:7000 exec nsenter --net --target ${hosts[host]} "$@"`,
 		strings.Join(c.hosts, " "), ranks, hostDevice, hostAddress(0))
-	return append([]string{cached("tutti"), "run", "-n", strconv.Itoa(ranks * clusterHosts), "bash", "-c", script, "rank"}, program...)
+	return append([]string{cached("tutti"), "run", "-n", strconv.Itoa(ranks * len(c.hosts)), "bash", "-c", script, "rank"}, program...)
 }

@@ -39,6 +39,9 @@ func contenders(w work, hosts *cluster) []contender {
 	if w.Collective == "transfer" {
 		return transferContenders(w.Transport)
 	}
+	if w.Transport == twoHosts {
+		return recoveryBetweenHosts(w, hosts)
+	}
 	ranks := strconv.Itoa(w.Ranks)
 	task := []string{w.Collective, *sizeList, fmt.Sprint(duration.Seconds())}
 	program := append([]string{cached("openmpi-bench")}, task...)

@@ -32,7 +32,7 @@ func (w work) String() string { return fmt.Sprintf("%s:%s:%d", w.Collective, w.T
 
 var (
 	workList = flag.String("work", "allreduce:shm:2,allreduce:shm:8,allreduce:tcp:2,recover:shm:4,grow:shm:4,transfer",
-		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv, and recover and grow time changes of membership; c is allreduce from Go and from C; torch, ddp and redo go through PyTorch; launch times the start of a job. These stand alone: all (every collective, on both transports), transfer, memory (against a copy), shaped and delayed (on slow links), and limits (those three and launch:shm:64)")
+		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv, and recover and grow time changes of membership, which recover:hosts:4 does between two network namespaces; c is allreduce from Go and from C; torch, ddp and redo go through PyTorch; launch times the start of a job. These stand alone: all (every collective, on both transports), transfer, memory (against a copy), shaped and delayed (on slow links), and limits (those three and launch:shm:64)")
 	sizeList  = flag.String("sizes", "8,1024,32768,1048576,16777216,134217728", "sizes in bytes")
 	repeats   = flag.Int("repeats", 9, "turns for each contender")
 	duration  = flag.Duration("duration", 100*time.Millisecond, "about how long to time each size in a turn")
@@ -131,7 +131,8 @@ func parseWork(list string) (works []work, err error) {
 		}
 		fields := append(strings.Split(strings.TrimSpace(item), ":"), "", "")
 		ranks, _ := strconv.Atoi(fields[2])
-		if ranks < 1 || fields[1] != "shm" && fields[1] != "tcp" {
+		onTwoHosts := fields[0] == "recover" && fields[1] == twoHosts && ranks%2 == 0
+		if ranks < 1 || fields[1] != "shm" && fields[1] != "tcp" && !onTwoHosts {
 			return nil, fmt.Errorf("-work has %q: want something like allreduce:shm:2 or broadcast:tcp:4", item)
 		}
 		works = append(works, work{fields[0], fields[1], ranks})
@@ -142,11 +143,16 @@ func parseWork(list string) (works []work, err error) {
 func race(w work) (*table, error) {
 	t := &table{Work: w, Microseconds: make(map[string][][]float64)}
 	var hosts cluster
-	if w == shapedWork || w == delayedWork {
-		defer hosts.close()
-		if err := hosts.build(w == delayedWork); err != nil {
-			return nil, fmt.Errorf("make the hosts of %v: %w", w, err)
-		}
+	defer hosts.close()
+	var err error
+	switch {
+	case w == shapedWork || w == delayedWork:
+		err = hosts.build(clusterHosts, w == delayedWork)
+	case w.Transport == twoHosts:
+		err = hosts.build(2, false)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("make the hosts of %v: %w", w, err)
 	}
 	for repeat := range *repeats {
 		for _, c := range contenders(w, &hosts) {
