@@ -11,8 +11,9 @@
 //	defer c.Close()
 //	err = c.Do(ctx, tutti.AllReduce(mean, grad, tutti.Avg))
 //
-// No call hangs in silence. A dead or stopped peer is a [*PeerError], a passed
-// deadline is a [*WaitError] that lists who was missing, and calls that differ
+// No call hangs in silence. A peer that is dead, or stopped for longer than the
+// limit of [WithSilenceLimit], is a [*PeerError], a passed deadline
+// is a [*WaitError] that lists who was missing, and calls that differ
 // between ranks are [ErrMismatch]. Any of these fails the communicator on every
 // rank. Once an operation has ended, however it ended, its buffers are the
 // caller's again.

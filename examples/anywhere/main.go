@@ -7,6 +7,7 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"flag"
 	"fmt"
 	"log"
@@ -44,6 +45,10 @@ func count(ctx context.Context) error {
 	group, err := elastic.Open(ctx, elastic.Config{State: &state, MinSize: *least, OnChange: func(c elastic.Change) {
 		fmt.Printf("%d members at step %d\n", len(c.Members), c.Steps)
 	}})
+	if errors.Is(err, elastic.ErrJobOver) {
+		fmt.Println("the job is over; set TUTTI_JOB to a new name to run it again")
+		return nil
+	}
 	if err != nil {
 		return err
 	}
