@@ -2,6 +2,7 @@ package memory
 
 import (
 	"slices"
+	"sort"
 	"sync"
 	"unsafe"
 
@@ -21,7 +22,7 @@ type Shareable struct {
 
 var shareable struct {
 	sync.Mutex
-	all []*Shareable
+	all []*Shareable // by falling address, since the kernel hands them out that way and most are then appended
 }
 
 // Alloc returns size bytes of zeroed, shareable memory.
@@ -37,35 +38,47 @@ func Alloc(size int) ([]byte, error) {
 	}
 	shareable.Lock()
 	defer shareable.Unlock()
-	shareable.all = append(shareable.all, &Shareable{Bytes: bytes, FD: fd, holders: 1})
+	shareable.all = slices.Insert(shareable.all, placeOf(unsafe.Pointer(&bytes[0])), &Shareable{Bytes: bytes, FD: fd, holders: 1})
 	return bytes, nil
+}
+
+// placeOf returns the index of the nearest allocation that starts at or below an address, or their number if none does.
+func placeOf(address unsafe.Pointer) int {
+	return sort.Search(len(shareable.all), func(i int) bool { return shareable.all[i].Offset(address) >= 0 })
+}
+
+// nearest returns the only allocation that an address can lie in, or nil.
+func nearest(address unsafe.Pointer) *Shareable {
+	i := placeOf(address)
+	if i == len(shareable.all) {
+		return nil
+	}
+	return shareable.all[i]
 }
 
 // Free ends the allocation that starts at an address, once nothing holds it. It reports false if there is none.
 func Free(start unsafe.Pointer) bool {
 	shareable.Lock()
 	defer shareable.Unlock()
-	for _, s := range shareable.all {
-		if !s.freed && s.Offset(start) == 0 {
-			s.freed = true
-			s.release()
-			return true
-		}
+	s := nearest(start)
+	if s == nil || s.freed || s.Offset(start) != 0 {
+		return false
 	}
-	return false
+	s.freed = true
+	s.release()
+	return true
 }
 
 // Hold returns the allocation that a view lies in, or nil. It lasts until Release.
 func Hold(v View) *Shareable {
 	shareable.Lock()
 	defer shareable.Unlock()
-	for _, s := range shareable.all {
-		if offset := s.Offset(v.Data); offset >= 0 && offset <= len(s.Bytes)-max(v.Size(), 1) {
-			s.holders++
-			return s
-		}
+	s := nearest(v.Data)
+	if s == nil || s.Offset(v.Data) > len(s.Bytes)-max(v.Size(), 1) {
+		return nil
 	}
-	return nil
+	s.holders++
+	return s
 }
 
 // Offset returns how far an address is from the start.
@@ -82,7 +95,8 @@ func (s *Shareable) Release() {
 
 func (s *Shareable) release() {
 	if s.holders--; s.holders == 0 {
-		shareable.all = slices.DeleteFunc(shareable.all, func(other *Shareable) bool { return other == s })
+		i := placeOf(unsafe.Pointer(&s.Bytes[0]))
+		shareable.all = slices.Delete(shareable.all, i, i+1)
 		_ = unix.Munmap(s.Bytes)
 		_ = unix.Close(s.FD)
 	}
