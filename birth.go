@@ -183,7 +183,7 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 	if n.listener, err = listen(n.values, b.loopback); err != nil {
 		return err
 	}
-	card := newCard(n.values, n.listener.addresses)
+	card := newCard(n.values, n.listener.addresses, b.parentCard())
 	if !card.RDMA && !card.TCP && !n.values.Shm {
 		return fmt.Errorf("%w: TUTTI_TRANSPORT allows only rdma, but %s", ErrInvalidUsage, card.NoRDMA)
 	}
@@ -226,6 +226,14 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 	}
 	n.planner, n.lends = algo.NewPlanner(n.topology, n.rank, tuning), tuning.SingleCopy
 	return n.startEngine()
+}
+
+// parentCard returns this rank's card in the parent, or nil if it has none.
+func (b birth) parentCard() *control.Card {
+	if b.parent == nil {
+		return nil
+	}
+	return &b.parent.node.roster[b.parent.rank]
 }
 
 // doubt is how long a rank waits to learn whether the others made the communicator.
@@ -280,12 +288,16 @@ func (b birth) register(ctx context.Context, n *node, card control.Card) (contro
 		return nil, fmt.Errorf("reach the rendezvous: %w", err)
 	}
 	if b.parent != nil {
-		n.vantage.Own = b.parent.node.vantage.Own // asking the kernel would show in the time of a repair
+		n.vantage = b.parent.node.vantage // asking the kernel would show in the time of a repair
 	} else {
 		n.vantage.Own, _ = port.LocalAddresses(nil) // it only improves the order of addresses
 	}
-	n.vantage.Reached = addressOf(conn.RemoteAddr())
-	card.Addresses = preferring(addressOf(conn.LocalAddr()), card.Addresses)
+	if _, remote := conn.RemoteAddr().(*net.TCPAddr); remote {
+		n.vantage.Reached = addressOf(conn.RemoteAddr())
+		card.Addresses = preferring(addressOf(conn.LocalAddr()), card.Addresses)
+	} else { // this rank is its own hub
+		card.Addresses = preferring(b.parentCard().Addresses[0].Addr(), card.Addresses)
+	}
 	wait := control.Wait{Limits: limitsOf(b.values), Dial: b.dial}
 	if !b.InTree { // or else the parent warns, and names the rank
 		wait.Suspect = func() {

@@ -64,6 +64,11 @@ func (n *node) dialNursery(ctx context.Context, rank int, epoch uint64) (net.Con
 	if rank < 0 || rank >= len(n.roster) {
 		return nil, wire.ErrMalformed
 	}
+	if rank == n.rank { // a connection to itself would show in the time of a repair
+		own, served := net.Pipe()
+		go n.nursery.Serve(served, wire.Hello{To: wire.Route{Epoch: epoch}})
+		return own, nil
+	}
 	return port.Persist(ctx, func() (net.Conn, error) { return n.dial(ctx, rank, wire.Nursery, epoch, netip.AddrPort{}) })
 }
 

@@ -67,8 +67,8 @@ func preferring(preferred netip.Addr, addresses []netip.AddrPort) []netip.AddrPo
 	return addresses
 }
 
-// newCard describes this process.
-func newCard(values *settings.Values, addresses []netip.AddrPort) control.Card {
+// newCard describes this process. Earlier is its card in the parent, or nil.
+func newCard(values *settings.Values, addresses []netip.AddrPort, earlier *control.Card) control.Card {
 	hostname, _ := os.Hostname() // a label, never an address
 	card := control.Card{
 		Token: wire.Random(), Incarnation: wire.Self, Name: cmp.Or(values.HostID, hostname, "an unnamed host"), Addresses: addresses,
@@ -77,7 +77,11 @@ func newCard(values *settings.Values, addresses []netip.AddrPort) control.Card {
 		Strict: values.Strict, Reproducible: values.Reproducible, SingleCopy: values.SingleCopy,
 		Algorithm: values.Algorithm, ChunkSize: values.ChunkSize,
 	}
-	card.Quota, card.QuotaGroup = sys.Quota()
+	if earlier == nil {
+		card.Quota, card.QuotaGroup = sys.Quota()
+	} else { // reading the cgroups again would show in the time of a repair
+		card.Quota, card.QuotaGroup = earlier.Quota, earlier.QuotaGroup
+	}
 	if values.RDMA {
 		// A port that is down now may come up, so it is enough that there is one, unless nothing else would do.
 		err := values.Rails.Present()
