@@ -122,6 +122,20 @@ func cabledHosts(t *testing.T) [2]host {
 	return hosts
 }
 
+// switchedHosts returns hosts that each have a cable to the bridge "switch" in one more. Host i's is the device eth<i>.
+func switchedHosts(t *testing.T, count int) (hub host, hosts []host) {
+	hub = newHost(t)
+	hub.ip("link add switch up type bridge")
+	for i := range count {
+		h, device := newHost(t), fmt.Sprint("eth", i)
+		hub.connect(h, device)
+		hub.ip("link set " + device + " master switch up")
+		h.bringUp(device, v4, i+1)
+		hosts = append(hosts, h)
+	}
+	return hub, hosts
+}
+
 func TestConnectionsBetweenMachinesHaveTheSystemsCongestionControl(t *testing.T) {
 	t.Parallel()
 	need.Program(t, "ss")

@@ -65,14 +65,9 @@ func TestAMinorityDoesNotTakeAMajorityThatHasFinishedForDead(t *testing.T) {
 
 func TestTwoRanksThatCannotReachEachOtherDoNotKeepTheRestFromRepairing(t *testing.T) {
 	t.Parallel()
-	hub, hosts := newHost(t), []host{newHost(t), newHost(t), newHost(t)}
-	hub.ip("link add switch up type bridge")
+	_, hosts := switchedHosts(t, 3)
 	var j job
-	for i, h := range hosts {
-		device := fmt.Sprint("eth", i)
-		hub.connect(h, device)
-		hub.ip("link set " + device + " master switch up")
-		h.bringUp(device, v4, i+1)
+	for _, h := range hosts {
 		j = append(j, h.spawn(1, silenceSetting)...)
 	}
 	j.init().verify()

@@ -140,6 +140,30 @@ func TestAnOutageOfFourFifthsOfTheLimitDoesNoHarm(t *testing.T) {
 	together(t, tests)
 }
 
+// A firewall tells its own host's kernel of a packet that it drops on the way out. One that is lost on the way is only sent
+// again later and later, and a cable that was out also needs a new link address. The harm depends on where between two heartbeats the outage begins.
+func TestPacketsLostOnTheWayForFourFifthsOfTheLimitDoNoHarm(t *testing.T) {
+	waitsLong(t)
+	const setting, outage = "TUTTI_SILENCE_LIMIT=3s", 2400 * time.Millisecond
+	tests := make(map[string]func(*testing.T))
+	for i := range 12 {
+		phase, cable := time.Duration(i/2)*40*time.Millisecond, [][2]string{{"nomaster", "master switch"}, {"down", "up"}}[i%2]
+		tests[fmt.Sprint(cable[0], " after ", phase)] = func(t *testing.T) {
+			hub, hosts := switchedHosts(t, 2)
+			j := slices.Concat(hosts[0].spawn(1, setting), hosts[1].spawn(1, setting)).init().verify()
+			time.Sleep(phase)
+			began := time.Now()
+			hub.ip("link set eth0 " + cable[0])
+			j.tell(order{Do: "sum", Count: 100_000})
+			time.Sleep(outage - time.Since(began))
+			hub.ip("link set eth0 " + cable[1])
+			j.succeed()
+			j.verify()
+		}
+	}
+	together(t, tests)
+}
+
 func TestRanksMeetThroughAPauseOrAnOutage(t *testing.T) {
 	need.Program(t, "nft")
 	waitsLong(t)

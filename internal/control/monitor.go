@@ -42,11 +42,12 @@ type MonitorConfig struct {
 // It is safe for concurrent use.
 type Monitor struct {
 	MonitorConfig
-	interval time.Duration
-	ancestry []*ancestor // oldest first, and ending with this communicator
-	ctx      context.Context
-	stop     context.CancelFunc
-	running  sync.WaitGroup
+	betweenHosts bool // some rank is in another network namespace
+	interval     time.Duration
+	ancestry     []*ancestor // oldest first, and ending with this communicator
+	ctx          context.Context
+	stop         context.CancelFunc
+	running      sync.WaitGroup
 
 	mu       sync.Mutex
 	machine  *member.Machine
@@ -95,6 +96,7 @@ func NewMonitor(config MonitorConfig, parent *Monitor) *Monitor {
 	least := m.Limits.Suspicion
 	for i := range m.Roster {
 		least, rules.Strict = min(least, m.Roster[i].Silence), rules.Strict || m.Roster[i].Strict
+		m.betweenHosts = m.betweenHosts || m.Roster[i].Network != m.Roster[m.Rank].Network
 	}
 	// With a hundred ranks to a core, heartbeats at the usual rate would take most of it.
 	m.interval = max(heartbeatInterval(least), min(time.Duration(m.Crowding)*6*time.Millisecond, least/4))

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -53,11 +54,17 @@ func (m *Monitor) updateLimit() {
 		m.own().repairable.Store(true)
 	}
 	m.machine.Silence = m.SilenceLimit()
+	if m.betweenHosts {
+		m.machine.Silence += port.Grace(m.machine.Silence)
+	}
 	// The making of this communicator has failed, so there is no job to keep alive, and the ranks only need to agree on that.
 	if m.state.Failure != nil && !m.assembled() {
 		m.machine.Silence = m.Limits.Suspicion
 	}
 }
+
+// limit is the machine's without its grace, as the user knows it.
+func (m *Monitor) limit() time.Duration { return min(m.machine.Silence, m.SilenceLimit()) }
 
 // judge warns of a watched rank that has been out of touch for a while, and fails the communicator if it has been for too long.
 func (m *Monitor) judge(rank int) {
@@ -75,8 +82,8 @@ func (m *Monitor) judge(rank int) {
 	case dialErr != nil && (w.owedFor > m.machine.Silence+m.interval || m.machine.Quiet(rank) && !w.heard):
 		m.fail(&failure.Notice{Cause: failure.Unreachable, Rank: rank, Detail: fmt.Sprintf("rank %d %v", m.Rank, dialErr)})
 	case m.machine.Quiet(rank):
-		m.fail(&failure.Notice{Cause: failure.Silent, Rank: rank, Detail: fmt.Sprintf("rank %d heard nothing from it for %v", m.Rank, m.machine.Silence)})
-	case max(quiet, w.owedFor) > m.Limits.Suspicion && m.machine.Silence > m.Limits.Suspicion:
+		m.fail(&failure.Notice{Cause: failure.Silent, Rank: rank, Detail: fmt.Sprintf("rank %d heard nothing from it for %v", m.Rank, m.limit())})
+	case max(quiet, w.owedFor) > m.Limits.Suspicion && m.limit() > m.Limits.Suspicion:
 		m.suspect(rank, dialErr)
 	case quiet <= m.Limits.Suspicion:
 		m.clear(rank, "tutti: a suspected rank has been heard again")
@@ -110,7 +117,7 @@ func (m *Monitor) suspect(rank int, dialErr error) {
 	if countSuspicion(m.Roster[rank].Incarnation, 1) > 1 {
 		return
 	}
-	details := []any{"silent_for", m.Limits.Suspicion, "fails_after", m.machine.Silence}
+	details := []any{"silent_for", m.Limits.Suspicion, "fails_after", m.limit()}
 	if dialErr != nil {
 		details = append(details, "error", dialErr)
 	}
