@@ -4,7 +4,6 @@ package main
 import "C"
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -22,6 +21,8 @@ type member struct {
 	place
 	life    context.Context
 	leave   context.CancelFunc
+	work    context.Context // ends with life, or earlier if the program suspends; after that its only task is to save
+	stop    context.CancelCauseFunc
 	tasks   chan C.tuttiTask_t
 	answers chan answer
 	ended   *request
@@ -40,6 +41,8 @@ type answer struct {
 	leave func(*elastic.Group) error // in place of the next step
 }
 
+var errLeft = misused("this member has left its group")
+
 var members = table[member]{what: "group"}
 
 //export coreOpenElastic
@@ -51,6 +54,7 @@ func coreOpenElastic(self *C.caller, out *C.uintptr_t, name *C.char, minSize, ma
 		}
 		m := &member{place: at, tasks: make(chan C.tuttiTask_t), answers: make(chan answer, 1)}
 		m.life, m.leave = context.WithCancel(context.Background())
+		m.work, m.stop = context.WithCancelCause(m.life)
 		config := elastic.Config{State: m, MinSize: int(minSize), MaxSize: int(maxSize), Name: C.GoString(name), OnChange: m.report}
 		m.ended = inBackground(func() error { return m.run(config, options) }, m.leave)
 		*out = members.add(m)
@@ -59,36 +63,36 @@ func coreOpenElastic(self *C.caller, out *C.uintptr_t, name *C.char, minSize, ma
 }
 
 func (m *member) run(config elastic.Config, options []tutti.Option) (err error) {
-	if m.group, err = elastic.Open(m.life, config, options...); err != nil {
+	if m.group, err = elastic.Open(m.work, config, options...); err != nil {
 		return err
 	}
 	defer func() { _, _ = comms.take(m.loan) }()
 	defer m.group.Close()
 	for {
 		a := m.ask(C.tuttiBetweenSteps, nil)
-		ctx := m.life
 		switch {
 		case a.leave != nil:
 			return a.leave(m.group)
 		case errors.Is(a.err, context.Canceled):
 			return m.group.Close()
-		case a.err != nil: // the program has failed, which must not mark the job as over
-			ctx = endedContext()
+		case a.err != nil: // the program has failed or suspended, which must not mark the job as over
+			return errors.Join(a.err, m.group.Suspend())
 		}
-		if err := m.group.Step(ctx, m.compute, func() error { return m.ask(C.tuttiApply, nil).err }); err != nil {
-			return cmp.Or(a.err, err)
+		if err := m.group.Step(m.work, m.compute, func() error { return m.ask(C.tuttiApply, nil).err }); err != nil {
+			return err
 		}
 	}
 }
 
-func endedContext() context.Context {
-	ctx, cancel := context.WithCancel(context.Background())
-	cancel()
-	return ctx
-}
-
 // ask has the program do a task.
 func (m *member) ask(kind C.tuttiTaskKind_t, data []byte) answer {
+	wanted := m.work
+	if kind == C.tuttiSave {
+		wanted = m.life
+	}
+	if wanted.Err() != nil {
+		return answer{err: context.Cause(wanted)}
+	}
 	var pinner runtime.Pinner
 	defer pinner.Unpin()
 	task := C.tuttiTask_t{kind: kind, size: C.size_t(len(data))}
@@ -107,15 +111,15 @@ func (m *member) ask(kind C.tuttiTaskKind_t, data []byte) answer {
 		select {
 		case a := <-m.answers:
 			return a
-		case <-m.life.Done():
+		case <-wanted.Done():
 		}
-	case <-m.life.Done():
+	case <-wanted.Done():
 	}
 	select {
 	case a := <-m.answers: // given just before the group was closed
 		return a
 	default:
-		return answer{err: m.life.Err()}
+		return answer{err: context.Cause(wanted)}
 	}
 }
 
@@ -152,8 +156,7 @@ func (m *member) report(change elastic.Change) {
 
 //export coreNextTask
 func coreNextTask(self *C.caller, handle C.uintptr_t, into *C.tuttiTask_t, milliseconds C.int64_t) C.ncclResult_t {
-	var left error
-	result := with(self, &members, handle, func(m *member) error {
+	return with(self, &members, handle, func(m *member) error {
 		if into == nil {
 			return errNullOutput
 		}
@@ -167,21 +170,14 @@ func coreNextTask(self *C.caller, handle C.uintptr_t, into *C.tuttiTask_t, milli
 			m.owed.Store(int64(into.kind))
 			return nil
 		case <-m.ended.done:
-			left = m.ended.result()
-			if left != nil {
-				return left
+			if err := m.ended.result(); err != nil {
+				return err
 			}
-			return misused("this member has left its group")
+			return errLeft
 		case <-ctx.Done():
 			return errInProgress
 		}
 	})
-	if errors.Is(left, elastic.ErrJobOver) {
-		self.reason = C.tuttiJobOver
-	} else if errors.Is(left, elastic.ErrSuperseded) {
-		self.reason = C.tuttiSuperseded
-	}
-	return result
 }
 
 //export coreFinishTask
@@ -213,6 +209,17 @@ func coreLeaveElastic(self *C.caller, handle C.uintptr_t, jobIsOver C.int) C.ncc
 			a.leave = (*elastic.Group).Finish
 		}
 		m.answers <- a
+		return nil
+	})
+}
+
+//export coreSuspendElastic
+func coreSuspendElastic(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
+	return with(self, &members, handle, func(m *member) error {
+		m.stop(errLeft)
+		if m.owed.Swap(0) == C.tuttiSave { // the loop has stopped waiting for any other kind
+			m.answers <- answer{err: errLeft}
+		}
 		return nil
 	})
 }

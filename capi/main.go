@@ -15,6 +15,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
+	"github.com/tutti-ccl/tutti/elastic"
 	_ "github.com/tutti-ccl/tutti/etcd"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	_ "github.com/tutti-ccl/tutti/metrics"
@@ -95,6 +96,7 @@ func reasonOf(err error) (reason C.int) {
 		C.tuttiUnknownRegion: transfer.ErrUnknownRegion, C.tuttiOutOfBounds: transfer.ErrOutOfBounds, C.tuttiNotWritable: transfer.ErrReadOnly,
 		C.tuttiRevoked: transfer.ErrRevoked, C.tuttiStale: transfer.ErrStale, C.tuttiBacklog: transfer.ErrBacklog,
 		C.tuttiNotLinked: transfer.ErrNotLinked, C.tuttiCancelled: context.Canceled,
+		C.tuttiJobOver: elastic.ErrJobOver, C.tuttiSuperseded: elastic.ErrSuperseded,
 	} {
 		if reason == C.tuttiNoReason && kind != nil && errors.Is(err, kind) {
 			reason = C.int(code)

@@ -36,6 +36,17 @@ func TestNewcomersDoNotOutvoteTheLastHolderOfTheState(t *testing.T) {
 	}
 }
 
+func TestAMemberWithoutAMajoritySaysWhyItWaits(t *testing.T) {
+	t.Parallel()
+	first := startMember(t, memberSecret, silenceSetting)
+	second := startMember(t, memberSecret, silenceSetting, "TUTTI_JOIN="+doorOf(first))
+	hasMembers(2, first, second)
+	signalAll(syscall.SIGSTOP, first)
+	second.says("until a majority of its members answers", 1)
+	signalAll(syscall.SIGCONT, first)
+	takesSteps(second, 5)
+}
+
 func TestTheLastMemberHandsTheStateToASpare(t *testing.T) {
 	for name, c := range map[string]struct {
 		members int

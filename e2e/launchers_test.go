@@ -28,7 +28,7 @@ func torchrun(t *testing.T) []string {
 
 func openMPI(t *testing.T) []string {
 	need.Program(t, "mpirun.openmpi")
-	return []string{"env", "TMPDIR=.", "mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"}
+	return []string{"env", "TMPDIR=" + t.TempDir(), "mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"}
 }
 
 func mpich(t *testing.T) []string {

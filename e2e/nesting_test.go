@@ -59,6 +59,10 @@ func TestNestedWithMpirunTheLauncherThatStartedARankCounts(t *testing.T) {
 			h, census := cabledHosts(t)[0], built(t, "census")
 			ranksOf(t, h.start(slices.Concat(strings.Fields(inheritedAlone), mpirun(t), []string{"-n", "2", census, "a"})...).finish(), "aa")
 			ranksOf(t, h.start(append(mpirun(t), "-n", "1", "sh", "-c", pairByHand, census)...).finish(), "aa")
+
+			// The example kills one of its ranks, whose replacement has no rank but the outer launcher's.
+			respawning := []string{"-n", "1", built(t, "tutti"), "run", "-n", "4", "--elastic", "--respawn", "--", built(t, "elastic")}
+			h.start(append(mpirun(t), respawning...)...).says("y = 3.00x + 2.00", 4).finish()
 		})
 	}
 }

@@ -20,7 +20,7 @@ var buildPrograms = sync.OnceValues(func() (_ []byte, err error) {
 	if programs, err = os.MkdirTemp("", "tutti"); err != nil {
 		return nil, err
 	}
-	return exec.Command("go", "build", "-buildvcs=false", "-o", programs, "../cmd/tutti", "../examples/anywhere", "./testdata/census").CombinedOutput()
+	return exec.Command("go", "build", "-buildvcs=false", "-o", programs, "../cmd/tutti", "../examples/anywhere", "../examples/elastic", "./testdata/census").CombinedOutput()
 })
 
 func built(t *testing.T, name string) string {

@@ -89,11 +89,12 @@ type Group struct {
 	patience           patience
 
 	inStep       bool
-	sawSpare     time.Time // when one last waited at any member's door
-	leaving      bool      // this member is handing the state over
-	lastState    []byte    // what it hands over, once that is saved
-	hasSuccessor bool      // some member is not leaving
-	finished     bool      // the program has said that the job is over
+	lastContext  context.Context // of Open or Step; Close asks it whether the program was interrupted
+	sawSpare     time.Time       // when one last waited at any member's door
+	leaving      bool            // this member is handing the state over
+	lastState    []byte          // what it hands over, once that is saved
+	hasSuccessor bool            // some member is not leaving
+	finished     bool            // the program has said that the job is over
 }
 
 // Open makes this process a member, and returns once it has the state.
@@ -111,10 +112,8 @@ func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, err
 		return nil, fmt.Errorf("elastic: Open: %w: %w", tutti.ErrInvalidArgument, err)
 	}
 	localSecret := !values.Secret.IsSet() && values.Directory != nil && values.Directory.Scheme == "file"
-	// A replacement inherits the launcher's variables of whatever started "tutti run".
-	place, err := values.Place()
-	launched := values.Rank >= 0 || place.Rank >= 0 && len(values.Join) == 0
-	if err == nil && (!launched || values.Directory != nil) {
+	launched, err := foundsWithRanks(values)
+	if err == nil && !launched {
 		err = values.EnsureSecret()
 	}
 	if err != nil {
@@ -122,7 +121,7 @@ func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, err
 	}
 	host, _ := os.Hostname() // only a label
 	config.Name = cmp.Or(config.Name, fmt.Sprintf("%s/%d", cmp.Or(values.HostID, host), os.Getpid()))
-	g := &Group{config: config, given: opts, settings: values, stoppedAt: time.Now()}
+	g := &Group{config: config, given: opts, settings: values, stoppedAt: time.Now(), lastContext: ctx}
 	g.patience = patience{unit: values.Suspicion()}
 	g.minSize, g.maxSize = config.MinSize, min(cmp.Or(config.MaxSize, algo.MaxRanks), algo.MaxRanks)
 	if g.door, err = newDoor(values); err != nil {
@@ -135,6 +134,16 @@ func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, err
 		return nil, g.fail("Open", err)
 	}
 	return g, nil
+}
+
+// foundsWithRanks reports whether this process founds its group with the other ranks of a launcher.
+func foundsWithRanks(values *settings.Values) (bool, error) {
+	// A replacement has doors, and inherits the variables of whatever launcher started "tutti run".
+	if values.Directory != nil || values.Rank < 0 && len(values.Join) > 0 {
+		return false, nil
+	}
+	place, err := values.Place()
+	return place.Rank >= 0, err
 }
 
 // options returns those for a new communicator. They have the secret, wherever that came from.
@@ -170,7 +179,8 @@ func (g *Group) Door() string { return g.door.addresses[0] }
 // the group's state. So Steps may rise by more than one.
 //
 // Step fails if ctx ends, if compute fails for a reason of its own or through
-// mismatched calls, if apply fails, with [ErrSuperseded], or if this member cannot go on.
+// mismatched calls, if apply fails, with [ErrSuperseded], with [ErrJobOver] if the others
+// have evicted this member and finished, or if this member cannot go on.
 // It has then left the group, which may or may not commit the step without it.
 func (g *Group) Step(ctx context.Context, compute func(context.Context, *tutti.Comm) error, apply func() error) error {
 	if ctx == nil || compute == nil || apply == nil {
@@ -179,7 +189,7 @@ func (g *Group) Step(ctx context.Context, compute func(context.Context, *tutti.C
 	if g.err != nil {
 		return g.err
 	}
-	g.inStep = true
+	g.inStep, g.lastContext = true, ctx
 	err := g.commit(ctx, compute, apply)
 	g.inStep = false
 	if err != nil {
@@ -306,7 +316,13 @@ func (g *Group) repair(ctx context.Context) error {
 		ctx, cancel = context.WithTimeout(ctx, g.patience.at(began)/2)
 		defer cancel()
 	}
+	// A repair may have to wait out the silence limit. One that takes twice as long most likely has no majority.
+	warning := time.AfterFunc(2*g.settings.Silence, func() {
+		g.settings.Log.Warn("tutti: the group cannot go on until a majority of its members answers; the silent ones may only be paused or cut off",
+			"waited", time.Since(began).Round(time.Second))
+	})
 	repaired, err := g.comm.Repair(ctx)
+	warning.Stop()
 	if err == nil {
 		g.patience.learn(began, time.Now())
 		g.moveTo(repaired)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"time"
 
 	"github.com/tutti-ccl/tutti"
@@ -19,25 +20,59 @@ const spareWait = time.Second
 //
 // If this is the last member and a spare waits, Close saves the state once more and hands it over, and the spare
 // goes on from there. If no one goes on, the job is over, and later newcomers get [ErrJobOver].
+//
+// Close does as [Group.Suspend] if the program has evidently been cut short: during a panic, or if the context
+// of its last Open or Step was cancelled with a cause, as [os/signal.NotifyContext] does on a signal.
 func (g *Group) Close() error {
+	if g.inStep || isPanicking() || wasInterrupted(g.lastContext) {
+		return g.Suspend()
+	}
+	return g.leave(directory.Closed)
+}
+
+// Suspend is Close for a member that stops before the job is done, as on preemption or after an error between steps.
+// If no one goes on, the job is not over, and the next process to come starts it again from its own state.
+func (g *Group) Suspend() error { return g.leave(directory.Failed) }
+
+// Finish is Close for a member that knows the job to be over. Spares get [ErrJobOver] in place of the state.
+// A program needs it only if a spare could not tell from the state that no steps are left. Every member calls it.
+func (g *Group) Finish() error {
+	if g.inStep || isPanicking() {
+		return g.Suspend()
+	}
+	g.finished = true
+	return g.leave(directory.Closed)
+}
+
+func (g *Group) leave(last directory.Phase) error {
 	if g.err != nil {
 		return nil
 	}
-	last := directory.Closed
-	if g.inStep { // a deferred call, after a panic
-		last, g.holds = directory.Failed, nothing
+	if g.inStep { // this is a deferred call, and apply may have changed half of the state
+		g.holds = nothing
 	}
 	g.err = fmt.Errorf("elastic: Step: %w", tutti.ErrClosed) // for later calls
 	return g.depart(last)
 }
 
-// Finish is Close for a member that knows the job to be over. Spares get [ErrJobOver] in place of the state.
-// A program needs it only if a spare could not tell from the state that no steps are left. Every member calls it.
-func (g *Group) Finish() error {
-	if g.err == nil {
-		g.finished = true
+// wasInterrupted tells a signal or another goroutine's error from the plain cancellation that follows any call with a deadline.
+func wasInterrupted(ctx context.Context) bool {
+	return ctx.Err() != nil && !errors.Is(ctx.Err(), context.Cause(ctx))
+}
+
+// isPanicking reports whether the caller runs in a call that was deferred until a panic. Unlike recover, it lets the panic go on.
+func isPanicking() bool {
+	var callers [32]uintptr // a deferred function is seldom more than a few calls away
+	frames := runtime.CallersFrames(callers[:runtime.Callers(0, callers[:])])
+	for {
+		frame, more := frames.Next()
+		if frame.Function == "runtime.gopanic" {
+			return true
+		}
+		if !more {
+			return false
+		}
 	}
-	return g.Close()
 }
 
 // fail leaves the group because of an error, and returns that.

@@ -80,3 +80,47 @@ func TestAPanicInAStepDoesNotEndTheJob(t *testing.T) {
 		t.Errorf("after a run that closed, got %v", err)
 	}
 }
+
+func TestOnlyAProgramThatEndsWellEndsTheJob(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		leave  func(*Group, context.CancelCauseFunc)
+		isOver bool
+	}{
+		"it suspends": {func(g *Group, _ context.CancelCauseFunc) { _ = g.Suspend() }, false},
+		"it panics between steps": {func(g *Group, _ context.CancelCauseFunc) {
+			defer func() { _ = recover() }()
+			defer g.Close()
+			panic("a bug")
+		}, false},
+		"it is interrupted":            {func(_ *Group, cancel context.CancelCauseFunc) { cancel(errors.New("preempted")) }, false},
+		"it releases a step's context": {func(_ *Group, cancel context.CancelCauseFunc) { cancel(nil) }, true},
+		"it finishes all the same": {func(g *Group, cancel context.CancelCauseFunc) {
+			cancel(errors.New("preempted"))
+			_ = g.Finish()
+		}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			place := tutti.WithRendezvous("file://" + t.TempDir())
+			group, err := Open(t.Context(), Config{State: new(time.Time)}, place)
+			if err != nil {
+				t.Fatal(err)
+			}
+			ctx, cancel := context.WithCancelCause(t.Context())
+			defer cancel(nil)
+			stepErr := group.Step(ctx, nothingToCompute, func() error { return nil })
+			c.leave(group, cancel)
+			if err := errors.Join(stepErr, group.Close()); err != nil {
+				t.Fatal(err)
+			}
+			next, err := Open(t.Context(), Config{State: new(time.Time)}, place)
+			if err == nil {
+				err = next.Close()
+			}
+			if c.isOver && !errors.Is(err, ErrJobOver) || !c.isOver && err != nil {
+				t.Errorf("the next process got %v", err)
+			}
+		})
+	}
+}

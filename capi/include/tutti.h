@@ -125,6 +125,9 @@ ncclResult_t tuttiElasticFinish(tuttiElastic_t group, const char *failure, const
 /* Leaves, in place of finishing tuttiBetweenSteps. Take tasks until there is an error, and then close: the last member gets
  * tuttiSave if a spare waits, unless jobIsOver. */
 ncclResult_t tuttiElasticLeave(tuttiElastic_t group, int jobIsOver);
+/* Leaves before the job is done, at any time, so that it may be started again. A task that is not finished has failed.
+ * Go on as after tuttiElasticLeave. */
+ncclResult_t tuttiElasticSuspend(tuttiElastic_t group);
 /* Leaves if need be, with no more tasks, and frees the group. */
 ncclResult_t tuttiElasticClose(tuttiElastic_t group);
 

@@ -83,4 +83,6 @@ ncclResult_t tuttiElasticFinish(tuttiElastic_t group, const char *failure, const
 
 ncclResult_t tuttiElasticLeave(tuttiElastic_t group, int job_is_over) { return CORE(coreLeaveElastic, HANDLE(group), job_is_over); }
 
+ncclResult_t tuttiElasticSuspend(tuttiElastic_t group) { return CORE(coreSuspendElastic, HANDLE(group)); }
+
 ncclResult_t tuttiElasticClose(tuttiElastic_t group) { return CORE(coreCloseElastic, HANDLE(group)); }

@@ -37,6 +37,11 @@ SCENARIO(an_elastic_job_ends_by_leaving_and_not_by_failing, 1) {
   OK(tuttiElasticClose(group));
 
   group = between_steps();
+  OK(tuttiElasticSuspend(group));
+  GIVES(ncclInvalidUsage, tuttiElasticNext(group, &task, -1));
+  OK(tuttiElasticClose(group));
+
+  group = between_steps();
   OK(tuttiElasticLeave(group, 0));
   GIVES(ncclInvalidUsage, tuttiElasticNext(group, &task, -1));
   OK(tuttiElasticClose(group));

@@ -35,7 +35,10 @@ func main() {
 	if flag.Parse(); flag.NArg() > 0 {
 		log.Fatal("it takes only flags")
 	}
-	if err := count(context.Background()); err != nil {
+	err := count(context.Background())
+	if errors.Is(err, elastic.ErrJobOver) {
+		fmt.Println("the job is over; set TUTTI_JOB to a new name to run it again")
+	} else if err != nil {
 		log.Fatal(err)
 	}
 }
@@ -45,10 +48,6 @@ func count(ctx context.Context) error {
 	group, err := elastic.Open(ctx, elastic.Config{State: &state, MinSize: *least, OnChange: func(c elastic.Change) {
 		fmt.Printf("%d members at step %d\n", len(c.Members), c.Steps)
 	}})
-	if errors.Is(err, elastic.ErrJobOver) {
-		fmt.Println("the job is over; set TUTTI_JOB to a new name to run it again")
-		return nil
-	}
 	if err != nil {
 		return err
 	}

@@ -25,7 +25,10 @@ func (l *line) MarshalBinary() ([]byte, error)    { return json.Marshal(l) }
 func (l *line) UnmarshalBinary(data []byte) error { return json.Unmarshal(data, l) }
 
 func main() {
-	if err := train(context.Background()); err != nil {
+	err := train(context.Background())
+	if errors.Is(err, elastic.ErrJobOver) { // this worker came, or woke from a pause, after the others had finished
+		fmt.Println(err)
+	} else if err != nil {
 		log.Fatal(err)
 	}
 }
@@ -35,10 +38,6 @@ func train(ctx context.Context) error {
 	group, err := elastic.Open(ctx, elastic.Config{State: &fit, MinSize: 4, OnChange: func(c elastic.Change) {
 		fmt.Printf("step %d: %d workers (%d joined, %d left)\n", c.Steps, len(c.Members), len(c.Joined), len(c.Left))
 	}})
-	if errors.Is(err, elastic.ErrJobOver) {
-		fmt.Println(err)
-		return nil
-	}
 	if err != nil {
 		return err
 	}

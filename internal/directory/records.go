@@ -23,8 +23,8 @@ type Phase string
 const (
 	Founding Phase = "founding" // it founds a group, unless it sees another process that does
 	Running  Phase = "running"  // it may hold the state
-	Closed   Phase = "closed"   // it left by its program's wish
-	Failed   Phase = "failed"   // it left by an error, or is proved dead
+	Closed   Phase = "closed"   // it left, and its program has no more to do
+	Failed   Phase = "failed"   // it left before the job was done, or is proved dead
 )
 
 // Record is what a member of an elastic group says of itself. It never expires, since its process may only be paused.

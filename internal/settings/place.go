@@ -1,7 +1,6 @@
 package settings
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/tutti-ccl/tutti/internal/launcher"
@@ -14,9 +13,6 @@ func (v *Values) Place() (launcher.Place, error) {
 		return place, nil
 	}
 	found, err := launcher.Find(Getenv)
-	if errors.Is(err, launcher.ErrUnclear) && v.needsNoRank() {
-		return place, nil
-	}
 	if found == nil || err != nil {
 		return place, err
 	}
@@ -26,6 +22,3 @@ func (v *Values) Place() (launcher.Place, error) {
 	found.Size = max(found.Size, v.Size)
 	return *found, nil
 }
-
-// needsNoRank reports whether this is an elastic process that finds its group through a directory or through doors.
-func (v *Values) needsNoRank() bool { return v.Repairable && (v.Directory != nil || len(v.Join) > 0) }

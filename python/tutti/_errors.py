@@ -23,3 +23,7 @@ class PeerError(Error):
 
 class Timeout(Error, TimeoutError):
     """A deadline passed. The message names the ranks that had not arrived."""
+
+
+class JobOver(Error):
+    """This process came too late: the job has ended, and there is nothing left to do."""

@@ -7,7 +7,7 @@ from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_voi
 from pathlib import Path
 from typing import Any
 
-from ._errors import Error, InvalidArgument, PeerError, Timeout
+from ._errors import Error, InvalidArgument, JobOver, PeerError, Timeout
 
 PROGRAMS = Path(__file__).with_name("lib")
 
@@ -59,6 +59,8 @@ _REASONS = (
     "backlog",
     "not_linked",
     "cancelled",
+    "job_over",
+    "superseded",
 )
 
 
@@ -69,7 +71,9 @@ def reason_name(code: int) -> str | None:
 def error_of(result: int) -> Error:
     """Returns the exception for this thread's last call."""
     _, _, words = lib.tuttiGetLastError().decode(errors="replace").partition(": ")
-    error, reason = _CLASSES.get(result, Error)(words), lib.tuttiGetLastReason()
+    reason = lib.tuttiGetLastReason()
+    kind = JobOver if reason_name(reason) == "job_over" else _CLASSES.get(result, Error)
+    error = kind(words)
     error.reason, error.unconfirmed = reason_name(reason), reason > 0xFF
     return error
 

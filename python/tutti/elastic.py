@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 from ._buffer import Buffer, buffer_of
 from ._comm import Comm
-from ._errors import Error, Timeout
+from ._errors import Error, JobOver, Timeout
+from ._exits import cause_of_exit, is_success, watch_exits
 from ._library import IN_PROGRESS, SLICE_MS, Task, check, error_of, lib, number, set_device
 
 __all__ = ["Change", "Group", "JobOver"]
@@ -23,14 +24,6 @@ __all__ = ["Change", "Group", "JobOver"]
 T = TypeVar("T")
 
 _BETWEEN_STEPS, _COMPUTE, _APPLY, _SAVE, _LOAD, _CHANGED = range(1, 7)
-
-
-class JobOver(Error):
-    """This process came too late: the job has ended, and there is nothing left to do."""
-
-
-_REASONS: dict[int, tuple[type[Error], str]] = {9: (JobOver, "job_over"), 10: (Error, "superseded")}
-"""By their numbers in tutti.h."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +71,9 @@ class Group:
             )
         )
         self._between_steps, self._process = False, os.getpid()
+        self._earlier_error = sys.exc_info()[1]  # a whole job may run inside an except clause
         self._serve(lambda _: None, lambda: None)
+        watch_exits()
         atexit.register(self._leave_at_exit)
 
     def step(self, compute: Callable[[Comm], T], apply: Callable[[], object]) -> T:
@@ -99,31 +94,41 @@ class Group:
         return results[0]
 
     def _serve(self, compute: Callable[[Comm], object], apply: Callable[[], object]) -> None:
+        """Is _do_tasks, but leaves the group after any exception."""
+        try:
+            self._do_tasks(compute, apply)
+        except BaseException:
+            try:
+                if self._handle:
+                    check(lib.tuttiElasticSuspend(self._handle))
+                    self._serve_until_left()
+            finally:
+                self._free()
+            raise
+
+    def _do_tasks(self, compute: Callable[[Comm], object], apply: Callable[[], object]) -> None:
         """Does the library's tasks until it is between two steps."""
         task = Task()
         failure: Exception | None = None
         self._between_steps = False
-        try:
-            while True:
-                if result := self._next(task):
-                    raise failure or _error_of(result)
-                self.steps, self._saved = task.steps, None
-                if task.kind == _BETWEEN_STEPS:
-                    self._between_steps = True
-                    return
-                outcome: Exception | None = None
-                try:
-                    self._do(task, compute, apply)
-                except Exception as error:  # the library knows whether another try could succeed
-                    if task.kind == _CHANGED:
-                        raise
-                    outcome = error
-                self._finish(outcome)
-                if task.kind != _SAVE:  # a member that has failed may still save the state for a spare
-                    failure = outcome
-        except BaseException:
-            self._free()
-            raise
+        while True:
+            if result := self._next(task):
+                left = error_of(result)
+                raise left if failure is None or left.reason in ("job_over", "superseded") else failure
+            self.steps, self._saved = task.steps, None
+            if task.kind == _BETWEEN_STEPS:
+                self._between_steps = True
+                return
+            outcome: Exception | None = None
+            try:
+                self._do(task, compute, apply)
+            except Exception as error:  # the library knows whether another try could succeed
+                if task.kind == _CHANGED:
+                    raise
+                outcome = error
+            self._finish(outcome)
+            if task.kind != _SAVE:  # a member that has failed may still save the state for a spare
+                failure = outcome
 
     def _next(self, task: Task) -> int:
         deadline = time.monotonic() + (self._timeout or math.inf)
@@ -154,8 +159,14 @@ class Group:
         """Leaves the group, which goes on without this member.
 
         The last member hands the state to a spare, if one waits. If no one goes on, the job is over.
+        While an exception is being handled, as in a finally clause, it is suspend.
         """
-        self._leave(lambda: lib.tuttiElasticLeave(self._handle, 0))
+        error = sys.exc_info()[1]
+        self._leave_after(None if error is self._earlier_error else error)
+
+    def suspend(self) -> None:
+        """Is close for a member that stops before the job is done, as on preemption. The job may be started again."""
+        self._leave(lambda: lib.tuttiElasticSuspend(self._handle))
 
     def finish(self) -> None:
         """Is close for a member that knows the job to be over. Spares get JobOver in place of the state."""
@@ -165,39 +176,33 @@ class Group:
         try:
             if self._handle and self._between_steps:
                 check(begin())
-                with contextlib.suppress(Error):  # which says that this member has left
-                    self._serve(lambda _: None, lambda: None)
+                self._serve_until_left()
         finally:
             self._free()
+
+    def _serve_until_left(self) -> None:
+        with contextlib.suppress(Error):  # which says that this member has left
+            self._do_tasks(lambda _: None, lambda: None)
 
     def _free(self) -> None:
         atexit.unregister(self._leave_at_exit)
         handle, self._handle = self._handle, c_void_p()
         if handle:
+            lib.tuttiElasticSuspend(handle)  # only a member that has left by itself can have ended the job
             check(lib.tuttiElasticClose(handle))
 
-    def _leave_after(self, error: object) -> None:
-        """A program that has failed has not ended the job, which can then be started again."""
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            self.close()
+    def _leave_after(self, error: BaseException | None) -> None:
+        if is_success(error):
+            self._leave(lambda: lib.tuttiElasticLeave(self._handle, 0))
         else:
-            self._leave(lambda: lib.tuttiElasticFinish(self._handle, b"the program failed", None, c_size_t()))
+            self.suspend()
 
     def _leave_at_exit(self) -> None:
         if os.getpid() == self._process:
-            self._leave_after(getattr(sys, "last_value", None))
+            self._leave_after(cause_of_exit())
 
     def __enter__(self) -> "Group":
         return self
 
     def __exit__(self, *raised: object) -> None:
-        self._leave_after(raised[1])
-
-
-def _error_of(result: int) -> Error:
-    if (known := _REASONS.get(lib.tuttiGetLastReason())) is None:
-        return error_of(result)
-    kind, reason = known
-    error = kind(lib.tuttiGetLastError().decode(errors="replace").partition(": ")[2])
-    error.reason = reason
-    return error
+        self._leave_after(raised[1] if isinstance(raised[1], BaseException) else None)

@@ -164,6 +164,10 @@ class Trainer:
         """Leaves the group, which goes on without this worker. The last one hands the state to a waiting spare."""
         self._group.close()
 
+    def suspend(self) -> None:
+        """Is close for a worker that stops before the job is done, as on preemption. The job may be started again."""
+        self._group.suspend()
+
     def finish(self) -> None:
         """Is close for a worker that knows the job to be over. Spares get JobOver in place of the state."""
         self._group.finish()
