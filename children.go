@@ -69,7 +69,8 @@ func (n *node) dialNursery(ctx context.Context, rank int, epoch uint64) (net.Con
 		go n.nursery.Serve(served, wire.Hello{To: wire.Route{Epoch: epoch}})
 		return own, nil
 	}
-	return port.Persist(ctx, func() (net.Conn, error) { return n.dial(ctx, rank, wire.Nursery, epoch, netip.AddrPort{}) })
+	// A firewall can forge a refusal. If the rank has really gone, this communicator says so and ends ctx.
+	return port.PersistUntil(ctx, port.LastingShortage, func() (net.Conn, error) { return n.dial(ctx, rank, wire.Nursery, epoch, netip.AddrPort{}) })
 }
 
 // wish is what each rank tells the others at the start of a Grow or a Split.

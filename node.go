@@ -131,11 +131,11 @@ func (n *node) startEngine() (err error) {
 	}
 	n.links = link.NewSet(link.Config{
 		Rank: n.rank, ReplaySize: replayBudget / remote,
-		RDMA:    verbs.Endpoint{Choice: n.values.Rails, RingSize: ring, ProbeLimit: stall, Faults: n.faults()},
-		Allowed: func(peer int) (tcp, rdma bool) { return n.roster.Between(n.rank, peer) },
-		// A link outlasts the silence limit, so that a stopped peer is reported as what it is.
-		Limit: func() time.Duration { return n.monitor.SilenceLimit() + n.values.Suspicion() },
-		Stall: stall, Faults: n.faults(), Log: n.values.Log,
+		RDMA:       verbs.Endpoint{Choice: n.values.Rails, RingSize: ring, ProbeLimit: stall, Faults: n.faults()},
+		Allowed:    func(peer int) (tcp, rdma bool) { return n.roster.Between(n.rank, peer) },
+		Limit:      n.linkLimit,
+		Suspicious: func(lasted time.Duration) bool { return min(lasted, n.monitor.CalmFor()) > 2*n.values.Suspicion() },
+		Stall:      stall, Faults: n.faults(), Log: n.values.Log,
 		Ready: n.engine.Attach, Wake: n.engine.Wake, Halted: func() bool { return n.engine.Failure() != nil },
 		Dial: func(ctx context.Context, peer int) (net.Conn, error) {
 			return n.dial(ctx, peer, wire.Link, 0, netip.AddrPort{})
@@ -144,12 +144,26 @@ func (n *node) startEngine() (err error) {
 	if n.values.Faults != nil {
 		n.values.Faults.WarnOn(n.values.Log)
 	}
+	if len(n.topology.Hosts) > 1 {
+		context.AfterFunc(n.life, port.AfterShortage(func(err error) {
+			n.values.Log.Warn("tutti: this rank cannot take connections", "rank", n.rank, "error", err)
+		}))
+	}
 	close(n.running)
 	n.monitor.Subscribe(n.engine)
 	n.enrol()
 	n.values.Log.Info("tutti: communicator ready", "communicator", n.name(), "rank", n.rank, "size", config.Size, "address", n.roster[n.rank].Addresses[0],
 		"hosts", len(n.topology.Hosts), "ranks_on_host", len(config.Host), "ranks_per_core", n.topology.Crowding)
 	return nil
+}
+
+// linkLimit is how long a link may try to connect. It outlasts the silence limit, so that a stopped peer is reported as
+// what it is. But while all heartbeats get through, there is no pause or outage to wait for, and the shorter default will do.
+func (n *node) linkLimit() time.Duration {
+	if short := n.values.RepairableLimit() + n.values.Suspicion(); n.monitor.CalmFor() > short {
+		return short
+	}
+	return n.monitor.SilenceLimit() + n.values.Suspicion()
 }
 
 func (n *node) faults() inject.Site {

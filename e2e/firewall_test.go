@@ -79,3 +79,56 @@ func TestOneRankOfFourGoesOnWhenTheRestAreKilledOnAnotherHost(t *testing.T) {
 		})
 	}
 }
+
+func TestARankThatShrinkExcludedDoesNotGoOnAloneWhenItHearsNoMore(t *testing.T) {
+	waitsLong(t)
+	tests := make(map[string]func(*testing.T))
+	for name, after := range map[string]func(hosts [2]host, shrinker *process){
+		"it is cut off":            func(hosts [2]host, _ *process) { hosts[0].firewall("eth0", verdicts["drop"]) },
+		"the other does not close": func(_ [2]host, shrinker *process) { shrinker.signal(syscall.SIGKILL) },
+	} {
+		tests[name] = func(t *testing.T) {
+			hosts := cabledHosts(t)
+			j := slices.Concat(hosts[0].spawn(1), hosts[1].spawn(1)).keepWarnings().init()
+			j.shrink(0)
+			after(hosts, j[1])
+			j[:1].refuse(order{Do: "repair"}, "evicted")
+		}
+	}
+	together(t, tests)
+}
+
+func TestShrinkWaitsForAFirewallToStopRejecting(t *testing.T) {
+	t.Parallel()
+	hosts := cabledHosts(t)
+	j := slices.Concat(hosts[0].spawn(1), hosts[1].spawn(1)).keepWarnings().init()
+	heal := hosts[0].firewall("eth0", verdicts["reset"])
+	j.tell(order{Do: "shrink"})
+	j.stayBusy(time.Second)
+	heal()
+	j.succeed()
+	j.verify()
+}
+
+func TestALinkThatFailsWhileHeartbeatsPassDoesNotWaitForTheSilenceLimit(t *testing.T) {
+	waitsLong(t)
+	tests := make(map[string]func(*testing.T))
+	for rule, words := range map[string]string{
+		"ip length > 1400 drop":                              "link",
+		"tcp flags & (syn|ack) == syn reject with tcp reset": "connection refused",
+	} {
+		tests[rule] = func(t *testing.T) {
+			hosts := cabledHosts(t)
+			j := slices.Concat(hosts[0].spawn(1), hosts[1].spawn(1)).keepWarnings().init()
+			for _, h := range hosts {
+				h.nft("table inet wall {\nchain in { type filter hook input priority 0; " + rule + "; }\n}\n")
+			}
+			for _, r := range j.refuse(order{Do: "sum", Count: 100_000}, "cannot be reached", words) {
+				if !strings.Contains(r.Warnings, "nothing gets through a link") {
+					t.Errorf("got the warnings %q", r.Warnings)
+				}
+			}
+		}
+	}
+	together(t, tests)
+}

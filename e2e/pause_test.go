@@ -73,6 +73,17 @@ func TestAPausedRankIsSuspectedAndTheJobGoesOn(t *testing.T) {
 	together(t, tests)
 }
 
+// Ranks 0 and 6 of 12 are not neighbours, so rank 0 knows only by hearsay why its link is stuck.
+func TestALinkWaitsForAPausedRankThatIsNoNeighbour(t *testing.T) {
+	waitsLong(t)
+	j := overTCP(t, 12).init()
+	j[6].signal(syscall.SIGSTOP)
+	j.tell(order{Do: "exchange", Count: 1})
+	j[:1].stayBusy(2 * repairableLimit)
+	j[6].signal(syscall.SIGCONT)
+	j.succeed()
+}
+
 func TestTheDefaultLimitIsShortOnlyInAJobThatRepairsItself(t *testing.T) {
 	waitsLong(t)
 	agree, split := order{Do: "agree", Yes: true}, order{Do: "split"}

@@ -137,6 +137,9 @@ func (p *rankProgram) follow(o order, r *report) (err error) {
 	case "broadcast":
 		data := make([]int64, o.Count)
 		err = p.comm.Do(ctx, tutti.Broadcast(data, data, o.Rank))
+	case "exchange":
+		data := make([]int64, o.Count*p.comm.Size())
+		err = p.comm.Do(ctx, tutti.AllToAll(data, data))
 	case "send":
 		data := make([]int64, o.Count)
 		err = p.comm.Do(ctx, []tutti.Op{tutti.Send(data, 1, 0), tutti.Recv(data, 0, 0)}[p.comm.Rank()])

@@ -88,6 +88,9 @@ func (m *Monitor) Decide(ctx context.Context, t member.Topic, number uint64, yes
 	}
 	m.own().repairable.Store(true)
 	m.updateLimit()
+	if t == member.Repair {
+		m.awaitPardon(ctx)
+	}
 	m.vote(t, number, yes, accused)
 	if !m.await(ctx, func() (decided bool) {
 		outcome, decided = m.machine.Outcome(t, number)
@@ -121,34 +124,4 @@ func (m *Monitor) AwaitEviction(ctx context.Context) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.await(ctx, func() bool { return m.machine.Evicted(m.Rank) })
-}
-
-// shrink is what this rank has left out by Shrink, since its last collective.
-type shrink struct {
-	excluded member.Set
-	after    uint64 // the number of that collective
-}
-
-// Exclude notes that this rank has gone on without some others. They are evicted when this communicator fails or
-// closes, or they could repair it and go on too. A further collective shows that they are still wanted, and spares them.
-func (m *Monitor) Exclude(ranks []int) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if latest := m.Ledger.Latest(); latest != m.shrunk.after {
-		m.shrunk = shrink{after: latest}
-	}
-	for _, rank := range ranks {
-		m.shrunk.excluded = m.shrunk.excluded.With(rank)
-	}
-	if m.state.Failure != nil {
-		m.evictExcluded()
-		m.note()
-		m.spread(spreadLimit) // in case this process exits at once
-	}
-}
-
-func (m *Monitor) evictExcluded() {
-	if m.Ledger.Latest() == m.shrunk.after {
-		m.machine.Exclude(sys.Uptime(), m.shrunk.excluded)
-	}
 }

@@ -175,6 +175,9 @@ func (m *Monitor) hear(e *edge, h *heartbeat) {
 		e.wantsHistory = true
 		e.beat()
 	}
+	if h.State != nil && h.State.Troubles > m.state.Troubles {
+		m.troubledAt.Store(int64(sys.Uptime()))
+	}
 	if h.State != nil && m.state.merge(h.State) {
 		m.updateLimit()
 		m.changed()

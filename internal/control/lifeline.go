@@ -3,6 +3,7 @@ package control
 import (
 	"context"
 	"errors"
+	"hash/fnv"
 	"io"
 	"net"
 	"time"
@@ -69,7 +70,7 @@ func (m *Monitor) holdLifeline(rank int, number uint64, conn net.Conn) {
 	}
 	l.conn, l.number = conn, number
 	_ = socketOf(conn).SetKeepAliveConfig(keepAlive) // without it, a lost lifeline is found later
-	m.machine.LifelineOpened(rank, number)
+	m.machine.LifelineOpened(rank, number, pathOf(conn))
 	for e := range m.edges {
 		if e.rank == rank {
 			e.beat() // which names the lifeline
@@ -114,6 +115,16 @@ func revoke(conn net.Conn) {
 		_ = socketOf(conn).SetLinger(0) // so that it ends in a reset
 	}
 	_ = conn.Close()
+}
+
+// pathOf condenses a connection's two addresses, in a way that does not depend on which end is asking.
+func pathOf(conn net.Conn) (path uint64) {
+	for _, end := range []net.Addr{conn.LocalAddr(), conn.RemoteAddr()} {
+		hash := fnv.New64a()
+		_, _ = io.WriteString(hash, end.String()) // cannot fail
+		path += hash.Sum64()
+	}
+	return path
 }
 
 func socketOf(conn net.Conn) *net.TCPConn {

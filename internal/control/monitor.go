@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/call"
@@ -49,23 +50,24 @@ type Monitor struct {
 	stop         context.CancelFunc
 	running      sync.WaitGroup
 
-	mu       sync.Mutex
-	machine  *member.Machine
-	noted    uint64 // the machine's version at the last change
-	state    state
-	shared   state  // as the neighbours were last roused for
-	version  uint64 // of the machine and the state together
-	waiters  []*waiter
-	edges    map[*edge]struct{}
-	watchers map[int]*watcher
-	calls    map[int][]call.Record // the last heard from each neighbour
-	listener Listener
-	told     member.Set // departures that the listener knows of
-	rolls    int        // roll calls seen through to their end
-	absent   []int      // from the last of those
-	rollDone bool
-	ready    bool // this rank has voted in the Assembly
-	shrunk   shrink
+	mu         sync.Mutex
+	machine    *member.Machine
+	noted      uint64 // the machine's version at the last change
+	state      state
+	shared     state  // as the neighbours were last roused for
+	version    uint64 // of the machine and the state together
+	waiters    []*waiter
+	edges      map[*edge]struct{}
+	watchers   map[int]*watcher
+	calls      map[int][]call.Record // the last heard from each neighbour
+	listener   Listener
+	told       member.Set // departures that the listener knows of
+	rolls      int        // roll calls seen through to their end
+	absent     []int      // from the last of those
+	rollDone   bool
+	ready      bool         // this rank has voted in the Assembly
+	excluded   exclusion    // by this rank
+	troubledAt atomic.Int64 // the uptime at which state.Troubles last rose
 }
 
 const (
@@ -232,7 +234,7 @@ func (m *Monitor) fail(notice *failure.Notice) {
 		return
 	}
 	m.state.Failure = notice
-	m.evictExcluded()
+	m.settleExclusion(true)
 	m.updateLimit()
 	m.changed()
 	m.running.Go(func() {
@@ -311,7 +313,7 @@ func (m *Monitor) Leave() {
 }
 
 func (m *Monitor) leave() {
-	m.evictExcluded()
+	m.settleExclusion(true)
 	m.machine.Leave(sys.Uptime())
 	m.note()
 }

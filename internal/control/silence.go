@@ -3,6 +3,7 @@ package control
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -85,9 +87,28 @@ func (m *Monitor) judge(rank int) {
 		m.fail(&failure.Notice{Cause: failure.Silent, Rank: rank, Detail: fmt.Sprintf("rank %d heard nothing from it for %v", m.Rank, m.limit())})
 	case max(quiet, w.owedFor) > m.Limits.Suspicion && m.limit() > m.Limits.Suspicion:
 		m.suspect(rank, dialErr)
+		m.reportTrouble()
 	case quiet <= m.Limits.Suspicion:
 		m.clear(rank, "tutti: a suspected rank has been heard again")
 	}
+}
+
+// reportTrouble tells all ranks that some rank is suspected, since only its neighbours can see that.
+func (m *Monitor) reportTrouble() {
+	if m.CalmFor() >= time.Second && m.state.Failure == nil {
+		m.state.Troubles++
+		m.troubledAt.Store(int64(sys.Uptime()))
+		m.changed()
+	}
+}
+
+// CalmFor returns for how long no rank is known to have suspected another. A link that has
+// been broken all that time is not waiting for a pause or an outage to end. It takes no lock.
+func (m *Monitor) CalmFor() time.Duration {
+	if at := m.troubledAt.Load(); at != 0 {
+		return sys.Uptime() - time.Duration(at)
+	}
+	return math.MaxInt64
 }
 
 // suspects counts the communicators of this process that suspect each other process, so that a pause gets one warning.

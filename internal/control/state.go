@@ -15,6 +15,8 @@ type state struct {
 	Roll       rollCall
 	Repairable bool // some rank has called Agree or Repair, here or on an ancestor
 	Shortage   shortage
+	Exclusion  exclusion
+	Troubles   uint64          // rises every second while any rank suspects another
 	Failure    *failure.Notice // the first that this rank heard of
 }
 
@@ -39,6 +41,9 @@ func (s *state) Fields(c *wire.Codec) {
 	wire.Number(c, &s.Roll.Number)
 	wire.Number(c, &s.Roll.Seq)
 	c.Bool(&s.Repairable)
+	wire.Number(c, &s.Troubles)
+	wire.Number(c, &s.Exclusion.After)
+	s.Exclusion.Ranks.Fields(c)
 	wire.Number(c, &s.Shortage.Number)
 	wire.Number(c, &s.Shortage.Child)
 	wire.Number(c, &s.Shortage.Rank)
@@ -51,6 +56,8 @@ func (s *state) merge(other *state) bool {
 	before := *s
 	s.Detached, s.Vanished = s.Detached.Union(other.Detached), s.Vanished.Union(other.Vanished)
 	s.Roll.merge(&other.Roll)
+	s.Exclusion.merge(&other.Exclusion)
+	s.Troubles = max(s.Troubles, other.Troubles)
 	s.Repairable = s.Repairable || other.Repairable
 	if other.Shortage.Number > s.Shortage.Number {
 		s.Shortage = other.Shortage

@@ -36,6 +36,10 @@ type watcher struct {
 // vanishedWait is how long to wait for that word, before operations take the rank as closed.
 const vanishedWait = time.Second
 
+// firstProbe bounds the first attempt to reach a rank whose connection has ended; each later one gets twice as long. A port that
+// is closing may complete a connection and then forget it without a reset, and only another attempt gets the refusal.
+const firstProbe = 20 * time.Millisecond
+
 // longestDial keeps dialLimit from growing with the silence limit.
 const longestDial = 7500 * time.Millisecond
 
@@ -126,13 +130,19 @@ func (m *Monitor) redial(rank int) {
 	// Only the known address can show a death, since others may never answer. But it may be the one that has failed.
 	w.pinned = w.address.IsValid() && !connected && (w.dialErr == nil || !w.pinned)
 	at, limit := netip.AddrPort{}, m.dialLimit()
+	attemptLimit := limit
 	if w.pinned {
-		at, limit = w.address, limit/3
+		at, limit, attemptLimit = w.address, limit/3, firstProbe
 	}
 	m.running.Go(func() {
 		ctx, cancel := context.WithTimeout(m.ctx, limit)
 		defer cancel()
-		conn, err := port.Persist(ctx, func() (net.Conn, error) { return m.Dial(ctx, rank, wire.Watch, 0, at) })
+		conn, err := port.Persist(ctx, func() (net.Conn, error) {
+			attempt, cancel := context.WithTimeout(ctx, attemptLimit)
+			defer cancel()
+			attemptLimit = min(2*attemptLimit, limit)
+			return m.Dial(attempt, rank, wire.Watch, 0, at)
+		})
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		w.dialing, w.dialErr = false, err
@@ -192,6 +202,7 @@ func (m *Monitor) tick() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.updateLimit()
+	m.settleExclusion(false)
 	m.machine.Tick(sys.Uptime())
 	m.beat()
 	m.auditAll()

@@ -35,6 +35,8 @@ type Config struct {
 	// Wake says that a link has news that its descriptor would not show.
 	// Neither function may block, or call the link.
 	Wake func(peer int)
+	// Suspicious, unless it is nil, says whether a link that has been stuck for that long is worth a warning. It must not block.
+	Suspicious func(lasted time.Duration) bool
 	// Halted reports that the links will be used no more, so that their silence means nothing.
 	Halted func() bool
 }

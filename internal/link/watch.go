@@ -3,6 +3,7 @@ package link
 import (
 	"cmp"
 	"fmt"
+	"log/slog"
 	"time"
 )
 
@@ -13,6 +14,7 @@ type watch struct {
 	fruitless    int    // ticks without progress, across connections
 	heard        uint64 // bytes, at the last progress
 	acknowledged uint64 // frames, at the last progress
+	warned       bool   // that it is stuck
 	setbacks     int    // paths that came to nothing since then
 
 	improving                    bool
@@ -38,6 +40,7 @@ func (l *Link) tick() {
 	if l.ticks, l.fruitless = l.ticks+1, l.fruitless+1; heard || !pulse.Waiting || pulse.Acknowledged != l.acknowledged {
 		l.fruitless, l.heard, l.acknowledged = 0, pulse.Received, pulse.Acknowledged
 	}
+	l.warnIfStuck()
 	switch {
 	case l.state == Connecting && l.stopReaching != nil && l.lasted(l.ticks) > l.set.Limit():
 		l.fail(cmp.Or(l.obstacle, errSilent))
@@ -60,6 +63,21 @@ func (l *Link) tick() {
 	}
 	if l.state == Ready {
 		l.seekRails()
+	}
+}
+
+// warnIfStuck logs once for each spell in which a link cannot be made, or moves nothing.
+func (l *Link) warnIfStuck() {
+	stuck := l.fruitless
+	if l.state == Recovering || l.state == Connecting && l.stopReaching != nil {
+		stuck = max(stuck, l.ticks)
+	}
+	if stuck == 0 {
+		l.warned = false
+	}
+	if !l.warned && !l.over() && l.set.Suspicious != nil && l.set.Suspicious(l.lasted(stuck)) {
+		l.warned = true
+		l.log(slog.LevelWarn, "tutti: nothing gets through a link, though heartbeats do", "cause", cmp.Or(l.obstacle, l.cause, errSilent), "fails_after", l.set.Limit())
 	}
 }
 

@@ -29,9 +29,11 @@
 //
 // For the first invariant, a rank is dead only when its lifeline has reached an orderly end and its port
 // refuses connections. A firewall can forge a refusal or a reset, so neither proves anything alone. The
-// orderly end comes from the rank's own kernel when its process ends, and in no other way: a rank that
+// orderly end comes from the rank's own kernel, and only when its process ends: a rank that
 // lets go of a lifeline first revokes it, by writing the one byte that a lifeline ever carries.
-// The refusal is required as well because a proxy may turn a broken connection into an orderly end.
+// A proxy is the exception, since its own kernel ends the connections that it holds. So the two ends compare the
+// addresses that they see, and a lifeline on which those differ proves nothing. The refusal keeps a proxy that merely drops
+// a connection from failing the job.
 //
 // For the second, a rank makes no promise or acceptance until every neighbour at the other end of one of
 // its lifelines has heard of the ballot or the proposal. If such a neighbour is silent, the rank revokes

@@ -9,11 +9,12 @@ import (
 // lifeline is what a rank knows of its lifelines to one neighbour. The package's comment
 // says what they are for. Their dialer numbers them from 1, and 0 stands for none.
 type lifeline struct {
-	held      uint64 // the one that this rank holds, and has not revoked
-	confirmed uint64 // the latest that the neighbour has named in a message
-	ended     uint64 // the last that this rank held, if it reached an orderly end
-	refused   bool   // the neighbour's port has refused a connection since its last message
-	hinders   bool   // this rank's next step waits for the neighbour to hear of it
+	held            uint64 // the one that this rank holds, and has not revoked
+	confirmed       uint64 // the latest that the neighbour has named in a message
+	ended           uint64 // the last that this rank held, if it reached an orderly end
+	path, theirPath uint64 // the addresses of the held one and the confirmed one, as each end sees them
+	refused         bool   // the neighbour's port has refused a connection since its last message
+	hinders         bool   // this rank's next step waits for the neighbour to hear of it
 }
 
 // DialsLifeline reports whether it is for this rank, and not the other, to dial the lifeline between the two.
@@ -25,9 +26,10 @@ func (m *Machine) DialsLifeline(rank int) bool {
 }
 
 // LifelineOpened notes that this rank holds a new lifeline, in place of any earlier one.
-func (m *Machine) LifelineOpened(rank int, number uint64) {
+// Path stands for the addresses of its two ends, and is the same at both unless something translates them.
+func (m *Machine) LifelineOpened(rank int, number, path uint64) {
 	n := m.neighbour(rank)
-	n.held, n.ended = number, 0
+	n.held, n.path, n.ended = number, path, 0
 }
 
 // LifelineLost notes that the lifeline to a rank was reset, or that either end has revoked it.
@@ -58,7 +60,7 @@ func (m *Machine) HungUp(rank int) bool {
 	return n != nil && n.hungUp()
 }
 
-// SawDie reports whether this rank has the whole proof of a neighbour's death.
+// SawDie reports whether a neighbour's lifeline has ended and its port has refused. If the lifeline was direct, it is dead.
 func (m *Machine) SawDie(rank int) bool {
 	n := m.find(rank)
 	return n != nil && m.provesDeath(n) && !m.left.Has(rank)
@@ -68,8 +70,10 @@ func (n *neighbour) hungUp() bool { return n.ended != 0 && n.ended == n.confirme
 
 func (n *neighbour) hungUpAndRefused() bool { return n.hungUp() && n.refused }
 
+func (n *neighbour) seesSamePath() bool { return n.path == n.theirPath }
+
 func (m *Machine) concludeDeath(n *neighbour) {
-	if m.SawDie(n.rank) && !m.Strict {
+	if m.SawDie(n.rank) && !m.Strict && m.isDirect(n) {
 		m.dead = m.dead.With(n.rank)
 	}
 	m.suspect(n)

@@ -33,7 +33,11 @@ func (r *simulated) dialLifelines() {
 func (r *simulated) adopt(rank int, s *socket) {
 	r.revoke(rank)
 	r.lifelines[rank] = s
-	r.LifelineOpened(rank, s.number)
+	path := s.number
+	if r.proxied {
+		path = r.random.Uint64()
+	}
+	r.LifelineOpened(rank, s.number, path)
 }
 
 // deliver has the peer read something from a lifeline. The kernel sends it again until it gets through,
@@ -65,6 +69,7 @@ func (r *simulated) revoke(rank int) {
 }
 
 // resetLifeline is a firewall's answer to a keep-alive probe, which is sent only now and then.
+// Where there are proxies, it is one that exits, which ends the lifeline in order.
 func (r *simulated) resetLifeline(rank int) {
 	s := r.lifelines[rank]
 	if s == nil || s.closed || !r.chance(0.05) {
@@ -75,7 +80,11 @@ func (r *simulated) resetLifeline(rank int) {
 	r.act(0, func(now time.Duration) {
 		if r.lifelines[rank] == s {
 			r.revoke(rank)
-			r.LifelineLost(now, rank)
+			if r.proxied {
+				r.LifelineEnded(now, rank)
+			} else {
+				r.LifelineLost(now, rank)
+			}
 		}
 	})
 }

@@ -33,6 +33,7 @@ type Machine struct {
 	// These rules are fields, so that a test can plant a fault in each.
 	isQuorum    func(Set) bool
 	provesDeath func(*neighbour) bool
+	isDirect    func(*neighbour) bool
 	isWitness   func(*neighbour) bool
 }
 
@@ -50,6 +51,7 @@ type neighbour struct {
 func New(config Config, now time.Duration) *Machine {
 	m := &Machine{Config: config, spreading: spreading{version: 1, news: 1}, now: now, lastTick: now, doubtedAt: make(map[int]time.Duration)}
 	m.isQuorum, m.provesDeath, m.isWitness = m.majority, (*neighbour).hungUpAndRefused, m.holdsLifeline
+	m.isDirect = (*neighbour).seesSamePath
 	for distance := range distances(m.Size) {
 		m.neighbour((m.Rank + distance) % m.Size).watched = true
 		m.neighbour((m.Rank - distance + m.Size) % m.Size).watched = true
@@ -133,7 +135,8 @@ func (m *Machine) Lost(rank int) bool {
 
 // Message returns what to send to a neighbour.
 func (m *Machine) Message(to int) Message {
-	return Message{Lifeline: m.neighbour(to).held, state: m.state}
+	n := m.neighbour(to)
+	return Message{Lifeline: n.held, Path: n.path, state: m.state}
 }
 
 // Receive takes in a message, and reports whether it is a goodbye, which needs an answer.
@@ -142,7 +145,10 @@ func (m *Machine) Receive(now time.Duration, from int, message *Message) (answer
 	n := m.neighbour(from)
 	answer = message.left.Has(from) && !n.left
 	n.left = n.left || message.left.Has(from)
-	n.quiet, n.refused, n.confirmed = 0, false, max(n.confirmed, message.Lifeline)
+	n.quiet, n.refused = 0, false
+	if message.Lifeline > n.confirmed {
+		n.confirmed, n.theirPath = message.Lifeline, message.Path
+	}
 	for t := range n.knows {
 		n.knows[t] = n.knows[t].max(message.polls[t].progress())
 	}

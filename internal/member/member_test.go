@@ -52,6 +52,9 @@ func TestTheSimulatorCatchesPlantedFaults(t *testing.T) {
 		"a lifeline counts after it was revoked": func(m *Machine) {
 			m.provesDeath = func(n *neighbour) bool { return n.refused && n.confirmed != 0 }
 		},
+		"a lifeline counts through a proxy": func(m *Machine) {
+			m.isDirect = func(*neighbour) bool { return true }
+		},
 		"a rank does not wait for its witnesses": func(m *Machine) {
 			m.isWitness = func(*neighbour) bool { return false }
 		},
@@ -103,7 +106,7 @@ func TestExactlyOneOfAnyTwoRanksDialsTheirLifeline(t *testing.T) {
 }
 
 func TestMessagesSurviveTheWire(t *testing.T) {
-	sent := Message{Lifeline: 1, state: state{facts: facts{left: "a", dead: "b", excluded: "j", repairing: "c"}, doubts: []doubt{{3, 4}}}}
+	sent := Message{Lifeline: 1, Path: 2, state: state{facts: facts{left: "a", dead: "b", excluded: "j", repairing: "c"}, doubts: []doubt{{3, 4}}}}
 	sent.polls[Repair] = poll{5, 6, "d", open{"e", true, "f", 7, "g", 8, Outcome{true, "h"}, "i"}}
 	var got Message
 	if err := wire.Read(bytes.NewReader(wire.Append(nil, &sent)), &got); err != nil || !reflect.DeepEqual(got, sent) {

@@ -31,7 +31,7 @@ func newLockstep(size int) *lockstep {
 	for rank := range size {
 		m := New(Config{Rank: rank, Size: size, Silence: silence, Interval: interval}, l.now)
 		for neighbour := range m.Watched() {
-			m.LifelineOpened(neighbour, 1)
+			m.LifelineOpened(neighbour, 1, 0)
 		}
 		l.machines = append(l.machines, m)
 	}

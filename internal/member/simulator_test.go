@@ -54,6 +54,7 @@ type world struct {
 	delay      time.Duration
 	cutUntil   map[[2]int]time.Duration // from, to
 	forgeUntil map[[2]int]time.Duration // a firewall answers in place of the cut, with refusals and resets
+	proxied    bool                     // every connection goes through a proxy
 	onlyKills  bool
 
 	yes, voted map[call]Set
@@ -236,6 +237,7 @@ func newWorld(seed uint64, plant func(*Machine)) *world {
 		size = 6 + w.random.IntN(9) // beyond nine, not all watch each other
 	}
 	w.onlyKills = size <= 9 && !strict && w.chance(0.15)
+	w.proxied = !w.onlyKills && w.chance(0.1)
 	for number := range uint64(w.random.IntN(4)) {
 		w.script = append(w.script, call{Agreement, number + 1})
 	}

@@ -10,6 +10,7 @@ import (
 // Message is a heartbeat. It holds all that its sender knows, so any later one makes up for its loss.
 type Message struct {
 	Lifeline uint64 // the number of the one that the sender holds to the receiver, or 0
+	Path     uint64 // its addresses, as the sender sees them
 	state
 }
 
@@ -109,6 +110,7 @@ func (s *state) suspected(rank int) bool { return s.doubtOf(rank)%2 == 1 }
 // Fields implements wire.Message.
 func (m *Message) Fields(c *wire.Codec) {
 	wire.Number(c, &m.Lifeline)
+	wire.Number(c, &m.Path)
 	m.left.Fields(c)
 	m.dead.Fields(c)
 	m.excluded.Fields(c)
