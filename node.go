@@ -84,26 +84,6 @@ func (n *node) startWatching(founders int, parent *Comm) {
 	close(n.watching)
 }
 
-// settleSilence returns a rank's settings within its job. A rank that has no silence limit of its own takes the longest
-// that another has set. If none has, it takes the default of a repairable job as soon as any rank does.
-func settleSilence(own *settings.Values, roster control.Roster) *settings.Values {
-	settled := *own
-	for rank := range roster {
-		card := &roster[rank]
-		if card.Repairable {
-			settled.AssumeRepairable()
-		}
-		if card.SilenceIsSet && !own.SilenceIsSet && (!settled.SilenceIsSet || card.Silence > settled.Silence) {
-			settled.Silence, settled.SilenceIsSet = card.Silence, true
-		}
-	}
-	return &settled
-}
-
-func limitsOf(values *settings.Values) control.Limits {
-	return control.Limits{Suspicion: values.Suspicion(), Silence: values.Silence, Repairable: values.RepairableLimit()}
-}
-
 func (n *node) startEngine() (err error) {
 	config := engine.Config{
 		World: n, Rank: n.rank, Size: len(n.roster), Ledger: &n.ledger,
@@ -155,15 +135,6 @@ func (n *node) startEngine() (err error) {
 	n.values.Log.Info("tutti: communicator ready", "communicator", n.name(), "rank", n.rank, "size", config.Size, "address", n.roster[n.rank].Addresses[0],
 		"hosts", len(n.topology.Hosts), "ranks_on_host", len(config.Host), "ranks_per_core", n.topology.Crowding)
 	return nil
-}
-
-// linkLimit is how long a link may try to connect. It outlasts the silence limit, so that a stopped peer is reported as
-// what it is. But while all heartbeats get through, there is no pause or outage to wait for, and the shorter default will do.
-func (n *node) linkLimit() time.Duration {
-	if short := n.values.RepairableLimit() + n.values.Suspicion(); n.monitor.CalmFor() > short {
-		return short
-	}
-	return n.monitor.SilenceLimit() + n.values.Suspicion()
 }
 
 func (n *node) faults() inject.Site {

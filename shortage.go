@@ -1,0 +1,56 @@
+package tutti
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/port"
+)
+
+// startUnlessShort is start, which it gives up if this process runs out of descriptors. It then tells the other ranks
+// by every way that needs none, and returns an error that names the limit.
+func (b birth) startUnlessShort(ctx context.Context, n *node) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer port.AfterShortage(cancel)()
+	began := time.Now()
+	err := b.start(ctx, n)
+	if err == nil {
+		return nil
+	}
+	cause := errors.Join(err, context.Cause(ctx))
+	if !port.OutOfDescriptors(cause) {
+		return b.blameShortage(err, began)
+	}
+	short := port.Shortage(cause)
+	if n.monitor != nil {
+		n.monitor.Share(&failure.Notice{Cause: failure.OutOfDescriptors, Rank: b.Rank, Detail: short.Error()})
+	}
+	if b.parent != nil {
+		b.parent.node.monitor.ReportShortage(b.reliance.Child, short)
+		if refusal, ok := errors.AsType[*control.Refusal](err); ok && refusal.InDoubt {
+			b.parent.inDoubt.Store(true)
+		}
+	}
+	return fmt.Errorf("it is out of file descriptors: %w", short)
+}
+
+// blameShortage looks behind a failure for a lack of descriptors, since a rank that gives up for that seems to the rest to have died.
+func (b birth) blameShortage(err error, since time.Time) error {
+	refusal, refused := errors.AsType[*control.Refusal](err)
+	if b.parent != nil {
+		if notice := b.parent.node.monitor.ShortageOf(b.reliance.Child); notice != nil {
+			return &control.Refusal{Notice: notice, OfParent: true, InDoubt: refused && refusal.InDoubt}
+		}
+	}
+	if refused && refusal.Cause == failure.Died && port.ShortSince(since) {
+		notice := *refusal.Notice
+		notice.Detail = fmt.Sprintf("or it ran out of file descriptors, as this rank did: %v", port.Shortage(nil))
+		refusal.Notice = &notice
+	}
+	return err
+}
