@@ -272,12 +272,16 @@ func TestWorkThatMovesDoesNotKeepAskingTheContextsOfQueuedRequests(t *testing.T)
 	ending, cancel := context.WithCancel(ctx)
 	counting := &countingContext{Context: ending}
 	received := make([]int, queued)
-	requests := startEach(counting, g[0], queued, func(i int) tutti.Op { return tutti.Recv(received[i:][:1], 1, i) })
+	receive := func(i int) tutti.Op { return tutti.Recv(received[i:][:1], 1, i) }
+	requests := startEach(counting, g[0], queued/2, receive)
+	// A bounded number of the newest are asked in each review, and how many reviews there are depends on the machine.
+	startEach(ctx, g[0], queued/2, func(i int) tutti.Op { return receive(queued/2 + i) })
 	must(t, collectivesInOneDo(ctx, g, calls))
+	before := counting.asked.Load()
 	time.Sleep(50 * time.Millisecond) // so that the rank sleeps too
 	must(t, collectivesInOneDo(ctx, g, calls))
-	if asked := counting.asked.Load(); asked > 10*queued {
-		t.Errorf("the contexts of %d requests were asked %d times", queued, asked)
+	if asked := counting.asked.Load() - before; asked > 0 {
+		t.Errorf("the contexts of the %d oldest requests were asked %d times", queued/2, asked)
 	}
 	cancel()
 	expect(t, requests[0].Wait(ctx), context.Canceled)
