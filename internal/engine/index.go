@@ -16,6 +16,9 @@ type index struct {
 // mostUnhashed is how many transfers take about as long to search as to hash.
 const mostUnhashed = 8
 
+// growth is large because moving a transfer misses the cache, and a bucket is tiny beside a transfer.
+const growth = 8
+
 // indexSeed keeps a program from having tags that collide in every run.
 var indexSeed = wire.Random()
 
@@ -50,7 +53,7 @@ func (x *index) take(key uint64) *transfer {
 
 func (x *index) grow() {
 	old := x.buckets
-	x.buckets = make([]transfers, 2*x.count)
+	x.buckets = make([]transfers, growth*x.count)
 	x.rehash(&x.few)
 	for i := range old {
 		x.rehash(&old[i])

@@ -111,6 +111,10 @@ type earlyPool struct {
 
 func (pool *earlyPool) get(header *wire.Header, size int) *transfer {
 	free := &pool.free[earlyClass(size)]
+	if free.head == nil && pool.made-pool.idle > earlyBudget && size <= mostInOffer {
+		// Only a flood of offers gets this far. Its records are not used again, and so need no spare room.
+		return &transfer{header: *header, data: make([]byte, size)}
+	}
 	if free.head == nil {
 		if pool.made += creditFor(size); pool.made > earlyBudget {
 			*pool = earlyPool{made: pool.made - pool.idle} // records of other sizes make room
@@ -123,6 +127,9 @@ func (pool *earlyPool) get(header *wire.Header, size int) *transfer {
 }
 
 func (pool *earlyPool) put(t *transfer) {
+	if cap(t.data) < minEarly {
+		return
+	}
 	if pool.made > 2*earlyBudget { // only a flood of offers gets this far
 		pool.made -= cap(t.data)
 		return
