@@ -114,7 +114,7 @@ func (n *node) startEngine() (err error) {
 		RDMA:       verbs.Endpoint{Choice: n.values.Rails, RingSize: ring, ProbeLimit: stall, Faults: n.faults()},
 		Allowed:    func(peer int) (tcp, rdma bool) { return n.roster.Between(n.rank, peer) },
 		Limit:      n.linkLimit,
-		Suspicious: func(lasted time.Duration) bool { return min(lasted, n.monitor.CalmFor()) > 2*n.values.Suspicion() },
+		Suspicious: n.linkIsSuspicious,
 		Stall:      stall, Faults: n.faults(), Log: n.values.Log,
 		Ready: n.engine.Attach, Wake: n.engine.Wake, Halted: func() bool { return n.engine.Failure() != nil },
 		Dial: func(ctx context.Context, peer int) (net.Conn, error) {

@@ -35,3 +35,10 @@ func (n *node) linkLimit() time.Duration {
 	}
 	return n.monitor.SilenceLimit() + n.values.Suspicion()
 }
+
+// linkIsSuspicious reports whether a stuck link is worth a warning. Under a short silence limit no rank is ever
+// suspected, so a calm says nothing, and the failure comes as soon as a warning would.
+func (n *node) linkIsSuspicious(lasted time.Duration) bool {
+	suspicion := n.values.Suspicion()
+	return n.values.Silence > suspicion && min(lasted, n.monitor.CalmFor()) > 2*suspicion
+}

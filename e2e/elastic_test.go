@@ -106,6 +106,8 @@ type troupe struct {
 func (g *troupe) add(wrapper []string, environment ...string) {
 	g.job = append(g.job, spawn(g.t, wrapper, slices.Concat(g.environment,
 		[]string{roleVariable + "=elastic", "TUTTI_SECRET=s", "TUTTI_JOIN=" + strings.Join(g.doors, ",")}, environment)...))
+	// A member that is stopped or cut off for twice the silence limit rightly says so.
+	g.job[len(g.job)-1].mayWarn = "the group cannot go on until a majority of its members answers"
 }
 
 // ask checks the state of some members, each just after a step.

@@ -40,6 +40,8 @@ type process struct {
 	cmd     *exec.Cmd
 	orders  *json.Encoder
 	reports chan report
+	// mayWarn is part of the one warning that the process may print. Any other output fails the test.
+	mayWarn string
 }
 
 // spawn starts a rank, through the wrapper command if there is one.
@@ -71,8 +73,12 @@ func spawn(t *testing.T, wrapper []string, environment ...string) *process {
 	}()
 	t.Cleanup(func() {
 		_ = p.cmd.Process.Kill()
-		if _ = p.cmd.Wait(); stderr.Len() > 0 {
-			t.Errorf("a rank printed:\n%s", &stderr)
+		_ = p.cmd.Wait()
+		for line := range strings.Lines(stderr.String()) {
+			if p.mayWarn == "" || !strings.Contains(line, p.mayWarn) {
+				t.Errorf("a rank printed:\n%s", &stderr)
+				return
+			}
 		}
 	})
 	return p
