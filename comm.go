@@ -213,6 +213,9 @@ func (c *Comm) Abort() {
 	_ = c.Close() // the caller has no more use for its errors
 }
 
+// abort is fail at the caller's own request.
+func (c *Comm) abort(notice *failure.Notice) { c.fail(notice) }
+
 // fail fails the communicator on every rank, unless it has failed or closed.
 func (c *Comm) fail(notice *failure.Notice) {
 	c.node.monitor.Share(notice)

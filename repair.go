@@ -49,7 +49,7 @@ func (c *Comm) Repair(ctx context.Context, opts ...Option) (*Comm, error) {
 		return nil, err
 	}
 	if r.ended == nil {
-		c.fail(&failure.Notice{Cause: failure.Repairing, Rank: c.rank})
+		c.abort(&failure.Notice{Cause: failure.Repairing, Rank: c.rank})
 		ended := make(chan struct{})
 		r.ended = ended
 		go func() {

@@ -33,7 +33,7 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm
 	}
 	defer c.node.regroup("Shrink", exclude)()
 	if len(settings) < len(opts) {
-		c.fail(&failure.Notice{Cause: failure.Aborted, Rank: c.rank, Detail: "by Shrink"})
+		c.abort(&failure.Notice{Cause: failure.Aborted, Rank: c.rank, Detail: "by Shrink"})
 	}
 	if !c.engine.Drain(ctx) {
 		return nil, c.within("Shrink").local(fmt.Errorf("operations are still pending, which WithAbort would end: %w", &WaitError{Err: ctx.Err()}))

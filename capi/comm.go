@@ -13,7 +13,6 @@ import (
 	"sync/atomic"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/cuda"
 	"github.com/tutti-ccl/tutti/internal/call"
 )
 
@@ -41,31 +40,6 @@ type comm struct {
 	queued     []*flight       // that may not have ended
 	leftOut    []int           // by a repair
 	reductions map[C.ncclRedOp_t]*preMulSum
-}
-
-// place is the GPU of a rank, or the host.
-type place struct {
-	device  *cuda.Device
-	ordinal int // -1 for the host
-}
-
-// deviceOf returns the ordinal on which a thread makes things, or -1 for the host.
-func deviceOf(self *C.caller) int {
-	if self.device == C.TUTTI_CURRENT_DEVICE {
-		return cuda.Current()
-	}
-	return int(self.device)
-}
-
-func placeOn(ordinal int) (place, error) {
-	if ordinal == C.TUTTI_NO_DEVICE {
-		return place{nil, -1}, nil
-	}
-	device, err := cuda.Open(ordinal, cuda.PreferGPU)
-	if err == nil && device.Report().Backend != cuda.CUDA {
-		ordinal = -1
-	}
-	return place{device, ordinal}, err
 }
 
 var (

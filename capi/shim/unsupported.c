@@ -8,14 +8,10 @@ int refuse(int result, const char *format, ...);
   __attribute__((visibility("default"))) int name(void) { return refuse(INVALID_USAGE, "tutti does not support %s", #name); } \
   __attribute__((visibility("default"), alias(#name))) int p##name(void);
 
-UNSUPPORTED(ncclCommMemStats)
-UNSUPPORTED(ncclCommResume)
-UNSUPPORTED(ncclCommSuspend)
 UNSUPPORTED(ncclCommWindowDeregister)
 UNSUPPORTED(ncclCommWindowRegister)
 UNSUPPORTED(ncclDevCommCreate)
 UNSUPPORTED(ncclDevCommDestroy)
-UNSUPPORTED(ncclGroupSimulateEnd)
 UNSUPPORTED(ncclParamBind)
 UNSUPPORTED(ncclParamDumpAll)
 UNSUPPORTED(ncclParamGet)
