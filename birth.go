@@ -45,7 +45,10 @@ type birth struct {
 
 // run returns the communicator, or the error for the caller.
 func (b birth) run(ctx context.Context) (*Comm, error) {
-	call.Report(ctx, call.Checked)
+	err := call.ReportChecked(ctx)
+	if err != nil {
+		return nil, err
+	}
 	if b.parent != nil {
 		var done func()
 		ctx, done = b.parent.whileOpen(ctx)

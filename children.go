@@ -41,8 +41,7 @@ func (c *Comm) prepare(ctx context.Context, where string, opts []Option, bad err
 	if c.node.monitor.Repairable() {
 		values.AssumeRepairable()
 	}
-	call.Report(ctx, call.Checked)
-	return values, nil
+	return values, call.ReportChecked(ctx)
 }
 
 // childOf returns the birth of a child of some of this communicator's ranks, who
@@ -91,10 +90,12 @@ func (c *Comm) gatherWishes(ctx context.Context, where string, own wish) ([]wish
 	size := binary.Size(own)
 	dst, wishes := make([]byte, c.size*size), make([]wish, c.size)
 	_, _ = binary.Encode(dst[c.rank*size:], binary.LittleEndian, own)
-	if err := c.Do(ctx, AllReduce(dst, dst, Or)); err != nil { // an AllGather may take a link to every host
+	gathering := c.Start(ctx, AllReduce(dst, dst, Or)) // an AllGather may take a link to every host
+	call.ReportPlaced(ctx)
+	err := gathering.Wait(context.Background())
+	if err != nil {
 		return nil, renamed(err, where)
 	}
-	call.Report(ctx, call.Placed)
 	_, _ = binary.Decode(dst, binary.LittleEndian, wishes)
 	if other := slices.IndexFunc(wishes, func(w wish) bool { return w.Call != own.Call }); other >= 0 {
 		return nil, c.differs(where, other, fmt.Sprintf("rank %d called %s, and rank %d did not", c.rank, where, other))

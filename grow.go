@@ -16,6 +16,14 @@ import (
 type offers struct {
 	mu   sync.Mutex
 	list []offer // oldest first
+
+	growing []*growth // the calls of Grow that are in progress, oldest first
+}
+
+// growth is a call of Grow. Two that met at one rendezvous could each get a mixture of the other's ranks.
+type growth struct {
+	chosen chan struct{} // closed once token is set, or never will be
+	token  uint64        // of its ID
 }
 
 type offer struct {
@@ -53,6 +61,19 @@ func (own *offers) last() (last offer) {
 	return last
 }
 
+// enter notes a call of Grow until leave is called, and returns those that came before it.
+func (own *offers) enter(g *growth) (earlier []*growth, leave func()) {
+	own.mu.Lock()
+	defer own.mu.Unlock()
+	earlier = slices.Clone(own.growing)
+	own.growing = append(own.growing, g)
+	return earlier, func() {
+		own.mu.Lock()
+		defer own.mu.Unlock()
+		own.growing = slices.DeleteFunc(own.growing, func(other *growth) bool { return other == g })
+	}
+}
+
 // withdraw ends the wait of newcomers for whom no Grow can come any more.
 func (own *offers) withdraw(id ID) {
 	own.mu.Lock()
@@ -88,25 +109,48 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 		return nil, err
 	}
 	defer c.node.regroup("Grow", nil)()
-	own := wish{Size: int64(size), ID: id, Given: id != ID{}}
-	if last := c.offers.last(); !own.Given && last.server != nil {
-		own.ID, own.Made = last.id(), last.made.UnixNano()
-	}
-	wishes, err := c.gatherWishes(ctx, "Grow", own)
+	g := &growth{chosen: make(chan struct{})}
+	earlier, leave := c.offers.enter(g)
+	defer leave()
+	id, nonce, err := c.agreeOnID(ctx, g, id, size)
 	if err != nil {
-		c.offers.withdrawAll()
 		return nil, err
 	}
-	if id, err = c.chooseID(wishes); err != nil {
-		return nil, err
+	for _, other := range earlier {
+		<-other.chosen // soon, since its wishes were gathered before this call's
+		if other.token == g.token {
+			return nil, c.within("Grow").local(fmt.Errorf("%w: an earlier Grow is using the ID: give each call its own", ErrInvalidUsage))
+		}
 	}
 	at, _, _ := id.meeting(values, c.rank) // the rank that gave it has checked it
 	members := algo.UpTo(c.size)
 	defer c.offers.withdraw(id) // this rank may fail before it gets as far as its own rendezvous
 	return birth{
 		call: "Grow", values: values, Seat: control.Seat{Rank: c.rank, Size: size}, meeting: at,
-		parent: c, previous: members, reliance: control.Reliance{Members: members, Child: wishes[0].Nonce, Healthy: true},
+		parent: c, previous: members, reliance: control.Reliance{Members: members, Child: nonce, Healthy: true},
 	}.run(ctx)
+}
+
+// agreeOnID returns the ID that all members grow with, and a number that tells this call from all others.
+func (c *Comm) agreeOnID(ctx context.Context, g *growth, given ID, size int) (id ID, nonce uint64, err error) {
+	defer close(g.chosen)
+	own := wish{Size: int64(size), ID: given, Given: given != ID{}}
+	last := c.offers.last()
+	if !own.Given && last.server != nil {
+		own.ID, own.Made = last.id(), last.made.UnixNano()
+	}
+	wishes, err := c.gatherWishes(ctx, "Grow", own)
+	if err != nil {
+		c.offers.withdrawAll()
+		return ID{}, 0, err
+	}
+	id, err = c.chooseID(wishes)
+	if err != nil {
+		return ID{}, 0, err
+	}
+	invitation, _, _ := id.open() // the rank that gave it has checked it
+	g.token = invitation.Token
+	return id, wishes[0].Nonce, nil
 }
 
 func (c *Comm) checkGrowth(id ID, size int) error {

@@ -5,11 +5,11 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"sync/atomic"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
 // Shrink returns a communicator of the ranks of c that are not excluded, in their
@@ -22,32 +22,50 @@ import (
 // The excluded are evicted from c when it fails or is closed, so their [Comm.Repair] returns
 // [ErrEvicted]. A further collective on c shows that they are still members, and spares them.
 //
+// Calls with the same list run in turn, and match in the order made. If one fails, so do those that wait for it.
+//
 // Shrink needs no majority, so two sides of a partition can each exclude the
 // other. [Comm.Repair] rules that out, and needs no list.
 func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm, error) {
-	settings := slices.DeleteFunc(slices.Clone(opts), func(o Option) bool { return o == WithAbort() })
+	others := slices.DeleteFunc(slices.Clone(opts), func(o Option) bool { return o == WithAbort() })
 	members, err := c.ranksBut(exclude)
-	values, err := c.prepare(ctx, "Shrink", settings, err)
+	values, err := c.prepare(ctx, "Shrink", others, err)
 	if err != nil {
 		return nil, err
 	}
 	defer c.node.regroup("Shrink", exclude)()
-	if len(settings) < len(opts) {
+	if len(others) < len(opts) {
 		c.abort(&failure.Notice{Cause: failure.Aborted, Rank: c.rank, Detail: "by Shrink"})
 	}
+	found, _ := c.shrinks.LoadOrStore(call.MixAll(0, members), new(shrinkQueue))
+	queue := found.(*shrinkQueue)
+	turn := queue.enter()
+	call.ReportPlaced(ctx)
+	shrunk, err := c.shrinkInTurn(ctx, members, values, queue, turn)
+	if err == nil {
+		c.node.monitor.ForgetShortage()
+		c.node.monitor.Exclude(exclude)
+	}
+	queue.leave(turn, err != nil)
+	return shrunk, err
+}
+
+func (c *Comm) shrinkInTurn(ctx context.Context, members []int, values *settings.Values, queue *shrinkQueue, turn *shrinkTurn) (*Comm, error) {
 	if !c.engine.Drain(ctx) {
 		return nil, c.within("Shrink").local(fmt.Errorf("operations are still pending, which WithAbort would end: %w", &WaitError{Err: ctx.Err()}))
 	}
-	child := c.childOf(members, "Shrink", values, 0)
-	list := call.MixAll(0, members)
-	attempts, _ := c.shrinks.LoadOrStore(list, new(atomic.Uint64))
-	child.Attempt = attempts.(*atomic.Uint64).Add(1)
+	err := turn.await(ctx)
+	if err != nil {
+		return nil, c.within("Shrink").local(err)
+	}
+	queue.attempts++
+	child := c.childOf(members, "Shrink", values, queue.made)
+	child.Attempt = queue.attempts
 	child.reliance.Child = call.Mix(child.reliance.Child, child.Attempt)
 	shrunk, err := child.run(ctx)
 	if err == nil {
-		c.shrinks.Delete(list)
-		c.node.monitor.ForgetShortage() // since the attempts are counted afresh
-		c.node.monitor.Exclude(exclude)
+		queue.made++
+		queue.attempts = 0
 	}
 	return shrunk, err
 }

@@ -25,6 +25,9 @@ func derive(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, config *C.nccl
 		case state != nil && !errors.Is(state, errRevoked):
 			return state
 		}
+		if self.group != 0 && groupOf(self).isEnding(parent) {
+			return errFinalized
+		}
 		return prepare(&creation{place: parent.place, parent: parent, config: config})
 	})
 }
@@ -36,7 +39,7 @@ func coreSplit(self *C.caller, handle C.uintptr_t, color, key C.int, out *C.uint
 			return invalid("the color is %d", color)
 		}
 		from, revoked := n.parent.inner, n.parent.revoked()
-		n.collective, n.occupies = true, true
+		n.ordered, n.occupies = true, true
 		n.run = func(ctx context.Context) (_ *tutti.Comm, err error) {
 			if revoked { // it can exchange nothing, so a sound copy of it does
 				if from, err = from.Shrink(ctx, nil); err != nil {
@@ -64,7 +67,8 @@ func coreShrink(self *C.caller, handle C.uintptr_t, excluded *C.int, count C.int
 			ranks = append(ranks, int(rank))
 		}
 		var options []tutti.Option
-		if n.occupies, n.urgent = true, flags == C.NCCL_SHRINK_ABORT; n.urgent {
+		n.ordered, n.occupies = true, true
+		if flags == C.NCCL_SHRINK_ABORT {
 			options = append(options, tutti.WithAbort())
 		}
 		n.run = func(ctx context.Context) (*tutti.Comm, error) { return n.parent.inner.Shrink(ctx, ranks, options...) }
@@ -97,7 +101,8 @@ func coreGrow(self *C.caller, handle C.uintptr_t, size C.int, given *C.ncclUniqu
 		if rank != -1 {
 			return invalid("a member keeps its rank, and gives -1 and not %d", rank)
 		}
-		n.collective, n.run = true, func(ctx context.Context) (*tutti.Comm, error) { return n.parent.inner.Grow(ctx, id, int(size)) }
+		n.ordered = true
+		n.run = func(ctx context.Context) (*tutti.Comm, error) { return n.parent.inner.Grow(ctx, id, int(size)) }
 		return n.create(self, out)
 	})
 }
@@ -106,7 +111,7 @@ func coreGrow(self *C.caller, handle C.uintptr_t, size C.int, given *C.ncclUniqu
 func coreRepair(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
 	return derive(self, handle, out, config, func(n *creation) error {
 		parent := n.parent
-		n.occupies, n.urgent = true, true
+		n.occupies = true
 		n.run = func(ctx context.Context) (*tutti.Comm, error) {
 			child, err := parent.inner.Repair(ctx)
 			if err != nil {

@@ -23,18 +23,19 @@ type comm struct {
 	occupies bool // its parent, until it has been made
 	lent     bool // by an elastic group, which will end it
 
+	group C.uintptr_t // the handle of the group at whose end it is made, or 0
+
 	made   chan struct{} // closed once the next two are set
 	inner  *tutti.Comm   // nil if it could not be made
 	unmade error
 	giveUp context.CancelFunc
 
-	// usable spares a call the lock. It is set while the communicator is made, in service, and waits for nothing.
+	// usable spares a call the lock. It is set while the communicator is made and in service.
 	usable atomic.Bool
 	calls  atomic.Int32 // that are blocked in an operation
 
 	mu         sync.Mutex
 	ended      error           // why it takes no more operations
-	placing    <-chan struct{} // closed when the latest child has had its place among the collectives
 	finalizing <-chan struct{} // closed when what was queued has ended
 	children   []*comm         // that may not have been made
 	queued     []*flight       // that may not have ended
@@ -73,6 +74,9 @@ func patiently(self *C.caller, done <-chan struct{}, what string) error {
 
 // ready is await for a call that has a deadline.
 func (c *comm) ready(self *C.caller) error {
+	if c.group != 0 && c.group == self.group {
+		return invalid("the communicator is made only when its group ends: use it after ncclGroupEnd")
+	}
 	if err := patiently(self, c.made, "the communicator to be made"); err != nil {
 		return err
 	}
@@ -85,18 +89,13 @@ func (c *comm) inService(self *C.caller) error {
 		return nil
 	}
 	err := c.ready(self)
-	for err == nil {
-		c.mu.Lock()
-		placing, ended := c.placing, c.ended
-		if placing == nil || call.Ended(placing) {
-			c.usable.Store(ended == nil)
-			c.mu.Unlock()
-			return ended
-		}
-		c.mu.Unlock()
-		err = patiently(self, placing, "the other ranks to split or grow")
+	if err != nil {
+		return err
 	}
-	return err
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.usable.Store(c.ended == nil)
+	return c.ended
 }
 
 // explain gives an operation's error the cause that package tutti cannot know.
@@ -172,11 +171,16 @@ func (c *comm) standing() error {
 	return cmp.Or(c.unmade, c.ended)
 }
 
+// busy reports whether a call on the communicator is going on in the background. The caller holds mu.
+func (c *comm) busy() bool {
+	return c.finalizing != nil && !call.Ended(c.finalizing) || slices.ContainsFunc(c.children, occupying)
+}
+
 func (c *comm) state() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
-	case !call.Ended(c.made) || c.finalizing != nil && !call.Ended(c.finalizing) || slices.ContainsFunc(c.children, occupying):
+	case !call.Ended(c.made) || !c.blocking && c.busy():
 		return errInProgress
 	case c.unmade != nil:
 		return c.unmade

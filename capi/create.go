@@ -14,120 +14,168 @@ import (
 	"github.com/tutti-ccl/tutti/internal/call"
 )
 
-// creation is a call that makes a communicator.
+// creation is a call that makes a communicator. It runs on a goroutine of its own, which stops once
+// the arguments have been checked, until the call is started or dropped. In a group that is at the group's end.
 type creation struct {
 	place
 	parent *comm // nil if it has none
 	config *C.ncclConfig_t
-	// collective says that it has a place among its parent's collectives, and urgent that it waits for none of them.
-	collective, urgent bool
-	// occupies says that the parent is in progress meanwhile. NCCL has its callers wait on that.
+	// ordered says that it takes a place among its parent's calls.
+	ordered bool
+	// occupies says that a parent that does not block is in progress meanwhile. NCCL has its callers wait on that.
 	occupies bool
-	// pending is what a call that does not block returns.
+	// pending is what a call that does not wait returns.
 	pending error
 	run     func(context.Context) (*tutti.Comm, error)
+
+	// check sets these.
+	comm     *comm
+	waits    bool          // the call, or its group's end, returns only when the communicator has been made
+	released chan struct{} // closed when the call is started or dropped
+	dropped  bool          // set before that
+	placed   chan struct{} // closed when it has its place among its parent's calls
+
+	handle C.uintptr_t
+	out    *C.uintptr_t // where the program has the handle, or nil if the rank is to get no communicator
 }
 
-// blocks reads the one field of a config that has a meaning here. It lies where it has in every version.
-func (n *creation) blocks() (bool, error) {
-	blocking := n.parent == nil || n.parent.blocking
-	switch config := n.config; {
-	case config == nil:
-	case config.size < C.size_t(unsafe.Offsetof(config.cgaClusterSize)) || config.magic != C.NCCL_API_MAGIC:
-		return false, invalid("the config was not made by NCCL_CONFIG_INITIALIZER")
-	case config.blocking == 0 || config.blocking == 1:
-		blocking = config.blocking == 1
-	case config.blocking != C.NCCL_CONFIG_UNDEF_INT:
-		return false, invalid("the config's blocking is %d", config.blocking)
-	}
-	return blocking, nil
-}
+var errDropped = misused("the communicator was not made, because another call of its group failed")
 
-// begin starts a creation in the background, and returns once its arguments have been checked.
-func (n *creation) begin(self *C.caller) (*comm, error) {
-	blocking, err := n.blocks()
+// check returns once the arguments have been checked. Unless it fails, start or drop must follow.
+func (n *creation) check(self *C.caller) error {
+	blocking, err := n.settleBlocking()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	checked, placed := make(chan struct{}), make(chan struct{})
-	markChecked, markPlaced := sync.OnceFunc(func() { close(checked) }), sync.OnceFunc(func() { close(placed) })
 	ctx, cancel := cancellable(self)
 	c := &comm{place: n.place, blocking: blocking, occupies: n.occupies, made: make(chan struct{}), giveUp: cancel}
-	turn := n.enlist(c, placed)
-	observe := func(stage call.Stage) {
-		if stage == call.Placed {
-			markPlaced()
-			return
+	checked := make(chan struct{})
+	n.comm, n.released, n.placed = c, make(chan struct{}), make(chan struct{})
+	markPlaced := sync.OnceFunc(func() { close(n.placed) })
+	hold := sync.OnceValue(func() error {
+		close(checked)
+		return n.awaitRelease(ctx)
+	})
+	observe := func(stage call.Stage) error {
+		if stage == call.Checked {
+			return hold()
 		}
-		markChecked()
-		select {
-		case <-turn:
-		case <-ctx.Done():
-		}
+		markPlaced()
+		return nil
 	}
 	go func() {
+		defer close(c.made)
+		defer cancel()
 		c.unmade = guarded(func() (err error) {
 			c.inner, err = n.run(call.Observe(ctx, observe))
 			return err
 		})
-		cancel()
-		close(c.made)
-		<-turn // a call that was refused must let nothing past those before it
-		markPlaced()
 	}()
 	select {
 	case <-checked:
 	case <-c.made:
 	}
 	if !call.Ended(checked) {
-		return nil, c.unmade
-	}
-	return c, nil
-}
-
-// enlist tells the parent of a child. It returns when the child's turn comes.
-func (n *creation) enlist(child *comm, placed <-chan struct{}) (turn <-chan struct{}) {
-	now := make(chan struct{})
-	close(now)
-	p, turn := n.parent, now
-	if p == nil {
-		return turn
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.children = append(slices.DeleteFunc(p.children, func(c *comm) bool { return call.Ended(c.made) }), child)
-	if p.placing != nil && !n.urgent {
-		turn = p.placing
-	}
-	if n.collective {
-		p.placing = placed
-		p.usable.Store(false)
-	}
-	return turn
-}
-
-// create gives a handle at once within a group, or if it is not to block. out is nil if the rank is to get no communicator.
-func (n *creation) create(self *C.caller, out *C.uintptr_t) error {
-	c, err := n.begin(self)
-	if err != nil {
-		return err
-	}
-	var handle C.uintptr_t
-	if out != nil { // at once, so that another thread can abort it
-		handle = comms.add(c)
-		atomic.StoreUintptr((*uintptr)(unsafe.Pointer(out)), uintptr(handle))
-	}
-	switch {
-	case self.depth > 0:
-		g := groupOf(self)
-		g.created = append(g.created, c)
-	case !c.blocking:
-		return n.pending
-	case c.await() != nil:
-		if _, _ = comms.take(handle); out != nil {
-			*out = 0
-		}
 		return c.unmade
 	}
 	return nil
+}
+
+// awaitRelease lets a call whose context has ended go on, so that it fails on its peers too.
+func (n *creation) awaitRelease(ctx context.Context) error {
+	select {
+	case <-n.released:
+	case <-ctx.Done():
+		return nil
+	}
+	if n.dropped {
+		return errDropped
+	}
+	return nil
+}
+
+// start lets the call go on. The parent's later calls cannot overtake it once this has returned, which waits for no peer.
+func (n *creation) start() {
+	if n.parent != nil {
+		n.parent.adopt(n.comm)
+	}
+	close(n.released)
+	if !n.ordered {
+		return
+	}
+	select {
+	case <-n.placed:
+	case <-n.comm.made:
+	}
+}
+
+// drop ends the call with no effect on its parent or its peers.
+func (n *creation) drop() {
+	n.dropped = true
+	close(n.released)
+	_ = n.finish() // the caller has the reason
+}
+
+// finish waits for a call of a group. A Split or Shrink that has failed leaves no handle. Any other leaves one that holds
+// nothing but the error: NCCL does not write it after its call, so the place where the program had it may be gone.
+func (n *creation) finish() error {
+	err := n.comm.await()
+	if err != nil && n.occupies {
+		n.revokeHandle()
+	}
+	return err
+}
+
+func (n *creation) revokeHandle() {
+	if n.out == nil {
+		return
+	}
+	_, _ = comms.take(n.handle) // another thread may have aborted it
+	atomic.CompareAndSwapUintptr((*uintptr)(unsafe.Pointer(n.out)), uintptr(n.handle), 0)
+}
+
+// adopt tells a communicator of a child that is being made of it.
+func (c *comm) adopt(child *comm) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.children = append(slices.DeleteFunc(c.children, func(c *comm) bool { return call.Ended(c.made) }), child)
+}
+
+// begin starts a creation in the background, whether or not the thread is in a group.
+func (n *creation) begin(self *C.caller) (*comm, error) {
+	err := n.check(self)
+	if err != nil {
+		return nil, err
+	}
+	n.start()
+	return n.comm, nil
+}
+
+// create gives the handle at once, so that another thread can abort the call. out is nil if the rank is to get no communicator.
+func (n *creation) create(self *C.caller, out *C.uintptr_t) error {
+	err := n.check(self)
+	if err != nil {
+		return err
+	}
+	if self.depth > 0 {
+		g := groupOf(self)
+		g.steps = append(g.steps, step{creation: n})
+		n.comm.group = self.group
+	}
+	if out != nil {
+		n.out, n.handle = out, comms.add(n.comm)
+		atomic.StoreUintptr((*uintptr)(unsafe.Pointer(out)), uintptr(n.handle))
+	}
+	if self.depth > 0 {
+		return nil
+	}
+	n.start()
+	if !n.waits {
+		return n.pending
+	}
+	err = n.comm.await()
+	if err != nil {
+		n.revokeHandle()
+	}
+	return err
 }

@@ -6,6 +6,7 @@ import "C"
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 
 	"github.com/tutti-ccl/tutti"
@@ -13,21 +14,34 @@ import (
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
-// group is the calls of one thread since its outermost ncclGroupStart.
+// group is the calls of one thread since its outermost ncclGroupStart. They have been checked, and have no effect until the group ends.
 type group struct {
-	batches []*batch
-	created []*comm // these have begun already
+	steps []step
+	ends  []deferredEnd
 }
 
-// batch is a group's operations on one communicator.
+// step is either a batch or a creation. Steps begin in order, and none waits for a peer before the next begins.
+type step struct {
+	batch    *batch
+	creation *creation
+}
+
+// batch is a group's operations on one communicator, up to the next child that is made of it.
 type batch struct {
 	comm   *comm
 	orders []order
 }
 
+// deferredEnd is a Finalize or Destroy that must come after the group's other calls.
+type deferredEnd struct {
+	comm *comm
+	run  func(*C.caller) error
+}
+
 // flight is a batch that has been started.
 type flight struct {
 	*tutti.Request
+	comm     *comm
 	cancel   context.CancelFunc
 	onDevice bool
 }
@@ -42,89 +56,222 @@ func groupOf(self *C.caller) *group {
 	return g
 }
 
+// takeGroup leaves the thread with no group, and returns the one that it had.
+func takeGroup(self *C.caller) *group {
+	g := groupOf(self)
+	_, _ = groups.take(self.group)
+	self.group = 0
+	return g
+}
+
+// batchOn returns the last batch on a communicator, or nil, and whether a child has been made of the communicator since.
+func (g *group) batchOn(c *comm) (b *batch, closed bool) {
+	for _, s := range slices.Backward(g.steps) {
+		if s.batch != nil && s.batch.comm == c {
+			return s.batch, closed
+		}
+		closed = closed || s.creation != nil && s.creation.parent == c
+	}
+	return nil, closed
+}
+
+// isEnding reports whether the group is to finalize or destroy a communicator.
+func (g *group) isEnding(c *comm) bool {
+	return slices.ContainsFunc(g.ends, func(e deferredEnd) bool { return e.comm == c })
+}
+
 func (g *group) add(c *comm, o *order) error {
-	if err := c.inner.Check(o.op); err != nil { // here, where it has no effect on the rest
+	if g.isEnding(c) {
+		return errFinalized
+	}
+	err := c.inner.Check(o.op)
+	if err != nil {
 		return err
 	}
-	i := slices.IndexFunc(g.batches, func(b *batch) bool { return b.comm == c })
-	if i < 0 {
-		i, g.batches = len(g.batches), append(g.batches, &batch{comm: c})
+	b, closed := g.batchOn(c)
+	if b != nil && b.clashes(o) {
+		return invalid("one group cannot have both host and device buffers on a communicator")
 	}
-	g.batches[i].orders = append(g.batches[i].orders, *o)
+	if b == nil || closed {
+		b = &batch{comm: c, orders: b.takeMessages()}
+		g.steps = append(g.steps, step{batch: b})
+	}
+	b.orders = append(b.orders, *o)
 	return nil
 }
 
-func (b *batch) start(self *C.caller) *flight {
+// clashes reports whether an operation has host buffers where the batch has device buffers, or the reverse.
+func (b *batch) clashes(o *order) bool {
+	i := slices.IndexFunc(b.orders, func(o order) bool { return o.onHost || o.onDevice })
+	return i >= 0 && (b.orders[i].onHost && o.onDevice || b.orders[i].onDevice && o.onHost)
+}
+
+// takeMessages removes the Sends and Recvs from a batch, which may be nil. A group's messages
+// must stay in one batch: on a stream, a Send would wait for ever for a Recv that is queued behind it.
+func (b *batch) takeMessages() (messages []order) {
+	if b == nil {
+		return nil
+	}
+	var collectives []order
+	for _, o := range b.orders {
+		if o.isMessage {
+			messages = append(messages, o)
+		} else {
+			collectives = append(collectives, o)
+		}
+	}
+	b.orders = collectives
+	return messages
+}
+
+// start hands a batch to its communicator. reports says that the caller's own call returns an error that arises meanwhile.
+func (b *batch) start(self *C.caller, reports bool) *flight {
 	ctx, cancel := cancellable(self)
-	f := &flight{cancel: cancel}
 	var ops []tutti.Op
 	var streams []gpu.Stream
 	var factors []gpu.Pointer
 	for _, o := range b.orders {
-		if ops, factors = append(ops, o.op), append(factors, o.factorAt); o.onDevice && !slices.Contains(streams, o.stream) {
+		ops = append(ops, o.op)
+		factors = append(factors, o.factorAt)
+		if o.onDevice && !slices.Contains(streams, o.stream) {
 			streams = append(streams, o.stream)
 		}
 	}
-	if f.onDevice = streams != nil; f.onDevice {
+	f := &flight{comm: b.comm, cancel: cancel, onDevice: streams != nil}
+	if f.onDevice {
 		ctx = gpu.OnStream(ctx, &gpu.Queueing{Stream: streams[0], Others: streams[1:], Factors: factors})
 	}
+	// Start blocks while a stream is full, and an abort from another thread must see that it has something to cut short.
+	b.comm.calls.Add(1)
+	defer b.comm.calls.Add(-1)
 	f.Request = b.comm.inner.Start(call.In(ctx, call.Manner{Overlap: true}), ops...)
 	b.comm.remember(f)
 	return f
 }
 
-func (g *group) start(self *C.caller) (flights []*flight) {
-	for _, b := range g.batches {
-		flights = append(flights, b.start(self))
+// result waits for operations on host memory. Of those on a stream, it returns only what has gone wrong already.
+func (f *flight) result() error {
+	if f.onDevice && !call.Ended(f.Done()) {
+		return f.comm.explain(f.comm.inner.Err())
 	}
-	return flights
+	return f.comm.explain(f.Wait(context.Background()))
 }
 
-// end waits for what is on the host. Of what is on a stream, it returns only what has gone wrong already.
-func (g *group) end(self *C.caller) (err error) {
-	for i, f := range g.start(self) {
-		if c := g.batches[i].comm; !f.onDevice || call.Ended(f.Done()) {
-			err = cmp.Or(err, c.explain(f.Wait(context.Background())))
-		} else {
-			err = cmp.Or(err, c.explain(c.inner.Err()))
+func (g *group) start(self *C.caller, reports bool) (flights []*flight, creations []*creation) {
+	for _, s := range g.steps {
+		switch {
+		case s.creation != nil:
+			s.creation.start()
+			creations = append(creations, s.creation)
+		case len(s.batch.orders) > 0:
+			flights = append(flights, s.batch.start(self, reports))
 		}
 	}
+	return flights, creations
+}
+
+// end runs the group. Any failure counts for more than a call that is still in progress.
+func (g *group) end(self *C.caller) (err error) {
+	flights, creations := g.start(self, true)
+	for _, f := range flights {
+		err = cmp.Or(err, f.result())
+	}
 	var pending error
-	for _, c := range g.created {
-		if c.blocking {
-			err = cmp.Or(err, c.await())
+	for _, n := range creations {
+		if n.waits {
+			err = cmp.Or(err, n.finish())
 		} else {
 			pending = errInProgress
 		}
 	}
-	return cmp.Or(err, pending)
+	failed, finalizing := g.runEnds(self)
+	return cmp.Or(err, failed, pending, finalizing)
+}
+
+// endInBackground runs the group as a request.
+func (g *group) endInBackground(self *C.caller) *request {
+	flights, creations := g.start(self, false)
+	thread := *self // the thread may have exited before the request ends
+	wait := func() (err error) {
+		for _, f := range flights {
+			err = cmp.Or(err, f.Wait(context.Background()))
+		}
+		for _, n := range creations {
+			err = cmp.Or(err, n.comm.await())
+		}
+		failed, _ := g.runEnds(&thread)
+		return cmp.Or(err, failed)
+	}
+	cancel := func() {
+		for _, f := range flights {
+			f.cancel()
+		}
+		for _, n := range creations {
+			n.comm.giveUp()
+		}
+	}
+	return inBackground(wait, cancel)
+}
+
+// runEnds returns the first failure, and errInProgress if a communicator that does not block is being finalized.
+func (g *group) runEnds(self *C.caller) (failed, pending error) {
+	for _, e := range g.ends {
+		err := e.run(self)
+		if errors.Is(err, errInProgress) {
+			pending = err
+		} else {
+			failed = cmp.Or(failed, err)
+		}
+	}
+	return failed, pending
+}
+
+// drop ends a group in which a call was refused. Communicators are still finalized and destroyed, so that none is leaked.
+func (g *group) drop(self *C.caller) {
+	for _, s := range g.steps {
+		if s.creation != nil {
+			s.creation.drop()
+		}
+	}
+	_, _ = g.runEnds(self) // the refused call's error is the group's
+}
+
+// uses reports whether the group has an operation on a communicator, makes it, or makes a child of it.
+func (g *group) uses(c *comm) bool {
+	return slices.ContainsFunc(g.steps, func(s step) bool {
+		if s.batch != nil {
+			return s.batch.comm == c
+		}
+		return s.creation.parent == c || s.creation.comm == c
+	})
+}
+
+// afterGroup finalizes or destroys a communicator, by calling end. If the thread's open group uses the communicator, that waits for the group's end.
+func (c *comm) afterGroup(self *C.caller, end func(*C.caller) error) error {
+	if self.group == 0 || !groupOf(self).uses(c) {
+		return end(self)
+	}
+	g := groupOf(self)
+	g.ends = append(g.ends, deferredEnd{c, end})
+	return nil
 }
 
 //export coreEndGroup
 func coreEndGroup(self *C.caller, out *C.uintptr_t) C.ncclResult_t {
 	return serve(self, func() error {
-		g := groupOf(self)
-		_, _ = groups.take(self.group)
-		if self.group = 0; out == nil {
+		g := takeGroup(self)
+		if out == nil {
 			return g.end(self)
 		}
-		flights := g.start(self)
-		*out = requests.add(inBackground(func() (err error) {
-			for _, f := range flights {
-				err = cmp.Or(err, f.Wait(context.Background()))
-			}
-			for _, c := range g.created {
-				err = cmp.Or(err, c.await())
-			}
-			return err
-		}, func() {
-			for _, f := range flights {
-				f.cancel()
-			}
-			for _, c := range g.created {
-				c.giveUp()
-			}
-		}))
+		*out = requests.add(g.endInBackground(self))
+		return nil
+	})
+}
+
+//export coreDropGroup
+func coreDropGroup(self *C.caller, _ C.int) C.ncclResult_t {
+	return serve(self, func() error {
+		takeGroup(self).drop(self)
 		return nil
 	})
 }

@@ -17,10 +17,11 @@ import (
 
 // order is an operation from C, whose buffers have been found.
 type order struct {
-	op       tutti.Op
-	onDevice bool
-	stream   gpu.Stream
-	factorAt gpu.Pointer
+	op               tutti.Op
+	isMessage        bool
+	onDevice, onHost bool // neither is set if it has no data
+	stream           gpu.Stream
+	factorAt         gpu.Pointer
 }
 
 var elementTypes = [...]elem.Type{
@@ -46,14 +47,13 @@ func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 		if err := c.translate(given, &o); err != nil {
 			return err
 		}
-		if given.count == 0 && call.Kind(given.kind).Tagged() { // as in NCCL, whose callers may leave out either end
-			return nil
-		}
 		switch {
+		case isEmpty(given):
+			return c.skip(&o)
 		case self.depth > 0:
 			return groupOf(self).add(c, &o)
 		case o.onDevice:
-			return (&group{batches: []*batch{{c, []order{o}}}}).end(self)
+			return (&batch{c, []order{o}}).start(self, true).result()
 		}
 		ctx, cancel := contextOf(self)
 		defer cancel()
@@ -61,6 +61,21 @@ func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 		defer c.calls.Add(-1)
 		return c.explain(c.inner.Do(ctx, o.op))
 	})
+}
+
+// isEmpty reports whether an operation has a count of 0. A barrier has no count, and in a V form other ranks may have data.
+func isEmpty(given *C.operation) bool {
+	kind := call.Kind(given.kind)
+	return given.count == 0 && kind != call.Barrier && !kind.Varied()
+}
+
+// skip checks an empty operation and does not run it. As in NCCL, other ranks need not call it.
+func (c *comm) skip(o *order) error {
+	err := c.inner.Check(o.op)
+	if err != nil {
+		return err
+	}
+	return c.explain(c.inner.Err())
 }
 
 // side is one buffer of an operation.
@@ -94,7 +109,7 @@ func (c *comm) translate(given *C.operation, o *order) error {
 	var to, from side
 	to.Data, to.Length, to.Type = given.dst, int(given.count), typ
 	from.Data, from.Length, from.Type = given.src, int(given.count), typ
-	if given.count == 0 && !kind.Varied() { // the ranks must agree on where it is, and a pointer may be NULL
+	if isEmpty(given) { // its pointers may be anything
 		to.Data, from.Data = nil, nil
 	}
 	if err := c.measure(given, &to, &from); err != nil {
@@ -106,6 +121,8 @@ func (c *comm) translate(given *C.operation, o *order) error {
 	if o.stream, o.onDevice = gpu.Stream(given.stream), to.Device|from.Device != 0; err == nil && o.factorAt != 0 && !o.onDevice && given.count > 0 {
 		err = invalid("the scalar is in device memory, and the buffers are not")
 	}
+	o.isMessage = kind.Tagged()
+	o.onHost = !o.onDevice && to.Length+from.Length > 0
 	o.set(kind, &to, &from, r, rank, int(given.tag))
 	return err
 }

@@ -67,27 +67,41 @@ static void *load(void) {
   return loaded;
 }
 
-ncclResult_t refuse(ncclResult_t result, const char *format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
+static void record(const char *format, va_list arguments) {
   pthread_mutex_lock(&telling);
   vsnprintf(last_error, sizeof last_error, format, arguments);
   strcpy(own_error, last_error);
   const char *debug = getenv("NCCL_DEBUG");
   if (debug && *debug && strcasecmp(debug, "VERSION") && strcasecmp(debug, "NONE")) fprintf(stderr, "NCCL WARN %s\n", last_error);
   pthread_mutex_unlock(&telling);
+}
+
+ncclResult_t complain(ncclResult_t result, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  record(format, arguments);
   va_end(arguments);
   return result;
 }
 
+ncclResult_t refuse(ncclResult_t result, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  record(format, arguments);
+  va_end(arguments);
+  return fail_group(result);
+}
+
+static ncclResult_t why_absent(void) { return forked || self.inside ? ncclInvalidUsage : ncclSystemError; }
+
 void *find(_Atomic(void *) *slot, const char *name) {
   self.reason = tuttiNoReason;
   if (forked) {
-    refuse(absence(), "this process was forked after its parent had used tutti: fork before the first call, or exec");
+    complain(why_absent(), "this process was forked after its parent had used tutti: fork before the first call, or exec");
     return NULL;
   }
   if (self.inside) {
-    refuse(absence(), "a signal handler cannot call tutti while its thread is in another call");
+    complain(why_absent(), "a signal handler cannot call tutti while its thread is in another call");
     return NULL;
   }
   void *function = *slot;
@@ -97,20 +111,24 @@ void *find(_Atomic(void *) *slot, const char *name) {
     *slot = function = core ? dlsym(core, name) : NULL;
     pthread_mutex_unlock(&loading);
   }
-  if (!function) refuse(absence(), "cannot load tutti's core, which belongs beside this library: %s", dlerror());
+  if (!function) complain(why_absent(), "cannot load tutti's core, which belongs beside this library: %s", dlerror());
   self.inside = function != NULL;
   return function;
 }
 
-ncclResult_t absence(void) { return forked || self.inside ? ncclInvalidUsage : ncclSystemError; }
+static ncclResult_t outcome(const char *function, ncclResult_t result) {
+  return result != ncclSuccess && joins_groups(function) ? fail_group(result) : result;
+}
+
+ncclResult_t absence(const char *function) { return outcome(function, why_absent()); }
 
 ncclResult_t conclude(const char *function, ncclResult_t result) {
   self.inside = false;
   if (self.error[0]) {
-    refuse(result, "%s: %s", function, self.error);
+    complain(result, "%s: %s", function, self.error);
     self.error[0] = 0;
   }
-  return result;
+  return outcome(function, result);
 }
 
 NCCL_AS(const char *, ncclGetLastError, ncclComm_t comm) {
@@ -132,7 +150,7 @@ NCCL_AS(const char *, ncclGetErrorString, ncclResult_t result) {
 }
 
 NCCL(ncclGetVersion, int *version) {
-  if (!version) return refuse(ncclInvalidArgument, "%s: version is NULL", __func__);
+  if (!version) return complain(ncclInvalidArgument, "%s: version is NULL", __func__);
   *version = NCCL_VERSION_CODE;
   return ncclSuccess;
 }

@@ -1,9 +1,9 @@
-// Operations, groups and requests.
+// Operations and requests.
 
 #include "shim.h"
 
 // OPERATE takes type, comm and stream from the function that it is in.
-#define OPERATE(...) CORE(coreOperate, &(operation){.datatype = type, .comm = HANDLE(comm), .stream = HANDLE(stream), __VA_ARGS__})
+#define OPERATE(...) fail_group(CORE(coreOperate, &(operation){.datatype = type, .comm = HANDLE(comm), .stream = HANDLE(stream), __VA_ARGS__}))
 
 static ncclResult_t check(const char *function, const ncclCollConfig_t *config) {
   if (!config) return ncclSuccess;
@@ -54,7 +54,7 @@ ncclResult_t tuttiRecv(void *dst, size_t count, ncclDataType_t type, int peer, i
   return OPERATE(.kind = tuttiOpRecv, .dst = dst, .count = count, .rank = peer, .tag = tag);
 }
 
-ncclResult_t tuttiBarrier(ncclComm_t comm) { return CORE(coreOperate, &(operation){.kind = tuttiOpBarrier, .comm = HANDLE(comm)}); }
+ncclResult_t tuttiBarrier(ncclComm_t comm) { return fail_group(CORE(coreOperate, &(operation){.kind = tuttiOpBarrier, .comm = HANDLE(comm)})); }
 
 ncclResult_t tuttiAllGatherV(const void *src, void *dst, const size_t *counts, const size_t *offsets, ncclDataType_t type, ncclComm_t comm,
                              cudaStream_t stream) {
@@ -82,24 +82,6 @@ ncclResult_t tuttiAllToAllV(const void *src, const size_t *src_counts, const siz
                  .dst_offsets = dst_offsets);
 }
 
-NCCL(ncclGroupStart, void) {
-  self.depth++;
-  return ncclSuccess;
-}
-
-NCCL(ncclGroupEnd, void) {
-  if (self.depth == 0) return refuse(ncclInvalidUsage, "%s: this thread is in no group", __func__);
-  return --self.depth > 0 || !self.group ? ncclSuccess : CORE(coreEndGroup, NULL);
-}
-
-ncclResult_t tuttiGroupEndAsync(tuttiRequest_t *request) {
-  if (!request) return refuse(ncclInvalidArgument, "%s: request is NULL", __func__);
-  *request = NULL;
-  if (self.depth != 1) return refuse(ncclInvalidUsage, "%s: this thread is in %d groups, and not in one", __func__, self.depth);
-  self.depth = 0;
-  return CORE(coreEndGroup, OUT(request));
-}
-
 ncclResult_t tuttiStart(ncclComm_t comm, const tuttiOp_t *ops, size_t count, int64_t milliseconds, tuttiRequest_t *request) {
   return CORE(coreStart, HANDLE(comm), ops, count, milliseconds, OUT(request));
 }
@@ -108,7 +90,7 @@ ncclResult_t tuttiRequestWait(tuttiRequest_t request, int64_t milliseconds) { re
 ncclResult_t tuttiRequestCancel(tuttiRequest_t request) { return CORE(coreCancel, HANDLE(request)); }
 
 ncclResult_t tuttiSetTimeout(int64_t milliseconds) {
-  if (milliseconds < 0) return refuse(ncclInvalidArgument, "%s: the time is negative", __func__);
+  if (milliseconds < 0) return complain(ncclInvalidArgument, "%s: the time is negative", __func__);
   self.timeout = milliseconds;
   return ncclSuccess;
 }

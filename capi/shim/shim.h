@@ -4,6 +4,7 @@
 #pragma once
 
 #include <stdatomic.h>
+#include <stdbool.h>
 
 #pragma GCC visibility push(default)
 #include "core.h"
@@ -12,23 +13,31 @@
 
 extern _Thread_local caller self;
 
-// refuse makes a sentence the last error, and returns result.
+// complain makes a sentence the last error, and returns result.
+ncclResult_t complain(ncclResult_t result, const char *format, ...) __attribute__((format(printf, 2, 3)));
+// refuse is complain for a call that was to take part in the thread's group, if it has one. It fails that group.
 ncclResult_t refuse(ncclResult_t result, const char *format, ...) __attribute__((format(printf, 2, 3)));
+// fail_group returns result. If that is an error, it is also what the thread's open group will end with, for the reason in the last error.
+ncclResult_t fail_group(ncclResult_t result);
+// joins_groups reports whether a function's failure is its group's too, as a query's is not. Operations call fail_group themselves.
+bool joins_groups(const char *function);
 
 // find returns a function of the core's, which it keeps in slot, and which must be called and concluded; or NULL, with the reason as the last error.
 void *find(_Atomic(void *) *slot, const char *name);
-ncclResult_t absence(void);
+ncclResult_t absence(const char *function);
 // conclude makes what the core has left in self the last error.
 ncclResult_t conclude(const char *function, ncclResult_t result);
 
 void close_branded_sockets(void);
 
 // CORE calls a function of the core's, with the types that cgo has declared for it.
-#define CORE(name, ...)                                                   \
-  ({                                                                      \
-    static _Atomic(void *) slot;                                          \
-    __typeof__(name) *function = find(&slot, #name);                      \
-    function ? conclude(__func__, function(&self, __VA_ARGS__)) : absence(); \
+#define CORE(name, ...) CORE_AS(__func__, name, __VA_ARGS__)
+// CORE_AS is CORE for a caller whose errors bear the name of another function.
+#define CORE_AS(called, name, ...)                                               \
+  ({                                                                             \
+    static _Atomic(void *) slot;                                                 \
+    __typeof__(name) *entry = find(&slot, #name);                                \
+    entry ? conclude(called, entry(&self, __VA_ARGS__)) : absence(called); \
   })
 
 #define HANDLE(pointer) ((uintptr_t)(pointer))

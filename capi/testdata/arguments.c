@@ -44,7 +44,7 @@ SCENARIO(bad_arguments_have_no_effect, 3) {
   refuse_to_make(comm, id, &config);
   OK(ncclGroupStart());
   refuse_to_make(comm, id, NULL);
-  OK(ncclGroupEnd());
+  BAD(ncclGroupEnd());
   GIVES(ncclInvalidUsage, ncclGroupEnd());
   OK(ncclCommGrow(comm, 3, &id, comm ? -1 : 2, &grown, NULL));
 

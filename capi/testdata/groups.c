@@ -13,7 +13,6 @@ SCENARIO(groups_nest_and_span_communicators, 2) {
   for (int i = 0; i < 2; i++) OK(ncclAllReduce(sums + (i ^ me), sums + (i ^ me), 1, ncclInt, ncclSum, comms[i ^ me], NULL));
   OK(ncclGroupEnd());
   SAME(sums, int, 1, 10);
-  BAD(ncclRecv(in, LARGE, ncclChar, 2, comms[0], NULL));
   OK(ncclRecv(in, LARGE, ncclChar, !me, comms[0], NULL));
   OK(ncclGroupEnd());
   SAME(sums, int, 2, 20);

@@ -88,15 +88,14 @@ SCENARIO(agree_and_repair, 4) {
 
 SCENARIO(a_split_that_is_stuck_holds_up_no_shrink, 3) {
   ncclConfig_t config = blocking(0), blocks = blocking(1);
-  ncclComm_t comm = world(3), stuck, smaller;
+  ncclComm_t comm, stuck, smaller;
+  GIVES(ncclInProgress, ncclCommInitRankConfig(&comm, 3, shared_id("id", 0, NULL), me, &config));
+  OK(settled(comm));
   meet("made");
   if (me < 2) {
     OK(ncclCommSplit(comm, 0, 0, &stuck, &config));
     BAD(ncclCommGrow(stuck, 5, NULL, -1, &smaller, NULL));
-    OK(tuttiSetTimeout(20));
-    GIVES(ncclTimeout, tuttiBarrier(comm));
-    OK(tuttiSetTimeout(0));
-    ANNOUNCE(me ? "1 waited" : "0 waited"), AWAIT(me ? "0 waited" : "1 waited");
+    ANNOUNCE(me ? "1 is stuck" : "0 is stuck"), AWAIT(me ? "0 is stuck" : "1 is stuck");
     OK(ncclCommShrink(comm, (int[]){2}, 1, &smaller, &blocks, NCCL_SHRINK_ABORT));
     WORKS(smaller, 2, me);
     CHECK(settled(stuck) != ncclSuccess);

@@ -166,7 +166,7 @@ SCENARIO(memory, 2) {
 SCENARIO(mismatch, 2) {
   ncclComm_t comm = world(2);
   int data[2] = {0};
-  GIVES(ncclInvalidUsage, ncclAllReduce(data, data, 2 * me, ncclInt, ncclSum, comm, NULL));
+  GIVES(ncclInvalidUsage, ncclAllReduce(data, data, 1 + me, ncclInt, ncclSum, comm, NULL));
   SAYS("AllReduce(2 int32, Sum)");
   GIVES(ncclInvalidUsage, settled(comm));
   OK(ncclCommAbort(comm));

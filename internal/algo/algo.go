@@ -43,14 +43,19 @@ func NewPlanner(topology *Topology, rank int, tuning Tuning) *Planner {
 	return &Planner{topology: topology, flat: topology.flat(), rank: rank, tuning: tuning}
 }
 
-// Plan returns the cheapest plan for a valid collective.
-func (p *Planner) Plan(shape *plan.Shape) *plan.Plan {
+func (p *Planner) builderFor(shape *plan.Shape) *builder {
 	b := &builder{Topology: p.topology, Shape: shape, rank: p.rank, chunkLimit: p.tuning.ChunkSize}
 	// An integer average, like a reproducible result, must be made in one step from the original inputs.
 	b.oneLevel = shape.Kind.Reduces() && (p.tuning.Reproducible || shape.Op == reduce.Avg && !shape.Type.IsFloat())
 	if b.oneLevel && len(b.Hosts) > 1 {
 		b.Topology = p.flat
 	}
+	return b
+}
+
+// Plan returns the cheapest plan for a valid collective.
+func (p *Planner) Plan(shape *plan.Shape) *plan.Plan {
+	b := p.builderFor(shape)
 	forced := p.tuning.Algorithm
 	if p.tuning.SingleCopy && forced == "" && b.gainsFromSingleCopy() {
 		b.Topology, forced, b.chunkLimit = p.flat, "direct", cmp.Or(b.chunkLimit, linkChunk)
