@@ -40,8 +40,9 @@ static void in_child(void) {
 // The path is settled now, since the program may change its directory.
 __attribute__((constructor)) static void start(void) {
   Dl_info own;
-  if (dladdr(core_path, &own) && realpath(own.dli_fname, core_path)) strrchr(core_path, '/')[1] = 0;
-  strcat(core_path, "libtutti-core.so");
+  char *name = core_path;
+  if (dladdr(core_path, &own) && realpath(own.dli_fname, core_path)) name = strrchr(core_path, '/') + 1;
+  snprintf(name, sizeof core_path - (name - core_path), "libtutti-core.so");
   pthread_atfork(before_fork, after_fork, in_child);
 }
 
@@ -70,9 +71,9 @@ static void *load(void) {
 static void record(const char *format, va_list arguments) {
   pthread_mutex_lock(&telling);
   vsnprintf(last_error, sizeof last_error, format, arguments);
-  strcpy(own_error, last_error);
+  memcpy(own_error, last_error, sizeof own_error);
   const char *debug = getenv("NCCL_DEBUG");
-  if (debug && *debug && strcasecmp(debug, "VERSION") && strcasecmp(debug, "NONE")) fprintf(stderr, "NCCL WARN %s\n", last_error);
+  if (debug && *debug && strcasecmp(debug, "VERSION") != 0 && strcasecmp(debug, "NONE") != 0) fprintf(stderr, "NCCL WARN %s\n", last_error);
   pthread_mutex_unlock(&telling);
 }
 
@@ -134,7 +135,7 @@ ncclResult_t conclude(const char *function, ncclResult_t result) {
 NCCL_AS(const char *, ncclGetLastError, ncclComm_t comm) {
   static _Thread_local char copy[sizeof last_error];
   pthread_mutex_lock(&telling);
-  strcpy(copy, last_error);
+  memcpy(copy, last_error, sizeof copy);
   pthread_mutex_unlock(&telling);
   return copy;
 }

@@ -18,11 +18,11 @@ static ncclResult_t check(const char *function, const ncclCollConfig_t *config) 
 #define LIST(...) __VA_ARGS__
 #define COLLECTIVE(name, its_kind, parameters, fields)                                                                                  \
   NCCL(name, const void *src, void *dst, size_t count, ncclDataType_t type, LIST parameters ncclComm_t comm, cudaStream_t stream) {     \
-    return OPERATE(.kind = its_kind, .src = src, .dst = dst, .count = count, LIST fields);                                              \
+    return OPERATE(.kind = (its_kind), .src = src, .dst = dst, .count = count, LIST fields);                                            \
   }                                                                                                                                     \
   NCCL(name##Config, const void *src, void *dst, size_t count, ncclDataType_t type, LIST parameters ncclComm_t comm, cudaStream_t stream, \
        const ncclCollConfig_t *config) {                                                                                                \
-    return check(__func__, config) ?: OPERATE(.kind = its_kind, .src = src, .dst = dst, .count = count, LIST fields);                   \
+    return check(__func__, config) ?: OPERATE(.kind = (its_kind), .src = src, .dst = dst, .count = count, LIST fields);                 \
   }
 
 COLLECTIVE(ncclAllReduce, tuttiOpAllReduce, (ncclRedOp_t op,), (.op = op))

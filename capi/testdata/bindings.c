@@ -19,7 +19,7 @@ SCENARIO(operations_as_values, 2) {
   const ncclResult_t result = tuttiStart(comm, ops, 2, 10, &request);
   if (me == 0) CHECK(result == ncclInProgress), ANNOUNCE("started");
   OK(result == ncclInProgress ? tuttiRequestWait(request, -1) : result);
-  SAME(all, float, 5, 5);
+  CHECK(all[0] == 5 && all[1] == 5);
   OK(ncclCommDestroy(comm));
 }
 

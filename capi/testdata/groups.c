@@ -5,7 +5,8 @@
 SCENARIO(groups_nest_and_span_communicators, 2) {
   enum { LARGE = 8 << 20 };
   ncclComm_t comms[] = {world(2), world(2)};
-  char *out = memset(malloc(LARGE), 1 + me, LARGE), *in = calloc(1, LARGE);
+  static char out[LARGE], in[LARGE];
+  memset(out, 1 + me, LARGE);
   int sums[2] = {1, 10};
   OK(ncclGroupStart());
   OK(ncclSend(out, LARGE, ncclChar, !me, comms[0], NULL));

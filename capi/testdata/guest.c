@@ -69,10 +69,12 @@ SCENARIO(an_exit_is_no_death, 3) {
 
 static ncclComm_t interrupted;
 
+// NOLINTBEGIN(bugprone-signal-handler): programs do this in their handlers, and the library must bear it.
 static void give_up(int number) {
   const ncclResult_t result = ncclCommAbort(interrupted);
   exit(number != SIGTERM || (result != ncclSuccess && result != ncclInvalidUsage));
 }
+// NOLINTEND(bugprone-signal-handler)
 
 SCENARIO(a_handler_may_exit, 2) {
   signal(SIGTERM, give_up);

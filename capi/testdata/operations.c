@@ -87,7 +87,7 @@ SCENARIO(types_and_reductions, 2) {
 SCENARIO(premultiplied_sums, 2) {
   ncclComm_t comm = world(2);
   ncclRedOp_t at_once, later;
-  float scalar = me + 1, one = 1, sum;
+  float scalar = (float)(me + 1), one = 1, sum;
   OK(ncclRedOpCreatePreMulSum(&at_once, &scalar, ncclFloat, ncclScalarHostImmediate, comm));
   OK(ncclRedOpCreatePreMulSum(&later, &scalar, ncclFloat, ncclScalarDevice, comm));
   scalar *= 10;
