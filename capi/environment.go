@@ -4,18 +4,18 @@ package main
 import "C"
 
 import (
-	"cmp"
 	"fmt"
-	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/parse"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
@@ -31,47 +31,125 @@ func init() { settings.Environ = environ }
 
 func getenv(name string) string { return settings.Getenv(name) }
 
+// ncclVariable returns the value of one of NCCL's variables.
+func ncclVariable(name string) string { return unquote(getenv(name)) }
+
+// unquote removes the space and the quotes around a value. An env file keeps quotes that a shell would have taken off.
+func unquote(text string) string {
+	text = parse.Trim(text)
+	for _, quotes := range [][2]string{{`"`, `"`}, {"'", "'"}, {"“", "”"}, {"‘", "’"}} {
+		rest, opens := strings.CutPrefix(text, quotes[0])
+		inner, closes := strings.CutSuffix(rest, quotes[1])
+		if opens && closes {
+			return parse.Trim(inner)
+		}
+	}
+	return text
+}
+
+// ncclNumber reads a variable that NCCL takes as an integer. The usual words for a switch count as 0 and 1.
+func ncclNumber(name string, unset int) (int, error) {
+	text := ncclVariable(name)
+	if text == "" {
+		return unset, nil
+	}
+	number, err := strconv.Atoi(plainValue(text))
+	if err != nil {
+		return 0, invalid("%s is %q: want a whole number", name, text)
+	}
+	return number, nil
+}
+
 // environment returns the options that the variables stand for now. One of tutti's wins over its counterpart of NCCL's.
 func environment() (options []tutti.Option, err error) {
+	loadConfFiles()
 	variables := settings.ReadEnvironment()
-	theirs := map[*settings.Setting]string{settings.HostID: variables.Get("NCCL_HOSTID"), settings.Log: logLevel(variables.Get("NCCL_DEBUG"))}
-	if index := variables.Get("NCCL_IB_GID_INDEX"); index != "-1" {
-		theirs[settings.RDMAGID] = index
-	}
-	if filter := variables.Get("NCCL_SOCKET_IFNAME"); filter != "" && variables.Get(settings.Interfaces.Variable) == "" {
-		names := interfaces()
-		if theirs[settings.Interfaces] = choose(filter, names); theirs[settings.Interfaces] == "" {
-			return nil, misused(fmt.Sprintf("NCCL_SOCKET_IFNAME is %q, which leaves none of %v", filter, names))
-		}
-	}
-	disabled := variables.Get("NCCL_IB_DISABLE")
-	if filter := variables.Get("NCCL_IB_HCA"); filter != "" && variables.Get(settings.RDMADevices.Variable) == "" {
-		if theirs[settings.RDMADevices] = choose(filter, rdmaPorts()); theirs[settings.RDMADevices] == "" {
-			disabled = "1"
-		}
-	}
-	if disabled != "" && disabled != "0" {
-		theirs[settings.Transport] = "shm,tcp"
-	}
 	for _, s := range settings.Table {
 		value, err := variables.Lookup(s.Variable)
 		if err != nil {
 			return nil, invalid("%v", err)
 		}
-		options = append(options, tutti.Option(settings.Give(s, cmp.Or(value, theirs[s]))))
+		if counterpart := counterparts[s]; value == "" && counterpart != nil {
+			value, err = counterpart()
+		}
+		if err != nil {
+			return nil, err
+		}
+		options = append(options, tutti.Option(settings.Give(s, value)))
+	}
+	if _, known := logLevels[strings.ToUpper(ncclVariable("NCCL_DEBUG"))]; known {
+		announce()
+	}
+	// The stand-in for a secret leaves the secret's file unread, since that may be a pipe.
+	values, err := settings.Resolve(nil, append(slices.Clone(options), tutti.WithSecret("unused")))
+	if err == nil { // otherwise the call that takes the options reports the bad one
+		warnOfUnhonoured(values)
 	}
 	return options, nil
 }
 
+// counterparts gives the value that NCCL's variables ask for a setting, or "" for its default.
+var counterparts = map[*settings.Setting]func() (string, error){
+	settings.HostID:      func() (string, error) { return ncclVariable("NCCL_HOSTID"), nil },
+	settings.Log:         func() (string, error) { return logLevels[strings.ToUpper(ncclVariable("NCCL_DEBUG"))], nil },
+	settings.RDMADevices: func() (string, error) { return chosenPorts(), nil },
+	settings.Interfaces:  chosenInterfaces,
+	settings.RDMAGID:     chosenGID,
+	settings.Transport:   chosenTransports,
+	settings.IPC:         chosenIPC,
+}
+
+func chosenInterfaces() (string, error) {
+	filter := ncclVariable("NCCL_SOCKET_IFNAME")
+	if filter == "" {
+		return "", nil
+	}
+	names := interfaces()
+	chosen := choose(filter, names)
+	if chosen == "" {
+		return "", misused(fmt.Sprintf("NCCL_SOCKET_IFNAME is %q, which leaves none of %v", filter, names))
+	}
+	return chosen, nil
+}
+
+func chosenPorts() string {
+	filter := ncclVariable("NCCL_IB_HCA")
+	if filter == "" {
+		return ""
+	}
+	return choose(filter, rdmaPorts())
+}
+
+func chosenGID() (string, error) {
+	index, err := ncclNumber("NCCL_IB_GID_INDEX", -1)
+	if err != nil || index == -1 {
+		return "", err
+	}
+	return strconv.Itoa(index), nil
+}
+
+func chosenTransports() (string, error) {
+	disabled, err := ncclNumber("NCCL_IB_DISABLE", 0)
+	noPortLeft := ncclVariable("NCCL_IB_HCA") != "" && getenv(settings.RDMADevices.Variable) == "" && chosenPorts() == ""
+	if disabled != 0 || noPortLeft || plainValue(ncclVariable("NCCL_NET")) == "socket" {
+		return "shm,tcp", err
+	}
+	return "", err
+}
+
+func chosenIPC() (string, error) {
+	disabled, err := ncclNumber("NCCL_P2P_DISABLE", 0)
+	level := plainValue(ncclVariable("NCCL_P2P_LEVEL"))
+	if disabled != 0 || level == "loc" || level == "0" {
+		return "off", err
+	}
+	return "", err
+}
+
 var announce = sync.OnceFunc(func() { fmt.Fprintln(os.Stderr, "NCCL version 2.32.3, as tutti provides it") })
 
-func logLevel(debug string) string {
-	level, known := map[string]string{"VERSION": "", "WARN": "warn", "INFO": "info", "ABORT": "info", "TRACE": "debug"}[strings.ToUpper(debug)]
-	if known {
-		announce()
-	}
-	return level
-}
+// logLevels has the value of TUTTI_LOG for each of NCCL_DEBUG that prints the version.
+var logLevels = map[string]string{"VERSION": "", "WARN": "warn", "ATTN": "warn", "INFO": "info", "ABORT": "info", "TRACE": "debug"}
 
 // choose returns the names that one of NCCL's filters leaves, as a list. A filter is prefixes with commas between, each with an
 // optional :port. A ^ before them excludes, and then an = makes them whole names.
@@ -109,18 +187,4 @@ func rdmaPorts() (names []string) {
 		names = append(names, filepath.Base(filepath.Dir(filepath.Dir(port)))+":"+filepath.Base(port))
 	}
 	return names
-}
-
-var warnOfNoSecret = sync.OnceFunc(func() {
-	slog.Warn("tutti: NCCL_COMM_ID has no secret, so whoever can reach it can join: set TUTTI_SECRET")
-})
-
-// fixedMeeting returns the options of ranks that meet at NCCL_COMM_ID.
-func fixedMeeting(address string, size, rank int) []tutti.Option {
-	options := []tutti.Option{tutti.WithRendezvous(cmp.Or(getenv(settings.Rendezvous.Variable), address)), tutti.WithSize(size), tutti.WithRank(rank)}
-	if values, err := settings.Resolve(nil, options); err != nil || values.EnsureSecret() == nil || values.TLS {
-		return options
-	}
-	warnOfNoSecret()
-	return append(options, tutti.WithSecret("NCCL_COMM_ID"))
 }

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/tutti-ccl/tutti/internal/settings"
@@ -20,27 +21,63 @@ func TestFiltersOfPorts(t *testing.T) {
 	}
 }
 
-func TestRDMAVariablesYieldToTuttis(t *testing.T) {
-	load := func() *settings.Values {
-		options, err := environment()
-		values, bad := settings.Resolve(nil, options)
-		if err != nil || bad != nil {
-			t.Fatal(err, bad)
-		}
-		return values
+// loaded returns the settings that the variables stand for.
+func loaded(t *testing.T) *settings.Values {
+	options, err := environment()
+	values, bad := settings.Resolve(nil, options)
+	if err != nil || bad != nil {
+		t.Fatal(err, bad)
 	}
+	return values
+}
+
+func TestSwitchesAreReadAsPeopleTypeThem(t *testing.T) {
+	for _, row := range []struct {
+		variables string
+		ipc, rdma bool
+	}{
+		{"NCCL_P2P_DISABLE=1", false, true},
+		{"NCCL_P2P_DISABLE=True", false, true},
+		{`NCCL_P2P_DISABLE="1"`, false, true},
+		{"NCCL_P2P_DISABLE=0x1", false, true},
+		{"NCCL_P2P_DISABLE=0", true, true},
+		{"NCCL_P2P_DISABLE=1 TUTTI_CUDA_IPC=on", true, true},
+		{"NCCL_P2P_DISABLE=0 NCCL_P2P_LEVEL=loc", false, true},
+		{"NCCL_P2P_LEVEL=0", false, true},
+		{"NCCL_P2P_LEVEL=SYS", true, true},
+		{"NCCL_IB_DISABLE=false", true, true},
+		{"NCCL_IB_DISABLE=yes", true, false},
+		{"NCCL_NET=Socket", true, false},
+	} {
+		t.Run(row.variables, func(t *testing.T) {
+			for entry := range strings.FieldsSeq(row.variables) {
+				name, value, _ := strings.Cut(entry, "=")
+				t.Setenv(name, value)
+			}
+			if v := loaded(t); v.IPC != row.ipc || v.RDMA != row.rdma {
+				t.Errorf("IPC is %v and RDMA is %v", v.IPC, v.RDMA)
+			}
+		})
+	}
+	t.Setenv("NCCL_P2P_DISABLE", "perhaps")
+	if _, err := environment(); err == nil || !strings.Contains(err.Error(), `NCCL_P2P_DISABLE is "perhaps"`) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestRDMAVariablesYieldToTuttis(t *testing.T) {
 	t.Setenv("NCCL_IB_DISABLE", "1")
 	t.Setenv("NCCL_IB_GID_INDEX", "3")
-	if v := load(); v.RDMA || v.Rails.GID != 3 {
+	if v := loaded(t); v.RDMA || v.Rails.GID != 3 {
 		t.Errorf("got %+v", v)
 	}
 	t.Setenv("NCCL_IB_DISABLE", "0")
 	t.Setenv("TUTTI_RDMA_GID", "5")
-	if v := load(); !v.RDMA || v.Rails.GID != 5 {
+	if v := loaded(t); !v.RDMA || v.Rails.GID != 5 {
 		t.Errorf("got %+v", v)
 	}
 	t.Setenv("NCCL_IB_HCA", "=none")
-	if load().RDMA {
+	if loaded(t).RDMA {
 		t.Error("RDMA is on with no device left")
 	}
 }

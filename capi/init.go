@@ -29,12 +29,13 @@ func setting(ordinal int) (place, []tutti.Option, error) {
 func coreNewID(self *C.caller, id *C.ncclUniqueId) C.ncclResult_t {
 	return serve(self, func() error {
 		options, err := environment()
+		address := ncclVariable("NCCL_COMM_ID")
 		switch {
 		case id == nil:
 			return errNullOutput
 		case err != nil:
-		case getenv("NCCL_COMM_ID") != "":
-			*idAt(id) = tutti.ID{} // ranks meet there, whatever ID they give
+		case address != "":
+			*idAt(id), err = newAddressID(address, options)
 		default:
 			*idAt(id), err = tutti.NewID(options...)
 		}
@@ -48,7 +49,7 @@ func coreGrowID(self *C.caller, handle C.uintptr_t, id *C.ncclUniqueId) C.ncclRe
 		switch {
 		case id == nil:
 			return errNullOutput
-		case getenv("NCCL_COMM_ID") != "":
+		case ncclVariable("NCCL_COMM_ID") != "":
 			return misused("a communicator cannot make an ID while NCCL_COMM_ID is set")
 		}
 		if err := c.ready(self); err != nil {
@@ -71,13 +72,11 @@ func coreInit(self *C.caller, out *C.uintptr_t, size, rank, idCount C.int, ids *
 		if err != nil {
 			return err
 		}
-		id, address := *idAt(ids), getenv("NCCL_COMM_ID")
-		n := creation{place: at, config: config, pending: errInProgress, run: func(ctx context.Context) (*tutti.Comm, error) {
-			if address != "" {
-				return tutti.InitFromEnv(ctx, append(options, fixedMeeting(address, int(size), int(rank))...)...)
-			}
-			return tutti.Init(ctx, id, int(size), int(rank), options...)
-		}}
+		run, err := joining{id: *idAt(ids), size: int(size), rank: int(rank), options: options}.prepare()
+		if err != nil {
+			return err
+		}
+		n := creation{place: at, config: config, pending: errInProgress, run: run}
 		return n.create(self, out)
 	})
 }

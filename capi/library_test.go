@@ -25,8 +25,20 @@ func TestMain(m *testing.M) {
 			_ = os.Unsetenv(name)
 		}
 	}
+	hideConfFiles()
 	m.Run()
 	_ = os.RemoveAll(prefix)
+}
+
+// hideConfFiles keeps this machine's files of NCCL's variables from the tests. Nothing turns the system's file off,
+// but a variable that is set and empty wins over it.
+func hideConfFiles() {
+	_ = os.Setenv("NCCL_CONF_FILE", os.DevNull)
+	text, _ := os.ReadFile("/etc/nccl.conf")
+	variables, _ := parseConf(string(text))
+	for _, v := range variables {
+		_ = os.Setenv(v.name, os.Getenv(v.name))
+	}
 }
 
 // run returns a command's output. Words with an = before the command are its environment.
@@ -85,10 +97,13 @@ func compile(t *testing.T, compiler string, arguments ...[]string) (program stri
 	return program
 }
 
+// ownFlags builds a program with tutti's header and library.
+func ownFlags() []string { return append(libraryOf(prefix), "-I"+prefix+"/include") }
+
 // withEachHeader gives the flags that build a program for tutti's library.
 func withEachHeader(t *testing.T, test func(t *testing.T, flags []string)) {
 	install(t)
-	own := append(libraryOf(prefix), "-I"+prefix+"/include")
+	own := ownFlags()
 	t.Run("tutti's header", func(t *testing.T) { test(t, own) })
 	t.Run("NVIDIA's header", func(t *testing.T) { test(t, append(newestHeader(t), own...)) })
 }
@@ -99,19 +114,26 @@ const network = `ip link set lo up && ip link add net1 type veth peer name net10
 func TestScenarios(t *testing.T) {
 	withEachHeader(t, func(t *testing.T, flags []string) {
 		sources, _ := filepath.Glob("testdata/*.c")
-		program := compile(t, "cc", sources, flags)
-		for name := range strings.FieldsSeq(run(t, program)) {
-			t.Run(name, func(t *testing.T) {
-				if !strings.HasPrefix(name, "namespaced_") {
-					run(t, program, name)
-					return
-				}
-				need.Namespaces(t)
-				need.Program(t, "ip")
-				run(t, "unshare", "--net", "sh", "-c", network, "sh", program, name)
-			})
-		}
+		playAll(t, compile(t, "cc", sources, flags))
 	})
+}
+
+// harness is what a program of scenarios needs besides them.
+var harness = []string{"testdata/harness.c", "testdata/scenario.c"}
+
+// playAll runs each of a program's scenarios as a subtest.
+func playAll(t *testing.T, program string) {
+	for name := range strings.FieldsSeq(run(t, program)) {
+		t.Run(name, func(t *testing.T) {
+			if !strings.HasPrefix(name, "namespaced_") {
+				run(t, program, name)
+				return
+			}
+			need.Namespaces(t)
+			need.Program(t, "ip")
+			run(t, "unshare", "--net", "sh", "-c", network, "sh", program, name)
+		})
+	}
 }
 
 func TestUnderMPI(t *testing.T) {
