@@ -4,6 +4,7 @@ package main
 
 import (
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -26,7 +27,7 @@ func theirHeader(t *testing.T) string {
 }
 
 func symbols(t *testing.T) []string {
-	return strings.Fields(run(t, "nm", "--dynamic", "--defined-only", "--just-symbols", prefix+"/lib/libtutti.so"))
+	return exportsOf(t, prefix+"/lib/libtutti.so")
 }
 
 func compileText(t *testing.T, text string, flags []string) string {
@@ -69,39 +70,64 @@ func TestConstantsAndLayoutsAreNVIDIAs(t *testing.T) {
 	}
 }
 
-func TestEveryFunctionIsExportedAndTestedOrRefused(t *testing.T) {
+func TestPrototypesAreNVIDIAs(t *testing.T) {
 	install(t)
-	read := func(pattern string) (text string) {
-		paths, _ := filepath.Glob(pattern)
-		for _, path := range paths {
-			bytes, _ := os.ReadFile(path)
-			text += string(bytes)
-		}
-		return text
-	}
-	header, tests := theirHeader(t), read("testdata/*.c")
-	prototypes := matches(`(?m)^((?:ncclResult_t|const char ?\*|void)\s*nccl\w+\s*\([^;]*;)`, header)
-	// The compiler objects to one that differs from ours.
-	compileText(t, "#define NCCL_OS_LINUX\n#include <nccl.h>\n"+strings.Join(prototypes, "\n")+"\nint main(void) {}", []string{"-I" + prefix + "/include"})
+	prototypes := matches(`(?m)^((?:ncclResult_t|const char ?\*|void)\s*nccl\w+\s*\([^;]*;)`, theirHeader(t))
+	program := "#define NCCL_OS_LINUX\n#include <nccl.h>\n"
+	// The compiler objects to a function that our header lacks, and then to a prototype that differs from ours.
+	program += "void *declared[] = {" + strings.Join(matches(`(nccl\w+)\s*\(`, strings.Join(prototypes, "")), ", ") + "};\n"
+	compileText(t, program+strings.Join(prototypes, "\n")+"\nint main(void) {}", ownFlags())
+}
 
-	_, unsupported, _ := strings.Cut(read("../docs/c.md"), "## Unsupported")
-	exported := symbols(t)
-	names := slices.Concat(matches(`(nccl\w+)\s*\(`, strings.Join(prototypes, "")), matches(`[ *](tutti\w+)\(`, read("include/tutti.h")), []string{"ncclResetDebugInit", "ncclDevCommCreate", "ncclDevCommDestroy"})
-	program := "#include <string.h>\nconst char *ncclGetLastError(void *);\nint main(void) {\nint wrong = 0;\n"
-	for _, name := range names {
-		switch {
-		case !slices.Contains(exported, name):
+// textOf returns the files at or below a path whose names have a suffix, joined.
+func textOf(t *testing.T, root, suffix string) string {
+	var text []byte
+	err := filepath.WalkDir(root, func(path string, _ fs.DirEntry, err error) error {
+		if err != nil || !strings.HasSuffix(path, suffix) {
+			return err
+		}
+		content, err := os.ReadFile(path)
+		text = append(text, content...)
+		return err
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(text)
+}
+
+func TestEveryExportIsKnownAndTested(t *testing.T) {
+	install(t)
+	own := matches(`[ *](tutti\w+)\(`, textOf(t, "include/tutti.h", ""))
+	known := slices.Clone(own)
+	for _, theirs := range nvidia(t) {
+		known = append(known, exportsOf(t, ncclOf(theirs))...)
+	}
+	exported, tests := symbols(t), textOf(t, "testdata", ".c")
+	for _, name := range own {
+		if !slices.Contains(exported, name) {
 			t.Error(name, "is not exported")
-		case strings.Contains(unsupported, "`"+name+"`"):
-			program += fmt.Sprintf("int %s(void); wrong += %[1]s() != 5 || !strstr(ncclGetLastError(0), \"support %[1]s\");\n", name)
-		case !strings.Contains(tests, strings.TrimSuffix(name, "Config")):
-			t.Error(name, "is neither tested nor listed as unsupported")
 		}
 	}
-	run(t, compileText(t, program+"return wrong; }", libraryOf(prefix)))
 	for _, name := range exported {
-		if !slices.Contains(names, strings.TrimPrefix(name, "p")) {
-			t.Error(name, "is exported, but in no header")
+		if !slices.Contains(known, name) {
+			t.Error(name, "is exported, but neither by NVIDIA's library nor in tutti.h")
 		}
+		if !strings.Contains(tests, strings.TrimSuffix(strings.TrimPrefix(name, "p"), "Config")) {
+			t.Error(name, "is not tested")
+		}
+	}
+}
+
+func TestTheDocsListWhatIsRefused(t *testing.T) {
+	_, section, _ := strings.Cut(textOf(t, "../docs/c.md", ""), "## Unsupported")
+	section, _, _ = strings.Cut(section, "\n## ")
+	listed := matches("`(nccl\\w+)`", strings.Join(matches(`(?m)^\|[^|]*\|([^|]*)\|`, section), ""))
+	refusals := textOf(t, "testdata/device_api/refusals.c", "")
+	tested := matches(`(?:REFUSED\(|CLEARS.*?, |does not support )(nccl[A-Za-z0-9]+)[,"]`, refusals)
+	slices.Sort(listed)
+	slices.Sort(tested)
+	if len(tested) == 0 || !slices.Equal(listed, tested) {
+		t.Errorf("docs/c.md lists %v, and the refusals that are tested are %v", listed, tested)
 	}
 }

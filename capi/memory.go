@@ -48,8 +48,15 @@ func coreFree(self *C.caller, address C.uintptr_t) C.ncclResult_t {
 	})
 }
 
-// registration holds nothing: a buffer is mapped when it is first used, and stays so until it is freed.
-type registration struct{ comm *comm }
+// registration holds no resource: a buffer is mapped when it is first used, and stays so until it is freed.
+type registration struct {
+	comm *comm
+	// Only a window has these.
+	buffer C.uintptr_t
+	size   C.size_t
+}
+
+func (r *registration) isWindow() bool { return r.size > 0 }
 
 var registrations = table[registration]{what: "registration"}
 
@@ -61,7 +68,7 @@ func coreRegisterBuffer(self *C.caller, handle, buffer C.uintptr_t, size C.size_
 			err = invalid("the buffer is NULL")
 		}
 		if err == nil {
-			*out = registrations.add(&registration{c})
+			*out = registrations.add(&registration{comm: c})
 		}
 		return err
 	})

@@ -56,13 +56,19 @@ ncclResult_t ncclGetVersion(int *version);
 const char *ncclGetErrorString(ncclResult_t result);
 /* The process's latest error, with its rank and cause. It is valid until this thread asks again. comm may be NULL. */
 const char *ncclGetLastError(ncclComm_t comm);
+/* This does nothing, since NCCL_DEBUG is read at each use. */
+#ifdef NCCL_OS_LINUX
+void ncclResetDebugInit(void);
+#else
+#define ncclResetDebugInit()
+#endif
 
 /* Configuration. Only blocking has a meaning here; the other fields are accepted. */
 
 #define NCCL_API_MAGIC 0xcafebeef
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
 #define NCCL_CONFIG_UNDEF_PTR NULL
-#define NCCL_UNDEF_FLOAT -1.0f
+#define NCCL_UNDEF_FLOAT (-1.0f)
 #define NCCL_CTA_POLICY_DEFAULT 0
 #define NCCL_CTA_POLICY_EFFICIENCY 1
 #define NCCL_CTA_POLICY_ZERO 2
@@ -97,12 +103,12 @@ typedef struct ncclConfig_v23100 {
 /* Communicators */
 
 #define NCCL_UNIQUE_ID_BYTES 128
-#define NCCL_SPLIT_NOCOLOR -1
+#define NCCL_SPLIT_NOCOLOR (-1)
 #define NCCL_SHRINK_DEFAULT 0 /* wait for the parent's operations */
 #define NCCL_SHRINK_ABORT 1   /* fail them */
 #define NCCL_REVOKE_DEFAULT 0
 
-/* An ID serves once, and holds the job's secret. */
+/* An ID serves once, and holds the job's secret. One that is made under NCCL_COMM_ID holds only that address. */
 typedef struct { char internal[NCCL_UNIQUE_ID_BYTES]; } ncclUniqueId;
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id);
@@ -135,6 +141,31 @@ ncclResult_t ncclMemAlloc(void **buffer, size_t size);
 ncclResult_t ncclMemFree(void *buffer);
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void *buffer, size_t size, void **handle);
 ncclResult_t ncclCommDeregister(const ncclComm_t comm, void *handle);
+
+/* Windows. Operations need none, so registering one is local, and its flags have no effect. A kernel cannot use the handle. */
+
+#define NCCL_WIN_DEFAULT 0
+#define NCCL_WIN_COLL_SYMMETRIC 1
+#define NCCL_WIN_STRICT_ORDERING 2
+#define NCCL_WIN_GIN_ONLY 4
+#define NCCL_WIN_CFT_COUNTED 8
+#define NCCL_WIN_REQUIRED_ALIGNMENT 4096
+
+typedef struct ncclWindow_vidmem *ncclWindow_t;
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t size, ncclWindow_t *window, int flags);
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **buffer);
+
+/* A communicator's own GPU memory: Suspend gives it back, Resume takes it again, and MemStats reports it. */
+
+#define NCCL_SUSPEND_MEM 1
+
+typedef enum { ncclStatGpuMemSuspend, ncclStatGpuMemSuspended, ncclStatGpuMemPersist, ncclStatGpuMemTotal } ncclCommMemStat_t;
+
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+ncclResult_t ncclCommResume(ncclComm_t comm);
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value);
 
 /* Types and reductions */
 
@@ -170,6 +201,12 @@ ncclResult_t ncclRecv(void *dst, size_t count, ncclDataType_t type, int peer, nc
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
 
+typedef struct ncclSimInfo_v22200 { size_t size; unsigned int magic, version; float estimatedTime; } ncclSimInfo_t;
+#define NCCL_SIM_INFO_INITIALIZER { sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT }
+
+/* Ends a group without running its operations, and estimates their time. */
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info);
+
 /* The same collectives with a config of their own, which is accepted unless it has a launchCompletionEvent. */
 
 typedef struct ncclConfigExt {
@@ -200,37 +237,18 @@ ncclResult_t ncclAlltoAllConfig(const void *, void *, size_t, ncclDataType_t, nc
 ncclResult_t ncclGatherConfig(const void *, void *, size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t, const ncclCollConfig_t *);
 ncclResult_t ncclScatterConfig(const void *, void *, size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t, const ncclCollConfig_t *);
 
-/* Unsupported. These are here so that programs build, and return ncclInvalidUsage. */
+/* Unsupported. These are here so that programs build. They clear their outputs, and return ncclInvalidUsage. */
 
-#define NCCL_WIN_DEFAULT 0
-#define NCCL_WIN_COLL_SYMMETRIC 1
-#define NCCL_WIN_STRICT_ORDERING 2
-#define NCCL_WIN_GIN_ONLY 4
-#define NCCL_WIN_CFT_COUNTED 8
-#define NCCL_WIN_REQUIRED_ALIGNMENT 4096
-#define NCCL_SUSPEND_MEM 1
-
-typedef struct ncclWindow_vidmem *ncclWindow_t;
 typedef struct ncclParamHandle *ncclParamHandle_t;
 typedef struct { int opCnt, peer, sigIdx, ctx; } ncclWaitSignalDesc_t;
-typedef enum { ncclStatGpuMemSuspend, ncclStatGpuMemSuspended, ncclStatGpuMemPersist, ncclStatGpuMemTotal } ncclCommMemStat_t;
 typedef enum { NCCL_ENCRYPTION_MODE_NONE, NCCL_ENCRYPTION_MODE_PSK } ncclEncryptionMode_t;
-typedef struct ncclSimInfo_v22200 { size_t size; unsigned int magic, version; float estimatedTime; } ncclSimInfo_t;
 typedef struct ncclEncryptionConfig_v23200 { size_t size; unsigned int magic, version; int mode; const char *psk; } ncclEncryptionConfig_t;
 
-#define NCCL_SIM_INFO_INITIALIZER { sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT }
 #define NCCL_ENCRYPTION_CONFIG_INITIALIZER { TUTTI_TAG_(ncclEncryptionConfig_t), NCCL_ENCRYPTION_MODE_NONE, NULL }
 
-ncclResult_t ncclCommSuspend(ncclComm_t, int);
-ncclResult_t ncclCommResume(ncclComm_t);
-ncclResult_t ncclCommMemStats(ncclComm_t, ncclCommMemStat_t, uint64_t *);
-ncclResult_t ncclCommWindowRegister(ncclComm_t, void *, size_t, ncclWindow_t *, int);
-ncclResult_t ncclCommWindowDeregister(ncclComm_t, ncclWindow_t);
-ncclResult_t ncclWinGetUserPtr(ncclComm_t, ncclWindow_t, void **);
 ncclResult_t ncclPutSignal(const void *, size_t, ncclDataType_t, int, ncclWindow_t, size_t, int, int, unsigned int, ncclComm_t, cudaStream_t);
 ncclResult_t ncclSignal(int, int, int, unsigned int, ncclComm_t, cudaStream_t);
 ncclResult_t ncclWaitSignal(int, ncclWaitSignalDesc_t *, ncclComm_t, cudaStream_t);
-ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *);
 ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *);
 ncclResult_t ncclParamBind(ncclParamHandle_t *, const char *);
 ncclResult_t ncclParamGet(ncclParamHandle_t, void *, int, int *);
@@ -246,11 +264,6 @@ ncclResult_t ncclParamGetStr(ncclParamHandle_t, const char **);
 ncclResult_t ncclParamGetParameter(const char *, const char **, int *);
 ncclResult_t ncclParamGetAllParameterKeys(const char ***, int *);
 void ncclParamDumpAll(void);
-#ifdef NCCL_OS_LINUX
-void ncclResetDebugInit(void);
-#else
-#define ncclResetDebugInit()
-#endif
 
 #ifdef __cplusplus
 }

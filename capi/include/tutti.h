@@ -25,8 +25,8 @@ extern "C" {
 ncclResult_t tuttiSetTimeout(int64_t milliseconds);
 
 /* The GPU of the communicators and elastic groups that this thread makes from now on. */
-#define TUTTI_NO_DEVICE -1
-#define TUTTI_CURRENT_DEVICE -2 /* as at first */
+#define TUTTI_NO_DEVICE (-1)
+#define TUTTI_CURRENT_DEVICE (-2) /* as at first */
 ncclResult_t tuttiSetDevice(int device);
 
 /* Like ncclGetLastError, but this thread's. */
