@@ -178,8 +178,8 @@ func (c *Comm) Err() error {
 // for data that has not reached a peer's host; a shorter silence limit shortens both. Operations
 // in progress get the 3 s too, but fail once they have not moved for 0.5 s. Wait for those that matter first.
 //
-// It returns an error if it cut something short, or for a mismatch that no call
-// has reported, as may happen to a rank that only sent. Later calls return nil.
+// It returns an error if it cut something short, if it let go of a CUDA stream that a failure held, or
+// for a mismatch that no call has reported, as may happen to a rank that only sent. Later calls return nil.
 func (c *Comm) Close() (err error) {
 	c.closing.Do(func() {
 		before := c.engine.Failure()
@@ -187,7 +187,7 @@ func (c *Comm) Close() (err error) {
 		c.shut()
 		c.offers.withdrawAll()
 		c.repairing.discard()
-		c.node.close()
+		heldStreams := c.node.close()
 		notice := c.engine.Failure()
 		if notice == nil {
 			if notice = c.node.monitor.Failure(); notice == nil || notice.Cause != failure.Mismatched {
@@ -196,7 +196,7 @@ func (c *Comm) Close() (err error) {
 			c.engine.Fail(notice)
 		}
 		cutShort := before == nil && (notice.Cause == failure.Silent || notice.Cause == failure.Closed && notice.Rank == c.rank && notice.Detail != "")
-		if cutShort || notice.Cause == failure.Mismatched && !c.reported.Load() {
+		if cutShort || heldStreams || notice.Cause == failure.Mismatched && !c.reported.Load() {
 			from := c.node.viewpoint()
 			from.op = "Close"
 			err = from.explain(notice)
@@ -205,16 +205,28 @@ func (c *Comm) Close() (err error) {
 	return err
 }
 
-// Abort fails the communicator on every rank, and closes it. When it returns,
-// this rank's operations have ended, with [ErrAborted] if they were unfinished.
+// Abort is [Comm.Revoke] and then [Comm.Close]. When it returns, this rank's
+// operations have ended, with [ErrAborted] if they were unfinished.
 // It may be called at any time, from any goroutine, and again.
 func (c *Comm) Abort() {
-	c.fail(&failure.Notice{Cause: failure.Aborted, Rank: c.rank})
+	c.abort(&failure.Notice{Cause: failure.Aborted, Rank: c.rank})
 	_ = c.Close() // the caller has no more use for its errors
 }
 
-// abort is fail at the caller's own request.
-func (c *Comm) abort(notice *failure.Notice) { c.fail(notice) }
+// Revoke fails the communicator on every rank, unless it has failed, and lets go of the CUDA streams
+// that this rank's failed operations hold. The communicator stays open, for [Comm.Repair] and [Comm.Shrink].
+// It does not wait, and may be called at any time, from any goroutine, and again.
+func (c *Comm) Revoke() {
+	c.abort(&failure.Notice{Cause: failure.Aborted, Rank: c.rank, Detail: "by Revoke"})
+}
+
+// abort is fail at the caller's own request, which shows that the caller will not use what the operations left.
+func (c *Comm) abort(notice *failure.Notice) {
+	if c.node.gpu != nil {
+		c.node.gpu.ReleaseStreams()
+	}
+	c.fail(notice)
+}
 
 // fail fails the communicator on every rank, unless it has failed or closed.
 func (c *Comm) fail(notice *failure.Notice) {

@@ -18,7 +18,8 @@ func (c *Comm) attachGPU(ctx context.Context) error {
 	able := []uint8{1}
 	if n.values.Device != nil {
 		config := gpu.Config{Rank: c.rank, Size: c.size, Host: n.topology.HostOf(c.rank), Silence: n.values.Suspicion(), Log: n.values.Log, Release: func() {}}
-		config.Failure, config.Fail = c.engine.Failure, c.fail
+		config.Failure, config.Fail, config.Explain = c.engine.Failure, c.fail, n.viewpoint().explain
+		config.Transactional = n.values.Transactional
 		for _, rank := range config.Host {
 			config.Cards = append(config.Cards, n.roster[rank].GPU)
 		}

@@ -268,7 +268,8 @@ func (n *node) viewpoint() viewpoint {
 
 // close releases whatever start got as far as making. Peers are told last but
 // before the port shuts, so that they never take a departure for a death.
-func (n *node) close() {
+// It reports whether a failure was still holding a CUDA stream.
+func (n *node) close() (heldStreams bool) {
 	if n.engine != nil {
 		n.engine.Close()
 		n.unenrol()
@@ -294,11 +295,12 @@ func (n *node) close() {
 	n.lineage.leave()
 	switch {
 	case n.gpu != nil:
-		n.gpu.Close() // and the segment, once the GPU has let go of it
+		heldStreams = n.gpu.Close() // and the segment, once the GPU has let go of it
 	case n.segment != nil:
 		n.segment.Close()
 	}
 	if n.ownBell != nil {
 		n.ownBell.Close()
 	}
+	return heldStreams
 }

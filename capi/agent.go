@@ -59,6 +59,7 @@ func coreCloseAgent(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 		for r := range a.regions.takeAll() {
 			dropRegion(r)
 		}
+		defer settleGPUs()
 		return a.Close()
 	})
 }

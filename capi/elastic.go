@@ -231,6 +231,7 @@ func coreCloseElastic(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 		if err == nil {
 			m.leave()
 			<-m.ended.done
+			settleGPUs()
 		}
 		return err
 	})

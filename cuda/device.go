@@ -76,8 +76,12 @@ func WithDevice(d *Device) tutti.Option {
 type Stream uintptr
 
 // Enqueue is [tutti.Comm.Start] in the order of a stream. The operations begin when the stream gets to them, and
-// the stream goes on when they have ended, also if they have failed: the request tells which. Their buffers are in use until
-// the stream is past them, which after a failure may be later than the request's end.
+// the stream goes on when they have succeeded. Their buffers are in use until the stream is past them.
+//
+// If they fail, the request ends with the error and the stream is held, so that nothing queued behind them uses a wrong
+// result. So wait for the request before you wait for the stream. [tutti.Comm.Revoke], Abort, Repair, Close and a Shrink
+// with [tutti.WithAbort] let it go on, with arbitrary bytes in the destinations. Nothing is held for a bad argument, after
+// one of those calls, or on an elastic group's communicator, where a failure keeps the step from being applied.
 //
 // It waits neither for the stream nor for peers, unless the stream is full, or the communicator has a Do or
 // Start on device memory that has not ended. Those in turn wait for what is queued, so use one kind at a time.
@@ -149,11 +153,13 @@ func (d *Device) Free(b tutti.Buffer) error {
 }
 
 // Wrap returns a view of device memory that something else has allocated, such as a part of one of PyTorch's
-// segments. After a fallback it takes host memory, as [tutti.BufferAt] does.
+// segments. After a fallback it takes only host memory, as [tutti.BufferAt] does.
 func Wrap[E tutti.Element](d *Device, data unsafe.Pointer, length int) (tutti.Buffer, error) {
 	v := viewOf(tutti.BufferAt[E](data, length))
 	if d.gpu != nil {
 		v = d.gpu.View(gpu.AddressOf(v), length, v.Type)
+	} else if _, onDevice := OrdinalOf(data); onDevice {
+		return tutti.Buffer{}, d.invalid("%p is in device memory, and this device has fallen back to the host: %v", data, d.report.Fallback)
 	}
 	if err := d.check(v); err != nil {
 		return tutti.Buffer{}, err

@@ -15,7 +15,10 @@ import (
 type driver struct {
 	self            gpu.Identity
 	device, context uintptr
+	contextID       uint64 // the handle stays the same when the program resets the GPU, and this does not
 	width           int
+	modules         []uintptr
+	streams         []gpu.Stream
 	kernels         map[gpu.Kernel]uintptr
 	reached         sync.Map // the ordinals whose memory is open to it
 }
@@ -31,10 +34,20 @@ func (d *driver) within(calls func() error) error {
 	return calls()
 }
 
+func (d *driver) currentContextID() (uint64, error) {
+	id := new(uint64)
+	err := cuCtxGetID.call(d.context, uintptr(unsafe.Pointer(id)))
+	return *id, err
+}
+
 // do calls one function so. It is exempt from the rule by which such a call would spoil another thread's capture of a graph.
+// It makes no call after a reset, when the driver would crash on a stream's handle, or free memory that has become another's.
 //
 //go:uintptrescapes
 func (d *driver) do(f *function, args ...uintptr) error {
+	if id, err := d.currentContextID(); unless(contextDestroyed, err) == nil && id != d.contextID {
+		return gpu.ErrReset
+	}
 	return d.within(func() error {
 		mode := new(int32(2)) // relaxed
 		_ = cuExchangeCaptureMode.call(uintptr(unsafe.Pointer(mode)))
@@ -48,6 +61,7 @@ func (d *driver) load(family gpu.Family, ptx []byte) error {
 	if err := d.do(cuModuleLoadData, uintptr(unsafe.Pointer(&module)), uintptr(unsafe.Pointer(&append(ptx, 0)[0]))); err != nil {
 		return err
 	}
+	d.modules = append(d.modules, module)
 	for _, kernel := range family.Kernels() { // now, since loading one later would wait for every stream
 		var function uintptr
 		if err := d.do(cuModuleGetFunction, uintptr(unsafe.Pointer(&function)), module, uintptr(unsafe.Pointer(&[]byte(kernel.String() + "\x00")[0]))); err != nil {
@@ -58,7 +72,16 @@ func (d *driver) load(family gpu.Family, ptx []byte) error {
 	return nil
 }
 
-func (d *driver) abandon() { _ = cuPrimaryRelease.call(d.device) }
+// abandon has no use for errors, since its caller has one to return. The program may keep the context alive.
+func (d *driver) abandon() {
+	for _, stream := range d.streams {
+		_ = d.do(cuStreamDestroy, uintptr(stream))
+	}
+	for _, module := range d.modules {
+		_ = d.do(cuModuleUnload, module)
+	}
+	_ = cuPrimaryRelease.call(d.device)
+}
 
 func (d *driver) Identity() gpu.Identity { return d.self }
 func (d *driver) Width() int             { return d.width }
@@ -164,6 +187,9 @@ func (d *driver) Reach(ordinal int) error {
 func (d *driver) NewStream() (s gpu.Stream, err error) {
 	const nonBlocking = 1
 	err = d.do(cuStreamCreate, uintptr(unsafe.Pointer(&s)), nonBlocking)
+	if err == nil {
+		d.streams = append(d.streams, s)
+	}
 	return s, err
 }
 

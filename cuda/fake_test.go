@@ -21,7 +21,7 @@ import (
 )
 
 // fakeMachine is GPUs without a GPU. Each fakeDriver stands for a process. Its addresses mean nothing to the host or
-// to another, and are used again once freed. As with the real one, freeing waits for all streams, and holds up launches meanwhile.
+// to another, and are used again once freed. As with the real one, freeing waits for all streams, and holds up launches and allocations meanwhile.
 type fakeMachine struct {
 	t        testing.TB
 	mu       sync.Mutex
@@ -35,9 +35,9 @@ type fakeDriver struct {
 	busy    atomic.Int64 // commands
 	hold    sync.Mutex   // held to keep kernels from starting
 
-	refusesExport, refusesMap atomic.Bool
-	launches, hostCopies      atomic.Int64
-	beforeMap                 func()
+	refusesExport, refusesMap, isFull atomic.Bool
+	launches, hostCopies, calls       atomic.Int64
+	beforeMap                         func()
 
 	mu      sync.Mutex
 	areas   []*fakeArea
@@ -74,7 +74,18 @@ func (d *fakeDriver) add(kind string, bytes []byte) gpu.Pointer {
 	return at
 }
 
+// allocate is add for what takes memory.
+func (d *fakeDriver) allocate(kind string, bytes []byte) (gpu.Pointer, error) {
+	d.big.RLock()
+	defer d.big.RUnlock()
+	if d.isFull.Load() {
+		return 0, errors.New("out of memory")
+	}
+	return d.add(kind, bytes), nil
+}
+
 func (d *fakeDriver) remove(at gpu.Pointer) {
+	d.calls.Add(1)
 	d.big.Lock()
 	defer d.big.Unlock()
 	for d.busy.Load() > 0 {
@@ -112,12 +123,13 @@ func (d *fakeDriver) Alloc(size int) (gpu.Pointer, error) {
 		return 0, err
 	}
 	d.machine.t.Cleanup(func() { _ = unix.Madvise(bytes, unix.MADV_DONTNEED) })
-	return d.add("own", bytes), nil
+	return d.allocate("own", bytes)
 }
 
 func (d *fakeDriver) Free(at gpu.Pointer) error { d.remove(at); return nil }
 
 func (d *fakeDriver) Locate(at gpu.Pointer) (gpu.Allocation, error) {
+	d.calls.Add(1)
 	if a := d.find(at); a.kind == "own" {
 		return a.Allocation, nil
 	}
@@ -126,12 +138,12 @@ func (d *fakeDriver) Locate(at gpu.Pointer) (gpu.Allocation, error) {
 
 func (d *fakeDriver) Pin(size int) ([]byte, error) {
 	bytes := slices.Repeat([]byte{0xee}, size)
-	d.add("host", bytes)
-	return bytes, nil
+	_, err := d.allocate("host", bytes)
+	return bytes, err
 }
 
 func (d *fakeDriver) Unpin(b []byte)                         { d.remove(gpu.Pointer(uintptr(unsafe.Pointer(&b[0])))) }
-func (d *fakeDriver) Register(b []byte) (gpu.Pointer, error) { return d.add("host", b), nil }
+func (d *fakeDriver) Register(b []byte) (gpu.Pointer, error) { return d.allocate("host", b) }
 func (d *fakeDriver) Unregister(b []byte)                    { d.Unpin(b) }
 func (d *fakeDriver) Unmap(at gpu.Pointer)                   { d.remove(at) }
 
@@ -181,6 +193,7 @@ func (d *fakeDriver) Order(first, then gpu.Stream) error {
 }
 
 func (d *fakeDriver) Check(gpu.Stream) error {
+	d.calls.Add(1)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.err

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/ebitengine/purego"
@@ -38,8 +39,10 @@ var (
 	cuPrimaryRetain, cuPrimaryRelease     = declare("cuDevicePrimaryCtxRetain"), declare("cuDevicePrimaryCtxRelease_v2")
 	cuCtxPush, cuCtxPop                   = declare("cuCtxPushCurrent_v2"), declare("cuCtxPopCurrent_v2")
 	cuCtxEnablePeerAccess, cuCtxGetDevice = declare("cuCtxEnablePeerAccess"), declare("cuCtxGetDevice")
+	cuCtxGetID                            = declare("cuCtxGetId")
 
 	cuModuleLoadData, cuModuleGetFunction = declare("cuModuleLoadData"), declare("cuModuleGetFunction")
+	cuModuleUnload                        = declare("cuModuleUnload")
 
 	cuMemAlloc, cuMemFree                  = declare("cuMemAlloc_v2"), declare("cuMemFree_v2")
 	cuMemHostAlloc, cuMemFreeHost          = declare("cuMemHostAlloc"), declare("cuMemFreeHost")
@@ -49,6 +52,7 @@ var (
 	cuIpcGet, cuIpcOpen, cuIpcClose        = declare("cuIpcGetMemHandle"), declare("cuIpcOpenMemHandle_v2"), declare("cuIpcCloseMemHandle")
 
 	cuStreamCreate, cuStreamQuery         = declare("cuStreamCreate"), declare("cuStreamQuery")
+	cuStreamDestroy                       = declare("cuStreamDestroy_v2")
 	cuStreamIsCapturing, cuStreamGetCtx   = declare("cuStreamIsCapturing"), declare("cuStreamGetCtx")
 	cuStreamWriteValue, cuStreamWaitValue = declare("cuStreamWriteValue32_v2"), declare("cuStreamWaitValue32_v2")
 	cuMemcpyAsync, cuLaunchKernel         = declare("cuMemcpyAsync"), declare("cuLaunchKernel")
@@ -59,9 +63,11 @@ var (
 
 // The driver's codes that are no failure here.
 const (
+	stubLibrary        = 34
 	noDevice           = 100
 	notReady           = 600
 	peerAlreadyEnabled = 704
+	contextDestroyed   = 709
 )
 
 // driverError is a function's result.
@@ -100,17 +106,43 @@ type library struct{}
 // ipcOpen takes a struct by value, which only a registered function can.
 var ipcOpen func(at *gpu.Pointer, handle struct{ A, B, C, D, E, F, G, H uint64 }, flags uint32) int32
 
-var loadLibrary = sync.OnceValue(func() error {
+var errNoDriver = errors.New("no driver is installed")
+
+var bindLibrary = sync.OnceValue(func() error {
 	handle, err := purego.Dlopen("libcuda.so.1", purego.RTLD_NOW)
-	for i := 0; i < len(functions) && err == nil; i++ {
-		functions[i].address, err = purego.Dlsym(handle, functions[i].name)
-	}
 	if err != nil {
-		return err
+		return fmt.Errorf("%w: %w", errNoDriver, err)
+	}
+	for _, f := range functions {
+		if f.address, err = purego.Dlsym(handle, f.name); err != nil {
+			return fmt.Errorf("the driver is older than 525: %w", err)
+		}
 	}
 	purego.RegisterFunc(&ipcOpen, cuIpcOpen.address)
-	return cuInit.call(0)
+	return nil
 })
+
+var started atomic.Bool
+
+// loadLibrary starts the driver. It tries again after a failure, which may have been a passing lack of memory.
+func loadLibrary() error {
+	if started.Load() {
+		return nil
+	}
+	err := bindLibrary()
+	if err == nil {
+		err = cuInit.call(0)
+	}
+	if err == nil {
+		started.Store(true)
+	}
+	return err
+}
+
+func (l *library) absent() bool {
+	count, err := l.devices()
+	return count == 0 && (unless(stubLibrary, err) == nil || errors.Is(err, errNoDriver))
+}
 
 func (*library) devices() (int, error) {
 	if err := loadLibrary(); err != nil {
@@ -183,6 +215,9 @@ func (*library) open(ordinal int) (loader, error) {
 	}
 	if err == nil {
 		err = cuPrimaryRetain.call(uintptr(unsafe.Pointer(&d.context)), d.device)
+	}
+	if err == nil {
+		d.contextID, err = d.currentContextID()
 	}
 	return d, err
 }

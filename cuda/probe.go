@@ -13,6 +13,8 @@ import (
 type system interface {
 	// devices starts the driver, and counts them.
 	devices() (int, error)
+	// absent reports whether there is no driver, or one that shows no device.
+	absent() bool
 	current() int
 	holder(gpu.Pointer) (ordinal int, onDevice bool)
 	describe(ordinal int) (name string, capability int, err error)
@@ -32,10 +34,15 @@ type probed struct {
 	device *gpu.Device // nil unless all is well
 }
 
-var probes sync.Map // by ordinal
+// usable has the probes that succeeded, by ordinal.
+var usable = struct {
+	sync.Mutex
+	probes map[int]probed
+}{probes: make(map[int]probed)}
 
 // Probe finds out whether a GPU can be used, and returns what it saw. It leaves the caller's current
-// context as it was. The answer for each ordinal is found once, and a usable GPU then keeps its primary context.
+// context as it was. A usable GPU keeps its primary context, and is not probed again unless the program resets it.
+// A failure is not remembered, since it may be a passing lack of memory.
 func Probe(ordinal int) Facts { return probe(ordinal).facts }
 
 // Count returns the number of GPUs that are visible, which is 0 if the driver cannot be used.
@@ -45,6 +52,10 @@ func Count() (count int) {
 	}
 	return count
 }
+
+// Absent reports whether the process can have no device memory at all: no driver is installed, or no GPU is visible.
+// A GPU that is there and cannot be used is not absent. With the build tag nocuda, every GPU is.
+func Absent() bool { return installed == nil || installed.absent() }
 
 // Current returns the ordinal of the calling thread's current GPU, as cudaSetDevice chose it, or else 0.
 func Current() int {
@@ -63,8 +74,17 @@ func OrdinalOf(data unsafe.Pointer) (ordinal int, onDevice bool) {
 }
 
 func probe(ordinal int) probed {
-	once, _ := probes.LoadOrStore(ordinal, sync.OnceValue(func() probed { return gather(installed, ptx, ordinal) }))
-	return once.(func() probed)()
+	usable.Lock()
+	defer usable.Unlock()
+	if p, known := usable.probes[ordinal]; known && !p.device.HasBeenReset() {
+		return p
+	}
+	delete(usable.probes, ordinal)
+	p := gather(installed, ptx, ordinal)
+	if p.device != nil {
+		usable.probes[ordinal] = p
+	}
+	return p
 }
 
 // gather goes as far as it can. A nil system is one that was not built in.

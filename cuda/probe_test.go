@@ -169,3 +169,51 @@ func TestTheCallersContextStaysOnAGPU(t *testing.T) {
 		t.Errorf("the context went from %#x to %#x, with %+v", own, after, report)
 	}
 }
+
+// oneGPU is a system whose GPU a test can fill, or reset.
+type oneGPU struct {
+	flawedSystem
+	opened int
+}
+
+func (s *oneGPU) open(int) (loader, error) {
+	full := s.fakeDriver.isFull.Load()
+	s.fakeDriver = s.machine.process(0)
+	s.isFull.Store(full)
+	s.opened++
+	return &flawedSystem{fakeDriver: s.fakeDriver}, nil
+}
+
+func (s *oneGPU) holder(at gpu.Pointer) (int, bool) { return 0, at == 1<<40 }
+
+func TestOnlyAProbeThatSucceededIsRemembered(t *testing.T) {
+	s := &oneGPU{flawedSystem: flawedSystem{fakeDriver: (&fakeMachine{t: t}).process(0)}}
+	before := installed
+	installed = s
+	clear(usable.probes)
+	defer func() {
+		installed = before
+		clear(usable.probes)
+	}()
+
+	s.isFull.Store(true)
+	if _, err := Open(0, RequireGPU); err == nil || !strings.Contains(err.Error(), "out of memory") {
+		t.Fatal("got", err)
+	}
+	host, _ := Open(0, PreferGPU)
+	at := gpu.Pointer(1 << 40)
+	if _, err := Wrap[byte](host, *(*unsafe.Pointer)(unsafe.Pointer(&at)), 1); !errors.Is(err, tutti.ErrInvalidArgument) {
+		t.Error("a device pointer was taken for host memory:", err)
+	}
+
+	s.isFull.Store(false)
+	for resets := range 300 { // more than a process can have GPUs
+		s.opened = 0
+		first, err := Open(0, RequireGPU)
+		second, _ := Open(0, RequireGPU)
+		if err != nil || first.gpu != second.gpu || s.opened != 1 {
+			t.Fatalf("after %d resets: %v, with %d probes", resets, err, s.opened)
+		}
+		s.fail(gpu.ErrReset)
+	}
+}

@@ -81,13 +81,15 @@ func deathAndGrowth(victim int) func(*world) {
 				first, second := w.enqueue(op), w.enqueue(op)
 				err = errors.Join(first.Wait(w.ctx), second.Wait(w.ctx))
 			}
-			if w.drain(); w.number == victim {
+			if w.number == victim {
+				w.drain()
 				return
 			}
 			if culprit, ok := errors.AsType[*tutti.PeerError](err); !ok || culprit.Rank != victim || culprit.Op != "AllReduce" {
 				w.Fatal("got", err)
 			}
 			w.adopt(w.Repair(w.ctx))
+			w.drain()
 			if w.sum(data, 2); w.Rank() == 0 {
 				id, err := w.GrowID()
 				w.postID("grow", id, err)
@@ -101,7 +103,7 @@ func deathAndGrowth(victim int) func(*world) {
 	}
 }
 
-func TestADeathFreesTheStreamsAndTheGroupGrowsBack(t *testing.T) {
+func TestAGroupGrowsBackAfterADeath(t *testing.T) {
 	for _, l := range []layout{"aaa.", "aba."} {
 		for victim := range 2 {
 			onFakes(t, l, deathAndGrowth(victim))
@@ -157,6 +159,7 @@ func lateLauncher(w *world) {
 	if err := r.Wait(w.ctx); err == nil {
 		w.Error("the launcher succeeded")
 	}
+	w.Revoke()
 	w.drain()
 	w.post("ended", "")
 }
@@ -223,6 +226,7 @@ func TestMismatchedCallsAreErrors(t *testing.T) {
 			if w.want(err, tutti.ErrMismatch); !strings.Contains(err.Error(), words) {
 				w.Errorf("got %v, want %q", err, words)
 			}
+			w.Revoke()
 			w.drain()
 		})
 	}
@@ -266,6 +270,7 @@ func TestADeadlineNamesTheRankWhoseStreamHasNotArrived(t *testing.T) {
 			w.Errorf("got %v", err)
 		}
 		l.Store(1)
+		w.Revoke()
 		w.drain()
 	})
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
 // poll is what the members find out together before each step.
@@ -76,7 +77,7 @@ func (g *Group) admit(ctx context.Context, p poll, maxSize int) (err error) {
 		g.door.invite(guests[0], t, giveUp)
 	}
 	began := time.Now()
-	grown, err := g.comm.Grow(ctx, id, t.Size)
+	grown, err := g.comm.Grow(ctx, id, t.Size, tutti.Option(settings.Elastic))
 	g.patience.learn(began, time.Now())
 	if err != nil {
 		return err

@@ -106,7 +106,7 @@ type Group struct {
 // joins through the doors in TUTTI_JOIN, and fails if none answers in time.
 // With none of these, it founds a group alone. "tutti run --elastic" sets all that is needed.
 func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, error) {
-	opts = append(slices.Clip(opts), tutti.Option(settings.Repairable))
+	opts = append(slices.Clip(opts), tutti.Option(settings.Elastic))
 	values, err := settings.Resolve(nil, opts)
 	if err = errors.Join(err, config.check(ctx)); err != nil {
 		return nil, fmt.Errorf("elastic: Open: %w: %w", tutti.ErrInvalidArgument, err)
@@ -321,7 +321,7 @@ func (g *Group) repair(ctx context.Context) error {
 		g.settings.Log.Warn("tutti: the group cannot go on until a majority of its members answers; the silent ones may only be paused or cut off",
 			"waited", time.Since(began).Round(time.Second))
 	})
-	repaired, err := g.comm.Repair(ctx)
+	repaired, err := g.comm.Repair(ctx, tutti.Option(settings.Elastic))
 	warning.Stop()
 	if err == nil {
 		g.patience.learn(began, time.Now())

@@ -1,5 +1,11 @@
 // Communicators, memory and reductions.
 
+#define _GNU_SOURCE
+#include <stdbool.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "shim.h"
 
 NCCL(ncclGetUniqueId, ncclUniqueId *id) { return CORE(coreNewID, id); }
@@ -34,16 +40,37 @@ NCCL(ncclCommGrow, ncclComm_t comm, int size, const ncclUniqueId *id, int rank, 
 NCCL(ncclCommCount, const ncclComm_t comm, int *size) { return CORE(coreQuery, HANDLE(comm), SIZE, size); }
 NCCL(ncclCommUserRank, const ncclComm_t comm, int *rank) { return CORE(coreQuery, HANDLE(comm), RANK, rank); }
 NCCL(ncclCommCuDevice, const ncclComm_t comm, int *device) { return CORE(coreQuery, HANDLE(comm), DEVICE, device); }
-NCCL(ncclCommGetAsyncError, ncclComm_t comm, ncclResult_t *state) { return CORE(coreState, HANDLE(comm), state); }
+
+static _Thread_local bool polls_for_errors;
+
+NCCL(ncclCommGetAsyncError, ncclComm_t comm, ncclResult_t *state) {
+  polls_for_errors = true;
+  return CORE(coreState, HANDLE(comm), state);
+}
+
+// In mode 1, which torchrun sets, PyTorch's watchdog thread aborts the communicators and then kills the process.
+// If the abort let the streams go on, the main thread could take a step on wrong gradients and save it in between.
+static bool is_a_watchdog_that_will_exit(void) {
+  const char *mode = getenv("TORCH_NCCL_ASYNC_ERROR_HANDLING") ?: getenv("NCCL_ASYNC_ERROR_HANDLING");
+  return mode && strtol(mode, NULL, 10) == 1 && polls_for_errors && syscall(SYS_gettid) != getpid();
+}
 
 NCCL(ncclCommFinalize, ncclComm_t comm) { return CORE(coreEnd, HANDLE(comm), FINALIZE); }
 NCCL(ncclCommDestroy, ncclComm_t comm) { return CORE(coreEnd, HANDLE(comm), DESTROY); }
-NCCL(ncclCommAbort, ncclComm_t comm) { return CORE(coreEnd, HANDLE(comm), ABORT); }
+
+NCCL(ncclCommAbort, ncclComm_t comm) {
+  if (comm && is_a_watchdog_that_will_exit()) return CORE(coreAbortAndExit, HANDLE(comm));
+  return CORE(coreEnd, HANDLE(comm), ABORT);
+}
 
 NCCL(ncclCommRevoke, ncclComm_t comm, int flags) {
-  if (flags != NCCL_REVOKE_DEFAULT) return refuse(ncclInvalidArgument, "%s: unknown flags %d", __func__, flags);
+  if (comm && flags != NCCL_REVOKE_DEFAULT) return refuse(ncclInvalidArgument, "%s: unknown flags %d", __func__, flags);
   return CORE(coreEnd, HANDLE(comm), REVOKE);
 }
+
+NCCL(ncclCommSuspend, ncclComm_t comm, int flags) { return CORE(coreSuspend, HANDLE(comm), flags); }
+NCCL(ncclCommResume, ncclComm_t comm) { return CORE(coreResume, HANDLE(comm)); }
+NCCL(ncclCommMemStats, ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value) { return CORE(coreMemStats, HANDLE(comm), stat, value); }
 
 ncclResult_t tuttiCommAgree(ncclComm_t comm, int ok, int *all) { return CORE(coreAgree, HANDLE(comm), ok, all); }
 ncclResult_t tuttiCommRepair(ncclComm_t comm, ncclComm_t *child, ncclConfig_t *config) { return CORE(coreRepair, HANDLE(comm), OUT(child), config); }

@@ -19,6 +19,7 @@ type Buffers struct{ Dst, Src memory.View }
 
 // batch is operations of one call, and their script. That has the sends' first halves, then the collectives in
 // order, then the receives, and then waits for the sends. So nothing that a peer needs is held up by a message.
+// No stream gets past an operation before the host has said that it succeeded.
 type batch struct {
 	*script
 	member  *Member
@@ -31,6 +32,7 @@ type batch struct {
 	receives []*message
 	receipts []receipt
 	taken    int // of those
+	received int // of the receives, once their data is known to be whole
 }
 
 // operand is an operation and where its buffers lie.
@@ -51,6 +53,8 @@ type Queueing struct {
 	Stream  Stream
 	Others  []Stream  // in whose order it is too
 	Factors []Pointer // for each operation, or none: where the factor of its ScaledSum is when it begins, or 0
+	// Reports says that the caller's own call returns the error of operations that could not be queued. Their streams are then not held.
+	Reports bool
 }
 
 type queueingKey struct{}
@@ -83,7 +87,7 @@ func (m *Member) Prepare(ctx context.Context, request *engine.Request, buffers [
 	}
 	var batches []*batch
 	for _, part := range [...][]operand{rest, receives} {
-		if b := m.newBatch(ctx, m.device.forCollectives, false, part); b != nil {
+		if b, _ := m.newBatch(ctx, m.device.forCollectives, false, part); b != nil {
 			batches = append(batches, b)
 		}
 	}
@@ -96,10 +100,11 @@ func (m *Member) Prepare(ctx context.Context, request *engine.Request, buffers [
 }
 
 // Enqueue is Prepare for a caller's stream. Unless it fails it calls start, which must hand the request to the engine.
+// If the operations cannot be queued, as for lack of memory, the communicator fails and the request has ended on return.
 func (m *Member) Enqueue(ctx context.Context, q *Queueing, request *engine.Request, buffers []Buffers, start func()) error {
-	driver := m.device.driver
-	for _, stream := range append([]Stream{q.Stream}, q.Others...) {
-		if err := driver.Accepts(stream); err != nil && m.device.inspect() == nil {
+	streams := append([]Stream{q.Stream}, q.Others...)
+	for _, stream := range streams {
+		if err := m.device.driver.Accepts(stream); err != nil && m.device.inspect() == nil {
 			return err
 		}
 	}
@@ -110,43 +115,66 @@ func (m *Member) Enqueue(ctx context.Context, q *Queueing, request *engine.Reque
 	for i, at := range q.Factors {
 		operands[i].factorAt = at
 	}
-	b := m.newBatch(ctx, q.Stream, true, operands)
+	b, err := m.newBatch(ctx, q.Stream, true, operands)
+	m.queueing.Lock()
+	defer m.queueing.Unlock()
 	if b != nil {
 		request.OnEnd = b.end
 	}
-	m.queueing.Lock()
-	defer m.queueing.Unlock()
 	start() // first, since a full stream takes more only as the operations move on
-	if b == nil {
+	if b != nil {
+		err = b.queue(q.Others)
+	}
+	if err == nil {
 		return nil
 	}
-	defer b.leave()
-	for _, other := range q.Others {
-		b.fail(driver.Order(other, q.Stream))
+	if ctx.Err() == nil && m.Failure() == nil && !m.isClosed() {
+		m.Fail(m.notice(err))
 	}
-	b.fail(b.submit(len(b.commands)))
-	for _, other := range q.Others {
-		b.fail(driver.Order(q.Stream, other))
+	<-request.Done()
+	if !q.Reports {
+		m.holdUnqueued(streams)
 	}
 	return nil
 }
 
-// newBatch returns nil if there are no operations, or if they are bound to fail.
-func (m *Member) newBatch(ctx context.Context, stream Stream, queued bool, operands []operand) *batch {
+// queue submits the script, in the order of some other streams too.
+func (b *batch) queue(others []Stream) error {
+	defer b.leave()
+	driver := b.device.driver
+	for _, other := range others {
+		if err := driver.Order(other, b.stream); err != nil {
+			return err
+		}
+	}
+	if err := b.submit(len(b.commands)); err != nil {
+		return err
+	}
+	for _, other := range others {
+		if err := driver.Order(b.stream, other); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// newBatch returns nil if there are no operations. After an error they have programs that fail with it.
+func (m *Member) newBatch(ctx context.Context, stream Stream, queued bool, operands []operand) (*batch, error) {
 	if len(operands) == 0 {
-		return nil
+		return nil, nil
 	}
 	b := &batch{member: m, queued: queued}
 	if err := b.begin(ctx, stream, operands); err != nil {
 		for _, o := range operands {
 			o.Program = doomed{m.notice(err)}
 		}
-		return nil
+		return nil, err
 	}
-	if b.users.Store(1); queued {
+	b.users.Store(1)
+	if queued {
 		b.users.Add(1)
 	}
-	return b
+	return b, nil
 }
 
 func (b *batch) begin(ctx context.Context, stream Stream, operands []operand) (err error) {
@@ -159,6 +187,9 @@ func (b *batch) begin(ctx context.Context, stream Stream, operands []operand) (e
 		ticket, err = m.device.takeTicket(func() error { return cmp.Or(ctx.Err(), m.unusable()) })
 	} else {
 		err = m.unusable()
+	}
+	if err == nil && m.sharing {
+		err = m.registerGate()
 	}
 	if err == nil {
 		err = b.write(stream, ticket, operands)
@@ -316,16 +347,24 @@ func (m *Member) notice(err error) *failure.Notice {
 	return &failure.Notice{Cause: failure.GPUFailed, Rank: m.Rank, Detail: err.Error()}
 }
 
-// end takes the buffers back, and lets the stream go on.
+// end takes the buffers back. It lets the stream go on, unless that is a caller's and the operations have failed.
 func (b *batch) end(succeeded bool) {
+	defer b.member.turns.end()
 	if !succeeded && b.exposed {
 		b.member.withdraw()
 	}
+	if !succeeded && b.queued {
+		b.member.hold(b.finish)
+		return
+	}
+	b.finish()
+}
+
+func (b *batch) finish() {
 	b.release(b.arrived)
 	if !b.queued && b.last.Load() != released {
 		_ = b.device.wait(b.passed) // a broken GPU writes nothing more
 	}
-	b.member.turns.end()
 	b.leave()
 }
 

@@ -14,7 +14,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
-// Device is one GPU, as all of a process's communicators and agents share it. It lasts as long as the process.
+// Device is one GPU, as all of a process's communicators and agents share it. It lasts until the program resets the GPU.
 type Device struct {
 	driver Driver
 	self   Identity
@@ -22,10 +22,11 @@ type Device struct {
 	// Nothing on these ever waits, so all can share them. A large transfer should not hold up a collective.
 	forCollectives, forBlocks Stream
 	relays                    Pointer
+	latches                   *Block
 	broken                    atomic.Pointer[error]
 
-	sample        func() (Ref, error)
 	pinned, spare pool
+	spareBytes    atomic.Int64
 	exports
 	imports
 	janitor
@@ -33,45 +34,84 @@ type Device struct {
 	mu        sync.Mutex
 	tickets   []uint32  // that are free
 	retiring  []*script // whose stream may not have passed them
+	latched   map[*uint32]bool
 	allocated map[Pointer]bool
 	members   map[*Member]bool
 }
 
 var devices struct {
-	sync.Mutex
-	all [math.MaxUint8 + 1]atomic.Pointer[Device]
-	n   int
+	sync.Mutex // held to add one
+	all        [math.MaxUint8 + 1]atomic.Pointer[Device]
 }
 
 // Open returns a new Device on a driver, once a kernel has run there.
-func Open(driver Driver) (d *Device, err error) {
-	d = &Device{driver: driver, self: driver.Identity(), allocated: make(map[Pointer]bool), members: make(map[*Member]bool)}
+func Open(driver Driver) (*Device, error) {
+	d := &Device{driver: driver, self: driver.Identity(), latched: make(map[*uint32]bool), allocated: make(map[Pointer]bool), members: make(map[*Member]bool)}
 	d.exported, d.mapped = make(map[uint64]*export), make(map[origin]*Mapping)
 	d.pinned.make, d.spare.make = d.pin, d.allocSpare
-	d.sample = sync.OnceValues(d.makeSample)
+	d.pinned.tend, d.spare.tend = d.tend, d.tend
 	for ticket := uint32(ownTickets); ticket < tickets; ticket++ {
 		d.tickets = append(d.tickets, ticket)
 	}
-	if d.forCollectives, err = driver.NewStream(); err == nil {
-		d.forBlocks, err = driver.NewStream()
-	}
+	err := d.equip()
 	if err == nil {
-		d.relays, err = driver.Alloc(tickets * relaySize)
-	}
-	if err == nil {
-		err = d.now(func(s *script) { s.run(Kernel{Family: ScaleFamily}, 1, Launch{}) })
+		err = d.enrol()
 	}
 	if err != nil {
+		d.unequip()
 		return nil, err
 	}
+	return d, nil
+}
+
+func (d *Device) equip() (err error) {
+	if d.relays, err = d.driver.Alloc(tickets * relaySize); err != nil {
+		return err
+	}
+	if d.latches, err = d.pin(4 * latchCount); err != nil {
+		return err
+	}
+	clear(d.latches.Bytes)
+	if d.forCollectives, err = d.driver.NewStream(); err != nil {
+		return err
+	}
+	if d.forBlocks, err = d.driver.NewStream(); err != nil {
+		return err
+	}
+	return d.now(func(s *script) { s.run(Kernel{Family: ScaleFamily}, 1, Launch{}) })
+}
+
+// unequip frees the memory of a device that could not be opened, since the caller may try again.
+func (d *Device) unequip() {
+	if d.latches != nil {
+		d.latches.free()
+	}
+	if d.relays != 0 {
+		_ = d.driver.Free(d.relays) // there is an error to return already
+	}
+}
+
+// enrol gives the device a number that is free, or that was a GPU's which has been reset. 0 stands for the host.
+func (d *Device) enrol() error {
 	devices.Lock()
 	defer devices.Unlock()
-	if devices.n++; devices.n >= len(devices.all) {
-		return nil, errors.New("this process has opened too many GPUs")
+	for number := 1; number < len(devices.all); number++ {
+		if before := devices.all[number].Load(); before == nil || errors.Is(before.Err(), ErrReset) {
+			d.number = uint8(number)
+			devices.all[number].Store(d)
+			return nil
+		}
 	}
-	d.number = uint8(devices.n)
-	devices.all[d.number].Store(d)
-	return d, nil
+	return errors.New("this process has opened too many GPUs")
+}
+
+func opened() (all []*Device) {
+	for i := range devices.all {
+		if d := devices.all[i].Load(); d != nil {
+			all = append(all, d)
+		}
+	}
+	return all
 }
 
 // Of returns the device that a view's memory is on, or nil for the host.
@@ -195,11 +235,16 @@ func (d *Device) wait(done func() bool) error {
 
 // inspect asks the driver whether the GPU has broken. That may block, so an engine's driver asks only Err.
 func (d *Device) inspect() error {
-	if err := d.driver.Check(d.forBlocks); err != nil {
+	if err := d.driver.Check(d.forBlocks); errors.Is(err, ErrReset) {
+		d.broken.Store(&err)
+	} else if err != nil {
 		d.broken.CompareAndSwap(nil, &err)
 	}
 	return d.Err()
 }
+
+// HasBeenReset reports whether the program has reset the GPU, which destroys all that the Device had there.
+func (d *Device) HasBeenReset() bool { return errors.Is(d.inspect(), ErrReset) }
 
 // Err returns the error that is known to have broken the GPU.
 func (d *Device) Err() error {

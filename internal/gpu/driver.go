@@ -7,7 +7,11 @@
 // kernel is queued, such as where the peers' buffers are, the kernel reads from host memory when it runs.
 package gpu
 
-import "github.com/tutti-ccl/tutti/internal/elem"
+import (
+	"errors"
+
+	"github.com/tutti-ccl/tutti/internal/elem"
+)
 
 // Pointer is an address as the GPU sees it.
 type Pointer uint64
@@ -32,7 +36,11 @@ type Allocation struct {
 	Size int
 }
 
+// ErrReset is the error of a driver whose GPU the program has reset.
+var ErrReset = errors.New("the program has reset the GPU")
+
 // Driver is one GPU. It is safe for concurrent use. Free, Unpin, Unregister and Unmap wait for all of its streams.
+// Alloc, Pin and Register wait for any thread that is blocked in those, in a synchronous copy, or on a full stream.
 type Driver interface {
 	Identity() Identity
 	// Width is how many blocks of threads run at once.
@@ -56,7 +64,7 @@ type Driver interface {
 	// Reach opens the memory of another of this process's GPUs.
 	Reach(ordinal int) error
 
-	// NewStream returns one that waits for no other.
+	// NewStream returns one that waits for no other. Only Open calls it.
 	NewStream() (Stream, error)
 	// Accepts says why commands cannot be queued on a caller's stream, if they cannot.
 	Accepts(Stream) error

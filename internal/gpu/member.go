@@ -23,8 +23,11 @@ type Config struct {
 	Release func() // frees that memory
 	Failure func() *failure.Notice
 	Fail    func(*failure.Notice)
+	Explain func(*failure.Notice) error
 	Silence time.Duration
 	Log     *slog.Logger
+	// Transactional says that the program uses no result until the ranks have agreed that nothing failed. A failure then holds no stream.
+	Transactional bool
 }
 
 // Member is one rank's use of a device.
@@ -33,11 +36,16 @@ type Member struct {
 	device    *Device
 	peers     []*peer // the ranks of this host, itself too
 	own       *peer
-	gate      Pointer // 0 unless a peer could close it
-	sharing   bool    // all ranks have agreed that they can map each other's memory
-	launchers []int   // the first rank on each GPU; nil unless collectives are direct
+	gated     bool  // a peer's kernel may touch its buffers, and its kernels a peer's
+	sharing   bool  // all ranks have agreed that they can map each other's memory
+	launchers []int // the first rank on each GPU; nil unless collectives are direct
 	turns     turns
 	queueing  sync.Mutex // keeps a stream's order and the engine's the same
+
+	holds
+
+	gateMu sync.Mutex
+	gate   Pointer // 0 until it has been registered, and then constant
 
 	mu     sync.Mutex // guards the peers' mappings
 	closed bool
@@ -63,21 +71,13 @@ type card struct {
 
 // Card returns this process's card, or nil if it cannot share the device's memory.
 func (d *Device) Card(log *slog.Logger) []byte {
-	ref, err := d.sample()
+	ref, err := d.exportBlock(&Block{At: d.relays})
 	if err != nil {
 		log.Warn("tutti: device memory will be staged through the host", "reason", err)
 		return nil
 	}
 	encoded, _ := binary.Append(nil, binary.LittleEndian, card{d.self, ref})
 	return encoded
-}
-
-func (d *Device) makeSample() (Ref, error) {
-	b, err := d.allocSpare(1)
-	if err != nil {
-		return Ref{}, err
-	}
-	return d.exportBlock(b)
 }
 
 func (d *Device) exportBlock(b *Block) (Ref, error) {
@@ -118,11 +118,7 @@ func (m *Member) Try() (err error) {
 		if p == m.own || !p.hasGPU || !m.own.hasGPU {
 			continue
 		}
-		if m.gate == 0 {
-			if m.gate, err = m.device.driver.Register(m.own.notices.gate()); err != nil {
-				return err
-			}
-		}
+		m.gated = true
 		if sameProcess := p.Process == m.own.Process; sameProcess || !tried[p.GPU] {
 			mapping, err := m.mapping(p, &p.Sample)
 			if err != nil {
@@ -132,7 +128,19 @@ func (m *Member) Try() (err error) {
 			tried[p.GPU] = tried[p.GPU] || !sameProcess
 		}
 	}
-	return nil
+	// A thread that waits for a held stream may have locked the driver, which must not hold up a repair. The first operation then registers the gate.
+	m.device.whileQuiet(func() { err = m.registerGate() })
+	return err
+}
+
+// registerGate opens the gate's memory to the GPU, if it is needed and is not open yet.
+func (m *Member) registerGate() (err error) {
+	m.gateMu.Lock()
+	defer m.gateMu.Unlock()
+	if m.gated && m.gate == 0 {
+		m.gate, err = m.device.driver.Register(m.own.notices.gate())
+	}
+	return err
 }
 
 // Share says that Try has succeeded on every rank.
@@ -197,26 +205,41 @@ func (m *Member) isClosed() bool {
 	return m.closed
 }
 
-// Close frees what the member holds, in the background. Its engine has closed.
-func (m *Member) Close() {
-	d := m.device
+// forgetPeers lets go of the peers' memory. An operation that needs it maps it again.
+func (m *Member) forgetPeers() {
 	m.mu.Lock()
-	if m.closed = true; m.own.notices != nil {
-		m.own.notices.left.Store(true)
-	}
+	defer m.mu.Unlock()
 	for _, p := range m.peers {
 		p.forgetAll()
 	}
+}
+
+// Close lets its streams go on, and reports whether any was held. It frees the rest in the background. Its engine has closed.
+func (m *Member) Close() (held bool) {
+	d := m.device
+	held = m.ReleaseStreams()
+	m.mu.Lock()
+	m.closed = true
 	m.mu.Unlock()
+	if m.own.notices != nil {
+		m.own.notices.left.Store(true)
+	}
+	m.forgetPeers()
 	d.mu.Lock()
 	delete(d.members, m)
 	d.mu.Unlock()
-	if m.gate == 0 {
+	if !m.gated {
 		m.Release()
-		return
+		return held
 	}
 	d.later(func() { // a kernel that is still queued will look at the gate
-		d.driver.Unregister(m.own.notices.gate())
+		m.gateMu.Lock()
+		defer m.gateMu.Unlock()
+		if m.gate != 0 {
+			d.driver.Unregister(m.own.notices.gate())
+		}
+		m.gated = false
 		m.Release()
 	})
+	return held
 }

@@ -62,6 +62,9 @@ func (b *batch) addReceipts() {
 		b.await(b.arrived, i+1)
 		b.receipts = append(b.receipts, receipt{room, b.run(Kernel{Family: CopyFamily}, b.device.blocksFor(largest, tile), launch)})
 	}
+	if len(b.receives) > 0 {
+		b.await(b.arrived, released) // a kernel that found the gate closed has copied nothing
+	}
 }
 
 func (p *message) size() int { return int(p.part.Count) * p.part.Type.Size() }
@@ -89,6 +92,10 @@ func (p *message) Next() engine.Turn {
 		}
 		if p.member.gateClosed() {
 			return p.member.cutShort()
+		}
+		p.received++
+		if p.received == len(p.receives) {
+			p.raise(p.arrived, released)
 		}
 		return p.answer(call.Send)
 	case sends:

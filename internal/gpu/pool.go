@@ -20,6 +20,7 @@ type Block struct {
 // pool keeps blocks for reuse, since making one takes milliseconds and freeing one waits for every stream.
 type pool struct {
 	make func(size int) (*Block, error)
+	tend func() // has the janitor come and trim it
 
 	mu   sync.Mutex
 	free map[int][]*Block // by size, the longest idle first
@@ -27,6 +28,9 @@ type pool struct {
 
 // keepIdle is how long a block is kept unused.
 const keepIdle = 10 * time.Second
+
+// smallBlock is the size up to which a block is kept for longer, since nearly every call takes one.
+const smallBlock = 64 << 10
 
 // classOf rounds a size up, by a quarter at most.
 func classOf(size int) int {
@@ -53,18 +57,32 @@ func (p *pool) put(b *Block) {
 		p.free = make(map[int][]*Block)
 	}
 	b.idle, p.free[b.size] = time.Now(), append(p.free[b.size], b)
+	if b.size > smallBlock {
+		p.tend()
+	}
 }
 
-// trim takes out the large blocks that have long been idle, and reports whether any other large ones are left.
-func (p *pool) trim() (stale []*Block, more bool) {
-	const small = 64 << 10
+func (p *pool) idleSizes() (sizes []int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for size, free := range p.free {
-		for size > small && len(free) > 0 && time.Since(free[0].idle) > keepIdle {
+		sizes = append(sizes, slices.Repeat([]int{size}, len(free))...)
+	}
+	return sizes
+}
+
+// trim takes out the large blocks that have been idle for that long, or with 0 all blocks. It reports whether any large ones are left.
+func (p *pool) trim(idle time.Duration) (stale []*Block, more bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for size, free := range p.free {
+		if size <= smallBlock && idle > 0 {
+			continue
+		}
+		for len(free) > 0 && time.Since(free[0].idle) >= idle {
 			stale, free = append(stale, free[0]), slices.Delete(free, 0, 1)
 		}
-		p.free[size], more = free, more || size > small && len(free) > 0
+		p.free[size], more = free, more || len(free) > 0
 	}
 	return stale, more
 }
@@ -74,7 +92,6 @@ func (d *Device) pin(size int) (*Block, error) {
 	if err != nil {
 		return nil, err
 	}
-	d.tend()
 	return &Block{At: Pointer(uintptr(unsafe.Pointer(&bytes[0]))), Bytes: bytes, size: size, free: func() { d.driver.Unpin(bytes) }}, nil
 }
 
@@ -83,7 +100,11 @@ func (d *Device) allocSpare(size int) (*Block, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Block{At: at, size: size, free: func() { _ = d.driver.Free(at) }}, nil
+	d.spareBytes.Add(int64(max(size, ownPage)))
+	return &Block{At: at, size: size, free: func() {
+		_ = d.driver.Free(at) // if that fails, the memory has gone with its context
+		d.spareBytes.Add(-int64(max(size, ownPage)))
+	}}, nil
 }
 
 // Borrow returns pinned host memory of at least that size.

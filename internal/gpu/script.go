@@ -45,6 +45,7 @@ func (d *Device) newScript(stream Stream, ticket uint32, signals, jobWords int) 
 	const line = 128 // the GPU writes the first, and polls the second
 	s := &script{device: d, stream: stream, ticket: ticket, jobsAt: (line + 4*signals + line - 1) &^ (line - 1), signals: line / 4}
 	d.reclaim()
+	d.scripts.Add(1)
 	var err error
 	if s.page, err = d.pinned.get(s.jobsAt + 8*jobWords); err != nil {
 		s.recycle()
@@ -214,6 +215,10 @@ func (s *script) retire() {
 		return
 	}
 	d := s.device
+	if s.last.Load() == released { // nothing tells when its stream is past it, so it keeps what it has
+		d.scripts.Add(-1)
+		return
+	}
 	d.mu.Lock()
 	d.retiring = append(d.retiring, s)
 	d.mu.Unlock()
@@ -222,6 +227,7 @@ func (s *script) retire() {
 
 func (s *script) recycle() {
 	d := s.device
+	defer d.scripts.Add(-1)
 	for _, b := range s.pinned {
 		d.pinned.put(b)
 	}

@@ -52,7 +52,11 @@ func (b *batch) addStaged(o *operand, own signal) (engine.Program, error) {
 		p.fetched = append(p.fetched, b.mark())
 	}
 	for from := 0; from < outLargest; from += p.outChunk {
-		b.await(own, from/p.outChunk+1)
+		due := from/p.outChunk + 1
+		if from+p.outChunk >= outLargest {
+			due = released // the last chunk waits until the whole operation has succeeded
+		}
+		b.await(own, due)
 		b.copyBlocks(o.dst.at, out.At, o.dst.blocks, from, from+p.outChunk)
 		b.mark()
 	}

@@ -90,7 +90,8 @@ func Resolve[O ~struct {
 	v, err := Load(given)
 	if err == nil {
 		v.Faults, v.Device = cmp.Or(faults, v.Faults), own
-		if parent != nil && parent.Repairable || slices.ContainsFunc(given, func(g Given) bool { return g.Setting == repairable }) {
+		v.Transactional = slices.ContainsFunc(given, func(g Given) bool { return g.Setting == elastic })
+		if v.Transactional || parent != nil && parent.Repairable {
 			v.AssumeRepairable()
 		}
 	}

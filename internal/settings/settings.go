@@ -37,6 +37,7 @@ type Values struct {
 	Silence         time.Duration // the silence limit
 	SilenceIsSet    bool          // by the user; otherwise Silence is one of the defaults
 	Repairable      bool          // the job can go on without a rank
+	Transactional   bool          // no result is used until the ranks have agreed that nothing failed
 	IDLifetime      time.Duration
 	Reproducible    bool
 	Algorithm       string

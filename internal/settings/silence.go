@@ -13,10 +13,11 @@ const (
 	suspectAfter = 3 * time.Second
 )
 
-// Repairable is the option that is no setting, but says that the job can go on without a rank. Children inherit it.
-var Repairable = Option{given: Given{Setting: repairable}}
+// Elastic is the option that is no setting, but marks an elastic group's communicator as repairable and transactional.
+// A child that a step makes is only repairable, since the step's vote would not notice its failure.
+var Elastic = Option{given: Given{Setting: elastic}}
 
-var repairable = &Setting{Option: "Option"}
+var elastic = &Setting{Option: "Option"}
 
 // AssumeRepairable gives the silence limit the default of a job that can repair itself, unless the user has set it.
 func (v *Values) AssumeRepairable() {

@@ -1,0 +1,63 @@
+"""One of two ranks that train on backend "nccl", and save a checkpoint after each step. It knows nothing of tutti."""
+
+import contextlib
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+WIDTH = 1024
+
+
+def fill_the_gpu():
+    blocks = []
+    for size in (1 << 30, 64 << 20, 20 << 20):
+        with contextlib.suppress(RuntimeError):
+            for _ in range(1000):
+                blocks.append(allocate(size))
+    return blocks
+
+
+def allocate(size):
+    """Goes around PyTorch's allocator, which would empty its cache when it fails."""
+    from cuda.bindings import driver
+
+    result, address = driver.cuMemAlloc(size)
+    if result != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(result)
+    return address
+
+
+def main(folder, rank, style, steps, full_at):
+    torch.cuda.set_device(0)
+    dist.init_process_group("nccl", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, 3 * WIDTH), nn.Tanh(), nn.Linear(3 * WIDTH, WIDTH)) for _ in range(3))).cuda()
+    if style == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    else:
+        for part in [*model, model]:
+            fully_shard(part)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    data = torch.randn(steps, 32, WIDTH, generator=torch.Generator().manual_seed(rank)).cuda()
+    for step, x in enumerate(data):
+        if step == full_at:
+            (folder / "waiting").touch()
+            while not (folder / "fill").exists():
+                time.sleep(0.05)
+            fill_the_gpu()
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x), x.sin()).backward()
+        optimizer.step()
+        # The checkpoint is small, so that it is written as soon as the step is complete.
+        shards = [p.detach() if style == "ddp" else p.detach().to_local() for p in model.parameters()]
+        sums = torch.stack([shard.view(torch.int32).sum(dtype=torch.int64) for shard in shards]).tolist()
+        (folder / f"checkpoint {rank} {step}").write_text(repr(sums))
+    dist.destroy_process_group()
+
+
+main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4]), int(sys.argv[5]))

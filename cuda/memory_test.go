@@ -1,0 +1,66 @@
+package cuda
+
+import (
+	"testing"
+	"time"
+
+	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/gpu"
+)
+
+// bounce runs an operation that needs a bounce buffer on each rank.
+func (w *world) bounce(data tutti.Buffer) {
+	w.must(w.enqueue(tutti.AllToAll(data, data)).Wait(w.ctx))
+}
+
+func TestNothingCallsTheDriverOnceAGPUHasSettled(t *testing.T) {
+	for _, l := range []layout{"aa", "ab"} {
+		onFakes(t, l, func(w *world) {
+			w.bounce(w.alloc(8 << 20))
+			w.must(w.Close())
+			w.meet("closed")
+			gpu.Settle(w.ctx)
+			// The device keeps its relays and latches, and the test its buffer.
+			if own, pinned, mapped := w.fake.count("own"), w.fake.count("host"), w.fake.count("mapped"); own != 2 || pinned != 1 || mapped != 0 {
+				w.Errorf("%d allocations, %d pinned blocks and %d mappings are left", own, pinned, mapped)
+			}
+			calls := w.fake.calls.Load()
+			time.Sleep(300 * time.Millisecond) // three of the janitor's rounds
+			if late := w.fake.calls.Load() - calls; late != 0 {
+				w.Errorf("the driver was called %d more times", late)
+			}
+		})
+	}
+}
+
+func TestSuspendGivesMemoryBackAndResumeTakesItAgain(t *testing.T) {
+	onFakes(t, "aa", func(w *world) {
+		const size = 8 << 20
+		data, device := w.alloc(size), w.device.gpu
+		w.bounce(data)
+		wantSpare := func(want int) {
+			w.Helper()
+			if got, _ := device.Usage(); got != want || w.fake.count("own") != 2+want/size {
+				w.Fatalf("%d bytes are spare, in %d allocations; want %d", got, w.fake.count("own"), want)
+			}
+		}
+		wantSpare(size)
+		spares, err := device.Suspend(w.ctx)
+		w.must(err)
+		wantSpare(0)
+		if spares.Bytes() != size || w.fake.count("mapped") != 0 {
+			w.Errorf("%v were given back, and %d mappings are left", spares, w.fake.count("mapped"))
+		}
+		w.fake.isFull.Store(true)
+		if device.Resume(spares) == nil {
+			w.Error("a full GPU was resumed")
+		}
+		w.fake.isFull.Store(false)
+		w.must(device.Resume(spares))
+		wantSpare(size)
+		w.meet("resumed")
+		w.bounce(data)
+		wantSpare(size)
+		w.sum(data, 1)
+	})
+}
