@@ -66,7 +66,7 @@ func (m *member) run(config elastic.Config, options []tutti.Option) (err error) 
 	if m.group, err = elastic.Open(m.work, config, options...); err != nil {
 		return err
 	}
-	defer func() { _, _ = comms.take(m.loan) }()
+	defer m.endLoan()
 	defer m.group.Close()
 	for {
 		a := m.ask(C.tuttiBetweenSteps, nil)
@@ -125,12 +125,18 @@ func (m *member) ask(kind C.tuttiTaskKind_t, data []byte) answer {
 
 func (m *member) compute(_ context.Context, inner *tutti.Comm) error {
 	if inner != m.lent {
-		_, _ = comms.take(m.loan)
+		m.endLoan()
 		c := &comm{place: m.place, blocking: true, lent: true, inner: inner, made: make(chan struct{})}
 		close(c.made)
 		m.lent, m.loan = inner, comms.add(c)
 	}
 	return m.ask(C.tuttiCompute, nil).err
+}
+
+func (m *member) endLoan() {
+	if c, err := comms.get(m.loan); err == nil {
+		c.forget(m.loan)
+	}
 }
 
 func (m *member) MarshalBinary() ([]byte, error) {

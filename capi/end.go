@@ -45,29 +45,39 @@ func coreEnd(self *C.caller, handle C.uintptr_t, how C.int) C.ncclResult_t {
 		case c.lent:
 			return misused("the communicator belongs to its elastic group")
 		case how == C.FINALIZE:
-			return c.finalize(self)
+			return c.afterGroup(self, c.finalize)
 		case how == C.REVOKE:
-			return c.revoke()
-		}
-		defer settleGPUs()
-		// The handle stays until here, so that another thread can still abort it.
-		defer func() { _, _ = comms.take(handle) }()
-		defer registrations.dropAll(func(r *registration) bool { return r.comm == c })
-		if c.giveUp(); c.await() != nil {
+			c.revoke()
+			return nil
+		case how == C.ABORT:
+			_ = c.destroy(handle, true) // the caller has no more use for its errors
 			return nil
 		}
-		c.wake()
-		_ = c.retire(errFinalized)
-		// With nothing to cut short, an abort is a close, which lets peers finish what this rank has.
-		if how == C.ABORT && (c.calls.Load() > 0 || len(c.unfinished()) > 0 || c.inner.Err() != nil) {
-			c.inner.Abort()
-		}
-		c.drain()
-		if err := c.inner.Close(); how != C.ABORT {
-			return err
-		}
-		return nil
+		return c.afterGroup(self, func(*C.caller) error { return c.destroy(handle, false) })
 	})
+}
+
+func (c *comm) destroy(handle C.uintptr_t, abort bool) error {
+	defer settleGPUs()
+	defer c.forget(handle) // last, so that another thread can still abort it
+	c.giveUp()
+	if c.await() != nil {
+		return nil
+	}
+	_ = c.retire(errFinalized)
+	// With nothing to cut short or let go of, an abort is a close, which lets peers finish what this rank has.
+	if abort && (c.calls.Load() > 0 || len(c.unfinished()) > 0 || c.inner.Err() != nil) {
+		c.inner.Abort()
+	}
+	c.drain()
+	return c.inner.Close()
+}
+
+// forget ends a communicator's handle, and all that goes with it.
+func (c *comm) forget(handle C.uintptr_t) {
+	_, _ = comms.take(handle)
+	registrations.dropAll(func(r *registration) bool { return r.comm == c })
+	suspended.Delete(c)
 }
 
 // unfinished returns the ends of the operations and children that nobody may be waiting for.
@@ -112,9 +122,10 @@ func (c *comm) finalize(self *C.caller) error {
 }
 
 // revoke fails the communicator on every rank and leaves it open for its children.
-func (c *comm) revoke() error {
-	if c.giveUp(); c.await() != nil {
-		return nil
+func (c *comm) revoke() {
+	c.giveUp()
+	if c.await() != nil {
+		return
 	}
 	_ = c.retire(errRevoked)
 	c.inner.Revoke()
@@ -124,5 +135,4 @@ func (c *comm) revoke() error {
 	}
 	c.mu.Unlock()
 	c.drain()
-	return nil
 }
