@@ -6,6 +6,7 @@ import "C"
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/tutti-ccl/tutti/cuda"
@@ -36,13 +37,14 @@ func placeOn(ordinal int) (place, error) {
 	if err != nil {
 		return place{}, err
 	}
-	switch fallback := device.Report().Fallback; {
-	case fallback == nil:
+	report := device.Report()
+	switch {
+	case report.Fallback == nil:
 		return place{device, ordinal}, nil
-	case cuda.Absent():
+	case cuda.Absent(), !report.Facts.DevicePresent && slices.Contains(environ(), "CUDA_VISIBLE_DEVICES="): // which a broken driver does not read
 		return place{device, -1}, nil
 	default:
-		return place{}, fmt.Errorf("GPU %d cannot be used (for host memory alone, set CUDA_VISIBLE_DEVICES= or call tuttiSetDevice): %w", ordinal, fallback)
+		return place{}, fmt.Errorf("GPU %d cannot be used (for host memory alone, set CUDA_VISIBLE_DEVICES= or call tuttiSetDevice): %w", ordinal, report.Fallback)
 	}
 }
 

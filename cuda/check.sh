@@ -1,13 +1,24 @@
 #!/usr/bin/env bash
 # Checks the CUDA back end on a real GPU. That machine needs the CUDA toolkit and PyTorch, but not Go.
 #
-#   check.sh build                                      makes the programs, in build/cuda
-#   check.sh [test|sanitize|hidden|nccl|python|bench]…  runs those steps, or all
+#   check.sh build                   makes the programs, in build/cuda
+#   check.sh [STEP]…                 runs those steps, or all: test sanitize hidden nccl parity endings training python bench
 set -euo pipefail
 cd "$(dirname "$0")/.."
 programs=build/cuda
 native=$programs/python/tutti/lib
-export TUTTI_IFACE=lo GLOO_SOCKET_IFNAME=lo
+ours=$PWD/$native/libnccl.so.2
+export TUTTI_IFACE=lo GLOO_SOCKET_IFNAME=lo NCCL_CONF_FILE=/dev/null
+
+# NVIDIA's library is the one that came with PyTorch.
+theirs() { python3 -c 'import nvidia.nccl as n; print(n.__path__[0])'; }
+
+# for_nccl builds some sources for NVIDIA's library, and prints the program's path.
+for_nccl() {
+	local prefix program
+	prefix=$(theirs) program=$(mktemp -d)/program
+	nvcc -arch=native -o "$program" "$@" -I"$prefix/include" -L"$prefix/lib" -l:libnccl.so.2 -Xlinker -rpath="$prefix/lib" && echo "$program"
+}
 
 step() {
 	case $1 in
@@ -27,13 +38,24 @@ step() {
 	hidden)
 		CUDA_VISIBLE_DEVICES='' $native/tutti doctor --json | grep -o '"reason":"device_unavailable"'
 		;;
-	nccl) # programs for NVIDIA's library, which is the one that came with PyTorch
-		theirs=$(python3 -c 'import nvidia.nccl as n; print(n.__path__[0])') ours=$PWD/$native/libnccl.so.2 built=$(mktemp -d)
-		nvcc -arch=native -o "$built/streams" capi/testdata/gpu/streams.cu -I"$theirs/include" -L"$theirs/lib" -l:libnccl.so.2 -Xlinker -rpath="$theirs/lib"
+	nccl) # programs for NVIDIA's library
+		program=$(for_nccl capi/testdata/gpu/streams.cu)
 		for ranks in 2 4; do
-			LD_PRELOAD=$ours "$built/streams" $ranks
+			LD_PRELOAD=$ours "$program" $ranks
 			LD_PRELOAD=$ours python3 -m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node $ranks capi/testdata/gpu/ddp.py
 		done
+		;;
+	parity) capi/testdata/parity/on-gpu.sh "$(theirs)" "$ours" ;;
+	endings) # held streams, a lack of memory, and resets
+		program=$(for_nccl capi/testdata/gpu/endings.c capi/testdata/scenario.c)
+		for scenario in $("$program"); do
+			echo "$scenario"
+			LD_PRELOAD=$ours timeout 30 "$program" "$scenario"
+		done
+		;;
+	training) # DDP and FSDP2 under kills, stops and a full GPU, in PyTorch's default mode of error handling and in torchrun's
+		LD_PRELOAD=$ours python3 capi/testdata/gpu/failures.py
+		LD_PRELOAD=$ours TORCH_NCCL_ASYNC_ERROR_HANDLING=1 python3 capi/testdata/gpu/failures.py --seed 1
 		;;
 	python) # the package's tests, on CUDA tensors
 		PATH=$PWD/$native:$PATH PYTHONPATH=$PWD/$programs/python python3 -m pytest -q -p no:cacheprovider python/tests --device cuda
@@ -43,7 +65,7 @@ step() {
 	esac
 }
 
-(($#)) || set -- test sanitize hidden nccl python bench
+(($#)) || set -- test sanitize hidden nccl parity endings training python bench
 for name; do
 	echo "== $name"
 	step "$name"

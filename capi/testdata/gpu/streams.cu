@@ -88,15 +88,16 @@ static void capture_is_refused() {
   OK(cudaStreamEndCapture(stream, &graph));
 }
 
-static void death_frees_the_stream() {
+static void a_death_and_a_shrink() {
   ncclResult_t state = ncclSuccess;
   ncclComm_t smaller;
   int last = ranks - 1;
   if (rank == last) usleep(300000), raise(SIGKILL);
   ncclAllReduce(src, dst, BLOCK, ncclFloat, ncclSum, comm, stream);
-  OK(cudaStreamSynchronize(stream));
-  CHECK(!ncclCommGetAsyncError(comm, &state) && state == ncclRemoteError);
+  while (state == ncclSuccess) OK(ncclCommGetAsyncError(comm, &state));
+  CHECK(state == ncclRemoteError);
   OK(ncclCommShrink(comm, &last, 1, &smaller, NULL, NCCL_SHRINK_ABORT));
+  OK(cudaStreamSynchronize(stream));
   OK(ncclCommAbort(comm));
   GIVES(ncclAllGather(src, dst, BLOCK, ncclFloat, smaller, stream), last, 10 * b);
   OK(ncclCommDestroy(smaller));
@@ -125,7 +126,7 @@ static void play(Board *board) {
   scalar_on_the_device();
   capture_is_refused();
   CHECK(!ncclAllReduce(&sum, &sum, 1, ncclInt, ncclSum, comm, stream) && sum == ranks);
-  death_frees_the_stream();
+  a_death_and_a_shrink();
 }
 
 int main(int argc, char **argv) {
