@@ -16,7 +16,7 @@ var warnOfBadBlocking sync.Once
 // chosenBlocking returns whether a communicator is to block, and whether anyone has said. As in NCCL, NCCL_COMM_BLOCKING wins over the config.
 func chosenBlocking(config *C.ncclConfig_t) (blocking, chosen bool, err error) {
 	blocking, chosen, err = configuredBlocking(config)
-	text := getenv("NCCL_COMM_BLOCKING")
+	text := ncclVariable("NCCL_COMM_BLOCKING")
 	if err != nil || text == "" {
 		return blocking, chosen, err
 	}

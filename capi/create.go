@@ -70,6 +70,9 @@ func (n *creation) check(self *C.caller) error {
 			c.inner, err = n.run(call.Observe(ctx, observe))
 			return err
 		})
+		if c.unmade != nil {
+			settleGPUs()
+		}
 	}()
 	select {
 	case <-checked:

@@ -139,7 +139,7 @@ func (b *batch) start(self *C.caller, reports bool) *flight {
 	}
 	f := &flight{comm: b.comm, cancel: cancel, onDevice: streams != nil}
 	if f.onDevice {
-		ctx = gpu.OnStream(ctx, &gpu.Queueing{Stream: streams[0], Others: streams[1:], Factors: factors})
+		ctx = gpu.OnStream(ctx, &gpu.Queueing{Stream: streams[0], Others: streams[1:], Factors: factors, Reports: reports})
 	}
 	// Start blocks while a stream is full, and an abort from another thread must see that it has something to cut short.
 	b.comm.calls.Add(1)

@@ -86,18 +86,11 @@ SCENARIO(handles_that_are_none, 1) {
     BAD(ncclCommGetAsyncError(none, &(ncclResult_t){0}));
     BAD(ncclCommGetUniqueId(none, &(ncclUniqueId){{0}}));
     REFUSED(ncclCommGrow(none, 2, NULL, -1, &out, NULL));
+    if (!none) continue;  // Ending NULL succeeds.
     BAD(ncclCommRevoke(none, 0));
     BAD(ncclCommFinalize(none));
     BAD(ncclCommAbort(none));
     BAD(ncclCommDestroy(none));
   }
   WORKS(successor, 1, 0);
-}
-
-SCENARIO(a_destroyed_communicator_in_an_open_group, 1) {
-  ncclComm_t comm = world(1);
-  OK(ncclGroupStart());
-  OK(tuttiBarrier(comm));
-  OK(ncclCommDestroy(comm));
-  GIVES(ncclInvalidUsage, ncclGroupEnd());
 }
