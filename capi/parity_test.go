@@ -36,6 +36,24 @@ func playParity(t *testing.T, program, name string, variables ...string) (skippe
 	return ""
 }
 
+func TestItBehavesAsNCCLDoes(t *testing.T) {
+	install(t)
+	program, names := parityScenarios(t, prefix)
+	for layout, variables := range map[string][]string{"one host": nil, "separate hosts": {"PARITY_SEPARATE_HOSTS=1"}} {
+		for _, name := range names {
+			t.Run(layout+"/"+name, func(t *testing.T) {
+				reason := playParity(t, program, name, variables...)
+				if strings.Contains(reason, "on a GPU") {
+					t.Skip(reason)
+				}
+				if reason != "" {
+					t.Error(reason)
+				}
+			})
+		}
+	}
+}
+
 // This checks the scenarios themselves, as far as NVIDIA's library can run them with no GPU.
 func TestNCCLBehavesAsTheScenariosSay(t *testing.T) {
 	prefixes := nvidia(t)

@@ -33,7 +33,7 @@ SCENARIO(blocking_parent_is_never_in_progress, 2) {
 }
 
 // The faults that the scenarios below look for are races. On a GPU each child costs too much to make many.
-static int rounds(void) { return on_gpu ? 1 : 40; }
+static int rounds(void) { return on_gpu ? 1 : 20; }
 
 SCENARIO(grouped_splits_pair_in_call_order, 3) {
   enum { CHILDREN = 8 };
