@@ -27,7 +27,7 @@ type Comm struct {
 	agreeing  agreeing
 	repairing repairing
 	offers    offers
-	shrinks   sync.Map    // how many have failed in a row, for each list of members
+	shrinks   sync.Map    // a *shrinkQueue for each list of members
 	inDoubt   atomic.Bool // the others may have a child that this rank gave up on
 
 	open     context.Context // ends when Close begins

@@ -144,6 +144,9 @@ func (b *batch) start(self *C.caller, reports bool) *flight {
 	// Start blocks while a stream is full, and an abort from another thread must see that it has something to cut short.
 	b.comm.calls.Add(1)
 	defer b.comm.calls.Add(-1)
+	if b.awaitPinned(ctx) != nil {
+		cancel() // so that the operations fail, and do not run on data that is not there yet
+	}
 	f.Request = b.comm.inner.Start(call.In(ctx, call.Manner{Overlap: true}), ops...)
 	b.comm.remember(f)
 	return f

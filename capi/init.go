@@ -118,6 +118,9 @@ func coreInitAll(self *C.caller, out *C.uintptr_t, size C.int, devices *C.int) C
 				c.inner.Abort()
 			}
 		}
+		if err != nil {
+			settleGPUs()
+		}
 		return err
 	})
 }

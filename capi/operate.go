@@ -20,6 +20,7 @@ type order struct {
 	op               tutti.Op
 	isMessage        bool
 	onDevice, onHost bool // neither is set if it has no data
+	pinned           bool // it has a host buffer that work on its stream may still be using
 	stream           gpu.Stream
 	factorAt         gpu.Pointer
 }
@@ -47,12 +48,15 @@ func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 		if err := c.translate(given, &o); err != nil {
 			return err
 		}
+		if err := c.notePinned(given, &o); err != nil {
+			return err
+		}
 		switch {
 		case isEmpty(given):
 			return c.skip(&o)
 		case self.depth > 0:
 			return groupOf(self).add(c, &o)
-		case o.onDevice:
+		case o.onDevice || o.pinned:
 			return (&batch{c, []order{o}}).start(self, true).result()
 		}
 		ctx, cancel := contextOf(self)

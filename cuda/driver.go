@@ -101,7 +101,7 @@ type pointerQuery struct {
 	found         gpu.Allocation
 }
 
-const inDeviceMemory = 2
+const inPinnedMemory, inDeviceMemory = 1, 2
 
 func query(at gpu.Pointer) (*pointerQuery, error) {
 	const memoryType, bufferID, deviceOrdinal, rangeStart, rangeSize = 2, 7, 9, 11, 12
@@ -123,6 +123,11 @@ func (d *driver) Locate(at gpu.Pointer) (gpu.Allocation, error) {
 	default:
 		return q.found, nil
 	}
+}
+
+func (d *driver) IsPinned(at gpu.Pointer) bool {
+	q, err := query(at)
+	return err == nil && q.kind == inPinnedMemory
 }
 
 const portableAndMapped = 3

@@ -145,6 +145,7 @@ func (d *fakeDriver) Pin(size int) ([]byte, error) {
 func (d *fakeDriver) Unpin(b []byte)                         { d.remove(gpu.Pointer(uintptr(unsafe.Pointer(&b[0])))) }
 func (d *fakeDriver) Register(b []byte) (gpu.Pointer, error) { return d.allocate("host", b) }
 func (d *fakeDriver) Unregister(b []byte)                    { d.Unpin(b) }
+func (d *fakeDriver) IsPinned(at gpu.Pointer) bool           { return d.find(at).kind == "host" }
 func (d *fakeDriver) Unmap(at gpu.Pointer)                   { d.remove(at) }
 
 func (d *fakeDriver) Export(base gpu.Pointer) (h gpu.Handle, err error) {

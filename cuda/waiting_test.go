@@ -97,3 +97,15 @@ func TestACallFollowsAllOfItsStreams(t *testing.T) {
 		})
 	}
 }
+
+func TestAwaitFollowsAStreamUntilThereIsAReasonNotTo(t *testing.T) {
+	onFakes(t, "a", func(w *world) {
+		l, after := w.newLatch(), w.newLatch()
+		w.submit(gpu.Command{Verb: gpu.Await, Src: l.at, Value: 1}, gpu.Command{Verb: gpu.Mark, Dst: after.at, Value: 1})
+		w.want(w.device.gpu.Await(w.stream, func() error { return context.Canceled }), context.Canceled)
+		w.must(w.device.gpu.Await(w.stream, func() error { l.Store(1); return nil }))
+		if after.Load() != 1 {
+			w.Error("Await returned before the stream had done its work")
+		}
+	})
+}

@@ -14,11 +14,11 @@ NCCL(ncclCommGetUniqueId, ncclComm_t comm, ncclUniqueId *id) { return CORE(coreG
 NCCL(ncclCommInitRank, ncclComm_t *comm, int size, ncclUniqueId id, int rank) { return CORE(coreInit, OUT(comm), size, rank, 1, &id, NULL); }
 
 NCCL(ncclCommInitRankConfig, ncclComm_t *comm, int size, ncclUniqueId id, int rank, ncclConfig_t *config) {
-  return CORE(coreInit, OUT(comm), size, rank, 1, &id, config);
+  return CORE(coreInit, OUT(comm), size, rank, 1, &id, config ? config : &(ncclConfig_t)NCCL_CONFIG_INITIALIZER);
 }
 
 NCCL(ncclCommInitRankScalable, ncclComm_t *comm, int size, int rank, int id_count, ncclUniqueId *ids, ncclConfig_t *config) {
-  return CORE(coreInit, OUT(comm), size, rank, id_count, ids, config);
+  return CORE(coreInit, OUT(comm), size, rank, id_count, ids, config ? config : &(ncclConfig_t)NCCL_CONFIG_INITIALIZER);
 }
 
 NCCL(ncclCommInitAll, ncclComm_t *comms, int size, const int *devices) { return CORE(coreInitAll, OUT(comms), size, devices); }

@@ -54,6 +54,8 @@ type Driver interface {
 	// Pin returns host memory that has the same address on the GPU.
 	Pin(size int) ([]byte, error)
 	Unpin([]byte)
+	// IsPinned reports whether an address is in host memory that anyone has pinned or registered.
+	IsPinned(Pointer) bool
 	// Register opens other host memory to the GPU.
 	Register([]byte) (Pointer, error)
 	Unregister([]byte)

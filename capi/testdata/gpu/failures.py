@@ -103,7 +103,7 @@ jobs = [*references.values(), *(Job(styles[i % 2], hosts[i // 4 % len(hosts)], "
 starved = []
 if not options.only_kills:
     jobs += [Job(style, hosts[0], "a stop", victim) for victim, style in enumerate(styles)]
-    starved = [Job(style, hosts[0], "no memory", victim) for victim, style in enumerate(styles)]
+    starved = [Job(style, hosts[0], "no memory", 1) for style in styles]  # rank 0 launches for both, and needs no bounce buffers
 with ThreadPoolExecutor(len(jobs)) as pool:
     list(pool.map(Job.disturb, jobs, [chance.random() for _ in jobs]))
 for job in starved:  # last and in turn, since each fills the GPU

@@ -81,6 +81,16 @@ static void scalar_on_the_device() {
   OK(ncclMemFree(scalar));
 }
 
+static void pinned_host_memory() {
+  float *pinned;
+  OK(cudaMallocHost(&pinned, sizeof *pinned));
+  *pinned = 0;
+  fill<<<1, 1, 0, stream>>>(pinned, 1, 7);
+  OK(ncclAllReduce(pinned, pinned, 1, ncclFloat, ncclSum, comm, stream));
+  OK(cudaStreamSynchronize(stream));
+  CHECK(*pinned == 7 * ranks);
+}
+
 static void capture_is_refused() {
   cudaGraph_t graph;
   OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
@@ -124,6 +134,7 @@ static void play(Board *board) {
   OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   group_on_two_streams();
   scalar_on_the_device();
+  pinned_host_memory();
   capture_is_refused();
   CHECK(!ncclAllReduce(&sum, &sum, 1, ncclInt, ncclSum, comm, stream) && sum == ranks);
   a_death_and_a_shrink();

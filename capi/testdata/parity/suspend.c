@@ -62,14 +62,14 @@ SCENARIO(alone_suspend_gives_memory_back, 2) {
 
   const uint64_t held = statistic(comm, ncclStatGpuMemSuspend);
   CHECK(statistic(comm, ncclStatGpuMemTotal) == held + statistic(comm, ncclStatGpuMemPersist));
-  // Ranks on one host go through bounce buffers on the GPU. Between hosts the buffers may all be host memory.
-  if (on_gpu && !separate_hosts()) CHECK(held > 0);
+  // On one host, a rank that does not launch the kernel needs bounce buffers on the GPU. Between hosts the buffers may all be host memory.
+  if (on_gpu && !separate_hosts() && me == 1) CHECK(held > 0);
   const size_t before = free_gpu_memory();
   meet("all have measured");
   OK(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
   meet("all have suspended");
   const size_t after = free_gpu_memory();
-  if (on_gpu && me == 0) printf("a rank held %zu KiB, and the GPU got back %zd KiB\n", (size_t)held >> 10, (ssize_t)(after - before) / 1024);
+  if (on_gpu && me == 1) printf("a rank held %zu KiB, and the GPU got back %zd KiB\n", (size_t)held >> 10, (ssize_t)(after - before) / 1024);
   CHECK(after >= before + held);
   meet("all have measured again");
 

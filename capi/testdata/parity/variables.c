@@ -65,6 +65,12 @@ SCENARIO(comm_blocking_0_overrides_the_config, 2) {
   use_and_destroy(init_alone_at_first(&config));
 }
 
+SCENARIO(comm_blocking_0_needs_no_config, 2) {
+  setenv("NCCL_COMM_BLOCKING", "0", 1);
+  prepare();
+  use_and_destroy(init_alone_at_first(NULL));
+}
+
 // ncclCommInitRank takes no config, and its callers do not poll.
 SCENARIO(comm_blocking_0_leaves_init_rank_blocking, 2) {
   ncclResult_t state;
