@@ -24,7 +24,12 @@ def device(request):
 def loopback(monkeypatch):
     for name in [name for name in os.environ if name.startswith(("TUTTI_", "NCCL_"))]:
         monkeypatch.delenv(name)
-    for name, value in {"TUTTI_IFACE": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_CONF_FILE": os.devnull, "OMP_NUM_THREADS": "1"}.items():
+    for name, value in {
+        "TUTTI_IFACE": "lo",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_CONF_FILE": os.devnull,
+        "OMP_NUM_THREADS": "1",
+    }.items():
         monkeypatch.setenv(name, value)
 
 

@@ -1,8 +1,9 @@
-"""Disturbs one rank of jobs that run train.py, all at once, and compares the other's checkpoints with those of a job that was left alone."""
+"""Disturbs one rank in each of many jobs of train.py, and compares their checkpoints with an undisturbed job's."""
 
 import argparse
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -34,7 +35,9 @@ class Job:
             return subprocess.Popen([str(word) for word in command], env=os.environ | variables, stdout=log, stderr=log)
 
     def await_file(self, name):
-        while not (self.folder / name).exists() and self.ranks[self.victim].poll() is None and time.monotonic() < deadline:
+        while (
+            not (self.folder / name).exists() and self.ranks[self.victim].poll() is None and time.monotonic() < deadline
+        ):
             time.sleep(0.002)
         return time.monotonic()
 
@@ -54,7 +57,9 @@ class Job:
 
     def starve(self):
         self.await_file("waiting")
-        time.sleep(max(0, (self.folder / "waiting").stat().st_mtime + 11 - time.time()))  # until the library has freed its idle memory
+        time.sleep(
+            max(0, (self.folder / "waiting").stat().st_mtime + 11 - time.time())
+        )  # until the library has freed its idle memory
         (self.folder / "fill").touch()
         self.status(self.victim)
 
@@ -83,7 +88,7 @@ class Job:
                 yield f"it did not finish: {statuses}"
         elif not all(statuses):
             yield f"a rank ended with success: {statuses}"
-        elif not any(f"rank {self.victim} " in line and "tutti: " in line for line in self.log(self.survivor).splitlines() if "WARN" not in line):
+        elif not re.search(f"nccl.*tutti: .*rank {self.victim} ", self.log(self.survivor)):
             yield "the survivor's error does not name the victim"
         if self.fault == "no memory" and "out of memory" not in self.log(self.victim):
             yield "the victim's error does not name the cause"
@@ -99,11 +104,15 @@ scratch, deadline, chance = tempfile.TemporaryDirectory(), time.monotonic() + PA
 
 styles, hosts = ["ddp", "fsdp2"], options.hosts
 references = {style: Job(style, hosts[0], "nothing", 0) for style in styles}
-jobs = [*references.values(), *(Job(styles[i % 2], hosts[i // 4 % len(hosts)], "a kill", i // 2 % 2) for i in range(options.kills))]
+jobs = [
+    *references.values(),
+    *(Job(styles[i % 2], hosts[i // 4 % len(hosts)], "a kill", i // 2 % 2) for i in range(options.kills)),
+]
 starved = []
 if not options.only_kills:
     jobs += [Job(style, hosts[0], "a stop", victim) for victim, style in enumerate(styles)]
-    starved = [Job(style, hosts[0], "no memory", 1) for style in styles]  # rank 0 launches for both, and needs no bounce buffers
+    # Rank 0 launches the kernels for both, and needs no bounce buffers.
+    starved = [Job(style, hosts[0], "no memory", 1) for style in styles]
 with ThreadPoolExecutor(len(jobs)) as pool:
     list(pool.map(Job.disturb, jobs, [chance.random() for _ in jobs]))
 for job in starved:  # last and in turn, since each fills the GPU

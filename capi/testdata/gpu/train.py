@@ -1,12 +1,12 @@
-"""One of two ranks that train on backend "nccl", and save a checkpoint after each step. It knows nothing of tutti."""
+"""One of two ranks that train on backend "nccl" and save each step. It knows nothing of tutti."""
 
-import contextlib
 import sys
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from cuda.bindings import driver
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -14,29 +14,20 @@ WIDTH = 1024
 
 
 def fill_the_gpu():
-    blocks = []
-    for size in (1 << 30, 64 << 20, 20 << 20):
-        with contextlib.suppress(RuntimeError):
-            for _ in range(1000):
-                blocks.append(allocate(size))
-    return blocks
-
-
-def allocate(size):
     """Goes around PyTorch's allocator, which would empty its cache when it fails."""
-    from cuda.bindings import driver
-
-    result, address = driver.cuMemAlloc(size)
-    if result != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(result)
-    return address
+    for size in (1 << 30, 64 << 20, 2 << 20):
+        for _ in range(1000):
+            if driver.cuMemAlloc(size)[0] != driver.CUresult.CUDA_SUCCESS:
+                break
 
 
 def main(folder, rank, style, steps, full_at):
     torch.cuda.set_device(0)
     dist.init_process_group("nccl", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, 3 * WIDTH), nn.Tanh(), nn.Linear(3 * WIDTH, WIDTH)) for _ in range(3))).cuda()
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(WIDTH, 3 * WIDTH), nn.Tanh(), nn.Linear(3 * WIDTH, WIDTH)) for _ in range(3))
+    ).cuda()
     if style == "ddp":
         model = nn.parallel.DistributedDataParallel(model)
     else:
