@@ -30,7 +30,8 @@ func Example() {
 	gradient, err := cuda.Alloc[float32](device, len(values))
 	check(err, device.Copy(gradient, tutti.BufferOf(values)))
 	request := cuda.Enqueue(ctx, c, 0, tutti.AllReduce(gradient, gradient, tutti.ScaledSum(0.5)))
-	check(request.Wait(ctx), device.Copy(tutti.BufferOf(values), gradient), device.Free(gradient))
+	check(request.Wait(ctx)) // first, since a failure would hold the stream, and Free waits for that
+	check(device.Copy(tutti.BufferOf(values), gradient), device.Free(gradient))
 	fmt.Println(values)
 	// Output: [0.5 1 1.5]
 }

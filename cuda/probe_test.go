@@ -177,7 +177,7 @@ type oneGPU struct {
 }
 
 func (s *oneGPU) open(int) (loader, error) {
-	full := s.fakeDriver.isFull.Load()
+	full := s.isFull.Load()
 	s.fakeDriver = s.machine.process(0)
 	s.isFull.Store(full)
 	s.opened++

@@ -1,7 +1,7 @@
 /* NCCL's C interface, as tutti provides it. It has the ABI of NCCL 2.32, and needs no CUDA.
  *
  * A buffer may be in device memory, and the call is then ordered on its stream. Or it may be in host
- * memory: the stream is then ignored, and the call, or its group, is complete when it returns. */
+ * memory: the call, or its group, is then complete when it returns, and waits for the stream only if the memory is pinned. */
 
 #ifndef NCCL_H_
 #define NCCL_H_
@@ -129,7 +129,8 @@ ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank);
 ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int *device); /* -1 without a GPU */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state);
 
-/* Finalize and Destroy wait for the operations that are queued. Abort and Revoke fail them. */
+/* Finalize and Destroy wait for the operations that are queued. Abort and Revoke fail them.
+ * A failed operation holds its stream until Abort, Revoke, Destroy or an aborting Shrink. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 ncclResult_t ncclCommAbort(ncclComm_t comm);

@@ -76,7 +76,7 @@ SCENARIO(debug_and_rdma_variables, 1) {
 // listens_on reports whether a socket of this process is bound to an address.
 static bool listens_on(const char *address) {
   for (int fd = 0; fd < 256; fd++) {
-    struct sockaddr_in own;
+    struct sockaddr_in own = {0};
     if (!getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) && own.sin_family == AF_INET && own.sin_addr.s_addr == inet_addr(address)) return true;
   }
   return false;

@@ -13,7 +13,8 @@ static void serve(tuttiAgent_t agent) {
   tuttiGrant_t grant;
   tuttiHandle_t handle;
   OK(tuttiShareableAlloc((void **)&cache, 16));
-  memcpy(cache, "aabbccddAABBCCDD", 16);
+  static const char blocks[16] = "aabbccddAABBCCDD";
+  memcpy(cache, blocks, sizeof blocks);
   OK(tuttiRegionRegister(&region, agent, "fixed", &me, 1, tuttiReadOnly, NULL));
   BAD(tuttiRegionGrant(&grant, &handle, region, tuttiWritable, (size_t[]){0}, 1));
   OK(tuttiRegionRegister(&region, agent, "cache", cache, 16, tuttiWritable, &(tuttiLayout_t){.layers = 2, .blocks = 4, .blockSize = 2}));

@@ -28,7 +28,7 @@ int main(void) {
 
   ncclComm_t comm;
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  float values[] = {1.0f + rank, 10.0f * rank};
+  float values[] = {1 + (float)rank, 10 * (float)rank};
   must(ncclCommInitRankConfig(&comm, 2, id, rank, &config));
   must(ncclAllReduce(values, values, 2, ncclFloat, ncclSum, comm, NULL));
   must(ncclCommDestroy(comm));
