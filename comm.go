@@ -222,10 +222,14 @@ func (c *Comm) Revoke() {
 
 // abort is fail at the caller's own request, which shows that the caller will not use what the operations left.
 func (c *Comm) abort(notice *failure.Notice) {
+	c.releaseStreams()
+	c.fail(notice)
+}
+
+func (c *Comm) releaseStreams() {
 	if c.node.gpu != nil {
 		c.node.gpu.ReleaseStreams()
 	}
-	c.fail(notice)
 }
 
 // fail fails the communicator on every rank, unless it has failed or closed.

@@ -27,7 +27,7 @@ type repairing struct {
 // Repair returns a communicator of the ranks of c that are still there, in their
 // order; see [Comm.PreviousRanks]. It waits for every rank to call it that has not
 // died, closed or gone silent, and starts over if more do meanwhile. It fails c,
-// if nothing has, so that ranks which wait in an operation come too.
+// if nothing has, so that ranks which wait in an operation come too. It lets go of this rank's held CUDA streams.
 //
 // It needs a majority as [Comm.Agree] does, so at most one side of a partition
 // goes on. A rank that was left out gets [ErrEvicted], and so does one that runs out of file descriptors.
@@ -39,6 +39,7 @@ func (c *Comm) Repair(ctx context.Context, opts ...Option) (*Comm, error) {
 		return nil, err
 	}
 	values.AssumeRepairable()
+	c.releaseStreams() // even if this rank can take no part
 	defer c.node.regroup("Repair", nil)()
 	r := &c.repairing
 	if !r.turn.TryLock() {
@@ -49,7 +50,7 @@ func (c *Comm) Repair(ctx context.Context, opts ...Option) (*Comm, error) {
 		return nil, err
 	}
 	if r.ended == nil {
-		c.abort(&failure.Notice{Cause: failure.Repairing, Rank: c.rank})
+		c.fail(&failure.Notice{Cause: failure.Repairing, Rank: c.rank})
 		ended := make(chan struct{})
 		r.ended = ended
 		go func() {

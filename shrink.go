@@ -40,8 +40,14 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm
 	found, _ := c.shrinks.LoadOrStore(call.MixAll(0, members), new(shrinkQueue))
 	queue := found.(*shrinkQueue)
 	turn := queue.enter()
+	drain := c.engine.Pending()
 	call.ReportPlaced(ctx)
-	shrunk, err := c.shrinkInTurn(ctx, members, values, queue, turn)
+	var shrunk *Comm
+	if drain(ctx) {
+		shrunk, err = c.shrinkInTurn(ctx, members, values, queue, turn)
+	} else {
+		err = c.within("Shrink").local(fmt.Errorf("operations are still pending, which WithAbort would end: %w", &WaitError{Err: ctx.Err()}))
+	}
 	if err == nil {
 		c.node.monitor.ForgetShortage()
 		c.node.monitor.Exclude(exclude)
@@ -51,9 +57,6 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm
 }
 
 func (c *Comm) shrinkInTurn(ctx context.Context, members []int, values *settings.Values, queue *shrinkQueue, turn *shrinkTurn) (*Comm, error) {
-	if !c.engine.Drain(ctx) {
-		return nil, c.within("Shrink").local(fmt.Errorf("operations are still pending, which WithAbort would end: %w", &WaitError{Err: ctx.Err()}))
-	}
 	err := turn.await(ctx)
 	if err != nil {
 		return nil, c.within("Shrink").local(err)

@@ -4,28 +4,17 @@ package main
 import "C"
 
 import (
-	"log/slog"
-	"sync"
 	"unsafe"
-
-	"github.com/tutti-ccl/tutti/internal/parse"
 )
-
-var warnOfBadBlocking sync.Once
 
 // chosenBlocking returns whether a communicator is to block, and whether anyone has said. As in NCCL, NCCL_COMM_BLOCKING wins over the config.
 func chosenBlocking(config *C.ncclConfig_t) (blocking, chosen bool, err error) {
 	blocking, chosen, err = configuredBlocking(config)
-	text := ncclVariable("NCCL_COMM_BLOCKING")
-	if err != nil || text == "" {
+	forced := ncclNumber("NCCL_COMM_BLOCKING", -1)
+	if err != nil || forced != 0 && forced != 1 {
 		return blocking, chosen, err
 	}
-	forced, err := parse.Bool(text)
-	if err != nil { // NCCL runs with any value, so a job that has one must not stop here
-		warnOfBadBlocking.Do(func() { slog.Warn("tutti: NCCL_COMM_BLOCKING is ignored", "value", text, "reason", err) })
-		return blocking, chosen, nil
-	}
-	return forced, true, nil
+	return forced == 1, true, nil
 }
 
 // configuredBlocking reads the one field of a config that has a meaning here. It lies where it has in every version.

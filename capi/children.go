@@ -71,7 +71,13 @@ func coreShrink(self *C.caller, handle C.uintptr_t, excluded *C.int, count C.int
 		if flags == C.NCCL_SHRINK_ABORT {
 			options = append(options, tutti.WithAbort())
 		}
-		n.run = func(ctx context.Context) (*tutti.Comm, error) { return n.parent.inner.Shrink(ctx, ranks, options...) }
+		n.run = func(ctx context.Context) (*tutti.Comm, error) {
+			child, err := n.parent.inner.Shrink(ctx, ranks, options...)
+			if err == nil {
+				n.parent.noteShrunk(flags == C.NCCL_SHRINK_ABORT)
+			}
+			return child, err
+		}
 		return n.create(self, out)
 	})
 }

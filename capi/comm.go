@@ -40,6 +40,8 @@ type comm struct {
 	children   []*comm         // that may not have been made
 	queued     []*flight       // that may not have ended
 	leftOut    []int           // by a repair
+	mayHold    bool            // an operation on a stream has failed, and is no longer among those queued
+	handled    bool            // a Shrink has dealt with its failure, and no operation has been called since
 	reductions map[C.ncclRedOp_t]*preMulSum
 }
 
@@ -128,10 +130,36 @@ func (c *comm) remember(f *flight) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for len(c.queued) > 0 && call.Ended(c.queued[0].Done()) {
+		c.mayHold = c.mayHold || c.queued[0].failedOnAStream()
 		c.queued[0].cancel()
 		c.queued[0], c.queued = nil, c.queued[1:]
 	}
 	c.queued = append(c.queued, f)
+	c.handled = false
+}
+
+// noteShrunk stops a failure from showing in the communicator's state, once a Shrink has left it behind. PyTorch
+// takes the parent's state for the Shrink's result. If a stream is still held, the failure must go on showing.
+func (c *comm) noteShrunk(aborted bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	holds := !aborted && (c.mayHold || slices.ContainsFunc(c.queued, (*flight).failedOnAStream))
+	c.handled = !holds && c.inner.Err() != nil
+}
+
+// failure returns the communicator's failure, unless a Shrink has dealt with it.
+func (c *comm) failure() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.handled {
+		return nil
+	}
+	return c.inner.Err()
+}
+
+// reasonToStop returns what tells a wait for the GPU to give up.
+func (c *comm) reasonToStop(ctx context.Context) func() error {
+	return func() error { return cmp.Or(ctx.Err(), c.inner.Err()) }
 }
 
 //export coreQuery
@@ -184,7 +212,7 @@ func (c *comm) state() error {
 		return errInProgress
 	case c.unmade != nil:
 		return c.unmade
-	case errors.Is(c.ended, errRevoked):
+	case errors.Is(c.ended, errRevoked) || c.handled:
 		return nil // it has come to rest, as was asked
 	}
 	if err := c.inner.Err(); !exiting.Load() { // a watchdog that is still running must not take that for a failure

@@ -1,7 +1,6 @@
-package main
+//go:build cgo
 
-// #include <stdlib.h>
-import "C"
+package main
 
 import (
 	"errors"
@@ -10,9 +9,10 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
-	"unsafe"
+	"sync/atomic"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -20,19 +20,35 @@ import (
 	"github.com/tutti-ccl/tutti/internal/parse"
 )
 
-// loadConfFiles adds the variables in NCCL's files to the process's environment, as NCCL does. The first value of a variable stays.
-// So the environment wins over the user's file, which wins over the system's.
+// confVariables has what NCCL's files set, once they have been read. It is not put into
+// the process's environment, where the change could crash a thread that is in getenv.
+var confVariables atomic.Pointer[[]variable]
+
 var loadConfFiles = sync.OnceFunc(func() {
-	named, home := ncclVariable("NCCL_CONF_FILE"), getenv("HOME")
-	if named != "" {
-		loadConfFile(named, true)
-	} else if home != "" {
-		loadConfFile(filepath.Join(home, ".nccl.conf"), false)
-	}
-	loadConfFile("/etc/nccl.conf", false)
+	confVariables.Store(new(readConfFiles(ncclVariable("NCCL_CONF_FILE"), getenv("HOME"), "/etc/nccl.conf")))
 })
 
-func loadConfFile(path string, mustExist bool) {
+// readConfFiles returns the variables of the user's file, which is the named one if there is one, and then those of the system's.
+func readConfFiles(named, home, system string) (variables []variable) {
+	if named != "" {
+		variables = readConfFile(named, true)
+	} else if home != "" {
+		variables = readConfFile(filepath.Join(home, ".nccl.conf"), false)
+	}
+	return append(variables, readConfFile(system, false)...)
+}
+
+// withVariables adds variables to an environment. The first value of each stays, even an empty one.
+func withVariables(entries []string, variables []variable) []string {
+	for _, v := range variables {
+		if !slices.ContainsFunc(entries, func(entry string) bool { return strings.HasPrefix(entry, v.name+"=") }) {
+			entries = append(entries, v.name+"="+v.value)
+		}
+	}
+	return entries
+}
+
+func readConfFile(path string, mustExist bool) []variable {
 	content, err := os.ReadFile(path)
 	if err == nil {
 		content, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), content)
@@ -41,25 +57,16 @@ func loadConfFile(path string, mustExist bool) {
 		if mustExist || !errors.Is(err, fs.ErrNotExist) {
 			slog.Warn("tutti: ignoring a file of NCCL's variables that cannot be read", "file", path, "error", err)
 		}
-		return
+		return nil
 	}
 	variables, unclear := parseConf(string(content))
 	if unclear != nil { // their text is not shown, since it may hold a secret
 		slog.Warn("tutti: ignoring lines that are not NAME=value", "file", path, "lines", unclear)
 	}
-	for _, v := range variables {
-		v.setUnlessSet()
-	}
+	return variables
 }
 
 type variable struct{ name, value string }
-
-func (v variable) setUnlessSet() {
-	name, value := C.CString(v.name), C.CString(v.value)
-	defer C.free(unsafe.Pointer(name))
-	defer C.free(unsafe.Pointer(value))
-	C.setenv(name, value, 0)
-}
 
 var (
 	lineEnd    = regexp.MustCompile(`\r*\n|\r`)

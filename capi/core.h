@@ -13,6 +13,7 @@ typedef struct {
   int64_t timeout;
   int device, reason;
   volatile int inside;  // of the core, where a signal handler may find it
+  char debug[16];       // NCCL_DEBUG as the core last saw it, which may be from one of NCCL's files
   char error[1024];  // empty unless the call has left an error
 } caller;
 

@@ -27,6 +27,11 @@ func coreExit() {
 	closing.Wait()
 }
 
+// coreExitBegins is called before the program's exit handlers, if a stream has been held.
+//
+//export coreExitBegins
+func coreExitBegins() { gpu.LimitHolds() }
+
 // coreAbortAndExit is an abort by a thread that will end the process next.
 //
 //export coreAbortAndExit
@@ -118,7 +123,7 @@ func (c *comm) finalize(self *C.caller) error {
 	if !c.blocking {
 		return errInProgress
 	}
-	return cmp.Or(patiently(self, drained, "the operations that are queued"), c.inner.Err())
+	return cmp.Or(patiently(self, drained, "the operations that are queued"), c.failure())
 }
 
 // revoke fails the communicator on every rank and leaves it open for its children.

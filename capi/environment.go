@@ -4,10 +4,13 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -19,10 +22,13 @@ import (
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
-// environ lists C's environment. Go's is a copy from when the core was loaded.
+// environ lists C's environment, and what NCCL's files add to it. Go's environment is a copy from when the core was loaded.
 func environ() (entries []string) {
 	for entry := C.environ; entry != nil && *entry != nil; entry = (**C.char)(unsafe.Add(unsafe.Pointer(entry), unsafe.Sizeof(*entry))) {
 		entries = append(entries, C.GoString(*entry))
+	}
+	if variables := confVariables.Load(); variables != nil {
+		return withVariables(entries, *variables)
 	}
 	return entries
 }
@@ -47,17 +53,26 @@ func unquote(text string) string {
 	return text
 }
 
-// ncclNumber reads a variable that NCCL takes as an integer. The usual words for a switch count as 0 and 1.
-func ncclNumber(name string, unset int) (int, error) {
+var (
+	leadingNumber   = regexp.MustCompile(`^[-+]?(0x[0-9a-f]+|[0-9]+)`)
+	warnedOfNumbers sync.Map // by name
+)
+
+// ncclNumber reads a variable that NCCL takes as an integer. Like NCCL it ignores what follows the number, and runs with any value.
+// The usual words for a switch count as 0 and 1.
+func ncclNumber(name string, unset int) int {
 	text := ncclVariable(name)
 	if text == "" {
-		return unset, nil
+		return unset
 	}
-	number, err := strconv.Atoi(plainValue(text))
-	if err != nil {
-		return 0, invalid("%s is %q: want a whole number", name, text)
+	number, err := strconv.ParseInt(leadingNumber.FindString(plainValue(text)), 0, 32)
+	if err == nil {
+		return int(number)
 	}
-	return number, nil
+	if _, before := warnedOfNumbers.LoadOrStore(name, true); !before {
+		slog.Warn("tutti: ignoring a variable, from the environment or from nccl.conf, that is not a whole number", "name", name, "value", text)
+	}
+	return unset
 }
 
 // environment returns the options that the variables stand for now. One of tutti's wins over its counterpart of NCCL's.
@@ -120,30 +135,32 @@ func chosenPorts() string {
 	return choose(filter, rdmaPorts())
 }
 
+// chosenGID leaves text that is no number to the setting, which refuses it. To guess would send the traffic another way.
 func chosenGID() (string, error) {
-	index, err := ncclNumber("NCCL_IB_GID_INDEX", -1)
-	if err != nil || index == -1 {
-		return "", err
+	text := ncclVariable("NCCL_IB_GID_INDEX")
+	index := cmp.Or(leadingNumber.FindString(plainValue(text)), text)
+	if index == "-1" {
+		return "", nil
 	}
-	return strconv.Itoa(index), nil
+	return index, nil
 }
 
 func chosenTransports() (string, error) {
-	disabled, err := ncclNumber("NCCL_IB_DISABLE", 0)
+	disabled := ncclNumber("NCCL_IB_DISABLE", 0)
 	noPortLeft := ncclVariable("NCCL_IB_HCA") != "" && getenv(settings.RDMADevices.Variable) == "" && chosenPorts() == ""
 	if disabled != 0 || noPortLeft || plainValue(ncclVariable("NCCL_NET")) == "socket" {
-		return "shm,tcp", err
+		return "shm,tcp", nil
 	}
-	return "", err
+	return "", nil
 }
 
 func chosenIPC() (string, error) {
-	disabled, err := ncclNumber("NCCL_P2P_DISABLE", 0)
+	disabled := ncclNumber("NCCL_P2P_DISABLE", 0)
 	level := plainValue(ncclVariable("NCCL_P2P_LEVEL"))
 	if disabled != 0 || level == "loc" || level == "0" {
-		return "off", err
+		return "off", nil
 	}
-	return "", err
+	return "", nil
 }
 
 var announce = sync.OnceFunc(func() { fmt.Fprintln(os.Stderr, "NCCL version 2.32.3, as tutti provides it") })

@@ -26,10 +26,21 @@ type step struct {
 	creation *creation
 }
 
+// comm returns the communicator among whose calls the step has its place, or nil.
+func (s step) comm() *comm {
+	if s.batch != nil {
+		return s.batch.comm
+	}
+	return s.creation.parent
+}
+
 // batch is a group's operations on one communicator, up to the next child that is made of it.
 type batch struct {
 	comm   *comm
 	orders []order
+
+	fences   []gpu.Fence // for which its pinned buffers wait
+	unfenced error       // why a fence is missing
 }
 
 // deferredEnd is a Finalize or Destroy that must come after the group's other calls.
@@ -144,12 +155,16 @@ func (b *batch) start(self *C.caller, reports bool) *flight {
 	// Start blocks while a stream is full, and an abort from another thread must see that it has something to cut short.
 	b.comm.calls.Add(1)
 	defer b.comm.calls.Add(-1)
-	if b.awaitPinned(ctx) != nil {
+	if b.awaitFences(ctx) != nil {
 		cancel() // so that the operations fail, and do not run on data that is not there yet
 	}
 	f.Request = b.comm.inner.Start(call.In(ctx, call.Manner{Overlap: true}), ops...)
 	b.comm.remember(f)
 	return f
+}
+
+func (f *flight) failedOnAStream() bool {
+	return f.onDevice && call.Ended(f.Done()) && f.Wait(context.Background()) != nil
 }
 
 // result waits for operations on host memory. Of those on a stream, it returns only what has gone wrong already.
@@ -160,17 +175,38 @@ func (f *flight) result() error {
 	return f.comm.explain(f.Wait(context.Background()))
 }
 
+// start begins the steps. Only the last may leave an error to the caller and hold no stream, since a later step would use what it left.
 func (g *group) start(self *C.caller, reports bool) (flights []*flight, creations []*creation) {
-	for _, s := range g.steps {
+	steps := g.inStartingOrder()
+	for i, s := range steps {
 		switch {
 		case s.creation != nil:
 			s.creation.start()
 			creations = append(creations, s.creation)
 		case len(s.batch.orders) > 0:
-			flights = append(flights, s.batch.start(self, reports))
+			flights = append(flights, s.batch.start(self, reports && i == len(steps)-1))
 		}
 	}
 	return flights, creations
+}
+
+// inStartingOrder sets the fences of pinned buffers, before the group adds to any stream. A batch that has some waits for
+// its streams when it starts, so it goes after all else, and with it the later steps of its communicator.
+func (g *group) inStartingOrder() []step {
+	var early, late []step
+	var waiting []*comm
+	for _, s := range g.steps {
+		if s.batch != nil && s.batch.hasPinned() {
+			s.batch.fence()
+			waiting = append(waiting, s.batch.comm)
+		}
+		if slices.Contains(waiting, s.comm()) {
+			late = append(late, s)
+		} else {
+			early = append(early, s)
+		}
+	}
+	return append(early, late...)
 }
 
 // end runs the group. Any failure counts for more than a call that is still in progress.
@@ -242,10 +278,7 @@ func (g *group) drop(self *C.caller) {
 // uses reports whether the group has an operation on a communicator, makes it, or makes a child of it.
 func (g *group) uses(c *comm) bool {
 	return slices.ContainsFunc(g.steps, func(s step) bool {
-		if s.batch != nil {
-			return s.batch.comm == c
-		}
-		return s.creation.parent == c || s.creation.comm == c
+		return s.comm() == c || s.creation != nil && s.creation.comm == c
 	})
 }
 

@@ -61,6 +61,7 @@ func tell(self *C.caller, err error) C.ncclResult_t {
 	result := resultOf(err)
 	if result != C.ncclSuccess && result != C.ncclInProgress {
 		putString(&self.error[0], len(self.error), err.Error())
+		putString(&self.debug[0], len(self.debug), ncclVariable("NCCL_DEBUG"))
 		self.reason = reasonOf(err)
 	}
 	return result

@@ -57,7 +57,9 @@ func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 		case self.depth > 0:
 			return groupOf(self).add(c, &o)
 		case o.onDevice || o.pinned:
-			return (&batch{c, []order{o}}).start(self, true).result()
+			b := &batch{comm: c, orders: []order{o}}
+			b.fence()
+			return b.start(self, true).result()
 		}
 		ctx, cancel := contextOf(self)
 		defer cancel()

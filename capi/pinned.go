@@ -27,17 +27,31 @@ func (c *comm) notePinned(given *C.operation, o *order) error {
 	return nil
 }
 
-// awaitPinned returns once the streams of a batch's pinned buffers have done their earlier work.
-func (b *batch) awaitPinned(ctx context.Context) error {
-	var awaited []gpu.Stream
+func (b *batch) hasPinned() bool {
+	return slices.ContainsFunc(b.orders, func(o order) bool { return o.pinned })
+}
+
+// fence notes how far the streams of a batch's pinned buffers must get before it can start.
+func (b *batch) fence() {
+	var fenced []gpu.Stream
 	for _, o := range b.orders {
-		if !o.pinned || slices.Contains(awaited, o.stream) {
+		if !o.pinned || slices.Contains(fenced, o.stream) {
 			continue
 		}
-		awaited = append(awaited, o.stream)
-		if err := b.comm.gpu().Await(o.stream, func() error { return cmp.Or(ctx.Err(), b.comm.inner.Err()) }); err != nil {
-			return err
+		fenced = append(fenced, o.stream)
+		f, err := b.comm.gpu().NewFence(o.stream)
+		if err != nil {
+			b.unfenced = err
+			return
 		}
+		b.fences = append(b.fences, f)
 	}
-	return nil
+}
+
+func (b *batch) awaitFences(ctx context.Context) error {
+	err := b.unfenced
+	for _, f := range b.fences {
+		err = cmp.Or(err, f.Wait(b.comm.reasonToStop(ctx)))
+	}
+	return err
 }

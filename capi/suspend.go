@@ -49,7 +49,7 @@ func (c *comm) giveMemoryBack(self *C.caller) (gpu.Spares, error) {
 	}
 	ctx, cancel := contextOf(self)
 	defer cancel()
-	return c.gpu().Suspend(ctx)
+	return c.gpu().Suspend(ctx, c.reasonToStop(ctx))
 }
 
 //export coreResume

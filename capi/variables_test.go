@@ -70,19 +70,23 @@ func writeFile(t *testing.T, name, content string) string {
 }
 
 func TestConfFilesComeAfterTheEnvironmentInOrder(t *testing.T) {
-	report := append(reporter(t), "NCCL_A", "NCCL_B", "NCCL_C", "NCCL_D")
-	need.Namespaces(t)
 	home := filepath.Dir(writeFile(t, ".nccl.conf", "NCCL_A=home\nNCCL_B=home\nNCCL_B=again\nNCCL_C=home\n"))
 	named := writeFile(t, "named", "NCCL_A=named\nNCCL_B=named\n")
-	system := filepath.Dir(writeFile(t, "nccl.conf", "NCCL_A=system\nNCCL_C=system\nNCCL_D=system\n"))
-	withSystem := []string{"unshare", "--mount", "sh", "-c", `mount --no-mtab --bind "$0" /etc && exec "$@"`, system}
+	system := writeFile(t, "nccl.conf", "NCCL_A=system\nNCCL_C=system\nNCCL_D=system\n")
 	for file, want := range map[string]string{
-		"":    "NCCL_A=own\nNCCL_B=home\nNCCL_C=home\nNCCL_D=system\n",
-		named: "NCCL_A=own\nNCCL_B=named\nNCCL_C=system\nNCCL_D=system\n",
+		"":    "NCCL_A= NCCL_B=home NCCL_C=home NCCL_D=system",
+		named: "NCCL_A= NCCL_B=named NCCL_C=system NCCL_D=system",
 	} {
-		if got := run(t, slices.Concat([]string{"NCCL_A=own", "HOME=" + home, "NCCL_CONF_FILE=" + file}, withSystem, report)...); got != want {
-			t.Errorf("with NCCL_CONF_FILE=%s, got:\n%s", file, got)
+		if got := strings.Join(withVariables([]string{"NCCL_A="}, readConfFiles(file, home, system)), " "); got != want {
+			t.Errorf("with NCCL_CONF_FILE=%s, got %s", file, got)
 		}
+	}
+}
+
+func TestAConfFileLeavesTheEnvironmentAlone(t *testing.T) {
+	conf := writeFile(t, "conf", "NCCL_SOME_NAME=1\n")
+	if got := run(t, slices.Concat([]string{"NCCL_CONF_FILE=" + conf}, reporter(t), []string{"NCCL_SOME_NAME"})...); got != "NCCL_SOME_NAME=\n" {
+		t.Errorf("got %q", got)
 	}
 }
 
@@ -95,9 +99,11 @@ func TestAConfFileIsHonouredOrItsFaultIsNamed(t *testing.T) {
 		t.Fatal(err)
 	}
 	for path, want := range map[string]string{
-		writeFile(t, "conf", "NCCL_SOCKET_IFNAME==absent\n"): `NCCL_SOCKET_IFNAME is "=absent", which leaves none`,
-		writeFile(t, "conf", utf16):                          "name=NCCL_SHM_DISABLE",
-		writeFile(t, "conf", loopback+"\nNCCL_IB_DISABLE 1"): "lines=[3]",
+		writeFile(t, "conf", "NCCL_SOCKET_IFNAME==absent\n"):                `NCCL_SOCKET_IFNAME is "=absent", which leaves none`,
+		writeFile(t, "conf", loopback+"NCCL_P2P_DISABLE=$OFF"):              "not a whole number name=NCCL_P2P_DISABLE",
+		writeFile(t, "conf", "NCCL_DEBUG=WARN\nNCCL_SOCKET_IFNAME==absent"): "NCCL WARN ncclGetUniqueId",
+		writeFile(t, "conf", utf16):                                         "name=NCCL_SHM_DISABLE",
+		writeFile(t, "conf", loopback+"\nNCCL_IB_DISABLE 1"):                "lines=[3]",
 	} {
 		if got := run(t, append([]string{"NCCL_CONF_FILE=" + path}, report...)...); strings.Count(got, want) != 1 {
 			t.Errorf("got %q, want %q once", got, want)

@@ -35,9 +35,9 @@ type fakeDriver struct {
 	busy    atomic.Int64 // commands
 	hold    sync.Mutex   // held to keep kernels from starting
 
-	refusesExport, refusesMap, isFull atomic.Bool
-	launches, hostCopies, calls       atomic.Int64
-	beforeMap                         func()
+	refusesExport, refusesMap, refusesRegister, isFull atomic.Bool
+	launches, hostCopies, calls                        atomic.Int64
+	beforeMap                                          func()
 
 	mu      sync.Mutex
 	areas   []*fakeArea
@@ -142,11 +142,17 @@ func (d *fakeDriver) Pin(size int) ([]byte, error) {
 	return bytes, err
 }
 
-func (d *fakeDriver) Unpin(b []byte)                         { d.remove(gpu.Pointer(uintptr(unsafe.Pointer(&b[0])))) }
-func (d *fakeDriver) Register(b []byte) (gpu.Pointer, error) { return d.allocate("host", b) }
-func (d *fakeDriver) Unregister(b []byte)                    { d.Unpin(b) }
-func (d *fakeDriver) IsPinned(at gpu.Pointer) bool           { return d.find(at).kind == "host" }
-func (d *fakeDriver) Unmap(at gpu.Pointer)                   { d.remove(at) }
+func (d *fakeDriver) Unpin(b []byte)               { d.remove(gpu.Pointer(uintptr(unsafe.Pointer(&b[0])))) }
+func (d *fakeDriver) Unregister(b []byte)          { d.Unpin(b) }
+func (d *fakeDriver) IsPinned(at gpu.Pointer) bool { return d.find(at).kind == "host" }
+func (d *fakeDriver) Unmap(at gpu.Pointer)         { d.remove(at) }
+
+func (d *fakeDriver) Register(b []byte) (gpu.Pointer, error) {
+	if d.refusesRegister.Load() {
+		return 0, errors.New("it cannot be registered")
+	}
+	return d.allocate("host", b)
+}
 
 func (d *fakeDriver) Export(base gpu.Pointer) (h gpu.Handle, err error) {
 	if d.refusesExport.Swap(false) {

@@ -45,7 +45,7 @@ func TestSuspendGivesMemoryBackAndResumeTakesItAgain(t *testing.T) {
 			}
 		}
 		wantSpare(size)
-		spares, err := device.Suspend(w.ctx)
+		spares, err := device.Suspend(w.ctx, w.Err)
 		w.must(err)
 		wantSpare(0)
 		if spares.Bytes() != size || w.fake.count("mapped") != 0 {

@@ -98,14 +98,33 @@ func TestACallFollowsAllOfItsStreams(t *testing.T) {
 	}
 }
 
-func TestAwaitFollowsAStreamUntilThereIsAReasonNotTo(t *testing.T) {
+func TestAFenceWaitsForWhatCameBeforeIt(t *testing.T) {
 	onFakes(t, "a", func(w *world) {
-		l, after := w.newLatch(), w.newLatch()
-		w.submit(gpu.Command{Verb: gpu.Await, Src: l.at, Value: 1}, gpu.Command{Verb: gpu.Mark, Dst: after.at, Value: 1})
-		w.want(w.device.gpu.Await(w.stream, func() error { return context.Canceled }), context.Canceled)
-		w.must(w.device.gpu.Await(w.stream, func() error { l.Store(1); return nil }))
-		if after.Load() != 1 {
-			w.Error("Await returned before the stream had done its work")
+		before, done, after := w.newLatch(), w.newLatch(), w.newLatch()
+		w.submit(gpu.Command{Verb: gpu.Await, Src: before.at, Value: 1}, gpu.Command{Verb: gpu.Mark, Dst: done.at, Value: 1})
+		abandoned, err := w.device.gpu.NewFence(w.stream)
+		w.must(err)
+		fence, err := w.device.gpu.NewFence(w.stream)
+		w.must(err)
+		w.submit(gpu.Command{Verb: gpu.Await, Src: after.at, Value: 1})
+		defer after.Store(1)
+		w.want(abandoned.Wait(func() error { return context.Canceled }), context.Canceled)
+		w.must(fence.Wait(func() error { before.Store(1); return nil }))
+		if done.Load() != 1 {
+			w.Error("the wait ended before the stream had done its work")
 		}
 	})
+}
+
+func TestACommunicatorThatIsMadeWhileAStreamWaitsStillFallsBackToStaging(t *testing.T) {
+	onFakes(t, "aa", func(w *world) {
+		data, l, parent := w.alloc(64), w.newLatch(), w.Comm
+		w.adopt(parent.Split(w.ctx, 0, 0))
+		w.submit(gpu.Command{Verb: gpu.Await, Src: l.at, Value: 1})
+		r := w.enqueue(tutti.Barrier())
+		w.adopt(parent.Split(w.ctx, 0, 0))
+		l.Store(1)
+		w.must(r.Wait(w.ctx))
+		w.sum(data, 1)
+	}, func(w *world) { w.fake.refusesRegister.Store(true) })
 }

@@ -72,8 +72,8 @@ static void record(const char *format, va_list arguments) {
   pthread_mutex_lock(&telling);
   vsnprintf(last_error, sizeof last_error, format, arguments);
   memcpy(own_error, last_error, sizeof own_error);
-  const char *debug = getenv("NCCL_DEBUG");
-  if (debug && *debug && strcasecmp(debug, "VERSION") != 0 && strcasecmp(debug, "NONE") != 0) fprintf(stderr, "NCCL WARN %s\n", last_error);
+  const char *debug = getenv("NCCL_DEBUG") ?: self.debug;
+  if (*debug && strcasecmp(debug, "VERSION") != 0 && strcasecmp(debug, "NONE") != 0) fprintf(stderr, "NCCL WARN %s\n", last_error);
   pthread_mutex_unlock(&telling);
 }
 

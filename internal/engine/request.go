@@ -299,25 +299,28 @@ func (e *Engine) Awaited(r *Request) (seq uint64, peers []int) {
 	return seq, peers
 }
 
-// Drain waits until the requests made so far have ended, and reports false if ctx did first.
-func (e *Engine) Drain(ctx context.Context) bool {
+// Pending notes the requests made so far, and does not wait. What it returns waits until those have ended, and reports false if ctx did first.
+func (e *Engine) Pending() (drain func(ctx context.Context) bool) {
 	counted := make(chan chan struct{}, 1)
-	if !e.post(letter{run: func() {
+	posted := e.post(letter{run: func() {
 		ends := make(chan struct{}, e.requests.count)
 		for r := e.requests.first; r != nil; r = r.newer {
 			r.watchers = append(r.watchers, ends)
 		}
 		counted <- ends
-	}}) {
+	}})
+	return func(ctx context.Context) bool {
+		if !posted {
+			return true
+		}
+		ends := <-counted
+		for range cap(ends) {
+			select {
+			case <-ends:
+			case <-ctx.Done():
+				return false
+			}
+		}
 		return true
 	}
-	ends := <-counted
-	for range cap(ends) {
-		select {
-		case <-ends:
-		case <-ctx.Done():
-			return false
-		}
-	}
-	return true
 }

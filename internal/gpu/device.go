@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -24,6 +25,7 @@ type Device struct {
 	relays                    Pointer
 	latches                   *Block
 	broken                    atomic.Pointer[error]
+	gateErr                   atomic.Pointer[error] // of the latest attempt to register a gate
 
 	pinned, spare pool
 	spareBytes    atomic.Int64
@@ -231,6 +233,16 @@ func (d *Device) wait(done func() bool) error {
 		}
 	}
 	return nil
+}
+
+// waitUnless is wait for something that needs more than this GPU. It gives up when there is a reason to.
+func (d *Device) waitUnless(reason func() error, done func() bool) error {
+	var why error
+	broken := d.wait(func() bool {
+		why = reason()
+		return why != nil || done()
+	})
+	return cmp.Or(broken, why)
 }
 
 // inspect asks the driver whether the GPU has broken. That may block, so an engine's driver asks only Err.

@@ -18,6 +18,9 @@ type holds struct {
 	latch    *latch   // nil until a call that could not be queued has needed one
 }
 
+// OnHold is called whenever a stream is held. The C library sets it when it is loaded.
+var OnHold = func() {}
+
 // hold keeps a stream's release until ReleaseStreams, and logs the cause for the first.
 func (m *Member) hold(release func()) {
 	m.holdMu.Lock()
@@ -30,7 +33,9 @@ func (m *Member) hold(release func()) {
 
 	if !holding {
 		unlessExiting(release)
+		return
 	}
+	OnHold()
 	if notice := m.Failure(); first && notice != nil {
 		m.Log.Warn("tutti: an operation has failed, so its CUDA stream is held until the communicator is aborted", "rank", m.Rank, "cause", m.Explain(notice))
 	}
@@ -118,6 +123,16 @@ var exitBy atomic.Pointer[time.Time]
 // ExpectExit says that the process is about to end. Its streams then stay held, since its other threads could
 // still save what they computed, and nothing is freed in the background, since the driver may be unloading.
 func ExpectExit() { exitBy.Store(new(time.Now().Add(exitTime))) }
+
+// LimitHolds is ExpectExit for an exit that the held streams may be blocking. They go on if the process is still there when it should have ended.
+func LimitHolds() {
+	ExpectExit()
+	for _, d := range opened() {
+		for _, m := range d.currentMembers() {
+			m.ReleaseStreams()
+		}
+	}
+}
 
 // untilExit is positive while the process is expected to end.
 func untilExit() time.Duration {

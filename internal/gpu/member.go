@@ -112,7 +112,7 @@ func (d *Device) Join(config Config) *Member {
 }
 
 // Try finds out whether this rank can map the memory of the others on its host. One on each GPU stands for all there.
-func (m *Member) Try() (err error) {
+func (m *Member) Try() error {
 	tried := make(map[[16]byte]bool)
 	for i, p := range m.peers {
 		if p == m.own || !p.hasGPU || !m.own.hasGPU {
@@ -128,9 +128,15 @@ func (m *Member) Try() (err error) {
 			tried[p.GPU] = tried[p.GPU] || !sameProcess
 		}
 	}
-	// A thread that waits for a held stream may have locked the driver, which must not hold up a repair. The first operation then registers the gate.
-	m.device.whileQuiet(func() { err = m.registerGate() })
-	return err
+	// A thread that waits for a held stream may have locked the driver, which must not hold up a repair.
+	// The first operation then registers the gate, and the latest attempt in this process tells whether that will work.
+	if m.gated {
+		m.device.whileQuiet(func() { m.device.gateErr.Store(new(m.registerGate())) })
+		if latest := m.device.gateErr.Load(); latest != nil {
+			return *latest
+		}
+	}
+	return nil
 }
 
 // registerGate opens the gate's memory to the GPU, if it is needed and is not open yet.

@@ -6,26 +6,25 @@ func (d *Device) IsPinned(at Pointer) bool { return d.driver.IsPinned(at) }
 // Accepts says why a caller's stream cannot be used, if it cannot.
 func (d *Device) Accepts(stream Stream) error { return d.driver.Accepts(stream) }
 
-// Await returns once a caller's stream has done all that it has been given so far, or once there is a reason to give up.
-func (d *Device) Await(stream Stream, reason func() error) error {
+// Fence is a place in a caller's stream.
+type Fence struct{ script *script }
+
+// NewFence marks the place behind all that a stream has been given so far. Wait must follow.
+func (d *Device) NewFence(stream Stream) (Fence, error) {
 	s, err := d.newScript(stream, blocksTicket, 0, 0) // it has no kernel, so any ticket will do
 	if err != nil {
-		return err
+		return Fence{}, err
 	}
-	defer s.retire()
 	s.seal()
 	if err := s.submit(len(s.commands)); err != nil {
-		return err
+		s.retire()
+		return Fence{}, err
 	}
-	broken := d.wait(func() bool {
-		if s.passed() {
-			return true
-		}
-		err = reason()
-		return err != nil
-	})
-	if broken != nil {
-		return broken
-	}
-	return err
+	return Fence{s}, nil
+}
+
+// Wait returns once the stream has got to the fence, or once there is a reason to give up.
+func (f Fence) Wait(reason func() error) error {
+	defer f.script.retire()
+	return f.script.device.waitUnless(reason, f.script.passed)
 }

@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"cmp"
 	"slices"
 	"sync/atomic"
 )
@@ -58,10 +57,7 @@ func (d *Device) newScript(stream Stream, ticket uint32, signals, jobWords int) 
 
 // takeTicket is for a caller's stream. It waits, as a full stream would, until one is free or there is a reason not to.
 func (d *Device) takeTicket(reason func() error) (ticket uint32, err error) {
-	broken := d.wait(func() bool {
-		if err = reason(); err != nil {
-			return true
-		}
+	err = d.waitUnless(reason, func() bool {
 		d.reclaim()
 		d.mu.Lock()
 		defer d.mu.Unlock()
@@ -71,7 +67,7 @@ func (d *Device) takeTicket(reason func() error) (ticket uint32, err error) {
 		}
 		return n > 0
 	})
-	return ticket, cmp.Or(broken, err)
+	return ticket, err
 }
 
 func (s *script) newSignal() signal {

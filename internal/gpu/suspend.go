@@ -16,9 +16,10 @@ func (s Spares) Bytes() (bytes int) {
 // Usage returns the bytes of device memory that Suspend could free, and those that the device keeps for good.
 func (d *Device) Usage() (spare, kept int) { return int(d.spareBytes.Load()), tickets * relaySize }
 
-// Suspend unmaps the peers' memory and frees all that is idle, once no stream waits for a peer. It returns the bounce buffers that there were.
-func (d *Device) Suspend(ctx context.Context) (Spares, error) {
-	if err := d.wait(func() bool { return ctx.Err() != nil || d.waiting.Load() == 0 && !d.reclaim() }); err != nil {
+// Suspend unmaps the peers' memory and frees all that is idle, once no stream waits for a peer, or gives up for a reason.
+// It returns the bounce buffers that there were.
+func (d *Device) Suspend(ctx context.Context, reason func() error) (Spares, error) {
+	if err := d.waitUnless(reason, func() bool { return d.waiting.Load() == 0 && !d.reclaim() }); err != nil {
 		return nil, err
 	}
 	for _, m := range d.currentMembers() {

@@ -58,8 +58,10 @@ SCENARIO(only_an_aborting_shrink_lets_it_go_on, 2) {
   lose_the_peer();
   OK(ncclCommShrink(comm, (int[]){1}, 1, &child, NULL, NCCL_SHRINK_DEFAULT));
   OK(ncclCommDestroy(child));
+  GIVES(ncclRemoteError, settled(comm));
   is_held();
   OK(ncclCommShrink(comm, (int[]){1}, 1, &child, NULL, NCCL_SHRINK_ABORT));
+  OK(settled(comm));
   sum(child, 1);
 }
 
@@ -75,6 +77,50 @@ SCENARIO(destroy_lets_it_go_on_and_reports_the_failure, 2) {
 SCENARIO(a_held_stream_does_not_block_the_exit, 2) {
   start();
   lose_the_peer();
+}
+
+static void free_the_data(void) { CHECK(!cudaFree(data)); }
+
+SCENARIO(a_held_stream_only_delays_an_exit_handler, 2) {
+  start();
+  CHECK(!atexit(free_the_data));
+  lose_the_peer();
+}
+
+SCENARIO(a_group_holds_its_later_calls_behind_one_that_failed, 2) {
+  start();
+  ncclComm_t other = world(2);
+  if (me == 1) OK(ncclCommRevoke(comm, 0));
+  while (me == 0 && settled(comm) == ncclSuccess) usleep(1000);
+  OK(ncclGroupStart());
+  if (me == 0) OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, comm, stream));
+  OK(ncclBcast(data, COUNT, ncclInt, 0, other, stream));
+  GIVES(me == 0 ? ncclRemoteError : ncclSuccess, ncclGroupEnd());
+  is_held();
+  meet("held");
+  OK(ncclCommAbort(other));
+  OK(ncclCommAbort(comm));
+}
+
+SCENARIO(one_thread_mixes_pinned_and_device_memory_of_two_ranks, 1) {
+  ncclComm_t on_device[2], on_host[2];
+  cudaStream_t streams[2];
+  int *pinned;
+  start();
+  OK(ncclCommInitAll(on_device, 2, (int[]){0, 0}));
+  OK(ncclCommInitAll(on_host, 2, (int[]){0, 0}));
+  CHECK(!cudaMallocHost((void **)&pinned, 2 * sizeof *pinned));
+  for (int i = 0; i < 2; i++) {
+    CHECK(!cudaStreamCreateWithFlags(streams + i, cudaStreamNonBlocking));
+    CHECK(!cudaMemcpyAsync(pinned + i, data, sizeof *pinned, cudaMemcpyDeviceToHost, streams[i]));
+  }
+  OK(ncclGroupStart());
+  for (int i = 0; i < 2; i++) {
+    OK(ncclAllReduce(data + 1 + i, data + 1 + i, 1, ncclInt, ncclSum, on_device[i], streams[i]));
+    OK(ncclAllReduce(pinned + i, pinned + i, 1, ncclInt, ncclSum, on_host[i], streams[i]));
+  }
+  OK(ncclGroupEnd());
+  CHECK(!cudaDeviceSynchronize() && pinned[0] == 0x02020202 && pinned[1] == 0x02020202);
 }
 
 static void *abort_soon(void *unused) {

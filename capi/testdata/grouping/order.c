@@ -114,6 +114,22 @@ SCENARIO(children_keep_their_place_among_operations, 3) {
   WORKS(grown, 3, me);
 }
 
+// A Shrink waits for the operations before it. If it counted the one after it too, the ranks would wait for each other.
+SCENARIO(a_shrink_does_not_wait_for_a_later_operation, 2) {
+  setenv("GOMAXPROCS", "8", 1);  // which makes that race five times as likely
+  ncclComm_t parent = world(2), child;
+  OK(tuttiSetTimeout(20000));
+  for (int round = 0; round < 1000; round++) {
+    int sum = 1;
+    if (me == 0) OK(ncclGroupStart());
+    OK(ncclCommShrink(parent, NULL, 0, &child, NULL, NCCL_SHRINK_DEFAULT));
+    OK(ncclAllReduce(&sum, &sum, 1, ncclInt, ncclSum, parent, NULL));
+    if (me == 0) OK(ncclGroupEnd());
+    CHECK(sum == 2);
+    OK(ncclCommDestroy(child));
+  }
+}
+
 SCENARIO(one_thread_mixes_children_and_operations_of_two_ranks, 1) {
   ncclComm_t parents[2], children[2][2];
   int sums[2][2] = {{1, 10}, {2, 20}}, received[2] = {0};

@@ -69,3 +69,19 @@ SCENARIO(split_follows_an_operation_in_its_group, 3) {
   }
   OK(ncclCommDestroy(parent));
 }
+
+// PyTorch's shrink_group polls the parent after the call, and then finalizes it.
+SCENARIO(the_parent_of_an_aborting_shrink_reports_success, 3) {
+  ncclComm_t parent = join(), child;
+  if (me < 2) {
+    OK(ncclCommShrink(parent, (int[]){2}, 1, &child, NULL, NCCL_SHRINK_ABORT));
+    OK(settled(parent));
+    int *buffer = term();
+    OK(sum(buffer, child));
+    CHECK(all_are(buffer, COUNT, 3));
+    OK(ncclCommFinalize(parent));
+    OK(ncclCommDestroy(child));
+  }
+  meet("shrunk");
+  OK(ncclCommAbort(parent));
+}
