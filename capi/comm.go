@@ -14,6 +14,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
 // comm is what an ncclComm_t stands for. It exists from the call that begins to make it.
@@ -33,6 +34,8 @@ type comm struct {
 	// usable spares a call the lock. It is set while the communicator is made and in service.
 	usable atomic.Bool
 	calls  atomic.Int32 // that are blocked in an operation
+
+	givenBack atomic.Pointer[gpu.Spares] // by ncclCommSuspend; nil unless it is suspended
 
 	mu         sync.Mutex
 	ended      error           // why it takes no more operations

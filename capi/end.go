@@ -82,7 +82,6 @@ func (c *comm) destroy(handle C.uintptr_t, abort bool) error {
 func (c *comm) forget(handle C.uintptr_t) {
 	_, _ = comms.take(handle)
 	registrations.dropAll(func(r *registration) bool { return r.comm == c })
-	suspended.Delete(c)
 }
 
 // unfinished returns the ends of the operations and children that nobody may be waiting for.

@@ -6,16 +6,12 @@ import "C"
 import (
 	"errors"
 	"fmt"
-	"sync"
 
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
 var errSuspended = misused("the communicator is suspended: call ncclCommResume")
-
-// suspended has the bounce buffers that each suspended communicator gave back.
-var suspended sync.Map
 
 //export coreSuspend
 func coreSuspend(self *C.caller, handle C.uintptr_t, flags C.int) C.ncclResult_t {
@@ -30,7 +26,7 @@ func coreSuspend(self *C.caller, handle C.uintptr_t, flags C.int) C.ncclResult_t
 			return err
 		}
 		spares, err := c.giveMemoryBack(self)
-		suspended.Store(c, spares)
+		c.givenBack.Store(&spares)
 		if err != nil {
 			c.wake()
 		}
@@ -55,12 +51,12 @@ func (c *comm) giveMemoryBack(self *C.caller) (gpu.Spares, error) {
 //export coreResume
 func coreResume(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 	return with(self, &comms, handle, func(c *comm) error {
-		spares, isSuspended := c.givenBack()
-		if !isSuspended {
+		spares := c.givenBack.Load()
+		if spares == nil {
 			return misused("the communicator is not suspended")
 		}
 		if device := c.gpu(); device != nil {
-			if err := device.Resume(spares); err != nil {
+			if err := device.Resume(*spares); err != nil {
 				return fmt.Errorf("%w: %w", failure.ErrGPU, err)
 			}
 		}
@@ -69,16 +65,9 @@ func coreResume(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 	})
 }
 
-func (c *comm) givenBack() (_ gpu.Spares, isSuspended bool) {
-	if spares, found := suspended.Load(c); found {
-		return spares.(gpu.Spares), true
-	}
-	return nil, false
-}
-
 // wake puts a communicator that is suspended back in service.
 func (c *comm) wake() {
-	suspended.Delete(c)
+	c.givenBack.Store(nil)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if errors.Is(c.ended, errSuspended) {
@@ -99,8 +88,8 @@ func coreMemStats(self *C.caller, handle C.uintptr_t, stat C.ncclCommMemStat_t, 
 		if device := c.gpu(); device != nil {
 			spare, kept = device.Usage()
 		}
-		spares, isSuspended := c.givenBack()
-		if isSuspended { // as in NCCL, the figures stay those from before
+		spares := c.givenBack.Load()
+		if spares != nil { // as in NCCL, the figures stay those from before
 			spare = spares.Bytes()
 		}
 		switch stat {
@@ -112,7 +101,7 @@ func coreMemStats(self *C.caller, handle C.uintptr_t, stat C.ncclCommMemStat_t, 
 			*value = C.uint64_t(spare + kept)
 		case C.ncclStatGpuMemSuspended:
 			*value = 0
-			if isSuspended {
+			if spares != nil {
 				*value = 1
 			}
 		default:

@@ -63,7 +63,8 @@ func TestAFailureHoldsTheStreamOfEveryKindOfOperation(t *testing.T) {
 			t.Run(fmt.Sprint(name, " on ", l), func(t *testing.T) {
 				onFakes(t, l, func(w *world) {
 					data := w.upload(w.alloc(4<<20), bytes.Repeat([]byte{5}, 4<<20))
-					if step := w.abandoned(op(data)); w.Rank() == 0 {
+					step := w.abandoned(op(data))
+					if w.Rank() == 0 {
 						w.holds(data, 5)
 						w.Abort()
 						w.goesOn(step)
@@ -90,11 +91,10 @@ func TestOnlyTheProgramsOwnAbortLetsAStreamGoOn(t *testing.T) {
 					_ = w.Close()
 					return
 				}
-				if name != "Repair" { // which would then be evicting a rank twice
-					child, err := w.Shrink(w.ctx, []int{1})
-					w.must(err, child.Close())
-					w.staysHeld(step)
-				}
+				child, err := w.Shrink(w.ctx, []int{1})
+				w.must(err)
+				w.must(child.Close())
+				w.staysHeld(step)
 				release(w)
 				w.goesOn(step)
 			})
@@ -224,7 +224,8 @@ func TestTheCauseOfAHoldIsLoggedOnce(t *testing.T) {
 	onFakes(t, "aa", func(w *world) {
 		w.adopt(w.Split(w.ctx, 0, 0, tutti.WithLogLevel(slog.LevelWarn)))
 		data := w.alloc(64)
-		if w.abandoned(tutti.AllReduce(data, data, tutti.Sum)); w.Rank() == 0 {
+		w.abandoned(tutti.AllReduce(data, data, tutti.Sum))
+		if w.Rank() == 0 {
 			w.want(w.enqueue(tutti.Barrier()).Wait(w.ctx), tutti.ErrAborted)
 		}
 	})
