@@ -30,6 +30,10 @@ class Job:
         if self.fault == "no memory":
             variables["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         full_at = WARM_STEPS + 1 if self.fault == "no memory" and rank == self.victim else -1
+        if full_at >= 0:
+            # Otherwise the survivor's request for a dump can keep this rank in PyTorch's destructor for 8 minutes,
+            # and the GPU full for the next job. The survivor keeps PyTorch's defaults.
+            variables["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
         command = [sys.executable, Path(__file__).with_name("train.py"), self.folder, rank, self.style, STEPS, full_at]
         with (self.folder / f"log {rank}").open("w") as log:
             return subprocess.Popen([str(word) for word in command], env=os.environ | variables, stdout=log, stderr=log)
