@@ -77,8 +77,8 @@ func agentBehindFirewall(verdict string) agentOutage {
 }
 
 func stopAgent(_ [2]host, second *agentProcess) func() {
-	must(second.t, second.cmd.Process.Signal(syscall.SIGSTOP))
-	return func() { must(second.t, second.cmd.Process.Signal(syscall.SIGCONT)) }
+	signalChild(second.t, second.cmd, syscall.SIGSTOP)
+	return func() { signalChild(second.t, second.cmd, syscall.SIGCONT) }
 }
 
 const stopOnOneHost = "stop on one host"

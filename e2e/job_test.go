@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tutti-ccl/tutti/internal/need"
 )
 
@@ -103,8 +105,18 @@ func (p *process) hear() report {
 // signal returns the time just before it was sent.
 func (p *process) signal(s syscall.Signal) time.Time {
 	now := time.Now()
-	must(p.t, p.cmd.Process.Signal(s))
+	signalChild(p.t, p.cmd, s)
 	return now
+}
+
+// signalChild sends a signal, and after SIGSTOP waits until the child has stopped. The kernel hands that signal
+// to one thread, and until that thread gets a core the others go on, for long enough to carry out an order.
+func signalChild(t *testing.T, child *exec.Cmd, s syscall.Signal) {
+	t.Helper()
+	must(t, child.Process.Signal(s))
+	if s == syscall.SIGSTOP {
+		must(t, unix.Waitid(unix.P_PID, child.Process.Pid, new(unix.Siginfo), unix.WSTOPPED|unix.WEXITED|unix.WNOWAIT, nil))
+	}
 }
 
 // job is some ranks.

@@ -52,7 +52,7 @@ func (h host) startMember(words ...string) *program {
 
 func signalAll(s syscall.Signal, members ...*program) {
 	for _, p := range members {
-		must(p.t, p.cmd.Process.Signal(s))
+		signalChild(p.t, p.cmd, s)
 	}
 }
 
