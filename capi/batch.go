@@ -21,7 +21,7 @@ type batch struct {
 	unfenced error       // why a fence is missing
 }
 
-// flight is a batch that has been started.
+// flight is operations that have been started together.
 type flight struct {
 	*tutti.Request
 	comm     *comm
@@ -80,6 +80,8 @@ func (b *batch) start(self *C.caller, reports bool) *flight {
 	b.comm.remember(f)
 	return f
 }
+
+func (f *flight) unfinished() bool { return !call.Ended(f.Done()) }
 
 func (f *flight) failedOnAStream() bool {
 	return f.onDevice && call.Ended(f.Done()) && f.Wait(context.Background()) != nil

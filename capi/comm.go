@@ -141,12 +141,26 @@ func (c *comm) remember(f *flight) {
 	c.handled = false
 }
 
+// noteOperation has a failure show in the communicator's state again, even if a Shrink has dealt with it.
+func (c *comm) noteOperation() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.handled = false
+}
+
+// noteHold records that an operation on a stream has failed.
+func (c *comm) noteHold() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.mayHold = true
+}
+
 // noteShrunk stops a failure from showing in the communicator's state, once a Shrink has left it behind. PyTorch
 // takes the parent's state for the Shrink's result. If a stream is still held, the failure must go on showing.
 func (c *comm) noteShrunk(aborted bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	holds := !aborted && (c.mayHold || slices.ContainsFunc(c.queued, (*flight).failedOnAStream))
+	holds := !aborted && (c.mayHold || slices.ContainsFunc(c.queued, (*flight).failedOnAStream) || c.hasRequest((*flight).failedOnAStream))
 	c.handled = !holds && c.inner.Err() != nil
 }
 

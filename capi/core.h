@@ -26,5 +26,12 @@ typedef struct {
   const size_t *src_counts, *src_offsets, *dst_counts, *dst_offsets;
 } operation;
 
+// notification is a callback of the program's, and the shim's function that calls it. The argument need not be a pointer.
+typedef struct {
+  void (*deliver)(void (*ended)(void *), uintptr_t argument);
+  void (*ended)(void *);
+  uintptr_t argument;
+} notification;
+
 enum { SIZE, RANK, DEVICE };     // what coreQuery tells
 enum { FINALIZE, DESTROY, ABORT, REVOKE };  // what coreEnd does

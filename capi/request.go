@@ -10,6 +10,7 @@ type request struct {
 	done   <-chan struct{}
 	result func() error // once it is done
 	cancel func()
+	flight *flight // nil unless tuttiStart, tuttiEnqueue or tuttiRecvAny made the request
 }
 
 var requests = table[request]{what: "request"}
@@ -22,7 +23,7 @@ func inBackground(wait func() error, cancel func()) *request {
 		defer close(done)
 		err = guarded(wait)
 	}()
-	return &request{done, func() error { return err }, cancel}
+	return &request{done: done, result: func() error { return err }, cancel: cancel}
 }
 
 //export coreWait
@@ -39,8 +40,9 @@ func coreWait(self *C.caller, handle C.uintptr_t, milliseconds C.int64_t) C.nccl
 		if !call.Ended(r.done) {
 			return errInProgress
 		}
+		err := r.result()
 		_, _ = requests.take(handle)
-		return r.result()
+		return err
 	})
 }
 

@@ -5,97 +5,95 @@ import "C"
 
 import (
 	"context"
-	"slices"
+	"errors"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/cuda"
 	"github.com/tutti-ccl/tutti/internal/call"
-	"github.com/tutti-ccl/tutti/internal/elem"
-	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
 //export coreStart
 func coreStart(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.size_t, milliseconds C.int64_t, out *C.uintptr_t) C.ncclResult_t {
-	return produce(self, out, func() error {
-		c, err := comms.get(handle)
-		if err == nil {
-			err = c.inService(self)
-		}
+	return starting(self, handle, out, func(c *comm) error {
+		ops, err := c.readAll(given, count)
 		if err != nil {
 			return err
 		}
-		if count > 1<<24 || count > 0 && given == nil {
-			return invalid("%d operations at %p", uint64(count), given)
-		}
-		ops := make([]tutti.Op, count)
-		for i := range ops {
-			if ops[i], err = c.read(&unsafe.Slice(given, count)[i]); err != nil {
-				return err
-			}
-		}
 		ctx, cancel := cancellable(self)
-		f := c.inner.Start(call.In(ctx, call.Manner{Attend: duration(milliseconds)}), ops...)
-		result := func() error {
-			defer cancel()
-			return f.Wait(context.Background())
-		}
-		if call.Ended(f.Done()) {
-			return result()
-		}
-		*out = requests.add(&request{f.Done(), result, cancel})
-		return errInProgress
+		ctx = call.In(ctx, call.Manner{Overlap: true, Attend: duration(milliseconds)})
+		f := &flight{Request: c.inner.Start(ctx, ops...), comm: c, cancel: cancel}
+		return f.handOut(out)
 	})
 }
 
-// read checks only what package tutti could not.
-func (c *comm) read(given *C.tuttiOp_t) (tutti.Op, error) {
-	kind := call.Kind(given.kind)
-	if given.kind < C.tuttiOpBarrier || given.kind > C.tuttiOpRecv {
-		return tutti.Op{}, invalid("there is no kind of operation %d", given.kind)
-	}
-	typ, err := elementType(C.int(given.datatype))
-	r := tutti.ScaledSum(float64(given.factor))
-	if err == nil && kind.Reduces() && given.op != C.tuttiScaledSum {
-		if given.op >= C.ncclNumOps && given.op < C.tuttiAnd {
-			return tutti.Op{}, invalid("tuttiStart takes tuttiScaledSum, and no reduction that was made")
+//export coreEnqueue
+func coreEnqueue(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.size_t, stream C.uintptr_t, out *C.uintptr_t) C.ncclResult_t {
+	return starting(self, handle, out, func(c *comm) error {
+		if c.ordinal < 0 {
+			return invalid("this communicator has no GPU%s", c.whyNoGPU())
 		}
-		r, _, err = c.reduction(given.op, typ)
-	}
-	var to, from side
-	if err == nil {
-		err = c.readSide(&to, &given.dst, typ, given.onDevice != 0)
-	}
-	if err == nil {
-		err = c.readSide(&from, &given.src, typ, given.onDevice != 0)
-	}
-	var o order
-	o.set(kind, &to, &from, r, int(given.rank), int(given.tag))
-	return o.op, err
+		ops, err := c.readAll(given, count)
+		if err != nil {
+			return err
+		}
+		for i, op := range unsafe.Slice(given, count) {
+			if op.onDevice == 0 && op.kind != C.tuttiOpBarrier {
+				return invalid("operation %d is on host memory, which no stream orders: give it to tuttiStart", i)
+			}
+		}
+		c.noteOperation()
+		ctx, cancel := cancellable(self)
+		ctx = gpu.OnStream(ctx, &gpu.Queueing{Stream: gpu.Stream(stream), Reports: true})
+		ctx = call.In(ctx, call.Manner{Overlap: true})
+		f := &flight{Request: c.inner.Start(ctx, ops...), comm: c, cancel: cancel, onDevice: true}
+		return f.handOut(out)
+	})
 }
 
-func (c *comm) readSide(s *side, given *C.tuttiSide_t, typ elem.Type, onDevice bool) error {
-	s.Data, s.Length, s.Type = given.data, int(given.count), typ
-	if given.counts != nil {
-		s.counts = slices.Clone(integers(given.counts, c.inner.Size()))
+// starting runs a call from C that starts operations and may make a request of them.
+// An abort from another thread sees the call until it returns, and the request from then on.
+func starting(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, start func(*comm) error) C.ncclResult_t {
+	return produce(self, out, func() error {
+		c, err := comms.get(handle)
+		if err != nil {
+			return err
+		}
+		err = c.inService(self)
+		if err != nil {
+			return err
+		}
+		c.calls.Add(1)
+		defer c.calls.Add(-1)
+		return start(c)
+	})
+}
+
+// handOut returns the result of operations that have ended, and otherwise makes a request of them.
+func (f *flight) handOut(out *C.uintptr_t) error {
+	if call.Ended(f.Done()) {
+		return f.conclude()
 	}
-	if given.offsets != nil {
-		s.offsets = slices.Clone(integers(given.offsets, c.inner.Size()))
+	*out = requests.add(&request{done: f.Done(), result: f.conclude, cancel: f.cancel, flight: f})
+	return errInProgress
+}
+
+// conclude returns the result of operations that have ended, and frees their context.
+func (f *flight) conclude() error {
+	defer f.cancel()
+	err := f.Wait(context.Background())
+	if err != nil && f.onDevice && !errors.Is(err, tutti.ErrInvalidArgument) {
+		f.comm.noteHold()
 	}
-	if !onDevice {
-		return nil
-	}
-	if c.ordinal < 0 {
-		return invalid("this communicator has no GPU%s", c.whyNoGPU())
-	}
-	none, err := cuda.Wrap[byte](c.device, nil, 0)
-	s.Device = memory.Sealed(none).Open().Device
 	return err
 }
 
-func (c *comm) whyNoGPU() string {
-	if c.device == nil {
-		return ""
+// hasRequest reports whether some operations of tuttiStart or its kin, whose request has not been freed, pass a test.
+func (c *comm) hasRequest(test func(*flight) bool) bool {
+	for _, r := range requests.all {
+		if r.flight != nil && r.flight.comm == c && test(r.flight) {
+			return true
+		}
 	}
-	return ": " + c.device.Report().Fallback.Error()
+	return false
 }

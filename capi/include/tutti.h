@@ -72,6 +72,9 @@ ncclResult_t tuttiGroupEndAsync(tuttiRequest_t *request);
 ncclResult_t tuttiRequestWait(tuttiRequest_t request, int64_t milliseconds);
 /* Asks a request to end. It must still be waited for. */
 ncclResult_t tuttiRequestCancel(tuttiRequest_t request);
+/* Has ended(argument) called exactly once after the request has ended, even if it has already. The call comes on a thread of the
+ * library's, perhaps before this returns. It may block, and may call the library. The request must still be waited for. */
+ncclResult_t tuttiRequestNotify(tuttiRequest_t request, void (*ended)(void *), void *argument);
 
 /* Operations as values, for bindings to other languages. */
 
@@ -96,8 +99,12 @@ typedef struct {
 
 /* Starts all of some operations, or none, and works on them in this thread for up to some milliseconds. It returns their
  * result if they have ended, and otherwise ncclInProgress and a request. It is outside any group or stream: device buffers must
- * be ready, and it waits while the communicator has operations on streams. ncclCommDestroy waits for these only while they move. */
+ * be ready, and it waits while the communicator has operations on streams. ncclCommDestroy waits for these only while they move.
+ * Messages may share buffers as in a group. Operations of count 0 meet the other ranks like any other. */
 ncclResult_t tuttiStart(ncclComm_t comm, const tuttiOp_t *ops, size_t count, int64_t milliseconds, tuttiRequest_t *request);
+/* tuttiStart in a stream's order, for barriers and operations that have onDevice set. It does not wait for peers. If the
+ * operations are refused or cannot be queued, it returns why and does not hold the stream. If they fail later, it is held. */
+ncclResult_t tuttiEnqueue(ncclComm_t comm, const tuttiOp_t *ops, size_t count, cudaStream_t stream, tuttiRequest_t *request);
 
 /* Elastic groups, by the rules in docs/elastic.md. The program takes each task, does it, and finishes it. */
 

@@ -86,6 +86,21 @@ ncclResult_t tuttiStart(ncclComm_t comm, const tuttiOp_t *ops, size_t count, int
   return CORE(coreStart, HANDLE(comm), ops, count, milliseconds, OUT(request));
 }
 
+ncclResult_t tuttiEnqueue(ncclComm_t comm, const tuttiOp_t *ops, size_t count, cudaStream_t stream, tuttiRequest_t *request) {
+  return CORE(coreEnqueue, HANDLE(comm), ops, count, HANDLE(stream), OUT(request));
+}
+
+// The core uses its threads again, and a callback must not inherit the deadline or the device that an earlier one has set.
+static void deliver(void (*ended)(void *), uintptr_t argument) {
+  self.timeout = 0;
+  self.device = TUTTI_CURRENT_DEVICE;
+  ended((void *)argument);
+}
+
+ncclResult_t tuttiRequestNotify(tuttiRequest_t request, void (*ended)(void *), void *argument) {
+  return CORE(coreNotify, HANDLE(request), &(notification){deliver, ended, HANDLE(argument)});
+}
+
 ncclResult_t tuttiRequestWait(tuttiRequest_t request, int64_t milliseconds) { return CORE(coreWait, HANDLE(request), milliseconds); }
 ncclResult_t tuttiRequestCancel(tuttiRequest_t request) { return CORE(coreCancel, HANDLE(request)); }
 
