@@ -65,6 +65,8 @@ func (c *Comm) check(op *Op, checked *engine.Op) error {
 		return fmt.Errorf("rank %d is not in this communicator of %d", op.rank, c.size)
 	case op.tag < 0:
 		return fmt.Errorf("tag %d is negative", op.tag)
+	case op.anySource && op.dst.Device != 0:
+		return errors.New("a receive from any rank takes only host memory: name the peer, or receive on the host and copy")
 	}
 	dst, src := side{role: roles[kind].dst}, side{role: roles[kind].src}
 	if err := c.checkSide(&dst, op, &op.dst, &op.dstBlocks); err != nil {
@@ -91,6 +93,9 @@ func (c *Comm) check(op *Op, checked *engine.Op) error {
 		checked.Peer, checked.Tag = op.rank, op.tag
 	} else {
 		checked.Root = int32(op.rank)
+	}
+	if op.anySource {
+		checked.Peer, checked.Source = engine.AnySource, op.source
 	}
 	if kind.Varied() {
 		describeBlocks(op, &dst, &src, checked)

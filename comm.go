@@ -89,6 +89,7 @@ func (c *Comm) Start(ctx context.Context, ops ...Op) *Request {
 	r := &Request{comm: c, ctx: ctx, inner: engine.NewRequest()}
 	if r.invalid = c.fill(ctx, r.inner, ops); r.invalid == nil {
 		r.inner.Detach()
+		r.inner.OnEnd = call.MannerOf(ctx).OnEnd
 		r.invalid = c.start(ctx, r.inner, ops)
 	}
 	if r.invalid != nil {

@@ -65,7 +65,7 @@ func (c *Comm) deviceBuffers(ops []Op) (buffers []gpu.Buffers, onDevice bool, er
 			if !c.uses(op, r) {
 				return memory.View{}
 			}
-			onDevice, onHost = onDevice || b.Device != 0, onHost || b.Device == 0 && b.Length > 0
+			onDevice, onHost = onDevice || b.Device != 0, onHost || b.Device == 0 && (b.Length > 0 || op.anySource)
 			return b
 		}
 		buffers = append(buffers, gpu.Buffers{Dst: used(op.dst, roles[op.kind].dst), Src: used(op.src, roles[op.kind].src)})

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/journal"
 	"github.com/tutti-ccl/tutti/internal/status"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -94,6 +95,9 @@ func (n *node) describe(pending []journal.Entry) (described []status.Pending) {
 			p.Operation = strings.TrimSuffix(p.Operation, "#0") + "behind its GPU's stream"
 		} else if e.Kind.Tagged() {
 			p.Collective, p.Peer, p.Sends, p.Tag = 0, new(int(e.Peer)), e.Kind == call.Send, e.Digest
+		}
+		if e.Peer == engine.AnySource {
+			p.Operation, p.Peer = p.Operation+" from any rank", nil
 		}
 		described = append(described, p)
 	}

@@ -18,10 +18,12 @@ import (
 // this rank's block of the larger. Any other overlap is refused.
 type Op struct {
 	kind                 call.Kind
+	anySource            bool // it is a Recv that names no peer
 	dst, src             memory.View
 	reduction            Reduction
 	rank                 int // the root or the peer
 	tag                  int
+	source               *int
 	dstBlocks, srcBlocks plan.Layout
 }
 
@@ -102,9 +104,19 @@ func Send[D Data](src D, peer, tag int) Op {
 }
 
 // Recv receives a peer's next [Send] with that tag, which must have the type
-// and length of dst. Tags are not negative, and there are no wildcards.
+// and length of dst. Tags are not negative, and none is a wildcard.
 func Recv[D Data](dst D, peer, tag int) Op {
 	return Op{kind: call.Recv, dst: view(dst), rank: peer, tag: tag}
+}
+
+// RecvAny receives the next [Send] with that tag from any rank, this one too. It sets *source
+// to the sender before it ends, unless source is nil. Its buffer must be in host memory.
+//
+// A message goes to the first receive that was issued for it, whether that is a [Recv] or a
+// RecvAny. Messages from different ranks come in no set order. Peers that close do not
+// fail a RecvAny until all of them have.
+func RecvAny[D Data](dst D, tag int, source *int) Op {
+	return Op{kind: call.Recv, anySource: true, dst: view(dst), tag: tag, source: source}
 }
 
 // Barrier ends on no rank before it has begun on all.

@@ -41,7 +41,7 @@ func (c *Comm) pass(ctx context.Context, ops []Op) []Op {
 		switch {
 		case op.kind == call.Send && out == nil:
 			out = &room[i]
-		case op.kind == call.Recv && in == nil:
+		case op.kind == call.Recv && !op.anySource && in == nil:
 			in, buffer = &room[i], &op.dst
 		default:
 			return ops

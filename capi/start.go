@@ -51,6 +51,39 @@ func coreEnqueue(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C
 	})
 }
 
+//export coreRecvAny
+func coreRecvAny(self *C.caller, handle C.uintptr_t, given *C.operation, source *C.int, out *C.uintptr_t) C.ncclResult_t {
+	return starting(self, handle, out, func(c *comm) error {
+		typ, err := elementType(given.datatype)
+		if err != nil {
+			return err
+		}
+		if given.count > maxCount {
+			return invalid("a count of %d", uint64(given.count))
+		}
+		var to side
+		to.Length, to.Type = int(given.count), typ
+		if given.count > 0 {
+			to.Data = given.dst
+		}
+		err = c.locate(&to)
+		if err != nil {
+			return err
+		}
+		var sender int
+		tellSender := func(succeeded bool) {
+			if succeeded && source != nil {
+				*source = C.int(sender)
+			}
+		}
+		ctx, cancel := cancellable(self)
+		ctx = call.In(ctx, call.Manner{OnEnd: tellSender})
+		op := tutti.RecvAny(tutti.Buffer(to.Seal()), int(given.tag), &sender)
+		f := &flight{Request: c.inner.Start(ctx, op), comm: c, cancel: cancel}
+		return f.handOut(out)
+	})
+}
+
 // starting runs a call from C that starts operations and may make a request of them.
 // An abort from another thread sees the call until it returns, and the request from then on.
 func starting(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, start func(*comm) error) C.ncclResult_t {

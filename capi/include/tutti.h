@@ -105,6 +105,9 @@ ncclResult_t tuttiStart(ncclComm_t comm, const tuttiOp_t *ops, size_t count, int
 /* tuttiStart in a stream's order, for barriers and operations that have onDevice set. It does not wait for peers. If the
  * operations are refused or cannot be queued, it returns why and does not hold the stream. If they fail later, it is held. */
 ncclResult_t tuttiEnqueue(ncclComm_t comm, const tuttiOp_t *ops, size_t count, cudaStream_t stream, tuttiRequest_t *request);
+/* Starts to receive the next Send with a tag from any rank, into host memory, and returns as tuttiStart does with no time to work.
+ * Unless source is NULL, *source is the sender once it has succeeded. Receives match in the order in which they were posted. */
+ncclResult_t tuttiRecvAny(void *dst, size_t count, ncclDataType_t type, int tag, int *source, ncclComm_t comm, tuttiRequest_t *request);
 
 /* Elastic groups, by the rules in docs/elastic.md. The program takes each task, does it, and finishes it. */
 

@@ -90,6 +90,10 @@ ncclResult_t tuttiEnqueue(ncclComm_t comm, const tuttiOp_t *ops, size_t count, c
   return CORE(coreEnqueue, HANDLE(comm), ops, count, HANDLE(stream), OUT(request));
 }
 
+ncclResult_t tuttiRecvAny(void *dst, size_t count, ncclDataType_t type, int tag, int *source, ncclComm_t comm, tuttiRequest_t *request) {
+  return CORE(coreRecvAny, HANDLE(comm), &(operation){.datatype = type, .dst = dst, .count = count, .tag = tag}, source, OUT(request));
+}
+
 // The core uses its threads again, and a callback must not inherit the deadline or the device that an earlier one has set.
 static void deliver(void (*ended)(void *), uintptr_t argument) {
   self.timeout = 0;

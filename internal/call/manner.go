@@ -11,6 +11,8 @@ type Manner struct {
 	Overlap bool
 	// Attend has the caller do the work itself for that long, which spares one that is about to wait two hand-offs.
 	Attend time.Duration
+	// OnEnd, if it is set, is called just before operations on host memory end. It must not block.
+	OnEnd func(succeeded bool)
 }
 
 type mannerKey struct{}

@@ -91,11 +91,14 @@ func (e *Engine) progress() bool {
 	if len(e.held) > 0 {
 		moved = e.advanceHeld() || moved
 	}
-	if len(e.busy) == 0 {
+	if len(e.busy) == 0 && e.wildcards.posted.count == 0 {
 		return moved
 	}
 	if e.transmitAll() || moved {
 		return true
+	}
+	if e.wildcards.posted.count > 0 {
+		moved = e.receiveFromAll()
 	}
 	for _, p := range e.busy {
 		moved = p.pending > 0 && e.receive(p) || moved
@@ -136,7 +139,7 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 }
 
 func (e *Engine) awaitedNews() int {
-	if len(e.busy) > 0 || e.running.op == nil || len(e.held) > 0 {
+	if len(e.busy) > 0 || e.running.op == nil || len(e.held) > 0 || e.wildcards.posted.count > 0 {
 		return transport.Anyone
 	}
 	return e.running.blockedOn

@@ -81,7 +81,10 @@ type Engine struct {
 	messages     uint64 // tagged operations so far
 	peers        []*peer
 	busy         []*peer // those with something to send or to wait for
+	linked       []*peer // those that have a link
 	sockets      []*peer
+	departed     []int // the ranks that have closed
+	wildcards    wildcards
 	fds          []unix.PollFd
 	needed       []int // peers to connect
 	early        earlyPool
@@ -219,7 +222,14 @@ func (e *Engine) Unreachable(rank int, err error) {
 
 // Departed says that a peer has closed, after all that it sent had arrived.
 func (e *Engine) Departed(rank int) {
-	e.post(letter{run: func() { e.peer(rank).departed = true }})
+	e.post(letter{run: func() {
+		p := e.peer(rank)
+		if !p.departed && rank != e.Rank {
+			e.departed = append(e.departed, rank)
+			e.wildcards.senders = nil
+		}
+		p.departed = true
+	}})
 }
 
 // Fail fails the communicator, unless it has failed already.
@@ -259,7 +269,8 @@ func (e *Engine) Close() {
 			p.conn.Close()
 		}
 	}
-	e.peers, e.busy, e.sockets = nil, nil, nil
+	e.peers, e.busy, e.linked, e.sockets = nil, nil, nil, nil
+	e.wildcards = wildcards{}
 	e.running, e.plans, e.early = runner{}, planCache{}, earlyPool{}
 }
 

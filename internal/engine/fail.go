@@ -41,6 +41,7 @@ func (e *Engine) abandon() {
 		e.journal.Fail(new(op.record()), op.Peer, op.began)
 	}
 	e.running.op, e.queue.head, e.held, e.programs = nil, nil, nil, 0
+	e.wildcards.posted = index{}
 	for !e.idle() {
 		r := e.requests.last
 		r.Outcome.Failure = e.doubt
@@ -131,7 +132,9 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 		if e.programs > 0 {
 			limit = min(limit, pollInterval(now.Sub(idleSince)))
 		}
-		e.reviewPeers()
+		if !e.hasMail.Load() { // the mail may bring the link in which a departed peer has left its message
+			e.reviewPeers()
+		}
 	}
 	switch closing := !e.closeBy.IsZero(); {
 	case e.doubt != nil:
@@ -186,6 +189,9 @@ func (e *Engine) departedButNeeded() int {
 	}
 	if r := &e.running; r.op != nil && r.blockedOn != transport.Anyone && e.peer(e.Host[r.blockedOn]).departed {
 		return e.Host[r.blockedOn]
+	}
+	if e.wildcardsWaitInVain() {
+		return e.departed[len(e.departed)-1]
 	}
 	return -1
 }

@@ -38,6 +38,15 @@ func (x *index) put(key uint64, t *transfer) {
 	x.count++
 }
 
+// first returns the oldest transfer that has a key, or nil.
+func (x *index) first(key uint64) *transfer {
+	t := x.chain(key).head
+	for t != nil && t.key != key {
+		t = t.next
+	}
+	return t
+}
+
 // take removes and returns the oldest transfer that has a key, or nil.
 func (x *index) take(key uint64) *transfer {
 	chain := x.chain(key)

@@ -162,6 +162,7 @@ func (e *Engine) connect() {
 
 func (e *Engine) attach(p *peer, conn transport.Conn) {
 	p.conn, p.asked, p.broken = conn, true, nil
+	e.linked = append(e.linked, p)
 	p.mostEager = [streams]int{conn.MaxPayload(), conn.MaxPayload()}
 	if lender, lends := conn.(transport.Lender); lends {
 		p.mostEager[tagged] = lender.MaxBuffered() // a larger one would hold up those behind it until it is wanted

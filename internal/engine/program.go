@@ -73,6 +73,26 @@ type channel struct {
 	peer, tag int
 }
 
+// someSource is the peer of the channel that is held whenever any receive with its tag is.
+const someSource = AnySource - 1
+
+// isBehind reports whether a message must wait for an earlier one that has not started. A receive from
+// any source keeps its order with all the receives that have its tag.
+func (e *Engine) isBehind(op *operation) bool {
+	if op.Peer == AnySource {
+		return e.holding[channel{call.Recv, someSource, op.Tag}]
+	}
+	return e.holding[channel{op.Kind, op.Peer, op.Tag}] || op.Kind == call.Recv && e.holding[channel{call.Recv, AnySource, op.Tag}]
+}
+
+// holdChannel keeps later messages behind one that has not started.
+func (e *Engine) holdChannel(op *operation) {
+	e.holding[channel{op.Kind, op.Peer, op.Tag}] = true
+	if op.Kind == call.Recv {
+		e.holding[channel{call.Recv, someSource, op.Tag}] = true
+	}
+}
+
 // advanceHeld moves the held messages on, and reports whether any did. None starts before an earlier one of its channel.
 // A message is not held while one of its parts is running, so a pass costs nothing for those that wait for a peer.
 func (e *Engine) advanceHeld() (moved bool) {
@@ -96,9 +116,11 @@ func (e *Engine) advanceHeld() (moved bool) {
 // advanceMessage starts a held message's next part or ends it, and reports whether it could.
 // An operation that finishes may end its request, and is then its caller's again.
 func (e *Engine) advanceMessage(op *operation) bool {
-	own := channel{op.Kind, op.Peer, op.Tag}
 	switch {
-	case e.halted() || op.seq == 0 && e.holding[own]:
+	case e.halted():
+		return false
+	case op.seq == 0 && e.isBehind(op):
+		e.holdChannel(op)
 		return false
 	case op.Program == nil:
 		e.startMessage(op, &op.Op, int(op.Count)*op.Type.Size())
@@ -111,7 +133,7 @@ func (e *Engine) advanceMessage(op *operation) bool {
 	case turn.Part != nil:
 		e.startMessage(op, turn.Part, turn.Size)
 	case op.seq == 0:
-		e.holding[own] = true
+		e.holdChannel(op)
 	}
 	return turn.Done || turn.Part != nil
 }

@@ -39,7 +39,13 @@ func (e *Engine) startRecv(p *peer, t *transfer) {
 	}
 }
 
-func (p *peer) takePosted(sent *wire.Header) *transfer {
+// takePosted returns the oldest receive that a peer's message matches, or nil.
+func (e *Engine) takePosted(p *peer, sent *wire.Header) *transfer {
+	if e.wildcards.posted.count > 0 && sent.Kind.Tagged() {
+		if t := e.takeWildcard(p, sent); t != nil {
+			return t
+		}
+	}
 	return p.posted[streamOf(sent)].take(matchKey(sent))
 }
 
@@ -112,7 +118,7 @@ func (e *Engine) receive(p *peer) bool {
 	switch {
 	case early:
 		// Its receive may have started while it was being read.
-		if recv := p.takePosted(&t.header); recv != nil {
+		if recv := e.takePosted(p, &t.header); recv != nil {
 			e.deliverEarly(p, recv, t)
 		} else {
 			p.early[streamOf(&t.header)].put(matchKey(&t.header), t)
@@ -146,7 +152,7 @@ func (e *Engine) route(p *peer, header *wire.Header, size int) bool {
 	valid := size == 0
 	switch header.Frame {
 	case wire.Eager:
-		switch in.target = p.takePosted(header); {
+		switch in.target = e.takePosted(p, header); {
 		case in.target != nil:
 			if !e.agrees(p, in.target, header, size) {
 				return false

@@ -20,6 +20,7 @@ type Op struct {
 	Out, In   unsafe.Pointer
 	Factor    float64
 	Peer, Tag int
+	Source    *int    // unless it is nil, it gets the sender of a Recv from AnySource
 	Bytes     int     // in its larger buffer
 	Program   Program // nil unless its buffers are on a device
 }
@@ -236,8 +237,12 @@ func (e *Engine) startMessage(op *operation, message *Op, size int) {
 	if message.Kind == call.Send {
 		t.data = unsafe.Slice((*byte)(message.In), size)
 		e.startSend(e.peer(op.Peer), t)
+		return
+	}
+	t.data = unsafe.Slice((*byte)(message.Out), size)
+	if op.Peer == AnySource {
+		e.startRecvAny(t)
 	} else {
-		t.data = unsafe.Slice((*byte)(message.Out), size)
 		e.startRecv(e.peer(op.Peer), t)
 	}
 }
@@ -276,13 +281,22 @@ func (e *Engine) retire(r *Request) {
 }
 
 // awaited returns the collective that holds up a request, if any, and the peers of its unfinished messages.
+// A receive from any source waits for all that could send. The caller may append to the list, but not change it.
 func (e *Engine) awaited(r *Request) (seq uint64, peers []int) {
+	hasWildcard := false
 	for i := range r.operations {
-		if op := &r.operations[i]; !op.done && op.Kind.Tagged() {
-			peers = append(peers, op.Peer)
-		} else if !op.done {
+		switch op := &r.operations[i]; {
+		case op.done:
+		case !op.Kind.Tagged():
 			seq = max(e.Ledger.Latest(), 1)
+		case op.Peer == AnySource:
+			hasWildcard = true
+		default:
+			peers = append(peers, op.Peer)
 		}
+	}
+	if hasWildcard {
+		peers = append(e.possibleSenders(), peers...)
 	}
 	return seq, peers
 }
@@ -296,7 +310,7 @@ func (e *Engine) Awaited(r *Request) (seq uint64, peers []int) {
 	}}) {
 		<-answered
 	}
-	return seq, peers
+	return seq, slices.Clone(peers)
 }
 
 // Pending notes the requests made so far, and does not wait. What it returns waits until those have ended, and reports false if ctx did first.

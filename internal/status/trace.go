@@ -59,6 +59,9 @@ func (r *Rank) Trace(communicator string, entries []journal.Entry) {
 		}
 		if e.Kind.Tagged() { // messages overlap, which only a pair of events may
 			event.Category, event.Phase, event.Args["peer"] = "message", "b", e.Peer
+			if e.Peer < 0 { // no message has matched this receive from any rank
+				event.Args["peer"] = "any"
+			}
 			event.ID = fmt.Sprintf("%s/%d/%d", communicator, r.Rank, len(r.History))
 			r.History = append(r.History, event)
 			event.Phase, event.At, event.Args = "e", event.At+event.Duration, nil
