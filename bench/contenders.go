@@ -18,6 +18,9 @@ import (
 
 const us = "tutti"
 
+// fake is PyTorch's back end that does nothing, so its time is what PyTorch itself takes for a call. It is not a peer.
+const fake = "fake"
+
 // contender is a program that times all sizes of some work, and prints them as "tutti bench --json" does.
 type contender struct {
 	name        string
@@ -65,12 +68,12 @@ func contenders(w work, hosts *cluster) []contender {
 	}
 	python := []string{"GLOO_SOCKET_IFNAME=lo", "TUTTI_IFACE=lo", "TUTTI_TRANSPORT=" + w.Transport, "OMP_NUM_THREADS=1", "PYTHONPATH=" + cached("python")}
 	pytorch := func(name string) contender {
-		return contender{name, python, slices.Concat([]string{cached("gloo/bin/python"), "peers/pytorch.py", strings.ToLower(name), ranks}, task)}
+		return contender{name, python, slices.Concat([]string{pythonWithTorch(), "peers/pytorch.py", strings.ToLower(name), ranks}, task)}
 	}
 	switch w.Collective {
 	case "torch":
 		task[0] = "allreduce"
-		fallthrough
+		return []contender{pytorch(us), pytorch("Gloo"), pytorch(fake)}
 	case "ddp":
 		return []contender{pytorch(us), pytorch("Gloo")}
 	case "launch":
@@ -85,7 +88,7 @@ func contenders(w work, hosts *cluster) []contender {
 			openMPI("Open MPI, few components, async modex", lean+" --mca pmix_base_async_modex 1"),
 		}
 	case "redo":
-		return []contender{{us, python, []string{cached("tutti"), "run", "--elastic", "-n", ranks, cached("gloo/bin/python"), "peers/redo.py", cached("killed-at")}}}
+		return []contender{{us, python, []string{cached("tutti"), "run", "--elastic", "-n", ranks, pythonWithTorch(), "peers/redo.py", cached("killed-at")}}}
 	}
 	if w.Collective == "recover" || w.Collective == "grow" {
 		program = []string{cached("ulfm"), cached("killed-at")}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -25,6 +26,8 @@ var (
 )
 
 func cached(parts ...string) string { return filepath.Join(append([]string{*cache}, parts...)...) }
+
+func pythonWithTorch() string { return cmp.Or(*ownPython, cached("gloo/bin/python")) }
 
 // install gets the peers that the works need, once, and builds every contender's program afresh.
 func install(works []work) error {
@@ -78,10 +81,15 @@ var installers = map[string]func() error{
 var buildLimits = sync.OnceValue(func() error { return command("go", "build", "-o", cached("limits"), "./limits") })
 
 var installForPython = sync.OnceValue(func() error {
-	if err := errors.Join(pytorchPeer.install(), os.RemoveAll(cached("python"))); err != nil {
+	if *ownPython == "" {
+		if err := pytorchPeer.install(); err != nil {
+			return err
+		}
+	}
+	if err := os.RemoveAll(cached("python")); err != nil {
 		return err
 	}
-	return command(cached("gloo/bin/python"), "-m", "pip", "install", "--quiet", "--target", cached("python"), "..")
+	return command(pythonWithTorch(), "-m", "pip", "install", "--quiet", "--target", cached("python"), "..")
 })
 
 func (e environment) install() error {

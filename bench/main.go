@@ -42,6 +42,7 @@ var (
 	saved     = flag.String("from", "", "run nothing, and report what -json printed to this file")
 	chartDir  = flag.String("charts", "", "draw SVG charts into this directory")
 	cache     = flag.String("cache", defaultCache(), "where the peers are installed")
+	ownPython = flag.String("python", "", "the absolute path of a Python with PyTorch and pip, to use in place of conda-forge's PyTorch")
 	isolated  = flag.Bool("isolated", false, "set by this command when it starts itself in a network namespace")
 )
 

@@ -42,15 +42,23 @@ func median(times []float64) float64 {
 	return (times[(len(times)-1)/2] + times[len(times)/2]) / 2
 }
 
+// peers returns the names of the contenders that tutti races with.
+func (t *table) peers() []string {
+	return slices.DeleteFunc(slices.Clone(t.Names), func(name string) bool { return name == us || name == fake })
+}
+
 // ratio is the fastest peer's time over tutti's, with each one's turns summed up in the same way.
 func (t *table) ratio(size int, summary func([]float64) float64) float64 {
 	fastest := math.Inf(1)
-	for _, name := range t.Names {
-		if name != us {
-			fastest = min(fastest, summary(t.Microseconds[name][size]))
-		}
+	for _, name := range t.peers() {
+		fastest = min(fastest, summary(t.Microseconds[name][size]))
 	}
 	return fastest / summary(t.Microseconds[us][size])
+}
+
+// overFake is tutti's median time over that of the back end that does nothing.
+func (t *table) overFake(size int) float64 {
+	return median(t.Microseconds[us][size]) / median(t.Microseconds[fake][size])
 }
 
 // print writes Markdown.
@@ -79,7 +87,10 @@ func (t *table) printTimes() {
 	for _, name := range t.Names {
 		row(name, func(size int) string { return threeDigits(median(t.Microseconds[name][size])) })
 	}
-	if len(t.Names) == 1 {
+	if slices.Contains(t.Names, fake) {
+		row("tutti over fake", func(size int) string { return fmt.Sprintf("%.2f", t.overFake(size)) })
+	}
+	if len(t.peers()) == 0 {
 		return
 	}
 	ratios := func(label string, summary func([]float64) float64) string {

@@ -1,9 +1,13 @@
 """Times a collective of torch.distributed on floats, or a step of DDP, by the method of "tutti bench".
 
 Usage: pytorch.py BACKEND RANKS COLLECTIVE SIZE,SIZE,... SECONDS
+
+The back end "fake" does nothing, so it shows what PyTorch itself takes for a call. Its results are not checked.
 """
 
+import importlib
 import json
+import multiprocessing
 import sys
 import tempfile
 import time
@@ -12,6 +16,11 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+
+# The ranks keep in step through shared memory, since the fake back end has no barrier and reduces nothing.
+RANKS = int(sys.argv[2])
+BARRIER = multiprocessing.get_context("fork").Barrier(RANKS)
+SECONDS = multiprocessing.get_context("fork").RawArray("d", RANKS)
 
 
 def make_call(name: str, dst: torch.Tensor, src: torch.Tensor) -> Callable[[int], object]:
@@ -38,13 +47,14 @@ def make_call(name: str, dst: torch.Tensor, src: torch.Tensor) -> Callable[[int]
 def time_calls(call: Callable[[int], object], calls: int) -> float:
     """Returns the seconds that the slowest rank takes."""
     ranks = dist.get_world_size()
+    BARRIER.wait()
     dist.barrier()
     began = time.perf_counter()
     for i in range(calls):
         call(i % ranks)
-    seconds = torch.tensor(time.perf_counter() - began, dtype=torch.float64)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return float(seconds)
+    SECONDS[dist.get_rank()] = time.perf_counter() - began
+    BARRIER.wait()
+    return float(max(SECONDS))
 
 
 def count_wrong(name: str, call: Callable[[int], object], dst: torch.Tensor) -> int:
@@ -73,7 +83,8 @@ def measure(name: str, size: int, duration: float) -> dict[str, float]:
         seconds = time_calls(call, calls)
     calls = max(3, int(duration / seconds * calls))
     seconds = time_calls(call, calls)
-    return {"bytes": 4 * blocks * count, "microseconds": seconds / calls * 1e6, "wrong": count_wrong(name, call, dst)}
+    wrong = 0 if dist.get_backend() == "fake" else count_wrong(name, call, dst)
+    return {"bytes": 4 * blocks * count, "microseconds": seconds / calls * 1e6, "wrong": wrong}
 
 
 def measure_ddp() -> dict[str, float]:
@@ -97,8 +108,10 @@ def measure_ddp() -> dict[str, float]:
 
 
 def run_rank(rank: int, store: str) -> None:
-    backend, ranks, name, sizes, duration = sys.argv[1:]
-    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=int(ranks))
+    backend, _, name, sizes, duration = sys.argv[1:]
+    if backend == "fake":
+        importlib.import_module("torch.testing._internal.distributed.fake_pg")  # which registers it
+    dist.init_process_group(backend, store=dist.FileStore(store, RANKS), rank=rank, world_size=RANKS)
     results = (
         [measure_ddp()] if name == "ddp" else [measure(name, int(size), float(duration)) for size in sizes.split(",")]
     )
@@ -109,4 +122,4 @@ def run_rank(rank: int, store: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory:
-        mp.start_processes(run_rank, (f"{directory}/store",), int(sys.argv[2]), start_method="fork")
+        mp.start_processes(run_rank, (f"{directory}/store",), RANKS, start_method="fork")
