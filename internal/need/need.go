@@ -28,6 +28,16 @@ func Program(t testing.TB, name string) {
 	}
 }
 
+// Torch returns a Python that has PyTorch, or skips the test.
+func Torch(t testing.TB) string {
+	t.Helper()
+	python := os.Getenv("PYTHON_WITH_TORCH")
+	if python == "" {
+		Skip(t, "PYTHON_WITH_TORCH, a Python with PyTorch")
+	}
+	return python
+}
+
 // Namespaces skips the test unless it may make network and mount namespaces.
 func Namespaces(t testing.TB) {
 	t.Helper()

@@ -146,13 +146,13 @@ func (s *store) increment(key string, delta int64) (int64, error) {
 	return sum, nil
 }
 
-func (s *store) has(key string) bool {
+func (s *store) hasValue(key string) bool {
 	_, present := s.values[key]
-	return present || len(s.queues[key]) > 0
+	return present
 }
 
 func (s *store) check(keys []string) byte {
-	if slices.ContainsFunc(keys, func(key string) bool { return !s.has(key) }) {
+	if slices.ContainsFunc(keys, func(key string) bool { return !s.hasValue(key) && len(s.queues[key]) == 0 }) {
 		return someAbsent
 	}
 	return allPresent

@@ -5,12 +5,12 @@ import "slices"
 // wait replies once each key has been present, though not all need be so at one time.
 // The server keeps no clock: a client whose time is up sends opCancelWait.
 func (s *store) wait(from *session, keys []string) {
-	absent := slices.DeleteFunc(keys, s.has)
-	if len(absent) == 0 {
+	if s.check(keys) == allPresent {
 		from.putByte(waitOver)
 		return
 	}
-	s.startWaiting(from, absent)
+	// As in PyTorch, a queue that is awaited along with an absent key needs another push.
+	s.startWaiting(from, slices.DeleteFunc(keys, s.hasValue))
 }
 
 // barrier counts an arrival in the key's value, and replies once that count has reached size.
