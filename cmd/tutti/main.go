@@ -22,6 +22,7 @@ func rootCommand() *cobra.Command {
 		SilenceUsage:  true,
 	}
 	root.CompletionOptions.HiddenDefaultCmd = true
+	addVersionFlag(root)
 	root.AddCommand(demoCommand(), workerCommand(), runCommand(), benchCommand(), doctorCommand(), statusCommand(), &cobra.Command{
 		Use: launch.GuardCommand, Hidden: true, Run: func(*cobra.Command, []string) { launch.Guard() },
 	})

@@ -22,10 +22,15 @@ Each line of output begins with its rank, and signals are passed on. When a rank
 fails, the rest are stopped and its exit code becomes this command's. No rank
 outlives this command, even if it is killed.
 
+A PyTorch script runs as it does under torchrun. Ranks get RANK, LOCAL_RANK,
+WORLD_SIZE and the rest of torchrun's variables, and this command serves PyTorch's
+store at MASTER_ADDR and MASTER_PORT. Unless they are set, PYTHONUNBUFFERED is 1,
+and so is OMP_NUM_THREADS if there are several ranks.
+
 With --elastic a failure leaves the other ranks running, and the exit code is that
 of the last to end. With --respawn as well, a failed rank is replaced by a process
-that joins through package elastic. One that comes too late is told that the job
-is over.`,
+that joins through package elastic. It has that rank's LOCAL_RANK, and no RANK.
+One that comes too late is told that the job is over.`,
 		RunE: func(_ *cobra.Command, args []string) error {
 			if job.Command = args; len(args) == 0 {
 				return errors.New("run needs a command, as in: tutti run -n 4 -- ./program")

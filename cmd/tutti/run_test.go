@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"fmt"
+	"io"
 	"os/exec"
 	"slices"
 	"strings"
@@ -58,6 +59,25 @@ func TestOutputIsTaggedByRankInWholeLines(t *testing.T) {
 	}
 	if !slices.Equal(sortedLines(stderr), []string{"[0] trouble 0\n", "[1] trouble 1\n", "[2] trouble 2\n"}) {
 		t.Errorf("standard error has %q", stderr)
+	}
+}
+
+func TestAProgressBarShowsBeforeItsLineEnds(t *testing.T) {
+	cmd := command(t, built, script(t, 1, `printf 'one\r\n10%%\r20%%'; cat; printf '\r30%%\n'`)...)
+	stdin, err := cmd.StdinPipe()
+	check(t, err)
+	stdout, err := cmd.StdoutPipe()
+	check(t, err)
+	check(t, cmd.Start())
+	output := bufio.NewReader(stdout)
+	early, err := output.ReadString('%')
+	check(t, err)
+	check(t, stdin.Close())
+	late, err := io.ReadAll(output)
+	check(t, err)
+	check(t, cmd.Wait())
+	if got := early + string(late); got != "[0] one\r\n[0] 10%\r[0] 20%\r[0] 30%\n" {
+		t.Errorf("got %q", got)
 	}
 }
 

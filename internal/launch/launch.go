@@ -66,6 +66,11 @@ func (j Job) Run() error {
 	}
 	out := &output{stdout: j.Stdout, stderr: j.Stderr}
 	defer out.wait()
+	store, err := serveStore(out)
+	if err != nil {
+		return fmt.Errorf("start the store for PyTorch: %w", err)
+	}
+	defer store.Close()
 	group, err := newGroup()
 	if err != nil {
 		return err
@@ -85,6 +90,7 @@ func (j Job) Run() error {
 		s.name = rand.Text()
 		s.environment = append(s.environment, settings.Job.Variable+"="+s.name)
 	}
+	s.environment = withTorchrunJob(s.environment, j.Ranks, s.name, store.Port())
 	defer s.retractEnd()
 	for rank := range j.Ranks {
 		if err := s.start(rank, false); err != nil {

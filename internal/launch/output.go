@@ -2,6 +2,7 @@ package launch
 
 import (
 	"bufio"
+	"bytes"
 	"errors"
 	"io"
 	"os"
@@ -44,24 +45,36 @@ func (o *output) pipe(tag string, to io.Writer) (*os.File, error) {
 
 func (o *output) relay(tag string, to io.Writer, from *os.File) {
 	defer from.Close()
-	reader, line := bufio.NewReader(remains{from}), []byte(tag)
-	for {
-		part, err := reader.ReadSlice('\n')
-		line = append(line, part...)
-		more := errors.Is(err, bufio.ErrBufferFull)
-		if more && len(line) < longestLine {
-			continue
+	lines := bufio.NewScanner(remains{from})
+	lines.Buffer(nil, 2*longestLine)
+	lines.Split(splitLines)
+	line := []byte(tag)
+	for lines.Scan() {
+		line = append(line[:len(tag)], lines.Bytes()...)
+		if last := line[len(line)-1]; last != '\n' && last != '\r' {
+			line = append(line, '\n')
 		}
-		if len(line) > len(tag) {
-			if err != nil {
-				line = append(line, '\n')
-			}
-			o.write(to, line)
-		}
-		if line = line[:len(tag)]; err != nil && !more {
-			return
-		}
+		o.write(to, line)
 	}
+}
+
+// splitLines is a [bufio.SplitFunc] that keeps the end of each line. A carriage return ends a line too, so
+// that a progress bar shows as it moves. That must wait for the next byte, which may be the newline of the same line.
+func splitLines(data []byte, atEOF bool) (advance int, line []byte, err error) {
+	end := bytes.IndexAny(data, "\r\n")
+	switch {
+	case end >= 0 && data[end] == '\n':
+		advance = end + 1
+	case end >= 0 && bytes.HasPrefix(data[end:], []byte("\r\n")):
+		advance = end + 2
+	case end >= 0 && end+1 < len(data):
+		advance = end + 1
+	case atEOF && len(data) > 0, len(data) >= longestLine:
+		advance = len(data)
+	default:
+		return 0, nil, nil
+	}
+	return advance, data[:advance], nil
 }
 
 func (o *output) write(to io.Writer, line []byte) {

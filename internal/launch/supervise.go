@@ -71,6 +71,7 @@ func (s *supervisor) start(rank int, replacement bool) error {
 	if s.Elastic {
 		cmd.Env = append(cmd.Env, settings.Door.Variable+"="+s.doors[rank])
 	}
+	cmd.Env = withTorchrunRank(cmd.Env, rank, replacement)
 	cmd.Stdout, cmd.Stderr = stdout, stderr
 	if _, err := unix.IoctlGetTermios(0, unix.TCGETS); rank == 0 && err != nil {
 		cmd.Stdin = os.Stdin // but not a terminal, which would stop a reader in the background
