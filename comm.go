@@ -178,6 +178,7 @@ func (c *Comm) Err() error {
 // Close waits up to 3 s for peers to acknowledge what was sent to them, and up to 10 s
 // for data that has not reached a peer's host; a shorter silence limit shortens both. Operations
 // in progress get the 3 s too, but fail once they have not moved for 0.5 s. Wait for those that matter first.
+// That fails the communicator on every rank, unless they are all receives that no message has matched.
 //
 // It returns an error if it cut something short, if it let go of a CUDA stream that a failure held, or
 // for a mismatch that no call has reported, as may happen to a rank that only sent. Later calls return nil.
@@ -189,21 +190,30 @@ func (c *Comm) Close() (err error) {
 		c.offers.withdrawAll()
 		c.repairing.discard()
 		heldStreams := c.node.close()
-		notice := c.engine.Failure()
-		if notice == nil {
-			if notice = c.node.monitor.Failure(); notice == nil || notice.Cause != failure.Mismatched {
-				return
-			}
-			c.engine.Fail(notice)
-		}
-		cutShort := before == nil && (notice.Cause == failure.Silent || notice.Cause == failure.Closed && notice.Rank == c.rank && notice.Detail != "")
-		if cutShort || heldStreams || notice.Cause == failure.Mismatched && !c.reported.Load() {
+		if notice := c.lossAtClose(before, heldStreams); notice != nil {
 			from := c.node.viewpoint()
 			from.op = "Close"
 			err = from.explain(notice)
 		}
 	})
 	return err
+}
+
+// lossAtClose returns what Close must report, or nil. before is the failure that the communicator had when Close began.
+func (c *Comm) lossAtClose(before *failure.Notice, heldStreams bool) *failure.Notice {
+	notice := c.engine.Failure()
+	if notice == nil {
+		notice = c.node.monitor.Failure()
+		if notice == nil || notice.Cause != failure.Mismatched {
+			return c.engine.Cancelled()
+		}
+		c.engine.Fail(notice)
+	}
+	cutShort := before == nil && (notice.Cause == failure.Silent || notice.Cause == failure.Closed && notice.Rank == c.rank && notice.Detail != "")
+	if cutShort || heldStreams || notice.Cause == failure.Mismatched && !c.reported.Load() {
+		return notice
+	}
+	return c.engine.Cancelled()
 }
 
 // Abort is [Comm.Revoke] and then [Comm.Close]. When it returns, this rank's

@@ -90,7 +90,8 @@ type Engine struct {
 	early        earlyPool
 	doubt        *failure.Notice
 	doubtUntil   time.Time
-	closeBy      time.Time // zero until Close
+	closeBy      time.Time       // zero until Close
+	cancelled    *failure.Notice // why Close ended some receives, if it did so without a failure
 	yielding     time.Duration
 	placement    placement
 	sweeper      *time.Timer // set again by the sweep that it asks for

@@ -9,14 +9,9 @@ import (
 	"github.com/tutti-ccl/tutti/internal/transport"
 )
 
-const (
-	// verdictWait is how long a symptom waits for its cause to be announced. A
-	// link also breaks when its peer reacts to the death of a third rank.
-	verdictWait = time.Second
-
-	// closeGrace is how long Close waits for operations that do not move.
-	closeGrace = 500 * time.Millisecond
-)
+// verdictWait is how long a symptom waits for its cause to be announced. A
+// link also breaks when its peer reacts to the death of a third rank.
+const verdictWait = time.Second
 
 // halted reports that no buffer and no link may be touched any more.
 func (e *Engine) halted() bool { return e.doubt != nil }
@@ -37,6 +32,11 @@ func (e *Engine) abandon() {
 			lender.Recall()
 		}
 	}
+	e.endAll(e.doubt)
+}
+
+// endAll ends every request with a failure. No link may have a use for their buffers.
+func (e *Engine) endAll(notice *failure.Notice) {
 	for op := range e.underWay {
 		e.journal.Fail(new(op.record()), op.Peer, op.began)
 	}
@@ -44,7 +44,7 @@ func (e *Engine) abandon() {
 	e.wildcards.posted = index{}
 	for !e.idle() {
 		r := e.requests.last
-		r.Outcome.Failure = e.doubt
+		r.Outcome.Failure = notice
 		if i := slices.IndexFunc(r.operations, func(op operation) bool { return !op.done }); i >= 0 {
 			r.Outcome.During = e.numbered(&r.operations[i])
 		}
@@ -136,15 +136,14 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 			e.reviewPeers()
 		}
 	}
-	switch closing := !e.closeBy.IsZero(); {
+	switch closing := e.closing(); {
 	case e.doubt != nil:
 		if limit = min(limit, max(e.doubtUntil.Sub(now), 0)); limit == 0 {
 			e.fail(e.doubt)
 		}
 	case closing && !e.idle():
-		quietFor := min(now.Sub(idleSince), now.Sub(e.closeBy.Add(-e.CloseLimit)))
-		if now.After(e.closeBy) || stalled && quietFor > closeGrace {
-			e.fail(&failure.Notice{Cause: failure.Closed, Rank: e.Rank, Detail: "its own operations were unfinished"})
+		if e.outOfTime(now, idleSince) {
+			e.cutShort()
 		}
 	case closing && now.After(e.closeBy.Add(e.DeliveryLimit-e.CloseLimit)):
 		if p := e.unsettled(); p != nil {
@@ -156,6 +155,9 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 
 // reviewPeers looks for work that waits for a peer in vain.
 func (e *Engine) reviewPeers() {
+	if e.closing() && e.doubt == nil && e.onlyUnmatchedReceives() {
+		return // Close is about to end them, and a peer that leaves first must not make a failure of that
+	}
 	for _, p := range e.busy {
 		if p.pending > 0 && p.broken != nil {
 			e.suspect(&failure.Notice{Cause: failure.Unreachable, Rank: p.rank, Detail: p.broken.Error()}, verdictWait)

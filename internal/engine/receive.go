@@ -54,6 +54,7 @@ func (e *Engine) agrees(p *peer, t *transfer, sent *wire.Header, size int) bool 
 	ours, theirs := &t.header.Record, &sent.Record
 	same := *ours == *theirs
 	if ours.Kind == call.Recv {
+		t.owner.matched = true
 		same = ours.Type == theirs.Type && ours.Count == theirs.Count && ours.Direct == theirs.Direct
 	} else if same {
 		e.running.noteFactor(p.rank, &sent.Stamp)

@@ -34,6 +34,7 @@ type operation struct {
 	began   journal.Moment
 	done    bool
 	message transfer // of a Send or Recv
+	matched bool     // a message has come for it
 	inPart  bool     // a part of its program is running
 }
 

@@ -25,7 +25,7 @@ type batch struct {
 	member  *Member
 	queued  bool
 	err     atomic.Pointer[error]
-	exposed bool         // a kernel may touch its buffers on the strength of what a peer has been told
+	exposed int          // unfinished operations whose buffers a kernel may touch, on the strength of what ranks have told each other
 	users   atomic.Int32 // the engine, and a caller that is still submitting
 
 	arrived  signal // counts the direct receives that may run
@@ -240,7 +240,7 @@ func (m *Member) notice(err error) *failure.Notice {
 // end takes the buffers back. It lets the stream go on, unless that is a caller's and the operations have failed.
 func (b *batch) end(succeeded bool) {
 	defer b.member.turns.end()
-	if !succeeded && b.exposed {
+	if !succeeded && b.exposed > 0 {
 		b.member.withdraw()
 	}
 	if !succeeded && b.queued {

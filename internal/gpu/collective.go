@@ -164,7 +164,8 @@ func (p *collective) Next() engine.Turn {
 		if !p.poll(p.begun) {
 			return p.wait()
 		}
-		p.stage, p.exposed, p.posting(-1).factor = showing, true, p.factor()
+		p.stage, p.posting(-1).factor = showing, p.factor()
+		p.exposed++
 		p.part.Call = call.Call{Kind: call.AllGather, Type: elem.Uint64, Count: int64(p.width())}
 		p.part.Out, p.part.In = unsafe.Pointer(p.posting(0)), unsafe.Pointer(p.posting(-1))
 		return engine.Turn{Part: &p.part}
@@ -193,6 +194,7 @@ func (p *collective) Next() engine.Turn {
 	if p.raise(p.own, released); !p.poll(p.ended) {
 		return p.wait()
 	}
+	p.exposed--
 	return engine.Turn{Done: true}
 }
 

@@ -76,12 +76,16 @@ func (p *message) Next() engine.Turn {
 			return p.wait()
 		}
 		p.member.sends++
-		p.stage, p.exposed, p.note.answer = showing, true, -p.member.sends
+		p.stage, p.note.answer = showing, -p.member.sends
+		if sends { // a Recv tells its peer nothing, and no kernel knows its buffer until a note has come
+			p.exposed++
+		}
 		p.part.Out, p.part.In = unsafe.Pointer(&p.note), unsafe.Pointer(&p.note)
 		return engine.Turn{Part: &p.part, Size: int(unsafe.Sizeof(p.note))}
 	case p.stage == showing && sends:
 		return p.answer(call.Recv)
 	case p.stage == showing:
+		p.exposed++
 		if p.stage = launching; !p.fetch() {
 			return p.wait()
 		}
@@ -101,6 +105,7 @@ func (p *message) Next() engine.Turn {
 	case sends:
 		p.raise(p.own, released)
 	}
+	p.exposed--
 	return engine.Turn{Done: true}
 }
 

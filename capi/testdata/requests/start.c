@@ -48,3 +48,23 @@ SCENARIO(nothing_is_queued_without_a_gpu, 1) {
   WORKS(comm, 1, 0);
   OK(ncclCommDestroy(comm));
 }
+
+SCENARIO(a_root_that_destroys_with_a_receive_posted_still_delivers, 2) {
+  ncclComm_t comm = world(2);
+  int data = me == 0 ? 7 : 0, unwanted;
+  tuttiRequest_t request;
+  if (me == 0) {
+    const tuttiOp_t op = recv_of(&unwanted, 1, 0);
+    GIVES(ncclInProgress, tuttiStart(comm, &op, 1, 0, &request));
+    OK(ncclBcast(&data, 1, ncclInt, 0, comm, NULL));
+    GIVES(ncclInvalidUsage, ncclCommDestroy(comm));
+    GIVES(ncclInvalidUsage, tuttiRequestWait(request, 0));
+    SAYS("closed");
+  }
+  meet("destroyed");
+  if (me == 0) return;
+  usleep(50000);  // so that a failure would have spread
+  OK(ncclBcast(&data, 1, ncclInt, 0, comm, NULL));
+  CHECK(data == 7);
+  OK(ncclCommDestroy(comm));
+}
