@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -169,4 +170,35 @@ func TestRecvAnyChecksItsArgumentsAndItsMessage(t *testing.T) {
 	expect(t, g[0].Do(ctx, tutti.Recv([]int{0}, -1, 0)), tutti.ErrInvalidArgument, "rank -1")
 	must(t, g[1].Do(ctx, tutti.Send([]int{1, 2}, 0, 0)))
 	expect(t, g[0].Do(ctx, tutti.RecvAny([]int{0}, 0, nil)), tutti.ErrMismatch, "rank 1")
+}
+
+func TestAPostedRecvAnyTakesNoCPU(t *testing.T) {
+	const wait = 500 * time.Millisecond
+	ctx, g := bounded(t), layout("aabc").start(t)
+	g.mustWork(t)
+	r := g[0].Start(ctx, tutti.RecvAny([]int{0}, 0, nil))
+	time.Sleep(50 * time.Millisecond) // so that it has stopped yielding
+	before := cpuTime(t)
+	time.Sleep(wait)
+	if used := cpuTime(t) - before; used > wait/5 {
+		t.Errorf("the process used %v of CPU in %v", used, wait)
+	}
+	must(t, g[3].Do(ctx, tutti.Send([]int{0}, 0, 0)), r.Wait(ctx))
+}
+
+func TestReportsShowARecvAnyAndThenItsSender(t *testing.T) {
+	ctx, g := bounded(t), layout("aa").start(t)
+	r := g[0].Start(ctx, tutti.RecvAny([]int{0}, 4, nil))
+	report := g[0].Report()
+	if p := report.Pending[0]; p.Peer != nil || p.Tag != 4 || !strings.HasSuffix(p.Operation, "from any rank") {
+		t.Errorf("it is pending as %+v", p)
+	}
+	if peer := report.History[len(report.History)-2].Args["peer"]; peer != "any" {
+		t.Errorf("the trace has the peer %v before a message", peer)
+	}
+	must(t, g[1].Do(ctx, tutti.Send([]int{0}, 0, 4)), r.Wait(ctx))
+	history := g[0].Report().History
+	if peer := history[len(history)-2].Args["peer"]; peer != int32(1) {
+		t.Errorf("the trace has the peer %v after a message", peer)
+	}
 }

@@ -10,7 +10,6 @@ import (
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
-	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
 // Comm is one rank's end of a communicator. It is safe for concurrent use:
@@ -55,13 +54,13 @@ func (c *Comm) PreviousRanks() []int {
 // If any argument is bad, nothing is run and the communicator stays usable.
 func (c *Comm) Do(ctx context.Context, ops ...Op) error {
 	if n := len(ops); (n == 1 || n == 2) && ops[0].kind.Tagged() && ctx != nil {
-		if ops = c.pass(ctx, ops); ops == nil {
+		if ops = c.pass(ctx, ops, true); ops == nil {
 			return nil
 		}
 	} else if n == 1 && ctx != nil {
 		op := &ops[0]
 		if count, may := op.mayExchange(c.size); may {
-			made := call.Call{Kind: op.kind, Type: op.src.Type, Op: reduce.Op(op.reduction), Root: int32(op.rank), Count: int64(count)}
+			made := op.exchanged(count)
 			switch ran, outcome := c.engine.Exchange(ctx, &made, op.dst.Data, op.src.Data); {
 			case outcome != nil:
 				return c.result(outcome)

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 
 	"github.com/tutti-ccl/tutti/internal/member"
+	"github.com/tutti-ccl/tutti/internal/status"
 )
 
 // Address returns where the ID's maker listens.
@@ -26,3 +27,6 @@ func (c *Comm) Gathered() int { return c.node.nursery.Gathered() }
 
 // Voters returns how many ranks this one knows to be in Agree.
 func (c *Comm) Voters() int { return c.size - len(c.node.monitor.Absent(member.Agreement)) }
+
+// Report returns what this rank tells "tutti status", with its trace.
+func (c *Comm) Report() status.Rank { return c.node.report(true) }

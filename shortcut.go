@@ -2,6 +2,7 @@ package tutti
 
 import (
 	"context"
+	"time"
 
 	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
@@ -32,8 +33,13 @@ func (op *Op) mayExchange(ranks int) (count int, may bool) {
 		(dst.Data == src.Data && op.kind != call.AllToAll && dst.Length == src.Length || !overlap(dst, src))
 }
 
+// exchanged returns the call of an op that may try the short way.
+func (op *Op) exchanged(count int) call.Call {
+	return call.Call{Kind: op.kind, Type: op.src.Type, Op: reduce.Op(op.reduction), Root: int32(op.rank), Count: int64(count)}
+}
+
 // pass tries the short way with one message, or one each way, and returns the operations that are left.
-func (c *Comm) pass(ctx context.Context, ops []Op) []Op {
+func (c *Comm) pass(ctx context.Context, ops []Op, waits bool) []Op {
 	var room [2]engine.Message
 	var out, in *engine.Message
 	for i := range ops {
@@ -54,7 +60,7 @@ func (c *Comm) pass(ctx context.Context, ops []Op) []Op {
 	if len(ops) == 2 && !c.apart(ops) {
 		return ops
 	}
-	switch sent, received := c.engine.Pass(ctx, out, in); {
+	switch sent, received := c.engine.Pass(ctx, out, in, waits); {
 	case received, sent && in == nil:
 		return nil
 	case sent && in == &room[0]:
@@ -63,4 +69,25 @@ func (c *Comm) pass(ctx context.Context, ops []Op) []Op {
 		return ops[1:]
 	}
 	return ops
+}
+
+func init() { call.StartSmall = (*Comm).startSmall }
+
+// startSmall is Start for a front end, by the short ways alone. It works on op for up to attend, and makes neither a context nor a request
+// for one that succeeds promptly. A collective that is late gets both, with a deadline unless timeout is 0. If op has not run, it is for Start.
+func (c *Comm) startSmall(op Op, attend, timeout time.Duration) (ran bool, late *Request, cancel context.CancelFunc) {
+	if op.kind.Tagged() {
+		return c.pass(context.Background(), []Op{op}, attend > 0) == nil, nil, nil
+	}
+	count, may := op.mayExchange(c.size)
+	if !may {
+		return false, nil, nil
+	}
+	made := op.exchanged(count)
+	ran = c.engine.StartExchange(&made, op.dst.Data, op.src.Data, attend, func() (context.Context, *engine.Request) {
+		late = &Request{comm: c, inner: engine.NewRequest()}
+		late.ctx, cancel = call.Cancellable(timeout)
+		return late.ctx, late.inner
+	})
+	return ran, late, cancel
 }

@@ -30,6 +30,8 @@ var backlogs = []backlog{
 	{"queued collectives", 120_000, queuedCollectives},
 	{"queued collectives, one Do", 120_000, collectivesInOneDo},
 	{"queued messages", 120_000, queuedMessages},
+	{"any source, sends first", 30_000, func(ctx context.Context, g group, n int) error { return anySource(ctx, g, n, 0) }},
+	{"any source, receives first", 30_000, func(ctx context.Context, g group, n int) error { return anySource(ctx, g, n, 1) }},
 	{"queued receives, slow sender", 30_000, slowSender},
 	{"cancelled", 120_000, cancelled},
 	{"aborted by the peer", 120_000, aborted},
@@ -157,6 +159,30 @@ func queuedMessages(ctx context.Context, g group, n int) error {
 	return errors.Join(waitForAll(ctx, sends, receives), inOrder(received))
 }
 
+// anySource gives half of the messages one tag, and each of the rest its own, which are received in reverse. Most receives name no source.
+func anySource(ctx context.Context, g group, n, first int) error {
+	received := make([]int, n)
+	tagOf := func(i int) int { return i % 2 * i }
+	ops := [2]func(int) tutti.Op{
+		func(i int) tutti.Op { return tutti.Send([]int{i}, 1, tagOf(i)) },
+		func(i int) tutti.Op {
+			if i%2 == 1 {
+				i = n - i
+			}
+			if i%3 == 0 {
+				return tutti.Recv(received[i:][:1], 0, tagOf(i))
+			}
+			return tutti.RecvAny(received[i:][:1], tagOf(i), nil)
+		},
+	}
+	earlier := startEach(ctx, g[first], n, ops[first])
+	if err := crossMessages(ctx, g); err != nil {
+		return err
+	}
+	later := startEach(ctx, g[1-first], n, ops[1-first])
+	return errors.Join(waitForAll(ctx, earlier, later), inOrder(received))
+}
+
 // slowSender has the receiver fall asleep again and again while its receives are queued.
 func slowSender(ctx context.Context, g group, n int) error {
 	const burst, pause = 300, 10 * time.Millisecond // longer than a rank yields for, so that it sleeps
@@ -204,7 +230,7 @@ func aborted(ctx context.Context, g group, n int) error {
 	return failAll(ctx, ctx, g, n, g[1].Abort, tutti.ErrAborted)
 }
 
-func cpuTime(b *testing.B) time.Duration {
+func cpuTime(b testing.TB) time.Duration {
 	var usage syscall.Rusage
 	must(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())

@@ -17,6 +17,7 @@ import (
 	"github.com/tutti-ccl/tutti/cuda"
 	"github.com/tutti-ccl/tutti/elastic"
 	_ "github.com/tutti-ccl/tutti/etcd"
+	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	_ "github.com/tutti-ccl/tutti/metrics"
 	_ "github.com/tutti-ccl/tutti/rdma"
@@ -129,10 +130,7 @@ func contextOf(self *C.caller) (context.Context, context.CancelFunc) {
 
 // cancellable is contextOf for work that may have to be stopped.
 func cancellable(self *C.caller) (context.Context, context.CancelFunc) {
-	if self.timeout == 0 {
-		return context.WithCancel(context.Background())
-	}
-	return contextOf(self)
+	return call.Cancellable(duration(self.timeout))
 }
 
 // waiting returns a context for a wait of some milliseconds, or with -1 of any length.

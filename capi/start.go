@@ -6,6 +6,7 @@ import "C"
 import (
 	"context"
 	"errors"
+	"time"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
@@ -15,16 +16,42 @@ import (
 
 //export coreStart
 func coreStart(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.size_t, milliseconds C.int64_t, out *C.uintptr_t) C.ncclResult_t {
+	attend := duration(max(milliseconds, 0))
 	return starting(self, handle, out, func(c *comm) error {
+		if count == 1 && given != nil {
+			return c.startOne(self, given, attend, out)
+		}
 		ops, err := c.readAll(given, count)
 		if err != nil {
 			return err
 		}
-		ctx, cancel := cancellable(self)
-		ctx = call.In(ctx, call.Manner{Overlap: true, Attend: duration(milliseconds)})
-		f := &flight{Request: c.inner.Start(ctx, ops...), comm: c, cancel: cancel}
-		return f.handOut(out)
+		return c.start(self, attend, ops...).handOut(out)
 	})
+}
+
+var startSmall = call.StartSmall.(func(c *tutti.Comm, op tutti.Op, attend, timeout time.Duration) (bool, *tutti.Request, context.CancelFunc))
+
+// startOne tries the engine's fast paths first. An operation that they finish allocates nothing.
+func (c *comm) startOne(self *C.caller, given *C.tuttiOp_t, attend time.Duration, out *C.uintptr_t) error {
+	op, err := c.read(given)
+	if err != nil {
+		return err
+	}
+	ran, late, cancel := startSmall(c.inner, op, attend, duration(self.timeout))
+	switch {
+	case !ran:
+		return c.start(self, attend, op).handOut(out)
+	case late != nil:
+		f := &flight{Request: late, comm: c, cancel: cancel}
+		return f.handOut(out)
+	}
+	return nil
+}
+
+func (c *comm) start(self *C.caller, attend time.Duration, ops ...tutti.Op) *flight {
+	ctx, cancel := cancellable(self)
+	ctx = call.In(ctx, call.Manner{Overlap: true, Attend: attend})
+	return &flight{Request: c.inner.Start(ctx, ops...), comm: c, cancel: cancel}
 }
 
 //export coreEnqueue

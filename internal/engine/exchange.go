@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"slices"
+	"time"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/call"
@@ -23,26 +24,66 @@ func (e *Engine) Exchange(ctx context.Context, made *call.Call, out, in unsafe.P
 	if !e.token.TryLock() {
 		return false, nil
 	}
-	cached := *e.plans.recentFor(made)
-	if ran = cached != nil && cached.Exchange && cached.shape.Call == *made && e.undisturbed() && ctx.Err() == nil; ran {
-		if gives, _ := plan.Roles(made, e.Rank); gives {
-			_, ran = e.Board.Claim(e.running.base)
-		}
-	}
+	cached := e.exchangePlan(made)
+	ran = cached != nil && ctx.Err() == nil
 	if ran {
-		size := plan.Published(made, e.Size)
-		if made.Kind == call.AllGather {
-			size *= e.Size
-		}
-		began := e.journal.Begin(size)
-		if e.enter(made, cached.fingerprint, 0); e.exchange(plan.Published(made, e.Size), cached.Stride, out, in) {
-			e.journal.End(&e.running.stamp.Record, 0, size, began)
-		} else {
-			outcome = e.takeOver(ctx, cached, Op{Shape: cached.shape, Out: out, In: in, Bytes: size}, began)
+		size, began, finished := e.tryExchange(cached, out, in, true)
+		if !finished {
+			outcome = e.finishLate(ctx, cached, Op{Shape: cached.shape, Out: out, In: in, Bytes: size}, began)
 		}
 	}
 	e.release()
 	return ran, outcome
+}
+
+// StartExchange is to Attend what Exchange is to Do. Only if the call does not succeed promptly does it ask late for a
+// context and an empty request, which it then attends. With no time to attend, it looks for each peer just once.
+func (e *Engine) StartExchange(made *call.Call, out, in unsafe.Pointer, limit time.Duration, late func() (context.Context, *Request)) (ran bool) {
+	if !e.token.TryLock() {
+		return false
+	}
+	cached := e.exchangePlan(made)
+	if cached != nil {
+		size, began, finished := e.tryExchange(cached, out, in, limit > 0)
+		if !finished {
+			ctx, r := late()
+			e.takeOver(ctx, r, cached, Op{Shape: cached.shape, Out: out, In: in, Bytes: size}, began)
+			e.driveFor(r, limit)
+		}
+	}
+	e.release()
+	return cached != nil
+}
+
+// exchangePlan returns a call's plan if the call can go the short way now, and otherwise nil.
+func (e *Engine) exchangePlan(made *call.Call) *cachedPlan {
+	cached := *e.plans.recentFor(made)
+	if cached == nil || !cached.Exchange || cached.shape.Call != *made || !e.undisturbed() {
+		return nil
+	}
+	if gives, _ := plan.Roles(made, e.Rank); gives {
+		if _, free := e.Board.Claim(e.running.base); !free {
+			return nil
+		}
+	}
+	return cached
+}
+
+// tryExchange gives a call its place among the collectives, and publishes. It returns what the journal needs if the call has not finished.
+func (e *Engine) tryExchange(cached *cachedPlan, out, in unsafe.Pointer, waits bool) (size int, began journal.Moment, finished bool) {
+	made := &cached.shape.Call
+	published := plan.Published(made, e.Size)
+	size = published
+	if made.Kind == call.AllGather {
+		size *= e.Size
+	}
+	began = e.journal.Begin(size)
+	e.enter(made, cached.fingerprint, 0)
+	finished = e.exchange(published, cached.Stride, out, in, waits)
+	if finished {
+		e.journal.End(&e.running.stamp.Record, 0, size, began)
+	}
+	return size, began, finished
 }
 
 func (e *Engine) undisturbed() bool {
@@ -53,7 +94,8 @@ func (e *Engine) undisturbed() bool {
 const besideFlag = 16
 
 // exchange publishes some bytes, and reports whether it could then finish with its block of each rank's.
-func (e *Engine) exchange(size, block int, out, in unsafe.Pointer) bool {
+// Unless it waits, it gives up at the first rank that has not published.
+func (e *Engine) exchange(size, block int, out, in unsafe.Pointer, waits bool) bool {
 	r := &e.running
 	round, job, own := r.base, &r.job, 0
 	if size > block {
@@ -70,7 +112,7 @@ func (e *Engine) exchange(size, block int, out, in unsafe.Pointer) bool {
 	kind, first, end := r.stamp.Kind, 0, e.Size
 	if kind == call.Broadcast {
 		first, end = int(r.stamp.Root), int(r.stamp.Root)+1
-	} else if e.Patience.Home != nil && len(e.Patience.Home.Sharers) > 0 && !kind.Rooted() {
+	} else if waits && e.Patience.Home != nil && len(e.Patience.Home.Sharers) > 0 && !kind.Rooted() {
 		e.linger(round)
 	}
 
@@ -78,7 +120,7 @@ func (e *Engine) exchange(size, block int, out, in unsafe.Pointer) bool {
 		input := in
 		if rank != e.Rank {
 			stamp := e.Board.Published(rank, round, 0)
-			if idlePasses++; stamp == nil && idlePasses <= e.Patience.Spins+yieldsPerClock {
+			if idlePasses++; stamp == nil && waits && idlePasses <= e.Patience.Spins+yieldsPerClock {
 				e.pause(idlePasses)
 				continue
 			}
@@ -121,15 +163,20 @@ func (e *Engine) shown(rank int, round uint64, size int) unsafe.Pointer {
 	return e.Board.Slot(rank, round)
 }
 
-// takeOver makes a request of an exchange that has published, and interprets the rest of its plan.
-func (e *Engine) takeOver(ctx context.Context, cached *cachedPlan, op Op, began journal.Moment) *Outcome {
-	r := e.Borrow()
-	defer e.Return(r)
+// takeOver makes a request of an exchange that has published, so that the interpreter runs the rest of its plan.
+func (e *Engine) takeOver(ctx context.Context, r *Request, cached *cachedPlan, op Op, began journal.Moment) {
 	*r.Add() = op
 	r.ctx, r.operations[0].request, r.operations[0].began = ctx, r, began
 	e.enlist(r)
 	e.load(&r.operations[0], cached.Plan)
 	e.running.step = 1 + slices.IndexFunc(cached.Steps, func(s plan.Step) bool { return s.Action == plan.Publish })
+}
+
+// finishLate takes an exchange over and drives it to its end. The outcome is nil unless it failed.
+func (e *Engine) finishLate(ctx context.Context, cached *cachedPlan, op Op, began journal.Moment) *Outcome {
+	r := e.Borrow()
+	defer e.Return(r)
+	e.takeOver(ctx, r, cached, op, began)
 	e.drive(func() bool { return r.ended })
 	if r.Outcome.Failure == nil {
 		return nil

@@ -18,14 +18,15 @@ type Message struct {
 
 // Pass is to messages what Exchange is to collectives: a short way through shared memory, on an idle
 // engine. It sends one message and then receives one, either of which may be nil. It stops at
-// anything but a prompt success, and what it has not done is then for Do.
-func (e *Engine) Pass(ctx context.Context, out, in *Message) (sent, received bool) {
+// anything but a prompt success, and what it has not done is then for Do or Start.
+// Unless it waits, it receives only a message that is there already.
+func (e *Engine) Pass(ctx context.Context, out, in *Message, waits bool) (sent, received bool) {
 	if !e.token.TryLock() {
 		return false, false
 	}
 	if e.undisturbed() && ctx.Err() == nil {
 		sent = out != nil && e.passOut(out)
-		received = in != nil && (sent || out == nil) && e.passIn(in)
+		received = in != nil && (sent || out == nil) && e.passIn(in, waits)
 	}
 	e.release()
 	return sent, received
@@ -60,14 +61,14 @@ func (e *Engine) passOut(m *Message) bool {
 	return true
 }
 
-func (e *Engine) passIn(m *Message) bool {
+func (e *Engine) passIn(m *Message, waits bool) bool {
 	p, data := e.nearby(m.Peer), m.bytes()
 	if p == nil || p.early[tagged].count > 0 || p.inbound.kind != 0 || len(data) > e.Passed {
 		return false
 	}
 	began := e.journal.Begin(len(data))
 	header, size := p.conn.Peek()
-	for idlePasses := 1; header == nil && idlePasses <= e.Patience.Spins+yieldsPerClock; idlePasses++ {
+	for idlePasses := 1; header == nil && waits && idlePasses <= e.Patience.Spins+yieldsPerClock; idlePasses++ {
 		e.pause(idlePasses)
 		header, size = p.conn.Peek()
 	}

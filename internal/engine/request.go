@@ -151,11 +151,13 @@ func (e *Engine) Do(ctx context.Context, r *Request) {
 		<-r.signal
 		return
 	}
-	e.driveOwn(ctx, r, func() bool { return r.ended })
+	e.admitOwn(ctx, r)
+	e.drive(func() bool { return r.ended })
+	e.release()
 }
 
-// driveOwn is for a caller that has taken the token, and gives it up.
-func (e *Engine) driveOwn(ctx context.Context, r *Request, done func() bool) {
+// admitOwn is for a caller that has taken the token.
+func (e *Engine) admitOwn(ctx context.Context, r *Request) {
 	if e.hasMail.Load() {
 		e.readMail() // what this goroutine started earlier goes first
 	}
@@ -164,8 +166,6 @@ func (e *Engine) driveOwn(ctx context.Context, r *Request, done func() bool) {
 	} else {
 		r.Refuse()
 	}
-	e.drive(done)
-	e.release()
 }
 
 // Start runs a request in the background.
@@ -181,9 +181,19 @@ func (e *Engine) Attend(ctx context.Context, r *Request, limit time.Duration) {
 		e.Start(ctx, r)
 		return
 	}
+	e.admitOwn(ctx, r)
+	e.driveFor(r, limit)
+	e.release()
+}
+
+// driveFor drives until a request has ended, for some time at most.
+func (e *Engine) driveFor(r *Request, limit time.Duration) {
+	if limit <= 0 || r.ended {
+		return
+	}
 	over := false
 	timer := time.AfterFunc(limit, func() { e.post(letter{run: func() { over = true }}) })
-	e.driveOwn(ctx, r, func() bool { return r.ended || over })
+	e.drive(func() bool { return r.ended || over })
 	timer.Stop()
 }
 
