@@ -10,9 +10,9 @@
 typedef struct {
   tuttiRequest_t request;
   sem_t *gate;  // at which the callback blocks first, unless this is NULL
+  pthread_t thread;
   sem_t called;
   atomic_int calls;
-  pthread_t thread;
   ncclResult_t result;
   char error[1024];
 } watcher;

@@ -31,7 +31,7 @@ SCENARIO(a_small_sum_returns_in_time_and_goes_on, 2) {
   ncclComm_t comm = warm_world();
   int data[] = {me, 5};
   const tuttiOp_t op = sum_of(data, 2);
-  tuttiRequest_t request;
+  tuttiRequest_t request = NULL;
   OK(tuttiSetTimeout(60000));
   if (me == 0) {
     const double began = seconds();
@@ -59,7 +59,7 @@ SCENARIO(a_small_sum_has_its_deadline, 2) {
 SCENARIO(a_small_sum_can_be_cancelled, 2) {
   ncclComm_t comm = warm_world();
   int data[2] = {0};
-  tuttiRequest_t request;
+  tuttiRequest_t request = NULL;
   if (me == 0) {
     GIVES(ncclInProgress, tuttiStart(comm, (tuttiOp_t[]){sum_of(data, 2)}, 1, 0, &request));
     OK(tuttiRequestCancel(request));
@@ -81,7 +81,7 @@ SCENARIO(a_small_message_that_need_not_wait_ends_in_the_call, 2) {
   ncclComm_t comm = warm_world();
   int data = 7 - 7 * me;
   const tuttiOp_t op = me == 0 ? send_of(&data, 1, 3) : recv_of(&data, 0, 3);
-  tuttiRequest_t request;
+  tuttiRequest_t request = NULL;
   if (me == 1) AWAIT("sent");
   OK(tuttiStart(comm, &op, 1, 0, &request));
   if (me == 0) ANNOUNCE("sent");

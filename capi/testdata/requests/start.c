@@ -5,7 +5,7 @@
 SCENARIO(an_abort_cuts_requests_short_at_once, 2) {
   ncclComm_t comm = world(2);
   int got;
-  tuttiRequest_t request;
+  tuttiRequest_t request = NULL;
   const tuttiOp_t op = recv_of(&got, 1 - me, 0);
   GIVES(ncclInProgress, tuttiStart(comm, &op, 1, 0, &request));
   meet("posted");
@@ -25,7 +25,7 @@ SCENARIO(started_messages_may_share_a_buffer, 1) {
 SCENARIO(an_empty_operation_that_is_started_waits_for_the_others, 2) {
   ncclComm_t comm = world(2);
   const tuttiOp_t op = sum_of(NULL, 0);
-  tuttiRequest_t request;
+  tuttiRequest_t request = NULL;
   if (me == 0) {
     const double began = seconds();
     GIVES(ncclInProgress, tuttiStart(comm, &op, 1, 20, &request));
@@ -52,7 +52,7 @@ SCENARIO(nothing_is_queued_without_a_gpu, 1) {
 SCENARIO(a_root_that_destroys_with_a_receive_posted_still_delivers, 2) {
   ncclComm_t comm = world(2);
   int data = me == 0 ? 7 : 0, unwanted;
-  tuttiRequest_t request;
+  tuttiRequest_t request = NULL;
   if (me == 0) {
     const tuttiOp_t op = recv_of(&unwanted, 1, 0);
     GIVES(ncclInProgress, tuttiStart(comm, &op, 1, 0, &request));
