@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Checks the CUDA back end on a real GPU. That machine needs the CUDA toolkit and PyTorch, but not Go.
 #
-#   check.sh build                   makes the programs, in build/cuda
-#   check.sh [STEP]…                 runs those steps, or all: test sanitize hidden nccl parity endings training python bench
+#   check.sh build                   makes the programs, in build/cuda; PYTHON_WITH_TORCH may name that machine's PyTorch
+#   check.sh [STEP]…                 runs those steps, or all: test sanitize hidden nccl parity endings training python bench llama
 set -euo pipefail
 cd "$(dirname "$0")/.."
 programs=build/cuda
@@ -24,7 +24,7 @@ step() {
 	case $1 in
 	build)
 		CGO_ENABLED=0 go test -c -ldflags=-s -o $programs/tests ./cuda
-		python3 -m pip install --quiet --upgrade --target $programs/python .
+		"${PYTHON_WITH_TORCH:-python3}" -m pip install --quiet --upgrade --target $programs/python .
 		make -s lib && cp build/lib/libnccl.so.2 $native
 		;;
 	test) # all operations with 2, 3 and 4 processes, two hosts, a kill, a stop, and transfers
@@ -61,11 +61,12 @@ step() {
 		PATH=$PWD/$native:$PATH PYTHONPATH=$PWD/$programs/python python3 -m pytest -q -p no:cacheprovider python/tests --device cuda
 		;;
 	bench) python3 bench/gpu.py $native/tutti ;;
+	llama) PYTHONPATH=$PWD/$programs/python python3 bench/llama.py "$ours" ;;
 	*) sed -n '2,5s/^# \?//p' "$0" >&2 && exit 2 ;;
 	esac
 }
 
-(($#)) || set -- test sanitize hidden nccl parity endings training python bench
+(($#)) || set -- test sanitize hidden nccl parity endings training python bench llama
 for name; do
 	echo "== $name"
 	step "$name"

@@ -29,6 +29,20 @@ def _compile(into: Path) -> None:
         for name in "libtutti.so", "libtutti-core.so", "tutti":
             (into / name).unlink(missing_ok=True)  # a running program may have it mapped
             shutil.copy(Path(built, "lib", name), into)
+        shutil.copytree(Path(built, "include"), into / "include", dirs_exist_ok=True)
+
+
+def _add_adapter(package: Path) -> None:
+    """Builds the adapter for the PyTorch that this Python has, if any. Without one it is built on first use."""
+    # pip hides the environment's packages from a build through these variables.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONNOUSERSITE"}
+    environment |= {"PYTHONPATH": str(package.parent), "PYTHONDONTWRITEBYTECODE": "1"}
+    program = "from tutti.torch._build import find_or_build; print(find_or_build())"
+    built = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    if built.returncode:
+        print("tutti is built without an adapter for PyTorch:", *built.stderr.splitlines()[-1:], file=sys.stderr)
+    else:
+        shutil.copy(built.stdout.splitlines()[-1], package / "lib")
 
 
 def _metadata() -> bytes:
@@ -66,17 +80,20 @@ def _write_wheel(directory: str, files: dict[str, bytes]) -> str:
     with zipfile.ZipFile(path := Path(directory, f"{RELEASE}-{tag}.whl"), "w") as wheel:
         for name, data in files.items():
             entry = zipfile.ZipInfo(name)
-            entry.external_attr = (0o100755 if "/lib/" in name else 0o100644) << 16
+            entry.external_attr = (0o100755 if Path(name).parent.name == "lib" else 0o100644) << 16
             wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
     return path.name
 
 
 def build_wheel(wheel_directory: str, config_settings: object = None, metadata_directory: object = None) -> str:
-    sources = [*PACKAGE.rglob("*.py"), PACKAGE / "py.typed"]
-    files = {str(path.relative_to(PACKAGE.parent)): path.read_bytes() for path in sorted(sources)}
     with tempfile.TemporaryDirectory() as built:
-        _compile(Path(built))
-        files |= {f"tutti/lib/{path.name}": path.read_bytes() for path in sorted(Path(built).iterdir())}
+        package = Path(built, "tutti")
+        shutil.copytree(PACKAGE, package, ignore=shutil.ignore_patterns("lib", "__pycache__"))
+        (package / "lib").mkdir()
+        _compile(package / "lib")
+        _add_adapter(package)
+        paths = sorted(path for path in package.rglob("*") if path.is_file())
+        files = {str(path.relative_to(built)): path.read_bytes() for path in paths}
     return _write_wheel(wheel_directory, files)
 
 

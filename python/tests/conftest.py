@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-PATIENCE = 180
+PATIENCE = int(os.environ.get("PAT", 180))
 
 
 def pytest_addoption(parser):
@@ -18,6 +18,14 @@ def pytest_addoption(parser):
 @pytest.fixture
 def device(request):
     return request.config.getoption("--device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def adapter():
+    """Builds it if need be, so that no rank seems to hang. That makes no call of the library."""
+    from tutti.torch._build import find_or_build
+
+    find_or_build()
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +46,7 @@ def processes():
     """Runs a function of the rank in some processes. The victim kills itself."""
     started = []
 
-    def run(count, function, victim=None):
+    def run(count, function, victim=None, status=0):
         waiting = {}
         for rank in range(count):
             started.append(process := multiprocessing.get_context("fork").Process(target=function, args=(rank,)))
@@ -49,7 +57,7 @@ def processes():
             assert ended, "a rank hangs"
             for rank, process in map(waiting.pop, ended):
                 process.join()
-                assert process.exitcode == (-signal.SIGKILL if rank == victim else 0)
+                assert process.exitcode == (-signal.SIGKILL if rank == victim else status)
 
     yield run
     for process in started:
@@ -62,16 +70,16 @@ def job(processes, tmp_path, device):
     import torch
     import torch.distributed as dist
 
-    def run(count, function, victim=None):
+    def run(count, function, victim=None, status=0, on_cpu=False):
         def rank_main(rank):
             torch.set_num_threads(1)
             dist.init_process_group("tutti", init_method=f"file://{tmp_path}/store", rank=rank, world_size=count)
-            if device == "cuda":
+            if device == "cuda" and not on_cpu:
                 torch.cuda.set_device(0)
             function(rank)
             dist.destroy_process_group()
 
-        processes(count, rank_main, victim)
+        processes(count, rank_main, victim, status)
 
     return run
 

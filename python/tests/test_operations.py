@@ -8,106 +8,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import tutti
+from operations import COLLECTIVES, REDUCING, N, ring
 from torch.distributed import ReduceOp
 
-N = 3
 WIDER = {torch.int16: torch.int32, torch.bool: torch.int32, torch.float16: torch.float32, torch.bfloat16: torch.float32}
 DTYPES = [torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64, torch.complex64, *WIDER]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
-
-
-def all_reduce(new, op, **on):
-    return [x := new(2)], dist.all_reduce(x, op, **on)
-
-
-def all_reduce_coalesced(new, op, **on):
-    return (xs := [new(2), new(5)]), dist.all_reduce_coalesced(xs, op, **on)
-
-
-def reduce(new, op, **on):
-    return [x := new(2)][: dist.get_rank() == 1], dist.reduce(x, 1, op, **on)
-
-
-def reduce_scatter(new, op, **on):
-    return [x := new(2)], dist.reduce_scatter(x, [new(2) for _ in range(N)], op, **on)
-
-
-def reduce_scatter_tensor(new, op, **on):
-    return [x := new(2)], dist.reduce_scatter_tensor(x, new(2 * N), op, **on)
-
-
-def broadcast(new, **on):
-    return [x := new(2)], dist.broadcast(x, 2, **on)
-
-
-def all_gather(new, **on):
-    return (xs := [new(2) for _ in range(N)]), dist.all_gather(xs, new(2), **on)
-
-
-def all_gather_tensor(new, **on):
-    return [x := new(2 * N)], dist.all_gather_into_tensor(x, new(2), **on)
-
-
-def all_gather_coalesced(new, **on):
-    lists = [[new(2), new(3)] for _ in range(N)]
-    return sum(lists, []), dist.all_gather_coalesced(lists, [new(2), new(3)], **on)
-
-
-def gather(new, **on):
-    xs = [new(2) for _ in range(N)] if dist.get_rank() == 1 else []
-    return xs, dist.gather(new(2), xs or None, 1, **on)
-
-
-def scatter(new, **on):
-    return [x := new(2)], dist.scatter(x, [new(2) for _ in range(N)] if dist.get_rank() == 2 else None, 2, **on)
-
-
-def all_to_all(new, **on):
-    xs, sources = [new(2) for _ in range(N)], [new(2) for _ in range(N)]
-    if on["group"]:  # an older Gloo lacks the list form
-        return (x := torch.cat(xs)).chunk(N), dist.all_to_all_single(x, torch.cat(sources), **on)
-    return xs, dist.all_to_all(xs, sources, **on)
-
-
-def all_to_all_single(new, **on):
-    return [x := new(2 * N)], dist.all_to_all_single(x, new(2 * N), **on)
-
-
-def all_to_all_uneven(new, **on):
-    rank = dist.get_rank()
-    return [x := new(N * rank)], dist.all_to_all_single(x, new(3), [rank] * N, [0, 1, 2], **on)
-
-
-def ring(new, group, async_op):
-    rank, x, y = dist.get_rank(), new(2), new(3)
-    before, after = (rank - 1) % N, (rank + 1) % N
-    batch = [
-        (dist.irecv, y, before, 8),
-        (dist.irecv, x, before, 7),
-        (dist.isend, new(2), after, 7),
-        (dist.isend, new(3), after, 8),
-    ]
-    for work in dist.batch_isend_irecv(
-        [dist.P2POp(call, tensor, peer, group, tag) for call, tensor, peer, tag in batch]
-    ):
-        work.wait()
-    return [x, y], None
-
-
-REDUCING = [all_reduce, all_reduce_coalesced, reduce, reduce_scatter, reduce_scatter_tensor]
-MOVING = [
-    broadcast,
-    all_gather,
-    all_gather_tensor,
-    all_gather_coalesced,
-    gather,
-    scatter,
-    all_to_all,
-    all_to_all_single,
-    all_to_all_uneven,
-    ring,
-]
 
 
 def outcome(case, dtype, columns, convert, **on):
@@ -143,7 +50,7 @@ def compare(case, dtype, device, gloo, columns=4, strided=False, async_op=False)
 def test_every_operation_gives_gloos_result(job, device):
     def check(_):
         gloo = dist.new_group(backend="gloo")
-        for case in [*(partial(case, op=ReduceOp.SUM) for case in REDUCING), *MOVING]:
+        for case in [*COLLECTIVES, ring]:
             for dtype, strided in itertools.product(DTYPES, (False, True)):
                 compare(case, dtype, device, gloo, strided=strided, async_op=strided)
             compare(case, torch.float32, device, gloo, columns=0)
@@ -167,7 +74,7 @@ def test_what_gloo_lacks(job, device):
         dist.all_gather(xs := [of(*[9] * other) for other in range(N)], of(*[rank] * rank))
         dist.reduce_scatter(z := of(*[9] * rank), [of(*[rank] * other) for other in range(N)])
         assert torch.cat([x, y, *xs, z]).tolist() == [1, 1.5, 1, 2, 2] + [3] * rank
-        dist.group.WORLD.allreduce([x := (1j * of(1)).conj()]).wait()
+        dist.group.WORLD._get_backend(x.device).allreduce([x := (1j * of(1)).conj()]).wait()
         assert x.item() == -3j
         dist.broadcast(x := of(2**rank).to(torch.float8_e8m0fnu), 1)
         assert x.float().item() == 2
@@ -214,13 +121,16 @@ def test_what_is_unsupported_says_what_it_is(job, device):
         options.reduceOp = ReduceOp.MAX
         dist.all_reduce(torch.ones(1, device=device))
         for words, call in {
-            "sparse": lambda: dist.all_reduce(x.to_sparse()),
-            "meta": lambda: dist.all_reduce(x.to("meta")),
-            "any source": lambda: dist.recv(x),
-            "'max' of complex64": lambda: dist.group.WORLD.reduce([x * 1j], options),
-            "'avg' of bool": lambda: dist.all_reduce(x.bool(), ReduceOp.AVG),
-            "Xor": lambda: dist.all_reduce(x, ReduceOp.BXOR),
-            "AllGather": lambda: dist.all_gather_into_tensor(x, x.clone()),
+            "sparse tensors takes": lambda: dist.all_reduce(x.to_sparse(), ReduceOp.MAX),
+            "expanded": lambda: dist.all_reduce(x.expand(2, 4), async_op=True),
+            "MAX .* ComplexFloat": lambda: dist.group.WORLD.reduce([x * 1j], options),
+            "AVG .* Bool": lambda: dist.all_reduce(x.bool(), ReduceOp.AVG),
+            "BXOR .* Float": lambda: dist.all_reduce(x, ReduceOp.BXOR, async_op=True),
+            "4 elements is not 2 blocks of 4": lambda: dist.all_gather_into_tensor(x, x.clone(), async_op=True),
+            "1 tensors for 2 ranks": lambda: dist.all_gather([x], x.clone()),
+            "own block": lambda: dist.reduce_scatter(x, [x[:1], x[:1]]),
+            "type Float and type Double": lambda: dist.all_gather_into_tensor(x.double().repeat(2), x),
+            "no rank 2": lambda: dist.group.WORLD.broadcast(x, 2),
             "splits": lambda: dist.all_to_all_single(x, x.clone(), [1, 1], [2, 2]),
             "tag": lambda: dist.isend(x, 1 - rank, tag=-1),
         }.items():

@@ -37,6 +37,7 @@ ONLY_FOR_GLOO = {
     "test_monitored_barrier_failure_order": REFUSED,
     "test_monitored_barrier_wait_all_ranks": REFUSED,
     "test_monitored_barrier_gloo_rank_0_timeout": "it expects the words of Gloo's own monitored barrier",
+    "test_ddp_logging_data_cpu": 'it expects DDP to log the back end\'s name, and PyTorch logs "custom" for every plug-in',
 }
 
 ENVIRONMENT = {

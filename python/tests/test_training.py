@@ -171,6 +171,7 @@ def test_the_examples():
         "--nproc-per-node=2",
         EXAMPLES / "ddp.py",
     )
+    assert "step 200" in run("tutti", "run", "-n", "2", "--", sys.executable, EXAMPLES / "ddp.py")
     assert "step 500" in run(
         "tutti", "run", "-n", "2", "--elastic", "--", sys.executable, EXAMPLES / "elastic_training.py", "500"
     )

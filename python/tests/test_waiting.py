@@ -12,11 +12,11 @@ import torch.distributed as dist
 import tutti
 
 
-def test_work_goes_on_while_its_caller_does_something_else(job, device):
+def test_work_goes_on_while_its_caller_does_something_else(job):
     polled, summed = multiprocessing.Event(), multiprocessing.Event()
 
     def check(rank):
-        x, note = torch.ones(1 << 22, device=device), torch.zeros(1, device=device)
+        x, note = torch.ones(1 << 22), torch.zeros(1)
         if rank == 1:
             polled.wait()
             dist.all_reduce(x)
@@ -35,14 +35,14 @@ def test_work_goes_on_while_its_caller_does_something_else(job, device):
     job(2, check)
 
 
-def test_dropped_work_keeps_its_tensors(job, device):
+def test_dropped_work_keeps_its_tensors(job):
     def check(rank):
         for tag in range(100):
             if rank == 0:
-                dist.isend(torch.full((50_000,), tag, device=device), 1, tag=tag)
+                dist.isend(torch.full((50_000,), tag), 1, tag=tag)
         dist.barrier()
         for tag in reversed(range(100 * rank)):
-            dist.recv(x := torch.zeros(50_000, dtype=torch.int64, device=device), 0, tag=tag)
+            dist.recv(x := torch.zeros(50_000, dtype=torch.int64), 0, tag=tag)
             assert (x == tag).all()
         dist.barrier()
 
@@ -93,7 +93,8 @@ def test_a_blocked_call_releases_the_gil_and_ends_on_ctrl_c(job, in_backward):
 
 
 @pytest.mark.parametrize("how", ["wait", "future", "backward"])
-def test_a_death_is_an_exception_with_its_rank(job, device, how):
+def test_a_death_is_an_exception_with_its_rank(job, device, how, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
     met = multiprocessing.Barrier(2)
 
     def check(rank):
@@ -145,6 +146,24 @@ def test_a_callback_may_wait_for_a_later_future(job, device):
 
         first, second = summing(), summing()
         assert first.then(lambda _: second.wait()[0] + summing().wait()[0]).wait().item() == 4
+
+    job(2, check)
+
+
+def test_a_signals_handler_may_destroy_the_group_during_a_call(job):
+    handling = multiprocessing.Event()
+
+    def check(rank):
+        group, x = dist.new_group(), torch.tensor([1 + rank])
+        if rank == 0:
+            signal.signal(signal.SIGALRM, lambda *_: (handling.set(), dist.destroy_process_group(group)))
+            work = dist.all_reduce(x, group=group, async_op=True)
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            work.wait()
+        else:
+            handling.wait()
+            dist.all_reduce(x, group=group)
+        assert x.item() == 3
 
     job(2, check)
 

@@ -2,15 +2,22 @@
 
 from typing import Any
 
+from . import _older_torch
+
+_is_registered = False
+
 
 def register() -> None:
+    global _is_registered
     import torch.distributed as dist
 
-    if dist.is_available() and "tutti" not in dist.Backend.backend_list:
+    if dist.is_available() and not _is_registered:
+        _is_registered = True
         dist.Backend.register_backend("tutti", _create, extended_api=True, devices=["cpu", "cuda"])
+        _older_torch.extend()
 
 
 def _create(options: Any, _: object) -> object:
-    from .torch._group import ProcessGroup
+    from .torch._rendezvous import new_backend
 
-    return ProcessGroup(options)
+    return new_backend(options)

@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_void_p
 
 from ._errors import Error, InvalidArgument, PeerError
-from ._library import IN_PROGRESS, SLICE_MS, Id, Operation, check, error_of, lib, number, set_device, set_timeout
+from ._library import IN_PROGRESS, SLICE_MS, Id, Operation, check, error_of, lib, number, on_device, time_limit
 from ._ops import Op
 from ._request import Request
 
@@ -40,9 +40,9 @@ class Comm:
                     buffer.wait_until_ready()
         values = byref(ops[0]._value) if len(ops) == 1 else (Operation * len(ops))(*(op._value for op in ops))
         handle = c_void_p()
-        set_timeout(timeout)
         try:
-            result = lib.tuttiStart(self._handle, values, len(ops), attend_ms, byref(handle))
+            with time_limit(timeout):
+                result = lib.tuttiStart(self._handle, values, len(ops), attend_ms, byref(handle))
         except BaseException:  # from a signal's handler
             Request(handle, ops)._abandon()
             raise
@@ -96,19 +96,17 @@ class Comm:
             self.abort()
 
 
-def _create(call: Callable[[object], int], timeout: float | None, watched: Comm | None = None) -> Comm:
-    """Makes a communicator as a request, which Ctrl-C can end, and so can the failure of another."""
+def _create(call: Callable[[object], int], timeout: float | None) -> Comm:
+    """Makes a communicator as a request, which Ctrl-C can end."""
     handle, started = c_void_p(), c_void_p()
-    set_timeout(timeout)
+    with time_limit(timeout):
+        try:
+            lib.ncclGroupStart()
+            check(call(byref(handle)))
+        finally:
+            lib.tuttiGroupEndAsync(byref(started))
+            request = Request(started, None)
     try:
-        lib.ncclGroupStart()
-        check(call(byref(handle)))
-    finally:
-        lib.tuttiGroupEndAsync(byref(started))
-        request = Request(started, None)
-    try:
-        while watched and not request._poll(SLICE_MS):
-            watched.raise_if_failed()
         request.wait()
         return Comm(handle)
     except BaseException:
@@ -134,18 +132,14 @@ def new_id() -> bytes:
 
 def init(id: bytes, size: int, rank: int, *, device: int | None = None, timeout: float | None = None) -> Comm:
     """Joins the communicator that an ID stands for. With the ordinal of a GPU, it takes that GPU's memory too."""
-    return join(id, size, rank, device, timeout, None)
-
-
-def join(id: bytes, size: int, rank: int, device: int | None, timeout: float | None, watched: Comm | None) -> Comm:
     if len(id) != 128:
         raise InvalidArgument("the ID is not one that new_id made")
     size, rank = number(size, "size"), number(rank, "rank")
-    set_device(device)
-    return _create(lambda out: lib.ncclCommInitRank(out, size, Id.from_buffer_copy(id), rank), timeout, watched)
+    with on_device(device):
+        return _create(lambda out: lib.ncclCommInitRank(out, size, Id.from_buffer_copy(id), rank), timeout)
 
 
 def init_from_env(*, device: int | None = None, timeout: float | None = None) -> Comm:
     """Is init for a process whose launcher has described the job in the environment."""
-    set_device(device)
-    return _create(lambda out: lib.tuttiCommInitFromEnv(out, None), timeout)
+    with on_device(device):
+        return _create(lambda out: lib.tuttiCommInitFromEnv(out, None), timeout)

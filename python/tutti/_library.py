@@ -1,8 +1,10 @@
 """The C library, as tutti.h declares it. ctypes releases the GIL for each call."""
 
+import contextlib
 import ctypes
 import math
 import threading
+from collections.abc import Iterator
 from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from ._errors import Error, InvalidArgument, JobOver, PeerError, Timeout
 PROGRAMS = Path(__file__).with_name("lib")
 
 IN_PROGRESS = 7
+_NO_DEVICE, _CURRENT_DEVICE = -1, -2
 SLICE_MS = 50
 """How long a wait stays in C, where Python's signal handlers cannot run."""
 
@@ -68,6 +71,14 @@ def reason_name(code: int) -> str | None:
     return _REASONS[code & 0xFF]
 
 
+def new_error(result: int, words: str, rank: int | None) -> Error:
+    """Returns the exception for an error of the adapter for PyTorch."""
+    error = _CLASSES.get(result, Error)(words)
+    if isinstance(error, PeerError):
+        error.rank = rank
+    return error
+
+
 def error_of(result: int) -> Error:
     """Returns the exception for this thread's last call."""
     _, _, words = lib.tuttiGetLastError().decode(errors="replace").partition(": ")
@@ -83,15 +94,28 @@ def check(result: int) -> None:
         raise error_of(result)
 
 
-def set_timeout(seconds: float | None) -> None:
-    """Gives this thread's next call its deadline."""
+# The library keeps a deadline and a device for each thread. They are taken back after each call,
+# since under a preload they would also apply to PyTorch's NCCL back end.
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float | None) -> Iterator[None]:
     if seconds is not None and not seconds > 0:
         raise InvalidArgument(f"a timeout of {seconds} s")
     lib.tuttiSetTimeout(0 if seconds is None else math.ceil(min(seconds, 1e12) * 1000))
+    try:
+        yield
+    finally:
+        lib.tuttiSetTimeout(0)
 
 
-def set_device(device: int | None) -> None:
-    check(lib.tuttiSetDevice(-1 if device is None else number(device, "device")))
+@contextlib.contextmanager
+def on_device(device: int | None) -> Iterator[None]:
+    check(lib.tuttiSetDevice(_NO_DEVICE if device is None else number(device, "device")))
+    try:
+        yield
+    finally:
+        lib.tuttiSetDevice(_CURRENT_DEVICE)
 
 
 def number(value: int, what: str, limit: int = 1 << 31) -> int:
@@ -111,8 +135,8 @@ def interruptibly(timeout: float | None, function: Any, *arguments: Any) -> None
 
     def call() -> None:
         try:
-            set_timeout(timeout)
-            check(function(*arguments))
+            with time_limit(timeout):
+                check(function(*arguments))
         except Exception as error:
             errors.append(error)
 

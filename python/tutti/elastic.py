@@ -17,7 +17,7 @@ from ._buffer import Buffer, buffer_of
 from ._comm import Comm
 from ._errors import Error, JobOver, Timeout
 from ._exits import cause_of_exit, is_success, watch_exits
-from ._library import IN_PROGRESS, SLICE_MS, Task, check, error_of, lib, number, set_device
+from ._library import IN_PROGRESS, SLICE_MS, Task, check, error_of, lib, number, on_device
 
 __all__ = ["Change", "Group", "JobOver"]
 
@@ -64,12 +64,9 @@ class Group:
         self._save, self._load, self._on_change, self._timeout = save, load, on_change, timeout
         self._handle = c_void_p()
         self._saved: Buffer | None = None
-        set_device(device)
-        check(
-            lib.tuttiElasticOpen(
-                byref(self._handle), name.encode(), number(min_size, "min_size"), number(max_size or 0, "max_size")
-            )
-        )
+        min_size, max_size = number(min_size, "min_size"), number(max_size or 0, "max_size")
+        with on_device(device):
+            check(lib.tuttiElasticOpen(byref(self._handle), name.encode(), min_size, max_size))
         self._between_steps, self._process = False, os.getpid()
         self._earlier_error = sys.exc_info()[1]  # a whole job may run inside an except clause
         self._serve(lambda _: None, lambda: None)

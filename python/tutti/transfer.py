@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from ._buffer import Buffer, buffer_of
 from ._errors import InvalidArgument
-from ._library import IN_PROGRESS, SLICE_MS, check, interruptibly, lib, number, reason_name, set_timeout, sizes
+from ._library import IN_PROGRESS, SLICE_MS, check, interruptibly, lib, number, reason_name, sizes, time_limit
 from ._request import Request
 
 __all__ = ["Agent", "Blocks", "Event", "Grant", "Handle", "Layout", "Range", "Region", "alloc"]
@@ -273,8 +273,8 @@ def _start(
         transfer = _Transfer(len(what), addressof(lists[0]))
     transfer.note, transfer.note_size = note, len(note or b"")
     request = c_void_p()
-    set_timeout(timeout)
-    check(function(dst, src, byref(transfer), byref(request)))
+    with time_limit(timeout):
+        check(function(dst, src, byref(transfer), byref(request)))
     return Request(request, None)
 
 

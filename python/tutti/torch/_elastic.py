@@ -122,19 +122,16 @@ class Trainer:
         totals = torch.tensor(
             [loss, *(each.grad is not None for each in parameters)], dtype=torch.float64, device="cpu"
         )
-        comm.do(all_reduce(summed := Staging().destination(totals), summed), timeout=self._timeout)
+        comm.do(all_reduce(summed := Staging().buffer_of(totals), summed), timeout=self._timeout)
         loss, *users = totals.tolist()
 
         staging, ops = Staging(), []
         for parameter in (each for each, count in zip(parameters, users, strict=True) if count):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            ops.append(all_reduce(summed := staging.destination(parameter.grad, read_too=True), summed))
+            ops.append(all_reduce(summed := staging.buffer_of(parameter.grad), summed))
         # The last rank always has samples.
-        ops += [
-            broadcast(each := staging.destination(buffer, read_too=True), each, root=comm.size - 1)
-            for buffer in buffers
-        ]
+        ops += [broadcast(each := staging.buffer_of(buffer), each, root=comm.size - 1) for buffer in buffers]
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
         comm.do(*ops, timeout=self._timeout)

@@ -1,0 +1,169 @@
+"""Work on CUDA tensors orders streams and leaves the host free, and no wrong data gets past a failure."""
+
+import multiprocessing
+import os
+import signal
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import tutti
+
+
+@pytest.fixture(autouse=True)
+def needs_a_gpu(device):
+    if device != "cuda":
+        pytest.skip("it needs --device cuda")
+
+
+def own_values(length=1000):
+    return torch.arange(float(length), device="cuda") + 100 * dist.get_rank()
+
+
+def spin():
+    """Keeps the current stream busy for about 0.1 s."""
+    torch.cuda._sleep(200_000_000)
+
+
+@pytest.mark.parametrize("how", ["call", "wait", "future"])
+def test_the_host_runs_ahead_of_a_late_peer(job, how):
+    ran_ahead = multiprocessing.Event()
+
+    def doubled_sum():
+        work = dist.all_reduce(x := own_values(), async_op=how != "call")
+        if work:
+            (work if how == "wait" else work.get_future().then(lambda done: done.value()[0])).wait()
+        return 2 * x
+
+    def check(rank):
+        wanted = doubled_sum().cpu()
+        if rank == 1:
+            ran_ahead.wait()
+        got = doubled_sum()
+        assert rank == 1 or not torch.cuda.current_stream().query()
+        ran_ahead.set()
+        assert got.cpu().equal(wanted) and wanted[1] == 204
+
+    job(2, check)
+
+
+def test_work_follows_its_callers_stream_and_a_waiter_on_another(job):
+    def check(rank):
+        x, producer, consumer = own_values(), torch.cuda.Stream(), torch.cuda.Stream()
+        dist.all_reduce(x.clone())
+        torch.cuda.synchronize()
+        with torch.cuda.stream(producer):
+            spin()
+            x += 1
+            work = dist.all_reduce(x, async_op=True)
+        with torch.cuda.stream(consumer):
+            work.wait()
+            assert x[:2].tolist() == [102, 104]
+
+    job(2, check)
+
+
+def test_a_barrier_waits_for_the_current_stream_and_for_earlier_work(job):
+    def check(rank):
+        dist.all_reduce(x := own_values())
+        spin()
+        dist.barrier()
+        assert torch.cuda.current_stream().query()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            spin()
+            work = dist.all_reduce(x, async_op=True)
+        dist.barrier()
+        assert work.is_completed() and x[0].item() == 200
+
+    job(2, check)
+
+
+@pytest.mark.parametrize("after_a_collective", [False, True])
+def test_messages_that_are_not_batched(job, after_a_collective):
+    def check(rank):
+        x, y, other = own_values(1 << 20), torch.empty(1 << 20, device="cuda"), 1 - rank
+        if rank == 2:
+            return dist.all_reduce(x) if after_a_collective else None
+        if after_a_collective:
+            dist.all_reduce(x.clone())
+        for calls in [(dist.isend, x), (dist.irecv, y)], [(dist.irecv, y), (dist.isend, x)]:
+            y.zero_()
+            for work in [call(tensor, other) for call, tensor in calls]:
+                work.wait()
+            assert y[1].item() == 1 + 100 * other
+
+    job(3, check)
+
+
+def test_the_capture_of_a_graph_is_refused(job):
+    def check(_):
+        dist.all_reduce(x := own_values())
+        with pytest.raises(tutti.InvalidArgument, match="graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            dist.all_reduce(x + 1, async_op=True)
+
+    job(2, check)
+
+
+@pytest.fixture
+def after_a_death(job):
+    """Rank 0 queues a sum and a use of it. Rank 1 dies instead, and rank 0 goes on with a function of those two."""
+    queued = multiprocessing.Event()
+
+    def run(function, follows=True, status=0):
+        def check(rank):
+            dist.all_reduce(x := own_values())
+            x.add(1).cpu()
+            if rank == 1:
+                queued.wait()
+                os.kill(os.getpid(), signal.SIGKILL)
+            work = dist.all_reduce(x, async_op=True)
+            if follows:
+                work.wait()
+            used = x.add(1)
+            queued.set()
+            function(work, used)
+
+        job(2, check, victim=1, status=status)
+
+    return run
+
+
+def test_a_failure_holds_the_stream_until_the_group_is_aborted(after_a_death):
+    def check(work, _):
+        for call in lambda: work.wait(timedelta(seconds=60)), dist.barrier:
+            with pytest.raises(tutti.PeerError) as caught:
+                call()
+            assert caught.value.rank == 1
+        assert not torch.cuda.current_stream().query()
+        dist.group.WORLD.abort()
+        torch.cuda.synchronize()
+
+    after_a_death(check)
+
+
+def test_a_program_that_needs_the_result_is_ended(after_a_death, capfd):
+    after_a_death(lambda _, used: print("wrong data:", used.cpu(), flush=True), status=1)
+    printed = capfd.readouterr()
+    assert "wrong data" not in printed.out and "it died" in printed.err and "TORCH_NCCL_BLOCKING_WAIT" in printed.err
+
+
+def test_destroying_the_group_raises_a_failure_that_no_call_has(after_a_death):
+    def check(*_):
+        with pytest.raises(tutti.PeerError):
+            dist.destroy_process_group()
+
+    after_a_death(check)
+
+
+@pytest.mark.parametrize("blocking_wait", [False, True])
+def test_a_wait_that_blocks_raises_the_failure_and_holds_nothing(after_a_death, monkeypatch, blocking_wait):
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", str(int(blocking_wait)))
+
+    def check(work, _):
+        with pytest.raises(tutti.PeerError) as caught:
+            work.wait() if blocking_wait else work.wait(timedelta(seconds=60))
+        assert caught.value.rank == 1
+        torch.cuda.synchronize()
+
+    after_a_death(check, follows=False)

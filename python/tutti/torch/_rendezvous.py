@@ -1,0 +1,56 @@
+"""Makes the back end of a new process group, whose ranks meet through PyTorch's store."""
+
+import os
+import time
+import warnings
+from typing import Any
+
+import torch.distributed as dist
+
+from .._comm import Comm, init, new_id
+from .._errors import Error, Timeout
+from .._ops import barrier
+from . import _adapter
+
+
+def new_backend(options: Any) -> object:
+    adapter = _adapter.load()
+    _adapter.attach(os.getpid())
+    rank, size = options.group_rank, options.group_size
+    try:
+        comm = _meet(options.store, size, rank, options.timeout.total_seconds())
+    except Timeout as error:
+        raise Timeout(adapter.timed_out(str(error))) from None
+    global_ranks = options.global_ranks_in_group or list(range(size))
+    return adapter.new_backend(comm._handle.value, rank, global_ranks, options.timeout)
+
+
+def _meet(store: dist.Store, size: int, rank: int, timeout: float) -> Comm:
+    """Makes the first communicator. The store may outlive it, so the ID is taken out again."""
+    if rank == 0:
+        store.set("id", (made := new_id()).hex())
+        try:
+            comm = init(made, size, rank, timeout=timeout)
+        finally:
+            store.delete_key("id")
+    else:
+        comm = _follow(store, size, rank, timeout)
+    comm.do(barrier(), timeout=timeout)
+    return comm
+
+
+def _follow(store: dist.Store, size: int, rank: int, timeout: float) -> Comm:
+    deadline, tried, pause = time.monotonic() + timeout, None, 0.001
+    failure: Error = Timeout(f"rank 0 has not come within {timeout} s")
+    while (left := deadline - time.monotonic()) > 0:
+        if (found := store.compare_set("id", "none", "none")) in (tried, b"none"):
+            time.sleep(pause := min(1.2 * pause, 0.2))
+            continue
+        try:
+            return init(bytes.fromhex((tried := found).decode()), size, rank, timeout=left)
+        except Error as error:
+            if type(error) is not Error or "invalid usage" in str(error):
+                raise
+            warnings.warn(f"waiting for another ID, in case an earlier attempt left this one: {error}", stacklevel=1)
+            failure = error
+    raise failure

@@ -1,0 +1,314 @@
+// Queues the calls on CUDA tensors on streams.
+
+#pragma once
+
+#include <c10/core/StreamGuard.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <numeric>
+#include <vector>
+
+#include "cuda_driver.h"
+#include "device_task.h"
+
+namespace tutti {
+
+// DeviceQueue owns a group's communicators for CUDA tensors. It makes them on first use, when the rank has chosen its
+// GPU. All commands are queued by the caller's thread, since a launch from another could deadlock behind a waiting
+// stream.
+class DeviceQueue {
+ public:
+  using TaskPtr = std::shared_ptr<DeviceTask>;
+  using Events = std::vector<std::shared_ptr<c10::Event>>;
+
+  DeviceQueue(std::shared_ptr<Communicator> host, std::shared_ptr<PendingTasks> pending)
+      : host_(std::move(host)), pending_(std::move(pending)) {}
+
+  void connect(at::Device device, milliseconds timeout) {
+    const std::lock_guard lock(queueing_);
+    chooseDevice(device);
+    groupCommunicator(timeout);
+  }
+
+  // admit refuses a call that cannot be queued.
+  void admit(at::Device device) {
+    if (isCapturing(currentStream(device))) {
+      refuse("the capture of CUDA graphs is not supported");
+    }
+    const std::lock_guard lock(queueing_);
+    chooseDevice(device);
+  }
+
+  // A collective that its caller waits for goes on the current stream, and any other on a stream of the group's.
+  void submitCollective(const TaskPtr& task, bool isAsync) {
+    const std::lock_guard lock(queueing_);
+    const auto comm = groupCommunicator(task->timeout);
+    const bool isInline = !isAsync && !task->blocksHost_ && comm->follow(task->standing_);
+    const c10::Stream stream = isInline ? currentStream(device()) : collectiveStream();
+    if (lastCollective_ && lastStream_ != stream) {
+      lastCollective_->block(stream);
+    }
+    enqueue(task, comm, stream, std::nullopt);
+    if (task->done_) {
+      lastStream_ = stream;
+      const std::lock_guard state(mutex_);
+      lastCollective_ = task->done_;
+    }
+  }
+
+  // The messages of a batch progress together. Every rank takes its peers in rising order, so that no
+  // ranks wait for each other in a circle while they make communicators.
+  void submitMessages(std::vector<TaskPtr> tasks) {
+    const std::lock_guard lock(queueing_);
+    std::stable_sort(tasks.begin(), tasks.end(), [](const auto& a, const auto& b) { return a->peer < b->peer; });
+    std::map<int, std::vector<TaskPtr>> byCommunicator;
+    for (const TaskPtr& task : tasks) {
+      byCommunicator[connectForMessages(task->peer, task->timeout)].push_back(task);
+    }
+    for (const auto& [key, batch] : byCommunicator) {
+      const auto peerInPair = key == kWholeGroup ? std::nullopt : std::optional<int>(key > host_->rank());
+      enqueue(batch, communicator(key), messageStream(batch.front()), peerInPair);
+    }
+  }
+
+  // gpuInUse returns the group's GPU, or until it has one the calling thread's.
+  std::optional<at::Device> gpuInUse() {
+    const std::lock_guard lock(mutex_);
+    return device_ ? device_ : gpuOfThisThread();
+  }
+
+  // fences returns the events for which a barrier waits: the current stream's, and the last collective's.
+  Events fences() {
+    const std::optional<at::Device> gpu = gpuInUse();
+    if (!gpu) {
+      return {};
+    }
+    Events events{recordEvent(currentStream(*gpu))};
+    const std::lock_guard lock(mutex_);
+    if (lastCollective_) {
+      events.push_back(lastCollective_);
+    }
+    return events;
+  }
+
+  std::vector<std::shared_ptr<DeviceCommunicator>> communicators() {
+    const std::lock_guard lock(mutex_);
+    std::vector<std::shared_ptr<DeviceCommunicator>> all;
+    all.reserve(communicators_.size());
+    for (const auto& entry : communicators_) {
+      all.push_back(entry.second);
+    }
+    return all;
+  }
+
+  // communicator returns the one for messages of a peer's or for the whole group, or null if there is none yet.
+  std::shared_ptr<DeviceCommunicator> communicator(int key) {
+    const std::lock_guard lock(mutex_);
+    const auto found = communicators_.find(key);
+    return found == communicators_.end() ? nullptr : found->second;
+  }
+
+  static constexpr int kWholeGroup = -1;
+
+ private:
+  // PyTorch's pool has this many streams of each priority.
+  static constexpr size_t kMostMessageStreams = 32;
+
+  struct MessageStream {
+    c10::Stream stream;
+    std::weak_ptr<DeviceTask> lastTask;
+  };
+
+  static std::shared_ptr<c10::Event> recordEvent(c10::Stream stream) {
+    auto event = std::make_shared<c10::Event>(stream.device_type());
+    event->record(stream);
+    return event;
+  }
+
+  at::Device device() const { return device_.value(); }
+
+  void chooseDevice(at::Device device) {
+    const std::lock_guard lock(mutex_);
+    if (device_.value_or(device) != device) {
+      refuse("a rank has one GPU in a group, and this one has used ", this->device(), ", not ", device);
+    }
+    device_ = device;
+  }
+
+  std::shared_ptr<DeviceCommunicator> groupCommunicator(milliseconds timeout) {
+    if (auto comm = communicator(kWholeGroup)) {
+      return comm;
+    }
+    std::vector<int> members(host_->size());
+    std::iota(members.begin(), members.end(), 0);
+    return makeCommunicator(kWholeGroup, members, kGroupTag, timeout);
+  }
+
+  // Messages go through the group's communicator. Until that exists a pair makes one of its own, since the other ranks
+  // take no part. Both ends choose alike, because making either communicator needs both.
+  int connectForMessages(int peer, milliseconds timeout) {
+    if (communicator(peer)) {
+      return peer;
+    }
+    if (communicator(kWholeGroup)) {
+      return kWholeGroup;
+    }
+    const int own = host_->rank();
+    const auto members = peer == own ? std::vector{own} : std::vector{std::min(own, peer), std::max(own, peer)};
+    makeCommunicator(peer, members, kPairTag, timeout);
+    return peer;
+  }
+
+  std::shared_ptr<DeviceCommunicator> makeCommunicator(int key, const std::vector<int>& members, int tag,
+                                                       milliseconds timeout) {
+    auto made = std::make_shared<DeviceCommunicator>(host_->makeChild(members, tag, device().index(), timeout));
+    std::unique_lock lock(mutex_);
+    communicators_.emplace(key, made);
+    lock.unlock();
+    if (host_->hasEnded()) {  // Another thread has ended the group, and may have missed this communicator.
+      made->comm->abort();
+    }
+    return made;
+  }
+
+  // Streams of high priority are not those that PyTorch gives to the callbacks of futures, which must not wait behind a
+  // message.
+  c10::Stream newStream() const {
+    return c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device(), true);
+  }
+
+  c10::Stream collectiveStream() {
+    if (!collectiveStream_) {
+      collectiveStream_ = newStream();
+    }
+    return *collectiveStream_;
+  }
+
+  // A message must not wait behind one that may be matched later. So a stream is used again only once its last
+  // message has ended, or the program has waited for it anyway.
+  c10::Stream messageStream(const TaskPtr& task) {
+    auto chosen = std::find_if(messageStreams_.begin(), messageStreams_.end(), [](const MessageStream& each) {
+      const TaskPtr last = each.lastTask.lock();
+      return !last || last->hasEnded() || last->isFollowed();
+    });
+    if (chosen == messageStreams_.end() && messageStreams_.size() == kMostMessageStreams) {
+      chosen = messageStreams_.begin();
+    }
+    const c10::Stream stream = chosen == messageStreams_.end() ? newStream() : chosen->stream;
+    if (chosen != messageStreams_.end()) {
+      messageStreams_.erase(chosen);
+    }
+    messageStreams_.push_back({stream, task});
+    return stream;
+  }
+
+  // enqueue makes one request of some tasks. An error goes to the tasks, and from there to whoever waits.
+  void enqueue(c10::ArrayRef<TaskPtr> tasks, const std::shared_ptr<DeviceCommunicator>& comm, c10::Stream stream,
+               std::optional<int> peerInPair) {
+    tuttiRequest_t request = nullptr;
+    std::exception_ptr error;
+    try {
+      followCurrentStream(tasks, stream);
+      const c10::StreamGuard guard(stream);
+      request = comm->comm->enqueue(copyIn(tasks, peerInPair), tasks.front()->timeout, stream.native_handle());
+      copyOut(tasks, stream);
+    } catch (...) {
+      error = std::current_exception();
+    }
+    for (const TaskPtr& task : tasks) {
+      task->comm_ = comm;
+      task->request_ = request;
+      task->storages_.clear();
+      task->call_.release();  // The allocator reuses a temporary only in the order of its stream.
+      task->stopProfiling();  // The profiler shows the GPU's kernels by themselves.
+    }
+    if (request == nullptr) {
+      endUnqueued(tasks, error);
+      return;
+    }
+    for (const TaskPtr& task : tasks) {
+      task->outlastCall(pending_);
+    }
+    if (error) {
+      tasks.front()->cancel();
+    }
+    comm->comm->whenEnded(request,
+                          [tasks = tasks.vec(), error](const auto& failure) { end(tasks, error ? error : failure); });
+    if (error) {
+      std::rethrow_exception(error);
+    }
+  }
+
+  // The stream waits for the inputs, and the allocator for the stream, even if a storage is freed or resized.
+  void followCurrentStream(c10::ArrayRef<TaskPtr> tasks, c10::Stream stream) const {
+    const c10::Stream current = currentStream(device());
+    if (stream == current) {
+      return;
+    }
+    recordEvent(current)->block(stream);
+    const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
+    for (const TaskPtr& task : tasks) {
+      for (const c10::Storage& storage : task->storages_) {
+        cuda.recordDataPtrOnStream(storage.data_ptr(), stream);
+      }
+    }
+  }
+
+  static c10::SmallVector<tuttiOp_t, 1> copyIn(c10::ArrayRef<TaskPtr> tasks, std::optional<int> peerInPair) {
+    c10::SmallVector<tuttiOp_t, 1> ops;
+    for (const TaskPtr& task : tasks) {
+      for (tuttiOp_t op : task->call_.copyIn()) {
+        op.rank = peerInPair.value_or(op.rank);
+        ops.push_back(op);
+      }
+    }
+    return ops;
+  }
+
+  static void copyOut(c10::ArrayRef<TaskPtr> tasks, c10::Stream stream) {
+    for (const TaskPtr& task : tasks) {
+      task->call_.copyOut();
+    }
+    const auto done = recordEvent(stream);
+    for (const TaskPtr& task : tasks) {
+      task->stream_ = stream;
+      task->done_ = done;
+    }
+  }
+
+  static void endUnqueued(c10::ArrayRef<TaskPtr> tasks, const std::exception_ptr& error) {
+    const bool hadNoEffect = error && asError(error).result == ncclInvalidArgument;
+    for (const TaskPtr& task : tasks) {
+      task->comm_->unfollow(task->standing_);
+      if (!hadNoEffect) {
+        task->comm_->noteEnd(task->standing_, error);
+      }
+      task->end(error);
+    }
+  }
+
+  static void end(c10::ArrayRef<TaskPtr> tasks, const std::exception_ptr& error) {
+    for (const TaskPtr& task : tasks) {
+      task->comm_->noteEnd(task->standing_, error);
+      task->end(error);
+    }
+  }
+
+  const std::shared_ptr<Communicator> host_;
+  const std::shared_ptr<PendingTasks> pending_;
+
+  // This lock is held while a call is queued, which may take long. It guards the streams.
+  std::mutex queueing_;
+  std::optional<c10::Stream> collectiveStream_, lastStream_;
+  std::vector<MessageStream> messageStreams_;  // The one that has been unused for longest is first.
+
+  // The rest is written under both locks, so that an abort or a barrier can read it under this one alone.
+  std::mutex mutex_;
+  std::optional<at::Device> device_;
+  std::map<int, std::shared_ptr<DeviceCommunicator>> communicators_;
+  std::shared_ptr<c10::Event> lastCollective_;
+};
+
+}  // namespace tutti

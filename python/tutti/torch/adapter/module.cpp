@@ -1,0 +1,101 @@
+// The adapter that makes libtutti.so a c10d::Backend, as a Python module.
+//
+// It is one translation unit, since each would spend most of its time on PyTorch's headers. From the top down:
+//
+//   backend.h        PyTorch's methods, which check their arguments and describe them as a Call
+//   group.h          routes calls, and ends a group
+//   work.h           what PyTorch waits for
+//   host_queue.h     runs calls on CPU tensors, one collective at a time
+//   device_queue.h   queues calls on CUDA tensors on streams
+//   task.h           a call in progress
+//   call.h           operations and their buffers
+//   communicator.h   the C library
+
+#include <pybind11/chrono.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "backend.h"
+
+namespace py = pybind11;
+
+namespace tutti {
+namespace {
+
+void raiseInPython(
+    std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param): pybind11 sets the type.
+  try {
+    std::rethrow_exception(std::move(exception));
+  } catch (const Error& error) {
+    const py::object words = py::bytes(error.what()).attr("decode")("utf-8", "replace");
+    const py::object raised =
+        py::module_::import("tutti._library").attr("new_error")(int(error.result), words, error.rank);
+    py::set_error(py::type::of(raised), raised);
+  }
+}
+
+// endGroups runs when the interpreter is about to end. It throws the first error, once no thread needs Python any more.
+void endGroups(bool lettingWorkFinish) {
+  std::exception_ptr first;
+  for (const auto& group : Group::all()) {
+    try {
+      if (lettingWorkFinish && !first) {
+        group->close();
+      }
+    } catch (...) {
+      first = std::current_exception();
+    }
+    group->abort();
+  }
+  Threads::get().awaitTasks();
+  if (first) {
+    std::rethrow_exception(first);
+  }
+}
+
+void cancelPendingFutures() {
+  for (const auto& group : Group::all()) {
+    group->cancelPendingFutures();
+  }
+}
+
+// The back end takes over a communicator that Python has made.
+c10::intrusive_ptr<Backend> newBackend(uintptr_t handle, int rank, std::vector<uint64_t> globalRanks,
+                                       milliseconds timeout) {
+  auto* const comm = reinterpret_cast<ncclComm_t>(handle);  // NOLINT(performance-no-int-to-ptr)
+  return c10::make_intrusive<Backend>(std::make_shared<Communicator>(comm, rank, std::move(globalRanks)), timeout);
+}
+
+void bindBackend(py::module_& module) {
+  using Options = Backend::Options;
+  py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options", py::module_local())
+      .def("__deepcopy__",
+           [](const Options& options, const py::dict& /*memo*/) { return c10::make_intrusive<Options>(options); });
+
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def_property_readonly("options", &Backend::options)
+      .def("_set_default_timeout", &Backend::setTimeout)
+      // PyTorch calls this on the ranks that a new group leaves out, which tutti does not need.
+      .def("perform_nocolor_split", [](const Backend& /*backend*/, const py::object& /*device*/) {});
+}
+
+}  // namespace
+}  // namespace tutti
+
+PYBIND11_MODULE(adapter, module) {
+  using namespace tutti;
+  const py::call_guard<py::gil_scoped_release> withoutGil;
+
+  py::register_exception_translator(raiseInPython);
+  bindBackend(module);
+  module.def("use_library", [](uintptr_t handle) {
+    libraryHandle = reinterpret_cast<void*>(handle);
+  });  // NOLINT(performance-no-int-to-ptr)
+  module.def("new_backend", newBackend);
+  module.def("timed_out", timedOut);
+  module.def("end_groups", endGroups, withoutGil);
+  module.def("cancel_pending_futures", cancelPendingFutures, withoutGil);
+  module.def("keep_records", [](size_t capacity) { Recorder::get().setCapacity(capacity); });
+  module.def("records", [] { return Recorder::get().dump(); });
+}
