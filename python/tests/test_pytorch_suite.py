@@ -37,7 +37,7 @@ ONLY_FOR_GLOO = {
     "test_monitored_barrier_failure_order": REFUSED,
     "test_monitored_barrier_wait_all_ranks": REFUSED,
     "test_monitored_barrier_gloo_rank_0_timeout": "it expects the words of Gloo's own monitored barrier",
-    "test_ddp_logging_data_cpu": 'it expects DDP to log the back end\'s name, and PyTorch logs "custom" for every plug-in',
+    "test_ddp_logging_data_cpu": 'it expects the name of the back end, where PyTorch has "custom" for any plug-in',
 }
 
 ENVIRONMENT = {

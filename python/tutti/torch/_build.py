@@ -61,7 +61,7 @@ def _build_once(target: Path) -> None:
             built.replace(target)
 
 
-def compiler_flags() -> list[str]:
+def _compiler_flags() -> list[str]:
     from torch.utils import cpp_extension  # It takes a while to import.
 
     includes = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
@@ -76,8 +76,8 @@ def _compile(target: Path) -> None:
     print(f"{needs}, and is building one. That takes about a minute, once.", file=sys.stderr, flush=True)
     command = [
         *compiler,
-        *compiler_flags(),
-        *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-s"),
+        *_compiler_flags(),
+        *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"),
         *(str(SOURCES / "module.cpp"), "-o", str(target)),
         *(f"-L{Path(torch.__file__).with_name('lib')}", "-ltorch_python", "-ltorch_cpu", "-lc10", "-ldl"),
     ]
