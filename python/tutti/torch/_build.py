@@ -77,7 +77,7 @@ def _compile(target: Path) -> None:
     command = [
         *compiler,
         *_compiler_flags(),
-        *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"),
+        *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-s"),
         *(str(SOURCES / "module.cpp"), "-o", str(target)),
         *(f"-L{Path(torch.__file__).with_name('lib')}", "-ltorch_python", "-ltorch_cpu", "-lc10", "-ldl"),
     ]

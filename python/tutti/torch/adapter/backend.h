@@ -240,7 +240,9 @@ class Backend : public c10d::Backend {
 
   // Any barrier that times out names all the ranks that are late.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool /*waitForAllRanks*/) override {
-    barrier(options)->wait();
+    group()
+        .submitBarrier({.type = OpType::BARRIER, .title = "tutti:barrier", .timeout = options.timeout}, true)
+        ->wait();
   }
 
   // Messages

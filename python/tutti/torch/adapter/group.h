@@ -201,6 +201,10 @@ class Group {
     return work;
   }
 
+  // As with NCCL, a synchronous call need not return a work. Making one and waiting for it in Python takes longer than
+  // a small collective does. But the profiler and a batch need one, and so does PyTorch's own flight recorder.
+  bool needsWork() const { return at::hasCallbacks() || batch_ || Recorder::get().isPyTorchs(); }
+
   AnyWork newWork(const Summary& summary, std::shared_ptr<Task> task) const {
     return c10::make_intrusive<Work>(host_->rank(), summary, std::move(task));
   }
@@ -212,6 +216,11 @@ class Group {
 
   AnyWork submitOnHost(Summary& summary, Call&& call, bool isAsync) {
     const HostQueue::TaskPtr task = newHostTask(summary, std::move(call));
+    if (!isAsync && !needsWork()) {
+      hostQueue_->submitCollective(task, isAsync);
+      task->wait(kNoTimeout);
+      return nullptr;
+    }
     AnyWork work = newWork(summary, task);
     if (summary.isMessage()) {
       hostQueue_->submitMessage(task);

@@ -35,7 +35,13 @@ class Recorder {
   }
 
   // setCapacity comes before the first call.
-  void setCapacity(size_t capacity) { capacity_ = capacity; }
+  void setCapacity(size_t capacity) {
+    capacity_ = capacity;
+    isPyTorchs_ = false;
+  }
+
+  // isPyTorchs reports whether PyTorch records the calls itself.
+  bool isPyTorchs() const { return isPyTorchs_; }
 
   Id record(const std::shared_ptr<const Group>& group, const Summary& summary) {
     if (capacity_ == 0) {
@@ -146,6 +152,7 @@ class Recorder {
   }
 
   size_t capacity_ = 0;
+  bool isPyTorchs_ = true;
   std::mutex mutex_;
   std::vector<Entry> ring_;
   Id next_ = 0;
