@@ -64,10 +64,12 @@ def test_a_group_is_destroyed_after_it_has_ended(job, device, backend, ending):
 
 
 def test_abort_ends_the_work_that_is_pending(job, device):
-    aborted = multiprocessing.Event()
+    summed, aborted = multiprocessing.Barrier(2), multiprocessing.Event()
 
     def check(rank):
         dist.all_reduce(x := torch.ones(1, device=device))
+        assert x.item() == 2
+        summed.wait()
         if rank == 0:
             works = [dist.irecv(x.clone(), 1), *(dist.all_reduce(x, async_op=True) for _ in range(3))]
             dist.group.WORLD.abort()

@@ -237,7 +237,10 @@ def test_autograd_sees_no_change(job, device):
 
 def test_a_view_of_freed_storage_is_refused(job, device):
     def check(rank):
-        for case in [*COLLECTIVES, ring]:
+        def messages(new, **_):
+            (dist.isend if rank else dist.irecv)(new(2), (rank + 1) % N)
+
+        for case in [*COLLECTIVES, messages]:
             new = Maker(values().to(device))
 
             def freed(rows, new=new):

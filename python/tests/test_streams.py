@@ -82,11 +82,12 @@ def test_a_barrier_waits_for_the_current_stream_and_for_earlier_work(job):
 @pytest.mark.parametrize("after_a_collective", [False, True])
 def test_messages_that_are_not_batched(job, after_a_collective):
     def check(rank):
-        x, y, other = own_values(1 << 20), torch.empty(1 << 20, device="cuda"), 1 - rank
+        x, other = own_values(1 << 20), 1 - rank
         if rank == 2:
             return dist.all_reduce(x) if after_a_collective else None
         if after_a_collective:
             dist.all_reduce(x.clone())
+        y = torch.empty(1 << 21, device="cuda")[::2]
         for calls in [(dist.isend, x), (dist.irecv, y)], [(dist.irecv, y), (dist.isend, x)]:
             y.zero_()
             for work in [call(tensor, other) for call, tensor in calls]:
@@ -146,6 +147,11 @@ def test_a_program_that_needs_the_result_is_ended(after_a_death, capfd):
     after_a_death(lambda _, used: print("wrong data:", used.cpu(), flush=True), status=1)
     printed = capfd.readouterr()
     assert "wrong data" not in printed.out and "it died" in printed.err and "TORCH_NCCL_BLOCKING_WAIT" in printed.err
+
+
+def test_no_wrong_data_gets_past_work_that_nobody_waits_for(after_a_death, capfd):
+    after_a_death(lambda *_: print("wrong data:", torch.cuda.synchronize(), flush=True), follows=False, status=1)
+    assert "wrong data" not in capfd.readouterr().out
 
 
 def test_destroying_the_group_raises_a_failure_that_no_call_has(after_a_death):

@@ -318,13 +318,16 @@ class Backend : public c10d::Backend {
   }
 
   AnyWork message(const Summary& summary, Operation operation) {
+    auto onError = c10::make_scope_exit([&] { group_->dropBatch(); });  // PyTorch does not end a batch after an error.
     if (operation.tag < 0 || operation.tag >= kPairTag) {
       refuse("a tag is from 0 to ", kPairTag - 1, ", and not ", operation.tag);
     }
     const Access access = operation.kind == tuttiOpSend ? Access::read : Access::write;
     Call call = group_->newCall();
     call.addInPlace(std::move(operation), only(summary.inputs), access);
-    return group().submit(summary, std::move(call), true);
+    AnyWork work = group().submit(summary, std::move(call), true);
+    onError.release();
+    return work;
   }
 
   const std::shared_ptr<Group> group_;

@@ -58,9 +58,12 @@ class Buffer {
     const at::AutoDispatchBelowADInplaceOrView withoutAutograd;
     temporary_ = at::empty({numel_}, views_.front().options());
     data_ = static_cast<char*>(temporary_.mutable_data_ptr());
-    if (access_ != Access::write) {
-      forEachPart([](const at::Tensor& view, const at::Tensor& part) { part.copy_(view); });
-    }
+    forEachPart([&](const at::Tensor& view, const at::Tensor& part) {
+      // A kernel's first launch waits for every stream, so that of the copy out must come before the operation.
+      if (access_ != Access::write || (view.is_cuda() && !view.is_contiguous())) {
+        part.copy_(view);
+      }
+    });
   }
 
   void copyOut() const {

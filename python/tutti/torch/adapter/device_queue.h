@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
 #include <map>
@@ -26,6 +27,8 @@ class DeviceQueue {
   DeviceQueue(std::shared_ptr<Communicator> host, std::shared_ptr<PendingTasks> pending)
       : host_(std::move(host)), pending_(std::move(pending)) {}
 
+  const bool waitsBlockHost = c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT"}, false);
+
   void connect(at::Device device, milliseconds timeout) {
     const std::lock_guard lock(queueing_);
     chooseDevice(device);
@@ -45,7 +48,7 @@ class DeviceQueue {
   void submitCollective(const TaskPtr& task, bool isAsync) {
     const std::lock_guard lock(queueing_);
     const auto comm = groupCommunicator(task->timeout);
-    const bool isInline = !isAsync && !task->blocksHost_ && comm->follow(task->standing_);
+    const bool isInline = !isAsync && !waitsBlockHost && comm->follow(task->standing_);
     const c10::Stream stream = isInline ? currentStream(device()) : collectiveStream();
     if (lastCollective_ && lastStream_ != stream) {
       lastCollective_->block(stream);
@@ -121,8 +124,13 @@ class DeviceQueue {
     std::weak_ptr<DeviceTask> lastTask;
   };
 
+  // The guard keeps a background thread that destroys the event from making a context on GPU 0.
   static std::shared_ptr<c10::Event> recordEvent(c10::Stream stream) {
-    auto event = std::make_shared<c10::Event>(stream.device_type());
+    std::shared_ptr<c10::Event> event(new c10::Event(stream.device_type()),
+                                      [device = stream.device()](c10::Event* made) {
+                                        const c10::DeviceGuard guard(device);
+                                        delete made;
+                                      });
     event->record(stream);
     return event;
   }
@@ -163,7 +171,8 @@ class DeviceQueue {
 
   std::shared_ptr<DeviceCommunicator> makeCommunicator(int key, const std::vector<int>& members, int tag,
                                                        milliseconds timeout) {
-    auto made = std::make_shared<DeviceCommunicator>(host_->makeChild(members, tag, device().index(), timeout));
+    auto made =
+        std::make_shared<DeviceCommunicator>(host_->makeChild(members, tag, device().index(), timeout), waitsBlockHost);
     std::unique_lock lock(mutex_);
     communicators_.emplace(key, made);
     lock.unlock();
@@ -204,40 +213,47 @@ class DeviceQueue {
     return stream;
   }
 
-  // enqueue makes one request of some tasks. An error goes to the tasks, and from there to whoever waits.
+  // enqueue makes one request of some tasks. An error of the library's goes to the tasks, and from there to whoever
+  // waits.
   void enqueue(c10::ArrayRef<TaskPtr> tasks, const std::shared_ptr<DeviceCommunicator>& comm, c10::Stream stream,
                std::optional<int> peerInPair) {
+    for (const TaskPtr& task : tasks) {
+      task->comm_ = comm;
+    }
+    const auto letGo = c10::make_scope_exit([&] {
+      for (const TaskPtr& task : tasks) {
+        task->storages_.clear();
+        task->call_.release();  // The allocator reuses a temporary only in the order of its stream.
+      }
+    });
     tuttiRequest_t request = nullptr;
-    std::exception_ptr error;
     try {
+      comm->throwIfFailed();
       followCurrentStream(tasks, stream);
       const c10::StreamGuard guard(stream);
       request = comm->comm->enqueue(copyIn(tasks, peerInPair), tasks.front()->timeout, stream.native_handle());
-      copyOut(tasks, stream);
-    } catch (...) {
-      error = std::current_exception();
-    }
-    for (const TaskPtr& task : tasks) {
-      task->comm_ = comm;
-      task->request_ = request;
-      task->storages_.clear();
-      task->call_.release();  // The allocator reuses a temporary only in the order of its stream.
-      task->stopProfiling();  // The profiler shows the GPU's kernels by themselves.
-    }
-    if (request == nullptr) {
-      endUnqueued(tasks, error);
+    } catch (const Error&) {
+      endUnqueued(tasks, std::current_exception());
       return;
+    } catch (...) {
+      endUnqueued(tasks, std::current_exception());
+      comm->noteRaised();
+      throw;
     }
+    track(tasks, request);  // This comes first, since a copy may block behind an operation that then fails.
+    copyOut(tasks, stream);
+  }
+
+  void track(c10::ArrayRef<TaskPtr> tasks, tuttiRequest_t request) const {
     for (const TaskPtr& task : tasks) {
+      task->stopProfiling();  // The profiler shows the GPU's kernels by themselves.
+      task->request_ = request;
       task->outlastCall(pending_);
     }
-    if (error) {
-      tasks.front()->cancel();
-    }
-    comm->comm->whenEnded(request,
-                          [tasks = tasks.vec(), error](const auto& failure) { end(tasks, error ? error : failure); });
-    if (error) {
-      std::rethrow_exception(error);
+    if (request == nullptr) {
+      end(tasks, nullptr);
+    } else {
+      tasks.front()->comm_->comm->whenEnded(request, [tasks = tasks.vec()](const auto& error) { end(tasks, error); });
     }
   }
 
@@ -268,6 +284,7 @@ class DeviceQueue {
   }
 
   static void copyOut(c10::ArrayRef<TaskPtr> tasks, c10::Stream stream) {
+    const c10::StreamGuard guard(stream);
     for (const TaskPtr& task : tasks) {
       task->call_.copyOut();
     }
@@ -279,19 +296,19 @@ class DeviceQueue {
   }
 
   static void endUnqueued(c10::ArrayRef<TaskPtr> tasks, const std::exception_ptr& error) {
-    const bool hadNoEffect = error && asError(error).result == ncclInvalidArgument;
     for (const TaskPtr& task : tasks) {
-      task->comm_->unfollow(task->standing_);
-      if (!hadNoEffect) {
-        task->comm_->noteEnd(task->standing_, error);
-      }
+      task->comm_->noteUnqueued(task->standing_, asError(error));
       task->end(error);
     }
   }
 
   static void end(c10::ArrayRef<TaskPtr> tasks, const std::exception_ptr& error) {
     for (const TaskPtr& task : tasks) {
-      task->comm_->noteEnd(task->standing_, error);
+      if (error) {
+        task->comm_->noteFailure(asError(error), task->mustFinish());
+      } else {
+        task->comm_->noteSuccess(task->standing_);
+      }
       task->end(error);
     }
   }

@@ -23,7 +23,6 @@ class Group {
   // make also enters the group in the list of the process.
   static std::shared_ptr<Group> make(std::shared_ptr<Communicator> host, milliseconds timeout) {
     auto group = std::make_shared<Group>(std::move(host), timeout);
-    Watchdog::get().programKnows = false;
     const std::lock_guard lock(registry().mutex);
     std::erase_if(registry().groups, [](const auto& each) { return each.expired(); });
     registry().groups.push_back(group);
@@ -55,11 +54,9 @@ class Group {
   void connect(at::Device device) { deviceQueue_->connect(device, timeout); }
 
   AnyWork submit(Summary summary, Call&& call, bool isAsync) {
-    auto dropBatch = c10::make_scope_exit([&] { batch_.reset(); });  // PyTorch does not end a batch after an error.
     call.seal();
     AnyWork work = call.device().is_cuda() ? submitOnDevice(summary, std::move(call), isAsync)
                                            : submitOnHost(summary, std::move(call), isAsync);
-    dropBatch.release();
     return noteInBatch(std::move(work));
   }
 
@@ -96,6 +93,8 @@ class Group {
 
   void startBatch() { batch_.emplace(); }
 
+  void dropBatch() { batch_.reset(); }
+
   AnyWork endBatch() {
     OpenBatch batch = std::exchange(batch_, std::nullopt).value_or(OpenBatch{});
     deviceQueue_->submitMessages(std::move(batch.deviceMessages));
@@ -113,7 +112,7 @@ class Group {
     const bool cutsShort = std::ranges::any_of(pending_->list(), [](const auto& task) { return !task->hasEnded(); });
     std::optional<Error> loss = host_->close();
     for (const auto& each : deviceQueue_->communicators()) {
-      hold = hold ? hold : each->heldFailure();
+      hold = hold ? hold : each->unknownFailure();
       const std::optional<Error> deviceLoss = each->comm->close();
       loss = loss || each->failure() ? loss : deviceLoss;
     }
@@ -240,7 +239,7 @@ class Group {
   AnyWork submitOnDevice(Summary& summary, Call&& call, bool isAsync) {
     deviceQueue_->admit(call.device());
     const Recorder::Id record = enter(summary);
-    const auto task = std::make_shared<DeviceTask>(waitsBlockHost_, summary, std::move(call), record);
+    const auto task = std::make_shared<DeviceTask>(deviceQueue_->waitsBlockHost, summary, std::move(call), record);
     AnyWork work = newWork(summary, task);
     if (!summary.isMessage()) {
       deviceQueue_->submitCollective(task, isAsync);
@@ -268,9 +267,7 @@ class Group {
       std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, milliseconds(1)));
     }
     if (const auto comm = queue.communicator(DeviceQueue::kWholeGroup)) {
-      if (const std::optional<Error> failure = comm->failure()) {
-        throw Error(*failure);
-      }
+      comm->throwIfFailed();
     }
   }
 
@@ -298,7 +295,6 @@ class Group {
   const std::shared_ptr<PendingTasks> pending_ = std::make_shared<PendingTasks>();
   const std::shared_ptr<HostQueue> hostQueue_;
   const std::shared_ptr<DeviceQueue> deviceQueue_;
-  const bool waitsBlockHost_ = c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT"}, false);
   const pid_t process_ = getpid();
 
   std::atomic<uint64_t> collectives_ = 0, messages_ = 0;

@@ -186,6 +186,7 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
       failPeersUnlessTheyKnow(asError(error), task->procedure_ != nullptr);
     }
     task->end(error);
+    task->call_.release();  // This is last, because releasing a storage may need the GIL.
   }
 
   // The library tells the peers of its own failures. They would wait for a rank that has left out a collective for

@@ -88,8 +88,8 @@ class Task : public std::enable_shared_from_this<Task> {
 
   virtual bool isComplete() const { return hasEnded_; }
 
-  // follow returns a stream behind which the results may be used, if the host need not wait for them.
-  virtual std::optional<c10::Stream> follow() { return std::nullopt; }
+  // streamForFuture returns a stream behind which the results may be used, if the host need not wait for them.
+  virtual std::optional<c10::Stream> streamForFuture() { return std::nullopt; }
 
   // cancel fails the task's communicator.
   virtual void cancel() = 0;
@@ -131,7 +131,6 @@ class Task : public std::enable_shared_from_this<Task> {
     if (pending_) {
       pending_->remove(shared_from_this());
     }
-    call_.release();  // This is last, because releasing a storage may need the GIL.
   }
 
   Call call_;

@@ -24,7 +24,7 @@ class Watchdog {
     return *instance;
   }
 
-  // watch is for a communicator that holds a stream of the program's. The hold lasts until the communicator has ended.
+  // watch is for a communicator that holds a stream. The hold lasts until the communicator has ended.
   void watch(const std::shared_ptr<Communicator>& comm, const Error& cause) {
     const std::lock_guard lock(mutex_);
     if (holds_.emplace(comm, cause).second) {
@@ -43,7 +43,7 @@ class Watchdog {
     return std::nullopt;
   }
 
-  // This says whether a failure has been raised in the program since it last made a group.
+  // This says whether a failure has been raised in the program since it last ordered a stream behind some work.
   std::atomic<bool> programKnows = false;
 
  private:

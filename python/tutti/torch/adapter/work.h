@@ -59,22 +59,15 @@ class Work : public c10d::Work {
   c10::intrusive_ptr<Future> getFuture() override {
     const auto gpus = task_->device().is_cuda() ? std::vector{task_->device()} : std::vector<at::Device>{};
     auto future = c10::make_intrusive<Future>(c10::ListType::ofTensors(), gpus);
-    if (const std::optional<c10::Stream> stream = task_->follow()) {
+    if (const std::optional<c10::Stream> stream = task_->streamForFuture()) {
       // As with NCCL, the future is complete at once, and orders the streams of its callbacks and its waiters.
       const c10::StreamGuard guard(*stream);
       future->markCompleted(outputs_);
       return future;
     }
     task_->hasPendingFuture = true;
-    task_->whenEnded([future, task = task_, outputs = outputs_] {
-      try {
-        const c10::DeviceGuard guard(task->device());
-        task->wait(task->timeout);
-        future->markCompleted(outputs);
-      } catch (...) {
-        future->setErrorIfNeeded(std::current_exception());
-      }
-    });
+    task_->whenEnded(
+        [future, task = task_, outputs = outputs_]() mutable { complete(std::move(future), *task, outputs); });
     return future;
   }
 
@@ -89,6 +82,18 @@ class Work : public c10d::Work {
   milliseconds getTimeout() const { return task_->timeout; }
 
  private:
+  // complete is for a task that has ended. It lets go of the future on the task's device, where its events belong.
+  static void complete(c10::intrusive_ptr<Future>&& given, Task& task, const std::vector<at::Tensor>& outputs) {
+    const c10::DeviceGuard guard(task.device());
+    const c10::intrusive_ptr<Future> future = std::move(given);
+    try {
+      task.wait(kSlice);  // With a limit it waits on the host, and orders no stream.
+      future->markCompleted(outputs);
+    } catch (...) {
+      future->setErrorIfNeeded(std::current_exception());
+    }
+  }
+
   static c10d::WorkResult resultOf(const std::exception_ptr& error) {
     if (!error) {
       return c10d::WorkResult::SUCCESS;
