@@ -160,6 +160,19 @@ def test_ranks_exit_with_a_receive_that_is_never_matched(program):
     assert program("tutti", script) == ["ended"] * 2
 
 
+def test_ranks_exit_while_a_daemon_thread_waits(program):
+    script = """
+        import threading
+        init()
+        work = dist.irecv(x.cpu(), 1 - rank)
+        waiting = threading.Event()
+        threading.Thread(target=lambda: (waiting.set(), work.wait()), daemon=True).start()
+        waiting.wait()
+        dist.barrier()
+    """
+    program("tutti", script)
+
+
 def test_an_uncaught_exception_does_not_wait_for_pending_work(program):
     script = """
         init()

@@ -1,8 +1,10 @@
 """PyTorch's tools and options work with tutti as they do with Gloo."""
 
+import contextlib
 import json
 import multiprocessing
 import pickle
+import time
 from datetime import timedelta
 
 import pytest
@@ -150,6 +152,24 @@ def test_the_profiler(compare):
     compare(2, events, assert_same)
 
 
+def test_work_may_outlast_the_profiler(job):
+    stopped = multiprocessing.Semaphore(0)
+
+    def check(rank):
+        for _ in range(25):
+            x = torch.tensor([1 + rank])
+            if rank == 1:
+                stopped.acquire()
+            with torch.profiler.profile(record_shapes=True) if rank == 0 else contextlib.nullcontext():
+                work = dist.all_reduce(x, async_op=True)
+            if rank == 0:
+                stopped.release()
+            work.wait()
+            assert x.item() == 3
+
+    job(2, check, on_cpu=True)
+
+
 def dump_of(dumper, group):
     """The newer releases of PyTorch have a flight recorder for each back end."""
     return dumper(backend=dist.get_backend(group)) if hasattr(native, "FlightRecorderHook") else dumper()
@@ -243,6 +263,31 @@ def test_a_timeout_that_is_set_later(job, backend):
             with pytest.raises(RuntimeError, match="Timed out") as caught:
                 dist.all_reduce(own_values(2), group=group)
             assert backend == "gloo" or (caught.type is tutti.Timeout and " timeout " in str(caught.value))
+            over.set()
+        over.wait()
+
+    job(2, check)
+
+
+@pytest.mark.parametrize("backend", ["tutti", "gloo"])
+def test_the_timeout_of_a_message_begins_with_its_wait(job, backend):
+    over = multiprocessing.Event()
+
+    def check(rank):
+        group, x = dist.new_group(backend=backend), torch.tensor([1 + rank])
+        _set_pg_timeout(timedelta(seconds=0.1), group)
+        if rank == 0:
+            work = dist.irecv(x, 1, group)
+            time.sleep(0.3)
+        dist.barrier()
+        if rank == 1:
+            dist.isend(x, 0, group).wait(timedelta(seconds=60))
+        else:
+            work.wait(timedelta(seconds=60))
+            assert x.item() == 2
+            if backend == "tutti":
+                with pytest.raises(tutti.Timeout, match="100 ms for rank 1. Timed out"):
+                    dist.recv(x, 1, group)
             over.set()
         over.wait()
 

@@ -64,12 +64,14 @@ def test_ddp_with_a_hook_and_uneven_inputs(job, device):
         with model.join():
             for _ in range(1 + rank):
                 model(torch.full((2, 8), float(rank), device=device)).sum().backward()
-        model = nn.parallel.DistributedDataParallel(new_model(0, device).float())
+        layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6))).to(device)
+        model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1e-4)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-        for _ in range(4):
+        for _ in range(10):
             model(torch.full((2, 8), float(rank), device=device)).sum().backward()
-        dist.group.WORLD.broadcast(first := model.module[0].weight.grad.clone(), 0).wait()
-        assert first.equal(model.module[0].weight.grad)
+        own = torch.cat([each.grad.flatten() for each in model.parameters()])
+        dist.group.WORLD.broadcast(first := own.clone(), 0).wait()
+        assert first.equal(own)
 
     job(2, check)
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+import re
 import threading
 from collections.abc import Iterator
 from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
@@ -81,7 +82,7 @@ def new_error(result: int, words: str, rank: int | None) -> Error:
 
 def error_of(result: int) -> Error:
     """Returns the exception for this thread's last call."""
-    _, _, words = lib.tuttiGetLastError().decode(errors="replace").partition(": ")
+    words = re.sub(r"^\w+: ", "", lib.tuttiGetLastError().decode(errors="replace"))  # That is the C function's name.
     reason = lib.tuttiGetLastReason()
     kind = JobOver if reason_name(reason) == "job_over" else _CLASSES.get(result, Error)
     error = kind(words)

@@ -54,6 +54,9 @@ def _setting_timeouts(original: Callable[..., None]) -> Callable[..., None]:
 
         chosen: Any = dist.group.WORLD if group is None else group
         backends = [chosen._get_backend(device) for device in getattr(chosen, "_device_types", [])]
+        backends = [
+            getattr(backend, "wrapped_pg", backend) for backend in backends
+        ]  # TORCH_DISTRIBUTED_DEBUG wraps them.
         ours = [backend for backend in backends if isinstance(backend, _native().Backend) and backend.name() == "tutti"]
         for backend in ours:
             backend.set_timeout(timeout)

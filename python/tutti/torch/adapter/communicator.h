@@ -216,7 +216,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // lastError returns the error of this thread's last call.
   Error lastError(ncclResult_t result) const {
     std::string words = LIBRARY(tuttiGetLastError)();
-    words.erase(0, words.find(": ") + 2);  // That is the name of the C function.
+    if (const size_t space = words.find(' '); space == words.find(": ") + 1) {
+      words.erase(0, space + 1);  // That is the name of the C function.
+    }
     if (result != ncclRemoteError && result != ncclTimeout) {
       return {result, words};
     }

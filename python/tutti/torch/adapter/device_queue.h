@@ -246,7 +246,7 @@ class DeviceQueue {
 
   void track(c10::ArrayRef<TaskPtr> tasks, tuttiRequest_t request) const {
     for (const TaskPtr& task : tasks) {
-      task->stopProfiling();  // The profiler shows the GPU's kernels by themselves.
+      task->profilerEvent.end();  // The profiler shows the GPU's kernels by themselves.
       task->request_ = request;
       task->outlastCall(pending_);
     }
@@ -295,10 +295,16 @@ class DeviceQueue {
     }
   }
 
+  static void end(DeviceTask& task, const std::exception_ptr& error) {
+    if (std::function<void()> followers = task.end(error)) {
+      Threads::get().run(std::move(followers));
+    }
+  }
+
   static void endUnqueued(c10::ArrayRef<TaskPtr> tasks, const std::exception_ptr& error) {
     for (const TaskPtr& task : tasks) {
       task->comm_->noteUnqueued(task->standing_, asError(error));
-      task->end(error);
+      end(*task, error);
     }
   }
 
@@ -309,7 +315,7 @@ class DeviceQueue {
       } else {
         task->comm_->noteSuccess(task->standing_);
       }
-      task->end(error);
+      end(*task, error);
     }
   }
 

@@ -138,7 +138,7 @@ class Group {
 
   void cancelPendingFutures() {
     for (const auto& task : pending_->list()) {
-      if (task->hasPendingFuture && !task->hasEnded()) {
+      if (task->hasFuture() && !task->hasEnded()) {
         task->cancel();
       }
     }
@@ -262,7 +262,7 @@ class Group {
       }
       const Clock::duration waited = Clock::now() - began;
       if (waited > limit) {
-        throw Error(ncclTimeout, timedOut("a barrier has waited in vain for this rank's CUDA stream"));
+        throw Error(ncclTimeout, timedOut("tutti: a barrier has waited in vain for this rank's CUDA stream"));
       }
       std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, milliseconds(1)));
     }

@@ -2,11 +2,12 @@
 
 #pragma once
 
-#include <deque>
+#include <condition_variable>
 #include <functional>
 #include <memory>
 #include <mutex>
 
+#include "order.h"
 #include "task.h"
 
 namespace tutti {
@@ -22,10 +23,13 @@ class HostTask : public Task {
       : Task(summary, std::move(call), record), queue_(std::move(queue)) {}
 
   void wait(milliseconds limit) override;
+  void expectFuture() override;
   void cancel() override;
 
  private:
   friend class HostQueue;
+
+  void awaitMessage();
 
   const std::shared_ptr<HostQueue> queue_;
   Procedure procedure_;
@@ -57,12 +61,13 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
     append(task);
   }
 
+  // As with Gloo, a message has no deadline until it is waited for.
   void submitMessage(const TaskPtr& task) {
     tuttiRequest_t request = begin(task, [&](c10::ArrayRef<tuttiOp_t> ops) {
       if (task->type == c10d::OpType::RECVANYSOURCE) {
-        return comm_->receiveFromAny(ops.front(), task->timeout, &task->peer);
+        return comm_->receiveFromAny(ops.front(), kNoTimeout, &task->peer);
       }
-      return comm_->start(ops, task->timeout, milliseconds(0));
+      return comm_->start(ops, kNoTimeout, milliseconds(0));
     });
     if (request != nullptr) {
       outlastCall(task);
@@ -77,9 +82,14 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
     }
   }
 
-  void cancel() { comm_->revoke(Communicator::interrupted()); }
+  Communicator& communicator() const { return *comm_; }
 
  private:
+  // A callback may itself wait for a later collective. So the others go on without it once it has used next to no CPU
+  // for this long, or once it has held them up for the second of these times.
+  static constexpr milliseconds kIdleCallback{500};
+  static constexpr std::chrono::seconds kLongestCallback{30};
+
   void outlastCall(const TaskPtr& task) {
     task->call_.leaseHostMemory();
     task->outlastCall(pending_);
@@ -88,18 +98,18 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
   void append(const TaskPtr& task) {
     outlastCall(task);
     std::unique_lock lock(mutex_);
-    waiting_.push_back(task);
+    order_.append(task);
     wakeRunner(std::move(lock));
   }
 
-  // takeTurnFor succeeds if that task is first in the queue. With null it succeeds if the queue is empty.
+  // takeTurnFor succeeds if that task is next. With null it succeeds if a new task would be.
   bool takeTurnFor(const HostTask* task) {
     const std::lock_guard lock(mutex_);
-    if (turnIsTaken_ || task != (waiting_.empty() ? nullptr : waiting_.front().get())) {
+    if (turnIsTaken_ || !(task == nullptr ? order_.wouldBeNext() : order_.next() == task)) {
       return false;
     }
     if (task != nullptr) {
-      waiting_.pop_front();
+      order_.takeNext();
     }
     turnIsTaken_ = true;
     return true;
@@ -112,29 +122,64 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
   }
 
   void wakeRunner(std::unique_lock<std::mutex> lock) {
-    if (turnIsTaken_ || runnerIsDue_ || waiting_.empty()) {
+    if (turnIsTaken_ || order_.isEmpty()) {
       return;
     }
-    runnerIsDue_ = true;
+    const bool hadRunner = std::exchange(hasRunner_, true);
     lock.unlock();
-    Threads::get().run([self = shared_from_this()] { self->runWaiting(); });
+    if (hadRunner) {
+      changed_.notify_one();
+    } else {
+      Threads::get().run([self = shared_from_this()] { self->runWaiting(); });
+    }
   }
 
   void runWaiting() {
     std::unique_lock lock(mutex_);
-    runnerIsDue_ = false;
-    while (!turnIsTaken_ && !waiting_.empty()) {
-      TaskPtr task = std::move(waiting_.front());
-      waiting_.pop_front();
+    while (!turnIsTaken_ && !order_.isEmpty()) {
+      if (const auto scope = order_.blockingScope()) {
+        awaitCallbacks(*scope, lock);
+        continue;
+      }
+      TaskPtr task = order_.takeNext();
       turnIsTaken_ = true;
       lock.unlock();
-      if (!run(task, false)) {
-        return;
-      }
+      const bool hasEnded = run(task, false);
       task.reset();
       lock.lock();
-      turnIsTaken_ = false;
+      turnIsTaken_ = turnIsTaken_ && !hasEnded;
     }
+    hasRunner_ = false;
+  }
+
+  // awaitCallbacks returns when the scope no longer blocks the queue, or another thread has taken the turn.
+  void awaitCallbacks(Order::Scope& scope, std::unique_lock<std::mutex>& lock) {
+    const Clock::time_point deadline = Clock::now() + kLongestCallback;
+    const auto hasMoved = [&] { return turnIsTaken_ || order_.blockingScope().get() != &scope; };
+    Clock::duration used = Order::cpuTimeOf(scope);
+    while (!changed_.wait_for(lock, kIdleCallback, hasMoved)) {
+      const Clock::duration before = std::exchange(used, Order::cpuTimeOf(scope));
+      if ((scope.clock && used - before < kIdleCallback / 100) || Clock::now() > deadline) {
+        scope.isOpen = false;
+        return;
+      }
+    }
+  }
+
+  // runCallbacks is called with the turn, so that the scope is there before the next collective is chosen.
+  void runCallbacks(std::function<void()> callbacks) {
+    std::unique_lock opening(mutex_);
+    const auto scope = order_.openScope();
+    opening.unlock();
+    Threads::get().run([self = shared_from_this(), scope, callbacks = std::move(callbacks)] {
+      std::unique_lock lock(self->mutex_);
+      Order::enter(*scope);
+      lock.unlock();
+      callbacks();
+      lock.lock();
+      Order::leave(*scope);
+      self->wakeRunner(std::move(lock));
+    });
   }
 
   // run reports whether the task has ended. If not, the turn has gone to the library.
@@ -185,7 +230,13 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
     if (error) {
       failPeersUnlessTheyKnow(asError(error), task->procedure_ != nullptr);
     }
-    task->end(error);
+    if (std::function<void()> followers = task->end(error)) {
+      if (task->hasFuture() && !c10d::isP2POp(task->type)) {
+        runCallbacks(std::move(followers));
+      } else {
+        Threads::get().run(std::move(followers));
+      }
+    }
     task->call_.release();  // This is last, because releasing a storage may need the GIL.
   }
 
@@ -201,18 +252,42 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
   const std::shared_ptr<PendingTasks> pending_;
 
   std::mutex mutex_;
-  std::deque<TaskPtr> waiting_;
+  std::condition_variable changed_;
+  Order order_;
   bool turnIsTaken_ = false;
-  bool runnerIsDue_ = false;  // A thread has been asked to run the waiting tasks, and has not begun.
+  bool hasRunner_ = false;  // A background thread runs the waiting tasks, or is about to.
 };
 
 inline void HostTask::wait(milliseconds limit) {
   if (limit == kNoTimeout && !hasEnded()) {
-    queue_->help(std::static_pointer_cast<HostTask>(shared_from_this()));
+    if (c10d::isP2POp(type)) {
+      awaitMessage();
+    } else {
+      queue_->help(std::static_pointer_cast<HostTask>(shared_from_this()));
+    }
   }
   Task::wait(limit);
 }
 
-inline void HostTask::cancel() { queue_->cancel(); }
+// awaitMessage fails the group if its timeout passes first.
+inline void HostTask::awaitMessage() {
+  if (awaitEnd(timeout)) {
+    return;
+  }
+  Communicator& comm = queue_->communicator();
+  const bool hasPeer = type != c10d::OpType::RECVANYSOURCE;
+  const std::string whom = hasPeer ? c10::str("rank ", comm.globalRanks()[peer]) : "any rank";
+  comm.revoke({ncclTimeout, timedOut(c10::str("tutti: a message has waited ", timeout.count(), " ms for ", whom))});
+}
+
+// A future is a wait too, and so starts a message's clock.
+inline void HostTask::expectFuture() {
+  Task::expectFuture();
+  if (c10d::isP2POp(type) && !hasEnded()) {
+    Threads::get().run([self = std::static_pointer_cast<HostTask>(shared_from_this())] { self->awaitMessage(); });
+  }
+}
+
+inline void HostTask::cancel() { queue_->communicator().revoke(Communicator::interrupted()); }
 
 }  // namespace tutti

@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 
 namespace tutti {
@@ -13,9 +14,21 @@ namespace tutti {
 // A wait lasts at most this long before Python's signal handlers get their turn.
 constexpr std::chrono::milliseconds kSlice{50};
 
+inline bool isMainThread() { return syscall(SYS_gettid) == getpid(); }
+
+// This is set when the interpreter is about to end, and leaves its daemon threads behind.
+inline std::atomic<bool> interpreterIsEnding = false;
+
+// stayIfAbandoned keeps a daemon thread from asking for the GIL again, which would abort the process.
+inline void stayIfAbandoned() {
+  while (interpreterIsEnding && !isMainThread()) {
+    pause();
+  }
+}
+
 // runSignalHandlers throws what a handler raises. Python runs handlers only on the main thread.
 inline void runSignalHandlers() {
-  if (syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) {
+  if (!isMainThread() || Py_IsInitialized() == 0) {
     return;
   }
   const pybind11::gil_scoped_acquire gil;

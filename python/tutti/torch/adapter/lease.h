@@ -17,7 +17,8 @@ namespace tutti {
 class Lease {
  public:
   explicit Lease(c10::Storage storage) : storage_(std::move(storage)) {
-    if (!storage_.resizable()) {
+    // A storage in shared memory has no allocator. It cannot be resized, and PyTorch knows it by its deleter.
+    if (!storage_.resizable() || storage_.allocator() == nullptr) {
       return;
     }
     c10::DataPtr& pointer = storage_.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();

@@ -47,7 +47,9 @@ template <typename... Words>
 }
 
 // timedOut gives a timeout the words that programs look for in those of Gloo and NCCL.
-inline std::string timedOut(const std::string& cause) { return "tutti: Timed out when a timeout passed: " + cause; }
+inline std::string timedOut(const std::string& cause) {
+  return cause + ". Timed out: if nothing is wrong, give it a longer timeout than that.";
+}
 
 // libraryHandle is the library that Python has loaded. The adapter does not link to it by name, since
 // PyTorch may have loaded NVIDIA's NCCL, which has many of the same symbols.

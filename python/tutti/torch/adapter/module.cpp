@@ -6,6 +6,7 @@
 //   group.h          routes calls, and ends a group
 //   work.h           what PyTorch waits for
 //   host_queue.h     runs calls on CPU tensors, one collective at a time
+//   order.h          says which collective is next
 //   device_queue.h   queues calls on CUDA tensors on streams
 //   task.h           a call in progress
 //   call.h           operations and their buffers
@@ -37,6 +38,7 @@ void raiseInPython(
 
 // endGroups runs when the interpreter is about to end. It throws the first error, once no thread needs Python any more.
 void endGroups(bool lettingWorkFinish) {
+  interpreterIsEnding = true;
   std::exception_ptr first;
   for (const auto& group : Group::all()) {
     try {

@@ -13,6 +13,7 @@
 
 #include "call.h"
 #include "communicator.h"
+#include "profiler.h"
 #include "recorder.h"
 #include "summary.h"
 #include "watchdog.h"
@@ -75,10 +76,10 @@ class Task : public std::enable_shared_from_this<Task> {
     }
   }
 
-  // wait leaves the task running if the limit passes. An exception from a signal's handler cancels it.
+  // wait leaves the task running if the limit passes.
   virtual void wait(milliseconds limit) {
-    if (!hasEnded_) {
-      awaitEnd(limit);
+    if (!hasEnded_ && !awaitEnd(limit)) {
+      throw Error(ncclTimeout, timedOut(c10::str("tutti: the work has not ended within ", limit.count(), " ms")));
     }
     if (error_) {
       Watchdog::get().programKnows = true;
@@ -91,6 +92,10 @@ class Task : public std::enable_shared_from_this<Task> {
   // streamForFuture returns a stream behind which the results may be used, if the host need not wait for them.
   virtual std::optional<c10::Stream> streamForFuture() { return std::nullopt; }
 
+  // expectFuture says that a thread may wait for the task in PyTorch's C++, where no signal reaches it.
+  virtual void expectFuture() { hasFuture_ = true; }
+  bool hasFuture() const { return hasFuture_; }
+
   // cancel fails the task's communicator.
   virtual void cancel() = 0;
 
@@ -99,9 +104,8 @@ class Task : public std::enable_shared_from_this<Task> {
 
   const c10d::OpType type;
   const milliseconds timeout;
-  int peer;                                    // A receive from any source learns it just before it ends.
-  std::function<void()> endProfiling;          // It is set before the task is submitted, if a profiler runs.
-  std::atomic<bool> hasPendingFuture = false;  // A thread may be waiting for that where no signal reaches it.
+  int peer;  // A receive from any source learns it just before it ends.
+  ProfilerEvent profilerEvent;
 
  protected:
   // outlastCall comes before any other thread can end the task.
@@ -110,46 +114,52 @@ class Task : public std::enable_shared_from_this<Task> {
     pending->add(shared_from_this());
   }
 
-  void stopProfiling() {
-    if (endProfiling) {
-      std::exchange(endProfiling, nullptr)();
-    }
-  }
-
-  void end(const std::exception_ptr& error) {
+  // end returns a function that calls those given to whenEnded, or null. It needs a thread of its own.
+  [[nodiscard]] std::function<void()> end(const std::exception_ptr& error) {
     Recorder::get().retire(record_, error == nullptr);
-    stopProfiling();
+    profilerEvent.end();
     std::unique_lock lock(mutex_);
     error_ = error;
     hasEnded_ = true;
     auto followers = std::move(followers_);
     lock.unlock();
     ended_.notify_all();
-    for (auto& follower : followers) {
-      Threads::get().run(std::move(follower));
-    }
     if (pending_) {
       pending_->remove(shared_from_this());
     }
+    if (followers.empty()) {
+      return nullptr;
+    }
+    return [followers = std::move(followers)] {
+      for (const auto& follower : followers) {
+        follower();
+      }
+    };
   }
 
-  Call call_;
-
- private:
-  void awaitEnd(milliseconds limit) {
+  // awaitEnd reports false if the limit passes. An exception from a signal's handler cancels the task.
+  bool awaitEnd(milliseconds limit) {
     const Clock::time_point deadline = limit == kNoTimeout ? Clock::time_point::max() : Clock::now() + limit;
     while (!endsWithin(std::min<Clock::duration>(kSlice, deadline - Clock::now()))) {
       if (Clock::now() >= deadline) {
-        throw Error(ncclTimeout, timedOut(c10::str("the work has not ended within ", limit.count(), " ms")));
+        return false;
       }
       auto cancelOnSignal = c10::make_scope_exit([&] { cancel(); });
       runSignalHandlers();
       cancelOnSignal.release();
     }
+    if (!Threads::isOwn()) {
+      stayIfAbandoned();
+    }
+    return true;
   }
 
+  Call call_;
+
+ private:
   const Recorder::Id record_;
   std::shared_ptr<PendingTasks> pending_;
+  std::atomic<bool> hasFuture_ = false;
 
   std::mutex mutex_;
   std::condition_variable ended_;

@@ -42,6 +42,8 @@ class Threads {
     }
   }
 
+  static bool isOwn() { return isOwn_; }
+
   // These two count a task that runs on a thread of the library's.
   void expectTask() {
     const std::lock_guard lock(mutex_);
@@ -67,6 +69,7 @@ class Threads {
 
   void serve() {
     c10::setThreadName("tutti");
+    isOwn_ = true;
     while (std::function<void()> task = take()) {
       task();
       task = nullptr;  // Releasing its tensors may need the GIL.
@@ -87,6 +90,8 @@ class Threads {
     tasks_.pop_front();
     return task;
   }
+
+  static inline thread_local bool isOwn_ = false;
 
   std::mutex mutex_;
   std::condition_variable posted_, finished_;

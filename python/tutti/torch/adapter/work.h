@@ -28,7 +28,7 @@ class Work : public c10d::Work {
         task_(std::move(task)),
         outputs_(summary.outputs.vec()),
         sequence_(summary.isMessage() ? summary.messages : summary.collectives) {
-    task_->endProfiling = std::exchange(recordFunctionEndCallback_, nullptr);
+    task_->profilerEvent.begin(std::exchange(recordFunctionEndCallback_, nullptr));
   }
 
   bool isCompleted() override { return task_->isComplete(); }
@@ -65,7 +65,7 @@ class Work : public c10d::Work {
       future->markCompleted(outputs_);
       return future;
     }
-    task_->hasPendingFuture = true;
+    task_->expectFuture();
     task_->whenEnded(
         [future, task = task_, outputs = outputs_]() mutable { complete(std::move(future), *task, outputs); });
     return future;
