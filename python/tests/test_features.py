@@ -295,16 +295,16 @@ def test_the_timeout_of_a_message_begins_with_its_wait(job, backend):
 
 
 def test_a_split_group(job, device):
-    def sums(parent, device):
-        rank, x = dist.get_rank(), own_values(4).to(device)
-        part = parent.split_group([0, 2] if rank != 1 else [1], group_name=f"part {rank % 2} of {parent.group_name}")
-        none_or_own = parent.split_group([1, 2], group_name=f"rest of {parent.group_name}")
-        assert (none_or_own is None) == (rank == 0)
-        part.allreduce([x]).wait()
-        return part.rank(), part.size(), x.cpu()
+    """Gloo's own split hangs at times, so the reference is its groups of the same ranks."""
 
-    def check(_):
-        torch.testing.assert_close(sums(dist.new_group(), device), sums(dist.new_group(backend="gloo"), "cpu"))
+    def check(rank):
+        parts, own, world = [[0, 2], [1]], rank % 2, dist.group.WORLD
+        gloo = [dist.new_group(ranks, backend="gloo") for ranks in parts][own]
+        part = world.split_group(parts[own], group_name=f"part {own}")
+        assert (world.split_group([1, 2], group_name="the rest") is None) == (rank == 0)
+        part.allreduce([x := own_values(4).to(device)]).wait()
+        dist.all_reduce(wanted := own_values(4), group=gloo)
+        torch.testing.assert_close((part.rank(), part.size(), x.cpu()), (gloo.rank(), gloo.size(), wanted))
 
     job(N, check)
 
