@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-PATIENCE = int(os.environ.get("PAT", 180))
+PATIENCE = 180
 
 
 def pytest_addoption(parser):
