@@ -206,6 +206,13 @@ func TestRanksMeetThroughAPauseOrAnOutage(t *testing.T) {
 				time.Sleep(3 * time.Second) // past the limit, and before the kernel sends again
 			})
 		},
+		"an outage just before the last rank": func(t *testing.T) {
+			meet(t, "TUTTI_SILENCE_LIMIT=10s", func(hosts [2]host, _ *process) {
+				heal := hosts[1].firewall("eth0", verdicts["drop"])
+				time.Sleep(7500 * time.Millisecond)
+				heal() // The rendezvous then ends within the limit, and its answer comes after it.
+			})
+		},
 	})
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -208,5 +209,8 @@ func (p patient) answersAfresh() bool {
 	ctx, cancel := context.WithTimeout(context.Background(), p.Suspicion/4)
 	defer cancel()
 	conn, err := p.Dial(ctx)
-	return err == nil && conn.Close() == nil
+	if err != nil {
+		return port.Gone(err) // A rendezvous ends once it has written its answers, which may still be on their way.
+	}
+	return conn.Close() == nil
 }
