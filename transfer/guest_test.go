@@ -44,6 +44,8 @@ func TestBlocksAreReadByTheAdapterAndOutliveItsRails(t *testing.T) {
 		if must(t, r.Wait(bounded(t))); !bytes.Equal(dst.bytes, src.bytes) {
 			t.Fatal("wrong bytes")
 		}
+		// That pull may have ended before the rail went down. This one finds out, before the next rail goes.
+		must(t, a.Do(bounded(t), transfer.Pull(dst.Region, src.Handle(), dst.all())))
 	}
 	if link := a.Peers()[0]; link.Transport != "tcp" || link.Stats.Failovers < 2 {
 		t.Errorf("got %+v", link)
