@@ -9,6 +9,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/need"
 	"github.com/tutti-ccl/tutti/internal/surface"
+	"github.com/tutti-ccl/tutti/python/internal/install"
 )
 
 func TestTheSurfaceIsAsRecorded(t *testing.T) {
@@ -19,5 +20,5 @@ func TestTheSurfaceIsAsRecorded(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	surface.Check(t, "../api/python.txt", strings.Split(strings.TrimSpace(run(t, python, script)), "\n"))
+	surface.Check(t, "../api/python.txt", strings.Split(strings.TrimSpace(install.Run(t, python, script)), "\n"))
 }

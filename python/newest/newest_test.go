@@ -1,0 +1,26 @@
+// Package newest tests the back end with the newest PyTorch. With the other tests it would exceed Go's time limit for a package.
+package newest
+
+import (
+	"os"
+	"testing"
+
+	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/python/internal/install"
+)
+
+func TestMain(m *testing.M) { install.Main(m) }
+
+func TestTheBackEndWithTheNewestPyTorch(t *testing.T) {
+	checkout, base := install.Checkout(t, "../.."), os.Getenv("PYTHON_WITH_NEWEST_TORCH")
+	if base == "" {
+		need.Skip(t, "PYTHON_WITH_NEWEST_TORCH, a Python with the newest PyTorch, NumPy, pytest and pip")
+	}
+	python := install.NewEnvironment(t, base)
+	install.Run(t, python, "-m", "pip", "install", checkout)
+	command := []string{python, "-m", "pytest", "-p", "no:cacheprovider"}
+	for _, name := range []string{"operations", "ordering", "waiting", "features", "parallelism", "pytorch_suite"} {
+		command = append(command, checkout+"/python/tests/test_"+name+".py")
+	}
+	install.Run(t, command...)
+}
