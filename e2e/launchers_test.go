@@ -46,8 +46,10 @@ func TestTwoJobsOfEachLauncherNeedNoSettings(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			command, h := append(launch(t), built(t, "anywhere")), cabledHosts(t)[0]
-			for _, job := range []*program{h.start(command...), h.start(command...)} {
+			// Each job gets a command of its own, since two of Open MPI's would race to make one session directory.
+			first, second := append(launch(t), built(t, "anywhere")), append(launch(t), built(t, "anywhere"))
+			h := cabledHosts(t)[0]
+			for _, job := range []*program{h.start(first...), h.start(second...)} {
 				counted(t, job.finish(), 3)
 			}
 		})
