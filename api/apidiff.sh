@@ -12,7 +12,7 @@ GOBIN=$tools go install golang.org/x/exp/cmd/apidiff@v0.0.0-20261211212107-2c960
 apidiff=$tools/apidiff
 
 module=$(go list -m)
-packages=$(go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... | grep -vE "^$module/(internal/|e2e$)")
+packages=$(go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... | grep -vE "/internal/|^$module/e2e$")
 status=0
 fail() {
 	printf '%s\n' "$@" >&2
