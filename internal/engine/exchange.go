@@ -87,7 +87,7 @@ func (e *Engine) tryExchange(cached *cachedPlan, out, in unsafe.Pointer, waits b
 }
 
 func (e *Engine) undisturbed() bool {
-	return e.idle() && !e.hasMail.Load() && e.Failure() == nil && !e.halted() && e.closeBy.IsZero()
+	return e.idle() && !e.hasMail.Load() && e.Failure() == nil && !e.halted() && !e.closing()
 }
 
 // besideFlag is how much of an inline slot is in the flag's own cache line.

@@ -107,7 +107,7 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 		e.abandon()
 		return limit
 	}
-	if !idleSince.IsZero() && now.Sub(idleSince) > nap && e.closeBy.IsZero() {
+	if !idleSince.IsZero() && now.Sub(idleSince) > nap && !e.closing() {
 		e.watchContexts(0)
 		limit = longSleep
 	}

@@ -153,7 +153,8 @@ func (e *Engine) route(p *peer, header *wire.Header, size int) bool {
 	valid := size == 0
 	switch header.Frame {
 	case wire.Eager:
-		switch in.target = e.takePosted(p, header); {
+		in.target = e.takePosted(p, header)
+		switch {
 		case in.target != nil:
 			if !e.agrees(p, in.target, header, size) {
 				return false

@@ -161,7 +161,8 @@ func (e *Engine) admitOwn(ctx context.Context, r *Request) {
 	if e.hasMail.Load() {
 		e.readMail() // what this goroutine started earlier goes first
 	}
-	if r.ctx = ctx; e.closeBy.IsZero() {
+	r.ctx = ctx
+	if !e.closing() {
 		e.admit(r)
 	} else {
 		r.Refuse()
