@@ -17,17 +17,17 @@ func TestALinkIsFreeOnceItsQueuedTransfersHaveEnded(t *testing.T) {
 	if testing.Short() {
 		queued = 1000
 	}
-	// Each of these is too long to end by itself, so that all are queued when the end comes.
-	endless := slices.Repeat([]transfer.Range{{Size: size}}, 100)
+	// Each of these takes milliseconds, so all but the first few are still queued when the end comes.
+	long := slices.Repeat([]transfer.Range{{Size: size}}, 100)
 	onEachPath(t, func(t *testing.T, p path) {
 		for _, how := range []string{"cancelled pushes", "revoked pushes", "cancelled pulls", "revoked pulls"} {
 			t.Run(how, func(t *testing.T) {
 				a, peer := p.listen(t, 0), spawn(t, role{Path: p, Size: size})
 				own, small := a.region("own", transfer.Private, size), a.region("small", transfer.Private, 64)
 				must(t, a.Link(bounded(t), peer.region.Peer())...)
-				op := transfer.Push(peer.region, own.Region, endless...)
+				op := transfer.Push(peer.region, own.Region, long...)
 				if strings.HasSuffix(how, "pulls") {
-					op = transfer.Pull(own.Region, peer.region, endless...)
+					op = transfer.Pull(own.Region, peer.region, long...)
 				}
 				ctx, cancel := context.WithCancel(bounded(t))
 				defer cancel()
@@ -44,9 +44,18 @@ func TestALinkIsFreeOnceItsQueuedTransfersHaveEnded(t *testing.T) {
 				} else {
 					own.Revoke()
 				}
-				waiting := bounded(t)
+				waiting, finished := bounded(t), 0
 				for _, r := range requests {
-					want(t, r.Wait(waiting), kind)
+					if err := r.Wait(waiting); err != nil {
+						want(t, err, kind)
+					} else {
+						finished++
+					}
+				}
+				stats := a.Stats()
+				moved := int(stats.BytesSent + stats.BytesReceived)
+				if finished > queued/2 || moved < finished*len(long)*size {
+					t.Fatalf("%d of %d transfers succeeded, and %d bytes moved", finished, queued, moved)
 				}
 				must(t, a.Do(waiting, transfer.Push(peer.region, small.Region, small.all())))
 				must(t, a.Do(waiting, transfer.Pull(small.Region, peer.region, small.all())))
