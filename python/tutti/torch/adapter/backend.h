@@ -9,6 +9,7 @@
 
 #include "blocks.h"
 #include "group.h"
+#include "registry.h"
 
 namespace tutti {
 
@@ -24,7 +25,8 @@ class Backend : public c10d::Backend {
   };
 
   Backend(const std::shared_ptr<Communicator>& host, milliseconds timeout)
-      : c10d::Backend(host->rank(), host->size()), group_(Group::make(host, timeout)) {
+      : c10d::Backend(host->rank(), host->size()), group_(std::make_shared<Group>(host, timeout)) {
+    Registry::get().add(group_);
     options_->timeout = timeout;
     options_->global_ranks_in_group = host->globalRanks();
     init();

@@ -13,6 +13,7 @@
 
 #include "cuda_driver.h"
 #include "device_task.h"
+#include "fence.h"
 
 namespace tutti {
 
@@ -22,7 +23,6 @@ namespace tutti {
 class DeviceQueue {
  public:
   using TaskPtr = std::shared_ptr<DeviceTask>;
-  using Events = std::vector<std::shared_ptr<c10::Event>>;
 
   DeviceQueue(std::shared_ptr<Communicator> host, std::shared_ptr<PendingTasks> pending)
       : host_(std::move(host)), pending_(std::move(pending)) {}
@@ -82,18 +82,19 @@ class DeviceQueue {
     return device_ ? device_ : gpuOfThisThread();
   }
 
-  // fences returns the events for which a barrier waits: the current stream's, and the last collective's.
-  Events fences() {
+  // fence follows the current stream and the last collective. There is none if the rank has not used a GPU.
+  std::optional<Fence> fence() {
     const std::optional<at::Device> gpu = gpuInUse();
     if (!gpu) {
-      return {};
+      return std::nullopt;
     }
-    Events events{recordEvent(currentStream(*gpu))};
+    Fence::Events events{recordEvent(currentStream(*gpu))};
+    const auto comm = communicator(kWholeGroup);
     const std::lock_guard lock(mutex_);
     if (lastCollective_) {
       events.push_back(lastCollective_);
     }
-    return events;
+    return Fence(std::move(events), comm);
   }
 
   std::vector<std::shared_ptr<DeviceCommunicator>> communicators() {
@@ -106,16 +107,10 @@ class DeviceQueue {
     return all;
   }
 
-  // communicator returns the one for messages of a peer's or for the whole group, or null if there is none yet.
-  std::shared_ptr<DeviceCommunicator> communicator(int key) {
-    const std::lock_guard lock(mutex_);
-    const auto found = communicators_.find(key);
-    return found == communicators_.end() ? nullptr : found->second;
-  }
-
+ private:
+  // This is the key of the group's communicator. A pair's key is the other rank.
   static constexpr int kWholeGroup = -1;
 
- private:
   // PyTorch's pool has this many streams of each priority.
   static constexpr size_t kMostMessageStreams = 32;
 
@@ -143,6 +138,13 @@ class DeviceQueue {
       refuse("a rank has one GPU in a group, and this one has used ", this->device(), ", not ", device);
     }
     device_ = device;
+  }
+
+  // communicator returns null if there is none with that key yet.
+  std::shared_ptr<DeviceCommunicator> communicator(int key) {
+    const std::lock_guard lock(mutex_);
+    const auto found = communicators_.find(key);
+    return found == communicators_.end() ? nullptr : found->second;
   }
 
   std::shared_ptr<DeviceCommunicator> groupCommunicator(milliseconds timeout) {

@@ -6,8 +6,6 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
-#include <thread>
 #include <vector>
 
 #include "device_queue.h"
@@ -20,27 +18,6 @@ namespace tutti {
 // Group is safe for concurrent use, but for batches, which belong to one thread at a time.
 class Group {
  public:
-  // make also enters the group in the list of the process.
-  static std::shared_ptr<Group> make(std::shared_ptr<Communicator> host, milliseconds timeout) {
-    auto group = std::make_shared<Group>(std::move(host), timeout);
-    const std::lock_guard lock(registry().mutex);
-    std::erase_if(registry().groups, [](const auto& each) { return each.expired(); });
-    registry().groups.push_back(group);
-    return group;
-  }
-
-  // all returns the groups of the process, from the newest to the oldest.
-  static std::vector<std::shared_ptr<Group>> all() {
-    const std::lock_guard lock(registry().mutex);
-    std::vector<std::shared_ptr<Group>> groups;
-    for (auto each = registry().groups.rbegin(); each != registry().groups.rend(); ++each) {
-      if (auto group = each->lock()) {
-        groups.push_back(std::move(group));
-      }
-    }
-    return groups;
-  }
-
   Group(std::shared_ptr<Communicator> host, milliseconds timeout)
       : timeout(timeout),
         host_(std::move(host)),
@@ -62,17 +39,16 @@ class Group {
 
   // A barrier meets the other ranks on the host, once this rank's GPU has caught up.
   AnyWork submitBarrier(Summary summary, bool isAsync) {
-    DeviceQueue::Events fences = deviceQueue_->fences();
-    if (fences.empty()) {
+    std::optional<Fence> fence = deviceQueue_->fence();
+    if (!fence) {
       Call call = newCall();
       call.addBarrier();
       return submit(summary, std::move(call), isAsync);
     }
-    return submitProcedure(summary,
-                           [fences = std::move(fences), queue = deviceQueue_](Communicator& host, milliseconds limit) {
-                             awaitFences(fences, *queue, host, limit);
-                             host.run(tuttiOp_t{.kind = tuttiOpBarrier}, limit);
-                           });
+    return submitProcedure(summary, [fence = std::move(*fence)](Communicator& host, milliseconds limit) {
+      fence.await(host, limit);
+      host.run(tuttiOp_t{.kind = tuttiOpBarrier}, limit);
+    });
   }
 
   // The sizes depend on the data, so a CUDA tensor goes through the host, and the call blocks.
@@ -164,20 +140,10 @@ class Group {
   // A send that has not been received for this long when its group is destroyed is taken to be unmatched.
   static constexpr std::chrono::seconds kSendGrace{10};
 
-  struct Registry {
-    std::mutex mutex;
-    std::vector<std::weak_ptr<Group>> groups;
-  };
-
   struct OpenBatch {
     Batch::Parts works;
     std::vector<DeviceQueue::TaskPtr> deviceMessages;  // They are queued together when the batch ends.
   };
-
-  static Registry& registry() {
-    static auto* const instance = new Registry;
-    return *instance;
-  }
 
   // A forked child has a copy of the group, and must leave it alone.
   bool isInThisProcess() const { return getpid() == process_; }
@@ -215,16 +181,14 @@ class Group {
 
   AnyWork submitOnHost(Summary& summary, Call&& call, bool isAsync) {
     const HostQueue::TaskPtr task = newHostTask(summary, std::move(call));
-    if (!isAsync && !needsWork()) {
-      hostQueue_->submitCollective(task, isAsync);
-      task->wait(kNoTimeout);
-      return nullptr;
-    }
-    AnyWork work = newWork(summary, task);
+    AnyWork work = isAsync || needsWork() ? newWork(summary, task) : nullptr;
     if (summary.isMessage()) {
       hostQueue_->submitMessage(task);
     } else {
       hostQueue_->submitCollective(task, isAsync);
+    }
+    if (!work) {
+      task->wait(kNoTimeout);
     }
     return work;
   }
@@ -249,26 +213,6 @@ class Group {
       deviceQueue_->submitMessages({task});
     }
     return work;
-  }
-
-  // awaitFences polls, since a stream that a failure holds would never end a wait for its event.
-  static void awaitFences(const DeviceQueue::Events& fences, DeviceQueue& queue, Communicator& host,
-                          milliseconds limit) {
-    const Clock::time_point began = Clock::now();
-    while (!std::ranges::all_of(fences, [](const auto& fence) { return fence->query(); })) {
-      host.throwIfFailed();
-      if (const std::optional<Error> hold = Watchdog::get().hold()) {
-        throw Error(*hold);
-      }
-      const Clock::duration waited = Clock::now() - began;
-      if (waited > limit) {
-        throw Error(ncclTimeout, timedOut("tutti: a barrier has waited in vain for this rank's CUDA stream"));
-      }
-      std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, milliseconds(1)));
-    }
-    if (const auto comm = queue.communicator(DeviceQueue::kWholeGroup)) {
-      comm->throwIfFailed();
-    }
   }
 
   // drain gives up on CUDA work once any stream of the process is held, since the work may be behind that.

@@ -24,8 +24,8 @@ namespace py = pybind11;
 namespace tutti {
 namespace {
 
-void raiseInPython(
-    std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param): pybind11 sets the type.
+// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 sets the type.
+void raiseInPython(std::exception_ptr exception) {
   try {
     std::rethrow_exception(std::move(exception));
   } catch (const Error& error) {
@@ -40,7 +40,7 @@ void raiseInPython(
 void endGroups(bool lettingWorkFinish) {
   interpreterIsEnding = true;
   std::exception_ptr first;
-  for (const auto& group : Group::all()) {
+  for (const auto& group : Registry::get().groups()) {
     try {
       if (lettingWorkFinish && !first) {
         group->close();
@@ -57,9 +57,13 @@ void endGroups(bool lettingWorkFinish) {
 }
 
 void cancelPendingFutures() {
-  for (const auto& group : Group::all()) {
+  for (const auto& group : Registry::get().groups()) {
     group->cancelPendingFutures();
   }
+}
+
+void useLibrary(uintptr_t handle) {
+  libraryHandle = reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
 }
 
 // The back end takes over a communicator that Python has made.
@@ -91,9 +95,7 @@ PYBIND11_MODULE(adapter, module) {
 
   py::register_exception_translator(raiseInPython);
   bindBackend(module);
-  module.def("use_library", [](uintptr_t handle) {
-    libraryHandle = reinterpret_cast<void*>(handle);
-  });  // NOLINT(performance-no-int-to-ptr)
+  module.def("use_library", useLibrary);
   module.def("new_backend", newBackend);
   module.def("timed_out", timedOut);
   module.def("end_groups", endGroups, withoutGil);

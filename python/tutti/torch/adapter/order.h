@@ -96,8 +96,8 @@ class Order {
 
   static inline thread_local const Scope* current = nullptr;
 
-  std::vector<std::shared_ptr<Scope>> scopes_{
-      std::make_shared<Scope>()};  // The first is the program's, and stays open.
+  // The first is the program's, and stays open.
+  std::vector<std::shared_ptr<Scope>> scopes_{std::make_shared<Scope>()};
 };
 
 }  // namespace tutti
