@@ -64,6 +64,21 @@ def test_work_follows_its_callers_stream_and_a_waiter_on_another(job):
     job(2, check)
 
 
+def test_collectives_on_two_streams_are_ordered_if_they_share_memory(job):
+    def check(_):
+        x, first, second = own_values(), torch.cuda.Stream(), torch.cuda.Stream()
+        dist.all_reduce(x.clone())
+        torch.cuda.synchronize()
+        with torch.cuda.stream(first):
+            spin()
+            dist.all_reduce(x)
+        with torch.cuda.stream(second):
+            dist.all_reduce(x[::2])  # Its copy must not be taken before the first sum is there.
+            assert x[:3].tolist() == [200, 102, 208]
+
+    job(2, check)
+
+
 def test_a_barrier_waits_for_the_current_stream_and_for_earlier_work(job):
     def check(rank):
         dist.all_reduce(x := own_values())

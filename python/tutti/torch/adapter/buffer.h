@@ -15,6 +15,18 @@ namespace tutti {
 
 enum class Access { read, write, readAndWrite };
 
+// CUDA loads a kernel at its first launch, and waits for every stream to do so. If that were a copy of a strided
+// receive, it would wait for this rank's pending send, while the peer waited in the same way.
+inline void loadCopyKernels(at::Device gpu) {
+  const at::AutoDispatchBelowADInplaceOrView withoutAutograd;
+  for (const at::ScalarType dtype : {at::kBool, at::kByte, at::kChar, at::kShort, at::kUInt16, at::kInt, at::kUInt32,
+                                     at::kLong, at::kUInt64, at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kBFloat16,
+                                     at::kHalf, at::kFloat, at::kDouble, at::kComplexFloat, at::kComplexDouble}) {
+    const at::Tensor squares = at::empty({2, 2, 2}, at::TensorOptions(gpu).dtype(dtype));
+    squares[0].copy_(squares[1].t());
+  }
+}
+
 // Buffer is one tensor, or a list of them end to end. A contiguous tensor serves as it is. Anything else is
 // staged: it is copied into a temporary buffer before the operation, and out of that afterwards.
 class Buffer {
@@ -59,8 +71,8 @@ class Buffer {
     temporary_ = at::empty({numel_}, views_.front().options());
     data_ = static_cast<char*>(temporary_.mutable_data_ptr());
     forEachPart([&](const at::Tensor& view, const at::Tensor& part) {
-      // A kernel's first launch waits for every stream, so that of the copy out must come before the operation.
-      if (access_ != Access::write || (view.is_cuda() && !view.is_contiguous())) {
+      // The copy out of a conjugate or a negation has a kernel of its own, which must be loaded before the operation.
+      if (access_ != Access::write || (view.is_cuda() && (view.is_conj() || view.is_neg()))) {
         part.copy_(view);
       }
     });

@@ -14,6 +14,7 @@
 #include "cuda_driver.h"
 #include "device_task.h"
 #include "fence.h"
+#include "stream_order.h"
 
 namespace tutti {
 
@@ -50,14 +51,11 @@ class DeviceQueue {
     const auto comm = groupCommunicator(task->timeout);
     const bool isInline = !isAsync && !waitsBlockHost && comm->follow(task->standing_);
     const c10::Stream stream = isInline ? currentStream(device()) : collectiveStream();
-    if (lastCollective_ && lastStream_ != stream) {
-      lastCollective_->block(stream);
-    }
+    StreamOrder::Footprint footprint(task->storages_);
+    order_.prepare(stream, footprint);
     enqueue(task, comm, stream, std::nullopt);
     if (task->done_) {
-      lastStream_ = stream;
-      const std::lock_guard state(mutex_);
-      lastCollective_ = task->done_;
+      order_.add(stream, std::move(footprint), task->done_);
     }
   }
 
@@ -82,19 +80,15 @@ class DeviceQueue {
     return device_ ? device_ : gpuOfThisThread();
   }
 
-  // fence follows the current stream and the last collective. There is none if the rank has not used a GPU.
+  // fence follows the current stream and the collectives so far. There is none if the rank has not used a GPU.
   std::optional<Fence> fence() {
     const std::optional<at::Device> gpu = gpuInUse();
     if (!gpu) {
       return std::nullopt;
     }
-    Fence::Events events{recordEvent(currentStream(*gpu))};
-    const auto comm = communicator(kWholeGroup);
-    const std::lock_guard lock(mutex_);
-    if (lastCollective_) {
-      events.push_back(lastCollective_);
-    }
-    return Fence(std::move(events), comm);
+    Fence::Events events = order_.unfinished();
+    events.push_back(recordEvent(currentStream(*gpu)));
+    return Fence(std::move(events), communicator(kWholeGroup));
   }
 
   std::vector<std::shared_ptr<DeviceCommunicator>> communicators() {
@@ -173,6 +167,7 @@ class DeviceQueue {
 
   std::shared_ptr<DeviceCommunicator> makeCommunicator(int key, const std::vector<int>& members, int tag,
                                                        milliseconds timeout) {
+    loadCopyKernels(device());
     auto made =
         std::make_shared<DeviceCommunicator>(host_->makeChild(members, tag, device().index(), timeout), waitsBlockHost);
     std::unique_lock lock(mutex_);
@@ -323,17 +318,17 @@ class DeviceQueue {
 
   const std::shared_ptr<Communicator> host_;
   const std::shared_ptr<PendingTasks> pending_;
+  StreamOrder order_;
 
   // This lock is held while a call is queued, which may take long. It guards the streams.
   std::mutex queueing_;
-  std::optional<c10::Stream> collectiveStream_, lastStream_;
+  std::optional<c10::Stream> collectiveStream_;
   std::vector<MessageStream> messageStreams_;  // The one that has been unused for longest is first.
 
   // The rest is written under both locks, so that an abort or a barrier can read it under this one alone.
   std::mutex mutex_;
   std::optional<at::Device> device_;
   std::map<int, std::shared_ptr<DeviceCommunicator>> communicators_;
-  std::shared_ptr<c10::Event> lastCollective_;
 };
 
 }  // namespace tutti
