@@ -2,20 +2,23 @@
 
 python3 bench/llama.py LIBNCCL
 
-The contenders are the back end "tutti", the back end "nccl" with tutti's libnccl.so.2 preloaded, and a model that does
-not communicate. Each has a model and a process group of its own in the same pair of processes. They take turns, and
-each is reported by its median. It needs transformers, and the package tutti on Python's path.
+One pair of processes has the back end "tutti", and another the back end "nccl" with tutti's libnccl.so.2 preloaded, so
+both get the CUDA streams that a job of their own would. The pairs take turns. The table has the median turn and the
+quartiles. Without communication both pairs run the same program, so that row shows the noise.
+
+It needs transformers, and the package tutti on Python's path.
 """
 
 import argparse
 import copy
+import gc
 import importlib
 import os
 import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,10 +26,10 @@ import torch.multiprocessing as mp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+PAIRS = 2
 RANKS = 2
-WARM_UP_STEPS = 3  # DDP rebuilds its buckets in the second.
 STEPS_IN_A_TURN = 4
-KINDS = "DDP", "FSDP2"
+KINDS = "FSDP2", "DDP", "no communication"
 
 LOSS_TOLERANCE = 0.02
 """How far two contenders' losses may differ, as a share of the loss's whole fall. A GPU's sums vary from run to run."""
@@ -39,10 +42,9 @@ class Contender:
         self.model, self.tokens, self.autocast = model, tokens, autocast
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
         self.losses: list[torch.Tensor] = []
-        self.milliseconds: list[float] = []
 
     def train(self, steps: int) -> None:
-        """Waits for the GPU and the other rank only at the end, so the host runs as far ahead as it can."""
+        """Waits for the GPU only at the end, so the host runs as far ahead as it can."""
         for _ in range(steps):
             with torch.autocast(self.tokens.device.type, torch.bfloat16, enabled=self.autocast):
                 loss = self.model(input_ids=self.tokens, labels=self.tokens).loss
@@ -52,15 +54,11 @@ class Contender:
             self.losses.append(loss.detach())
         if self.tokens.is_cuda:
             torch.cuda.synchronize()
-        dist.barrier()
 
-    def take_turn(self) -> None:
-        began = time.perf_counter()
-        self.train(STEPS_IN_A_TURN)
-        self.milliseconds.append((time.perf_counter() - began) / STEPS_IN_A_TURN * 1e3)
 
-    def median(self) -> float:
-        return statistics.median(self.milliseconds)
+class Result(NamedTuple):
+    milliseconds: list[float]
+    losses: torch.Tensor
 
 
 def new_llama(device: str) -> Any:
@@ -81,75 +79,78 @@ def new_llama(device: str) -> Any:
         return transformers.LlamaForCausalLM(config)
 
 
-def new_contender(kind: str, backend: str, llama: Any, tokens: torch.Tensor) -> Contender:
-    """Both kinds compute in bfloat16, and keep weights and reduce gradients in float32."""
-    model, group = copy.deepcopy(llama), dist.new_group(backend=backend)
-    if kind == "DDP":
-        return Contender(torch.nn.parallel.DistributedDataParallel(model, process_group=group), tokens, autocast=True)
-    # Meshes of the same ranks and names count as equal in PyTorch's caches, whatever their groups are.
-    mesh = DeviceMesh.from_group(group, tokens.device.type, mesh_dim_names=(backend,))
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-    for module in *model.model.layers, model:
-        fully_shard(module, mesh=mesh, mp_policy=policy)
-    return Contender(model, tokens, autocast=False)
+def new_contender(kind: str, group: Any, llama: Any, tokens: torch.Tensor) -> Contender:
+    """All kinds compute in bfloat16, and keep weights and reduce gradients in float32."""
+    model = copy.deepcopy(llama)
+    if kind == "FSDP2":
+        mesh = DeviceMesh.from_group(group, tokens.device.type)
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        for module in *model.model.layers, model:
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+    elif kind == "DDP":
+        model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+    return Contender(model, tokens, autocast=kind != "FSDP2")
 
 
-def print_table(alone: Contender, ours: list[Contender], preloaded: list[Contender]) -> None:
-    def row(label: str, cells: list[float], digits: int) -> None:
-        print(f"| {label} |", *(f"{cell:.{digits}f} |" for cell in cells), flush=True)
+def race(contender: Contender, turns: int) -> list[Result]:
+    """Returns the result of each pair's first rank. A turn lasts until both of the pair's GPU queues are empty."""
+    milliseconds = []
+    for turn in range(1 + turns):
+        for pair in range(PAIRS):
+            began = time.perf_counter()
+            if pair == dist.get_rank() // RANKS:
+                contender.train(STEPS_IN_A_TURN)
+            dist.barrier()
+            if pair == dist.get_rank() // RANKS and turn > 0:  # The first turn warms up.
+                milliseconds.append((time.perf_counter() - began) / STEPS_IN_A_TURN * 1e3)
+    results: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(results, Result(milliseconds, torch.stack(contender.losses).cpu()))
+    return results[::RANKS]
 
-    parameters = sum(parameter.numel() for parameter in alone.model.parameters())
-    print(f"| A step of a Llama with {parameters / 1e6:.0f} M parameters, ms |", *(f"{kind} |" for kind in KINDS))
-    print("| --- |" + " ---: |" * len(KINDS))
-    row("two processes that do not communicate", [alone.median() for _ in KINDS], 1)
-    row("tutti preloaded as NCCL", [each.median() for each in preloaded], 1)
-    row('back end "tutti"', [each.median() for each in ours], 1)
-    row("tutti over preloaded", [a.median() / b.median() for a, b in zip(ours, preloaded, strict=True)], 3)
 
+def report(kind: str, ours: Result, preloaded: Result) -> None:
+    def spread(values: list[float], digits: int) -> str:
+        low, median, high = statistics.quantiles(values)
+        return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f}) |"
 
-def check_losses(kind: str, ours: Contender, preloaded: Contender) -> None:
-    actual, expected = torch.stack(ours.losses), torch.stack(preloaded.losses)
-    fall, difference = float(expected[0] - expected[-1]), float((actual - expected).abs().max())
-    report = f"{kind} on rank {dist.get_rank()}: the loss fell by {fall:.3f}, and differs by at most {difference:.5f}"
+    ratios = [a / b for a, b in zip(ours.milliseconds, preloaded.milliseconds, strict=True)]
+    print(f"| {kind} |", spread(ours.milliseconds, 1), spread(preloaded.milliseconds, 1), spread(ratios, 3), flush=True)
+    fall = float(preloaded.losses[0] - preloaded.losses[-1])
+    difference = float((ours.losses - preloaded.losses).abs().max())
     if not difference < LOSS_TOLERANCE * fall:
-        raise RuntimeError(report)
-    if dist.get_rank() == 0:
-        print(report, flush=True)
+        raise RuntimeError(f"{kind}: the loss fell by {fall:.3f}, and the back ends differ by {difference:.5f}")
 
 
 def run_rank(rank: int, store: str, options: argparse.Namespace) -> None:
     device = "cpu" if options.cpu else "cuda"
     if device == "cuda":
         torch.cuda.set_device(0)
-    # The default group only keeps the turns in step.
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
+    # The default group only keeps the turns in step, and collects the results.
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=PAIRS * RANKS)
+    groups = [
+        dist.new_group(list(range(pair * RANKS, (pair + 1) * RANKS)), backend=backend)
+        for pair, backend in enumerate(["tutti", "gloo" if options.cpu else "nccl"])
+    ]
     llama = new_llama(device)
-    generator = torch.Generator().manual_seed(rank)
+    generator = torch.Generator().manual_seed(rank % RANKS)
     tokens = torch.randint(llama.config.vocab_size, (options.batch, options.length), generator=generator).to(device)
-
-    ours = [new_contender(kind, "tutti", llama, tokens) for kind in KINDS]
-    preloaded = [new_contender(kind, "gloo" if options.cpu else "nccl", llama, tokens) for kind in KINDS]
-    alone = Contender(llama, tokens, autocast=True)
-    contenders = [alone, *ours, *preloaded]
-    for contender in contenders:
-        contender.train(WARM_UP_STEPS)
-    for _ in range(options.turns):
-        for contender in contenders:
-            contender.take_turn()
-
     if rank == 0:
-        print_table(alone, ours, preloaded)
-    # A rank that finds wrong losses ends the other, so it waits for the table.
+        parameters = sum(parameter.numel() for parameter in llama.parameters())
+        print(f'| ms for a step, {parameters / 1e6:.0f} M parameters | back end "tutti" | preloaded | ratio |')
+        print("| --- | ---: | ---: | ---: |")
+    for kind in KINDS:
+        results = race(new_contender(kind, groups[rank // RANKS], llama, tokens), options.turns)
+        if rank == 0:
+            report(kind, *results)
+        gc.collect()  # Four processes with three models each would nearly fill the GPU.
     dist.barrier()
-    for kind, one, other in zip(KINDS, ours, preloaded, strict=True):
-        check_losses(kind, one, other)
     dist.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("libnccl", type=Path, help="tutti's libnccl.so.2")
-    parser.add_argument("--turns", type=int, default=7, help=f"turns of {STEPS_IN_A_TURN} steps for each contender")
+    parser.add_argument("--turns", type=int, default=15, help=f"turns of {STEPS_IN_A_TURN} steps for each contender")
     parser.add_argument("--batch", type=int, default=8, help="sequences for each rank")
     parser.add_argument("--length", type=int, default=1024, help="tokens in a sequence")
     parser.add_argument("--cpu", action="store_true", help="try the script on a tiny model, with Gloo in NCCL's place")
@@ -162,7 +163,7 @@ def main() -> None:
         HF_HUB_OFFLINE="1",
     )
     with tempfile.TemporaryDirectory() as directory:
-        mp.spawn(run_rank, (f"{directory}/store", options), RANKS)
+        mp.spawn(run_rank, (f"{directory}/store", options), PAIRS * RANKS)
 
 
 if __name__ == "__main__":

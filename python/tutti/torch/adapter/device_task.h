@@ -28,7 +28,9 @@ class DeviceTask : public Task {
   void wait(milliseconds limit) override {
     checkQueued();
     if (limit == kNoTimeout && follow()) {
-      done_->block(currentStream(device()));
+      if (const c10::Stream current = currentStream(device()); current != stream_) {
+        done_->block(current);
+      }
       return;
     }
     auto onError = c10::make_scope_exit([&] {

@@ -8,6 +8,7 @@
 //   host_queue.h     runs calls on CPU tensors, one collective at a time
 //   order.h          says which collective is next
 //   device_queue.h   queues calls on CUDA tensors on streams
+//   stream_order.h   says which collectives a stream must wait for
 //   task.h           a call in progress
 //   call.h           operations and their buffers
 //   communicator.h   the C library
