@@ -19,7 +19,7 @@ func TestTheBackEndWithTheNewestPyTorch(t *testing.T) {
 	python := install.NewEnvironment(t, base)
 	install.Run(t, python, "-m", "pip", "install", checkout)
 	command := []string{python, "-m", "pytest", "-p", "no:cacheprovider"}
-	for _, name := range []string{"operations", "ordering", "waiting", "features", "parallelism", "pytorch_suite"} {
+	for _, name := range []string{"operations", "ordering", "callbacks", "waiting", "features", "parallelism", "pytorch_suite"} {
 		command = append(command, checkout+"/python/tests/test_"+name+".py")
 	}
 	install.Run(t, command...)

@@ -19,6 +19,7 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
@@ -168,6 +169,49 @@ def test_work_may_outlast_the_profiler(job):
             assert x.item() == 3
 
     job(2, check, on_cpu=True)
+
+
+def test_work_may_outlast_a_profiler_of_all_threads_and_end_in_the_next(job):
+    def profile():
+        config = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+        return torch.profiler.profile(record_shapes=True, experimental_config=config)
+
+    def check(rank):
+        for _ in range(10):
+            x = torch.tensor([rank % 2])
+            with profile() if rank == 0 else contextlib.nullcontext():
+                if rank == 1:
+                    dist.recv(torch.empty(1), 0)
+                works = [dist.all_reduce(x, dist.ReduceOp.MAX, async_op=True) for _ in range(200)]
+            with profile() if rank == 0 else contextlib.nullcontext():
+                squatters = [torch.zeros(50_000, dtype=torch.uint8) for _ in range(200)]
+                if rank == 0:
+                    dist.send(torch.ones(1), 1)
+                works[-1].wait()
+            assert x.item() == 1 and not any(each.any() for each in squatters)
+
+    job(2, check, on_cpu=True)
+
+
+def test_modes_and_transforms_do_not_see_the_copies(job, device):
+    class Operations(TorchDispatchMode):
+        seen = set()
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            self.seen.add(operation.namespace)
+            return operation(*args, **kwargs or {})
+
+    def check(rank):
+        x, parts = torch.tensor([1.0 + rank], device=device), [torch.zeros(1, device=device) for _ in range(2)]
+        with Operations():
+            dist.all_gather(parts, x)
+        assert Operations.seen == {"c10d"}
+        for step in range(100):
+            work = dist.all_gather(parts, x + step, async_op=True)
+            torch.func.grad(lambda y, work=work: work.wait() * y.sum())(x)
+            assert torch.cat(parts).tolist() == [1 + step, 2 + step]
+
+    job(2, check)
 
 
 def dump_of(dumper, group):
@@ -353,3 +397,15 @@ def test_a_batch_of_cpu_messages_has_a_work_for_each(job):
         assert sent.wait() and received.wait()
 
     job(2, check, on_cpu=True)
+
+
+def test_a_batch_has_a_future(job, device):
+    def check(rank):
+        group, x, y = dist.group.WORLD, torch.tensor([1 + rank], device=device), torch.tensor([0], device=device)
+        group._start_coalescing(x.device)
+        dist.isend(x, 1 - rank)
+        dist.irecv(y, 1 - rank)
+        group._end_coalescing(x.device).get_future().wait()
+        assert y.item() == 2 - rank
+
+    job(2, check)

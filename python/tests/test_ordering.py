@@ -205,30 +205,6 @@ def test_a_tensor_in_shared_memory_stays_there(job, strategy):
     job(2, check)
 
 
-def test_what_a_callback_calls_goes_before_the_programs_later_calls(job):
-    """The callback of one rank comes before the later call, and that of the other after it."""
-    called = multiprocessing.Event()
-
-    def check(rank):
-        first, second, third = (values(seed) for seed in range(3))
-        if rank == 1:
-            called.wait()
-        work = dist.all_reduce(first, async_op=True)
-        if rank == 1:
-            work.wait()
-        future = work.get_future().then(lambda _: dist.all_reduce(second, async_op=True).get_future().wait())
-        later = dist.all_reduce(third, async_op=True)
-        called.set()
-        future.wait()
-        later.wait()
-
-        gloo, wanted = dist.new_group(backend="gloo"), [values(seed) for seed in range(3)]
-        dist.all_reduce_coalesced(wanted, group=gloo)
-        assert_equal([first, second, third], wanted, "callbacks")
-
-    job(2, check)
-
-
 def test_tensors_of_one_call_may_share_memory(job, device):
     def results(x, group):
         tied, halves, swapped, gathered, shifted = (x.clone() for _ in range(5))

@@ -112,6 +112,23 @@ def test_messages_that_are_not_batched(job, after_a_collective):
     job(3, check)
 
 
+def test_memory_that_is_not_the_allocators_is_kept(job):
+    dropped = multiprocessing.Event()
+
+    def check(rank):
+        gathered = torch.empty(2000, device="cuda").fill_(-7.5)
+        dist.all_gather_into_tensor(gathered, own_values())
+        if rank == 1:
+            dropped.wait()
+        work = dist.all_gather_into_tensor(gathered.fill_(0), torch.from_dlpack(own_values()), async_op=True)
+        squatters = [torch.full((1000,), -7.5, device="cuda") for _ in range(10)]
+        dropped.set()
+        work.wait()
+        assert gathered[1::1000].tolist() == [1, 101] and squatters[0][1].item() == -7.5
+
+    job(2, check)
+
+
 def test_the_capture_of_a_graph_is_refused(job):
     def check(_):
         dist.all_reduce(x := own_values())
@@ -156,6 +173,36 @@ def test_a_failure_holds_the_stream_until_the_group_is_aborted(after_a_death):
         torch.cuda.synchronize()
 
     after_a_death(check)
+
+
+def test_ending_a_failed_group_gives_no_wrong_data_to_another(job):
+    """As under HSDP, rank 0 sums with rank 1 in one group, and then sums the result with rank 2 in another."""
+    queued = multiprocessing.Event()
+
+    def check(rank):
+        shards, replicas, x = dist.new_group([0, 1]), dist.new_group([0, 2]), own_values()
+        groups = [[shards, replicas], [shards], [replicas]][rank]
+        for group in groups:
+            dist.all_reduce(x, group=group)
+        torch.cuda.synchronize()
+        if rank == 1:
+            queued.wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+        for group in groups:
+            work = dist.all_reduce(x, group=group, async_op=True)
+            if rank == 0:
+                work.wait()
+        if rank == 0:
+            queued.set()
+            with pytest.raises(tutti.PeerError):
+                dist.barrier(shards)
+            shards.abort()
+        with pytest.raises(tutti.Error):
+            work.wait(timedelta(seconds=60))
+        replicas.abort()
+        dist.group.WORLD.abort()
+
+    job(3, check, victim=1)
 
 
 def test_a_program_that_needs_the_result_is_ended(after_a_death, capfd):

@@ -6,6 +6,7 @@ import time
 import warnings
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -139,15 +140,23 @@ def test_a_store_may_serve_again_and_hold_an_old_id(processes, tmp_path):
     processes(2, check)
 
 
-def test_a_callback_may_wait_for_a_later_future(job, device):
+@pytest.mark.parametrize("method", ["result", "synchronize"])
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_wait_that_pytorch_enters_with_the_gil_releases_it(job, method):
+    """Dropping the first tensor, which is NumPy's, takes the GIL."""
+    called = multiprocessing.Event()
+
     def check(rank):
-        def summing():
-            return dist.all_reduce(torch.ones(1, device=device), async_op=True).get_future()
+        if rank == 1:
+            called.wait()
+            time.sleep(0.2)
+        dist.all_reduce(torch.from_numpy(np.arange(4.0)), async_op=True)
+        work = dist.all_reduce(x := torch.tensor([1 + rank]), async_op=True)
+        called.set()
+        getattr(work, method)()
+        assert x.item() == 3
 
-        first, second = summing(), summing()
-        assert first.then(lambda _: second.wait()[0] + summing().wait()[0]).wait().item() == 4
-
-    job(2, check)
+    job(2, check, on_cpu=True)
 
 
 def test_a_signals_handler_may_destroy_the_group_during_a_call(job):

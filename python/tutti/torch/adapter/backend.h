@@ -37,10 +37,6 @@ class Backend : public c10d::Backend {
 
   ~Backend() override {
     try {
-      std::optional<pybind11::gil_scoped_release> withoutGil;
-      if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) {
-        withoutGil.emplace();
-      }
       group_->close();
     } catch (const std::exception& error) {
       LOG(WARNING) << error.what();

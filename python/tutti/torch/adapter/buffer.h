@@ -5,10 +5,10 @@
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
-#include <ATen/core/LegacyTypeDispatch.h>
 
 #include <vector>
 
+#include "dispatch.h"
 #include "library.h"
 
 namespace tutti {
@@ -18,7 +18,7 @@ enum class Access { read, write, readAndWrite };
 // CUDA loads a kernel at its first launch, and waits for every stream to do so. If that were a copy of a strided
 // receive, it would wait for this rank's pending send, while the peer waited in the same way.
 inline void loadCopyKernels(at::Device gpu) {
-  const at::AutoDispatchBelowADInplaceOrView withoutAutograd;
+  const PlainDispatch plain;
   for (const at::ScalarType dtype : {at::kBool, at::kByte, at::kChar, at::kShort, at::kUInt16, at::kInt, at::kUInt32,
                                      at::kLong, at::kUInt64, at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kBFloat16,
                                      at::kHalf, at::kFloat, at::kDouble, at::kComplexFloat, at::kComplexDouble}) {
@@ -49,6 +49,7 @@ class Buffer {
   at::TensorList tensors() const { return tensors_; }
 
   void stage() {
+    const PlainDispatch plain;
     for (const at::Tensor& tensor : tensors_) {
       views_.push_back(viewOf(tensor));
     }
@@ -67,7 +68,7 @@ class Buffer {
     if (!isStaged()) {
       return;
     }
-    const at::AutoDispatchBelowADInplaceOrView withoutAutograd;
+    const PlainDispatch plain;
     temporary_ = at::empty({numel_}, views_.front().options());
     data_ = static_cast<char*>(temporary_.mutable_data_ptr());
     forEachPart([&](const at::Tensor& view, const at::Tensor& part) {
@@ -80,7 +81,7 @@ class Buffer {
 
   void copyOut() const {
     if (isStaged() && isWritten()) {
-      const at::AutoDispatchBelowADInplaceOrView withoutAutograd;
+      const PlainDispatch plain;
       forEachPart([](const at::Tensor& view, const at::Tensor& part) { view.copy_(part); });
     }
   }

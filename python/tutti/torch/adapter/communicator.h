@@ -97,6 +97,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     throwIfEnded();
   }
 
+  bool hasFailed() const {
+    ncclResult_t state = ncclSuccess;
+    return ended_ || LIBRARY(ncclCommGetAsyncError)(handle_, &state) != ncclSuccess || state != ncclSuccess;
+  }
+
   // revoke fails the communicator on every rank, and lets the streams go on that a failure holds.
   void revoke(const Error& cause) {
     setCause(cause);

@@ -48,6 +48,12 @@ class DeviceCommunicator {
     return task.isFollowed;
   }
 
+  // hasUnfinishedFollowed reports whether ending the communicator would let a stream go on with a wrong result.
+  bool hasUnfinishedFollowed() {
+    const std::lock_guard lock(mutex_);
+    return followed_ > 0 && !comm->hasEnded();
+  }
+
   void noteSuccess(Standing& task) {
     std::unique_lock lock(mutex_);
     task.hasSucceeded = true;

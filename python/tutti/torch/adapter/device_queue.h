@@ -91,6 +91,25 @@ class DeviceQueue {
     return Fence(std::move(events), communicator(kWholeGroup));
   }
 
+  // cancelWorkBehindUnfinished comes before the communicators end. That lets streams go on with wrong results, which
+  // work that any other communicator has queued behind them would hand to its peers.
+  void cancelWorkBehindUnfinished() {
+    for (const auto& comm : communicators()) {
+      if (!comm->hasUnfinishedFollowed()) {
+        continue;
+      }
+      auto others = pendingInProcess().list();
+      std::erase_if(others, [&](const auto& task) { return static_cast<DeviceTask&>(*task).comm_ == comm; });
+      for (const auto& task : others) {
+        task->cancel();
+      }
+      for (const auto& task : others) {
+        while (!task->endsWithin(kSlice)) {
+        }
+      }
+    }
+  }
+
   std::vector<std::shared_ptr<DeviceCommunicator>> communicators() {
     const std::lock_guard lock(mutex_);
     std::vector<std::shared_ptr<DeviceCommunicator>> all;
@@ -112,6 +131,12 @@ class DeviceQueue {
     c10::Stream stream;
     std::weak_ptr<DeviceTask> lastTask;
   };
+
+  // These are the tasks of all groups. They may end after the program's static objects.
+  static PendingTasks& pendingInProcess() {
+    static auto* const tasks = new PendingTasks;
+    return *tasks;
+  }
 
   // The guard keeps a background thread that destroys the event from making a context on GPU 0.
   static std::shared_ptr<c10::Event> recordEvent(c10::Stream stream) {
@@ -246,6 +271,7 @@ class DeviceQueue {
       task->profilerEvent.end();  // The profiler shows the GPU's kernels by themselves.
       task->request_ = request;
       task->outlastCall(pending_);
+      pendingInProcess().add(task);
     }
     if (request == nullptr) {
       end(tasks, nullptr);
@@ -289,10 +315,30 @@ class DeviceQueue {
     for (const TaskPtr& task : tasks) {
       task->stream_ = stream;
       task->done_ = done;
+      keepForeignMemory(*task);
     }
   }
 
+  // The allocator looks after its own memory only. Any other, as from DLPack, is kept until the stream is past the
+  // task.
+  static void keepForeignMemory(DeviceTask& task) {
+    std::erase_if(task.storages_, [](const c10::Storage& storage) { return storage.resizable(); });
+    if (task.storages_.empty()) {
+      return;
+    }
+    task.whenEnded([kept = task.storages_, done = task.done_] {
+      Threads::get().run([kept, done] {
+        try {
+          done->synchronize();
+        } catch (const c10::Error& error) {
+          LOG(WARNING) << error.what();
+        }
+      });
+    });
+  }
+
   static void end(DeviceTask& task, const std::exception_ptr& error) {
+    pendingInProcess().remove(task.shared_from_this());
     if (std::function<void()> followers = task.end(error)) {
       Threads::get().run(std::move(followers));
     }

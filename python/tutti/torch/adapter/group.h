@@ -53,7 +53,7 @@ class Group {
 
   // The sizes depend on the data, so a CUDA tensor goes through the host, and the call blocks.
   AnyWork submitSparseSum(Summary summary, const at::Tensor& tensor, bool averages) {
-    const at::AutoDispatchBelowADInplaceOrView withoutAutograd;
+    const PlainDispatch plain;
     const at::Tensor onHost = tensor.cpu();
     AnyWork work = submitProcedure(summary, [onHost, averages](Communicator& host, milliseconds limit) {
       sumSparse(host, onHost, averages, limit);
@@ -83,9 +83,11 @@ class Group {
     if (!isInThisProcess() || isClosing_.exchange(true)) {
       return;
     }
+    const WithoutGil withoutGil;
     auto abortOnError = c10::make_scope_exit([&] { abort(); });
     std::optional<Error> hold = drain();
     const bool cutsShort = std::ranges::any_of(pending_->list(), [](const auto& task) { return !task->hasEnded(); });
+    deviceQueue_->cancelWorkBehindUnfinished();
     std::optional<Error> loss = host_->close();
     for (const auto& each : deviceQueue_->communicators()) {
       hold = hold ? hold : each->unknownFailure();
@@ -107,6 +109,7 @@ class Group {
     }
     isClosing_ = true;
     host_->abort();
+    deviceQueue_->cancelWorkBehindUnfinished();
     for (const auto& each : deviceQueue_->communicators()) {
       each->comm->abort();
     }
@@ -220,6 +223,7 @@ class Group {
   std::optional<Error> drain() {
     const Clock::time_point sendDeadline = Clock::now() + kSendGrace;
     std::optional<Error> hold;
+    hostQueue_->submitMarker();
     for (const auto& task : pending_->list()) {
       const auto isNeeded = [&] {
         const bool isRecentSend = task->type == c10d::OpType::SEND && Clock::now() < sendDeadline;

@@ -23,7 +23,7 @@ class HostTask : public Task {
       : Task(summary, std::move(call), record), queue_(std::move(queue)) {}
 
   void wait(milliseconds limit) override;
-  void expectFuture() override;
+  void completeWhenEnded(const c10::intrusive_ptr<Future>& future, std::function<void()> complete) override;
   void cancel() override;
 
  private:
@@ -61,6 +61,17 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
     append(task);
   }
 
+  // submitMarker queues a task that does nothing. It ends after all collectives so far, and those that their callbacks
+  // call.
+  void submitMarker() {
+    std::unique_lock lock(mutex_);
+    order_.closeOwnScope();
+    lock.unlock();
+    submitProcedure(std::make_shared<HostTask>(shared_from_this(), Summary{.type = c10d::OpType::BARRIER},
+                                               Call(comm_->rank(), comm_->size()), Recorder::kNotRecorded),
+                    [](Communicator& /*comm*/, milliseconds /*timeout*/) {});
+  }
+
   // As with Gloo, a message has no deadline until it is waited for.
   void submitMessage(const TaskPtr& task) {
     tuttiRequest_t request = begin(task, [&](c10::ArrayRef<tuttiOp_t> ops) {
@@ -82,14 +93,25 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
     }
   }
 
+  // inScope wraps a function that completes a collective's future, so that what its callbacks call has a place in the
+  // order.
+  std::function<void()> inScope(const c10::intrusive_ptr<Future>& future, milliseconds timeout,
+                                std::function<void()> complete) {
+    const std::lock_guard opening(mutex_);
+    return [self = shared_from_this(), future, scope = order_.openScope(*future, timeout),
+            complete = std::move(complete)] {
+      const Order::ScopePtr* const outer = std::exchange(Order::current, &scope);
+      complete();
+      Order::current = outer;
+      std::unique_lock lock(self->mutex_);
+      self->order_.close(*scope);
+      self->wakeRunner(std::move(lock));
+    };
+  }
+
   Communicator& communicator() const { return *comm_; }
 
  private:
-  // A callback may itself wait for a later collective. So the others go on without it once it has used next to no CPU
-  // for this long, or once it has held them up for the second of these times.
-  static constexpr milliseconds kIdleCallback{500};
-  static constexpr std::chrono::seconds kLongestCallback{30};
-
   void outlastCall(const TaskPtr& task) {
     task->call_.leaseHostMemory();
     task->outlastCall(pending_);
@@ -153,33 +175,22 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
   }
 
   // awaitCallbacks returns when the scope no longer blocks the queue, or another thread has taken the turn.
+  // Going on without the callbacks could pair different calls of two ranks, so only a failed group does that.
+  // Slices are counted, so that a pause of the process takes none of the timeout.
   void awaitCallbacks(Order::Scope& scope, std::unique_lock<std::mutex>& lock) {
-    const Clock::time_point deadline = Clock::now() + kLongestCallback;
     const auto hasMoved = [&] { return turnIsTaken_ || order_.blockingScope().get() != &scope; };
-    Clock::duration used = Order::cpuTimeOf(scope);
-    while (!changed_.wait_for(lock, kIdleCallback, hasMoved)) {
-      const Clock::duration before = std::exchange(used, Order::cpuTimeOf(scope));
-      if ((scope.clock && used - before < kIdleCallback / 100) || Clock::now() > deadline) {
-        scope.isOpen = false;
-        return;
+    for (milliseconds waited = kSlice; !changed_.wait_for(lock, kSlice, hasMoved); waited += kSlice) {
+      lock.unlock();
+      if (waited >= scope.timeout) {
+        comm_->revoke({ncclTimeout, timedOut(c10::str("tutti: a collective has waited ", waited.count(),
+                                                      " ms for the callback of an earlier one's future to return"))});
+      }
+      const bool hasFailed = comm_->hasFailed();
+      lock.lock();
+      if (hasFailed) {
+        order_.close(scope);
       }
     }
-  }
-
-  // runCallbacks is called with the turn, so that the scope is there before the next collective is chosen.
-  void runCallbacks(std::function<void()> callbacks) {
-    std::unique_lock opening(mutex_);
-    const auto scope = order_.openScope();
-    opening.unlock();
-    Threads::get().run([self = shared_from_this(), scope, callbacks = std::move(callbacks)] {
-      std::unique_lock lock(self->mutex_);
-      Order::enter(*scope);
-      lock.unlock();
-      callbacks();
-      lock.lock();
-      Order::leave(*scope);
-      self->wakeRunner(std::move(lock));
-    });
   }
 
   // run reports whether the task has ended. If not, the turn has gone to the library.
@@ -231,11 +242,7 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
       failPeersUnlessTheyKnow(asError(error), task->procedure_ != nullptr);
     }
     if (std::function<void()> followers = task->end(error)) {
-      if (task->hasFuture() && !c10d::isP2POp(task->type)) {
-        runCallbacks(std::move(followers));
-      } else {
-        Threads::get().run(std::move(followers));
-      }
+      Threads::get().run(std::move(followers));
     }
     task->call_.release();  // This is last, because releasing a storage may need the GIL.
   }
@@ -280,12 +287,13 @@ inline void HostTask::awaitMessage() {
   comm.revoke({ncclTimeout, timedOut(c10::str("tutti: a message has waited ", timeout.count(), " ms for ", whom))});
 }
 
-// A future is a wait too, and so starts a message's clock.
-inline void HostTask::expectFuture() {
-  Task::expectFuture();
-  if (c10d::isP2POp(type) && !hasEnded()) {
+inline void HostTask::completeWhenEnded(const c10::intrusive_ptr<Future>& future, std::function<void()> complete) {
+  const bool isMessage = c10d::isP2POp(type);
+  if (isMessage && !hasEnded()) {  // A future is a wait too, and so starts a message's clock.
     Threads::get().run([self = std::static_pointer_cast<HostTask>(shared_from_this())] { self->awaitMessage(); });
   }
+  Task::completeWhenEnded(
+      future, isMessage || hasEnded() ? std::move(complete) : queue_->inScope(future, timeout, std::move(complete)));
 }
 
 inline void HostTask::cancel() { queue_->communicator().revoke(Communicator::interrupted()); }

@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <optional>
 
 namespace tutti {
 
@@ -25,6 +26,19 @@ inline void stayIfAbandoned() {
     pause();
   }
 }
+
+// WithoutGil is for a wait that Python may enter with the GIL, which the work that it waits for may need.
+class WithoutGil {
+ public:
+  WithoutGil() {
+    if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) {
+      released_.emplace();
+    }
+  }
+
+ private:
+  std::optional<pybind11::gil_scoped_release> released_;
+};
 
 // runSignalHandlers throws what a handler raises. Python runs handlers only on the main thread.
 inline void runSignalHandlers() {

@@ -6,7 +6,7 @@
 //   group.h          routes calls, and ends a group
 //   work.h           what PyTorch waits for
 //   host_queue.h     runs calls on CPU tensors, one collective at a time
-//   order.h          says which collective is next
+//   order.h          says which collective is next, also among those that callbacks call
 //   device_queue.h   queues calls on CUDA tensors on streams
 //   stream_order.h   says which collectives a stream must wait for
 //   task.h           a call in progress

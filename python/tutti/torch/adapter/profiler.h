@@ -31,6 +31,13 @@ class ProfilerEvent {
     }
   }
 
+  // A profiler of all threads does not belong to the caller's, and nothing would tell whether it has stopped.
+  void endUnlessItCanOutlastItsCall() {
+    if (profiler_ == nullptr) {
+      end();
+    }
+  }
+
  private:
   using Profiler = torch::profiler::impl::ProfilerStateBase;
 

@@ -44,7 +44,7 @@ inline at::Tensor gatherCounts(Communicator& comm, const at::Tensor& tensor, mil
 
 // sumSparse replaces a CPU tensor with the sum of all ranks'. Every rank adds the same values in the same order.
 inline void sumSparse(Communicator& comm, const at::Tensor& tensor, bool averages, milliseconds timeout) {
-  const at::AutoDispatchBelowADInplaceOrView withoutAutograd;
+  const PlainDispatch plain;
   const at::Tensor own = tensor.coalesce();
   const at::Tensor counts = gatherCounts(comm, own, timeout);
   const at::Tensor indices = gatherRows(comm, own._indices().t(), counts, timeout).t();

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <ATen/core/ivalue.h>
 #include <c10/core/Stream.h>
 
 #include <condition_variable>
@@ -21,6 +22,7 @@
 namespace tutti {
 
 class Task;
+using Future = c10::ivalue::Future;
 
 // PendingTasks are those of a group that have outlasted their calls and have not ended.
 class PendingTasks {
@@ -92,8 +94,13 @@ class Task : public std::enable_shared_from_this<Task> {
   // streamForFuture returns a stream behind which the results may be used, if the host need not wait for them.
   virtual std::optional<c10::Stream> streamForFuture() { return std::nullopt; }
 
-  // expectFuture says that a thread may wait for the task in PyTorch's C++, where no signal reaches it.
-  virtual void expectFuture() { hasFuture_ = true; }
+  // completeWhenEnded is whenEnded for a function that completes a future, and so runs its callbacks.
+  virtual void completeWhenEnded(const c10::intrusive_ptr<Future>& /*future*/, std::function<void()> complete) {
+    hasFuture_ = true;
+    whenEnded(std::move(complete));
+  }
+
+  // hasFuture reports whether a thread may wait for the task in PyTorch's C++, where no signal reaches it.
   bool hasFuture() const { return hasFuture_; }
 
   // cancel fails the task's communicator.
@@ -110,6 +117,7 @@ class Task : public std::enable_shared_from_this<Task> {
  protected:
   // outlastCall comes before any other thread can end the task.
   void outlastCall(const std::shared_ptr<PendingTasks>& pending) {
+    profilerEvent.endUnlessItCanOutlastItsCall();
     pending_ = pending;
     pending->add(shared_from_this());
   }

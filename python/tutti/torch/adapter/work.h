@@ -19,8 +19,6 @@ using AnyWork = c10::intrusive_ptr<c10d::Work>;
 
 class Work : public c10d::Work {
  public:
-  using Future = c10::ivalue::Future;
-
   // The profiler's event begins here, so the task is submitted afterwards.
   Work(int rank, const Summary& summary, std::shared_ptr<Task> task)
       : c10d::Work(rank, summary.type, at::hasCallbacks() ? summary.title : nullptr,
@@ -42,7 +40,10 @@ class Work : public c10d::Work {
   }
 
   bool wait(milliseconds timeout) override {
-    task_->wait(timeout);
+    {
+      const WithoutGil withoutGil;  // PyTorch keeps it during result and synchronize.
+      task_->wait(timeout);
+    }
     c10d::Work::synchronize();
     return true;
   }
@@ -65,9 +66,8 @@ class Work : public c10d::Work {
       future->markCompleted(outputs_);
       return future;
     }
-    task_->expectFuture();
-    task_->whenEnded(
-        [future, task = task_, outputs = outputs_]() mutable { complete(std::move(future), *task, outputs); });
+    task_->completeWhenEnded(
+        future, [future, task = task_, outputs = outputs_]() mutable { complete(std::move(future), *task, outputs); });
     return future;
   }
 
@@ -134,6 +134,21 @@ class Batch : public c10d::Work {
 
   void synchronize() override { wait(kNoTimeout); }
   void blockCurrentStream() override { wait(kNoTimeout); }
+
+  void abort() override {
+    for (const auto& part : parts_) {
+      part->abort();
+    }
+  }
+
+  // The value is the list of the parts' futures.
+  c10::intrusive_ptr<Future> getFuture() override {
+    c10::List<c10::intrusive_ptr<Future>> futures(c10::FutureType::create(c10::ListType::ofTensors()));
+    for (const auto& part : parts_) {
+      futures.push_back(part->getFuture());
+    }
+    return c10::collectAll(futures);
+  }
 
  private:
   const Parts parts_;
