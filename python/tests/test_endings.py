@@ -141,12 +141,13 @@ def test_a_root_that_exits_delivers_its_broadcast(program, backend, ending):
         if rank == 0:
             dist.broadcast(x, 0, async_op=True)
             signals.set("leaving", "")
+            {ending}
         else:
             signals.wait(["leaving"])
             __import__("time").sleep(1.5)  # That is longer than the library waits for operations that do not move.
             dist.broadcast(x, 0)
             print(x[-1].item())
-        {ending}
+            dist.destroy_process_group()  # Gloo's worker aborts a process that exits before it has dropped x.
     """
     assert program(backend, script) == ["", "299999.0"]
 
