@@ -34,6 +34,9 @@ template struct InsideOfFuture<&Future::mutex_, &Future::callbacks_>;
 // goes there, and what comes after it waits until they have returned. A rank whose future was complete already runs
 // them as they are attached, and so has the same order. No timing has a part in it.
 //
+// A future does not announce its callbacks, so each call looks for new ones. Those that are found together are taken
+// to have been attached in the order in which their futures were made.
+//
 // Order is not safe for concurrent use.
 class Order {
  public:
