@@ -159,8 +159,9 @@ def test_a_callback_may_destroy_its_group(job):
         group, (a, b) = dist.new_group(), own_tensors(2)
         if rank == 1:
             called.wait()
-        future, _ = start(a, group).get_future(), start(b, group)
-        destroyed = future.then(lambda _: dist.destroy_process_group(group))
+        first, _ = start(a, group), start(b, group)
+        destroyed = first.get_future().then(lambda _: dist.destroy_process_group(group))
+        first.get_future().then(lambda _: None)
         called.set()
         destroyed.wait()
         assert_summed([a, b])

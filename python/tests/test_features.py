@@ -405,7 +405,7 @@ def test_a_batch_has_a_future(job, device):
         group._start_coalescing(x.device)
         dist.isend(x, 1 - rank)
         dist.irecv(y, 1 - rank)
-        group._end_coalescing(x.device).get_future().wait()
-        assert y.item() == 2 - rank
+        outputs = group._end_coalescing(x.device).get_future().wait()
+        assert torch.cat(outputs).tolist() == [1 + rank, 2 - rank] and y.item() == 2 - rank
 
     job(2, check)

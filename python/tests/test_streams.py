@@ -129,6 +129,21 @@ def test_memory_that_is_not_the_allocators_is_kept(job):
     job(2, check)
 
 
+def test_the_future_of_a_batch_orders_its_waiter(job):
+    def check(_):
+        group, x = dist.group.WORLD, own_values()
+        dist.all_reduce(x.clone())
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            spin()
+            group._start_coalescing(x.device)
+            group.allreduce(x)
+            future = group._end_coalescing(x.device).get_future()
+        assert future.wait()[0][:2].tolist() == [100, 102]
+
+    job(2, check)
+
+
 def test_the_capture_of_a_graph_is_refused(job):
     def check(_):
         dist.all_reduce(x := own_values())

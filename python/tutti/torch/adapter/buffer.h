@@ -6,6 +6,8 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 
+#include <algorithm>
+#include <array>
 #include <vector>
 
 #include "dispatch.h"
@@ -15,16 +17,25 @@ namespace tutti {
 
 enum class Access { read, write, readAndWrite };
 
+constexpr std::array kCommonTypes{at::kBool,         at::kByte,         at::kChar, at::kShort,  at::kUInt16,
+                                  at::kInt,          at::kUInt32,       at::kLong, at::kUInt64, at::kFloat8_e4m3fn,
+                                  at::kFloat8_e5m2,  at::kBFloat16,     at::kHalf, at::kFloat,  at::kDouble,
+                                  at::kComplexFloat, at::kComplexDouble};
+
 // CUDA loads a kernel at its first launch, and waits for every stream to do so. If that were a copy of a strided
 // receive, it would wait for this rank's pending send, while the peer waited in the same way.
 inline void loadCopyKernels(at::Device gpu) {
   const PlainDispatch plain;
-  for (const at::ScalarType dtype : {at::kBool, at::kByte, at::kChar, at::kShort, at::kUInt16, at::kInt, at::kUInt32,
-                                     at::kLong, at::kUInt64, at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kBFloat16,
-                                     at::kHalf, at::kFloat, at::kDouble, at::kComplexFloat, at::kComplexDouble}) {
+  for (const at::ScalarType dtype : kCommonTypes) {
     const at::Tensor squares = at::empty({2, 2, 2}, at::TensorOptions(gpu).dtype(dtype));
     squares[0].copy_(squares[1].t());
   }
+}
+
+// needsRareKernel reports whether a copy of the tensor may launch a kernel that loadCopyKernels has left out.
+inline bool needsRareKernel(const at::Tensor& tensor) {
+  const bool isCommon = std::ranges::find(kCommonTypes, tensor.scalar_type()) != kCommonTypes.end();
+  return tensor.is_cuda() && (tensor.is_conj() || tensor.is_neg() || (!tensor.is_contiguous() && !isCommon));
 }
 
 // Buffer is one tensor, or a list of them end to end. A contiguous tensor serves as it is. Anything else is
@@ -72,8 +83,8 @@ class Buffer {
     temporary_ = at::empty({numel_}, views_.front().options());
     data_ = static_cast<char*>(temporary_.mutable_data_ptr());
     forEachPart([&](const at::Tensor& view, const at::Tensor& part) {
-      // The copy out of a conjugate or a negation has a kernel of its own, which must be loaded before the operation.
-      if (access_ != Access::write || (view.is_cuda() && (view.is_conj() || view.is_neg()))) {
+      // The kernel of the copy out must be loaded before the operation is queued.
+      if (access_ != Access::write || needsRareKernel(view)) {
         part.copy_(view);
       }
     });

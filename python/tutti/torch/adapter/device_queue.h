@@ -98,14 +98,19 @@ class DeviceQueue {
       if (!comm->hasUnfinishedFollowed()) {
         continue;
       }
-      auto others = pendingInProcess().list();
-      std::erase_if(others, [&](const auto& task) { return static_cast<DeviceTask&>(*task).comm_ == comm; });
-      for (const auto& task : others) {
-        task->cancel();
-      }
-      for (const auto& task : others) {
-        while (!task->endsWithin(kSlice)) {
+      const Error cause = comm->failure().value_or(
+          Error(ncclInvalidUsage, "tutti: this work was queued behind that of a process group which has been aborted"));
+      std::vector<TaskPtr> others;
+      for (const auto& each : pendingInProcess().list()) {
+        if (const auto task = std::static_pointer_cast<DeviceTask>(each); task->comm_ != comm) {
+          task->comm_->noteFailure(cause, task->mustFinish());
+          task->cancel();
+          others.push_back(task);
         }
+      }
+      const Clock::time_point deadline = Clock::now() + kCancelLimit;
+      for (const TaskPtr& task : others) {
+        task->endsWithin(deadline - Clock::now());
       }
     }
   }
@@ -126,6 +131,9 @@ class DeviceQueue {
 
   // PyTorch's pool has this many streams of each priority.
   static constexpr size_t kMostMessageStreams = 32;
+
+  // A request that has been cancelled may be waiting for CUDA's driver, and that for a held stream.
+  static constexpr std::chrono::seconds kCancelLimit{3};
 
   struct MessageStream {
     c10::Stream stream;
@@ -326,10 +334,13 @@ class DeviceQueue {
     if (task.storages_.empty()) {
       return;
     }
-    task.whenEnded([kept = task.storages_, done = task.done_] {
-      Threads::get().run([kept, done] {
+    // It waits for the task first, since CUDA would spin for as long as a peer is late.
+    task.whenEnded([gpu = task.device(), kept = task.storages_, done = task.done_] {
+      Threads::get().run([gpu, kept = kept, done]() mutable {  // This may be the caller's thread, and the stream held.
         try {
+          const c10::DeviceGuard guard(gpu);
           done->synchronize();
+          kept.clear();
         } catch (const c10::Error& error) {
           LOG(WARNING) << error.what();
         }
@@ -339,9 +350,7 @@ class DeviceQueue {
 
   static void end(DeviceTask& task, const std::exception_ptr& error) {
     pendingInProcess().remove(task.shared_from_this());
-    if (std::function<void()> followers = task.end(error)) {
-      Threads::get().run(std::move(followers));
-    }
+    task.end(error);
   }
 
   static void endUnqueued(c10::ArrayRef<TaskPtr> tasks, const std::exception_ptr& error) {

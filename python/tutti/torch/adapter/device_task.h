@@ -53,6 +53,17 @@ class DeviceTask : public Task {
     return !c10d::isP2POp(type) && follow() ? stream_ : std::nullopt;
   }
 
+  // If waits block the host, so does this. A collective's callbacks then run as they are attached, in one order on all
+  // ranks.
+  void completeWhenEnded(const c10::intrusive_ptr<Future>& future, std::function<void()> complete) override {
+    if (blocksHost_ && !c10d::isP2POp(type)) {
+      hasFuture_ = true;
+      const WithoutGil withoutGil;
+      awaitEnd(kNoTimeout);
+    }
+    Task::completeWhenEnded(future, std::move(complete));
+  }
+
   void cancel() override {
     if (request_ != nullptr) {
       LIBRARY(tuttiRequestCancel)(request_);  // An error would only say that it has ended.

@@ -241,9 +241,7 @@ class HostQueue : public std::enable_shared_from_this<HostQueue> {
     if (error) {
       failPeersUnlessTheyKnow(asError(error), task->procedure_ != nullptr);
     }
-    if (std::function<void()> followers = task->end(error)) {
-      Threads::get().run(std::move(followers));
-    }
+    task->end(error);
     task->call_.release();  // This is last, because releasing a storage may need the GIL.
   }
 

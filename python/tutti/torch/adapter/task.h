@@ -122,8 +122,7 @@ class Task : public std::enable_shared_from_this<Task> {
     pending->add(shared_from_this());
   }
 
-  // end returns a function that calls those given to whenEnded, or null. It needs a thread of its own.
-  [[nodiscard]] std::function<void()> end(const std::exception_ptr& error) {
+  void end(const std::exception_ptr& error) {
     Recorder::get().retire(record_, error == nullptr);
     profilerEvent.end();
     std::unique_lock lock(mutex_);
@@ -135,14 +134,9 @@ class Task : public std::enable_shared_from_this<Task> {
     if (pending_) {
       pending_->remove(shared_from_this());
     }
-    if (followers.empty()) {
-      return nullptr;
+    for (std::function<void()>& follower : followers) {
+      Threads::get().run(std::move(follower));
     }
-    return [followers = std::move(followers)] {
-      for (const auto& follower : followers) {
-        follower();
-      }
-    };
   }
 
   // awaitEnd reports false if the limit passes. An exception from a signal's handler cancels the task.
@@ -163,11 +157,11 @@ class Task : public std::enable_shared_from_this<Task> {
   }
 
   Call call_;
+  std::atomic<bool> hasFuture_ = false;
 
  private:
   const Recorder::Id record_;
   std::shared_ptr<PendingTasks> pending_;
-  std::atomic<bool> hasFuture_ = false;
 
   std::mutex mutex_;
   std::condition_variable ended_;

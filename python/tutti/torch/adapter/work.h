@@ -5,6 +5,7 @@
 #include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <algorithm>
@@ -141,16 +142,43 @@ class Batch : public c10d::Work {
     }
   }
 
-  // The value is the list of the parts' futures.
   c10::intrusive_ptr<Future> getFuture() override {
-    c10::List<c10::intrusive_ptr<Future>> futures(c10::FutureType::create(c10::ListType::ofTensors()));
+    Futures futures(c10::FutureType::create(c10::ListType::ofTensors()));
+    std::vector<at::Device> gpus;
     for (const auto& part : parts_) {
-      futures.push_back(part->getFuture());
+      const c10::intrusive_ptr<Future> future = part->getFuture();
+      futures.push_back(future);
+      gpus = gpus.empty() ? future->devices() : gpus;
     }
-    return c10::collectAll(futures);
+    auto joined = c10::make_intrusive<Future>(c10::ListType::ofTensors(), gpus);
+    c10::collectAll(futures)->addCallback([joined, futures](Future& all) {
+      try {
+        all.waitAndThrow();
+        join(*joined, futures);
+      } catch (...) {
+        joined->setErrorIfNeeded(std::current_exception());
+      }
+    });
+    return joined;
   }
 
  private:
+  using Futures = c10::List<c10::intrusive_ptr<Future>>;
+
+  // join completes a future with the outputs of some complete ones, behind the streams that those follow.
+  static void join(Future& joined, const Futures& futures) {
+    c10::OptionalStreamGuard guard;
+    if (!joined.devices().empty()) {
+      guard.reset_stream(c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(joined.devices().front()));
+    }
+    c10::List<at::Tensor> outputs;
+    for (const c10::intrusive_ptr<Future> future : futures) {
+      future->wait();
+      outputs.append(future->value().toTensorList());
+    }
+    joined.markCompleted(outputs);
+  }
+
   const Parts parts_;
 };
 
