@@ -14,6 +14,7 @@
 #include "cuda_driver.h"
 #include "device_task.h"
 #include "fence.h"
+#include "own_streams.h"
 #include "stream_order.h"
 
 namespace tutti {
@@ -50,7 +51,7 @@ class DeviceQueue {
     const std::lock_guard lock(queueing_);
     const auto comm = groupCommunicator(task->timeout);
     const bool isInline = !isAsync && !waitsBlockHost && comm->follow(task->standing_);
-    const c10::Stream stream = isInline ? currentStream(device()) : collectiveStream();
+    const c10::Stream stream = isInline ? currentStream(device()) : streams_.forCollectives(device());
     StreamOrder::Footprint footprint(task->storages_);
     order_.prepare(stream, footprint);
     enqueue(task, comm, stream, std::nullopt);
@@ -70,7 +71,7 @@ class DeviceQueue {
     }
     for (const auto& [key, batch] : byCommunicator) {
       const auto peerInPair = key == kWholeGroup ? std::nullopt : std::optional<int>(key > host_->rank());
-      enqueue(batch, communicator(key), messageStream(batch.front()), peerInPair);
+      enqueue(batch, communicator(key), streams_.forMessage(batch.front()), peerInPair);
     }
   }
 
@@ -129,16 +130,8 @@ class DeviceQueue {
   // This is the key of the group's communicator. A pair's key is the other rank.
   static constexpr int kWholeGroup = -1;
 
-  // PyTorch's pool has this many streams of each priority.
-  static constexpr size_t kMostMessageStreams = 32;
-
   // A request that has been cancelled may be waiting for CUDA's driver, and that for a held stream.
   static constexpr std::chrono::seconds kCancelLimit{3};
-
-  struct MessageStream {
-    c10::Stream stream;
-    std::weak_ptr<DeviceTask> lastTask;
-  };
 
   // These are the tasks of all groups. They may end after the program's static objects.
   static PendingTasks& pendingInProcess() {
@@ -210,37 +203,6 @@ class DeviceQueue {
       made->comm->abort();
     }
     return made;
-  }
-
-  // Streams of high priority are not those that PyTorch gives to the callbacks of futures, which must not wait behind a
-  // message.
-  c10::Stream newStream() const {
-    return c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device(), true);
-  }
-
-  c10::Stream collectiveStream() {
-    if (!collectiveStream_) {
-      collectiveStream_ = newStream();
-    }
-    return *collectiveStream_;
-  }
-
-  // A message must not wait behind one that may be matched later. So a stream is used again only once its last
-  // message has ended, or the program has waited for it anyway.
-  c10::Stream messageStream(const TaskPtr& task) {
-    auto chosen = std::find_if(messageStreams_.begin(), messageStreams_.end(), [](const MessageStream& each) {
-      const TaskPtr last = each.lastTask.lock();
-      return !last || last->hasEnded() || last->isFollowed();
-    });
-    if (chosen == messageStreams_.end() && messageStreams_.size() == kMostMessageStreams) {
-      chosen = messageStreams_.begin();
-    }
-    const c10::Stream stream = chosen == messageStreams_.end() ? newStream() : chosen->stream;
-    if (chosen != messageStreams_.end()) {
-      messageStreams_.erase(chosen);
-    }
-    messageStreams_.push_back({stream, task});
-    return stream;
   }
 
   // enqueue makes one request of some tasks. An error of the library's goes to the tasks, and from there to whoever
@@ -323,29 +285,8 @@ class DeviceQueue {
     for (const TaskPtr& task : tasks) {
       task->stream_ = stream;
       task->done_ = done;
-      keepForeignMemory(*task);
+      task->keepForeignMemory();
     }
-  }
-
-  // The allocator looks after its own memory only. Any other, as from DLPack, is kept until the stream is past the
-  // task.
-  static void keepForeignMemory(DeviceTask& task) {
-    std::erase_if(task.storages_, [](const c10::Storage& storage) { return storage.resizable(); });
-    if (task.storages_.empty()) {
-      return;
-    }
-    // It waits for the task first, since CUDA would spin for as long as a peer is late.
-    task.whenEnded([gpu = task.device(), kept = task.storages_, done = task.done_] {
-      Threads::get().run([gpu, kept = kept, done]() mutable {  // This may be the caller's thread, and the stream held.
-        try {
-          const c10::DeviceGuard guard(gpu);
-          done->synchronize();
-          kept.clear();
-        } catch (const c10::Error& error) {
-          LOG(WARNING) << error.what();
-        }
-      });
-    });
   }
 
   static void end(DeviceTask& task, const std::exception_ptr& error) {
@@ -377,8 +318,7 @@ class DeviceQueue {
 
   // This lock is held while a call is queued, which may take long. It guards the streams.
   std::mutex queueing_;
-  std::optional<c10::Stream> collectiveStream_;
-  std::vector<MessageStream> messageStreams_;  // The one that has been unused for longest is first.
+  OwnStreams streams_;
 
   // The rest is written under both locks, so that an abort or a barrier can read it under this one alone.
   std::mutex mutex_;

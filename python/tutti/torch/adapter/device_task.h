@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -70,18 +71,39 @@ class DeviceTask : public Task {
     }
   }
 
+  bool isFollowed() const { return comm_ && comm_->isFollowed(standing_); }
   bool mustFinish() const override { return Task::mustFinish() || isFollowed(); }
 
  private:
   friend class DeviceQueue;
 
   bool follow() { return !blocksHost_ && !error() && comm_->follow(standing_); }
-  bool isFollowed() const { return comm_ && comm_->isFollowed(standing_); }
 
   void checkQueued() const {
     if (!comm_) {
       refuse("a message of a batch can be waited for only after the batch has ended");
     }
+  }
+
+  // The allocator looks after its own memory only. Any other, as from DLPack, is kept until the stream is past the
+  // task.
+  void keepForeignMemory() {
+    std::erase_if(storages_, [](const c10::Storage& storage) { return storage.resizable(); });
+    if (storages_.empty()) {
+      return;
+    }
+    // It waits for the task first, since CUDA would spin for as long as a peer is late.
+    whenEnded([gpu = device(), kept = storages_, done = done_] {
+      Threads::get().run([gpu, kept = kept, done]() mutable {  // This may be the caller's thread, and the stream held.
+        try {
+          const c10::DeviceGuard guard(gpu);
+          done->synchronize();
+          kept.clear();
+        } catch (const c10::Error& error) {
+          LOG(WARNING) << error.what();
+        }
+      });
+    });
   }
 
   const bool blocksHost_;
