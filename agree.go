@@ -6,12 +6,12 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/tutti-ccl/tutti/internal/call"
-	"github.com/tutti-ccl/tutti/internal/control"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
-	"github.com/tutti-ccl/tutti/internal/journal"
 	"github.com/tutti-ccl/tutti/internal/member"
+	"github.com/tutti-ccl/tutti/internal/monitor"
+	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/recorder"
 )
 
 // agreeing is a rank's place among its communicator's agreements.
@@ -53,12 +53,12 @@ func (c *Comm) Agree(ctx context.Context, ok bool) (bool, error) {
 	}
 	if !a.voted {
 		place := engine.NewRequest()
-		place.Add().Kind = call.Agree
+		place.Add().Kind = operation.Agree
 		c.engine.Start(context.Background(), place)
 	}
-	c.node.agreeingSince.Store(int64(journal.Now()))
+	c.node.agreeingSince.Store(int64(recorder.Now()))
 	defer c.node.agreeingSince.Store(0)
-	outcome, err := c.node.monitor.Decide(ctx, member.Agreement, control.Assembly+a.answered+1, ok, "")
+	outcome, err := c.node.monitor.Decide(ctx, member.Agreement, monitor.Creation+a.answered+1, ok, "")
 	if !outcome.Yes || err != nil {
 		c.catchUp()
 	}
@@ -85,7 +85,7 @@ func (c *Comm) undecided(where string, topic member.Topic, err error) error {
 	switch {
 	case c.open.Err() != nil:
 		return c.refusal()
-	case errors.Is(err, control.ErrEvicted):
+	case errors.Is(err, monitor.ErrEvicted):
 		return c.within(where).local(ErrEvicted)
 	}
 	absent := c.node.monitor.Absent(topic)

@@ -10,13 +10,15 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
-	"github.com/tutti-ccl/tutti/internal/call"
-	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/inject"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/monitor"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/status"
+	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -35,17 +37,17 @@ type meeting struct {
 type birth struct {
 	call   string
 	values *settings.Values
-	control.Seat
+	bootstrap.Slot
 	meeting
 
 	parent   *Comm // nil for a rank that has none
 	previous []int // the parent's ranks that come first in the child
-	reliance control.Reliance
+	reliance monitor.ChildConditions
 }
 
 // run returns the communicator, or the error for the caller.
 func (b birth) run(ctx context.Context) (*Comm, error) {
-	err := call.ReportChecked(ctx)
+	err := operation.ReportChecked(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -57,10 +59,10 @@ func (b birth) run(ctx context.Context) (*Comm, error) {
 	status.OfferMetrics(b.values.Metrics, b.values.Log)
 	c, err := b.attempt(ctx)
 	if err == nil {
-		status.Note(status.Birth, b.call)
+		status.Note(status.Creation, b.call)
 		return c, nil
 	}
-	refusal, refused := errors.AsType[*control.Refusal](err)
+	refusal, refused := errors.AsType[*bootstrap.AbortError](err)
 	from := viewpoint{rank: b.Rank, hostOf: func(rank int) string {
 		if refused && rank == refusal.Rank && refusal.Cause != failure.Mismatched {
 			return refusal.Name
@@ -91,7 +93,7 @@ func (b birth) run(ctx context.Context) (*Comm, error) {
 }
 
 // inParent renumbers a refusal for a caller that knows ranks as they are in the parent.
-func (b birth) inParent(refusal *control.Refusal) *failure.Notice {
+func (b birth) inParent(refusal *bootstrap.AbortError) *failure.Notice {
 	if refusal.OfParent {
 		return refusal.Notice
 	}
@@ -110,7 +112,7 @@ func (b birth) inParent(refusal *control.Refusal) *failure.Notice {
 	return &notice
 }
 
-// attempt is run without the explaining. An error that concerns a rank is a *control.Refusal.
+// attempt is run without the explaining. An error that concerns a rank is a *monitor.Refusal.
 func (b birth) attempt(ctx context.Context) (*Comm, error) {
 	n := &node{
 		values: b.values, rank: b.Rank, secret: b.secret, loopback: b.loopback, lineage: new(lineage),
@@ -137,7 +139,7 @@ func (b birth) attempt(ctx context.Context) (*Comm, error) {
 
 func (b birth) start(ctx context.Context, n *node) (err error) {
 	if n.values.TLS != n.secret.TLS {
-		return fmt.Errorf("%w: %w", ErrInvalidUsage, wire.UnfitError{TLS: true})
+		return fmt.Errorf("%w: %w", ErrInvalidUsage, wire.IncompatibleError{TLS: true})
 	}
 	if n.listener, err = listen(n.values, b.loopback); err != nil {
 		return err
@@ -165,10 +167,9 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 	if n.segment, err = sharing.attach(ctx); n.segment != nil && new(n.faults()).Refuses(inject.Shm, inject.NoPeer) {
 		err = inject.ErrInjected
 	}
-	detached, refusal := n.monitor.Assemble(ctx, err != nil, b.doubt(n.values))
-	if refusal != nil {
-		refusal.Name = n.roster[refusal.Rank].Name
-		return refusal
+	detached, notice, inDoubt := n.monitor.AgreeOnCreation(ctx, err != nil, b.doubt(n.values))
+	if notice != nil {
+		return &bootstrap.AbortError{Notice: notice, Name: n.roster[notice.Rank].Name, InDoubt: inDoubt}
 	}
 	if err != nil && !hungUp(err) {
 		n.values.Log.Warn("tutti: cannot share memory with the other ranks of this host", "rank", n.rank, "error", err)
@@ -188,7 +189,7 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 }
 
 // parentCard returns this rank's card in the parent, or nil if it has none.
-func (b birth) parentCard() *control.Card {
+func (b birth) parentCard() *topo.PeerInfo {
 	if b.parent == nil {
 		return nil
 	}
@@ -207,31 +208,31 @@ func (b birth) doubt(values *settings.Values) time.Duration {
 }
 
 // meet gets the roster. Until then only the parent can tell that a rank will never come.
-func (b birth) meet(ctx context.Context, n *node, card control.Card) (control.Roster, error) {
+func (b birth) meet(ctx context.Context, n *node, card topo.PeerInfo) (topo.PeerTable, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	if b.parent != nil {
 		go func() {
-			if notice := b.parent.node.monitor.AwaitLetdown(ctx, b.reliance); notice != nil {
-				cancel(&control.Refusal{Notice: notice, OfParent: true})
+			if notice := b.parent.node.monitor.AwaitAbortReason(ctx, b.reliance); notice != nil {
+				cancel(&bootstrap.AbortError{Notice: notice, OfParent: true})
 			}
 		}()
 	}
 	roster, err := b.register(ctx, n, card)
-	refusal, refused := errors.AsType[*control.Refusal](err)
+	refusal, refused := errors.AsType[*bootstrap.AbortError](err)
 	if refused && b.InTree && !refusal.OfParent && refusal.Cause == failure.Silent && b.values.Silence >= b.parent.node.monitor.SilenceLimit() {
 		b.parent.fail(b.inParent(refusal)) // so that no rank is blamed in its place, for closing on this news
 	}
-	if err == nil || refused || b.parent == nil || port.OutOfDescriptors(err) {
+	if err == nil || refused || b.parent == nil || socket.OutOfDescriptors(err) {
 		return roster, err
 	}
 	// The rendezvous is gone, and the parent is about to say why.
-	port.Pause(ctx, min(b.values.Silence, 250*time.Millisecond))
-	if refusal, ok := errors.AsType[*control.Refusal](context.Cause(ctx)); ok {
+	socket.Sleep(ctx, min(b.values.Silence, 250*time.Millisecond))
+	if refusal, ok := errors.AsType[*bootstrap.AbortError](context.Cause(ctx)); ok {
 		return nil, refusal
 	}
 	if b.InTree && ctx.Err() != nil && b.Hub != b.Rank {
-		return nil, &control.Refusal{Notice: &failure.Notice{Cause: failure.CauseOf(ctx.Err()), Rank: b.Rank, Absent: []int{b.Hub}}}
+		return nil, &bootstrap.AbortError{Notice: &failure.Notice{Cause: failure.CauseOf(ctx.Err()), Rank: b.Rank, Absent: []int{b.Hub}}}
 	}
 	return nil, &lostMeeting{err}
 }
@@ -241,7 +242,7 @@ type lostMeeting struct{ error }
 
 func (l *lostMeeting) Unwrap() error { return l.error }
 
-func (b birth) register(ctx context.Context, n *node, card control.Card) (control.Roster, error) {
+func (b birth) register(ctx context.Context, n *node, card topo.PeerInfo) (topo.PeerTable, error) {
 	conn, err := b.dial(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("reach the rendezvous: %w", err)
@@ -249,7 +250,7 @@ func (b birth) register(ctx context.Context, n *node, card control.Card) (contro
 	if b.parent != nil {
 		n.vantage = b.parent.node.vantage // asking the kernel would show in the time of a repair
 	} else {
-		n.vantage.Own, _ = port.LocalAddresses(nil) // it only improves the order of addresses
+		n.vantage.Own, _ = socket.LocalAddresses(nil) // it only improves the order of addresses
 	}
 	if _, remote := conn.RemoteAddr().(*net.TCPAddr); remote {
 		n.vantage.Reached = addressOf(conn.RemoteAddr())
@@ -257,13 +258,13 @@ func (b birth) register(ctx context.Context, n *node, card control.Card) (contro
 	} else { // this rank is its own hub
 		card.Addresses = preferring(b.parentCard().Addresses[0].Addr(), card.Addresses)
 	}
-	wait := control.Wait{Limits: limitsOf(b.values), Dial: b.dial}
+	wait := bootstrap.Wait{Limits: limitsOf(b.values), Dial: b.dial}
 	if !b.InTree { // or else the parent warns, and names the rank
 		wait.Suspect = func() {
 			b.values.Log.Warn("tutti: the rendezvous is silent: its process is paused or cut off", "rank", b.Rank, "at", conn.RemoteAddr(), "fails_after", b.values.Silence)
 		}
 	}
-	roster, err := control.Register(ctx, conn, b.Seat, card, wait)
+	roster, err := bootstrap.Register(ctx, conn, b.Slot, card, wait)
 	if err != nil {
 		return nil, fmt.Errorf("the rendezvous at %v: %w", conn.RemoteAddr(), err)
 	}

@@ -8,10 +8,11 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/tutti-ccl/tutti/internal/call"
-	"github.com/tutti-ccl/tutti/internal/control"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
+	"github.com/tutti-ccl/tutti/internal/monitor"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -41,17 +42,17 @@ func (c *Comm) prepare(ctx context.Context, where string, opts []Option, bad err
 	if c.node.monitor.Repairable() {
 		values.AssumeRepairable()
 	}
-	return values, call.ReportChecked(ctx)
+	return values, operation.ReportChecked(ctx)
 }
 
 // childOf returns the birth of a child of some of this communicator's ranks, who
 // meet at some of them. number tells it from others, where all know one.
 func (c *Comm) childOf(members []int, where string, values *settings.Values, number uint64) birth {
-	n, epoch := c.node, call.MixAll(call.Mix(hashOf(where), number), members)
-	seat := control.SeatAmong(members, c.rank)
+	n, epoch := c.node, operation.MixAll(operation.Mix(hashOf(where), number), members)
+	seat := bootstrap.SlotAmong(members, c.rank)
 	return birth{
-		call: where, values: values, Seat: seat,
-		parent: c, previous: members, reliance: control.Reliance{Members: members, Child: epoch},
+		call: where, values: values, Slot: seat,
+		parent: c, previous: members, reliance: monitor.ChildConditions{Members: members, Child: epoch},
 		meeting: meeting{secret: n.secret, loopback: n.loopback, dial: func(ctx context.Context) (net.Conn, error) {
 			return n.dialNursery(ctx, members[seat.Hub], epoch)
 		}},
@@ -69,7 +70,7 @@ func (n *node) dialNursery(ctx context.Context, rank int, epoch uint64) (net.Con
 		return own, nil
 	}
 	// A firewall can forge a refusal. If the rank has really gone, this communicator says so and ends ctx.
-	return port.PersistUntil(ctx, port.LastingShortage, func() (net.Conn, error) { return n.dial(ctx, rank, wire.Nursery, epoch, netip.AddrPort{}) })
+	return socket.RetryUntil(ctx, socket.LastingShortage, func() (net.Conn, error) { return n.dial(ctx, rank, wire.ChildRendezvous, epoch, netip.AddrPort{}) })
 }
 
 // wish is what each rank tells the others at the start of a Grow or a Split.
@@ -91,7 +92,7 @@ func (c *Comm) gatherWishes(ctx context.Context, where string, own wish) ([]wish
 	dst, wishes := make([]byte, c.size*size), make([]wish, c.size)
 	_, _ = binary.Encode(dst[c.rank*size:], binary.LittleEndian, own)
 	gathering := c.Start(ctx, AllReduce(dst, dst, Or)) // an AllGather may take a link to every host
-	call.ReportPlaced(ctx)
+	operation.ReportPlaced(ctx)
 	err := gathering.Wait(context.Background())
 	if err != nil {
 		return nil, renamed(err, where)

@@ -7,9 +7,9 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // Comm is one rank's end of a communicator. It is safe for concurrent use:
@@ -52,16 +52,17 @@ func (c *Comm) PreviousRanks() []int {
 // collectives may share buffers, but a message may share only one that is just read.
 //
 // If any argument is bad, nothing is run and the communicator stays usable.
-func (c *Comm) Do(ctx context.Context, ops ...Op) error {
-	if n := len(ops); (n == 1 || n == 2) && ops[0].kind.Tagged() && ctx != nil {
+func (c *Comm) Do(ctx context.Context, given ...Op) error {
+	ops := descriptors(given)
+	if n := len(ops); (n == 1 || n == 2) && ops[0].Kind.PointToPoint() && ctx != nil {
 		if ops = c.pass(ctx, ops, true); ops == nil {
 			return nil
 		}
 	} else if n == 1 && ctx != nil {
 		op := &ops[0]
-		if count, may := op.mayExchange(c.size); may {
-			made := op.exchanged(count)
-			switch ran, outcome := c.engine.Exchange(ctx, &made, op.dst.Data, op.src.Data); {
+		if count, may := mayExchange(op, c.size); may {
+			made := exchanged(op, count)
+			switch ran, outcome := c.engine.Exchange(ctx, &made, op.Dst.Data, op.Src.Data); {
 			case outcome != nil:
 				return c.result(outcome)
 			case ran:
@@ -84,11 +85,12 @@ func (c *Comm) Do(ctx context.Context, ops ...Op) error {
 
 // Start is [Comm.Do] in the background. ctx governs the operations. Their
 // buffers must be left alone until the request is done.
-func (c *Comm) Start(ctx context.Context, ops ...Op) *Request {
+func (c *Comm) Start(ctx context.Context, given ...Op) *Request {
+	ops := descriptors(given)
 	r := &Request{comm: c, ctx: ctx, inner: engine.NewRequest()}
 	if r.invalid = c.fill(ctx, r.inner, ops); r.invalid == nil {
 		r.inner.Detach()
-		r.inner.OnEnd = call.MannerOf(ctx).OnEnd
+		r.inner.OnEnd = operation.MannerOf(ctx).OnEnd
 		r.invalid = c.start(ctx, r.inner, ops)
 	}
 	if r.invalid != nil {
@@ -98,7 +100,8 @@ func (c *Comm) Start(ctx context.Context, ops ...Op) *Request {
 }
 
 // Check returns the error with which [Comm.Do] would refuse operations for their arguments, and runs nothing.
-func (c *Comm) Check(ops ...Op) error {
+func (c *Comm) Check(given ...Op) error {
+	ops := descriptors(given)
 	request := c.engine.Borrow()
 	defer c.engine.Return(request)
 	if err := c.fill(context.Background(), request, ops); err != nil || !onDevice(ops) {
@@ -108,18 +111,17 @@ func (c *Comm) Check(ops ...Op) error {
 	return refusedByGPU(err)
 }
 
-func (c *Comm) fill(ctx context.Context, request *engine.Request, ops []Op) error {
+func (c *Comm) fill(ctx context.Context, request *engine.Request, ops []operation.Op) error {
 	if ctx == nil {
 		return invalid("Do or Start", errNilContext)
 	}
 	for i := range ops {
 		op, checked := &ops[i], request.Add()
-		if err := c.check(op, checked); err != nil {
-			return invalid(op.kind.String(), err)
+		if err := op.Check(c.rank, c.size, &checked.Checked); err != nil {
+			return invalid(op.Kind.String(), err)
 		}
-		checked.Bytes = max(op.dst.Size(), op.src.Size())
 	}
-	if len(ops) > 1 && !c.apart(ops) && !call.MannerOf(ctx).Overlap {
+	if len(ops) > 1 && !operation.Disjoint(ops, c.rank) && !operation.MannerOf(ctx).Overlap {
 		return invalid("Do or Start", errors.New("a message shares a buffer with another operation, and one of them writes it"))
 	}
 	return nil
@@ -141,7 +143,7 @@ func (c *Comm) result(outcome *engine.Outcome) error {
 		if !outcome.Collective {
 			notice.Absent = nil
 		}
-		if !outcome.Collective || notice.RollCall || notice.Rank == c.rank {
+		if !outcome.Collective || notice.FromCollective || notice.Rank == c.rank {
 			from.ended = outcome.Ended
 			notice.Absent = slices.Compact(slices.Sorted(slices.Values(slices.Concat(notice.Absent, outcome.Peers))))
 		}
@@ -244,7 +246,7 @@ func (c *Comm) releaseStreams() {
 
 // fail fails the communicator on every rank, unless it has failed or closed.
 func (c *Comm) fail(notice *failure.Notice) {
-	c.node.monitor.Share(notice)
+	c.node.monitor.Broadcast(notice)
 	if c.node.life.Err() == nil {
 		c.engine.Fail(notice)
 	}

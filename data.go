@@ -22,7 +22,7 @@ type Data interface {
 
 // Buffer is a view of memory whose element type is known only at run time, or
 // that Go does not own, such as a device's from package cuda. The zero Buffer may be passed where a buffer is ignored.
-type Buffer memory.Sealed
+type Buffer memory.Opaque
 
 // BufferOf returns a view of a slice.
 func BufferOf[E Element](s []E) Buffer {
@@ -32,18 +32,18 @@ func BufferOf[E Element](s []E) Buffer {
 // BufferAt returns a view of length elements at data, which need not be aligned.
 // The memory must stay valid until every operation on it has ended.
 func BufferAt[E Element](data unsafe.Pointer, length int) Buffer {
-	return Buffer(memory.View{Data: data, Length: length, Type: typeOf[[]E]()}.Seal())
+	return Buffer(memory.View{Data: data, Length: length, Type: typeOf[[]E]()}.Opaque())
 }
 
 // Len returns the number of elements in b.
-func (b Buffer) Len() int { return memory.Sealed(b).Open().Length }
+func (b Buffer) Len() int { return memory.Opaque(b).View().Length }
 
 // Pointer returns the address of b's first element. If that is in device memory, only the device can follow it.
-func (b Buffer) Pointer() unsafe.Pointer { return memory.Sealed(b).Open().Data }
+func (b Buffer) Pointer() unsafe.Pointer { return memory.Opaque(b).View().Data }
 
 // Slice returns a view of the elements from up to to. If they are not all in b, it returns a Buffer that every call refuses.
 func (b Buffer) Slice(from, to int) Buffer {
-	v := memory.Sealed(b).Open()
+	v := memory.Opaque(b).View()
 	switch {
 	case from < 0 || from > to || to > v.Length:
 		v.Length = -1
@@ -52,13 +52,13 @@ func (b Buffer) Slice(from, to int) Buffer {
 	default:
 		v.Data, v.Length = unsafe.Add(v.Data, from*v.Type.Size()), to-from
 	}
-	return Buffer(v.Seal())
+	return Buffer(v.Opaque())
 }
 
 func view[D Data](d D) memory.View {
 	typ := typeOf[D]()
 	if typ == elem.None {
-		return (*memory.Sealed)(unsafe.Pointer(&d)).Open()
+		return (*memory.Opaque)(unsafe.Pointer(&d)).View()
 	}
 	s := *(*[]struct{})(unsafe.Pointer(&d)) // every slice has this form
 	return memory.View{Data: unsafe.Pointer(unsafe.SliceData(s)), Length: len(s), Type: typ}

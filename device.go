@@ -5,10 +5,10 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // attachGPU readies a new communicator for device memory. Where ranks with GPUs share a host, each tries
@@ -46,9 +46,9 @@ func (c *Comm) attachGPU(ctx context.Context) error {
 }
 
 // onDevice reports whether any buffer, even one that is ignored, is in device memory.
-func onDevice(ops []Op) bool {
+func onDevice(ops []operation.Op) bool {
 	for i := range ops {
-		if ops[i].dst.Device|ops[i].src.Device != 0 {
+		if ops[i].Dst.Device|ops[i].Src.Device != 0 {
 			return true
 		}
 	}
@@ -56,19 +56,20 @@ func onDevice(ops []Op) bool {
 }
 
 // deviceBuffers returns the buffers that valid operations use, and whether they are in device memory.
-func (c *Comm) deviceBuffers(ops []Op) (buffers []gpu.Buffers, onDevice bool, err error) {
+func (c *Comm) deviceBuffers(ops []operation.Op) (buffers []gpu.Buffers, onDevice bool, err error) {
 	onHost, onlyBarriers := false, true
 	for i := range ops {
 		op := &ops[i]
-		onlyBarriers = onlyBarriers && op.kind == call.Barrier
-		used := func(b memory.View, r role) memory.View {
-			if !c.uses(op, r) {
+		onlyBarriers = onlyBarriers && op.Kind == operation.Barrier
+		used := func(b memory.View, r operation.Role) memory.View {
+			if r == operation.Unused {
 				return memory.View{}
 			}
-			onDevice, onHost = onDevice || b.Device != 0, onHost || b.Device == 0 && (b.Length > 0 || op.anySource)
+			onDevice, onHost = onDevice || b.Device != 0, onHost || b.Device == 0 && (b.Length > 0 || op.AnySource)
 			return b
 		}
-		buffers = append(buffers, gpu.Buffers{Dst: used(op.dst, roles[op.kind].dst), Src: used(op.src, roles[op.kind].src)})
+		dst, src := op.Roles(c.rank)
+		buffers = append(buffers, gpu.Buffers{Dst: used(op.Dst, dst), Src: used(op.Src, src)})
 	}
 	switch {
 	case onDevice && onHost:
@@ -80,7 +81,7 @@ func (c *Comm) deviceBuffers(ops []Op) (buffers []gpu.Buffers, onDevice bool, er
 }
 
 // prepareForGPU gives operations on device memory their programs.
-func (c *Comm) prepareForGPU(ctx context.Context, request *engine.Request, ops []Op) error {
+func (c *Comm) prepareForGPU(ctx context.Context, request *engine.Request, ops []operation.Op) error {
 	buffers, onDevice, err := c.deviceBuffers(ops)
 	if err == nil && onDevice {
 		err = c.node.gpu.Prepare(ctx, request, buffers)
@@ -89,7 +90,7 @@ func (c *Comm) prepareForGPU(ctx context.Context, request *engine.Request, ops [
 }
 
 // start hands a request to the engine, and queues it on a stream if ctx names one.
-func (c *Comm) start(ctx context.Context, request *engine.Request, ops []Op) error {
+func (c *Comm) start(ctx context.Context, request *engine.Request, ops []operation.Op) error {
 	queueing := gpu.QueueingOf(ctx)
 	if queueing == nil {
 		if onDevice(ops) {
@@ -97,7 +98,7 @@ func (c *Comm) start(ctx context.Context, request *engine.Request, ops []Op) err
 				return err
 			}
 		}
-		if limit := call.MannerOf(ctx).Attend; limit > 0 {
+		if limit := operation.MannerOf(ctx).Attend; limit > 0 {
 			c.engine.Attend(ctx, request, limit)
 		} else {
 			c.engine.Start(ctx, request)

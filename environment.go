@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"net"
 
-	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/launcher"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
@@ -54,7 +54,7 @@ func InitFromEnv(ctx context.Context, opts ...Option) (*Comm, error) {
 	if err != nil {
 		return nil, viewpoint{rank: place.Rank, op: where, hostOf: func(int) string { return "" }}.local(err)
 	}
-	return birth{call: where, values: values, Seat: control.Seat{Rank: place.Rank, Size: place.Size}, meeting: m}.run(ctx)
+	return birth{call: where, values: values, Slot: bootstrap.Slot{Rank: place.Rank, Size: place.Size}, meeting: m}.run(ctx)
 }
 
 // venueFor chooses where ranks meet, or says what to set.

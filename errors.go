@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // Errors to test for with [errors.Is].
@@ -92,8 +92,8 @@ type viewpoint struct {
 	ended  error // the error of the operation's own context
 }
 
-func (v viewpoint) during(r call.Record) viewpoint {
-	if r.Kind != call.None {
+func (v viewpoint) during(r operation.Record) viewpoint {
+	if r.Kind != operation.None {
 		v.op, v.seq = r.Kind.String(), r.Seq
 	}
 	return v

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 // The tests of this package run all ranks in one process. Those in e2e/ use real processes.

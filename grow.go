@@ -9,7 +9,8 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
-	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
+	"github.com/tutti-ccl/tutti/internal/monitor"
 )
 
 // offers is the IDs that a rank has made with GrowID.
@@ -29,7 +30,7 @@ type growth struct {
 type offer struct {
 	id     func() ID // a function hides its secret from whatever prints a Comm
 	made   time.Time
-	server *control.Server
+	server *bootstrap.Server
 }
 
 // GrowID makes an ID for one [Comm.Grow], which the application carries to the
@@ -126,8 +127,8 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 	members := algo.UpTo(c.size)
 	defer c.offers.withdraw(id) // this rank may fail before it gets as far as its own rendezvous
 	return birth{
-		call: "Grow", values: values, Seat: control.Seat{Rank: c.rank, Size: size}, meeting: at,
-		parent: c, previous: members, reliance: control.Reliance{Members: members, Child: nonce, Healthy: true},
+		call: "Grow", values: values, Slot: bootstrap.Slot{Rank: c.rank, Size: size}, meeting: at,
+		parent: c, previous: members, reliance: monitor.ChildConditions{Members: members, Child: nonce, Healthy: true},
 	}.run(ctx)
 }
 
@@ -206,5 +207,5 @@ func Join(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 	if err != nil {
 		return nil, invalid("Join", err)
 	}
-	return birth{call: "Join", values: values, Seat: control.Seat{Rank: rank, Size: size}, meeting: at, previous: algo.UpTo(members)}.run(ctx)
+	return birth{call: "Join", values: values, Slot: bootstrap.Slot{Rank: rank, Size: size}, meeting: at, previous: algo.UpTo(members)}.run(ctx)
 }

@@ -9,24 +9,24 @@ import (
 	"os"
 	"slices"
 
-	"github.com/tutti-ccl/tutti/internal/control"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // listener is this process's port, and how peers reach it.
 type listener struct {
-	*port.Port
+	*socket.Port
 	addresses []netip.AddrPort
 }
 
 // listen opens the port that the settings ask for. Loopback says that all peers are on this machine.
 func listen(values *settings.Values, loopback bool) (*listener, error) {
-	local, err := port.LocalAddresses(values.Interfaces)
-	if port.OutOfDescriptors(err) {
+	local, err := socket.LocalAddresses(values.Interfaces)
+	if socket.OutOfDescriptors(err) {
 		return nil, err
 	}
 	if err != nil {
@@ -42,7 +42,7 @@ func listen(values *settings.Values, loopback bool) (*listener, error) {
 	if len(local) == 0 {
 		return nil, fmt.Errorf("%w: the rendezvous is on loopback, which is down", ErrInvalidUsage)
 	}
-	opened, err := port.Open(bound, values.Ports)
+	opened, err := socket.Open(bound, values.Ports)
 	if err != nil {
 		return nil, err
 	}
@@ -68,9 +68,9 @@ func preferring(preferred netip.Addr, addresses []netip.AddrPort) []netip.AddrPo
 }
 
 // newCard describes this process. Earlier is its card in the parent, or nil.
-func newCard(values *settings.Values, addresses []netip.AddrPort, earlier *control.Card) control.Card {
+func newCard(values *settings.Values, addresses []netip.AddrPort, earlier *topo.PeerInfo) topo.PeerInfo {
 	hostname, _ := os.Hostname() // a label, never an address
-	card := control.Card{
+	card := topo.PeerInfo{
 		Token: wire.Random(), Incarnation: wire.Self, Name: cmp.Or(values.HostID, hostname, "an unnamed host"), Addresses: addresses,
 		Machine: hashOf(sys.BootID()), Network: thisNetwork(), TCP: values.TCP, Cores: sys.Affinity().Bytes(),
 		Silence: values.Silence, SilenceIsSet: values.SilenceIsSet, Repairable: values.Repairable,

@@ -12,7 +12,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/parse"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -61,7 +61,7 @@ func NewID(opts ...Option) (ID, error) {
 }
 
 // invite starts a rendezvous, and returns its ID.
-func invite(values *settings.Values, members int, loopback bool) (id ID, server *control.Server, err error) {
+func invite(values *settings.Values, members int, loopback bool) (id ID, server *bootstrap.Server, err error) {
 	listening, err := listen(values, loopback)
 	if err != nil {
 		return id, nil, err
@@ -75,7 +75,7 @@ func invite(values *settings.Values, members int, loopback bool) (id ID, server 
 	inv.setAddresses(listening.addresses)
 
 	route := wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}
-	server = control.NewServer(values.IDLifetime, func() {
+	server = bootstrap.NewServer(values.IDLifetime, func() {
 		listening.Unhandle(route)
 		listening.Close()
 	})
@@ -119,7 +119,7 @@ func (id ID) open() (inv invitation, addresses []netip.AddrPort, err error) {
 	case len(addresses) == 0 || inv.Port == 0:
 		err = errors.New("the ID is not one that NewID or GrowID made")
 	case inv.Version != wire.Version:
-		err = fmt.Errorf("the ID's maker does not fit: %w", wire.UnfitError{Theirs: inv.Version})
+		err = fmt.Errorf("the ID's maker does not fit: %w", wire.IncompatibleError{Theirs: inv.Version})
 	}
 	return inv, addresses, err
 }

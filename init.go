@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
-	"github.com/tutti-ccl/tutti/internal/control"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -31,13 +31,13 @@ func Init(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 	if err = errors.Join(checkPlace(ctx, size, rank), err); err != nil {
 		return nil, invalid("Init", err)
 	}
-	return birth{call: "Init", values: values, Seat: control.Seat{Rank: rank, Size: size}, meeting: at}.run(ctx)
+	return birth{call: "Init", values: values, Slot: bootstrap.Slot{Rank: rank, Size: size}, meeting: at}.run(ctx)
 }
 
 // meeting returns the way to an ID's rendezvous, and the size of the communicator that it is to grow.
 func (id ID) meeting(values *settings.Values, rank int) (at meeting, members int, err error) {
 	inv, addresses, err := id.open()
-	target := port.Target{Secret: inv.secret(), Route: wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}, From: rank, Retry: values.Retry()}
+	target := socket.Target{Secret: inv.secret(), Route: wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}, From: rank, Retry: values.Retry()}
 	return meeting{
 		secret:   inv.secret(),
 		loopback: !slices.ContainsFunc(addresses, func(a netip.AddrPort) bool { return !a.Addr().IsLoopback() }),
@@ -51,10 +51,10 @@ func (id ID) meeting(values *settings.Values, rank int) (at meeting, members int
 				}
 			})
 			defer warning.Stop()
-			own, _ := port.LocalAddresses(nil) // it only improves the order
-			ordered := port.Vantage{Own: own}.Order(addresses, inv.Network == thisNetwork())
-			conn, err := port.Persist(ctx, func() (net.Conn, error) { return port.Dial(ctx, ordered, target) })
-			if port.Gone(err) {
+			own, _ := socket.LocalAddresses(nil) // it only improves the order
+			ordered := socket.Locality{Own: own}.Order(addresses, inv.Network == thisNetwork())
+			conn, err := socket.Retry(ctx, func() (net.Conn, error) { return socket.Dial(ctx, ordered, target) })
+			if socket.Refused(err) {
 				err = fmt.Errorf("the ID has been used or has expired, or its maker has exited: %w", err)
 			}
 			return conn, err

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -23,7 +23,7 @@ type lineage struct {
 
 // grave is the route at which a closed communicator was watched, and its use of the port.
 type grave struct {
-	port  *port.Port
+	port  *socket.Port
 	route wire.Route
 }
 

@@ -3,7 +3,7 @@ package tutti
 import (
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/link"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
 // Link describes one rank's end of a link to a rank on another host.

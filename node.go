@@ -10,17 +10,19 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
-	"github.com/tutti-ccl/tutti/internal/call"
-	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
-	"github.com/tutti-ccl/tutti/internal/link"
+	"github.com/tutti-ccl/tutti/internal/monitor"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -35,23 +37,23 @@ type node struct {
 	listener *listener
 	loopback bool // all ranks are on this machine
 	lineage  *lineage
-	nursery  control.Nursery
-	vantage  port.Vantage
-	roster   control.Roster
-	ledger   call.Ledger
+	nursery  bootstrap.ChildRendezvous
+	vantage  socket.Locality
+	roster   topo.PeerTable
+	ledger   operation.History
 
 	life     context.Context // ends when the node closes
 	end      context.CancelFunc
 	building sync.WaitGroup
 
-	monitor  *control.Monitor
+	monitor  *monitor.Monitor
 	watching chan struct{} // closed once monitor is set
 
 	topology *algo.Topology
 	planner  *algo.Planner
-	segment  *shm.Segment // nil if the rank is alone on its host
-	ownBell  *shm.Bell    // nil otherwise
-	lends    bool         // the host's ranks read each other's buffers
+	segment  *shm.Segment  // nil if the rank is alone on its host
+	ownBell  *shm.Doorbell // nil otherwise
+	lends    bool          // the host's ranks read each other's buffers
 	gate     inject.Gate
 	links    *link.Set
 	gpu      *gpu.Member // nil if the rank has no GPU
@@ -73,12 +75,12 @@ const (
 // startWatching begins the heartbeats. Parent is nil for a rank that has none.
 func (n *node) startWatching(founders int, parent *Comm) {
 	n.values = settleSilence(n.values, n.roster)
-	var above *control.Monitor
+	var above *monitor.Monitor
 	if parent != nil {
 		above = parent.node.monitor
 	}
-	n.monitor = control.NewMonitor(control.MonitorConfig{
-		Rank: n.rank, Roster: n.roster, Founders: founders, Crowding: n.roster.Crowding(), Ledger: &n.ledger,
+	n.monitor = monitor.New(monitor.Config{
+		Rank: n.rank, Peers: n.roster, Founders: founders, RanksPerCore: n.roster.RanksPerCore(), History: &n.ledger,
 		Limits: limitsOf(n.values), Log: n.values.Log.With("communicator", n.name()), Dial: n.dial,
 	}, above)
 	close(n.watching)
@@ -86,22 +88,22 @@ func (n *node) startWatching(founders int, parent *Comm) {
 
 func (n *node) startEngine() (err error) {
 	config := engine.Config{
-		World: n, Rank: n.rank, Size: len(n.roster), Ledger: &n.ledger,
+		World: n, Rank: n.rank, Size: len(n.roster), History: &n.ledger,
 		Host: n.topology.HostOf(n.rank), Patience: n.patience(),
 		CloseLimit: n.values.Suspicion(), DeliveryLimit: min(n.values.Silence, settings.RepairableSilence),
 	}
 	n.gate = inject.Gate{Site: n.faults(), Wake: func() { n.engine.Wake(n.rank) }, Break: func() {
 		notice := &failure.Notice{Cause: failure.Unreachable, Rank: n.rank, Detail: "an injected fault broke its shared memory"}
-		n.monitor.Share(notice)
+		n.monitor.Broadcast(notice)
 	}}
 	if len(config.Host) > 1 {
 		config.Passed = shm.MaxCopied(len(config.Host))
-		config.Board, config.Bell = n.gate.Board(n.segment.Board(), n.topology.Index(n.rank)), n.segment.Bell()
+		config.Staging, config.Doorbell = n.gate.Board(n.segment.Staging(), n.topology.Index(n.rank)), n.segment.Doorbell()
 	} else {
-		if n.ownBell, err = shm.NewBell(config.Size > 1); err != nil {
+		if n.ownBell, err = shm.NewDoorbell(config.Size > 1); err != nil {
 			return err
 		}
-		config.Bell = n.ownBell
+		config.Doorbell = n.ownBell
 	}
 	n.engine = engine.New(config)
 	remote, stall := max(config.Size-len(config.Host), 1), n.values.Suspicion()/3
@@ -125,7 +127,7 @@ func (n *node) startEngine() (err error) {
 		n.values.Faults.WarnOn(n.values.Log)
 	}
 	if len(n.topology.Hosts) > 1 {
-		context.AfterFunc(n.life, port.AfterShortage(func(err error) {
+		context.AfterFunc(n.life, socket.AfterShortage(func(err error) {
 			n.values.Log.Warn("tutti: this rank cannot take connections", "rank", n.rank, "error", err)
 		}))
 	}
@@ -133,7 +135,7 @@ func (n *node) startEngine() (err error) {
 	n.monitor.Subscribe(n.engine)
 	n.enrol()
 	n.values.Log.Info("tutti: communicator ready", "communicator", n.name(), "rank", n.rank, "size", config.Size, "address", n.roster[n.rank].Addresses[0],
-		"hosts", len(n.topology.Hosts), "ranks_on_host", len(config.Host), "ranks_per_core", n.topology.Crowding)
+		"hosts", len(n.topology.Hosts), "ranks_on_host", len(config.Host), "ranks_per_core", n.topology.RanksPerCore)
 	return nil
 }
 
@@ -149,12 +151,12 @@ func (n *node) patience() engine.Patience {
 	for rank := range n.roster {
 		p.Goroutine = p.Goroutine || rank != n.rank && n.roster[rank].Incarnation == wire.Self
 	}
-	if n.roster.Crowded(n.rank) {
+	if n.roster.Oversubscribed(n.rank) {
 		p.Spins, p.Most = 0, 2*time.Millisecond // the peer may well need this very core
 		if n.roster[n.rank].Quota > 0 {
 			p.Most = p.Least // or the time that yielding uses up
 		}
-		if core, sharers, among := n.roster.Home(n.rank); among > 0 && !p.Goroutine {
+		if core, sharers, among := n.roster.PreferredCPU(n.rank); among > 0 && !p.Goroutine {
 			p.Home = &engine.Home{Core: core, Sharers: sharers, Among: among}
 		}
 	}
@@ -167,9 +169,9 @@ func (n *node) route(purpose wire.Purpose) wire.Route {
 
 func (n *node) openRoutes() {
 	n.nursery.Dial = n.dialNursery
-	n.listener.Handle(n.route(wire.Nursery), n.secret, n.nursery.Serve)
+	n.listener.Handle(n.route(wire.ChildRendezvous), n.secret, n.nursery.Serve)
 	n.listener.Handle(n.route(wire.Report), n.secret, n.answerSurvey)
-	n.listener.Handle(n.route(wire.Watch), n.secret, n.once(n.watching, func(peer int, conn net.Conn) { n.monitor.Accept(peer, conn) }))
+	n.listener.Handle(n.route(wire.Monitor), n.secret, n.once(n.watching, func(peer int, conn net.Conn) { n.monitor.Accept(peer, conn) }))
 	n.listener.Handle(n.route(wire.Lifeline), n.secret, func(conn net.Conn, hello wire.Hello) {
 		n.once(n.watching, func(peer int, conn net.Conn) { n.monitor.AcceptLifeline(peer, hello.To.Epoch, conn) })(conn, hello)
 	})
@@ -177,7 +179,7 @@ func (n *node) openRoutes() {
 }
 
 // once returns a handler that holds a connection until this rank is ready for it, and lets only members through.
-func (n *node) once(ready <-chan struct{}, accept func(peer int, conn net.Conn)) port.Handler {
+func (n *node) once(ready <-chan struct{}, accept func(peer int, conn net.Conn)) socket.Handler {
 	return func(conn net.Conn, hello wire.Hello) {
 		select {
 		case <-ready:
@@ -191,10 +193,10 @@ func (n *node) once(ready <-chan struct{}, accept func(peer int, conn net.Conn))
 	}
 }
 
-func (n *node) target(rank int, purpose wire.Purpose) port.Target {
+func (n *node) target(rank int, purpose wire.Purpose) socket.Target {
 	card := &n.roster[rank]
 	route := wire.Route{Token: card.Token, Purpose: purpose, Rank: int32(rank)}
-	return port.Target{Secret: n.secret, Route: route, From: n.rank, Incarnation: card.Incarnation, Retry: n.values.Retry()}
+	return socket.Target{Secret: n.secret, Route: route, From: n.rank, Incarnation: card.Incarnation, Retry: n.values.Retry()}
 }
 
 // dial reaches a rank at one address, or at any of its own if that is zero.
@@ -205,7 +207,7 @@ func (n *node) dial(ctx context.Context, rank int, purpose wire.Purpose, epoch u
 	}
 	target := n.target(rank, purpose)
 	target.Route.Epoch = epoch
-	return port.Dial(ctx, addresses, target)
+	return socket.Dial(ctx, addresses, target)
 }
 
 func (n *node) addressesOf(rank int) []netip.AddrPort {
@@ -214,7 +216,7 @@ func (n *node) addressesOf(rank int) []netip.AddrPort {
 
 func addressOf(a net.Addr) netip.Addr { return a.(*net.TCPAddr).AddrPort().Addr().Unmap() }
 
-func (n *node) Plan(shape *plan.Shape) *plan.Plan {
+func (n *node) Plan(shape *operation.Shape) *plan.Plan {
 	p := n.planner.Plan(shape)
 	n.values.Log.Debug("tutti: planned", "rank", n.rank, "operation", shape.Kind, "type", shape.Type,
 		"count", shape.Count, "algorithm", p.Algorithm, "rounds", p.Rounds)
@@ -246,16 +248,18 @@ func (n *node) localConn(peer int) transport.Conn {
 	case n.topology.HostOf(peer)[0] == n.topology.HostOf(n.rank)[0]:
 		conn := n.segment.Conn(n.topology.Index(peer))
 		if n.lends {
-			conn.Lend()
+			conn.EnableSingleCopy()
 		}
 		return n.gate.Conn(conn, peer)
 	}
 	return nil
 }
 
-func (n *node) Share(notice *failure.Notice) { n.monitor.Share(notice) }
-func (n *node) Audit() *failure.Notice       { return n.monitor.Audit() }
-func (n *node) RollCall(seq uint64) []int    { return n.monitor.RollCall(seq, control.RollCallLimit) }
+func (n *node) Share(notice *failure.Notice)   { n.monitor.Broadcast(notice) }
+func (n *node) CheckMismatch() *failure.Notice { return n.monitor.CheckMismatch() }
+func (n *node) Stragglers(seq uint64) []int {
+	return n.monitor.Stragglers(seq, monitor.StragglerQueryLimit)
+}
 
 func (n *node) viewpoint() viewpoint {
 	return viewpoint{rank: n.rank, hostOf: func(rank int) string {
@@ -277,7 +281,7 @@ func (n *node) close() (heldStreams bool) {
 	var epitaph []byte
 	if n.monitor != nil {
 		n.monitor.Close()
-		epitaph = n.monitor.Epitaph()
+		epitaph = n.monitor.EvictionNotice()
 	}
 	n.end()
 	if n.links != nil {
@@ -288,9 +292,9 @@ func (n *node) close() (heldStreams bool) {
 		n.listener.Unhandle(n.route(wire.Link))
 		n.listener.Unhandle(n.route(wire.Lifeline))
 		n.listener.Unhandle(n.route(wire.Report))
-		n.listener.Unhandle(n.route(wire.Nursery))
+		n.listener.Unhandle(n.route(wire.ChildRendezvous))
 		n.nursery.Close()
-		n.lineage.bury(grave{n.listener.Port, n.route(wire.Watch)}, n.secret, epitaph)
+		n.lineage.bury(grave{n.listener.Port, n.route(wire.Monitor)}, n.secret, epitaph)
 	}
 	n.lineage.leave()
 	switch {

@@ -11,9 +11,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
-	"github.com/tutti-ccl/tutti/internal/journal"
+	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/recorder"
 	"github.com/tutti-ccl/tutti/internal/status"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -25,13 +25,13 @@ func (n *node) name() string { return fmt.Sprintf("%08x", uint32(n.roster[0].Tok
 func (n *node) enrol() {
 	m := &status.Member{Communicator: n.name(), Port: n.listener.Port, Survey: n.survey}
 	m.Pending = func() []status.Pending { return n.describe(n.pending(nil)) }
-	m.Count = func(totals *journal.Totals) {
-		n.engine.Inspect(func(j *journal.Journal, _ []journal.Entry) { totals.Add(&j.Totals) })
+	m.Count = func(totals *recorder.Totals) {
+		n.engine.Inspect(func(j *recorder.Recorder, _ []recorder.Entry) { totals.Add(&j.Totals) })
 	}
 	if n.values.Secret.IsSet() {
 		m.Secret = n.values.Key()
 	}
-	n.unenrol = status.Enrol(m)
+	n.unenrol = status.Register(m)
 }
 
 func (n *node) survey(history bool) status.Communicator {
@@ -56,14 +56,14 @@ func (n *node) answerSurvey(conn net.Conn, _ wire.Hello) {
 }
 
 // pending returns the operations in progress, and puts those that have ended in history unless that is nil.
-func (n *node) pending(history *[]journal.Entry) (entries []journal.Entry) {
-	n.engine.Inspect(func(j *journal.Journal, pending []journal.Entry) {
+func (n *node) pending(history *[]recorder.Entry) (entries []recorder.Entry) {
+	n.engine.Inspect(func(j *recorder.Recorder, pending []recorder.Entry) {
 		if entries = pending; history != nil {
 			*history = j.Entries()
 		}
 	})
 	if since := n.agreeingSince.Load(); since != 0 { // for which the engine only keeps a place
-		entries = append(entries, journal.Entry{Record: call.Record{Call: call.Call{Kind: call.Agree}, Seq: n.ledger.Latest()}, Began: journal.Moment(since)})
+		entries = append(entries, recorder.Entry{Record: operation.Record{Call: operation.Call{Kind: operation.Agree}, Seq: n.ledger.Latest()}, Began: recorder.Timestamp(since)})
 	}
 	return entries
 }
@@ -85,16 +85,16 @@ func (n *node) regroup(call string, excluded []int) (over func()) {
 // mostShown bounds the pending operations in a report.
 const mostShown = 64
 
-func (n *node) describe(pending []journal.Entry) (described []status.Pending) {
+func (n *node) describe(pending []recorder.Entry) (described []status.Pending) {
 	for _, e := range pending[:min(len(pending), mostShown)] {
 		p := status.Pending{Operation: e.String(), Collective: e.Seq}
 		if e.Began != 0 {
-			p.Seconds = time.Duration(journal.Now() - e.Began).Seconds()
+			p.Seconds = time.Duration(recorder.Now() - e.Began).Seconds()
 		}
 		if e.Seq == 0 {
 			p.Operation = strings.TrimSuffix(p.Operation, "#0") + "behind its GPU's stream"
-		} else if e.Kind.Tagged() {
-			p.Collective, p.Peer, p.Sends, p.Tag = 0, new(int(e.Peer)), e.Kind == call.Send, e.Digest
+		} else if e.Kind.PointToPoint() {
+			p.Collective, p.Peer, p.Sends, p.Tag = 0, new(int(e.Peer)), e.Kind == operation.Send, e.Digest
 		}
 		if e.Peer == engine.AnySource {
 			p.Operation, p.Peer = p.Operation+" from any rank", nil
@@ -108,7 +108,7 @@ func (n *node) describe(pending []journal.Entry) (described []status.Pending) {
 }
 
 func (n *node) report(withHistory bool) status.Rank {
-	var history []journal.Entry
+	var history []recorder.Entry
 	pending := n.pending(&history)
 	r := status.Rank{
 		Rank: n.rank, Host: n.roster[n.rank].Name, Process: os.Getpid(), State: status.Busy, Collectives: n.ledger.Latest(), Pending: n.describe(pending),

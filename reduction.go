@@ -2,8 +2,8 @@ package tutti
 
 import (
 	"fmt"
-	"math"
 
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
@@ -25,28 +25,12 @@ const (
 	Xor  = Reduction(reduce.Xor) // bitwise, for integers
 )
 
-// A ScaledSum is its factor's bits with the exponent's inverted. That leaves the
-// small values, which would be factors that are not finite, to the constants.
-const exponentBits = 0x7ff << 52
-
 // ScaledSum multiplies this rank's elements by factor, and sums over the ranks.
 // Each rank may give its own factor. It must be finite, and whole for integer types.
-func ScaledSum(factor float64) Reduction {
-	if math.IsNaN(factor) || math.IsInf(factor, 0) {
-		factor = math.NaN()
-	}
-	return Reduction(math.Float64bits(factor) ^ exponentBits)
-}
-
-func (r Reduction) decode() (op reduce.Op, factor float64) {
-	if r < Reduction(reduce.Limit) && r != Reduction(reduce.ScaledSum) {
-		return reduce.Op(r), 0
-	}
-	return reduce.ScaledSum, math.Float64frombits(uint64(r) ^ exponentBits)
-}
+func ScaledSum(factor float64) Reduction { return Reduction(operation.ScaledSum(factor)) }
 
 func (r Reduction) String() string {
-	op, factor := r.decode()
+	op, factor := operation.Reduction(r).Decode()
 	if op == reduce.ScaledSum {
 		return fmt.Sprintf("%v(%g)", op, factor)
 	}

@@ -14,11 +14,11 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/directory"
 	"github.com/tutti-ccl/tutti/internal/launcher"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -64,23 +64,23 @@ var errRival = errors.New("another rank 0 with this secret and job name waits th
 
 // outOfDescriptors returns an error that names the limit, if an attempt has failed for want of file descriptors, and otherwise nil.
 func outOfDescriptors(failure error) error {
-	if !port.OutOfDescriptors(failure) {
+	if !socket.OutOfDescriptors(failure) {
 		// The resolver and etcd's client hide the cause, so see whether a descriptor is to be had.
 		probe, err := os.Open(os.DevNull)
 		if err == nil {
 			_ = probe.Close()
 		}
-		if !port.OutOfDescriptors(err) {
+		if !socket.OutOfDescriptors(err) {
 			return nil
 		}
 		failure = err
 	}
-	return port.Shortage(failure)
+	return socket.Shortage(failure)
 }
 
 // host runs a rendezvous on a port, and then gives up its use of that.
-func (g guest) host(ctx context.Context, on *port.Port, route wire.Route) (stop func()) {
-	server := control.NewServer(g.IDLifetime, func() {
+func (g guest) host(ctx context.Context, on *socket.Port, route wire.Route) (stop func()) {
+	server := bootstrap.NewServer(g.IDLifetime, func() {
 		on.Unhandle(route)
 		on.Close()
 	})
@@ -99,7 +99,7 @@ func (g guest) findsRival(ctx context.Context, dial func(context.Context) (net.C
 	return err == nil
 }
 
-func dismiss(ctx context.Context, server *control.Server) {
+func dismiss(ctx context.Context, server *bootstrap.Server) {
 	if !server.Decided() || ctx.Err() != nil {
 		server.Close()
 	}
@@ -115,7 +115,7 @@ func await[T any](ctx context.Context, g guest, at venue, try func(context.Conte
 		attempt, cancel := context.WithTimeout(ctx, 2*g.Suspicion())
 		result, err := try(attempt)
 		cancel()
-		if err == nil || errors.As(err, new(wire.UnfitError)) || errors.Is(err, port.ErrOtherUser) || directory.Hopeless(err) {
+		if err == nil || errors.As(err, new(wire.IncompatibleError)) || errors.Is(err, socket.ErrOtherUser) || directory.Hopeless(err) {
 			return result, err
 		}
 		if shortage := outOfDescriptors(err); shortage != nil {
@@ -128,7 +128,7 @@ func await[T any](ctx context.Context, g guest, at venue, try func(context.Conte
 			warned = true
 			g.Log.Warn("tutti: still waiting for the rendezvous", "rank", g.place.Rank, "at", at.String(), "error", err)
 		}
-		if !port.Pause(ctx, pause) {
+		if !socket.Sleep(ctx, pause) {
 			return result, fmt.Errorf("%w: %w", &WaitError{Absent: []int{0}, Err: ctx.Err()}, telling)
 		}
 	}
@@ -173,12 +173,12 @@ func (at *fixedVenue) serve(ctx context.Context) (stop func(), err error) {
 	// A name may stand for loopback here and for a real address elsewhere, and an
 	// address may be translated on its way here. So all but our own mean any.
 	bound := ""
-	if own, _ := port.LocalAddresses(nil); at.literal.IsLoopback() || slices.Contains(own, at.literal) {
+	if own, _ := socket.LocalAddresses(nil); at.literal.IsLoopback() || slices.Contains(own, at.literal) {
 		bound = at.name
 	}
 	for i, number := range at.ports {
-		var listening *port.Port
-		listening, err = port.OpenAt("tcp", net.JoinHostPort(bound, strconv.Itoa(int(number))))
+		var listening *socket.Port
+		listening, err = socket.OpenAt("tcp", net.JoinHostPort(bound, strconv.Itoa(int(number))))
 		switch {
 		case err == nil:
 			return at.host(ctx, listening, at.route), nil
@@ -198,7 +198,7 @@ func (at *fixedVenue) find(context.Context) (meeting, error) {
 }
 
 func (at *fixedVenue) dial(ctx context.Context) (net.Conn, error) {
-	resolved, err := port.Resolve(ctx, net.JoinHostPort(at.name, "0"))
+	resolved, err := socket.Resolve(ctx, net.JoinHostPort(at.name, "0"))
 	if err != nil {
 		return nil, err
 	}
@@ -208,7 +208,7 @@ func (at *fixedVenue) dial(ctx context.Context) (net.Conn, error) {
 			addresses = append(addresses, netip.AddrPortFrom(address.Addr(), number))
 		}
 	}
-	return port.Dial(ctx, addresses, port.Target{Secret: at.Key(), Route: at.route, From: at.place.Rank})
+	return socket.Dial(ctx, addresses, socket.Target{Secret: at.Key(), Route: at.route, From: at.place.Rank})
 }
 
 // listedVenue is a directory, in which rank 0 leaves its address while it waits.
@@ -263,15 +263,15 @@ func (at *listedVenue) dial(ctx context.Context) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	own, _ := port.LocalAddresses(nil) // it only improves the order
-	var ways []port.Way
+	own, _ := socket.LocalAddresses(nil) // it only improves the order
+	var ways []socket.Candidate
 	for _, e := range entries {
-		for _, address := range (port.Vantage{Own: own}).Order(e.Addresses, false) {
-			ways = append(ways, port.Way{Address: address, Target: port.Target{Secret: at.Key(), Route: wire.Route{Token: e.Token, Purpose: wire.Rendezvous}, From: at.place.Rank}})
+		for _, address := range (socket.Locality{Own: own}).Order(e.Addresses, false) {
+			ways = append(ways, socket.Candidate{Address: address, Target: socket.Target{Secret: at.Key(), Route: wire.Route{Token: e.Token, Purpose: wire.Rendezvous}, From: at.place.Rank}})
 		}
 	}
 	if ways == nil {
 		return nil, errors.New("no rank 0 with this secret and job name has left its address there")
 	}
-	return port.DialAny(ctx, ways)
+	return socket.DialAny(ctx, ways)
 }

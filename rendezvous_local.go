@@ -10,7 +10,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -61,7 +61,7 @@ func (at localVenue) listen(ctx context.Context, tell func(net.Conn)) (stop func
 	ctx, cancel := context.WithTimeout(ctx, at.Suspicion())
 	defer cancel()
 	for slot := range localSlots {
-		stop, err = port.ServeUser(at.name(slot), tell)
+		stop, err = socket.ServeUser(at.name(slot), tell)
 		if !errors.Is(err, syscall.EADDRINUSE) {
 			return stop, err
 		}
@@ -74,15 +74,15 @@ func (at localVenue) listen(ctx context.Context, tell func(net.Conn)) (stop func
 
 // ask returns the ID that is offered under one of the names, if it is for this secret.
 func (at localVenue) ask(ctx context.Context, slot int) (ID, error) {
-	conn, err := port.DialUser(ctx, at.name(slot))
+	conn, err := socket.DialUser(ctx, at.name(slot))
 	if err != nil {
 		return ID{}, err
 	}
 	defer conn.Close()
 	var offer localOffer
-	err = port.Within(ctx, conn, func() error { return binary.Read(conn, binary.LittleEndian, &offer) })
+	err = socket.WithContext(ctx, conn, func() error { return binary.Read(conn, binary.LittleEndian, &offer) })
 	if err == nil && offer.Secret != at.digest() {
-		return ID{}, wire.ErrStranger
+		return ID{}, wire.ErrUnauthenticated
 	}
 	return offer.ID, err
 }

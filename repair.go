@@ -7,11 +7,12 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/member"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/monitor"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 )
 
 // repairing is a communicator's repair. It runs in the background, because the
@@ -89,7 +90,7 @@ func (c *Comm) repair(values *settings.Values) (*Comm, error) {
 	defer cancel(nil)
 	go func() {
 		if c.node.monitor.AwaitEviction(ctx) {
-			cancel(control.ErrEvicted)
+			cancel(monitor.ErrEvicted)
 		}
 	}()
 	for accused := member.Set(""); ; {
@@ -109,13 +110,13 @@ func (c *Comm) repair(values *settings.Values) (*Comm, error) {
 		if err == nil {
 			return child, nil
 		}
-		if port.OutOfDescriptors(err) {
+		if socket.OutOfDescriptors(err) {
 			c.node.monitor.Leave() // so that the others go on without this rank
 			return nil, c.within("Repair").local(fmt.Errorf("%w: %w", ErrEvicted, err))
 		}
 		// Two ranks that cannot reach each other both seem fine to the rest, so one has to be named.
 		accused = ""
-		if refusal, ok := errors.AsType[*control.Refusal](err); ok {
+		if refusal, ok := errors.AsType[*bootstrap.AbortError](err); ok {
 			if notice := b.inParent(refusal); notice.Cause == failure.Silent || notice.Cause == failure.Unreachable {
 				accused = accused.With(notice.Rank)
 			}

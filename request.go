@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // Request is the operations of one call of [Comm.Start]. It is safe for concurrent use.
@@ -47,14 +47,14 @@ func (r *Request) gaveUp(ctx context.Context) error {
 	if r.ctx != nil && r.ctx.Err() != nil {
 		<-r.Done() // they are about to end, and with the same context the caller expects that
 	}
-	if call.Ended(r.Done()) {
+	if operation.Ended(r.Done()) {
 		return nil
 	}
 	seq, absent := r.comm.engine.Awaited(r.inner)
 	if seq > 0 && errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		absent = append(absent, r.comm.node.monitor.RollCall(seq, rollCallLimit)...)
+		absent = append(absent, r.comm.node.monitor.Stragglers(seq, rollCallLimit)...)
 	}
-	if call.Ended(r.Done()) {
+	if operation.Ended(r.Done()) {
 		return nil
 	}
 	slices.Sort(absent)

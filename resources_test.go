@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 func TestASteadyDoAllocatesNothing(t *testing.T) {

@@ -10,8 +10,8 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/tutti-ccl/tutti/internal/control"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -21,7 +21,7 @@ import (
 // really are on one host. Nothing has a name in any file system.
 type sharing struct {
 	*node
-	door    *port.Port    // nil if this rank shares nothing
+	door    *socket.Port  // nil if this rank shares nothing
 	created chan struct{} // closed once descriptors is set, or known never to be
 
 	mu          sync.Mutex // one fetch at a time, since descriptors in flight are limited
@@ -31,13 +31,13 @@ type sharing struct {
 func socketName(token uint64) string { return fmt.Sprintf("@tutti-%016x", hashOf(fmt.Sprint(token))) }
 
 // prepareSharing listens before any peer can know where, or strikes shared memory from the card.
-func (n *node) prepareSharing(card *control.Card) *sharing {
+func (n *node) prepareSharing(card *topo.PeerInfo) *sharing {
 	s := &sharing{node: n, created: make(chan struct{})}
 	if card.Host == 0 {
 		return s
 	}
 	var err error
-	if s.door, err = port.OpenAt("unix", socketName(card.Token)); err != nil {
+	if s.door, err = socket.OpenAt("unix", socketName(card.Token)); err != nil {
 		n.values.Log.Warn("tutti: cannot share memory", "rank", n.rank, "error", err)
 		card.Host = 0
 		return s
@@ -52,7 +52,7 @@ func (s *sharing) hand(_ int, conn net.Conn) {
 	defer s.mu.Unlock()
 	ctx, cancel := context.WithTimeout(s.life, s.values.Suspicion())
 	defer cancel()
-	_ = port.Within(ctx, conn, func() error { return s.descriptors.Send(conn.(*net.UnixConn)) }) // the peer reports it
+	_ = socket.WithContext(ctx, conn, func() error { return s.descriptors.Send(conn.(*net.UnixConn)) }) // the peer reports it
 }
 
 // attach returns this rank's view of its host's segment, or nil if it is alone there.
@@ -87,13 +87,13 @@ func (s *sharing) attach(ctx context.Context) (*shm.Segment, error) {
 const maxFetches = 3
 
 func (s *sharing) fetch(ctx context.Context, host []int, sockets bool) (*shm.Segment, error) {
-	conn, err := port.DialUnix(ctx, socketName(s.roster[host[0]].Token), s.target(host[0], wire.Segment))
+	conn, err := socket.DialUnix(ctx, socketName(s.roster[host[0]].Token), s.target(host[0], wire.Segment))
 	if err != nil {
 		return nil, err
 	}
 	defer conn.Close()
 	var fetched shm.Descriptors
-	err = port.Within(ctx, conn, func() (err error) {
+	err = socket.WithContext(ctx, conn, func() (err error) {
 		fetched, err = shm.Receive(conn, len(host), sockets)
 		return err
 	})

@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/failure"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 )
 
 // startUnlessShort is start, which it gives up if this process runs out of descriptors. It then tells the other ranks
@@ -16,23 +16,23 @@ import (
 func (b birth) startUnlessShort(ctx context.Context, n *node) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer port.AfterShortage(cancel)()
+	defer socket.AfterShortage(cancel)()
 	began := time.Now()
 	err := b.start(ctx, n)
 	if err == nil {
 		return nil
 	}
 	cause := errors.Join(err, context.Cause(ctx))
-	if !port.OutOfDescriptors(cause) {
+	if !socket.OutOfDescriptors(cause) {
 		return b.blameShortage(err, began)
 	}
-	short := port.Shortage(cause)
+	short := socket.Shortage(cause)
 	if n.monitor != nil {
-		n.monitor.Share(&failure.Notice{Cause: failure.OutOfDescriptors, Rank: b.Rank, Detail: short.Error()})
+		n.monitor.Broadcast(&failure.Notice{Cause: failure.OutOfDescriptors, Rank: b.Rank, Detail: short.Error()})
 	}
 	if b.parent != nil {
 		b.parent.node.monitor.ReportShortage(b.reliance.Child, short)
-		if refusal, ok := errors.AsType[*control.Refusal](err); ok && refusal.InDoubt {
+		if refusal, ok := errors.AsType[*bootstrap.AbortError](err); ok && refusal.InDoubt {
 			b.parent.inDoubt.Store(true)
 		}
 	}
@@ -41,15 +41,15 @@ func (b birth) startUnlessShort(ctx context.Context, n *node) error {
 
 // blameShortage looks behind a failure for a lack of descriptors, since a rank that gives up for that seems to the rest to have died.
 func (b birth) blameShortage(err error, since time.Time) error {
-	refusal, refused := errors.AsType[*control.Refusal](err)
+	refusal, refused := errors.AsType[*bootstrap.AbortError](err)
 	if b.parent != nil {
 		if notice := b.parent.node.monitor.ShortageOf(b.reliance.Child); notice != nil {
-			return &control.Refusal{Notice: notice, OfParent: true, InDoubt: refused && refusal.InDoubt}
+			return &bootstrap.AbortError{Notice: notice, OfParent: true, InDoubt: refused && refusal.InDoubt}
 		}
 	}
-	if refused && refusal.Cause == failure.Died && port.ShortSince(since) {
+	if refused && refusal.Cause == failure.Died && socket.ShortSince(since) {
 		notice := *refusal.Notice
-		notice.Detail = fmt.Sprintf("or it ran out of file descriptors, as this rank did: %v", port.Shortage(nil))
+		notice.Detail = fmt.Sprintf("or it ran out of file descriptors, as this rank did: %v", socket.Shortage(nil))
 		refusal.Notice = &notice
 	}
 	return err

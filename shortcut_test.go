@@ -7,18 +7,18 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/call"
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
-var startSmall = call.StartSmall.(func(*tutti.Comm, tutti.Op, time.Duration, time.Duration) (bool, *tutti.Request, context.CancelFunc))
+var startSmall = operation.StartSmall.(func(*tutti.Comm, tutti.Op, time.Duration, time.Duration) (bool, *tutti.Request, context.CancelFunc))
 
 // runAsC runs an operation in the way of the C library's tuttiStart.
 func runAsC(ctx context.Context, c *tutti.Comm, op tutti.Op, attend time.Duration) error {
 	ran, late, cancel := startSmall(c, op, attend, time.Minute)
 	switch {
 	case !ran:
-		return c.Start(call.In(ctx, call.Manner{Attend: attend}), op).Wait(ctx)
+		return c.Start(operation.In(ctx, operation.Manner{Attend: attend}), op).Wait(ctx)
 	case late != nil:
 		defer cancel()
 		return late.Wait(ctx)

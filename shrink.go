@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
@@ -37,11 +37,11 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm
 	if len(others) < len(opts) {
 		c.abort(&failure.Notice{Cause: failure.Aborted, Rank: c.rank, Detail: "by Shrink"})
 	}
-	found, _ := c.shrinks.LoadOrStore(call.MixAll(0, members), new(shrinkQueue))
+	found, _ := c.shrinks.LoadOrStore(operation.MixAll(0, members), new(shrinkQueue))
 	queue := found.(*shrinkQueue)
 	turn := queue.enter()
 	drain := c.engine.Pending()
-	call.ReportPlaced(ctx)
+	operation.ReportPlaced(ctx)
 	var shrunk *Comm
 	if drain(ctx) {
 		shrunk, err = c.shrinkInTurn(ctx, members, values, queue, turn)
@@ -64,7 +64,7 @@ func (c *Comm) shrinkInTurn(ctx context.Context, members []int, values *settings
 	queue.attempts++
 	child := c.childOf(members, "Shrink", values, queue.made)
 	child.Attempt = queue.attempts
-	child.reliance.Child = call.Mix(child.reliance.Child, child.Attempt)
+	child.reliance.Child = operation.Mix(child.reliance.Child, child.Attempt)
 	shrunk, err := child.run(ctx)
 	if err == nil {
 		queue.made++

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"sync"
 
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // shrinkQueue runs a communicator's Shrinks to one list of members, one at a time and in the order of their calls.
@@ -65,7 +65,7 @@ func (q *shrinkQueue) leave(t *shrinkTurn, failed bool) {
 		t.before, t.failed = nil, failed
 		close(t.ended)
 	}
-	if t.before == nil || call.Ended(t.before.ended) {
+	if t.before == nil || operation.Ended(t.before.ended) {
 		end()
 		return
 	}

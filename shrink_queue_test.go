@@ -8,14 +8,14 @@ import (
 	"testing"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // shrinkInBackground returns once the call has its place, as the C library's calls do.
 func shrinkInBackground(ctx context.Context, c *tutti.Comm) (wait func() (*tutti.Comm, error)) {
 	placed := make(chan struct{})
-	ctx = call.Observe(ctx, func(stage call.Stage) error {
-		if stage == call.Placed {
+	ctx = operation.Observe(ctx, func(stage operation.Stage) error {
+		if stage == operation.Placed {
 			close(placed)
 		}
 		return nil

@@ -3,13 +3,14 @@ package tutti
 import (
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/control"
+	"github.com/tutti-ccl/tutti/internal/liveness"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 // settleSilence returns a rank's settings within its job. A rank that has no silence limit of its own takes the longest
 // that another has set. If none has, it takes the default of a repairable job as soon as any rank does.
-func settleSilence(own *settings.Values, roster control.Roster) *settings.Values {
+func settleSilence(own *settings.Values, roster topo.PeerTable) *settings.Values {
 	settled := *own
 	for rank := range roster {
 		card := &roster[rank]
@@ -23,8 +24,8 @@ func settleSilence(own *settings.Values, roster control.Roster) *settings.Values
 	return &settled
 }
 
-func limitsOf(values *settings.Values) control.Limits {
-	return control.Limits{Suspicion: values.Suspicion(), Silence: values.Silence, Repairable: values.RepairableLimit()}
+func limitsOf(values *settings.Values) liveness.Limits {
+	return liveness.Limits{Suspicion: values.Suspicion(), Silence: values.Silence, Repairable: values.RepairableLimit()}
 }
 
 // linkLimit is how long a link may try to connect. It outlasts the silence limit, so that a stopped peer is reported as

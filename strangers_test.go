@@ -33,7 +33,7 @@ func pester(t *testing.T, address netip.AddrPort, id tutti.ID) {
 	// Another job's hello, with another secret and with this job's route as well.
 	for _, token := range []uint64{1, id.Token()} {
 		_, err := wire.Introduce(dial(), wire.Key{1}.Secret(), wire.Route{Token: token, Purpose: wire.Rendezvous}, 1)
-		expect(t, err, wire.ErrStranger)
+		expect(t, err, wire.ErrUnauthenticated)
 	}
 }
 

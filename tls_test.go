@@ -36,9 +36,9 @@ func TestATLSJobOutlivesResetsAWrongSecretAndAReplay(t *testing.T) {
 		return conn
 	}
 	_, err = wire.Introduce(dial(), wrong, status.Route, 0)
-	expect(t, err, wire.ErrStranger)
+	expect(t, err, wire.ErrUnauthenticated)
 	_, err = wire.Introduce(dial(), wire.SecretOf("right"), status.Route, 0)
-	expect(t, err, wire.UnfitError{TLS: true})
+	expect(t, err, wire.IncompatibleError{TLS: true})
 
 	var said bytes.Buffer
 	conn := dial()
@@ -47,7 +47,7 @@ func TestATLSJobOutlivesResetsAWrongSecretAndAReplay(t *testing.T) {
 		io.Writer
 	}{conn, io.MultiWriter(conn, &said)}, right, status.Route, 0)
 	must(t, err)
-	if _, err = wire.Seal(conn, wrong, true); !errors.Is(err, wire.ErrStranger) { // as one who had relayed that handshake would try
+	if _, err = wire.StartTLS(conn, wrong, true); !errors.Is(err, wire.ErrUnauthenticated) { // as one who had relayed that handshake would try
 		t.Errorf("TLS with another key gave %v", err)
 	}
 	conn = dial()

@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // batch is a group's operations on one communicator, up to the next child that is made of it.
@@ -76,20 +76,20 @@ func (b *batch) start(self *C.caller, reports bool) *flight {
 	if b.awaitFences(ctx) != nil {
 		cancel() // so that the operations fail, and do not run on data that is not there yet
 	}
-	f.Request = b.comm.inner.Start(call.In(ctx, call.Manner{Overlap: true}), ops...)
+	f.Request = b.comm.inner.Start(operation.In(ctx, operation.Manner{Overlap: true}), ops...)
 	b.comm.remember(f)
 	return f
 }
 
-func (f *flight) unfinished() bool { return !call.Ended(f.Done()) }
+func (f *flight) unfinished() bool { return !operation.Ended(f.Done()) }
 
 func (f *flight) failedOnAStream() bool {
-	return f.onDevice && call.Ended(f.Done()) && f.Wait(context.Background()) != nil
+	return f.onDevice && operation.Ended(f.Done()) && f.Wait(context.Background()) != nil
 }
 
 // result waits for operations on host memory. Of those on a stream, it returns only what has gone wrong already.
 func (f *flight) result() error {
-	if f.onDevice && !call.Ended(f.Done()) {
+	if f.onDevice && !operation.Ended(f.Done()) {
 		return f.comm.explain(f.comm.inner.Err())
 	}
 	return f.comm.explain(f.Wait(context.Background()))

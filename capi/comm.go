@@ -13,8 +13,8 @@ import (
 	"sync/atomic"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // comm is what an ncclComm_t stands for. It exists from the call that begins to make it.
@@ -64,7 +64,7 @@ func (c *comm) await() error {
 
 // patiently waits for something, until the thread's deadline.
 func patiently(self *C.caller, done <-chan struct{}, what string) error {
-	if done == nil || call.Ended(done) {
+	if done == nil || operation.Ended(done) {
 		return nil
 	}
 	ctx, cancel := contextOf(self)
@@ -132,7 +132,7 @@ func (c *comm) revoked() bool {
 func (c *comm) remember(f *flight) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for len(c.queued) > 0 && call.Ended(c.queued[0].Done()) {
+	for len(c.queued) > 0 && operation.Ended(c.queued[0].Done()) {
 		c.mayHold = c.mayHold || c.queued[0].failedOnAStream()
 		c.queued[0].cancel()
 		c.queued[0], c.queued = nil, c.queued[1:]
@@ -204,11 +204,11 @@ func coreState(self *C.caller, handle C.uintptr_t, state *C.ncclResult_t) C.nccl
 	})
 }
 
-func occupying(child *comm) bool { return child.occupies && !call.Ended(child.made) }
+func occupying(child *comm) bool { return child.occupies && !operation.Ended(child.made) }
 
 // standing says why the communicator takes no operations, if it takes none.
 func (c *comm) standing() error {
-	if !call.Ended(c.made) {
+	if !operation.Ended(c.made) {
 		return errInProgress
 	}
 	c.mu.Lock()
@@ -218,14 +218,14 @@ func (c *comm) standing() error {
 
 // busy reports whether a call on the communicator is going on in the background. The caller holds mu.
 func (c *comm) busy() bool {
-	return c.finalizing != nil && !call.Ended(c.finalizing) || slices.ContainsFunc(c.children, occupying)
+	return c.finalizing != nil && !operation.Ended(c.finalizing) || slices.ContainsFunc(c.children, occupying)
 }
 
 func (c *comm) state() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
-	case !call.Ended(c.made) || !c.blocking && c.busy():
+	case !operation.Ended(c.made) || !c.blocking && c.busy():
 		return errInProgress
 	case c.unmade != nil:
 		return c.unmade

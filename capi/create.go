@@ -11,7 +11,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // creation is a call that makes a communicator. It runs on a goroutine of its own, which stops once
@@ -56,8 +56,8 @@ func (n *creation) check(self *C.caller) error {
 		close(checked)
 		return n.awaitRelease(ctx)
 	})
-	observe := func(stage call.Stage) error {
-		if stage == call.Checked {
+	observe := func(stage operation.Stage) error {
+		if stage == operation.Validated {
 			return hold()
 		}
 		markPlaced()
@@ -67,7 +67,7 @@ func (n *creation) check(self *C.caller) error {
 		defer close(c.made)
 		defer cancel()
 		c.unmade = guarded(func() (err error) {
-			c.inner, err = n.run(call.Observe(ctx, observe))
+			c.inner, err = n.run(operation.Observe(ctx, observe))
 			return err
 		})
 		if c.unmade != nil {
@@ -78,7 +78,7 @@ func (n *creation) check(self *C.caller) error {
 	case <-checked:
 	case <-c.made:
 	}
-	if !call.Ended(checked) {
+	if !operation.Ended(checked) {
 		return c.unmade
 	}
 	return nil
@@ -141,7 +141,7 @@ func (n *creation) revokeHandle() {
 func (c *comm) adopt(child *comm) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.children = append(slices.DeleteFunc(c.children, func(c *comm) bool { return call.Ended(c.made) }), child)
+	c.children = append(slices.DeleteFunc(c.children, func(c *comm) bool { return operation.Ended(c.made) }), child)
 }
 
 // begin starts a creation in the background, whether or not the thread is in a group.

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // coreExit closes what the program has left open. Peers that are still in their last operation would take it for a death.
@@ -20,7 +20,7 @@ func coreExit() {
 	gpu.ExpectExit()
 	var closing sync.WaitGroup
 	for _, c := range comms.all {
-		if call.Ended(c.made) && c.inner != nil {
+		if operation.Ended(c.made) && c.inner != nil {
 			closing.Go(func() { _ = guarded(c.inner.Close) })
 		}
 	}
@@ -94,7 +94,7 @@ func (c *comm) unfinished() (ends []<-chan struct{}) {
 	for _, child := range c.children {
 		ends = append(ends, child.made)
 	}
-	return slices.DeleteFunc(ends, call.Ended)
+	return slices.DeleteFunc(ends, operation.Ended)
 }
 
 func (c *comm) drain() {

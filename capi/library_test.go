@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 // prefix is where the library has been installed, once a test has needed it.

@@ -9,10 +9,10 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // order is an operation from C, whose buffers have been found.
@@ -71,8 +71,8 @@ func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 
 // isEmpty reports whether an operation has a count of 0. A barrier has no count, and in a V form other ranks may have data.
 func isEmpty(given *C.operation) bool {
-	kind := call.Kind(given.kind)
-	return given.count == 0 && kind != call.Barrier && !kind.Varied()
+	kind := operation.Kind(given.kind)
+	return given.count == 0 && kind != operation.Barrier && !kind.Vector()
 }
 
 // skip checks an empty operation and does not run it. As in NCCL, other ranks need not call it.
@@ -94,8 +94,8 @@ type side struct {
 const maxCount = 1 << 46
 
 func (c *comm) translate(given *C.operation, o *order) error {
-	kind, ranks, rank := call.Kind(given.kind), c.inner.Size(), int(given.rank)
-	if kind == call.Barrier {
+	kind, ranks, rank := operation.Kind(given.kind), c.inner.Size(), int(given.rank)
+	if kind == operation.Barrier {
 		o.op = tutti.Barrier()
 		return nil
 	}
@@ -127,7 +127,7 @@ func (c *comm) translate(given *C.operation, o *order) error {
 	if o.stream, o.onDevice = gpu.Stream(given.stream), to.Device|from.Device != 0; err == nil && o.factorAt != 0 && !o.onDevice && given.count > 0 {
 		err = invalid("the scalar is in device memory, and the buffers are not")
 	}
-	o.isMessage = kind.Tagged()
+	o.isMessage = kind.PointToPoint()
 	o.onHost = !o.onDevice && to.Length+from.Length > 0
 	o.set(kind, &to, &from, r, rank, int(given.tag))
 	return err
@@ -135,31 +135,31 @@ func (c *comm) translate(given *C.operation, o *order) error {
 
 // measure sets the lengths of the buffers, and empties one that this rank does not use.
 func (c *comm) measure(given *C.operation, to, from *side) (err error) {
-	kind, ranks, own := call.Kind(given.kind), c.inner.Size(), c.inner.Rank()
+	kind, ranks, own := operation.Kind(given.kind), c.inner.Size(), c.inner.Rank()
 	root := int(given.rank) == own
 	switch kind {
-	case call.Send, call.Reduce, call.Gather, call.GatherV:
-		if kind == call.Send || !root {
+	case operation.Send, operation.Reduce, operation.Gather, operation.GatherV:
+		if kind == operation.Send || !root {
 			to.Data, to.Length = nil, 0
 		}
-	case call.Recv, call.Broadcast, call.Scatter, call.ScatterV:
-		if kind == call.Recv || !root {
+	case operation.Recv, operation.Broadcast, operation.Scatter, operation.ScatterV:
+		if kind == operation.Recv || !root {
 			from.Data, from.Length = nil, 0
 		}
 	}
-	if kind == call.AllGather || kind == call.AllToAll || kind == call.Gather {
+	if kind == operation.AllGather || kind == operation.AllToAll || kind == operation.Gather {
 		to.Length *= ranks
 	}
-	if kind == call.ReduceScatter || kind == call.AllToAll || kind == call.Scatter {
+	if kind == operation.ReduceScatter || kind == operation.AllToAll || kind == operation.Scatter {
 		from.Length *= ranks
 	}
-	if kind == call.AllGatherV || kind == call.AllToAllV || kind == call.GatherV && root {
-		if err = to.cut(given.dst_counts, given.dst_offsets, ranks); err == nil && kind == call.AllGatherV {
+	if kind == operation.AllGatherV || kind == operation.AllToAllV || kind == operation.GatherV && root {
+		if err = to.cut(given.dst_counts, given.dst_offsets, ranks); err == nil && kind == operation.AllGatherV {
 			from.Length = to.counts[own]
 		}
 	}
-	if err == nil && (kind == call.ReduceScatterV || kind == call.AllToAllV || kind == call.ScatterV && root) {
-		if err = from.cut(given.src_counts, given.src_offsets, ranks); err == nil && kind == call.ReduceScatterV {
+	if err == nil && (kind == operation.ReduceScatterV || kind == operation.AllToAllV || kind == operation.ScatterV && root) {
+		if err = from.cut(given.src_counts, given.src_offsets, ranks); err == nil && kind == operation.ReduceScatterV {
 			to.Length = from.counts[own]
 		}
 	}
@@ -204,44 +204,44 @@ func (c *comm) locate(s *side) error {
 		return nil
 	}
 	bytes, err := cuda.Wrap[byte](c.device, s.Data, s.Size())
-	s.Device = memory.Sealed(bytes).Open().Device
+	s.Device = memory.Opaque(bytes).View().Device
 	return err
 }
 
-func (o *order) set(kind call.Kind, to, from *side, r tutti.Reduction, rank, tag int) {
-	dst, src := tutti.Buffer(to.Seal()), tutti.Buffer(from.Seal())
+func (o *order) set(kind operation.Kind, to, from *side, r tutti.Reduction, rank, tag int) {
+	dst, src := tutti.Buffer(to.Opaque()), tutti.Buffer(from.Opaque())
 	switch kind {
-	case call.Barrier:
+	case operation.Barrier:
 		o.op = tutti.Barrier()
-	case call.AllReduce:
+	case operation.AllReduce:
 		o.op = tutti.AllReduce(dst, src, r)
-	case call.Reduce:
+	case operation.Reduce:
 		o.op = tutti.Reduce(dst, src, r, rank)
-	case call.Broadcast:
+	case operation.Broadcast:
 		o.op = tutti.Broadcast(dst, src, rank)
-	case call.AllGather:
+	case operation.AllGather:
 		o.op = tutti.AllGather(dst, src)
-	case call.AllGatherV:
+	case operation.AllGatherV:
 		o.op = tutti.AllGatherV(dst, src, to.counts, to.offsets)
-	case call.ReduceScatter:
+	case operation.ReduceScatter:
 		o.op = tutti.ReduceScatter(dst, src, r)
-	case call.ReduceScatterV:
+	case operation.ReduceScatterV:
 		o.op = tutti.ReduceScatterV(dst, src, from.counts, from.offsets, r)
-	case call.AllToAll:
+	case operation.AllToAll:
 		o.op = tutti.AllToAll(dst, src)
-	case call.AllToAllV:
+	case operation.AllToAllV:
 		o.op = tutti.AllToAllV(dst, src, to.counts, to.offsets, from.counts, from.offsets)
-	case call.Gather:
+	case operation.Gather:
 		o.op = tutti.Gather(dst, src, rank)
-	case call.GatherV:
+	case operation.GatherV:
 		o.op = tutti.GatherV(dst, src, to.counts, to.offsets, rank)
-	case call.Scatter:
+	case operation.Scatter:
 		o.op = tutti.Scatter(dst, src, rank)
-	case call.ScatterV:
+	case operation.ScatterV:
 		o.op = tutti.ScatterV(dst, src, from.counts, from.offsets, rank)
-	case call.Send:
+	case operation.Send:
 		o.op = tutti.Send(src, rank, tag)
-	case call.Recv:
+	case operation.Recv:
 		o.op = tutti.Recv(dst, rank, tag)
 	}
 }

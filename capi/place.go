@@ -54,7 +54,7 @@ func (p place) gpu() *gpu.Device {
 		return nil
 	}
 	none, _ := cuda.Wrap[byte](p.device, nil, 0) // an empty buffer is always valid
-	return gpu.Of(memory.Sealed(none).Open())
+	return gpu.Of(memory.Opaque(none).View())
 }
 
 // settleGPUs is called when something that may have used a GPU has ended. If that was the last, the program is

@@ -3,7 +3,7 @@ package main
 // #include "core.h"
 import "C"
 
-import "github.com/tutti-ccl/tutti/internal/call"
+import "github.com/tutti-ccl/tutti/internal/operation"
 
 // request is what a tuttiRequest_t stands for.
 type request struct {
@@ -29,7 +29,7 @@ func inBackground(wait func() error, cancel func()) *request {
 //export coreWait
 func coreWait(self *C.caller, handle C.uintptr_t, milliseconds C.int64_t) C.ncclResult_t {
 	return with(self, &requests, handle, func(r *request) error {
-		if !call.Ended(r.done) && milliseconds != 0 {
+		if !operation.Ended(r.done) && milliseconds != 0 {
 			ctx, cancel := waiting(milliseconds)
 			defer cancel()
 			select {
@@ -37,7 +37,7 @@ func coreWait(self *C.caller, handle C.uintptr_t, milliseconds C.int64_t) C.nccl
 			case <-ctx.Done():
 			}
 		}
-		if !call.Ended(r.done) {
+		if !operation.Ended(r.done) {
 			return errInProgress
 		}
 		err := r.result()

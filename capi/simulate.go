@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // coreSimulateGroup estimates a group's operations in place of running them. As in NCCL, its other calls
@@ -39,7 +39,7 @@ func (g *group) estimate() (longest time.Duration, hasOperations bool, err error
 		}
 		c := s.batch.comm
 		for _, o := range s.batch.orders {
-			took, err := call.Estimate(c.inner, o.op)
+			took, err := operation.Estimate(c.inner, o.op)
 			if err != nil {
 				return 0, false, err
 			}

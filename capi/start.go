@@ -10,8 +10,8 @@ import (
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 //export coreStart
@@ -29,7 +29,7 @@ func coreStart(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.s
 	})
 }
 
-var startSmall = call.StartSmall.(func(c *tutti.Comm, op tutti.Op, attend, timeout time.Duration) (bool, *tutti.Request, context.CancelFunc))
+var startSmall = operation.StartSmall.(func(c *tutti.Comm, op tutti.Op, attend, timeout time.Duration) (bool, *tutti.Request, context.CancelFunc))
 
 // startOne tries the engine's fast paths first. An operation that they finish allocates nothing.
 func (c *comm) startOne(self *C.caller, given *C.tuttiOp_t, attend time.Duration, out *C.uintptr_t) error {
@@ -50,7 +50,7 @@ func (c *comm) startOne(self *C.caller, given *C.tuttiOp_t, attend time.Duration
 
 func (c *comm) start(self *C.caller, attend time.Duration, ops ...tutti.Op) *flight {
 	ctx, cancel := cancellable(self)
-	ctx = call.In(ctx, call.Manner{Overlap: true, Attend: attend})
+	ctx = operation.In(ctx, operation.Manner{Overlap: true, Attend: attend})
 	return &flight{Request: c.inner.Start(ctx, ops...), comm: c, cancel: cancel}
 }
 
@@ -72,7 +72,7 @@ func coreEnqueue(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C
 		c.noteOperation()
 		ctx, cancel := cancellable(self)
 		ctx = gpu.OnStream(ctx, &gpu.Queueing{Stream: gpu.Stream(stream), Reports: true})
-		ctx = call.In(ctx, call.Manner{Overlap: true})
+		ctx = operation.In(ctx, operation.Manner{Overlap: true})
 		f := &flight{Request: c.inner.Start(ctx, ops...), comm: c, cancel: cancel, onDevice: true}
 		return f.handOut(out)
 	})
@@ -104,8 +104,8 @@ func coreRecvAny(self *C.caller, handle C.uintptr_t, given *C.operation, source 
 			}
 		}
 		ctx, cancel := cancellable(self)
-		ctx = call.In(ctx, call.Manner{OnEnd: tellSender})
-		op := tutti.RecvAny(tutti.Buffer(to.Seal()), int(given.tag), &sender)
+		ctx = operation.In(ctx, operation.Manner{OnEnd: tellSender})
+		op := tutti.RecvAny(tutti.Buffer(to.Opaque()), int(given.tag), &sender)
 		f := &flight{Request: c.inner.Start(ctx, op), comm: c, cancel: cancel}
 		return f.handOut(out)
 	})
@@ -131,7 +131,7 @@ func starting(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, start func(*
 
 // handOut returns the result of operations that have ended, and otherwise makes a request of them.
 func (f *flight) handOut(out *C.uintptr_t) error {
-	if call.Ended(f.Done()) {
+	if operation.Ended(f.Done()) {
 		return f.conclude()
 	}
 	*out = requests.add(&request{done: f.Done(), result: f.conclude, cancel: f.cancel, flight: f})

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/surface"
+	"github.com/tutti-ccl/tutti/internal/testutil/surface"
 )
 
 // Those of nccl.h are held to NVIDIA's by TestConstantsAndLayoutsAreNVIDIAs, so only tutti.h's declarations are listed.

@@ -9,9 +9,9 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // readAll turns an array of tuttiOp_t into operations.
@@ -31,7 +31,7 @@ func (c *comm) readAll(given *C.tuttiOp_t, count C.size_t) (ops []tutti.Op, err 
 
 // read checks only what package tutti could not.
 func (c *comm) read(given *C.tuttiOp_t) (tutti.Op, error) {
-	kind := call.Kind(given.kind)
+	kind := operation.Kind(given.kind)
 	if given.kind < C.tuttiOpBarrier || given.kind > C.tuttiOpRecv {
 		return tutti.Op{}, invalid("there is no kind of operation %d", given.kind)
 	}
@@ -70,7 +70,7 @@ func (c *comm) readSide(s *side, given *C.tuttiSide_t, typ elem.Type, onDevice b
 		return invalid("this communicator has no GPU%s", c.whyNoGPU())
 	}
 	none, err := cuda.Wrap[byte](c.device, nil, 0)
-	s.Device = memory.Sealed(none).Open().Device
+	s.Device = memory.Opaque(none).View().Device
 	return err
 }
 

@@ -109,7 +109,7 @@ func (d *Device) explain(err error) error {
 	return &Error{DriverRuntimeFailure, d.report.Backend, Sanitize(err.Error())}
 }
 
-func viewOf(b tutti.Buffer) memory.View { return memory.Sealed(b).Open() }
+func viewOf(b tutti.Buffer) memory.View { return memory.Opaque(b).View() }
 
 // Alloc returns a buffer on the device, whose contents are not set. On a GPU it takes at least 2 MiB, so cut small buffers from one with [tutti.Buffer.Slice].
 func Alloc[E tutti.Element](d *Device, length int) (tutti.Buffer, error) {
@@ -124,7 +124,7 @@ func Alloc[E tutti.Element](d *Device, length int) (tutti.Buffer, error) {
 	if err != nil {
 		return tutti.Buffer{}, d.explain(err)
 	}
-	return tutti.Buffer(d.gpu.View(at, length, v.Type).Seal()), nil
+	return tutti.Buffer(d.gpu.View(at, length, v.Type).Opaque()), nil
 }
 
 func allocOnHost[E tutti.Element](d *Device, length int) (tutti.Buffer, error) {
@@ -164,7 +164,7 @@ func Wrap[E tutti.Element](d *Device, data unsafe.Pointer, length int) (tutti.Bu
 	if err := d.check(v); err != nil {
 		return tutti.Buffer{}, err
 	}
-	return tutti.Buffer(v.Seal()), nil
+	return tutti.Buffer(v.Opaque()), nil
 }
 
 func (d *Device) check(v memory.View) error {

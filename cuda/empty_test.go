@@ -7,14 +7,14 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // enqueueAsC queues operations in the way of the C library's tuttiEnqueue.
 func (w *world) enqueueAsC(ops ...tutti.Op) *tutti.Request {
 	ctx := gpu.OnStream(w.ctx, &gpu.Queueing{Stream: w.stream, Reports: true})
-	return w.Start(call.In(ctx, call.Manner{Overlap: true}), ops...)
+	return w.Start(operation.In(ctx, operation.Manner{Overlap: true}), ops...)
 }
 
 // null returns an empty device buffer that has no address.
@@ -86,7 +86,7 @@ func TestACallThatReportsAFailureHoldsNoStream(t *testing.T) {
 		}
 		w.until("the failure came", func() bool { return w.Err() != nil })
 		r := w.enqueueAsC(tutti.AllReduce(data, data, tutti.Sum))
-		if !call.Ended(r.Done()) {
+		if !operation.Ended(r.Done()) {
 			w.Error("the request had not ended when it was returned")
 		}
 		w.want(r.Wait(w.ctx), tutti.ErrAborted)

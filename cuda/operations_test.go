@@ -90,7 +90,7 @@ func (w *world) compare(t trial, typ elem.Type, seed uint64, arena tutti.Buffer,
 	w.Helper()
 	viewsOf := func(b tutti.Buffer) func(start, count int) tutti.Buffer {
 		return func(start, count int) tutti.Buffer {
-			return tutti.Buffer(memory.View{Data: unsafe.Add(b.Pointer(), start), Length: count, Type: typ, Device: viewOf(b).Device}.Seal())
+			return tutti.Buffer(memory.View{Data: unsafe.Add(b.Pointer(), start), Length: count, Type: typ, Device: viewOf(b).Device}.Opaque())
 		}
 	}
 	host := noise(seed<<8|uint64(w.Rank()), t.size, typ)
@@ -176,7 +176,7 @@ func conversions(w *world) {
 			for device, b := range map[*Device]tutti.Buffer{host: tutti.BufferOf(data), w.device: arena} {
 				dst, src := viewOf(b), viewOf(b.Slice(8*count, 16*count))
 				dst.Type, dst.Length, src.Type, src.Length = to, count, from, count
-				w.must(device.Scale(tutti.Buffer(dst.Seal()), tutti.Buffer(src.Seal()), -0.7))
+				w.must(device.Scale(tutti.Buffer(dst.Opaque()), tutti.Buffer(src.Opaque()), -0.7))
 			}
 			if !bytes.Equal(w.download(arena), data) {
 				w.Errorf("%v to %v differs from the CPU's", from, to)

@@ -20,7 +20,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/gpu"
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 // A scenario is one rank's part in a test. It runs as goroutines on fake drivers, and as processes on a real GPU.

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 // switched returns hosts that have 192.0.2.1 and so on, and the one that joins them, which has 192.0.2.100.

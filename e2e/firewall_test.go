@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 // verdicts are what a firewall may do with a packet. To a rank that dials, both kinds of rejection are a refusal.

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 // ranksOf checks that an output has each rank of a job of census once, and that they met the ranks with these letters.

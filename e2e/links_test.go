@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 func (j job) links() (recoveries, failovers int) {

@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/need"
 	seen "github.com/tutti-ccl/tutti/internal/status"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 const secretSetting = "TUTTI_SECRET=the secret of a test"

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 const (

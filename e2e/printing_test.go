@@ -20,8 +20,8 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/elastic"
-	"github.com/tutti-ccl/tutti/internal/need"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 	"github.com/tutti-ccl/tutti/transfer"
 )
 

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 // forward passes the connections that a listener takes on to an address, as a container's proxy does, until it exits.

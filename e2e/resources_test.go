@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 func TestAWaitingRankUsesUnderTwoPercentOfACore(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 func TestACaptureOfATLSJobHoldsNoPayloadAndNoHostName(t *testing.T) {

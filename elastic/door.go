@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/status"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -62,7 +62,7 @@ func (t *ticket) Fields(c *wire.Codec) {
 
 // door is where newcomers wait for a member to admit them.
 type door struct {
-	port      *port.Port
+	port      *socket.Port
 	addresses []string // best first
 	values    *settings.Values
 
@@ -80,18 +80,18 @@ type guest struct {
 }
 
 func newDoor(values *settings.Values) (*door, error) {
-	own, err := port.LocalAddresses(values.Interfaces)
+	own, err := socket.LocalAddresses(values.Interfaces)
 	if err != nil {
 		return nil, err
 	}
 	d := &door{values: values}
 	host, _, _ := net.SplitHostPort(values.Door) // checked as a setting
 	if values.Door != "" {
-		d.port, err = port.OpenAt("tcp", values.Door)
+		d.port, err = socket.OpenAt("tcp", values.Door)
 	} else if len(values.Interfaces) > 0 {
-		d.port, err = port.OpenOwn(own, port.Range{})
+		d.port, err = socket.OpenOwn(own, socket.Range{})
 	} else {
-		d.port, err = port.OpenOwn(nil, port.Range{})
+		d.port, err = socket.OpenOwn(nil, socket.Range{})
 	}
 	if err != nil {
 		return nil, err

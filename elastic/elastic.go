@@ -21,8 +21,8 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/algo"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 )
 
 // Errors to test for with [errors.Is].
@@ -274,10 +274,10 @@ func (g *Group) gather(ctx context.Context) error {
 			g.interrupt()
 		case p.admissible > 0:
 		case p.verdict == standStill:
-			port.Pause(ctx, knockInterval) // the next poll fails if ctx has ended
+			socket.Sleep(ctx, knockInterval) // the next poll fails if ctx has ended
 		case g.comm.Size() >= g.minSize:
 			return nil
-		case !port.Pause(ctx, knockInterval):
+		case !socket.Sleep(ctx, knockInterval):
 			return fmt.Errorf("the group has %d of the %d members that it needs: %w", g.comm.Size(), g.minSize, ctx.Err())
 		}
 	}

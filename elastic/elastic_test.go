@@ -14,7 +14,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/elastic"
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 // These tests run members in one process. Those in e2e/ kill, stop and cut off real ones.

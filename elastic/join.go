@@ -12,8 +12,8 @@ import (
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/directory"
 	"github.com/tutti-ccl/tutti/internal/ending"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/secret"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -111,7 +111,7 @@ func (g *Group) join(ctx context.Context) error {
 		if g.listing != nil {
 			pause = lookInterval
 		}
-		if !port.Pause(ctx, pause) {
+		if !socket.Sleep(ctx, pause) {
 			return fmt.Errorf("%w before this process was admitted: %w", ctx.Err(), obstacle)
 		}
 	}
@@ -119,7 +119,7 @@ func (g *Group) join(ctx context.Context) error {
 
 func isHopeless(err error) bool {
 	return errors.Is(err, ErrJobOver) || errors.Is(err, tutti.ErrInvalidUsage) || errors.Is(err, tutti.ErrInvalidArgument) ||
-		errors.As(err, new(wire.UnfitError))
+		errors.As(err, new(wire.IncompatibleError))
 }
 
 // try makes one attempt, and returns what stood in its way.
@@ -220,7 +220,7 @@ func (s *search) knock(ctx context.Context, doors []string) error {
 	}
 	defer conn.Close()
 	var t ticket
-	err = port.Within(ctx, conn, func() (err error) {
+	err = socket.WithContext(ctx, conn, func() (err error) {
 		if t, err = awaitTicket(conn, s.settings, &s.knownDoors); err != nil {
 			return err
 		}

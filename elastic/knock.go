@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -29,16 +29,16 @@ func (e noAnswerError) Unwrap() error { return e.error }
 
 // isLocalRefusal reports whether all doors are on this host and no member is behind any, which no firewall between hosts can feign.
 func (e noAnswerError) isLocalRefusal() bool {
-	if !port.Gone(e.error) {
+	if !socket.Refused(e.error) {
 		return false
 	}
-	own, _ := port.LocalAddresses(nil) // loopback needs no list
+	own, _ := socket.LocalAddresses(nil) // loopback needs no list
 	isRemote := func(a netip.AddrPort) bool { return !a.Addr().IsLoopback() && !slices.Contains(own, a.Addr()) }
 	return !slices.ContainsFunc(e.addresses, isRemote)
 }
 
 // isRefusal reports whether every door has answered that no member is there, or no door's name has resolved.
-func (e noAnswerError) isRefusal() bool { return len(e.addresses) == 0 || port.Gone(e.error) }
+func (e noAnswerError) isRefusal() bool { return len(e.addresses) == 0 || socket.Refused(e.error) }
 
 // patience returns how long to go on knocking at doors that fail in this way.
 func (e noAnswerError) patience(holderMayLive bool, values *settings.Values) (limit time.Duration, isBounded bool) {
@@ -63,7 +63,7 @@ func dialDoor(ctx context.Context, doors []string, values *settings.Values) (net
 	var addresses []netip.AddrPort
 	var unresolved error
 	for _, door := range doors {
-		resolved, err := port.Resolve(ctx, door)
+		resolved, err := socket.Resolve(ctx, door)
 		addresses, unresolved = append(addresses, resolved...), errors.Join(unresolved, err)
 	}
 	if len(addresses) == 0 {
@@ -72,7 +72,7 @@ func dialDoor(ctx context.Context, doors []string, values *settings.Values) (net
 	slices.SortFunc(addresses, netip.AddrPort.Compare)
 	addresses = slices.Compact(addresses)
 	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] }) // so that dead ones do not always come first
-	conn, err := port.Dial(ctx, addresses, port.Target{Secret: values.Key(), Route: doorRoute})
+	conn, err := socket.Dial(ctx, addresses, socket.Target{Secret: values.Key(), Route: doorRoute})
 	if err != nil {
 		return nil, noAnswerError{err, addresses}
 	}

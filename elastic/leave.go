@@ -10,7 +10,7 @@ import (
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/directory"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 )
 
 // spareWait is ample for a spare whose member has left to reach the next door.
@@ -142,7 +142,7 @@ func (g *Group) handOver() {
 			}
 			err = g.admit(ctx, p, maxSize)
 		} else {
-			port.Pause(ctx, knockInterval)
+			socket.Sleep(ctx, knockInterval)
 			waited += knockInterval
 		}
 		if err != nil {

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/directory"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -31,7 +31,7 @@ type listing struct {
 	token       uint64
 	process     directory.Process
 	doors       []string
-	beacon      *port.Port
+	beacon      *socket.Port
 	written     directory.Record // the last that was tried; it has no name if there is none
 
 	stopKeeper func() // nil unless it runs

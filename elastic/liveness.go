@@ -10,7 +10,7 @@ import (
 	"syscall"
 
 	"github.com/tutti-ccl/tutti/internal/directory"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
@@ -40,7 +40,7 @@ func startOf(pid int) (ticks string, exited bool) {
 }
 
 // openBeacon listens on a Unix socket, which no firewall can hide, and which closes when this process dies.
-func openBeacon(token uint64) (*port.Port, error) { return port.OpenAt("unix", beaconName(token)) }
+func openBeacon(token uint64) (*socket.Port, error) { return socket.OpenAt("unix", beaconName(token)) }
 
 func beaconName(token uint64) string { return fmt.Sprintf("@tutti-member-%x", token) }
 

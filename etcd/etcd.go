@@ -24,7 +24,7 @@ import (
 	"google.golang.org/grpc/backoff"
 
 	"github.com/tutti-ccl/tutti/internal/directory"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 )
 
 func init() { directory.OpenEtcd = open }
@@ -139,7 +139,7 @@ func (s *store) Post(ctx context.Context, topic, name, value string) (withdraw f
 	life, stop := context.WithCancel(context.Background())
 	var keeping sync.WaitGroup
 	keeping.Go(func() {
-		for port.Pause(life, directory.Lifetime/10) {
+		for socket.Sleep(life, directory.Lifetime/10) {
 			if s.renew(life, lease) {
 				continue
 			}

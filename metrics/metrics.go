@@ -14,11 +14,11 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/tutti-ccl/tutti/internal/call"
-	"github.com/tutti-ccl/tutti/internal/journal"
-	"github.com/tutti-ccl/tutti/internal/link"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/recorder"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/status"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
 func init() { status.ServeMetrics = serve }
@@ -43,7 +43,7 @@ var (
 	failovers   = describe("link_failovers_total", "Recoveries on another path.")
 
 	occurrences = map[string]*prometheus.Desc{
-		status.Birth:    describe("membership_changes_total", "Communicators made, by the call that made them.", "call"),
+		status.Creation: describe("membership_changes_total", "Communicators made, by the call that made them.", "call"),
 		status.Fallback: describe("gpu_fallbacks_total", "Times that a GPU was wanted and could not be used.", "reason"),
 	}
 )
@@ -64,7 +64,7 @@ func (collector) Collect(into chan<- prometheus.Metric) {
 		into <- prometheus.MustNewConstMetric(d, prometheus.CounterValue, value, labels...)
 	}
 	for kind, c := range status.Operations() {
-		if name := call.Kind(kind).String(); c.Done+c.Failed > 0 {
+		if name := operation.Kind(kind).String(); c.Done+c.Failed > 0 {
 			count(operations, float64(c.Done), name, "success")
 			count(operations, float64(c.Failed), name, "failure")
 			count(bytes, float64(c.Bytes), name)
@@ -87,13 +87,13 @@ func (collector) Collect(into chan<- prometheus.Metric) {
 	}
 }
 
-func histogram(c *journal.Counts, operation string) prometheus.Metric {
+func histogram(c *recorder.Counts, operation string) prometheus.Metric {
 	buckets, below := make(map[float64]uint64), uint64(0)
-	for bucket := range journal.Buckets {
+	for bucket := range recorder.Buckets {
 		below += c.Timed[bucket]
-		buckets[journal.Bound(bucket).Seconds()] = below
+		buckets[recorder.Bound(bucket).Seconds()] = below
 	}
-	return prometheus.MustNewConstHistogram(latency, below+c.Timed[journal.Buckets], c.Time.Seconds(), buckets, operation)
+	return prometheus.MustNewConstHistogram(latency, below+c.Timed[recorder.Buckets], c.Time.Seconds(), buckets, operation)
 }
 
 // serve takes the first free port from the one given, since all ranks of a host have the same setting.
@@ -101,9 +101,9 @@ func serve(address string) (string, error) {
 	const tries = 256
 	host, number, _ := net.SplitHostPort(address) // checked as a setting
 	first, _ := strconv.Atoi(number)
-	listener, err := port.Listen("tcp", address)
+	listener, err := socket.Listen("tcp", address)
 	for next := first + 1; errors.Is(err, syscall.EADDRINUSE) && next < min(first+tries, 1<<16); next++ {
-		listener, err = port.Listen("tcp", net.JoinHostPort(host, strconv.Itoa(next)))
+		listener, err = socket.Listen("tcp", net.JoinHostPort(host, strconv.Itoa(next)))
 	}
 	if err != nil {
 		return "", err

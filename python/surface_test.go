@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/need"
-	"github.com/tutti-ccl/tutti/internal/surface"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/surface"
 	"github.com/tutti-ccl/tutti/python/internal/install"
 )
 

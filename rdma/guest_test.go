@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 	"github.com/tutti-ccl/tutti/rdma"
 )
 

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -75,15 +75,15 @@ func bridgesLast(ips []netip.Addr) []netip.Addr {
 
 // bridgeAddresses returns those that it can find. An interface that cannot be asked counts as no bridge.
 func bridgeAddresses() []netip.Addr {
-	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil
 	}
-	defer unix.Close(socket)
+	defer unix.Close(fd)
 	interfaces, _ := net.Interfaces()
 	var bridges []string
 	for _, i := range interfaces {
-		info, err := unix.IoctlGetEthtoolDrvinfo(socket, i.Name)
+		info, err := unix.IoctlGetEthtoolDrvinfo(fd, i.Name)
 		if err == nil && unix.ByteSliceToString(info.Driver[:]) == "bridge" {
 			bridges = append(bridges, i.Name)
 		}
@@ -91,7 +91,7 @@ func bridgeAddresses() []netip.Addr {
 	if len(bridges) == 0 {
 		return nil
 	}
-	ips, _ := port.LocalAddresses(bridges)
+	ips, _ := socket.LocalAddresses(bridges)
 	return ips
 }
 
@@ -141,7 +141,7 @@ func routeTo(address string) wire.Route {
 //
 // A listed IP address that this host has too, such as that of a container bridge, may lead to a local agent
 // that has the same port and secret. So it is tried last, and only the agent with the whole address may answer there.
-func (a *Agent) waysTo(ctx context.Context, address string) ([]port.Way, error) {
+func (a *Agent) waysTo(ctx context.Context, address string) ([]socket.Candidate, error) {
 	hosts, number, err := splitAddress(address)
 	if err != nil {
 		return nil, err
@@ -152,9 +152,9 @@ func (a *Agent) waysTo(ctx context.Context, address string) ([]port.Way, error) 
 	}
 	var own []netip.Addr
 	if len(hosts) > 1 {
-		own, _ = port.LocalAddresses(nil) // a host that has none shares none
+		own, _ = socket.LocalAddresses(nil) // a host that has none shares none
 	}
-	var ways, local []port.Way
+	var ways, local []socket.Candidate
 	for _, ip := range ips {
 		way := a.wayTo(netip.AddrPortFrom(ip, number))
 		if slices.Contains(own, ip) {
@@ -167,18 +167,18 @@ func (a *Agent) waysTo(ctx context.Context, address string) ([]port.Way, error) 
 	return append(ways, local...), nil
 }
 
-func (a *Agent) wayTo(at netip.AddrPort) port.Way {
-	return port.Way{Address: at, Target: port.Target{Secret: a.secret, Route: meetingRoute, Retry: a.values.Retry()}}
+func (a *Agent) wayTo(at netip.AddrPort) socket.Candidate {
+	return socket.Candidate{Address: at, Target: socket.Target{Secret: a.secret, Route: meetingRoute, Retry: a.values.Retry()}}
 }
 
 // withoutUnroutable drops from a failed dial the addresses to which this host has no route, if all the
 // others refused. Trying those again would not help, and the refusals say that no agent is there.
 func withoutUnroutable(err error) error {
-	attempts, _ := errors.AsType[port.DialError](err)
-	routed := slices.DeleteFunc(slices.Clone(attempts), func(attempt port.Attempt) bool {
+	attempts, _ := errors.AsType[socket.DialError](err)
+	routed := slices.DeleteFunc(slices.Clone(attempts), func(attempt socket.Attempt) bool {
 		return errors.Is(attempt.Err, syscall.ENETUNREACH) || errors.Is(attempt.Err, syscall.EADDRNOTAVAIL)
 	})
-	if len(routed) > 0 && port.Gone(routed) {
+	if len(routed) > 0 && socket.Refused(routed) {
 		return routed
 	}
 	return err
@@ -190,6 +190,6 @@ func wayBack(told []netip.AddrPort, from netip.Addr) []netip.AddrPort {
 	if slices.Contains(told, seen) {
 		return []netip.AddrPort{seen}
 	}
-	own, _ := port.LocalAddresses(nil) // a host that has none shares none
-	return append(port.Vantage{Own: own}.Order(told, false), seen)
+	own, _ := socket.LocalAddresses(nil) // a host that has none shares none
+	return append(socket.Locality{Own: own}.Order(told, false), seen)
 }

@@ -12,8 +12,8 @@ import (
 	"sync/atomic"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/status"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -24,7 +24,7 @@ type Agent struct {
 	values  *settings.Values
 	secret  wire.Secret
 	card    card
-	port    *port.Port
+	port    *socket.Port
 	numbers atomic.Uint64 // of regions and links
 	events  *eventQueue
 
@@ -92,7 +92,7 @@ func (a *Agent) open(address string) error {
 	}
 	reachable := bound
 	if len(bound) == 0 || slices.ContainsFunc(bound, netip.Addr.IsUnspecified) {
-		reachable, err = port.LocalAddresses(a.values.Interfaces)
+		reachable, err = socket.LocalAddresses(a.values.Interfaces)
 		if err != nil {
 			return invalid("%v", err)
 		}
@@ -101,7 +101,7 @@ func (a *Agent) open(address string) error {
 			bound, reachable = nil, bridgesLast(reachable)
 		}
 	}
-	a.port, err = port.OpenOwn(bound, cmp.Or(port.Range{First: number, Last: number}, a.values.Ports))
+	a.port, err = socket.OpenOwn(bound, cmp.Or(socket.Range{First: number, Last: number}, a.values.Ports))
 	if err != nil {
 		return err
 	}

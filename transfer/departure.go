@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/link"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
 // departure is how far a link is on its way out. Each end says that it will open no more flows. When both have, and
@@ -53,7 +53,7 @@ func (p *peer) leave(closing bool) {
 func (p *peer) review() {
 	drained := p.peerLeaving && len(p.flows) == 0
 	p.settling = p.settling || drained && len(p.lookups) == 0 && len(p.control) == 0
-	if p.settling && p.route.Settle() {
+	if p.settling && p.route.Drain() {
 		p.fail(errAgreed)
 	} else if err := p.route.Err(); err != nil {
 		if header, _ := p.route.Peek(); header != nil {
@@ -109,7 +109,7 @@ func (p *peer) inquest() bool {
 	defer cancel()
 	incarnation, err := p.successor(ctx)
 	if err != nil {
-		return port.Gone(err) && errors.Is(p.err, errHungUp)
+		return socket.Refused(err) && errors.Is(p.err, errHungUp)
 	}
 	return incarnation != p.card.Incarnation
 }

@@ -111,7 +111,7 @@ func (f *flow) gather(size int) (err error) {
 	}
 	copying, err := device.CopyPieces(f.gathered.At, gpu.AddressOf(f.region.view), f.peer.portion.packed(true), size, nil)
 	if err == nil {
-		copying.Recall()
+		copying.Cancel()
 		_, err = copying.Done()
 	}
 	return err
@@ -172,8 +172,8 @@ func (s *scattering) Done() (bool, error) {
 	return done, err
 }
 
-func (s *scattering) Recall() {
-	s.Copying.Recall()
+func (s *scattering) Cancel() {
+	s.Copying.Cancel()
 	_, _ = s.Done()
 }
 

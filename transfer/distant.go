@@ -7,9 +7,9 @@ import (
 	"net"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/link"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -19,7 +19,7 @@ import (
 type distant struct {
 	*link.Link
 	set      *link.Set
-	ownBell  *shm.Bell
+	ownBell  *shm.Doorbell
 	lifeline *lifeline
 	shut     func() // closes the door through which the peer dials
 }
@@ -34,7 +34,7 @@ const (
 // joinDistant makes the route. The end that asked for the link dials, since it is known to get through.
 func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
 	a, site := m.agent, m.faults()
-	bell, err := shm.NewBell(true)
+	bell, err := shm.NewDoorbell(true)
 	if err != nil {
 		return nil, m.agree(err)
 	}
@@ -50,11 +50,11 @@ func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
 		Wake:    func(int) { p.wake() },
 		Halted:  func() bool { return false },
 		Dial: func(ctx context.Context, _ int) (net.Conn, error) {
-			conn, err := port.Dial(ctx, p.card.at, port.Target{Secret: a.secret, Route: door, Retry: a.values.Retry()})
+			conn, err := socket.Dial(ctx, p.card.at, socket.Target{Secret: a.secret, Route: door, Retry: a.values.Retry()})
 			if err == nil {
 				d.lifeline.mend()
 			}
-			if errors.Is(err, wire.ErrStranger) {
+			if errors.Is(err, wire.ErrUnauthenticated) {
 				d.lifeline.probe()
 			}
 			return conn, err
@@ -85,12 +85,12 @@ func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
 	return nil, err
 }
 
-func (d *distant) bell() transport.Bell { return d.ownBell }
-func (d *distant) describe() link.Info  { return d.Info() }
-func (d *distant) inspect()             {}
-func (d *distant) Err() error           { return cmp.Or(d.lifeline.verdict(), d.Link.Err()) }
-func (d *distant) forget(*Region)       {}
-func (d *distant) drop(uint64)          {}
+func (d *distant) bell() transport.Doorbell { return d.ownBell }
+func (d *distant) describe() link.Info      { return d.Info() }
+func (d *distant) inspect()                 {}
+func (d *distant) Err() error               { return cmp.Or(d.lifeline.verdict(), d.Link.Err()) }
+func (d *distant) forget(*Region)           {}
+func (d *distant) drop(uint64)              {}
 
 func (d *distant) tick(urgent bool) {
 	if urgent || d.lifeline.broken.Load() {

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // EventKind says what has happened.
@@ -123,7 +123,7 @@ func (a *Agent) NextEvent(ctx context.Context) (Event, error) {
 		return Event{}, during(errNilContext, "NextEvent")
 	}
 	for {
-		over := call.Ended(a.events.over) // read first, so that no event can come after the look below
+		over := operation.Ended(a.events.over) // read first, so that no event can come after the look below
 		e, found := a.events.next()
 		switch {
 		case found:

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 const (
@@ -226,7 +226,7 @@ func (f *flow) answered(err error) {
 }
 
 func (f *flow) conclude(err error) {
-	if call.Ended(f.request.done) {
+	if operation.Ended(f.request.done) {
 		return
 	}
 	f.release(err != nil)
@@ -244,7 +244,7 @@ func (f *flow) release(early bool) {
 		return
 	}
 	if early && f.source {
-		f.peer.route.Disown()
+		f.peer.route.ReleaseBuffers()
 		if f.offered {
 			f.region.interrupted.Store(true)
 		}

@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -80,7 +80,7 @@ func (l *lifeline) spawn(work func()) bool {
 
 // await returns how a connection ends, and closes it.
 func (l *lifeline) await(conn net.Conn) error {
-	if sealed, ok := conn.(*wire.Sealed); ok {
+	if sealed, ok := conn.(*wire.TLSConn); ok {
 		conn = sealed.Socket()
 	}
 	defer conn.Close()
@@ -114,7 +114,7 @@ func (l *lifeline) confirmEnd() {
 func (l *lifeline) dial() error {
 	ctx, cancel := context.WithTimeout(l.life, inquestLimit)
 	defer cancel()
-	conn, err := port.Dial(ctx, l.peer.card.at[:1], port.Target{Secret: l.peer.agent.secret, Route: l.route})
+	conn, err := socket.Dial(ctx, l.peer.card.at[:1], socket.Target{Secret: l.peer.agent.secret, Route: l.route})
 	if err != nil {
 		return err
 	}
@@ -141,7 +141,7 @@ func (l *lifeline) mend() {
 // an outage is noticed at the next one, however long TCP waits to send anything again.
 func (l *lifeline) probe() {
 	l.spawn(func() {
-		if errors.Is(l.dial(), wire.ErrStranger) {
+		if errors.Is(l.dial(), wire.ErrUnauthenticated) {
 			l.askStranger()
 		}
 	})

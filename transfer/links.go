@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/link"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
 // Link links to the agents at some addresses, all at once, and returns a result for each. Those

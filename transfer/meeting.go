@@ -11,7 +11,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/inject"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -70,13 +70,13 @@ type meeting struct {
 var errSuperseded = errors.New("it has linked anew")
 
 // call reaches an agent by any of some ways, and reads its card.
-func (a *Agent) call(ctx context.Context, ways ...port.Way) (conn net.Conn, theirs card, err error) {
-	conn, err = port.Persist(ctx, func() (net.Conn, error) {
-		conn, err := port.DialAny(ctx, ways)
+func (a *Agent) call(ctx context.Context, ways ...socket.Candidate) (conn net.Conn, theirs card, err error) {
+	conn, err = socket.Retry(ctx, func() (net.Conn, error) {
+		conn, err := socket.DialAny(ctx, ways)
 		if err != nil {
 			return nil, withoutUnroutable(err)
 		}
-		return conn, port.Within(ctx, conn, func() error { return wire.Read(conn, &theirs) })
+		return conn, socket.WithContext(ctx, conn, func() error { return wire.Read(conn, &theirs) })
 	})
 	return conn, theirs, err
 }

@@ -12,12 +12,12 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
-	"github.com/tutti-ccl/tutti/internal/link"
 	"github.com/tutti-ccl/tutti/internal/memory"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -25,7 +25,7 @@ import (
 // nearby is the route to an agent on this host. Frames take a pair of rings. A Unix
 // socket beside them carries the descriptors of shareable memory, and shows the peer's death.
 type nearby struct {
-	transport.Scatterer
+	transport.Vectored
 	peer    *peer
 	segment *shm.Segment
 	socket  int
@@ -47,16 +47,16 @@ type mapping struct{ bytes []byte } // nil once dropped
 
 // joinNearby makes the route. The leader listens, for this once, and makes the rings.
 func (m *meeting) joinNearby(ctx context.Context, p *peer) (route, error) {
-	socket, err := m.pair(ctx, p.number)
+	local, err := m.pair(ctx, p.number)
 	if err != nil {
 		return nil, err
 	}
-	defer socket.Close()
+	defer local.Close()
 	n := &nearby{
 		peer: p, passed: make(map[uint64]bool), shared: make(map[*memory.Shareable]*sharing),
 		mapped: make(map[uint64]*mapping), onDevice: make(map[uint64]*gpu.Mapping),
 	}
-	err = port.Within(ctx, socket, func() error { return n.attach(socket, m.agent.leads(&m.theirs)) })
+	err = socket.WithContext(ctx, local, func() error { return n.attach(local, m.agent.leads(&m.theirs)) })
 	if err == nil && new(m.faults()).Refuses(inject.Shm, inject.NoPeer) {
 		err = inject.ErrInjected
 	}
@@ -67,26 +67,26 @@ func (m *meeting) joinNearby(ctx context.Context, p *peer) (route, error) {
 		return nil, err
 	}
 	gate := &inject.Gate{Site: m.faults(), Wake: p.wake, Break: func() { n.err = inject.ErrInjected }}
-	n.Scatterer = gate.Conn(n.Scatterer.(*shm.Conn), 1-gate.Rank)
+	n.Vectored = gate.Conn(n.Vectored.(*shm.Conn), 1-gate.Rank)
 	return n, nil
 }
 
-func (m *meeting) pair(ctx context.Context, number uint64) (socket *net.UnixConn, err error) {
+func (m *meeting) pair(ctx context.Context, number uint64) (local *net.UnixConn, err error) {
 	a := m.agent
 	name := fmt.Sprintf("@tutti-agent-%x-%d", min(a.card.Incarnation, m.theirs.Incarnation), number)
-	target := port.Target{Secret: a.secret, Route: wire.Route{Purpose: wire.Segment, Token: number}}
+	target := socket.Target{Secret: a.secret, Route: wire.Route{Purpose: wire.Segment, Token: number}}
 	if !a.leads(&m.theirs) {
 		if err = m.agree(nil); err != nil {
 			return nil, err
 		}
-		socket, err = port.DialUnix(ctx, name, target)
-		if err = m.agree(err); err != nil && socket != nil {
-			_ = socket.Close()
+		local, err = socket.DialUnix(ctx, name, target)
+		if err = m.agree(err); err != nil && local != nil {
+			_ = local.Close()
 		}
-		return socket, err
+		return local, err
 	}
 	came := make(chan net.Conn)
-	door, err := port.OpenAt("unix", name)
+	door, err := socket.OpenAt("unix", name)
 	if err == nil {
 		defer door.Close()
 		door.Handle(target.Route, a.secret, func(conn net.Conn, _ wire.Hello) {
@@ -111,14 +111,14 @@ func (m *meeting) pair(ctx context.Context, number uint64) (socket *net.UnixConn
 	}
 }
 
-func (n *nearby) attach(socket *net.UnixConn, leads bool) (err error) {
+func (n *nearby) attach(local *net.UnixConn, leads bool) (err error) {
 	var descriptors shm.Descriptors
 	self := 0
 	if !leads {
 		self = 1
-		descriptors, err = shm.Receive(socket, 2, true)
+		descriptors, err = shm.Receive(local, 2, true)
 	} else if descriptors, err = shm.CreatePair(); err == nil {
-		err = descriptors.Send(socket)
+		err = descriptors.Send(local)
 	}
 	defer descriptors.Close()
 	if err != nil {
@@ -127,16 +127,16 @@ func (n *nearby) attach(socket *net.UnixConn, leads bool) (err error) {
 	if n.segment, err = descriptors.MapPair(self); err != nil {
 		return err
 	}
-	n.Scatterer = n.segment.Conn(1 - self)
-	n.socket, err = sys.Detach(socket)
+	n.Vectored = n.segment.Conn(1 - self)
+	n.socket, err = sys.Detach(local)
 	return err
 }
 
-func (n *nearby) bell() transport.Bell   { return n.segment.Bell() }
-func (n *nearby) Interest() (int, int16) { return n.socket, unix.POLLIN }
-func (n *nearby) describe() link.Info    { return link.Info{State: link.Ready, Transport: "shm"} }
-func (n *nearby) tick(bool)              { n.inspect() }
-func (n *nearby) Err() error             { return errors.Join(n.Scatterer.Err(), n.err) }
+func (n *nearby) bell() transport.Doorbell { return n.segment.Doorbell() }
+func (n *nearby) Interest() (int, int16)   { return n.socket, unix.POLLIN }
+func (n *nearby) describe() link.Info      { return link.Info{State: link.Ready, Transport: "shm"} }
+func (n *nearby) tick(bool)                { n.inspect() }
+func (n *nearby) Err() error               { return errors.Join(n.Vectored.Err(), n.err) }
 
 func (n *nearby) Close() {
 	for generation := range n.mapped {

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // MaxNote is the most bytes in a notification.
@@ -151,7 +151,7 @@ func (r *Request) Wait(ctx context.Context) error {
 	select {
 	case <-r.done:
 	case <-ctx.Done():
-		if !call.Ended(r.done) && r.ctx.Err() == nil {
+		if !operation.Ended(r.done) && r.ctx.Err() == nil {
 			return during(ctx.Err(), "wait for a %v", &r.op)
 		}
 		<-r.done // it has been cancelled, and with the same context the caller expects its end

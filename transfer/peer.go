@@ -9,17 +9,17 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/link"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // route is how a linked peer is reached. Only the driver uses it, but for describe.
 type route interface {
-	transport.Scatterer
+	transport.Vectored
 	Interest() (fd int, events int16)
-	bell() transport.Bell
+	bell() transport.Doorbell
 	// inspect looks for what frames do not show, such as the peer's death.
 	inspect()
 	// tick is called with each heartbeat. Urgent says that the peer's silence is near the limit.
@@ -49,7 +49,7 @@ type peer struct {
 	mail struct {
 		sync.Mutex
 		letters []func()
-		bell    transport.Bell // nil until the driver starts
+		bell    transport.Doorbell // nil until the driver starts
 		sealed  bool
 	}
 	hasMail atomic.Bool

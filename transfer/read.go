@@ -14,8 +14,8 @@ type reader interface {
 type receipt interface {
 	// Done reports whether all has landed. After an error nothing more will.
 	Done() (bool, error)
-	// Recall returns once nothing more can land.
-	Recall()
+	// Cancel returns once nothing more can land.
+	Cancel()
 }
 
 // readings is the part of a peer's driver that takes up offers.
@@ -103,7 +103,7 @@ func (p *peer) readPortion(f *flow) (taken, again bool) {
 func (p *peer) recall(f *flow) {
 	p.pending = slices.DeleteFunc(p.pending, func(r pendingRead) bool {
 		if r.flow == f {
-			r.Recall()
+			r.Cancel()
 		}
 		return r.flow == f
 	})

@@ -54,12 +54,12 @@ const byName = 0
 // Register gives memory a name. Use [tutti.BufferOf] for a slice. The memory must stay
 // valid until [Region.Deregister] or [Agent.Close]. As a cache, it has one layer of one block.
 func (a *Agent) Register(name string, data tutti.Buffer, access Access) (*Region, error) {
-	return a.RegisterCache(name, data, access, Layout{Layers: 1, Blocks: 1, BlockSize: memory.Sealed(data).Open().Size()})
+	return a.RegisterCache(name, data, access, Layout{Layers: 1, Blocks: 1, BlockSize: memory.Opaque(data).View().Size()})
 }
 
 // RegisterCache is [Agent.Register] for a paged cache.
 func (a *Agent) RegisterCache(name string, data tutti.Buffer, access Access, layout Layout) (r *Region, err error) {
-	if r, err = a.newRegion(name, memory.Sealed(data).Open(), access, layout); err == nil {
+	if r, err = a.newRegion(name, memory.Opaque(data).View(), access, layout); err == nil {
 		if err = a.enter(r); err != nil {
 			r.release()
 		}

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/link"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
 // roster is whom an agent is linked to, and was. The agent's lock guards it.

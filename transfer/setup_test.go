@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 	"github.com/tutti-ccl/tutti/transfer"
 )
 

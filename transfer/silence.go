@@ -6,7 +6,7 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 )
 
 // silence is how long a peer has not been heard. The driver counts it in its own
@@ -51,7 +51,7 @@ func (p *peer) tick() {
 		p.suspected = true
 		p.log(slog.LevelWarn, "tutti: an agent is silent and suspected, and will be unlinked at the silence limit", "silent", suspicion, "limit", limit)
 	}
-	if silent >= limit+port.Grace(limit) {
+	if silent >= limit+socket.Grace(limit) {
 		p.fail(fmt.Errorf("it has been silent for %v", limit))
 	}
 	if len(p.control) == 0 {

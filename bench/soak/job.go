@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/launch"
+	"github.com/tutti-ccl/tutti/internal/spawn"
 )
 
 // job is the workers, and what they have reported.
@@ -50,7 +50,7 @@ func (j *job) signal(slot int, s syscall.Signal) { _ = j.workers[slot].Process.S
 func (j *job) start() error {
 	var addresses []string
 	for range 1 + workers {
-		address, _, err := launch.ReservePort()
+		address, _, err := spawn.ReservePort()
 		if err != nil {
 			return err
 		}

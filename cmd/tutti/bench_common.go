@@ -14,9 +14,9 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
-	"github.com/tutti-ccl/tutti/internal/launch"
 	"github.com/tutti-ccl/tutti/internal/launcher"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/spawn"
 )
 
 // commonFlags are those of every benchmark.
@@ -92,7 +92,7 @@ func (c *commonFlags) asRanks(ctx context.Context, ranks int, rank func(context.
 		if err != nil {
 			return err
 		}
-		return launch.Job{Ranks: ranks, Command: append([]string{self}, os.Args[1:]...), Stdout: os.Stdout, Stderr: os.Stderr}.Run()
+		return spawn.Job{Ranks: ranks, Command: append([]string{self}, os.Args[1:]...), Stdout: os.Stdout, Stderr: os.Stderr}.Run()
 	}
 	c.values, c.place = values, place
 	if err := c.openDevice(); err != nil {

@@ -18,8 +18,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/tutti-ccl/tutti/internal/launch"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/spawn"
 )
 
 const (
@@ -80,7 +80,7 @@ func (d *demo) run(ctx context.Context) error {
 	// The kernel kills a worker when the thread that started it ends.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	rendezvous, release, err := launch.ReservePort()
+	rendezvous, release, err := spawn.ReservePort()
 	if err != nil {
 		return err
 	}

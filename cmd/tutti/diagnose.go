@@ -9,9 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti-ccl/tutti/cuda"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/rdma"
@@ -103,7 +103,7 @@ func examineRDMA() finding {
 }
 
 func examineTCP(values *settings.Values) finding {
-	addresses, err := port.LocalAddresses(values.Interfaces)
+	addresses, err := socket.LocalAddresses(values.Interfaces)
 	if err != nil {
 		return found("tcp", false, "bring an interface up, or correct TUTTI_IFACE", err.Error())
 	}
@@ -122,7 +122,7 @@ func examineInterfaces(values *settings.Values) (findings []finding) {
 		}
 	}
 	for _, name := range names {
-		addresses, err := port.LocalAddresses([]string{name})
+		addresses, err := socket.LocalAddresses([]string{name})
 		detail := fmt.Sprint(addresses)
 		if err != nil {
 			detail = "it is missing or down, or has no usable address"

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	_ "github.com/tutti-ccl/tutti/etcd"
-	"github.com/tutti-ccl/tutti/internal/launch"
+	"github.com/tutti-ccl/tutti/internal/spawn"
 	_ "github.com/tutti-ccl/tutti/metrics"
 )
 
@@ -24,7 +24,7 @@ func rootCommand() *cobra.Command {
 	root.CompletionOptions.HiddenDefaultCmd = true
 	addVersionFlag(root)
 	root.AddCommand(demoCommand(), workerCommand(), runCommand(), benchCommand(), doctorCommand(), statusCommand(), &cobra.Command{
-		Use: launch.GuardCommand, Hidden: true, Run: func(*cobra.Command, []string) { launch.Guard() },
+		Use: spawn.GuardCommand, Hidden: true, Run: func(*cobra.Command, []string) { spawn.Guard() },
 	})
 	return root
 }
@@ -35,7 +35,7 @@ func main() {
 		return
 	}
 	fmt.Fprintln(os.Stderr, "tutti:", strings.TrimPrefix(err.Error(), "tutti: "))
-	if failure, ok := errors.AsType[*launch.Failure](err); ok {
+	if failure, ok := errors.AsType[*spawn.Failure](err); ok {
 		os.Exit(failure.Code)
 	}
 	os.Exit(1)

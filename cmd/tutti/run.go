@@ -8,11 +8,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
-	"github.com/tutti-ccl/tutti/internal/launch"
+	"github.com/tutti-ccl/tutti/internal/spawn"
 )
 
 func runCommand() *cobra.Command {
-	job := launch.Job{Tagged: true, Stdout: os.Stdout, Stderr: os.Stderr}
+	job := spawn.Job{Tagged: true, Stdout: os.Stdout, Stderr: os.Stderr}
 	cmd := &cobra.Command{
 		Use:   "run -n N -- COMMAND [ARGUMENT...]",
 		Short: "Run a program as N ranks on this machine",

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 // script returns the arguments that run a shell script as that many ranks.

@@ -70,7 +70,7 @@ func askMember(ctx context.Context, member string, history bool) ([]status.Commu
 		return nil, err
 	}
 	found, err := status.Ask(ctx, member, values.Key(), history)
-	if errors.As(err, new(wire.UnfitError)) && !values.TLS { // an asker need not know that the job encrypts
+	if errors.As(err, new(wire.IncompatibleError)) && !values.TLS { // an asker need not know that the job encrypts
 		values.TLS = true
 		return status.Ask(ctx, member, values.Key(), history)
 	}

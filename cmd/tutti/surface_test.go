@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/tutti-ccl/tutti/internal/surface"
+	"github.com/tutti-ccl/tutti/internal/testutil/surface"
 )
 
 func usages(cmd *cobra.Command) []string {

@@ -1,7 +1,7 @@
 package algo
 
 import (
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 )
 
@@ -86,10 +86,10 @@ func (r reduction) costAcross(b *builder, size int) (cost nanoseconds) {
 			cost += latency + b.together(hop+touching(l.widest()*size))
 		case r.lanes:
 			cost += 2*latency + b.together(2*hop+touching(2*l.widest()*size))
-		case b.Kind == call.Reduce: // nothing comes down again
+		case b.Kind == operation.Reduce: // nothing comes down again
 			cost += latency + hop + touching(l.widest()*size)
 		default:
-			cost += 2*latency + hop + hop/int64(min(b.Crowding, 2)) + touching(l.widest()*size)
+			cost += 2*latency + hop + hop/int64(min(b.RanksPerCore, 2)) + touching(l.widest()*size)
 		}
 	}
 	return cost
@@ -100,7 +100,7 @@ func (r reduction) chunkAcross(b *builder, depth int) int {
 	const unit = 1 << 20
 	levels := r.levels(len(b.Hosts))
 	staged, share := 0, unit // scratch bytes for a chunk of one unit
-	if b.Kind == call.Reduce || b.Kind == call.ReduceScatter {
+	if b.Kind == operation.Reduce || b.Kind == operation.ReduceScatter {
 		staged = unit // a result that has no other home
 	}
 	for _, l := range levels {

@@ -7,7 +7,7 @@ package algo
 import (
 	"cmp"
 
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
@@ -43,7 +43,7 @@ func NewPlanner(topology *Topology, rank int, tuning Tuning) *Planner {
 	return &Planner{topology: topology, flat: topology.flat(), rank: rank, tuning: tuning}
 }
 
-func (p *Planner) builderFor(shape *plan.Shape) *builder {
+func (p *Planner) builderFor(shape *operation.Shape) *builder {
 	b := &builder{Topology: p.topology, Shape: shape, rank: p.rank, chunkLimit: p.tuning.ChunkSize}
 	// An integer average, like a reproducible result, must be made in one step from the original inputs.
 	b.oneLevel = shape.Kind.Reduces() && (p.tuning.Reproducible || shape.Op == reduce.Avg && !shape.Type.IsFloat())
@@ -54,7 +54,7 @@ func (p *Planner) builderFor(shape *plan.Shape) *builder {
 }
 
 // Plan returns the cheapest plan for a valid collective.
-func (p *Planner) Plan(shape *plan.Shape) *plan.Plan {
+func (p *Planner) Plan(shape *operation.Shape) *plan.Plan {
 	b := p.builderFor(shape)
 	forced := p.tuning.Algorithm
 	if p.tuning.SingleCopy && forced == "" && b.gainsFromSingleCopy() {
@@ -68,22 +68,22 @@ func (p *Planner) Plan(shape *plan.Shape) *plan.Plan {
 	return b.finish(chosen.name)
 }
 
-func algorithmsFor(kind call.Kind) []algorithm {
+func algorithmsFor(kind operation.Kind) []algorithm {
 	only := func(build func(*builder)) []algorithm { return []algorithm{{name: "direct", build: build}} }
 	switch kind {
-	case call.Barrier, call.AllReduce, call.Reduce:
+	case operation.Barrier, operation.AllReduce, operation.Reduce:
 		return reductions
-	case call.Agree:
+	case operation.Agree:
 		return only(func(b *builder) { b.setStride(0, 0) })
-	case call.Broadcast:
+	case operation.Broadcast:
 		return broadcasts
-	case call.AllGather, call.AllGatherV:
+	case operation.AllGather, operation.AllGatherV:
 		return allGathers
-	case call.ReduceScatter, call.ReduceScatterV:
+	case operation.ReduceScatter, operation.ReduceScatterV:
 		return reduceScatters
-	case call.Gather, call.GatherV:
+	case operation.Gather, operation.GatherV:
 		return only(gather)
-	case call.Scatter, call.ScatterV:
+	case operation.Scatter, operation.ScatterV:
 		return only(scatter)
 	default:
 		return only(allToAll)

@@ -20,7 +20,7 @@ func allGather(b *builder) {
 		limit = min(boardChunk, plan.SlotSize/most)
 	}
 	b.cut(largest, limit)
-	b.stream = largest*b.Size() >= plan.StreamFrom
+	b.stream = largest*b.Size() >= plan.NonTemporalFrom
 	b.lastStage = min(len(b.Hosts)-1, 1)
 
 	shared := len(b.host()) > 1

@@ -1,7 +1,7 @@
 package algo
 
 import (
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
@@ -49,7 +49,7 @@ func (r reduction) named(name string) algorithm {
 
 // fitted adapts r to the call.
 func (r reduction) fitted(b *builder) reduction {
-	r.exchange = r.exchange && b.Kind != call.Reduce
+	r.exchange = r.exchange && b.Kind != operation.Reduce
 	if b.oneLevel {
 		r.radix = MaxRanks
 	} else if b.Type.IsNarrow() {
@@ -60,7 +60,7 @@ func (r reduction) fitted(b *builder) reduction {
 
 // flowsToRoot reports whether the root of one host reduces each chunk while the others publish the next.
 func (r reduction) flowsToRoot(b *builder) bool {
-	return b.Kind == call.Reduce && !r.lanes && len(b.Hosts) == 1
+	return b.Kind == operation.Reduce && !r.lanes && len(b.Hosts) == 1
 }
 
 func (r reduction) cost(b *builder) nanoseconds {
@@ -89,14 +89,14 @@ func (r reduction) build(b *builder) {
 		limit = b.flowChunk()
 	}
 	b.cut(b.bytes(), limit)
-	b.stream = b.bytes() >= plan.StreamFrom
+	b.stream = b.bytes() >= plan.NonTemporalFrom
 	chunk := b.chunkOf(b.bytes())
 
 	switch {
 	case b.Size() == 1:
 		b.reduce(dst, plan.Place{}, b.hostInputs(src, 0), chunk, true)
 	case len(b.Hosts) == 1 && r.exchange:
-		b.plan.Exchange = b.plan.Rounds == 1 && chunk.Width < reduce.MinPortion
+		b.plan.OneShot = b.plan.Rounds == 1 && chunk.Width < reduce.MinPortion
 		b.useBoard(chunk.Width, true)
 		b.copy(b.slot(b.index(), 0), src, chunk)
 		b.publish(0)
@@ -140,9 +140,9 @@ func (r reduction) buildLanes(b *builder, chunk piece) {
 			left = append(left, lane)
 		}
 	}
-	wants := b.Kind != call.Reduce || b.isRoot()
+	wants := b.Kind != operation.Reduce || b.isRoot()
 	// Whether another rank of this host wants the results that this one carries.
-	shares := len(b.host()) > 1 && (b.Kind != call.Reduce || !b.isRoot() && b.HostOf(int(b.Root))[0] == b.host()[0])
+	shares := len(b.host()) > 1 && (b.Kind != operation.Reduce || !b.isRoot() && b.HostOf(int(b.Root))[0] == b.host()[0])
 
 	if len(b.host()) > 1 {
 		b.useBoard(chunk.Width, len(left) > 0 || shares)
@@ -204,7 +204,7 @@ func (r reduction) carry(b *builder, lane int, p piece, wants, shares bool) {
 		members[i] = hostMember(b.carrier(host, lane), host)
 	}
 	target := everyone
-	if b.Kind == call.Reduce {
+	if b.Kind == operation.Reduce {
 		target = b.hostOf[b.Root]
 	}
 	r.across(b, members, b.hostOf[b.rank], target, p, own, result)

@@ -42,7 +42,7 @@ func (fanOut broadcast) build(b *builder) {
 	if hosts > 1 {
 		b.lastStage = 2
 	}
-	b.stream = b.bytes() >= plan.StreamFrom
+	b.stream = b.bytes() >= plan.NonTemporalFrom
 	chunk := b.chunkOf(b.bytes())
 
 	// Hosts are numbered from the root's, in heap order.
@@ -62,7 +62,7 @@ func (fanOut broadcast) build(b *builder) {
 		return
 	}
 
-	if hosts == 1 && b.plan.Board {
+	if hosts == 1 && b.plan.UsesStaging {
 		b.keepAndPublish(dst, data, chunk)
 		return
 	}
@@ -71,7 +71,7 @@ func (fanOut broadcast) build(b *builder) {
 		b.stage++ // a link carries one kind of message, so its ends need not share a stage
 		b.wait(arrival)
 	}
-	if b.plan.Board {
+	if b.plan.UsesStaging {
 		if b.isRoot() {
 			b.copy(data, src, chunk)
 		}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 )
 
@@ -23,7 +24,7 @@ const (
 // the same stage, which keeps the messages on a link in one order.
 type builder struct {
 	*Topology
-	*plan.Shape
+	*operation.Shape
 	rank       int
 	chunkLimit int
 	oneLevel   bool
@@ -58,7 +59,7 @@ func (b *builder) index() int   { return b.Index(b.rank) }
 func (b *builder) isRoot() bool { return b.rank == int(b.Root) }
 
 // blocks returns each rank's block of a buffer, and the size of the largest.
-func (b *builder) blocks(l plan.Layout) (blocks []block, largest int) {
+func (b *builder) blocks(l operation.Layout) (blocks []block, largest int) {
 	blocks = make([]block, b.Size())
 	next := 0
 	for rank := range blocks {
@@ -119,7 +120,7 @@ func (b *builder) part(p piece, i, n int) piece {
 
 // useBoard declares that a slot holds size bytes, and claims this rank's if it will publish.
 func (b *builder) useBoard(size int, publishes bool) {
-	b.plan.Board, b.slotSize = true, size
+	b.plan.UsesStaging, b.slotSize = true, size
 	if publishes {
 		b.add(plan.Step{Action: plan.Claim})
 	}
@@ -154,20 +155,20 @@ func (b *builder) copy(to, from plan.Place, p piece) {
 	}
 	if n := len(b.plan.Steps); n > 0 {
 		last := &b.plan.Steps[n-1]
-		if last.Action == plan.Copy && last.Echo.Space == plan.Nowhere && last.Lag == b.stage && last.Left-last.Width == p.Left &&
+		if last.Action == plan.Copy && last.AlsoTo.Space == plan.Nowhere && last.Lag == b.stage && last.Left-last.Width == p.Left &&
 			last.To.Plus(last.Width) == to && last.From.Plus(last.Width) == from {
 			last.Width += p.Width
 			return
 		}
 	}
-	b.add(plan.Step{Action: plan.Copy, To: to, From: from, Extent: p.Extent, Stream: b.stream && to.Space == plan.Dst})
+	b.add(plan.Step{Action: plan.Copy, To: to, From: from, Extent: p.Extent, NonTemporal: b.stream && to.Space == plan.Dst})
 }
 
 // keepAndPublish copies a piece to this rank's slot, publishes it, and copies it to its final place. If that is in main
 // memory both copies are made in one pass, so that its reading and its writing overlap.
 func (b *builder) keepAndPublish(final, slot plan.Place, p piece) {
 	if b.stream && p.Width > 0 {
-		b.add(plan.Step{Action: plan.Copy, To: final, Echo: slot, From: src, Extent: p.Extent, Stream: true})
+		b.add(plan.Step{Action: plan.Copy, To: final, AlsoTo: slot, From: src, Extent: p.Extent, NonTemporal: true})
 		b.publish(0)
 		return
 	}
@@ -180,7 +181,7 @@ func (b *builder) keepAndPublish(final, slot plan.Place, p piece) {
 func (b *builder) reduce(to, echo plan.Place, inputs []plan.Input, p piece, final bool) {
 	if p.Width > 0 {
 		stream := b.stream && final && to.Space == plan.Dst
-		b.add(plan.Step{Action: plan.Reduce, To: to, Echo: echo, Inputs: inputs, Extent: p.Extent, Stream: stream})
+		b.add(plan.Step{Action: plan.Reduce, To: to, AlsoTo: echo, Inputs: inputs, Extent: p.Extent, NonTemporal: stream})
 	}
 }
 
@@ -228,17 +229,17 @@ func others(self, n int) []int {
 func (b *builder) depth() int { return min(b.lastStage+1, plan.MaxDepth) }
 
 // inStep reports whether every rank waits for all others on the board in each round, so that none can get far ahead.
-func (b *builder) inStep() bool { return b.plan.Board && len(b.Hosts) == 1 && !b.Kind.Rooted() }
+func (b *builder) inStep() bool { return b.plan.UsesStaging && len(b.Hosts) == 1 && !b.Kind.Rooted() }
 
 // finish orders the steps by stage, and turns stages into lags.
 func (b *builder) finish(algorithm string) *plan.Plan {
 	p := b.plan
-	p.Algorithm, p.Depth, p.Pitch = algorithm, 1, 1
+	p.Algorithm, p.Depth, p.SlotStride = algorithm, 1, 1
 	if p.Rounds > 1 {
 		p.Depth = b.depth()
 	}
-	if b.inStep() && !p.Exchange && (p.Rounds > 1 || b.slotSize >= boardChunk) {
-		p.Pitch = plan.Slots / 2 // two slots are enough, and the rest would push the buffers out of the cache
+	if b.inStep() && !p.OneShot && (p.Rounds > 1 || b.slotSize >= boardChunk) {
+		p.SlotStride = plan.Slots / 2 // two slots are enough, and the rest would push the buffers out of the cache
 	}
 	for i := 1; i < len(p.Steps); i++ {
 		if p.Steps[i].Lag < p.Steps[i-1].Lag {

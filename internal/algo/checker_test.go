@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 )
 
@@ -124,7 +124,7 @@ func (c *checker) run() {
 		must(r.done(), "deadlock: rank %d is stuck at step %d of tick %d", r.rank, r.next, r.tick)
 		must(r.plan.Scratch*r.plan.Depth <= plan.ScratchSize, "rank %d needs too much scratch", r.rank)
 		first := c.ranks[c.topology.HostOf(r.rank)[0]].plan
-		must(r.plan.Board == first.Board && (!first.Board || r.plan.Rounds == first.Rounds && r.plan.Pitch == first.Pitch), "rank %d is out of step with its board", r.rank)
+		must(r.plan.UsesStaging == first.UsesStaging && (!first.UsesStaging || r.plan.Rounds == first.Rounds && r.plan.SlotStride == first.SlotStride), "rank %d is out of step with its board", r.rank)
 	}
 }
 
@@ -159,8 +159,8 @@ func (r *checkedRank) perform(step *plan.Step, round int) bool {
 	switch step.Action {
 	case plan.Copy:
 		now := &access{ends: [2]moment{r.now()}}
-		if step.Echo.Space != plan.Nowhere {
-			write(r.writable(step.Echo, round, size), read(r.cells(step.From, round, size), r.clock, now), r.clock, now)
+		if step.AlsoTo.Space != plan.Nowhere {
+			write(r.writable(step.AlsoTo, round, size), read(r.cells(step.From, round, size), r.clock, now), r.clock, now)
 		}
 		if from, to := r.cells(step.From, round, size), r.writable(step.To, round, size); !slices.Equal(from, to) {
 			write(to, read(from, r.clock, now), r.clock, now)
@@ -173,8 +173,8 @@ func (r *checkedRank) perform(step *plan.Step, round int) bool {
 			}
 		}
 		write(r.writable(step.To, round, size), result, r.clock, now)
-		if step.Echo.Space != plan.Nowhere {
-			write(r.writable(step.Echo, round, size), result, r.clock, now)
+		if step.AlsoTo.Space != plan.Nowhere {
+			write(r.writable(step.AlsoTo, round, size), result, r.clock, now)
 		}
 	case plan.Send, plan.Recv:
 		if size > 0 || round == 0 {
@@ -196,7 +196,7 @@ func (r *checkedRank) perform(step *plan.Step, round int) bool {
 // claim waits for the round whose end frees a slot, if that is one of this plan's.
 func (r *checkedRank) claim(round int) bool {
 	needed := 0
-	for r.plan.BoardRound(r.base, needed)+plan.Slots <= r.plan.BoardRound(r.base, round) {
+	for r.plan.StagingRound(r.base, needed)+plan.Slots <= r.plan.StagingRound(r.base, round) {
 		needed++
 	}
 	return needed == 0 || r.observe(UpTo(len(r.topology.HostOf(r.rank))), needed-1, finished)
@@ -212,7 +212,7 @@ func combine(sum, value symbol, input plan.Input) symbol {
 		sum.ranks[i] |= word
 	}
 	sum.count, sum.position = sum.count+value.count, value.position
-	sum.order, sum.roundings = call.Mix(sum.order, value.order), max(sum.roundings, value.roundings+1)
+	sum.order, sum.roundings = operation.Mix(sum.order, value.order), max(sum.roundings, value.roundings+1)
 	return sum
 }
 
@@ -294,7 +294,7 @@ func (r *checkedRank) cells(p plan.Place, round, size int) []*cell {
 	}
 	key, limit := area{p.Space, r.rank, round % r.plan.Depth, p.Phase}, r.plan.Scratch
 	if p.Space != plan.Scratch {
-		key.rank, key.ring, limit = r.topology.HostOf(r.rank)[p.Owner], int(r.plan.BoardRound(r.base, round)%plan.Slots), plan.SlotSize
+		key.rank, key.ring, limit = r.topology.HostOf(r.rank)[p.Owner], int(r.plan.StagingRound(r.base, round)%plan.Slots), plan.SlotSize
 	}
 	if p.Space == plan.Inline {
 		limit = plan.InlineSize

@@ -1,7 +1,7 @@
 package algo
 
 import (
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // nanoseconds is an estimate. It only has to put the algorithms in the right order.
@@ -27,10 +27,10 @@ func sending(messages, size int) nanoseconds {
 func touching(size int) nanoseconds { return int64(size) * boardKiB >> 10 }
 
 // together is how long work takes when every rank does it at once.
-func (t *Topology) together(work nanoseconds) nanoseconds { return work * int64(t.Crowding) }
+func (t *Topology) together(work nanoseconds) nanoseconds { return work * int64(t.RanksPerCore) }
 
 // hop is the time lost while a message travels. A crowded core has other ranks to run meanwhile.
-func (t *Topology) hop() nanoseconds { return linkLatency / int64(t.Crowding) }
+func (t *Topology) hop() nanoseconds { return linkLatency / int64(t.RanksPerCore) }
 
 // oneHop is the time in which each rank trades a block with every other host.
 func (t *Topology) oneHop(block int) nanoseconds {
@@ -38,7 +38,7 @@ func (t *Topology) oneHop(block int) nanoseconds {
 }
 
 // meeting is the time until all the ranks of a host have seen each other publish.
-func (t *Topology) meeting() nanoseconds { return boardLatency + int64(t.Crowding-1)*boardTurn }
+func (t *Topology) meeting() nanoseconds { return boardLatency + int64(t.RanksPerCore-1)*boardTurn }
 
 // gainsFromSingleCopy reports whether the ranks of one host should read each other's buffers, in place of the
 // board. They then act as hosts do, with "direct", which adds in the same order and so gives the same bits.
@@ -48,17 +48,17 @@ func (t *Topology) meeting() nanoseconds { return boardLatency + int64(t.Crowdin
 // stores go past it. And among many ranks, all read one copy on the board.
 func (b *builder) gainsFromSingleCopy() bool {
 	ranks, size := b.Size(), b.bytes()
-	if len(b.Hosts) > 1 || ranks == 1 || size < 16<<10 || b.Crowding > 1 && size < 128<<10 {
+	if len(b.Hosts) > 1 || ranks == 1 || size < 16<<10 || b.RanksPerCore > 1 && size < 128<<10 {
 		return false
 	}
 	switch b.Kind {
-	case call.Reduce: // a longer one keeps both cores busy on the board
+	case operation.Reduce: // a longer one keeps both cores busy on the board
 		return ranks == 2 && size <= 256<<10
-	case call.AllReduce, call.ReduceScatter:
+	case operation.AllReduce, operation.ReduceScatter:
 		return ranks == 2 && size <= 1<<20
-	case call.Broadcast:
+	case operation.Broadcast:
 		return ranks <= 4 && size <= 4<<20
-	case call.AllGather, call.AllToAll:
+	case operation.AllGather, operation.AllToAll:
 		return ranks <= 4 && size*ranks <= 8<<20
 	}
 	return false

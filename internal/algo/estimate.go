@@ -3,22 +3,21 @@ package algo
 import (
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/call"
-	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // Estimate returns the cost model's time for a valid collective. It has no part in choosing a plan.
-func (p *Planner) Estimate(shape *plan.Shape) time.Duration {
+func (p *Planner) Estimate(shape *operation.Shape) time.Duration {
 	b := p.builderFor(shape)
 	chosen := choose(b, algorithmsFor(shape.Kind), p.tuning.Algorithm)
 	switch shape.Kind {
-	case call.Barrier, call.AllReduce, call.Reduce:
+	case operation.Barrier, operation.AllReduce, operation.Reduce:
 		return time.Duration(chosen.cost(b))
-	case call.Broadcast:
+	case operation.Broadcast:
 		return time.Duration(b.betweenHosts(chosen) + b.onBoard(b.bytes()))
-	case call.AllGather, call.ReduceScatter:
+	case operation.AllGather, operation.ReduceScatter:
 		return time.Duration(b.betweenHosts(chosen) + b.onBoard(b.bytes()*b.Size()))
-	case call.AllGatherV, call.ReduceScatterV: // their count is that of all blocks together
+	case operation.AllGatherV, operation.ReduceScatterV: // their count is that of all blocks together
 		return time.Duration(b.betweenHosts(chosen) + b.onBoard(b.bytes()))
 	}
 	return time.Duration(b.pairwiseCost())
@@ -67,7 +66,7 @@ func (b *builder) pairwiseCost() nanoseconds {
 	return longest + total
 }
 
-func countOf(l plan.Layout, rank int) int {
+func countOf(l operation.Layout, rank int) int {
 	if l.Counts == nil {
 		return 0
 	}

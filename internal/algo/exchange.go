@@ -1,7 +1,7 @@
 package algo
 
 import (
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 )
 
@@ -18,7 +18,7 @@ func (b *builder) exchanges() bool {
 		return false
 	}
 	switch b.Kind {
-	case call.Reduce, call.Broadcast, call.AllGather, call.ReduceScatter, call.AllToAll:
+	case operation.Reduce, operation.Broadcast, operation.AllGather, operation.ReduceScatter, operation.AllToAll:
 		return true
 	}
 	return false
@@ -27,15 +27,15 @@ func (b *builder) exchanges() bool {
 func exchange(b *builder) {
 	published := plan.Published(&b.Call, b.Size())
 	b.setStride(b.bytes(), b.bytes())
-	b.plan.Exchange = true
+	b.plan.OneShot = true
 	gives, takes := plan.Roles(&b.Call, b.rank)
 	if b.useBoard(published, gives); gives {
 		b.copy(b.slot(b.index(), 0), src, whole(published))
 		b.publish(0)
 	}
-	if root := int(b.Root); b.Kind == call.Broadcast && !b.isRoot() {
+	if root := int(b.Root); b.Kind == operation.Broadcast && !b.isRoot() {
 		b.await(0, root)
-	} else if takes && b.Kind != call.Broadcast {
+	} else if takes && b.Kind != operation.Broadcast {
 		b.await(0, others(b.index(), b.Size())...)
 	}
 
@@ -44,7 +44,7 @@ func exchange(b *builder) {
 		own = b.rank * b.bytes()
 	}
 	switch inputs := b.hostInputs(src.Plus(own), own); {
-	case b.Kind == call.Broadcast:
+	case b.Kind == operation.Broadcast:
 		b.copy(dst, inputs[b.Root].Place, block)
 	case !b.Kind.Reduces():
 		for rank, input := range inputs {

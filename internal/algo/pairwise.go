@@ -1,7 +1,7 @@
 package algo
 
 import (
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 )
 
@@ -48,13 +48,13 @@ func (b *builder) ownBlock() int {
 
 // allToAll goes in chunks for the sake of ranks that work in place, which send from a copy.
 func allToAll(b *builder) {
-	if b.Kind == call.AllToAll && len(b.Hosts) == 1 && b.Size() > 1 {
+	if b.Kind == operation.AllToAll && len(b.Hosts) == 1 && b.Size() > 1 {
 		allToAllOnBoard(b)
 		return
 	}
 	outgoing, largestOut := b.blocks(b.Src)
 	incoming, largestIn := b.blocks(b.Dst)
-	b.lastStage, b.stream = 1, largestIn*b.Size() >= plan.StreamFrom
+	b.lastStage, b.stream = 1, largestIn*b.Size() >= plan.NonTemporalFrom
 	b.setStride(max(largestOut, largestIn), b.largestChunk(min(linkChunk, plan.ScratchSize/2/b.Size())))
 	b.expect(2 * b.Size())
 	for _, rank := range others(b.rank, b.Size()) {
@@ -73,7 +73,7 @@ func allToAll(b *builder) {
 // allToAllOnBoard is for one host and equal blocks, where a round takes one flag and not a message for each pair.
 func allToAllOnBoard(b *builder) {
 	b.cut(b.bytes(), plan.SlotSize/b.Size())
-	b.stream = b.bytes()*b.Size() >= plan.StreamFrom
+	b.stream = b.bytes()*b.Size() >= plan.NonTemporalFrom
 	b.useBoard(b.Size()*b.plan.Stride, true)
 	chunk, peers := b.chunkOf(b.bytes()), others(b.rank, b.Size())
 	for _, rank := range peers {

@@ -4,9 +4,8 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/elem"
-	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
@@ -18,9 +17,9 @@ func BenchmarkPlanning(b *testing.B) {
 			labels[rank] /= perHost
 		}
 		planner := NewPlanner(NewTopology(labels, 1), 0, Tuning{})
-		for _, kind := range []call.Kind{call.AllReduce, call.Broadcast, call.AllGather, call.ReduceScatter, call.AllToAll, call.Gather} {
+		for _, kind := range []operation.Kind{operation.AllReduce, operation.Broadcast, operation.AllGather, operation.ReduceScatter, operation.AllToAll, operation.Gather} {
 			for _, count := range []int64{1, 1 << 24} {
-				shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: count}}
+				shape := operation.Shape{Call: operation.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: count}}
 				b.Run(fmt.Sprintf("%v of %d with %d a host", kind, count, perHost), func(b *testing.B) {
 					for b.Loop() {
 						planner.Plan(&shape)

@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
@@ -23,7 +23,7 @@ func TestMain(m *testing.M) {
 type trial struct {
 	topology *Topology
 	tuning   Tuning
-	call     call.Call
+	call     operation.Call
 	count    int
 	inPlace  bool
 	tamper   func(rank int, p *plan.Plan)
@@ -33,11 +33,11 @@ type trial struct {
 // blockSize is the number of elements that go from one rank to another.
 func (t trial) blockSize(from, to int) int {
 	switch t.call.Kind {
-	case call.AllGatherV, call.GatherV:
+	case operation.AllGatherV, operation.GatherV:
 		return from * 5 % (t.count + 1)
-	case call.ReduceScatterV, call.ScatterV:
+	case operation.ReduceScatterV, operation.ScatterV:
 		return to * 5 % (t.count + 1)
-	case call.AllToAllV:
+	case operation.AllToAllV:
 		return (from + to) * 5 % (t.count + 1)
 	}
 	return t.count
@@ -47,33 +47,33 @@ func (t trial) blockSize(from, to int) int {
 func (t trial) sides(rank int) (srcBlocks, dstBlocks, hasSrc, hasDst bool) {
 	root := rank == int(t.call.Root)
 	switch t.call.Kind {
-	case call.Reduce:
+	case operation.Reduce:
 		return false, false, true, root
-	case call.Broadcast:
+	case operation.Broadcast:
 		return false, false, root, true
-	case call.AllGather, call.AllGatherV:
+	case operation.AllGather, operation.AllGatherV:
 		return false, true, true, true
-	case call.ReduceScatter, call.ReduceScatterV:
+	case operation.ReduceScatter, operation.ReduceScatterV:
 		return true, false, true, true
-	case call.AllToAll, call.AllToAllV:
+	case operation.AllToAll, operation.AllToAllV:
 		return true, true, true, true
-	case call.Gather, call.GatherV:
+	case operation.Gather, operation.GatherV:
 		return false, root, true, root
-	case call.Scatter, call.ScatterV:
+	case operation.Scatter, operation.ScatterV:
 		return root, false, root, true
 	}
 	return false, false, true, true
 }
 
 // layout returns where each block of one of a rank's buffers starts, and then where they end.
-func (t trial) layout(rank int, blocks bool, size func(peer int) int) (l plan.Layout, starts []int) {
+func (t trial) layout(rank int, blocks bool, size func(peer int) int) (l operation.Layout, starts []int) {
 	peers := []int{rank}
 	if blocks {
 		peers = UpTo(t.topology.Size())
 	}
 	starts = []int{0}
 	for i, peer := range peers {
-		if starts = append(starts, starts[i]+size(peer)); t.call.Kind.Varied() {
+		if starts = append(starts, starts[i]+size(peer)); t.call.Kind.Vector() {
 			l.Counts = append(l.Counts, size(peer))
 		}
 	}
@@ -106,7 +106,7 @@ func (t trial) prove() (err error) {
 	srcStarts, dstStarts := make([][]int, n), make([][]int, n)
 	for rank := range n {
 		srcBlocks, dstBlocks, hasSrc, hasDst := t.sides(rank)
-		shape := plan.Shape{Call: t.call, InPlace: t.inPlace, Own: t.blockSize(rank, rank)}
+		shape := operation.Shape{Call: t.call, InPlace: t.inPlace, Own: t.blockSize(rank, rank)}
 		shape.Src, srcStarts[rank] = t.layout(rank, srcBlocks, func(peer int) int { return t.blockSize(rank, peer) })
 		shape.Dst, dstStarts[rank] = t.layout(rank, dstBlocks, func(peer int) int { return t.blockSize(peer, rank) })
 		r := &checkedRank{checker: c, rank: rank, clock: make(clock, n)}
@@ -145,10 +145,10 @@ func (t trial) checkResults(c *checker, srcStarts, dstStarts [][]int) {
 	n, kind := len(c.ranks), t.call.Kind
 	var rankOrder uint64
 	for rank := range n {
-		rankOrder = call.Mix(rankOrder, uint64(rank))
+		rankOrder = operation.Mix(rankOrder, uint64(rank))
 	}
 	for _, r := range c.ranks {
-		must(kind != call.Barrier || !slices.Contains(r.clock, 0), "rank %d leaves the barrier early", r.rank)
+		must(kind != operation.Barrier || !slices.Contains(r.clock, 0), "rank %d leaves the barrier early", r.rank)
 		_, dstBlocks, _, _ := t.sides(r.rank)
 		for at, cell := range r.dst {
 			from, position := int(t.call.Root), at
@@ -165,7 +165,7 @@ func (t trial) checkResults(c *checker, srcStarts, dstStarts [][]int) {
 				continue
 			}
 			must(got.count == n && got.position == position, "element %d of rank %d combines %d ranks' element %d", at, r.rank, got.count, got.position)
-			must(kind != call.AllReduce || got == c.ranks[0].dst[at].value, "ranks 0 and %d get different bits", r.rank)
+			must(kind != operation.AllReduce || got == c.ranks[0].dst[at].value, "ranks 0 and %d get different bits", r.rank)
 			levels := min(t.topology.widest-1, 1) + min(len(t.topology.Hosts)-1, 1) + (len(t.topology.Hosts)-1)/widestLevel
 			must(!t.call.Type.IsNarrow() || got.roundings <= max(levels, 1), "a narrow float is rounded %d times", got.roundings)
 			must(!t.tuning.Reproducible || got.order == rankOrder, "a reproducible result is not in rank order")
@@ -183,10 +183,10 @@ func layouts(n int, random *rand.Rand) []*Topology {
 }
 
 // randomTrial draws what the loops over sizes, layouts, kinds and algorithms leave open.
-func randomTrial(topology *Topology, kind call.Kind, algorithm string, random *rand.Rand) trial {
+func randomTrial(topology *Topology, kind operation.Kind, algorithm string, random *rand.Rand) trial {
 	n := topology.Size()
 	t := trial{topology: topology, tuning: Tuning{Algorithm: algorithm}, inPlace: random.IntN(2) == 0}
-	t.call = call.Call{Kind: kind, Type: []elem.Type{elem.Float32, elem.Float32, elem.BFloat16}[random.IntN(3)]}
+	t.call = operation.Call{Kind: kind, Type: []elem.Type{elem.Float32, elem.Float32, elem.BFloat16}[random.IntN(3)]}
 	if kind.Rooted() {
 		t.call.Root = int32(random.IntN(n))
 	}
@@ -196,10 +196,10 @@ func randomTrial(topology *Topology, kind call.Kind, algorithm string, random *r
 	// Small groups go round the board more than once. Large ones have more to check in each round.
 	rounds := 1 + random.IntN(max(2, 2*plan.Slots-n))
 	perRound := 1 + random.IntN(max(2, 24-n))
-	if kind <= call.Broadcast {
+	if kind <= operation.Broadcast {
 		perRound = 1 + random.IntN(n+24)
 	}
-	if kind != call.Barrier {
+	if kind != operation.Barrier {
 		t.count = max(0, rounds*perRound-random.IntN(3))
 	}
 	t.tuning.ChunkSize = perRound * t.call.Type.Size()
@@ -213,7 +213,7 @@ func proveAll(t *testing.T, n, repeats int) {
 	random := rand.New(rand.NewPCG(uint64(n), 0))
 	for range repeats {
 		for _, topology := range layouts(n, random) {
-			for kind := call.Barrier; kind < call.Send; kind++ {
+			for kind := operation.Barrier; kind < operation.Send; kind++ {
 				for _, algorithm := range algorithmsFor(kind) {
 					if err := randomTrial(topology, kind, algorithm.name, random).prove(); err != nil {
 						t.Fatal(err)
@@ -237,7 +237,7 @@ func TestReductionsBeyondOneLevelOfHosts(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 0))
 	for _, n := range []int{65, 129} {
 		for _, algorithm := range reductions {
-			for _, kind := range []call.Kind{call.AllReduce, call.Reduce} {
+			for _, kind := range []operation.Kind{operation.AllReduce, operation.Reduce} {
 				if err := randomTrial(NewTopology(UpTo(n), 1), kind, algorithm.name, random).prove(); err != nil {
 					t.Fatal(err)
 				}
@@ -249,12 +249,12 @@ func TestReductionsBeyondOneLevelOfHosts(t *testing.T) {
 // Among few hosts the choice depends on the cores at hand, and the bits must not.
 func TestAlgorithmsAddInOneOrderAmongFewHosts(t *testing.T) {
 	for _, labels := range [][]int{{0, 1, 2}, {0, 1, 2, 3}, {0, 1, 1, 2, 0, 3, 1}} {
-		for _, kind := range []call.Kind{call.AllReduce, call.ReduceScatter} {
+		for _, kind := range []operation.Kind{operation.AllReduce, operation.ReduceScatter} {
 			orders := make(map[uint64]string)
 			for _, algorithm := range algorithmsFor(kind) {
 				err := trial{
 					topology: NewTopology(labels, 1), tuning: Tuning{Algorithm: algorithm.name}, count: 9,
-					call: call.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: 9},
+					call: operation.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: 9},
 					inspect: func(c *checker) {
 						for _, r := range c.ranks {
 							orders[r.dst[0].value.order] = r.plan.Algorithm
@@ -274,9 +274,9 @@ func TestAlgorithmsAddInOneOrderAmongFewHosts(t *testing.T) {
 
 func TestSmallBlocksTakeFewLinksAmongManyHosts(t *testing.T) {
 	const hosts, most = MaxRanks, 28
-	for _, kind := range []call.Kind{call.AllGather, call.ReduceScatter} {
+	for _, kind := range []operation.Kind{operation.AllGather, operation.ReduceScatter} {
 		for _, rank := range []int{0, 1, 777} {
-			shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: 1}}
+			shape := operation.Shape{Call: operation.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: 1}}
 			if p := NewPlanner(NewTopology(UpTo(hosts), 1), rank, Tuning{}).Plan(&shape); len(p.Peers) > most {
 				t.Errorf("%v by %s takes rank %d to %d peers", kind, p.Algorithm, rank, len(p.Peers))
 			}
@@ -311,7 +311,7 @@ func TestCheckerCatchesPlantedFaults(t *testing.T) {
 	} {
 		err := trial{
 			topology: NewTopology([]int{0, 0, 1, 1}, 1), tuning: Tuning{Algorithm: "slices"}, count: 8, tamper: c.tamper,
-			call: call.Call{Kind: call.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: 8},
+			call: operation.Call{Kind: operation.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: 8},
 		}.prove()
 		if err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("want %q, got %v", c.want, err)
@@ -326,11 +326,11 @@ func TestStagingIsBoundedAtAnySize(t *testing.T) {
 			break
 		}
 		for _, topology := range layouts(n, random) {
-			for _, kind := range []call.Kind{call.AllReduce, call.Reduce, call.Broadcast, call.AllGather, call.ReduceScatter, call.AllToAll} {
+			for _, kind := range []operation.Kind{operation.AllReduce, operation.Reduce, operation.Broadcast, operation.AllGather, operation.ReduceScatter, operation.AllToAll} {
 				for _, algorithm := range algorithmsFor(kind) {
 					for _, count := range []int64{1 << random.IntN(17), 1 << (17 + random.IntN(17))} {
 						tuning := Tuning{Algorithm: algorithm.name, Reproducible: random.IntN(3) == 0}
-						shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float64, Op: reduce.Sum, Count: count}, InPlace: true}
+						shape := operation.Shape{Call: operation.Call{Kind: kind, Type: elem.Float64, Op: reduce.Sum, Count: count}, InPlace: true}
 						if p := NewPlanner(topology, random.IntN(2)*random.IntN(n), tuning).Plan(&shape); !fitsItsStaging(p) {
 							t.Errorf("%v of %d, %+v, %d ranks on %d hosts: %d bytes of scratch, stride %d", kind, count, tuning, n, len(topology.Hosts), p.Scratch*p.Depth, p.Stride)
 						}
@@ -343,7 +343,7 @@ func TestStagingIsBoundedAtAnySize(t *testing.T) {
 
 func fitsItsStaging(p *plan.Plan) bool {
 	for _, s := range p.Steps {
-		for _, place := range []plan.Place{s.To, s.Echo} {
+		for _, place := range []plan.Place{s.To, s.AlsoTo} {
 			if place.Space == plan.Slot && place.Offset+s.Width > plan.SlotSize {
 				return false
 			}
@@ -355,13 +355,13 @@ func fitsItsStaging(p *plan.Plan) bool {
 // The engine runs such a plan without reading its steps.
 func TestAnExchangeHasTheStepsThatTheEngineAssumes(t *testing.T) {
 	for count, space := range map[int64]plan.Space{plan.InlineSize: plan.Inline, plan.InlineSize + 1: plan.Slot} {
-		shape := plan.Shape{Call: call.Call{Kind: call.AllReduce, Type: elem.Int8, Op: reduce.Sum, Count: count}}
+		shape := operation.Shape{Call: operation.Call{Kind: operation.AllReduce, Type: elem.Int8, Op: reduce.Sum, Count: count}}
 		p := NewPlanner(NewTopology(make([]int, 3), 1), 1, Tuning{}).Plan(&shape)
 		var actions []plan.Action
 		for _, s := range p.Steps {
 			actions = append(actions, s.Action)
 		}
-		if want := []plan.Action{plan.Claim, plan.Copy, plan.Publish, plan.Await, plan.Reduce}; !p.Exchange || !slices.Equal(actions, want) ||
+		if want := []plan.Action{plan.Claim, plan.Copy, plan.Publish, plan.Await, plan.Reduce}; !p.OneShot || !slices.Equal(actions, want) ||
 			p.Stride != int(count) || p.Steps[1].To != (plan.Place{Space: space, Owner: 1}) {
 			t.Errorf("%d bytes: %+v", count, p)
 		}
@@ -369,7 +369,7 @@ func TestAnExchangeHasTheStepsThatTheEngineAssumes(t *testing.T) {
 }
 
 func TestEveryRankCarriesALargeReductionBetweenCrowdedHosts(t *testing.T) {
-	shape := plan.Shape{Call: call.Call{Kind: call.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: 1 << 24}}
+	shape := operation.Shape{Call: operation.Call{Kind: operation.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: 1 << 24}}
 	if got := NewPlanner(NewTopology([]int{0, 0, 1, 1, 2, 2, 3, 3}, 4), 0, Tuning{}).Plan(&shape).Algorithm; got != "slices" {
 		t.Errorf("got %s, which leaves most links idle", got)
 	}
@@ -379,7 +379,7 @@ func TestCostModelFollowsTheSize(t *testing.T) {
 	for _, labels := range [][]int{{0, 0, 0, 0}, {0, 0, 1, 1, 1, 2, 3}} {
 		for count, want := range map[int64]string{2: "direct", 1 << 22: "slices"} {
 			for rank := range labels {
-				shape := plan.Shape{Call: call.Call{Kind: call.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: count}}
+				shape := operation.Shape{Call: operation.Call{Kind: operation.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: count}}
 				if got := NewPlanner(NewTopology(labels, 1), rank, Tuning{}).Plan(&shape).Algorithm; got != want {
 					t.Errorf("rank %d of %v, %d elements: %s, want %s", rank, labels, count, got, want)
 				}

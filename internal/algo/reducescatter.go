@@ -1,7 +1,7 @@
 package algo
 
 import (
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 )
 
@@ -22,7 +22,7 @@ func reduceScatter(b *builder) {
 		limit = min(limit, plan.SlotSize/b.Size())
 	}
 	b.cut(largest, limit)
-	b.stream = blocks[b.rank].size >= plan.StreamFrom
+	b.stream = blocks[b.rank].size >= plan.NonTemporalFrom
 
 	shared := len(b.host()) > 1
 	carries := func(rank int) bool { return b.carrier(b.host(), b.Index(rank)) == b.rank }
@@ -76,7 +76,7 @@ func reduceAll(b *builder) {
 }
 
 func fitsOneRound(b *builder) bool {
-	return b.Kind == call.ReduceScatter && len(b.Hosts) > 2 && b.bytes()*b.Size() <= b.largestChunk(tree.fitted(b).chunkAcross(b, 1))
+	return b.Kind == operation.ReduceScatter && len(b.Hosts) > 2 && b.bytes()*b.Size() <= b.largestChunk(tree.fitted(b).chunkAcross(b, 1))
 }
 
 func reduceAllCost(b *builder) nanoseconds { return tree.fitted(b).costAcross(b, b.bytes()*b.Size()) }

@@ -8,8 +8,8 @@ const MaxRanks = 16384
 // that share a board. It is the same on every rank.
 type Topology struct {
 	Hosts [][]int // each in rising order, and ordered by first rank
-	// Crowding is the greatest number of ranks per core on any machine, rounded up.
-	Crowding int
+	// RanksPerCore is the greatest number of ranks per core on any machine, rounded up.
+	RanksPerCore int
 
 	hostOf, indexOf []int
 	widest          int // ranks in the largest host
@@ -17,7 +17,7 @@ type Topology struct {
 
 // NewTopology puts ranks that have the same label on one host.
 func NewTopology[Label comparable](labels []Label, crowding int) *Topology {
-	t := &Topology{Crowding: max(crowding, 1), hostOf: make([]int, len(labels)), indexOf: make([]int, len(labels))}
+	t := &Topology{RanksPerCore: max(crowding, 1), hostOf: make([]int, len(labels)), indexOf: make([]int, len(labels))}
 	hosts := make(map[Label]int)
 	for rank, label := range labels {
 		host, seen := hosts[label]
@@ -30,7 +30,7 @@ func NewTopology[Label comparable](labels []Label, crowding int) *Topology {
 		t.widest = max(t.widest, len(t.Hosts[host]))
 	}
 	if len(t.Hosts) > narrowLevel {
-		t.Crowding = 1 // here algorithms differ in their order of rounding, and bits must not depend on the cores at hand
+		t.RanksPerCore = 1 // here algorithms differ in their order of rounding, and bits must not depend on the cores at hand
 	}
 	return t
 }
@@ -45,7 +45,7 @@ func (t *Topology) HostOf(rank int) []int { return t.Hosts[t.hostOf[rank]] }
 func (t *Topology) Index(rank int) int { return t.indexOf[rank] }
 
 // flat returns the topology in which every rank is a host.
-func (t *Topology) flat() *Topology { return NewTopology(UpTo(t.Size()), t.Crowding) }
+func (t *Topology) flat() *Topology { return NewTopology(UpTo(t.Size()), t.RanksPerCore) }
 
 // UpTo returns the first n ranks.
 func UpTo(n int) []int {

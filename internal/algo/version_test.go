@@ -4,8 +4,8 @@ import (
 	"math/rand/v2"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -13,13 +13,13 @@ import (
 
 // visible hashes what other ranks can see of a plan.
 func visible(hash uint64, p *plan.Plan) uint64 {
-	hash = call.MixAll(hash, []int{p.Stride, p.Rounds, p.Pitch})
+	hash = operation.MixAll(hash, []int{p.Stride, p.Rounds, p.SlotStride})
 	for _, s := range p.Steps {
 		switch {
 		case s.Action == plan.Send, s.Action == plan.Recv, s.Action == plan.Publish:
-			hash = call.MixAll(hash, []int{int(s.Action), s.Peer, s.Phase, s.Width, s.Lag})
+			hash = operation.MixAll(hash, []int{int(s.Action), s.Peer, s.Phase, s.Width, s.Lag})
 		case s.To.Space >= plan.Slot:
-			hash = call.MixAll(hash, []int{int(s.To.Space), s.To.Offset, s.Width})
+			hash = operation.MixAll(hash, []int{int(s.To.Space), s.To.Offset, s.Width})
 		}
 	}
 	return hash
@@ -32,10 +32,10 @@ func TestPlansChangeOnlyWithTheWireVersion(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 0))
 	for _, n := range []int{2, 4, 9, 70} {
 		for _, topology := range append(layouts(n, random), NewTopology(UpTo(n), 2), NewTopology(make([]int, n), 2)) {
-			for _, kind := range []call.Kind{call.AllReduce, call.Reduce, call.Broadcast, call.AllGather, call.ReduceScatter, call.AllToAll} {
+			for _, kind := range []operation.Kind{operation.AllReduce, operation.Reduce, operation.Broadcast, operation.AllGather, operation.ReduceScatter, operation.AllToAll} {
 				for count := int64(1); count <= 1<<24; count *= 4 {
 					for _, singleCopy := range []bool{false, true} {
-						shape := plan.Shape{Call: call.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: count}}
+						shape := operation.Shape{Call: operation.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: count}}
 						hash = visible(hash, NewPlanner(topology, 1, Tuning{SingleCopy: singleCopy}).Plan(&shape))
 					}
 				}

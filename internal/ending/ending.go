@@ -10,7 +10,7 @@ import (
 	"net"
 	"net/netip"
 
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -19,8 +19,8 @@ var route = wire.Route{Purpose: wire.Presence}
 func keyOf(job string) wire.Secret { return wire.SecretOf("the end of " + job) }
 
 // Announce says at an address that a job is over, until the port is closed. It calls asked before each answer.
-func Announce(address, job string, asked func()) (*port.Port, error) {
-	listening, err := port.OpenAt("tcp", address)
+func Announce(address, job string, asked func()) (*socket.Port, error) {
+	listening, err := socket.OpenAt("tcp", address)
 	if err != nil {
 		return nil, err
 	}
@@ -34,12 +34,12 @@ func Announce(address, job string, asked func()) (*port.Port, error) {
 
 // IsAnnounced reports whether any of the addresses says that the job is over.
 func IsAnnounced(ctx context.Context, addresses []netip.AddrPort, job string) bool {
-	conn, err := port.Dial(ctx, addresses, port.Target{Secret: keyOf(job), Route: route})
+	conn, err := socket.Dial(ctx, addresses, socket.Target{Secret: keyOf(job), Route: route})
 	if err != nil {
 		return false
 	}
 	defer conn.Close()
-	err = port.Within(ctx, conn, func() error {
+	err = socket.WithContext(ctx, conn, func() error {
 		_, err := io.ReadFull(conn, make([]byte, 1))
 		return err
 	})

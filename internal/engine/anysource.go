@@ -3,12 +3,13 @@ package engine
 import (
 	"slices"
 
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // AnySource is the Peer of a Recv that takes a message from any rank, until a message has matched it.
-const AnySource = -1
+const AnySource = operation.AnySource
 
 // A receive from any source, or wildcard, belongs to no peer until it is matched. From then on it is an ordinary
 // receive from its sender. While one is posted, the driver reads every link. It asks only for the links in

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 )
 
@@ -57,7 +57,7 @@ func undriven(ctx context.Context, receives int, program Program) (*Engine, []*R
 	for tag := range requests {
 		r := NewRequest()
 		recv := r.Add()
-		recv.Kind, recv.Peer, recv.Tag, recv.Program = call.Recv, 1, tag, program
+		recv.Kind, recv.Peer, recv.Tag, recv.Program = operation.Recv, 1, tag, program
 		r.ctx, requests[tag] = ctx, r
 		e.admit(r)
 	}

@@ -3,8 +3,8 @@ package engine
 import (
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // closeGrace is how long Close waits for operations that do not move.
@@ -23,7 +23,7 @@ func (e *Engine) onlyUnmatchedReceives() bool {
 	for r := e.requests.first; r != nil; r = r.newer {
 		for i := range r.operations {
 			op := &r.operations[i]
-			if !op.done && (op.Kind != call.Recv || op.matched) {
+			if !op.done && (op.Kind != operation.Recv || op.matched) {
 				return false
 			}
 		}

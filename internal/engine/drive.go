@@ -119,7 +119,7 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 			e.readMail()
 		}
 		awaited := e.awaitedNews()
-		e.Bell.Arm(awaited)
+		e.Doorbell.Arm(awaited)
 		// A read that finds no frame may still take in an acknowledgement or a ping, which no poll
 		// would show again. So all reading comes first, and the last act before a sleep is to transmit.
 		e.sweep()
@@ -129,10 +129,10 @@ func (e *Engine) sleep(done func() bool, idleSince time.Time) {
 			// A step that waits for several ranks may have gone on to another, which would not ring.
 			if !done() && !e.hasMail.Load() && e.awaitedNews() == awaited {
 				e.placement.lookedAt = 0
-				e.Bell.Sleep(limit, e.interests())
+				e.Doorbell.Sleep(limit, e.interests())
 			}
 		}
-		if e.Bell.Disarm(); moved {
+		if e.Doorbell.Disarm(); moved {
 			return
 		}
 	}

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -22,7 +22,7 @@ type lastMoment struct {
 
 func (*lastMoment) MaxPayload() int        { return 1 << 10 }
 func (*lastMoment) Err() error             { return nil }
-func (*lastMoment) Settle() bool           { return true }
+func (*lastMoment) Drain() bool           { return true }
 func (*lastMoment) Close()                 {}
 func (*lastMoment) Interest() (int, int16) { return -1, 0 }
 func (m *lastMoment) Flush() uint64        { return m.acknowledged }
@@ -46,11 +46,11 @@ func (m *lastMoment) Sleep(time.Duration, []unix.PollFd) { m.overslept = true }
 
 func TestARankDoesNotSleepOnAnAcknowledgementThatItHasRead(t *testing.T) {
 	link := new(lastMoment)
-	e := New(Config{Size: 2, Ledger: new(call.Ledger), Host: []int{0}, Bell: link, CloseLimit: time.Minute})
+	e := New(Config{Size: 2, History: new(operation.History), Host: []int{0}, Doorbell: link, CloseLimit: time.Minute})
 	e.Attach(1, link)
 	r := e.Borrow()
 	send := r.Add()
-	send.Kind, send.Peer = call.Send, 1
+	send.Kind, send.Peer = operation.Send, 1
 	e.Do(t.Context(), r)
 	if e.Close(); r.Outcome.Failure != nil || link.acknowledged != 1 || link.overslept {
 		t.Errorf("got %+v, with the link at %+v", r.Outcome, link)

@@ -14,34 +14,34 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
-	"github.com/tutti-ccl/tutti/internal/journal"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/recorder"
 	"github.com/tutti-ccl/tutti/internal/transport"
 )
 
 // World is what the engine needs from the rest of the rank. Only the driver calls it.
 type World interface {
-	Plan(*plan.Shape) *plan.Plan
+	Plan(*operation.Shape) *plan.Plan
 	// Connect starts links, each of which ends in a call of Attach or Unreachable.
 	Connect(peers []int)
 	// Share tells the other ranks of a failure found here.
 	Share(*failure.Notice)
-	// Audit hastens the comparison of ledgers, and returns a mismatch that is already known.
-	Audit() *failure.Notice
-	// RollCall returns, soon, the ranks that have not reached a collective.
-	RollCall(seq uint64) []int
+	// CheckMismatch hastens the comparison of ledgers, and returns a mismatch that is already known.
+	CheckMismatch() *failure.Notice
+	// Stragglers returns, soon, the ranks that have not reached a collective.
+	Stragglers(seq uint64) []int
 }
 
 // Config describes a rank to its engine.
 type Config struct {
 	World      World
 	Rank, Size int
-	Ledger     *call.Ledger
-	Host       []int           // the ranks that share Board
-	Board      transport.Board // nil if Host has one rank
-	Bell       transport.Bell
+	History    *operation.History
+	Host       []int             // the ranks that share Board
+	Staging    transport.Staging // nil if Host has one rank
+	Doorbell   transport.Doorbell
 	Passed     int // the size up to which a link in shared memory takes and gives a message whole, at once
 	Patience   Patience
 	// CloseLimit bounds Close. Only while a peer would lose data does it wait on, for DeliveryLimit in all.
@@ -71,10 +71,10 @@ type Engine struct {
 	requests     backlog
 	watches      map[<-chan struct{}]*contextWatch
 	contextEnded bool                        // one that is watched, since the last review
-	queue        fifo[operation, *operation] // collectives that wait their turn
+	queue        fifo[pendingOp, *pendingOp] // collectives that wait their turn
 	running      runner
-	held         []*operation // messages whose program is between parts, and those that came after one
-	spareHeld    []*operation
+	held         []*pendingOp // messages whose program is between parts, and those that came after one
+	spareHeld    []*pendingOp
 	holding      map[channel]bool
 	programs     int // unfinished
 	plans        planCache
@@ -96,7 +96,7 @@ type Engine struct {
 	placement    placement
 	sweeper      *time.Timer // set again by the sweep that it asks for
 	sweepsSoon   bool        // the sweeper has been set early, to flush a batch of acceptances
-	journal      journal.Journal
+	journal      recorder.Recorder
 	polite       bool // another goroutine may be waiting for this thread
 }
 
@@ -175,7 +175,7 @@ func (e *Engine) post(l letter) bool {
 	}
 	box.letters = append(box.letters, l)
 	e.hasMail.Store(true)
-	e.Bell.Ring()
+	e.Doorbell.Ring()
 	e.wakeBackground()
 	return true
 }
@@ -287,7 +287,7 @@ func (e *Engine) settled() bool {
 func (e *Engine) unsettled() (last *peer) {
 	for _, p := range e.sockets {
 		p.settling = true
-		if !p.conn.Settle() && p.broken == nil && !p.departed && !e.canLeaveBehind(p) {
+		if !p.conn.Drain() && p.broken == nil && !p.departed && !e.canLeaveBehind(p) {
 			last = p
 		}
 	}

@@ -6,9 +6,9 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/call"
-	"github.com/tutti-ccl/tutti/internal/journal"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/recorder"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/sys"
 )
@@ -20,7 +20,7 @@ import (
 //
 // It runs only a call that was planned lately, on an idle engine, and not a
 // ScaledSum. The outcome is nil unless the call failed.
-func (e *Engine) Exchange(ctx context.Context, made *call.Call, out, in unsafe.Pointer) (ran bool, outcome *Outcome) {
+func (e *Engine) Exchange(ctx context.Context, made *operation.Call, out, in unsafe.Pointer) (ran bool, outcome *Outcome) {
 	if !e.token.TryLock() {
 		return false, nil
 	}
@@ -29,7 +29,7 @@ func (e *Engine) Exchange(ctx context.Context, made *call.Call, out, in unsafe.P
 	if ran {
 		size, began, finished := e.tryExchange(cached, out, in, true)
 		if !finished {
-			outcome = e.finishLate(ctx, cached, Op{Shape: cached.shape, Out: out, In: in, Bytes: size}, began)
+			outcome = e.finishLate(ctx, cached, Op{Checked: operation.Checked{Shape: cached.shape, Out: out, In: in, Bytes: size}}, began)
 		}
 	}
 	e.release()
@@ -38,7 +38,7 @@ func (e *Engine) Exchange(ctx context.Context, made *call.Call, out, in unsafe.P
 
 // StartExchange is to Attend what Exchange is to Do. Only if the call does not succeed promptly does it ask late for a
 // context and an empty request, which it then attends. With no time to attend, it looks for each peer just once.
-func (e *Engine) StartExchange(made *call.Call, out, in unsafe.Pointer, limit time.Duration, late func() (context.Context, *Request)) (ran bool) {
+func (e *Engine) StartExchange(made *operation.Call, out, in unsafe.Pointer, limit time.Duration, late func() (context.Context, *Request)) (ran bool) {
 	if !e.token.TryLock() {
 		return false
 	}
@@ -47,7 +47,7 @@ func (e *Engine) StartExchange(made *call.Call, out, in unsafe.Pointer, limit ti
 		size, began, finished := e.tryExchange(cached, out, in, limit > 0)
 		if !finished {
 			ctx, r := late()
-			e.takeOver(ctx, r, cached, Op{Shape: cached.shape, Out: out, In: in, Bytes: size}, began)
+			e.takeOver(ctx, r, cached, Op{Checked: operation.Checked{Shape: cached.shape, Out: out, In: in, Bytes: size}}, began)
 			e.driveFor(r, limit)
 		}
 	}
@@ -56,13 +56,13 @@ func (e *Engine) StartExchange(made *call.Call, out, in unsafe.Pointer, limit ti
 }
 
 // exchangePlan returns a call's plan if the call can go the short way now, and otherwise nil.
-func (e *Engine) exchangePlan(made *call.Call) *cachedPlan {
+func (e *Engine) exchangePlan(made *operation.Call) *cachedPlan {
 	cached := *e.plans.recentFor(made)
-	if cached == nil || !cached.Exchange || cached.shape.Call != *made || !e.undisturbed() {
+	if cached == nil || !cached.OneShot || cached.shape.Call != *made || !e.undisturbed() {
 		return nil
 	}
 	if gives, _ := plan.Roles(made, e.Rank); gives {
-		if _, free := e.Board.Claim(e.running.base); !free {
+		if _, free := e.Staging.Claim(e.running.base); !free {
 			return nil
 		}
 	}
@@ -70,11 +70,11 @@ func (e *Engine) exchangePlan(made *call.Call) *cachedPlan {
 }
 
 // tryExchange gives a call its place among the collectives, and publishes. It returns what the journal needs if the call has not finished.
-func (e *Engine) tryExchange(cached *cachedPlan, out, in unsafe.Pointer, waits bool) (size int, began journal.Moment, finished bool) {
+func (e *Engine) tryExchange(cached *cachedPlan, out, in unsafe.Pointer, waits bool) (size int, began recorder.Timestamp, finished bool) {
 	made := &cached.shape.Call
 	published := plan.Published(made, e.Size)
 	size = published
-	if made.Kind == call.AllGather {
+	if made.Kind == operation.AllGather {
 		size *= e.Size
 	}
 	began = e.journal.Begin(size)
@@ -104,13 +104,13 @@ func (e *Engine) exchange(size, block int, out, in unsafe.Pointer, waits bool) b
 	gives, takes := plan.Roles(&r.stamp.Call, e.Rank)
 	if gives {
 		reduce.Copy(e.shown(e.Rank, round, size), in, size, false)
-		e.Board.Publish(round, 0, &r.stamp)
+		e.Staging.Publish(round, 0, &r.stamp)
 	}
 	if size > besideFlag {
 		sys.Reserve(e.shown(e.Rank, round+1, size), size) // the next call is likely the same size, and any rank may be its root
 	}
 	kind, first, end := r.stamp.Kind, 0, e.Size
-	if kind == call.Broadcast {
+	if kind == operation.Broadcast {
 		first, end = int(r.stamp.Root), int(r.stamp.Root)+1
 	} else if waits && e.Patience.Home != nil && len(e.Patience.Home.Sharers) > 0 && !kind.Rooted() {
 		e.linger(round)
@@ -119,13 +119,13 @@ func (e *Engine) exchange(size, block int, out, in unsafe.Pointer, waits bool) b
 	for rank, idlePasses := first, 0; takes && rank < end; {
 		input := in
 		if rank != e.Rank {
-			stamp := e.Board.Published(rank, round, 0)
+			stamp := e.Staging.Published(rank, round, 0)
 			if idlePasses++; stamp == nil && waits && idlePasses <= e.Patience.Spins+yieldsPerClock {
 				e.pause(idlePasses)
 				continue
 			}
 			if stamp == nil || stamp.Record != r.stamp.Record {
-				job.Forget()
+				job.Reset()
 				return false
 			}
 			input = e.shown(rank, round, size)
@@ -139,18 +139,18 @@ func (e *Engine) exchange(size, block int, out, in unsafe.Pointer, waits bool) b
 	switch {
 	case size == 0 || !takes:
 	case kind.Reduces():
-		job.Op, job.Type, job.Size, job.Out, job.Stream = r.stamp.Op, r.stamp.Type, block, out, false
+		job.Op, job.Type, job.Size, job.Out, job.NonTemporal = r.stamp.Op, r.stamp.Type, block, out, false
 		job.Run()
 	default:
 		for rank, input := range job.Inputs {
 			reduce.Copy(unsafe.Add(out, rank*block), input, block, false)
 		}
 	}
-	job.Forget()
+	job.Reset()
 	if !kind.Rooted() {
-		e.Board.Passed(round)
+		e.Staging.Passed(round)
 	}
-	e.Board.Finish(round)
+	e.Staging.Finish(round)
 	r.base++
 	return true
 }
@@ -158,13 +158,13 @@ func (e *Engine) exchange(size, block int, out, in unsafe.Pointer, waits bool) b
 // shown returns where a rank publishes that many bytes.
 func (e *Engine) shown(rank int, round uint64, size int) unsafe.Pointer {
 	if size <= plan.InlineSize {
-		return e.Board.Inline(rank, round, 0)
+		return e.Staging.Inline(rank, round, 0)
 	}
-	return e.Board.Slot(rank, round)
+	return e.Staging.Slot(rank, round)
 }
 
 // takeOver makes a request of an exchange that has published, so that the interpreter runs the rest of its plan.
-func (e *Engine) takeOver(ctx context.Context, r *Request, cached *cachedPlan, op Op, began journal.Moment) {
+func (e *Engine) takeOver(ctx context.Context, r *Request, cached *cachedPlan, op Op, began recorder.Timestamp) {
 	*r.Add() = op
 	r.ctx, r.operations[0].request, r.operations[0].began = ctx, r, began
 	e.enlist(r)
@@ -173,7 +173,7 @@ func (e *Engine) takeOver(ctx context.Context, r *Request, cached *cachedPlan, o
 }
 
 // finishLate takes an exchange over and drives it to its end. The outcome is nil unless it failed.
-func (e *Engine) finishLate(ctx context.Context, cached *cachedPlan, op Op, began journal.Moment) *Outcome {
+func (e *Engine) finishLate(ctx context.Context, cached *cachedPlan, op Op, began recorder.Timestamp) *Outcome {
 	r := e.Borrow()
 	defer e.Return(r)
 	e.takeOver(ctx, r, cached, op, began)

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/transport"
 )
 
@@ -28,8 +28,8 @@ func (e *Engine) fail(notice *failure.Notice) {
 func (e *Engine) abandon() {
 	e.doubt = e.Failure()
 	for _, p := range e.busy {
-		if lender, lends := p.conn.(transport.Lender); lends {
-			lender.Recall()
+		if lender, lends := p.conn.(transport.SingleCopier); lends {
+			lender.Revoke()
 		}
 	}
 	e.endAll(e.doubt)
@@ -45,7 +45,7 @@ func (e *Engine) endAll(notice *failure.Notice) {
 	for !e.idle() {
 		r := e.requests.last
 		r.Outcome.Failure = notice
-		if i := slices.IndexFunc(r.operations, func(op operation) bool { return !op.done }); i >= 0 {
+		if i := slices.IndexFunc(r.operations, func(op pendingOp) bool { return !op.done }); i >= 0 {
 			r.Outcome.During = e.numbered(&r.operations[i])
 		}
 		if r.Outcome.Ended = r.ctx.Err(); r.Outcome.Ended != nil {
@@ -57,14 +57,14 @@ func (e *Engine) endAll(notice *failure.Notice) {
 }
 
 // numbered returns an operation's record, with the next number if it never started.
-func (e *Engine) numbered(op *operation) call.Record {
+func (e *Engine) numbered(op *pendingOp) operation.Record {
 	record := op.record()
 	switch {
 	case op.seq != 0:
-	case op.Kind.Tagged():
+	case op.Kind.PointToPoint():
 		record.Seq = e.messages + 1
 	default:
-		record.Seq = e.Ledger.Latest() + 1
+		record.Seq = e.History.Latest() + 1
 	}
 	return record
 }
@@ -78,16 +78,16 @@ func (e *Engine) suspect(notice *failure.Notice, wait time.Duration) {
 }
 
 // mismatch handles data from a peer whose stamp is not the one expected.
-func (e *Engine) mismatch(peer int, ours, theirs call.Record) {
-	d := call.Difference{Ours: ours, Theirs: theirs, Earlier: true}
-	if !ours.Kind.Tagged() && theirs.Seq < ours.Seq {
-		if earlier, found := e.Ledger.Compare([]call.Record{theirs}); found {
+func (e *Engine) mismatch(peer int, ours, theirs operation.Record) {
+	d := operation.Difference{Ours: ours, Theirs: theirs, Earlier: true}
+	if !ours.Kind.PointToPoint() && theirs.Seq < ours.Seq {
+		if earlier, found := e.History.Compare([]operation.Record{theirs}); found {
 			d = earlier
 		}
 	}
-	if ours.Kind.Tagged() || d.Ours.Seq == d.Theirs.Seq && d.Ours.Call != d.Theirs.Call {
+	if ours.Kind.PointToPoint() || d.Ours.Seq == d.Theirs.Seq && d.Ours.Call != d.Theirs.Call {
 		e.suspect(failure.Mismatch(e.Rank, peer, d), 0)
-	} else if known := e.World.Audit(); known != nil {
+	} else if known := e.World.CheckMismatch(); known != nil {
 		e.suspect(known, 0)
 	} else {
 		e.suspect(failure.Mismatch(e.Rank, peer, d), verdictWait) // the ledgers will tell which call it was
@@ -116,8 +116,8 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 		if err := r.ctx.Err(); err != nil && e.doubt == nil {
 			seq, absent := e.awaited(r)
 			notice := e.gaveUp(err)
-			if notice.RollCall = seq > 0 && absent == nil; seq > 0 {
-				absent = append(absent, e.World.RollCall(seq)...)
+			if notice.FromCollective = seq > 0 && absent == nil; seq > 0 {
+				absent = append(absent, e.World.Stragglers(seq)...)
 			}
 			notice.Absent = slices.Compact(slices.Sorted(slices.Values(absent)))
 			e.fail(notice)
@@ -171,7 +171,7 @@ func (e *Engine) reviewPeers() {
 		return
 	}
 	// A peer that made a different call may well have finished it and left.
-	if e.doubt = e.World.Audit(); e.doubt == nil {
+	if e.doubt = e.World.CheckMismatch(); e.doubt == nil {
 		e.doubt = &failure.Notice{Cause: failure.Closed, Rank: needed}
 	}
 	e.doubtUntil = time.Time{}

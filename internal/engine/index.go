@@ -1,7 +1,7 @@
 package engine
 
 import (
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -26,7 +26,7 @@ func (x *index) chain(key uint64) *transfers {
 	if len(x.buckets) == 0 {
 		return &x.few
 	}
-	return &x.buckets[call.Mix(indexSeed, call.Mix(indexSeed, key))&uint64(len(x.buckets)-1)]
+	return &x.buckets[operation.Mix(indexSeed, operation.Mix(indexSeed, key))&uint64(len(x.buckets)-1)]
 }
 
 func (x *index) put(key uint64, t *transfer) {

@@ -4,8 +4,8 @@ import (
 	"context"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -42,8 +42,8 @@ func (e *Engine) nearby(rank int) *peer {
 
 func (m *Message) bytes() []byte { return unsafe.Slice((*byte)(m.Data), m.Count*m.Type.Size()) }
 
-func (m *Message) record(kind call.Kind, seq uint64) call.Record {
-	return call.Record{Call: call.Call{Kind: kind, Type: m.Type, Count: int64(m.Count)}, Seq: seq, Digest: uint64(m.Tag)}
+func (m *Message) record(kind operation.Kind, seq uint64) operation.Record {
+	return operation.Record{Call: operation.Call{Kind: kind, Type: m.Type, Count: int64(m.Count)}, Seq: seq, Digest: uint64(m.Tag)}
 }
 
 func (e *Engine) passOut(m *Message) bool {
@@ -52,7 +52,7 @@ func (e *Engine) passOut(m *Message) bool {
 		return false
 	}
 	began := e.journal.Begin(len(data))
-	p.control.Record, p.control.Frame = m.record(call.Send, e.messages+1), wire.Eager
+	p.control.Record, p.control.Frame = m.record(operation.Send, e.messages+1), wire.Eager
 	if !p.send(&p.control, data) {
 		return false
 	}
@@ -72,12 +72,12 @@ func (e *Engine) passIn(m *Message, waits bool) bool {
 		e.pause(idlePasses)
 		header, size = p.conn.Peek()
 	}
-	if header == nil || header.Frame != wire.Eager || header.Record != m.record(call.Send, header.Seq) || size != len(data) {
+	if header == nil || header.Frame != wire.Eager || header.Record != m.record(operation.Send, header.Seq) || size != len(data) {
 		return false
 	}
 	p.conn.Read(data)
 	e.messages, p.owed, p.passedOver = e.messages+1, p.owed+creditFor(size), false
 	p.answer()
-	e.journal.End(new(m.record(call.Recv, e.messages)), m.Peer, size, began)
+	e.journal.End(new(m.record(operation.Recv, e.messages)), m.Peer, size, began)
 	return true
 }

@@ -3,7 +3,7 @@ package engine
 import (
 	"math/bits"
 
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -25,11 +25,13 @@ type transfer struct {
 	number  uint64 // of the offer that it has had, and then of the last frame that it has sent
 	key     uint64 // by which an index finds it
 	pending bool
-	owner   *operation // nil within a collective
+	owner   *pendingOp // nil within a collective
 }
 
 // ridesInOffer reports whether a message's data goes with its offer. A send and its receive give the same answer.
-func (t *transfer) ridesInOffer() bool { return t.header.Kind.Tagged() && len(t.data) <= mostInOffer }
+func (t *transfer) ridesInOffer() bool {
+	return t.header.Kind.PointToPoint() && len(t.data) <= mostInOffer
+}
 
 type transfers = fifo[transfer, *transfer]
 
@@ -41,7 +43,7 @@ const (
 )
 
 func streamOf(h *wire.Header) int {
-	if h.Kind.Tagged() {
+	if h.Kind.PointToPoint() {
 		return tagged
 	}
 	return ordered
@@ -96,10 +98,10 @@ func creditFor(size int) int { return 1 << earlyClass(size) }
 
 // cost is the credit that an eager message takes.
 func (p *peer) cost(h *wire.Header, size int) int {
-	if h.Kind.Tagged() {
+	if h.Kind.PointToPoint() {
 		return creditFor(size)
 	}
-	return max(creditFor(size), p.window/call.MaxLead)
+	return max(creditFor(size), p.window/operation.MaxLead)
 }
 
 // earlyPool recycles the records of early messages.
@@ -164,7 +166,7 @@ func (e *Engine) attach(p *peer, conn transport.Conn) {
 	p.conn, p.asked, p.broken = conn, true, nil
 	e.linked = append(e.linked, p)
 	p.mostEager = [streams]int{conn.MaxPayload(), conn.MaxPayload()}
-	if lender, lends := conn.(transport.Lender); lends {
+	if lender, lends := conn.(transport.SingleCopier); lends {
 		p.mostEager[tagged] = lender.MaxBuffered() // a larger one would hold up those behind it until it is wanted
 	}
 	_, socket := conn.(transport.Socket)

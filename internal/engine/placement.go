@@ -4,7 +4,7 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/journal"
+	"github.com/tutti-ccl/tutti/internal/recorder"
 	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
@@ -16,9 +16,9 @@ type placement struct {
 	displaced int // waits in a row in which another thread wanted this core
 
 	waits              int
-	lookedAt, busyFrom journal.Moment
+	lookedAt, busyFrom recorder.Timestamp
 
-	movedAt journal.Moment
+	movedAt recorder.Timestamp
 	rest    time.Duration // from then until it may move again
 }
 
@@ -28,9 +28,9 @@ const briefestRest, longestRest = time.Millisecond, time.Second
 // take turns there, at ten times the latency, beside an idle core. Both notice at once, so chance picks which moves.
 func (e *Engine) yieldOrMove() {
 	const taken, enough, odds = 2 * time.Microsecond, 4, 4
-	s, began := &e.placement, journal.Now()
+	s, began := &e.placement, recorder.Now()
 	sys.Yield()
-	if now := journal.Now(); time.Duration(now-began) < taken {
+	if now := recorder.Now(); time.Duration(now-began) < taken {
 		s.displaced = 0
 	} else if s.displaced++; s.displaced >= enough && rand.IntN(odds) == 0 && s.mayMove(now) {
 		s.displaced = 0
@@ -45,7 +45,7 @@ func (e *Engine) headHome() {
 	if s.waits++; s.waits%lookEvery != 0 {
 		return
 	}
-	now, home := journal.Now(), int(processHomes.core.Load())
+	now, home := recorder.Now(), int(processHomes.core.Load())
 	if !s.keepsWaiting(now) {
 		return
 	}
@@ -61,8 +61,8 @@ func (e *Engine) headHome() {
 func coreIsHogged() bool {
 	const tries, slice = 4, time.Millisecond
 	for range tries {
-		began := journal.Now()
-		if sys.Yield(); time.Duration(journal.Now()-began) > slice {
+		began := recorder.Now()
+		if sys.Yield(); time.Duration(recorder.Now()-began) > slice {
 			return true
 		}
 	}
@@ -71,7 +71,7 @@ func coreIsHogged() bool {
 
 // keepsWaiting reports whether waits have come thick and fast for a while, with no sleep. Where
 // ranks mostly compute or sleep, the kernel knows better which core is free.
-func (s *placement) keepsWaiting(now journal.Moment) bool {
+func (s *placement) keepsWaiting(now recorder.Timestamp) bool {
 	const longestGap, enough = 10 * time.Millisecond, 2 * time.Millisecond
 	if s.lookedAt == 0 || time.Duration(now-s.lookedAt) > longestGap {
 		s.busyFrom = now
@@ -81,7 +81,7 @@ func (s *placement) keepsWaiting(now journal.Moment) bool {
 }
 
 // mayMove makes moves ever rarer while they are soon undone, for the kernel knows of work that this rank does not.
-func (s *placement) mayMove(now journal.Moment) bool {
+func (s *placement) mayMove(now recorder.Timestamp) bool {
 	switch since := time.Duration(now - s.movedAt); {
 	case since < s.rest:
 		return false
@@ -99,12 +99,12 @@ func (s *placement) mayMove(now journal.Moment) bool {
 func (e *Engine) linger(round uint64) {
 	const mostSpins = 100
 	for _, rank := range e.Patience.Home.Sharers {
-		if e.Board.Published(rank, round, 0) == nil {
+		if e.Staging.Published(rank, round, 0) == nil {
 			return
 		}
 	}
 	for rank, spins := 0, 0; rank < e.Size && spins < mostSpins; {
-		if e.Board.Published(rank, round, 0) != nil {
+		if e.Staging.Published(rank, round, 0) != nil {
 			rank++
 		} else {
 			sys.Relax()

@@ -4,15 +4,15 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/journal"
+	"github.com/tutti-ccl/tutti/internal/recorder"
 )
 
 func TestMovesThatAreSoonUndoneGrowRare(t *testing.T) {
 	var s placement
-	now := journal.Moment(time.Hour)
+	now := recorder.Timestamp(time.Hour)
 	movesIn := func(span, every time.Duration) (moves int) {
 		for range span / every {
-			if now += journal.Moment(every); s.mayMove(now) {
+			if now += recorder.Timestamp(every); s.mayMove(now) {
 				moves++
 			}
 		}
@@ -21,7 +21,7 @@ func TestMovesThatAreSoonUndoneGrowRare(t *testing.T) {
 	if moves := movesIn(10*time.Second, 100*time.Microsecond); moves < 10 || moves > 20 {
 		t.Errorf("a rank that is always sent away moved %d times in 10 s, want about once a second", moves)
 	}
-	now += journal.Moment(time.Minute)
+	now += recorder.Timestamp(time.Minute)
 	if moves := movesIn(time.Second, 10*time.Millisecond); moves != 100 {
 		t.Errorf("a rank that is sent away every 10 ms moved back %d times of 100", moves)
 	}
@@ -29,9 +29,9 @@ func TestMovesThatAreSoonUndoneGrowRare(t *testing.T) {
 
 func TestARankThatMostlyComputesStaysWhereItIs(t *testing.T) {
 	var s placement
-	now := journal.Moment(time.Hour)
+	now := recorder.Timestamp(time.Hour)
 	after := func(d time.Duration) bool {
-		now += journal.Moment(d)
+		now += recorder.Timestamp(d)
 		return s.keepsWaiting(now)
 	}
 	for range 5 {

@@ -1,7 +1,7 @@
 package engine
 
 import (
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 )
 
@@ -10,7 +10,7 @@ const maxCachedSteps = 8192
 
 type cachedPlan struct {
 	*plan.Plan
-	shape       plan.Shape
+	shape       operation.Shape
 	fingerprint uint64
 }
 
@@ -21,12 +21,12 @@ type planCache struct {
 }
 
 // recentFor returns where the last plan of a call is, unless another has taken its place.
-func (c *planCache) recentFor(of *call.Call) **cachedPlan {
+func (c *planCache) recentFor(of *operation.Call) **cachedPlan {
 	key := uint64(of.Count)<<24 + uint64(of.Root)<<12 + uint64(of.Kind)<<8 + uint64(of.Type)<<4 + uint64(of.Op)
 	return &c.recent[key*0x9e3779b97f4a7c15>>60]
 }
 
-func (c *planCache) get(shape *plan.Shape, world World) *cachedPlan {
+func (c *planCache) get(shape *operation.Shape, world World) *cachedPlan {
 	recent := c.recentFor(&shape.Call)
 	if *recent != nil && (*recent).shape.Equal(shape) {
 		return *recent
@@ -41,18 +41,18 @@ func (c *planCache) get(shape *plan.Shape, world World) *cachedPlan {
 	return cached
 }
 
-func newCachedPlan(shape *plan.Shape, world World) *cachedPlan {
+func newCachedPlan(shape *operation.Shape, world World) *cachedPlan {
 	cached := &cachedPlan{shape: shape.Clone()}
 	cached.Plan = world.Plan(&cached.shape)
 	cached.fingerprint = fingerprintOf(shape)
 	return cached
 }
 
-func fingerprintOf(shape *plan.Shape) uint64 {
+func fingerprintOf(shape *operation.Shape) uint64 {
 	switch shape.Kind {
-	case call.AllGatherV:
+	case operation.AllGatherV:
 		return shape.Fingerprint(shape.Dst.Counts)
-	case call.ReduceScatterV:
+	case operation.ReduceScatterV:
 		return shape.Fingerprint(shape.Src.Counts)
 	}
 	return shape.Fingerprint(nil)

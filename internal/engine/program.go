@@ -3,8 +3,8 @@ package engine
 import (
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // Program stands in for an operation on device memory. It has the engine run parts, which are operations on host
@@ -38,7 +38,7 @@ func pollInterval(waited time.Duration) time.Duration {
 }
 
 // ask returns a program's turn, and acts on a failure.
-func (e *Engine) ask(op *operation) Turn {
+func (e *Engine) ask(op *pendingOp) Turn {
 	turn := op.Program.Next()
 	if op.inPart = turn.Part != nil; turn.Symptom {
 		e.suspect(turn.Failure, verdictWait)
@@ -69,7 +69,7 @@ func (e *Engine) nextPart() bool {
 
 // channel is what messages keep their order in.
 type channel struct {
-	kind      call.Kind
+	kind      operation.Kind
 	peer, tag int
 }
 
@@ -78,18 +78,18 @@ const someSource = AnySource - 1
 
 // isBehind reports whether a message must wait for an earlier one that has not started. A receive from
 // any source keeps its order with all the receives that have its tag.
-func (e *Engine) isBehind(op *operation) bool {
+func (e *Engine) isBehind(op *pendingOp) bool {
 	if op.Peer == AnySource {
-		return e.holding[channel{call.Recv, someSource, op.Tag}]
+		return e.holding[channel{operation.Recv, someSource, op.Tag}]
 	}
-	return e.holding[channel{op.Kind, op.Peer, op.Tag}] || op.Kind == call.Recv && e.holding[channel{call.Recv, AnySource, op.Tag}]
+	return e.holding[channel{op.Kind, op.Peer, op.Tag}] || op.Kind == operation.Recv && e.holding[channel{operation.Recv, AnySource, op.Tag}]
 }
 
 // holdChannel keeps later messages behind one that has not started.
-func (e *Engine) holdChannel(op *operation) {
+func (e *Engine) holdChannel(op *pendingOp) {
 	e.holding[channel{op.Kind, op.Peer, op.Tag}] = true
-	if op.Kind == call.Recv {
-		e.holding[channel{call.Recv, someSource, op.Tag}] = true
+	if op.Kind == operation.Recv {
+		e.holding[channel{operation.Recv, someSource, op.Tag}] = true
 	}
 }
 
@@ -115,7 +115,7 @@ func (e *Engine) advanceHeld() (moved bool) {
 
 // advanceMessage starts a held message's next part or ends it, and reports whether it could.
 // An operation that finishes may end its request, and is then its caller's again.
-func (e *Engine) advanceMessage(op *operation) bool {
+func (e *Engine) advanceMessage(op *pendingOp) bool {
 	switch {
 	case e.halted():
 		return false

@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -22,7 +22,7 @@ type inboundFrame struct {
 
 // matchKey is the same for a message and its receive. Collectives all have one key, and so match in order.
 func matchKey(h *wire.Header) uint64 {
-	if h.Kind.Tagged() {
+	if h.Kind.PointToPoint() {
 		return h.Digest
 	}
 	return 0
@@ -41,7 +41,7 @@ func (e *Engine) startRecv(p *peer, t *transfer) {
 
 // takePosted returns the oldest receive that a peer's message matches, or nil.
 func (e *Engine) takePosted(p *peer, sent *wire.Header) *transfer {
-	if e.wildcards.posted.count > 0 && sent.Kind.Tagged() {
+	if e.wildcards.posted.count > 0 && sent.Kind.PointToPoint() {
 		if t := e.takeWildcard(p, sent); t != nil {
 			return t
 		}
@@ -53,11 +53,11 @@ func (e *Engine) takePosted(p *peer, sent *wire.Header) *transfer {
 func (e *Engine) agrees(p *peer, t *transfer, sent *wire.Header, size int) bool {
 	ours, theirs := &t.header.Record, &sent.Record
 	same := *ours == *theirs
-	if ours.Kind == call.Recv {
+	if ours.Kind == operation.Recv {
 		t.owner.matched = true
 		same = ours.Type == theirs.Type && ours.Count == theirs.Count && ours.Direct == theirs.Direct
 	} else if same {
-		e.running.noteFactor(p.rank, &sent.Stamp)
+		e.running.noteFactor(p.rank, &sent.Signature)
 	}
 	hasData := sent.Frame == wire.Eager || t.ridesInOffer()
 	if !same || hasData && size != len(t.data) {
@@ -138,8 +138,8 @@ func (e *Engine) receive(p *peer) bool {
 // read has a link write what it can of a frame: past the cache, if it can and the whole result would only flush that.
 func (e *Engine) read(p *peer) (moved int, done bool) {
 	in := &p.inbound
-	if in.kind == wire.Data && cmp.Or(in.target.owner, e.running.op).Bytes >= plan.StreamFrom {
-		if scatterer, can := p.conn.(transport.Scatterer); can {
+	if in.kind == wire.Data && cmp.Or(in.target.owner, e.running.op).Bytes >= plan.NonTemporalFrom {
+		if scatterer, can := p.conn.(transport.Vectored); can {
 			in.parts[0] = in.into
 			return scatterer.ReadParts(in.parts[:])
 		}
@@ -167,14 +167,14 @@ func (e *Engine) route(p *peer, header *wire.Header, size int) bool {
 			in.target, in.early = e.early.get(header, size), true
 		}
 		in.into, p.passedOver, valid = in.target.data, false, true
-	case wire.Offer:
+	case wire.RTS:
 		valid = size <= mostInOffer
 		if valid {
 			p.offersSeen++
 			in.target, in.early = e.early.get(header, size), true
 			in.target.number, in.into = p.offersSeen, in.target.data
 		}
-	case wire.Accept:
+	case wire.CTS:
 		t := p.offered.take(header.Seq)
 		valid = valid && t != nil
 		if valid && t.ridesInOffer() {

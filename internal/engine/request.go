@@ -7,31 +7,25 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/failure"
-	"github.com/tutti-ccl/tutti/internal/journal"
-	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/recorder"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // Op is an operation whose arguments have been checked.
 type Op struct {
-	plan.Shape
-	Out, In   unsafe.Pointer
-	Factor    float64
-	Peer, Tag int
-	Source    *int    // unless it is nil, it gets the sender of a Recv from AnySource
-	Bytes     int     // in its larger buffer
-	Program   Program // nil unless its buffers are on a device
+	operation.Checked
+	Program Program // nil unless its buffers are on a device
 }
 
-// operation is an Op in progress.
-type operation struct {
+// pendingOp is an Op in progress.
+type pendingOp struct {
 	Op
-	link[operation]
+	link[pendingOp]
 	request *Request
 	seq     uint64 // 0 until it starts
-	began   journal.Moment
+	began   recorder.Timestamp
 	done    bool
 	message transfer // of a Send or Recv
 	matched bool     // a message has come for it
@@ -42,7 +36,7 @@ type operation struct {
 type Outcome struct {
 	Refused bool // the engine was closed
 	Failure *failure.Notice
-	During  call.Record // the request's first operation that did not finish
+	During  operation.Record // the request's first operation that did not finish
 
 	// If its own context had ended by then: with what, and what it was waiting for.
 	Ended      error
@@ -57,7 +51,7 @@ type Request struct {
 	OnEnd func(succeeded bool)
 
 	ctx          context.Context
-	operations   []operation
+	operations   []pendingOp
 	left         int      // operations that have not finished
 	older, newer *Request // in Engine.requests
 	ended        bool
@@ -219,7 +213,7 @@ func (e *Engine) admit(r *Request) {
 			e.programs++
 		}
 		switch {
-		case !op.Kind.Tagged():
+		case !op.Kind.PointToPoint():
 			e.queue.push(op)
 		case op.Program != nil || len(e.held) > 0:
 			e.held = append(e.held, op)
@@ -235,18 +229,18 @@ func (e *Engine) enlist(r *Request) {
 }
 
 // startMessage starts an operation's message, which is the operation itself unless it has a program.
-func (e *Engine) startMessage(op *operation, message *Op, size int) {
+func (e *Engine) startMessage(op *pendingOp, message *Op, size int) {
 	if op.seq == 0 {
 		e.messages++
 		timed := op.began != 0 // by a sleep while it was held, and no later sleep will come back to it
 		op.seq, op.began = e.messages, e.journal.Begin(op.Bytes)
 		if timed {
-			op.began = journal.Now()
+			op.began = recorder.Now()
 		}
 	}
 	t := &op.message
-	t.owner, t.header = op, wire.Header{Stamp: wire.Stamp{Record: call.Record{Call: message.Call, Seq: op.seq, Digest: uint64(message.Tag)}}}
-	if message.Kind == call.Send {
+	t.owner, t.header = op, wire.Header{Signature: wire.Signature{Record: operation.Record{Call: message.Call, Seq: op.seq, Digest: uint64(message.Tag)}}}
+	if message.Kind == operation.Send {
 		t.data = unsafe.Slice((*byte)(message.In), size)
 		e.startSend(e.peer(op.Peer), t)
 		return
@@ -259,14 +253,14 @@ func (e *Engine) startMessage(op *operation, message *Op, size int) {
 	}
 }
 
-func (op *operation) record() call.Record {
-	return call.Record{Call: op.Call, Seq: op.seq, Digest: uint64(op.Tag)}
+func (op *pendingOp) record() operation.Record {
+	return operation.Record{Call: op.Call, Seq: op.seq, Digest: uint64(op.Tag)}
 }
 
-func (e *Engine) finish(op *operation) {
+func (e *Engine) finish(op *pendingOp) {
 	if op.inPart {
 		op.inPart = false
-		if op.Kind.Tagged() {
+		if op.Kind.PointToPoint() {
 			e.held = append(e.held, op)
 		}
 		return
@@ -299,8 +293,8 @@ func (e *Engine) awaited(r *Request) (seq uint64, peers []int) {
 	for i := range r.operations {
 		switch op := &r.operations[i]; {
 		case op.done:
-		case !op.Kind.Tagged():
-			seq = max(e.Ledger.Latest(), 1)
+		case !op.Kind.PointToPoint():
+			seq = max(e.History.Latest(), 1)
 		case op.Peer == AnySource:
 			hasWildcard = true
 		default:

@@ -5,9 +5,9 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/call"
-	"github.com/tutti-ccl/tutti/internal/journal"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/recorder"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -15,9 +15,9 @@ import (
 
 // runner is the collective in progress. There is one at a time, in the order issued.
 type runner struct {
-	op    *operation
+	op    *pendingOp
 	plan  *plan.Plan // nil between the parts of a program
-	stamp wire.Stamp
+	stamp wire.Signature
 
 	tick, step int
 	seen       int // how much of a waiting step's list is behind it
@@ -66,7 +66,7 @@ func (e *Engine) advance() (moved bool) {
 	return true
 }
 
-func (e *Engine) begin(op *operation) {
+func (e *Engine) begin(op *pendingOp) {
 	op.began = e.journal.Begin(op.Bytes)
 	if r := &e.running; op.Program != nil {
 		r.op, r.plan, r.blockedOn = op, nil, transport.Anyone
@@ -78,13 +78,13 @@ func (e *Engine) begin(op *operation) {
 }
 
 // enter gives a collective its place in the ledger, and its stamp.
-func (e *Engine) enter(made *call.Call, fingerprint uint64, factor float64) {
+func (e *Engine) enter(made *operation.Call, fingerprint uint64, factor float64) {
 	stamp := &e.running.stamp
 	stamp.Call, stamp.Factor = *made, factor
-	e.Ledger.Append(&stamp.Record, fingerprint)
+	e.History.Append(&stamp.Record, fingerprint)
 }
 
-func (e *Engine) load(op *operation, p *plan.Plan) {
+func (e *Engine) load(op *pendingOp, p *plan.Plan) {
 	r := &e.running
 	r.op, r.plan, r.tick, r.blockedOn = op, p, 0, transport.Anyone
 	op.seq = r.stamp.Seq
@@ -107,7 +107,7 @@ func (e *Engine) load(op *operation, p *plan.Plan) {
 
 func (e *Engine) end() {
 	r := &e.running
-	if r.plan.Board {
+	if r.plan.UsesStaging {
 		r.base = r.onBoard(r.plan.Rounds)
 	}
 	op := r.op
@@ -124,8 +124,8 @@ func (e *Engine) retireRound(round int) bool {
 			return false
 		}
 	}
-	if r.seen = 0; r.plan.Board {
-		if e.Board.Finish(r.onBoard(round+1) - 1); r.bulky() {
+	if r.seen = 0; r.plan.UsesStaging {
+		if e.Staging.Finish(r.onBoard(round+1) - 1); r.bulky() {
 			r.stores.Next()
 		}
 	}
@@ -135,7 +135,7 @@ func (e *Engine) retireRound(round int) bool {
 	return true
 }
 
-func (r *runner) onBoard(round int) uint64 { return r.plan.BoardRound(r.base, round) }
+func (r *runner) onBoard(round int) uint64 { return r.plan.StagingRound(r.base, round) }
 
 // ring returns which of the rounds in progress a round is.
 func (r *runner) ring(round int) int {
@@ -168,12 +168,12 @@ func (e *Engine) perform(step *plan.Step, round int) bool {
 			}
 		}
 	case plan.Claim:
-		if reader, free := e.Board.Claim(r.onBoard(round)); !free {
+		if reader, free := e.Staging.Claim(r.onBoard(round)); !free {
 			r.blockedOn = reader
 			return false
 		}
 	case plan.Publish:
-		e.Board.Publish(r.onBoard(round), step.Phase, &r.stamp)
+		e.Staging.Publish(r.onBoard(round), step.Phase, &r.stamp)
 	case plan.Await:
 		if !e.await(step, round) {
 			return false
@@ -187,7 +187,7 @@ func (e *Engine) await(step *plan.Step, round int) bool {
 	r := &e.running
 	for ; r.seen < len(step.List); r.seen++ {
 		owner := step.List[r.seen]
-		stamp := e.Board.Published(owner, r.onBoard(round), step.Phase)
+		stamp := e.Staging.Published(owner, r.onBoard(round), step.Phase)
 		if stamp == nil {
 			r.blockedOn = owner
 			return false
@@ -202,7 +202,7 @@ func (e *Engine) await(step *plan.Step, round int) bool {
 }
 
 // noteFactor is called for every stamp that matched the running collective.
-func (r *runner) noteFactor(rank int, stamp *wire.Stamp) {
+func (r *runner) noteFactor(rank int, stamp *wire.Signature) {
 	if r.stamp.Op == reduce.ScaledSum {
 		r.factors[rank] = stamp.Factor
 	}
@@ -211,7 +211,7 @@ func (r *runner) noteFactor(rank int, stamp *wire.Stamp) {
 func (e *Engine) startTransfer(step *plan.Step, round, size int) {
 	r := &e.running
 	t := r.transfer(round, step.Transfer)
-	t.header.Stamp = r.stamp
+	t.header.Signature = r.stamp
 	if r.stamp.Kind.Pairwise() {
 		t.header.Count = int64(step.Left / r.stamp.Type.Size())
 	}
@@ -240,23 +240,23 @@ func (e *Engine) compute(step *plan.Step, round, size int) {
 		e.combine(step, round, size, past)
 		return
 	}
-	began := journal.Now()
+	began := recorder.Now()
 	e.combine(step, round, size, past)
-	r.stores.Spent(time.Duration(journal.Now()-began), call.Mix(uint64(r.stamp.Kind)<<8|uint64(step.Action), uint64(size)))
+	r.stores.Spent(time.Duration(recorder.Now()-began), operation.Mix(uint64(r.stamp.Kind)<<8|uint64(step.Action), uint64(size)))
 }
 
 // bulky reports whether the plan moves enough through the board, and only through that, for the way of its stores to matter.
 func (r *runner) bulky() bool {
-	return r.plan.Board && r.plan.Transfers == 0 && r.plan.Stride >= reduce.MinPortion
+	return r.plan.UsesStaging && r.plan.Transfers == 0 && r.plan.Stride >= reduce.MinPortion
 }
 
 // combine runs a step that copies or reduces. Past says to write the board past the cache.
 func (e *Engine) combine(step *plan.Step, round, size int, past bool) {
-	to, stream := e.address(&step.To, round), step.Stream || past && step.To.Space == plan.Slot
+	to, stream := e.address(&step.To, round), step.NonTemporal || past && step.To.Space == plan.Slot
 	if step.Action == plan.Copy {
 		switch from := e.address(&step.From, round); {
-		case step.Echo.Space != plan.Nowhere:
-			e.running.job.CopyTwice(to, e.address(&step.Echo, round), from, size, past)
+		case step.AlsoTo.Space != plan.Nowhere:
+			e.running.job.CopyTwice(to, e.address(&step.AlsoTo, round), from, size, past)
 		case from != to:
 			reduce.Copy(to, from, size, stream)
 		}
@@ -264,10 +264,10 @@ func (e *Engine) combine(step *plan.Step, round, size int, past bool) {
 	}
 	r := &e.running
 	job := &r.job
-	job.Op, job.Type, job.Size, job.Stream, job.StreamEcho = r.stamp.Op, r.stamp.Type, size, stream, past
+	job.Op, job.Type, job.Size, job.NonTemporal, job.SecondNonTemporal = r.stamp.Op, r.stamp.Type, size, stream, past
 	job.Out = to
-	if step.Echo.Space != plan.Nowhere {
-		job.Echo = e.address(&step.Echo, round)
+	if step.AlsoTo.Space != plan.Nowhere {
+		job.SecondOut = e.address(&step.AlsoTo, round)
 	}
 	for i := range step.Inputs {
 		input := &step.Inputs[i]
@@ -276,7 +276,7 @@ func (e *Engine) combine(step *plan.Step, round, size int, past bool) {
 		}
 	}
 	job.Run()
-	job.Forget()
+	job.Reset()
 }
 
 // weight makes an average of averages count each by its ranks, and applies each factor once.
@@ -300,8 +300,8 @@ func (e *Engine) address(place *plan.Place, round int) unsafe.Pointer {
 	case plan.Scratch:
 		return unsafe.Pointer(&r.scratch[r.ring(round)*r.plan.Scratch+place.Offset])
 	case plan.Slot:
-		return unsafe.Add(e.Board.Slot(place.Owner, r.onBoard(round)), place.Offset)
+		return unsafe.Add(e.Staging.Slot(place.Owner, r.onBoard(round)), place.Offset)
 	default:
-		return unsafe.Add(e.Board.Inline(place.Owner, r.onBoard(round), place.Phase), place.Offset)
+		return unsafe.Add(e.Staging.Inline(place.Owner, r.onBoard(round), place.Phase), place.Offset)
 	}
 }

@@ -86,7 +86,7 @@ func (e *Engine) announce(p *peer) (received bool) {
 }
 
 func (p *peer) offer(t *transfer) bool {
-	t.header.Frame = wire.Offer
+	t.header.Frame = wire.RTS
 	if t.ridesInOffer() {
 		return t.ready(len(t.data)) && p.send(&t.header, t.data)
 	}
@@ -94,7 +94,7 @@ func (p *peer) offer(t *transfer) bool {
 }
 
 func (p *peer) accept(offer uint64) bool {
-	p.control = wire.Header{Frame: wire.Accept}
+	p.control = wire.Header{Frame: wire.CTS}
 	p.control.Seq = offer
 	return p.send(&p.control, nil)
 }

@@ -6,7 +6,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -41,12 +42,12 @@ func CauseOf(err error) Cause {
 
 // Notice is one failure. It does not change once it is shared.
 type Notice struct {
-	Cause    Cause
-	Rank     int
-	Other    int // for Mismatched: the rank that it differs from
-	Detail   string
-	Absent   []int // for Cancelled and TimedOut: the ranks that had not arrived
-	RollCall bool  // those are the ranks missing from a collective, and so hold up others too
+	Cause          Cause
+	Rank           int
+	Other          int // for Mismatched: the rank that it differs from
+	Detail         string
+	Absent         []int // for Cancelled and TimedOut: the ranks that had not arrived
+	FromCollective bool  // those are the ranks missing from a collective, and so hold up others too
 }
 
 // Fields implements wire.Message.
@@ -55,12 +56,12 @@ func (n *Notice) Fields(c *wire.Codec) {
 	wire.Number(c, &n.Rank)
 	wire.Number(c, &n.Other)
 	c.String(&n.Detail)
-	c.Bool(&n.RollCall)
+	c.Bool(&n.FromCollective)
 	wire.List(c, &n.Absent, wire.Number)
 }
 
 // Mismatch reports that rank and peer made the calls in d.
-func Mismatch(rank, peer int, d call.Difference) *Notice {
+func Mismatch(rank, peer int, d operation.Difference) *Notice {
 	detail := fmt.Sprintf("rank %d called %v, rank %d called %v", rank, d.Ours, peer, d.Theirs)
 	switch {
 	case d.Ours.Call != d.Theirs.Call || d.Ours.Seq != d.Theirs.Seq:
@@ -70,4 +71,12 @@ func Mismatch(rank, peer int, d call.Difference) *Notice {
 		detail += ", with different per-rank counts"
 	}
 	return &Notice{Cause: Mismatched, Rank: peer, Other: rank, Detail: detail}
+}
+
+// GaveUp returns why a rank whose context has ended gives up making a communicator.
+func GaveUp(ctx context.Context, rank int) *Notice {
+	if cause := context.Cause(ctx); socket.OutOfDescriptors(cause) {
+		return &Notice{Cause: OutOfDescriptors, Rank: rank, Detail: cause.Error()}
+	}
+	return &Notice{Cause: CauseOf(ctx.Err()), Rank: rank}
 }

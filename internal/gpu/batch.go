@@ -7,10 +7,10 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
@@ -146,7 +146,7 @@ func (b *batch) write(stream Stream, ticket uint32, operands []operand) (err err
 		for i := range operands {
 			if o := &operands[i]; m.phaseOf(o.Op) == phase && err == nil {
 				own := b.newSignal()
-				if o.Program, err = b.add(o, own); o.Kind == call.Send {
+				if o.Program, err = b.add(o, own); o.Kind == operation.Send {
 					sent = append(sent, own)
 				}
 			}
@@ -172,9 +172,9 @@ const (
 
 func (m *Member) phaseOf(op *engine.Op) int {
 	switch {
-	case op.Kind == call.Send:
+	case op.Kind == operation.Send:
 		return sends
-	case op.Kind != call.Recv:
+	case op.Kind != operation.Recv:
 		return collectives
 	case m.direct(op.Peer) != nil:
 		return directReceives
@@ -201,11 +201,11 @@ func (b *batch) fetchFactor(o *operand) func() float64 {
 func (b *batch) add(o *operand, own signal) (engine.Program, error) {
 	m := b.member
 	switch {
-	case o.Kind == call.Send && m.direct(o.Peer) != nil:
+	case o.Kind == operation.Send && m.direct(o.Peer) != nil:
 		return b.addSend(o, own)
-	case o.Kind == call.Recv && m.direct(o.Peer) != nil:
+	case o.Kind == operation.Recv && m.direct(o.Peer) != nil:
 		return b.addRecv(o), nil
-	case !o.Kind.Tagged() && o.Kind != call.Barrier && m.launchers != nil:
+	case !o.Kind.PointToPoint() && o.Kind != operation.Barrier && m.launchers != nil:
 		return b.addCollective(o, own)
 	}
 	return b.addStaged(o, own)

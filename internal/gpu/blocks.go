@@ -62,8 +62,8 @@ func (c *Copying) Done() (bool, error) {
 	return c.script == nil && c.err == nil, c.err
 }
 
-// Recall returns once the kernel has ended.
-func (c *Copying) Recall() {
+// Cancel returns once the kernel has ended.
+func (c *Copying) Cancel() {
 	if c.script != nil {
 		_ = c.script.device.wait(c.script.passed) // Done reports it
 		_, _ = c.Done()

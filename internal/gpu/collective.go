@@ -7,10 +7,10 @@ import (
 	"slices"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
@@ -20,7 +20,7 @@ import (
 type collective struct {
 	*batch
 	unpaced
-	op     call.Call
+	op     operation.Call
 	own    signal
 	stage  int
 	factor func() float64
@@ -53,7 +53,7 @@ func (b *batch) addCollective(o *operand, own signal) (engine.Program, error) {
 	p := &collective{batch: b, op: o.Call, own: own, factor: b.fetchFactor(o)}
 	p.postings = make([]uint64, (1+m.Size)*p.width())
 	posted := p.posting(-1)
-	if o.Kind.Varied() {
+	if o.Kind.Vector() {
 		copy(p.blocks(-1, 0), o.dst.blocks)
 		copy(p.blocks(-1, 1), o.src.blocks)
 	}
@@ -108,7 +108,7 @@ func (b *batch) show(s *side, abroad, mustCopy, source bool) (ref Ref, err error
 	return b.device.exportBlock(spare)
 }
 
-func kernelFor(c *call.Call) Kernel {
+func kernelFor(c *operation.Call) Kernel {
 	if c.Kind.Reduces() {
 		return Kernel{ReduceFamily, c.Type}
 	}
@@ -130,7 +130,7 @@ func (p *collective) blocksToLaunch() int {
 
 // width is the number of words in a posting.
 func (p *collective) width() int {
-	if p.op.Kind.Varied() {
+	if p.op.Kind.Vector() {
 		return postingWords + 4*p.member.Size
 	}
 	return postingWords
@@ -151,7 +151,7 @@ func (p *collective) block(rank, side, other int) block {
 	if !in([...]uint32{dstBlocked, srcBlocked}[side], p.op.Kind) {
 		other = 0
 	}
-	if p.op.Kind.Varied() {
+	if p.op.Kind.Vector() {
 		return p.blocks(rank, side)[other]
 	}
 	size := int(p.op.Count) * p.op.Type.Size()
@@ -166,7 +166,7 @@ func (p *collective) Next() engine.Turn {
 		}
 		p.stage, p.posting(-1).factor = showing, p.factor()
 		p.exposed++
-		p.part.Call = call.Call{Kind: call.AllGather, Type: elem.Uint64, Count: int64(p.width())}
+		p.part.Call = operation.Call{Kind: operation.AllGather, Type: elem.Uint64, Count: int64(p.width())}
 		p.part.Out, p.part.In = unsafe.Pointer(p.posting(0)), unsafe.Pointer(p.posting(-1))
 		return engine.Turn{Part: &p.part}
 	case showing:
@@ -188,7 +188,7 @@ func (p *collective) Next() engine.Turn {
 		if p.room != nil && p.member.gateClosed() {
 			return p.member.cutShort()
 		}
-		p.stage, p.part.Call = leaving, call.Call{Kind: call.Barrier}
+		p.stage, p.part.Call = leaving, operation.Call{Kind: operation.Barrier}
 		return engine.Turn{Part: &p.part}
 	}
 	if p.raise(p.own, released); !p.poll(p.ended) {
@@ -208,9 +208,9 @@ func (m *Member) cutShort() engine.Turn {
 // sends reports whether data goes from one rank to another in a collective that does not reduce.
 func (p *collective) sends(from, to int) bool {
 	switch root := int(p.op.Root); p.op.Kind {
-	case call.Broadcast, call.Scatter, call.ScatterV:
+	case operation.Broadcast, operation.Scatter, operation.ScatterV:
 		return from == root
-	case call.Gather, call.GatherV:
+	case operation.Gather, operation.GatherV:
 		return to == root
 	}
 	return true
@@ -270,12 +270,12 @@ func (p *collective) writeJob() {
 		}
 	}
 	switch kind := p.op.Kind; {
-	case kind == call.AllReduce || kind == call.Reduce:
+	case kind == operation.AllReduce || kind == operation.Reduce:
 		bytes, share := p.block(0, 1, 0).size, slices.Index(m.launchers, m.Rank)
 		edge := func(i int) int { return min(bytes, (bytes/len(m.launchers)/tile+1)*tile*i) }
 		gather(0, edge(share))
 		for to := range m.Size {
-			if kind == call.AllReduce || to == int(p.op.Root) {
+			if kind == operation.AllReduce || to == int(p.op.Root) {
 				outputs = append(outputs, p.address(to, 0, 0)+Pointer(edge(share)))
 			}
 		}

@@ -3,9 +3,9 @@ package gpu
 import (
 	"math"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/engine"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
@@ -23,9 +23,9 @@ const (
 // jobWords returns the most words that an operation's job can have.
 func (m *Member) jobWords(op *engine.Op) int {
 	switch n := len(m.Host); {
-	case op.Kind == call.Recv:
+	case op.Kind == operation.Recv:
 		return jobHead + taskHead + 2
-	case op.Kind == call.Send || !m.launches():
+	case op.Kind == operation.Send || !m.launches():
 		return 0
 	case in(allToAll, op.Kind):
 		return jobHead + n*n*(taskHead+2)

@@ -1,10 +1,9 @@
 package gpu
 
 import (
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/memory"
-	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // block is a part of a buffer, in bytes.
@@ -12,15 +11,15 @@ type block struct{ start, size int }
 
 // The operations whose buffer has a block for each rank.
 const (
-	allToAll   = 1<<call.AllToAll | 1<<call.AllToAllV
-	dstBlocked = allToAll | 1<<call.AllGather | 1<<call.AllGatherV | 1<<call.Gather | 1<<call.GatherV
-	srcBlocked = allToAll | 1<<call.ReduceScatter | 1<<call.ReduceScatterV | 1<<call.Scatter | 1<<call.ScatterV
+	allToAll   = 1<<operation.AllToAll | 1<<operation.AllToAllV
+	dstBlocked = allToAll | 1<<operation.AllGather | 1<<operation.AllGatherV | 1<<operation.Gather | 1<<operation.GatherV
+	srcBlocked = allToAll | 1<<operation.ReduceScatter | 1<<operation.ReduceScatterV | 1<<operation.Scatter | 1<<operation.ScatterV
 )
 
-func in(kinds uint32, kind call.Kind) bool { return kinds>>kind&1 != 0 }
+func in(kinds uint32, kind operation.Kind) bool { return kinds>>kind&1 != 0 }
 
 // blocksOf returns the parts of a buffer that an operation uses: none, all of it, or a block for each rank.
-func blocksOf(v *memory.View, l *plan.Layout, op *engine.Op, blocked uint32, ranks int) []block {
+func blocksOf(v *memory.View, l *operation.Layout, op *engine.Op, blocked uint32, ranks int) []block {
 	if v.Type == 0 {
 		return nil
 	}

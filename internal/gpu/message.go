@@ -3,8 +3,8 @@ package gpu
 import (
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
@@ -83,7 +83,7 @@ func (p *message) Next() engine.Turn {
 		p.part.Out, p.part.In = unsafe.Pointer(&p.note), unsafe.Pointer(&p.note)
 		return engine.Turn{Part: &p.part, Size: int(unsafe.Sizeof(p.note))}
 	case p.stage == showing && sends:
-		return p.answer(call.Recv)
+		return p.answer(operation.Recv)
 	case p.stage == showing:
 		p.exposed++
 		if p.stage = launching; !p.fetch() {
@@ -101,7 +101,7 @@ func (p *message) Next() engine.Turn {
 		if p.received == len(p.receives) {
 			p.raise(p.arrived, released)
 		}
-		return p.answer(call.Send)
+		return p.answer(operation.Send)
 	case sends:
 		p.raise(p.own, released)
 	}
@@ -109,8 +109,8 @@ func (p *message) Next() engine.Turn {
 	return engine.Turn{Done: true}
 }
 
-func (p *message) answer(kind call.Kind) engine.Turn {
-	p.stage, p.part.Call, p.part.Tag = leaving, call.Call{Kind: kind}, p.note.answer
+func (p *message) answer(kind operation.Kind) engine.Turn {
+	p.stage, p.part.Call, p.part.Tag = leaving, operation.Call{Kind: kind}, p.note.answer
 	return engine.Turn{Part: &p.part}
 }
 

@@ -3,8 +3,8 @@ package gpu
 import (
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // staged runs an operation on mirrors of its buffers in pinned host memory. To other ranks it is an operation on host
@@ -31,7 +31,7 @@ func chunkFor(largest, blocks int) int {
 func (b *batch) addStaged(o *operand, own signal) (engine.Program, error) {
 	p := &staged{batch: b, part: *o.Op, own: own, factor: b.fetchFactor(o)}
 	p.begun = b.mark()
-	if o.Kind == call.Recv {
+	if o.Kind == operation.Recv {
 		p.begun = 1 // its mirror is its own, so it need not wait for the other receives
 	}
 	p.part.InPlace = false
@@ -60,7 +60,7 @@ func (b *batch) addStaged(o *operand, own signal) (engine.Program, error) {
 		b.copyBlocks(o.dst.at, out.At, o.dst.blocks, from, from+p.outChunk)
 		b.mark()
 	}
-	if outLargest == 0 && o.Kind != call.Send {
+	if outLargest == 0 && o.Kind != operation.Send {
 		b.await(own, released)
 	}
 	p.ended = b.mark()

@@ -3,8 +3,8 @@ package gpu
 import (
 	"context"
 
-	"github.com/tutti-ccl/tutti/internal/call"
 	"github.com/tutti-ccl/tutti/internal/engine"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // Queueing is how a call is to be queued.
@@ -38,7 +38,7 @@ func (m *Member) Prepare(ctx context.Context, request *engine.Request, buffers [
 	// With no stream's order to keep, receives need not wait for collectives.
 	var receives, rest []operand
 	for _, o := range operands {
-		if o.Kind == call.Recv {
+		if o.Kind == operation.Recv {
 			receives = append(receives, o)
 		} else {
 			rest = append(rest, o)

@@ -30,7 +30,7 @@ func (t *turnstile) open(call uint64) bool {
 }
 
 // Board returns a board on which faults strike the rounds that this rank publishes in.
-func (g *Gate) Board(b transport.Board, self int) transport.Board {
+func (g *Gate) Board(b transport.Staging, self int) transport.Staging {
 	if g.Set == nil {
 		return b
 	}
@@ -38,7 +38,7 @@ func (g *Gate) Board(b transport.Board, self int) transport.Board {
 }
 
 type board struct {
-	transport.Board
+	transport.Staging
 	gate turnstile
 	self int
 }
@@ -47,13 +47,13 @@ func (b *board) Claim(round uint64) (reader int, free bool) {
 	if !b.gate.open(round) {
 		return b.self, false
 	}
-	return b.Board.Claim(round)
+	return b.Staging.Claim(round)
 }
 
 // SharedConn is what a connection in shared memory can do.
 type SharedConn interface {
-	transport.Scatterer
-	transport.Lender
+	transport.Vectored
+	transport.SingleCopier
 }
 
 // Conn returns a connection on which faults strike the frames that this rank sends.

@@ -24,14 +24,14 @@ func (v View) Valid() bool { return uint(v.Length) <= 1<<56 && (v.Data != nil ||
 // Bytes returns host memory itself.
 func (v View) Bytes() []byte { return unsafe.Slice((*byte)(v.Data), v.Size()) }
 
-// Sealed is a View whose fields are hidden, so that a public type can be defined by it.
-type Sealed struct{ view View }
+// Opaque is a View whose fields are hidden, so that a public type can be defined by it.
+type Opaque struct{ view View }
 
-// Seal hides a view.
-func (v View) Seal() Sealed { return Sealed{v} }
+// Opaque hides a view.
+func (v View) Opaque() Opaque { return Opaque{v} }
 
-// Open undoes Seal.
-func (s Sealed) Open() View { return s.view }
+// View undoes Seal.
+func (s Opaque) View() View { return s.view }
 
 // Piece is a run of bytes to copy, with its offsets in two buffers.
 type Piece struct{ Dst, Src, Size int }

@@ -9,17 +9,17 @@
 // its transfers are waited for, and its scratch space and slot are given up.
 package plan
 
-import "github.com/tutti-ccl/tutti/internal/call"
+import "github.com/tutti-ccl/tutti/internal/operation"
 
 // The staging memory that a plan may count on.
 const (
-	Slots       = 8         // rounds that can be on the board at once
-	SlotSize    = 256 << 10 // bytes that a rank can publish in a round
-	Phases      = 2         // times that it can publish in a round
-	InlineSize  = 80        // bytes that ride with a phase's flag
-	StreamFrom  = 8 << 20   // bytes of a result that would only flush the last-level cache
-	ScratchSize = 2 << 20   // private bytes, for all rounds in progress
-	MaxDepth    = 4
+	Slots           = 8         // rounds that can be on the board at once
+	SlotSize        = 256 << 10 // bytes that a rank can publish in a round
+	Phases          = 2         // times that it can publish in a round
+	InlineSize      = 80        // bytes that ride with a phase's flag
+	NonTemporalFrom = 8 << 20   // bytes of a result that would only flush the last-level cache
+	ScratchSize     = 2 << 20   // private bytes, for all rounds in progress
+	MaxDepth        = 4
 )
 
 // Space is a kind of memory.
@@ -83,60 +83,60 @@ const (
 // Step is one action. A transfer with no bytes takes place in round 0, since it
 // still carries the call, and is left out of later rounds.
 type Step struct {
-	Action Action
-	Stream bool // To is final and large, and should bypass the cache
-	Lag    int
+	Action      Action
+	NonTemporal bool // To is final and large, and should bypass the cache
+	Lag         int
 	Extent
-	From, To, Echo Place
-	Inputs         []Input
-	Peer           int
-	Transfer       int
-	Phase          int
-	List           []int
+	From, To, AlsoTo Place
+	Inputs           []Input
+	Peer             int
+	Transfer         int
+	Phase            int
+	List             []int
 }
 
 // Plan is what one rank does in one collective. Messages between two ranks
 // match in the order that they are started.
 type Plan struct {
-	Algorithm string
-	Steps     []Step
-	Rounds    int   // at least 1
-	Stride    int   // bytes in a chunk
-	Depth     int   // rounds in progress at once; more than any Lag
-	Transfers int   // per round
-	Scratch   int   // bytes per round
-	Board     bool  // the plan uses the board, on every rank of the host
-	Pitch     int   // rounds of the board to each of the plan's; a power of two. Above 1, it cycles through fewer slots
-	Peers     []int // ranks that it needs links to
-	// Exchange marks one round in which ranks publish their whole source, await those that they need,
+	Algorithm   string
+	Steps       []Step
+	Rounds      int   // at least 1
+	Stride      int   // bytes in a chunk
+	Depth       int   // rounds in progress at once; more than any Lag
+	Transfers   int   // per round
+	Scratch     int   // bytes per round
+	UsesStaging bool  // the plan uses the board, on every rank of the host
+	SlotStride  int   // rounds of the board to each of the plan's; a power of two. Above 1, it cycles through fewer slots
+	Peers       []int // ranks that it needs links to
+	// OneShot marks one round in which ranks publish their whole source, await those that they need,
 	// and reduce or copy their block of each.
-	Exchange bool
+	OneShot bool
 }
 
 // Size returns the number of bytes that a step handles in a round.
 func (p *Plan) Size(s *Step, round int) int { return max(0, min(s.Width, s.Left-round*p.Stride)) }
 
-// BoardRound turns a round of a plan that begins at base into a round of the board. All but the first are
+// StagingRound turns a round of a plan that begins at base into a round of the board. All but the first are
 // multiples of the pitch, which keeps to the same slots. Ranks whose calls differ still meet in the first, and see so.
-func (p *Plan) BoardRound(base uint64, round int) uint64 {
-	pitch := uint64(p.Pitch)
+func (p *Plan) StagingRound(base uint64, round int) uint64 {
+	pitch := uint64(p.SlotStride)
 	return max(base, base&^(pitch-1)+uint64(round)*pitch)
 }
 
 // Published returns how many bytes each of some ranks publishes in an Exchange: all of its source.
-func Published(c *call.Call, ranks int) int {
-	if c.Kind == call.ReduceScatter || c.Kind == call.AllToAll {
+func Published(c *operation.Call, ranks int) int {
+	if c.Kind == operation.ReduceScatter || c.Kind == operation.AllToAll {
 		return ranks * int(c.Count) * c.Type.Size()
 	}
 	return int(c.Count) * c.Type.Size()
 }
 
 // Roles says whether a rank publishes in an Exchange, and whether it gets a result.
-func Roles(c *call.Call, rank int) (gives, takes bool) {
+func Roles(c *operation.Call, rank int) (gives, takes bool) {
 	switch root := int(c.Root) == rank; c.Kind {
-	case call.Broadcast:
+	case operation.Broadcast:
 		return root, true
-	case call.Reduce:
+	case operation.Reduce:
 		return !root, root
 	}
 	return true, true

@@ -4,15 +4,15 @@ import "testing"
 
 func TestAPitchKeepsToTheSameSlotsAfterTheFirstRound(t *testing.T) {
 	for base := range uint64(3 * Slots) {
-		if got := (&Plan{Pitch: 1}).BoardRound(base, 5); got != base+5 {
+		if got := (&Plan{SlotStride: 1}).StagingRound(base, 5); got != base+5 {
 			t.Errorf("from %d with no pitch, round 5 is the board's %d", base, got)
 		}
-		p := &Plan{Pitch: Slots / 2}
-		if got := p.BoardRound(base, 0); got != base {
+		p := &Plan{SlotStride: Slots / 2}
+		if got := p.StagingRound(base, 0); got != base {
 			t.Errorf("from %d, the first round is the board's %d, where a rank with another call would not look", base, got)
 		}
 		for round := 1; round < 6; round++ {
-			before, at := p.BoardRound(base, round-1), p.BoardRound(base, round)
+			before, at := p.StagingRound(base, round-1), p.StagingRound(base, round)
 			if at <= before || at > before+Slots/2 || at%(Slots/2) != 0 {
 				t.Errorf("from %d, round %d is the board's %d, after %d", base, round, at, before)
 			}

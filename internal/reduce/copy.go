@@ -36,7 +36,7 @@ func (j *Job) CopyTwice(dst, echo, src unsafe.Pointer, size int, streamEcho bool
 		return
 	}
 	j.Op, j.Type, j.Size, j.Inputs = Sum, elem.Uint8, size, append(j.Inputs, src)
-	j.Out, j.Echo, j.Stream, j.StreamEcho = dst, echo, true, streamEcho
+	j.Out, j.SecondOut, j.NonTemporal, j.SecondNonTemporal = dst, echo, true, streamEcho
 	j.Run()
-	j.Forget()
+	j.Reset()
 }

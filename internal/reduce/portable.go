@@ -57,8 +57,8 @@ func window[T any](base unsafe.Pointer, from, to int) []T {
 func store[T any](j *Job, at int, results []T) int {
 	end := at + len(results)*int(unsafe.Sizeof(results[0]))
 	copy(window[T](j.Out, at, end), results)
-	if j.Echo != nil {
-		copy(window[T](j.Echo, at, end), results)
+	if j.SecondOut != nil {
+		copy(window[T](j.SecondOut, at, end), results)
 	}
 	return end
 }

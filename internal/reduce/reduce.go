@@ -55,18 +55,18 @@ type Job struct {
 	Inputs []unsafe.Pointer
 	// Weights has one entry per input if Op is Weighted. An integer average
 	// ignores them: it is exact only over the original inputs.
-	Weights []float64
-	Out     unsafe.Pointer
-	Echo    unsafe.Pointer // a second output, or nil
-	// Stream writes Out past the cache, and StreamEcho Echo.
-	Stream, StreamEcho bool
+	Weights   []float64
+	Out       unsafe.Pointer
+	SecondOut unsafe.Pointer // a second output, or nil
+	// NonTemporal writes Out past the cache, and StreamEcho Echo.
+	NonTemporal, SecondNonTemporal bool
 
 	vector vectorJob // here, because on the stack it would escape
 }
 
 // Run does the job.
 func (j *Job) Run() {
-	if j.Size <= fewBytes && j.Op == Sum && j.Echo == nil && j.sumFew() {
+	if j.Size <= fewBytes && j.Op == Sum && j.SecondOut == nil && j.sumFew() {
 		return
 	}
 	vector := vectorKernels[j.Type][j.Op]
@@ -79,12 +79,12 @@ func (j *Job) Run() {
 	}
 }
 
-// Forget drops the job's pointers, so that a job kept for reuse keeps no buffer alive.
-func (j *Job) Forget() {
+// Reset drops the job's pointers, so that a job kept for reuse keeps no buffer alive.
+func (j *Job) Reset() {
 	for i := range j.Inputs {
 		j.Inputs[i] = nil
 	}
-	j.Inputs, j.Weights, j.Out, j.Echo = j.Inputs[:0], j.Weights[:0], nil, nil
+	j.Inputs, j.Weights, j.Out, j.SecondOut = j.Inputs[:0], j.Weights[:0], nil, nil
 	j.vector.out, j.vector.echo = nil, nil
 }
 
@@ -113,12 +113,12 @@ func (j *Job) runVector(kernel vectorKernel) int {
 	j.vector = vectorJob{
 		inputs: unsafe.SliceData(j.Inputs), count: len(j.Inputs),
 		weights: unsafe.SliceData(j.Weights), divisor: j.divisor(),
-		out: j.Out, echo: j.Echo,
+		out: j.Out, echo: j.SecondOut,
 	}
-	if j.Stream && uintptr(j.Out)%32 == 0 {
+	if j.NonTemporal && uintptr(j.Out)%32 == 0 {
 		j.vector.stream = 1
 	}
-	if j.StreamEcho && uintptr(j.Echo)%32 == 0 {
+	if j.SecondNonTemporal && uintptr(j.SecondOut)%32 == 0 {
 		j.vector.stream |= 2
 	}
 	words := (*[7]uint64)(unsafe.Pointer(&j.vector))

@@ -51,7 +51,7 @@ func TestVectorKernelsMatchPortableOnes(t *testing.T) {
 				for range 40 {
 					size := random.IntN(1200) / typ.Size() * typ.Size()
 					shift := random.IntN(2) * random.IntN(8)
-					job := Job{Op: op, Type: typ, Size: size, Stream: random.IntN(2) == 0, StreamEcho: random.IntN(2) == 0}
+					job := Job{Op: op, Type: typ, Size: size, NonTemporal: random.IntN(2) == 0, SecondNonTemporal: random.IntN(2) == 0}
 					var out []byte
 					for range 1 + random.IntN(5) {
 						out = guarded(t, size+shift)[:size]
@@ -62,7 +62,7 @@ func TestVectorKernelsMatchPortableOnes(t *testing.T) {
 					want, echo := make([]byte, size+1), guarded(t, size)
 					job.Out = pointer(want)
 					job.runPortable(0, size)
-					job.Out, job.Echo = pointer(out), pointer(echo) // in place
+					job.Out, job.SecondOut = pointer(out), pointer(echo) // in place
 					job.Run()
 					if !bytes.Equal(out, want[:size]) || !bytes.Equal(echo, out) {
 						t.Fatalf("%d bytes from %d inputs:\n got %x\necho %x\nwant %x", size, len(job.Inputs), out, echo, want[:size])

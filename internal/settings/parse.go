@@ -18,7 +18,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/parse"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 )
 
 func splitList(text string) []string {
@@ -121,7 +121,7 @@ func parsePorts(v *Values, text string) error {
 	if parseInt(&first, from, 1, 65535) != nil || parseInt(&last, to, first, 65535) != nil {
 		return errors.New("want ports from 1 to 65535, such as 20000-20100")
 	}
-	v.Ports = port.Range{First: uint16(first), Last: uint16(last)}
+	v.Ports = socket.Range{First: uint16(first), Last: uint16(last)}
 	return nil
 }
 

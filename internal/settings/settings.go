@@ -13,8 +13,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/parse"
-	"github.com/tutti-ccl/tutti/internal/port"
 	"github.com/tutti-ccl/tutti/internal/secret"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
@@ -31,7 +31,7 @@ type Values struct {
 	Rails           verbs.Choice
 	Shm, TCP        bool
 	Interfaces      []string
-	Ports           port.Range
+	Ports           socket.Range
 	Advertised      netip.AddrPort // its port is 0 unless one was given
 	HostID          string
 	Silence         time.Duration // the silence limit

@@ -3,7 +3,7 @@ package settings
 import (
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/surface"
+	"github.com/tutti-ccl/tutti/internal/testutil/surface"
 )
 
 func TestTheSurfaceIsAsRecorded(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -98,13 +98,13 @@ func (c *Communicator) Survey(history bool, dial func(ctx context.Context, rank 
 		conn, err := dial(ctx, i)
 		if err == nil {
 			defer conn.Close()
-			err = port.Within(ctx, conn, func() error { return cmp.Or(send(conn, question{History: history}), receive(conn, maxReport, &report)) })
+			err = socket.WithContext(ctx, conn, func() error { return cmp.Or(send(conn, question{History: history}), receive(conn, maxReport, &report)) })
 		}
 		switch r := &c.Ranks[i]; {
 		case err == nil:
 			report.Rank, report.Address = i, r.Address
 			*r = report
-		case port.Gone(err):
+		case socket.Refused(err):
 			r.State = Gone
 		default:
 			r.State, r.Detail = Silent, err.Error()
@@ -128,7 +128,7 @@ type inquiry struct {
 func (q *inquiry) ask(greeting context.Context, conn net.Conn) error {
 	defer conn.Close()
 	var has question
-	if err := port.Within(greeting, conn, func() error { return receive(conn, maxQuestion, &has) }); err != nil {
+	if err := socket.WithContext(greeting, conn, func() error { return receive(conn, maxQuestion, &has) }); err != nil {
 		return err
 	}
 	q.mu.Lock()
@@ -163,11 +163,11 @@ func Ask(ctx context.Context, address string, secret wire.Secret, history bool) 
 func (q *inquiry) dial(ctx context.Context, address string, secret wire.Secret) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*ReportLimit)
 	defer cancel()
-	addresses, err := port.Resolve(ctx, address)
+	addresses, err := socket.Resolve(ctx, address)
 	if err != nil {
 		return err
 	}
-	conn, err := port.Dial(ctx, addresses, port.Target{Secret: secret, Route: Route})
+	conn, err := socket.Dial(ctx, addresses, socket.Target{Secret: secret, Route: Route})
 	if err != nil {
 		return err
 	}
@@ -190,7 +190,7 @@ func AskLocally(ctx context.Context, process int, history bool) ([]Communicator,
 	defer cancel()
 	q, errs := inquiry{history: history}, make([]error, len(names))
 	each(len(names), max(len(names), 1), func(i int) {
-		conn, err := port.DialUser(ctx, names[i])
+		conn, err := socket.DialUser(ctx, names[i])
 		if errs[i] = err; err == nil {
 			errs[i] = q.ask(ctx, conn)
 		}

@@ -9,26 +9,26 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/tutti-ccl/tutti/internal/journal"
-	"github.com/tutti-ccl/tutti/internal/port"
+	"github.com/tutti-ccl/tutti/internal/recorder"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // Member is one of this process's ranks.
 type Member struct {
 	Communicator string
-	Port         *port.Port
+	Port         *socket.Port
 	Secret       wire.Secret // that opens it to Ask; if it is zero, only AskLocally sees it
 	Survey       func(history bool) Communicator
 	Pending      func() []Pending
-	Count        func(*journal.Totals)
+	Count        func(*recorder.Totals)
 }
 
 var process struct {
 	sync.Mutex
 	members   []*Member
 	stopLocal func()
-	retired   journal.Totals
+	retired   recorder.Totals
 	events    map[Occurrence]uint64
 }
 
@@ -37,13 +37,13 @@ const localPrefix = "tutti-status-"
 // Route is where a port answers Ask.
 var Route = wire.Route{Purpose: wire.Status}
 
-// Enrol lets a rank be seen, until it leaves.
-func Enrol(m *Member) (leave func()) {
+// Register lets a rank be seen, until it leaves.
+func Register(m *Member) (leave func()) {
 	process.Lock()
 	defer process.Unlock()
 	if process.members = append(process.members, m); process.stopLocal == nil {
 		// Without it the job only cannot be seen.
-		process.stopLocal, _ = port.ServeUser(fmt.Sprintf("%s%d-%x", localPrefix, os.Getpid(), wire.Self), func(conn net.Conn) { answer(conn, members()) })
+		process.stopLocal, _ = socket.ServeUser(fmt.Sprintf("%s%d-%x", localPrefix, os.Getpid(), wire.Self), func(conn net.Conn) { answer(conn, members()) })
 	}
 	openRoute(m.Port)
 	return func() {
@@ -59,7 +59,7 @@ func Enrol(m *Member) (leave func()) {
 }
 
 // openRoute has a port take the secret of its newest rank that has one.
-func openRoute(at *port.Port) {
+func openRoute(at *socket.Port) {
 	for _, m := range slices.Backward(process.members) {
 		if m.Port == at && m.Secret.IsSet() {
 			Open(at, m.Secret)
@@ -70,7 +70,7 @@ func openRoute(at *port.Port) {
 }
 
 // Open has a port show the ranks that have a secret to whoever proves it.
-func Open(at *port.Port, secret wire.Secret) {
+func Open(at *socket.Port, secret wire.Secret) {
 	at.Handle(Route, secret, func(conn net.Conn, _ wire.Hello) {
 		defer conn.Close()
 		answer(conn, slices.DeleteFunc(members(), func(m *Member) bool { return !m.Secret.Equal(secret) }))
@@ -99,7 +99,7 @@ func Beside(communicator string) (longest *Elsewhere) {
 }
 
 // Operations counts all that this process's ranks have had.
-func Operations() journal.Totals {
+func Operations() recorder.Totals {
 	process.Lock()
 	totals, open := process.retired, slices.Clone(process.members)
 	process.Unlock()
@@ -114,7 +114,7 @@ type Occurrence struct{ What, Which string }
 
 // What occurs.
 const (
-	Birth    = "birth"    // of a communicator, by the call that made it
+	Creation = "birth"    // of a communicator, by the call that made it
 	Fallback = "fallback" // from a GPU, by its reason
 )
 

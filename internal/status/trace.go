@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/journal"
+	"github.com/tutti-ccl/tutti/internal/recorder"
 )
 
 // Event is one of the Trace Event Format's, which Perfetto opens. Its times are microseconds of the host's wall clock.
@@ -31,17 +31,17 @@ type Event struct {
 }
 
 // Trace gives a rank the history of some entries, of which those that are pending come last.
-func (r *Rank) Trace(communicator string, entries []journal.Entry) {
+func (r *Rank) Trace(communicator string, entries []recorder.Entry) {
 	// A float64 cannot hold the nanoseconds since 1970, and rounding could make slices overlap.
-	now := journal.Now()
+	now := recorder.Now()
 	offset := now.Time().UnixMicro() - int64(now)/1e3
-	micro := func(m journal.Moment) float64 { return float64(offset + int64(m)/1e3) }
+	micro := func(m recorder.Timestamp) float64 { return float64(offset + int64(m)/1e3) }
 	r.History = []Event{
 		{Name: "process_name", Phase: "M", Args: map[string]any{"name": fmt.Sprintf("%s: rank %d on %s", communicator, r.Rank, r.Host)}},
 		{Name: "process_sort_index", Phase: "M", Args: map[string]any{"sort_index": r.Rank}},
 	}
 	last := now
-	if i := slices.IndexFunc(entries, func(e journal.Entry) bool { return e.Began != 0 }); i >= 0 {
+	if i := slices.IndexFunc(entries, func(e recorder.Entry) bool { return e.Began != 0 }); i >= 0 {
 		last = entries[i].Began
 	}
 	for _, e := range entries {
@@ -57,7 +57,7 @@ func (r *Rank) Trace(communicator string, entries []journal.Entry) {
 		default:
 			event.At, event.Args["timed"] = micro(last), false
 		}
-		if e.Kind.Tagged() { // messages overlap, which only a pair of events may
+		if e.Kind.PointToPoint() { // messages overlap, which only a pair of events may
 			event.Category, event.Phase, event.Args["peer"] = "message", "b", e.Peer
 			if e.Peer < 0 { // no message has matched this receive from any rank
 				event.Args["peer"] = "any"

@@ -97,7 +97,7 @@ func TestSettleThenCloseLosesNothing(t *testing.T) {
 	eachPair(t, true, func(t *testing.T, a, b transport.Conn) {
 		f := &flow{from: a, to: b, sizes: append(randomSizes(4, 100, min(4<<10, a.MaxPayload())), a.MaxPayload(), 3)}
 		check(t, repeat(func() bool { return f.sent == len(f.sizes) }, f.push, f.pull))
-		check(t, repeat(func() bool { a.Peek(); return a.Settle() }, f.pull))
+		check(t, repeat(func() bool { a.Peek(); return a.Drain() }, f.pull))
 		// Data that is unread at Close makes a socket drop what it has not sent.
 		check(t, (&flow{from: b, to: a, sizes: []int{1}}).push())
 		a.Close()

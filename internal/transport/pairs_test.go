@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/link"
 	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
@@ -70,8 +70,8 @@ func lendingPair(refused bool) (a, b transport.Conn) {
 	memory := make([]byte, shm.Size(2))
 	end := func(self int) transport.Conn {
 		c := shm.View(memory, 2, self, nil).Conn(1 - self)
-		if c.Lend(); refused {
-			c.Recall()
+		if c.EnableSingleCopy(); refused {
+			c.Revoke()
 		}
 		return c
 	}
@@ -124,7 +124,7 @@ func tcpPair(t *testing.T, replaySize, socketBuffer int, sealed bool) (a, b tran
 		framed := tcp.New(replaySize)
 		var err error
 		if sealed {
-			conn, err = wire.Seal(conn, wire.SecretOf("a secret"), dialed)
+			conn, err = wire.StartTLS(conn, wire.SecretOf("a secret"), dialed)
 		}
 		if err := errors.Join(err, framed.Resume(conn, nil, tcp.Position{})); err != nil {
 			t.Error(err)

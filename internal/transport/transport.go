@@ -36,9 +36,9 @@ type Conn interface {
 	// the payload's. It is called with the same dst until it is done.
 	Read(dst []byte) (moved int, done bool)
 
-	// Settle reports whether all that was sent would reach the peer even if
+	// Drain reports whether all that was sent would reach the peer even if
 	// this process now exited. Once it has been called, Send must not be.
-	Settle() bool
+	Drain() bool
 
 	// Err returns what broke the connection, once all before it has been read.
 	Err() error
@@ -56,17 +56,17 @@ type Socket interface {
 	Interest() (fd int, events int16)
 }
 
-// Lender is a Conn whose peer may read a payload in place, until Flush has released it.
-type Lender interface {
+// SingleCopier is a Conn whose peer may read a payload in place, until Flush has released it.
+type SingleCopier interface {
 	// MaxBuffered is the size of the largest payload that can be released before the peer has looked at it.
 	MaxBuffered() int
 
-	// Recall gives every payload back at once. No read of one succeeds after that, and the Conn is of no more use.
-	Recall()
+	// Revoke gives every payload back at once. No read of one succeeds after that, and the Conn is of no more use.
+	Revoke()
 }
 
-// Scatterer is a Conn whose payloads may lie in many parts.
-type Scatterer interface {
+// Vectored is a Conn whose payloads may lie in many parts.
+type Vectored interface {
 	Conn
 
 	// SendParts and ReadParts are Send and Read, for up to MaxParts parts that count as one
@@ -74,18 +74,18 @@ type Scatterer interface {
 	SendParts(header *wire.Header, parts [][]byte) bool
 	ReadParts(parts [][]byte) (moved int, done bool)
 
-	// Disown copies what it still needs of the payloads sent so far, which are then the caller's again.
-	Disown()
+	// ReleaseBuffers copies what it still needs of the payloads sent so far, which are then the caller's again.
+	ReleaseBuffers()
 }
 
 // MaxParts is the most parts in a payload.
 const MaxParts = 256
 
-// Board is where the ranks of a host show each other data without copying it
+// Staging is where the ranks of a host show each other data without copying it
 // to anyone. They go through the same numbered rounds. In each, a rank may fill
 // its slot and publish it, and may read any slot that has been published. Ranks
 // are numbered within the host, and package plan gives the dimensions.
-type Board interface {
+type Staging interface {
 	// Claim reports whether this rank's slot for round is free, or else a rank that may still read it.
 	Claim(round uint64) (reader int, free bool)
 
@@ -96,10 +96,10 @@ type Board interface {
 	Inline(rank int, round uint64, phase int) unsafe.Pointer
 
 	// Publish tells the host that this rank's slot holds what a phase of round needs.
-	Publish(round uint64, phase int, stamp *wire.Stamp)
+	Publish(round uint64, phase int, stamp *wire.Signature)
 
 	// Published returns the stamp with which a rank published a phase of round, or nil if it has not.
-	Published(rank int, round uint64, phase int) *wire.Stamp
+	Published(rank int, round uint64, phase int) *wire.Signature
 
 	// Finish says that this rank has done with round and all before it.
 	Finish(round uint64)
@@ -111,10 +111,10 @@ type Board interface {
 // Anyone arms a Bell for news from any rank.
 const Anyone = -1
 
-// Bell wakes a sleeping rank. The sleeper arms it, looks once more for work,
+// Doorbell wakes a sleeping rank. The sleeper arms it, looks once more for work,
 // and then sleeps; a waker publishes its work and then rings. So one of the two
 // always sees the other.
-type Bell interface {
+type Doorbell interface {
 	// Arm announces a sleep that only news from one rank of the host, or Anyone, should end.
 	Arm(from int)
 

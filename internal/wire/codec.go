@@ -8,7 +8,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // MaxMessage bounds a control message. The largest is the roster of a whole job.
@@ -161,7 +161,7 @@ func Optional[T any, P interface {
 }
 
 // Record codes a call.
-func Record(c *Codec, r *call.Record) {
+func Record(c *Codec, r *operation.Record) {
 	Number(c, &r.Kind)
 	Number(c, &r.Type)
 	Number(c, &r.Op)

@@ -12,7 +12,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/call"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // sample has a field of every kind.
@@ -23,7 +23,7 @@ type sample struct {
 	large  uint64
 	blob   []byte
 	names  []string
-	record call.Record
+	record operation.Record
 	next   *sample
 }
 
@@ -43,7 +43,7 @@ func plain() *sample { return &sample{blob: []byte{}} }
 func full() *sample {
 	return &sample{
 		small: 255, flag: true, signed: math.MinInt32, large: math.MaxUint64, blob: []byte{0, 1, 2}, names: []string{"", "zwölf"}, next: plain(),
-		record: call.Record{Call: call.Call{Kind: call.Reduce, Type: 3, Op: 2, Root: -1, Count: 1 << 40}, Seq: 7, Digest: 1 << 63},
+		record: operation.Record{Call: operation.Call{Kind: operation.Reduce, Type: 3, Op: 2, Root: -1, Count: 1 << 40}, Seq: 7, Digest: 1 << 63},
 	}
 }
 

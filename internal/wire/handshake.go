@@ -77,10 +77,10 @@ type Purpose uint32
 // The purposes.
 const (
 	Rendezvous Purpose = iota + 1
-	Watch
+	Monitor
 	Link
 	Segment
-	Nursery
+	ChildRendezvous
 	Door
 	Agent
 	Presence
@@ -113,16 +113,16 @@ type greeting struct {
 
 var magic = [6]byte{0x89, 't', 'u', 't', 't', 'i'}
 
-// ErrStranger reports that the other end is not who it should be.
-var ErrStranger = errors.New("answered by a process outside this job, or with another secret")
+// ErrUnauthenticated reports that the other end is not who it should be.
+var ErrUnauthenticated = errors.New("answered by a process outside this job, or with another secret")
 
-// UnfitError reports a peer that speaks another wire version, or differs on TLS. Trying again would not help.
-type UnfitError struct {
+// IncompatibleError reports a peer that speaks another wire version, or differs on TLS. Trying again would not help.
+type IncompatibleError struct {
 	Theirs uint16
 	TLS    bool
 }
 
-func (e UnfitError) Error() string {
+func (e IncompatibleError) Error() string {
 	if e.TLS {
 		return "TUTTI_TLS is on at only one end: set it the same everywhere"
 	}
@@ -166,9 +166,9 @@ func (t *transcript) hearGreeting() error {
 	case err != nil:
 		return err
 	case g.Magic != magic:
-		return ErrStranger
+		return ErrUnauthenticated
 	case g.Version != Version:
-		return UnfitError{Theirs: g.Version}
+		return IncompatibleError{Theirs: g.Version}
 	}
 	return nil
 }
@@ -186,7 +186,7 @@ func (t *transcript) hearProof(secret Secret) error {
 		return err
 	}
 	if !hmac.Equal(got[:], want) {
-		return ErrStranger
+		return ErrUnauthenticated
 	}
 	return nil
 }
@@ -209,9 +209,9 @@ func Introduce(conn io.ReadWriter, secret Secret, to Route, from int) (Incarnati
 	}
 	switch answered {
 	case nobody:
-		return 0, ErrStranger
+		return 0, ErrUnauthenticated
 	case otherwiseTLS:
-		return 0, UnfitError{TLS: true}
+		return 0, IncompatibleError{TLS: true}
 	}
 	return answered, t.hearProof(secret)
 }
@@ -234,11 +234,11 @@ func Admit(conn io.ReadWriter, secretOf func(Route) (Secret, bool)) (Hello, erro
 	if err := t.hearProof(secret); err != nil || !known {
 		// Unlike a broken connection, this tells the dialer not to try again.
 		t.say(nobody)
-		return hello, errors.Join(ErrStranger, t.flush())
+		return hello, errors.Join(ErrUnauthenticated, t.flush())
 	}
 	if hello.TLS != secret.TLS {
 		t.say(otherwiseTLS)
-		return hello, errors.Join(UnfitError{TLS: true}, t.flush())
+		return hello, errors.Join(IncompatibleError{TLS: true}, t.flush())
 	}
 	t.say(Self)
 	t.say(t.proof(secret))

@@ -74,7 +74,7 @@ func TestStrangerIsRefusedAndGetsNoProof(t *testing.T) {
 		"other epoch":              meet(jobSecret, otherEpoch),
 		"unknown route, no secret": meet(Secret{}, Route{}),
 	} {
-		if !errors.Is(m.dialErr, ErrStranger) || !errors.Is(m.acceptErr, ErrStranger) {
+		if !errors.Is(m.dialErr, ErrUnauthenticated) || !errors.Is(m.acceptErr, ErrUnauthenticated) {
 			t.Errorf("%s: the dialer got %v, and the acceptor %v", name, m.dialErr, m.acceptErr)
 		}
 		if afterGreeting := m.acceptorSaid.Bytes()[24:]; !bytes.Equal(afterGreeting, make([]byte, 8)) {
@@ -98,9 +98,9 @@ func TestRecordedOrForeignWordsOpenNeitherEnd(t *testing.T) {
 			said []byte
 			want error
 		}{
-			"a replay":        {test.recorded, ErrStranger},
-			"HTTP":            {[]byte("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), ErrStranger},
-			"another version": {newer, UnfitError{Theirs: Version + 1}},
+			"a replay":        {test.recorded, ErrUnauthenticated},
+			"HTTP":            {[]byte("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), ErrUnauthenticated},
+			"another version": {newer, IncompatibleError{Theirs: Version + 1}},
 		} {
 			if err := test.hear(c.said); !errors.Is(err, c.want) {
 				t.Errorf("the %s answered %s with %v, want %v", end, name, err, c.want)

@@ -11,8 +11,8 @@ import (
 	"net"
 )
 
-// Sealed is a connection under TLS 1.3. Both ends have the one key pair that their secret stands for, and trust no other.
-type Sealed struct {
+// TLSConn is a connection under TLS 1.3. Both ends have the one key pair that their secret stands for, and trust no other.
+type TLSConn struct {
 	net.Conn                  // the socket, for its addresses and deadlines
 	session  func() *tls.Conn // a function hides the session's keys from whatever prints a Sealed
 	under    *carrier
@@ -27,8 +27,8 @@ type carrier struct {
 func (c *carrier) Read(b []byte) (int, error)  { return c.stream.Read(b) }
 func (c *carrier) Write(b []byte) (int, error) { return c.stream.Write(b) }
 
-// Seal runs TLS's handshake on a connection that has had tutti's.
-func Seal(conn net.Conn, secret Secret, dialed bool) (*Sealed, error) {
+// StartTLS runs TLS's handshake on a connection that has had tutti's.
+func StartTLS(conn net.Conn, secret Secret, dialed bool) (*TLSConn, error) {
 	seed, err := hkdf.Key(sha256.New, secret.reveal(), nil, "tutti TLS key", ed25519.SeedSize)
 	if err != nil {
 		return nil, err
@@ -45,13 +45,13 @@ func Seal(conn net.Conn, secret Secret, dialed bool) (*Sealed, error) {
 		InsecureSkipVerify: true, ClientAuth: tls.RequireAnyClientCert,
 		VerifyConnection: func(state tls.ConnectionState) error {
 			if !key.Public().(ed25519.PublicKey).Equal(state.PeerCertificates[0].PublicKey) {
-				return ErrStranger
+				return ErrUnauthenticated
 			}
 			return nil
 		},
 		SessionTicketsDisabled: true, DynamicRecordSizingDisabled: true,
 	}
-	s := &Sealed{Conn: conn, under: &carrier{conn, conn}}
+	s := &TLSConn{Conn: conn, under: &carrier{conn, conn}}
 	session := tls.Server(s.under, config)
 	if dialed {
 		session = tls.Client(s.under, config)
@@ -60,14 +60,14 @@ func Seal(conn net.Conn, secret Secret, dialed bool) (*Sealed, error) {
 	return s, session.Handshake()
 }
 
-func (s *Sealed) Read(b []byte) (int, error)  { return s.session().Read(b) }
-func (s *Sealed) Write(b []byte) (int, error) { return s.session().Write(b) }
+func (s *TLSConn) Read(b []byte) (int, error)  { return s.session().Read(b) }
+func (s *TLSConn) Write(b []byte) (int, error) { return s.session().Write(b) }
 
 // Close closes the socket, and sends no alert: the session may live on, and every protocol here has its own ending.
-func (s *Sealed) Close() error { return s.Conn.Close() }
+func (s *TLSConn) Close() error { return s.Conn.Close() }
 
 // Socket returns the connection that it was made on.
-func (s *Sealed) Socket() net.Conn { return s.Conn }
+func (s *TLSConn) Socket() net.Conn { return s.Conn }
 
 // MoveTo has the session's records go through another stream from now on.
-func (s *Sealed) MoveTo(stream io.ReadWriter) { s.under.stream = stream }
+func (s *TLSConn) MoveTo(stream io.ReadWriter) { s.under.stream = stream }

@@ -5,7 +5,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 	"github.com/tutti-ccl/tutti/python/internal/install"
 )
 

@@ -24,20 +24,20 @@ type bellWord struct {
 	_ [line - 4]byte
 }
 
-// Bell implements transport.Bell. Ringing a rank that is awake costs one load.
+// Doorbell implements transport.Bell. Ringing a rank that is awake costs one load.
 //
 // A rank with only local peers sleeps on a futex. One that also has sockets
 // sleeps in poll, where an event stands in for the futex.
-type Bell struct {
+type Doorbell struct {
 	word  *atomic.Uint32
 	event sys.Event
 	armed uint32
 	fds   []unix.PollFd
 }
 
-// NewBell returns a bell for a rank that shares no segment. Close releases it.
-func NewBell(sockets bool) (*Bell, error) {
-	b := &Bell{word: new(atomic.Uint32), event: noEvent}
+// NewDoorbell returns a bell for a rank that shares no segment. Close releases it.
+func NewDoorbell(sockets bool) (*Doorbell, error) {
+	b := &Doorbell{word: new(atomic.Uint32), event: noEvent}
 	var err error
 	if sockets {
 		b.event, err = sys.NewEvent()
@@ -46,23 +46,23 @@ func NewBell(sockets bool) (*Bell, error) {
 }
 
 // Close releases a bell that NewBell made.
-func (b *Bell) Close() {
+func (b *Doorbell) Close() {
 	if b.event != noEvent {
 		b.event.Close()
 	}
 }
 
 // Arm implements transport.Bell.
-func (b *Bell) Arm(from int) {
+func (b *Doorbell) Arm(from int) {
 	b.armed = uint32(forRank + from)
 	b.word.Store(b.armed)
 }
 
 // Disarm implements transport.Bell.
-func (b *Bell) Disarm() { b.word.Store(awake) }
+func (b *Doorbell) Disarm() { b.word.Store(awake) }
 
 // Sleep implements transport.Bell.
-func (b *Bell) Sleep(limit time.Duration, sockets []unix.PollFd) {
+func (b *Doorbell) Sleep(limit time.Duration, sockets []unix.PollFd) {
 	if b.event == noEvent {
 		sys.FutexWait(b.word, b.armed, limit)
 		return
@@ -75,20 +75,20 @@ func (b *Bell) Sleep(limit time.Duration, sockets []unix.PollFd) {
 }
 
 // Ring implements transport.Bell.
-func (b *Bell) Ring() {
+func (b *Doorbell) Ring() {
 	if b.word.Load() != awake {
 		b.wake()
 	}
 }
 
 // ringFrom wakes the owner if it waits for news from rank.
-func (b *Bell) ringFrom(rank int) {
+func (b *Doorbell) ringFrom(rank int) {
 	if state := b.word.Load(); state == forAnyone || state == uint32(forRank+rank) {
 		b.wake()
 	}
 }
 
-func (b *Bell) wake() {
+func (b *Doorbell) wake() {
 	switch {
 	case b.word.Swap(awake) == awake:
 	case b.event == noEvent:

@@ -25,7 +25,7 @@ func inBothModes(t *testing.T, test func(t *testing.T, views []*Segment)) {
 }
 
 // await waits as the engine does, and reports false if a wake-up was lost.
-func await(bell *Bell, from int, done func() bool) bool {
+func await(bell *Doorbell, from int, done func() bool) bool {
 	defer bell.Disarm()
 	for began := time.Now(); time.Since(began) < patience; bell.Sleep(patience, nil) {
 		if bell.Arm(from); done() {
@@ -44,7 +44,7 @@ func TestNoWakeUpIsLost(t *testing.T) {
 				for turn := range 2000 {
 					if turn%2 == rank {
 						conn.Send(new(wire.Header), nil)
-					} else if await(views[rank].Bell(), 1-rank, func() bool { h, _ := conn.Peek(); return h != nil }) {
+					} else if await(views[rank].Doorbell(), 1-rank, func() bool { h, _ := conn.Peek(); return h != nil }) {
 						conn.Read(nil)
 					} else {
 						t.Errorf("rank %d slept through turn %d", rank, turn)
@@ -59,13 +59,13 @@ func TestNoWakeUpIsLost(t *testing.T) {
 
 func TestOnlyAwaitedNewsEndsASleep(t *testing.T) {
 	inBothModes(t, func(t *testing.T, views []*Segment) {
-		bell := views[0].Bell()
+		bell := views[0].Doorbell()
 		views[0].Conn(1).Send(new(wire.Header), nil)
-		conn, board := views[1].Conn(0), views[1].Board()
+		conn, board := views[1].Conn(0), views[1].Staging()
 		for name, news := range map[string]func(){
 			"Send":    func() { conn.Send(new(wire.Header), nil) },
 			"Read":    func() { conn.Read(nil) },
-			"Publish": func() { board.Publish(0, 0, new(wire.Stamp)) },
+			"Publish": func() { board.Publish(0, 0, new(wire.Signature)) },
 			"Finish":  func() { board.Finish(0) },
 		} {
 			for _, from := range []int{transport.Anyone, 1} {
@@ -85,7 +85,7 @@ func TestOnlyAwaitedNewsEndsASleep(t *testing.T) {
 	})
 }
 
-func expectWaking(t *testing.T, bell *Bell, sockets []unix.PollFd, cause string) {
+func expectWaking(t *testing.T, bell *Doorbell, sockets []unix.PollFd, cause string) {
 	t.Helper()
 	began := time.Now()
 	if bell.Sleep(patience, sockets); time.Since(began) >= patience {
@@ -95,7 +95,7 @@ func expectWaking(t *testing.T, bell *Bell, sockets []unix.PollFd, cause string)
 }
 
 func TestReadySocketEndsASleepAndAnOldRingDoesNot(t *testing.T) {
-	bell, err := NewBell(true)
+	bell, err := NewDoorbell(true)
 	check(t, err)
 	defer bell.Close()
 	r, w, err := os.Pipe()

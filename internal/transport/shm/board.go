@@ -11,7 +11,7 @@ import (
 // flag says that its owner has published one phase of a round.
 type flag struct {
 	round  atomic.Uint64 // one more than the round; written last
-	stamp  wire.Stamp
+	stamp  wire.Signature
 	inline [plan.InlineSize]byte // a tiny slot, which comes with the flag's own line
 }
 
@@ -28,21 +28,21 @@ type boardRegion struct {
 	slots    [plan.Slots][plan.SlotSize + slotSkew]byte
 }
 
-// Board implements transport.Board.
-type Board struct {
+// Staging implements transport.Board.
+type Staging struct {
 	self    int
 	regions []*region
-	bells   []Bell
+	bells   []Doorbell
 	free    uint64 // rounds below this one are known to have a free slot
 }
 
-// Board returns this rank's handle on the board. There must be only one.
-func (s *Segment) Board() *Board {
-	return &Board{self: s.self, regions: s.regions, bells: s.bells, free: plan.Slots}
+// Staging returns this rank's handle on the board. There must be only one.
+func (s *Segment) Staging() *Staging {
+	return &Staging{self: s.self, regions: s.regions, bells: s.bells, free: plan.Slots}
 }
 
 // Claim implements transport.Board.
-func (b *Board) Claim(round uint64) (reader int, free bool) {
+func (b *Staging) Claim(round uint64) (reader int, free bool) {
 	if round < b.free {
 		return 0, true
 	}
@@ -59,17 +59,17 @@ func (b *Board) Claim(round uint64) (reader int, free bool) {
 }
 
 // Slot implements transport.Board.
-func (b *Board) Slot(rank int, round uint64) unsafe.Pointer {
+func (b *Staging) Slot(rank int, round uint64) unsafe.Pointer {
 	return unsafe.Pointer(&b.regions[rank].board.slots[round%plan.Slots])
 }
 
 // Inline implements transport.Board.
-func (b *Board) Inline(rank int, round uint64, phase int) unsafe.Pointer {
+func (b *Staging) Inline(rank int, round uint64, phase int) unsafe.Pointer {
 	return unsafe.Pointer(&b.regions[rank].board.flags[round%plan.Slots][phase].inline)
 }
 
 // Publish implements transport.Board.
-func (b *Board) Publish(round uint64, phase int, stamp *wire.Stamp) {
+func (b *Staging) Publish(round uint64, phase int, stamp *wire.Signature) {
 	f := &b.regions[b.self].board.flags[round%plan.Slots][phase]
 	f.stamp = *stamp
 	f.round.Store(round + 1)
@@ -77,7 +77,7 @@ func (b *Board) Publish(round uint64, phase int, stamp *wire.Stamp) {
 }
 
 // Published implements transport.Board.
-func (b *Board) Published(rank int, round uint64, phase int) *wire.Stamp {
+func (b *Staging) Published(rank int, round uint64, phase int) *wire.Signature {
 	if f := &b.regions[rank].board.flags[round%plan.Slots][phase]; f.round.Load() == round+1 {
 		return &f.stamp
 	}
@@ -85,15 +85,15 @@ func (b *Board) Published(rank int, round uint64, phase int) *wire.Stamp {
 }
 
 // Finish implements transport.Board.
-func (b *Board) Finish(round uint64) {
+func (b *Staging) Finish(round uint64) {
 	b.regions[b.self].board.finished.Store(round + 1)
 	b.ringAll()
 }
 
 // Passed implements transport.Board.
-func (b *Board) Passed(round uint64) { b.free = max(b.free, round+plan.Slots) }
+func (b *Staging) Passed(round uint64) { b.free = max(b.free, round+plan.Slots) }
 
-func (b *Board) ringAll() {
+func (b *Staging) ringAll() {
 	for rank := range b.bells {
 		b.bells[rank].ringFrom(b.self)
 	}

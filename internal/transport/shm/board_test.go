@@ -23,7 +23,7 @@ func onHeap(ranks int) (views []*Segment) {
 
 func TestSlotIsNotFreeWhileARankMayReadIt(t *testing.T) {
 	views := onHeap(3)
-	writer, quick, slow := views[0].Board(), views[1].Board(), views[2].Board()
+	writer, quick, slow := views[0].Staging(), views[1].Staging(), views[2].Staging()
 	for round := range uint64(3 * plan.Slots) {
 		if round >= plan.Slots {
 			writer.Finish(round - 1)
@@ -39,7 +39,7 @@ func TestSlotIsNotFreeWhileARankMayReadIt(t *testing.T) {
 		if slow.Published(0, round, 0) != nil {
 			t.Fatalf("round %d shows before it is published", round)
 		}
-		writer.Publish(round, 0, new(wire.Stamp))
+		writer.Publish(round, 0, new(wire.Signature))
 		if slow.Published(0, round, 0) == nil || slow.Published(0, round, 1) != nil || slow.Published(1, round, 0) != nil {
 			t.Fatalf("round %d: want rank 0's first phase to show, and nothing else", round)
 		}
@@ -47,7 +47,7 @@ func TestSlotIsNotFreeWhileARankMayReadIt(t *testing.T) {
 }
 
 func TestPassedFreesExactlyTheEarlierRoundsSlots(t *testing.T) {
-	board := onHeap(2)[0].Board()
+	board := onHeap(2)[0].Staging()
 	board.Passed(20)
 	board.Passed(3) // old news takes nothing back
 	_, last := board.Claim(20 + plan.Slots - 1)
@@ -70,7 +70,7 @@ func TestReadersSeeEveryRoundOfAWriterThatRunsAhead(t *testing.T) {
 	}
 	var ranks sync.WaitGroup
 	for rank, view := range onHeap(3) {
-		board := view.Board()
+		board := view.Staging()
 		ranks.Go(func() {
 			for round := range uint64(rounds) {
 				for phase := range plan.Phases {
@@ -80,7 +80,7 @@ func TestReadersSeeEveryRoundOfAWriterThatRunsAhead(t *testing.T) {
 					if rank == 0 {
 						until(func() bool { _, free := board.Claim(round); return free })
 						*inSlot, *inline = value, value
-						board.Publish(round, phase, &wire.Stamp{Factor: float64(value)})
+						board.Publish(round, phase, &wire.Signature{Factor: float64(value)})
 					}
 					until(func() bool { return board.Published(0, round, phase) != nil })
 					if stamp := board.Published(0, round, phase); *inSlot != value || *inline != value || stamp.Factor != float64(value) {

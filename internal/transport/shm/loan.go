@@ -64,8 +64,8 @@ type borrowing struct {
 	found    uint64 // where the pledge should be
 }
 
-// Lend lets the connection lend large payloads.
-func (c *Conn) Lend() {
+// EnableSingleCopy lets the connection lend large payloads.
+func (c *Conn) EnableSingleCopy() {
 	c.lends, c.terms = true, loan{pledgeAt: uint64(uintptr(unsafe.Pointer(&c.pledge))), process: uint64(os.Getpid()), space: pidSpace()}
 	c.pledge.Store(wire.Random() | 1)
 }
@@ -73,8 +73,8 @@ func (c *Conn) Lend() {
 // MaxBuffered implements transport.Lender.
 func (c *Conn) MaxBuffered() int { return c.ringPayload() }
 
-// Recall implements transport.Lender.
-func (c *Conn) Recall() {
+// Revoke implements transport.Lender.
+func (c *Conn) Revoke() {
 	c.pledge.Store(0)
 	c.lent = nil
 }

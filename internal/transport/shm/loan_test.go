@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -17,7 +17,7 @@ func sevens(size int) []byte { return bytes.Repeat([]byte{7}, size) }
 func lent(t *testing.T, size int) (from, to *Conn, payload []byte) {
 	memory := make([]byte, Size(2))
 	from, to, payload = View(memory, 2, 0, nil).Conn(1), View(memory, 2, 1, nil).Conn(0), sevens(size)
-	if from.Lend(); !from.Send(new(wire.Header), payload) {
+	if from.EnableSingleCopy(); !from.Send(new(wire.Header), payload) {
 		t.Fatal("the loan was not sent")
 	}
 	if _, peeked := to.Peek(); peeked != size {
@@ -55,7 +55,7 @@ func TestALoanIsReadWithoutItsSenderAndOnlyThenReleased(t *testing.T) {
 
 func TestARecalledLoanIsNeverRead(t *testing.T) {
 	from, to, payload := lent(t, minLoan)
-	from.Recall()
+	from.Revoke()
 	clear(payload)
 	for range 2 {
 		if _, done := to.Read(make([]byte, minLoan)); done {

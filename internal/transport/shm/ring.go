@@ -78,8 +78,8 @@ type Conn struct {
 	limit   uint64 // out is known to be free up to here
 	sent    uint64
 	peeked  wire.Header
-	size    int   // of its payload
-	bell    *Bell // the peer's
+	size    int       // of its payload
+	bell    *Doorbell // the peer's
 	self    int
 	err     error
 	stores  reduce.Stores
@@ -100,7 +100,7 @@ func (s *Segment) Conn(peer int) *Conn {
 // Loopback returns a connection that receives what it sends.
 func Loopback() *Conn {
 	r := ringOver(make([]byte, line+maxRing))
-	return &Conn{out: r, in: r, bell: &Bell{word: new(atomic.Uint32)}}
+	return &Conn{out: r, in: r, bell: &Doorbell{word: new(atomic.Uint32)}}
 }
 
 // MaxPayload implements transport.Conn.
@@ -276,11 +276,11 @@ func (c *Conn) consume(size int) {
 	c.bell.ringFrom(c.self)
 }
 
-// Disown implements transport.Scatterer. SendParts borrows nothing.
-func (c *Conn) Disown() {}
+// ReleaseBuffers implements transport.Scatterer. SendParts borrows nothing.
+func (c *Conn) ReleaseBuffers() {}
 
-// Settle implements transport.Conn. The peer's own mapping keeps the ring alive.
-func (c *Conn) Settle() bool { return c.repaid() }
+// Drain implements transport.Conn. The peer's own mapping keeps the ring alive.
+func (c *Conn) Drain() bool { return c.repaid() }
 
 // Err implements transport.Conn.
 func (c *Conn) Err() error { return c.err }

@@ -45,7 +45,7 @@ type Segment struct {
 	mapped  bool
 	self    int
 	regions []*region
-	bells   []Bell
+	bells   []Doorbell
 	events  []sys.Event
 }
 
@@ -61,10 +61,10 @@ func Size(ranks int) int { return sizeWith(ranks, ringSize(ranks)) }
 // View lays a segment over zeroed memory of the right Size. If ranks will also
 // wait for sockets, there must be an event for each, which the segment takes over.
 func View(memory []byte, ranks, self int, events []sys.Event) *Segment {
-	s := &Segment{memory: memory, self: self, events: events, regions: make([]*region, ranks), bells: make([]Bell, ranks)}
+	s := &Segment{memory: memory, self: self, events: events, regions: make([]*region, ranks), bells: make([]Doorbell, ranks)}
 	for rank := range ranks {
 		s.regions[rank] = (*region)(unsafe.Pointer(&memory[rank*(len(memory)/ranks)]))
-		s.bells[rank] = Bell{word: &s.regions[rank].bell.Uint32, event: noEvent}
+		s.bells[rank] = Doorbell{word: &s.regions[rank].bell.Uint32, event: noEvent}
 		if events != nil {
 			s.bells[rank].event = events[rank]
 		}
@@ -72,8 +72,8 @@ func View(memory []byte, ranks, self int, events []sys.Event) *Segment {
 	return s
 }
 
-// Bell returns this rank's bell.
-func (s *Segment) Bell() *Bell { return &s.bells[s.self] }
+// Doorbell returns this rank's bell.
+func (s *Segment) Doorbell() *Doorbell { return &s.bells[s.self] }
 
 // Notices returns that room of a rank's.
 func (s *Segment) Notices(rank int) unsafe.Pointer { return unsafe.Pointer(&s.regions[rank].notices) }

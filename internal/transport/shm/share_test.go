@@ -63,9 +63,9 @@ func TestPassedDescriptorsGiveTheSameSegmentAndBells(t *testing.T) {
 		check(t, err)
 		first, last := mapAs(t, d, ranks, 0), mapAs(t, got, ranks, ranks-1)
 		got.Close() // the segment has its own
-		last.Bell().Arm(0)
+		last.Doorbell().Arm(0)
 		first.Conn(ranks-1).Send(new(wire.Header), []byte("abc"))
-		expectWaking(t, last.Bell(), nil, "a frame")
+		expectWaking(t, last.Doorbell(), nil, "a frame")
 		if _, size := last.Conn(0).Peek(); size != 3 {
 			t.Errorf("%d ranks: the frame has %d bytes, want 3", ranks, size)
 		}

@@ -15,7 +15,7 @@ import (
 // no write that fails. So its records go to a buffer, and it gets more only when that has been sent.
 type cipher struct {
 	conn    *Conn
-	session *wire.Sealed
+	session *wire.TLSConn
 	plain   []byte // gathers a vector, so that a prefix takes no record of its own
 	records []byte
 	sent    int  // of records

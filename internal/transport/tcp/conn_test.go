@@ -145,14 +145,14 @@ func TestLargeFrameIsHeldUntilAcknowledged(t *testing.T) {
 func TestSettleWaitsForThePeersWord(t *testing.T) {
 	c, p := open(t)
 	c.Send(new(wire.Header), []byte("last"))
-	c.Settle()
+	c.Drain()
 	p.expect(1, 0, "last")
 	p.expect(2, 0, "")
-	if c.Peek(); c.Settle() {
+	if c.Peek(); c.Drain() {
 		t.Fatal("settled with nothing acknowledged")
 	}
 	p.write(frame(prefix{ack: 2}, ""))
-	until(t, func() bool { c.Peek(); return c.Settle() })
+	until(t, func() bool { c.Peek(); return c.Drain() })
 }
 
 func TestFrameThatComesByteByByteIsPutTogether(t *testing.T) {
@@ -201,7 +201,7 @@ func TestBadPrefixBreaksTheConnectionAfterWhatCameBefore(t *testing.T) {
 					t.Fatalf("got %v, want %q", err, test.want)
 				}
 			}
-			if c.Send(new(wire.Header), nil) || c.Flush() != 0 || c.Settle() {
+			if c.Send(new(wire.Header), nil) || c.Flush() != 0 || c.Drain() {
 				t.Error("a broken connection still sends")
 			}
 		})

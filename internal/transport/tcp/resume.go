@@ -46,7 +46,7 @@ func (c *Conn) Resume(established net.Conn, bypass Bypass, theirs Position) erro
 	if err := c.out.rewind(theirs); err != nil {
 		return err
 	}
-	sealed, isSealed := established.(*wire.Sealed)
+	sealed, isSealed := established.(*wire.TLSConn)
 	if isSealed {
 		established = sealed.Socket()
 	}
@@ -100,5 +100,5 @@ func (c *Conn) Pulse() Pulse {
 // Ping has the next Flush ask for an acknowledgement.
 func (c *Conn) Ping() { c.out.pingDue = true }
 
-// Nod has the next Flush send an acknowledgement, even one that says nothing new.
-func (c *Conn) Nod() { c.in.pinged = true }
+// Acknowledge has the next Flush send an acknowledgement, even one that says nothing new.
+func (c *Conn) Acknowledge() { c.in.pinged = true }

@@ -30,8 +30,8 @@ func (c *Conn) ReadParts(parts [][]byte) (int, bool) {
 	return moved, done
 }
 
-// Disown implements transport.Scatterer.
-func (c *Conn) Disown() {
+// ReleaseBuffers implements transport.Scatterer.
+func (c *Conn) ReleaseBuffers() {
 	for o, i := &c.out, c.out.acked; i < o.queued; i++ {
 		if frame := &o.frames[i%maxHeld]; len(frame.borrowed) > 0 && !frame.disowned {
 			own := slices.Concat(frame.borrowed...)

@@ -183,18 +183,18 @@ func (o *outbound) acknowledge(count uint64) {
 	}
 }
 
-// Settle implements transport.Conn. Closing a socket that has unread data
+// Drain implements transport.Conn. Closing a socket that has unread data
 // discards its unsent tail, so only the peer's word will do.
-func (c *Conn) Settle() bool {
+func (c *Conn) Drain() bool {
 	if !c.out.fenced {
 		c.out.fenced = c.queue(new(wire.Header), nil, fence|ackNow)
 	}
 	c.Flush()
-	return c.Settled()
+	return c.Drained()
 }
 
-// Settled returns what Settle would, and sends nothing.
-func (c *Conn) Settled() bool { return c.out.fenced && c.out.acked == c.out.queued }
+// Drained returns what Settle would, and sends nothing.
+func (c *Conn) Drained() bool { return c.out.fenced && c.out.acked == c.out.queued }
 
 // Delivered reports whether the peer, or at least its kernel, has every frame but the fence.
 // A peer that is paused can then still read them after this end has gone.

@@ -83,7 +83,7 @@ type Endpoint struct {
 	RingSize int // a wish, which is rounded down to a power of two
 	// ProbeLimit bounds the test of a path. A queue pair whose own port is down may never give up.
 	ProbeLimit time.Duration
-	Shunned    bool // it offers no rail
+	Excluded   bool // it offers no rail
 	Faults     inject.Site
 }
 
@@ -103,7 +103,7 @@ type setUp struct {
 func (e Endpoint) begin(peer, most int) (*setUp, []Port) {
 	s := &setUp{Endpoint: e, peer: peer}
 	ports, err := e.Ports()
-	if e.Shunned {
+	if e.Excluded {
 		err = errors.New("the last ones carried nothing")
 	}
 	if err == nil {

@@ -9,7 +9,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/need"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 // cache is where the adapters for PyTorch are built.

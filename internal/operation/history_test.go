@@ -1,0 +1,33 @@
+package operation
+
+import "testing"
+
+func ledgerOf(counts ...int64) *History {
+	l := new(History)
+	for _, count := range counts {
+		r := Record{Call: Call{Kind: AllReduce, Count: count}}
+		l.Append(&r, r.Fingerprint(nil))
+	}
+	return l
+}
+
+func TestCompareFindsTheFirstDifference(t *testing.T) {
+	ours, theirs := ledgerOf(1, 2, 3, 4), ledgerOf(1, 9, 3)
+	if d, ok := ours.Compare(theirs.Recent(nil, HistoryLength)); !ok || d.Earlier || d.Ours.Count != 2 || d.Theirs.Count != 9 {
+		t.Errorf("whole history: %+v, %v", d, ok)
+	}
+	if d, ok := ours.Compare(theirs.Recent(nil, 1)); !ok || !d.Earlier {
+		t.Errorf("an equal call after a different one: %+v, %v", d, ok)
+	}
+}
+
+func TestBeingAheadIsNoDifference(t *testing.T) {
+	far := ledgerOf(make([]int64, 3*HistoryLength)...)
+	for _, near := range []*History{ledgerOf(), ledgerOf(0, 0), ledgerOf(make([]int64, 3*HistoryLength-5)...)} {
+		_, forward := near.Compare(far.Recent(nil, HistoryLength))
+		_, backward := far.Compare(near.Recent(nil, HistoryLength))
+		if forward || backward {
+			t.Errorf("%d calls differ from %d of the same", near.Latest(), far.Latest())
+		}
+	}
+}

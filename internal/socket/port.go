@@ -1,0 +1,155 @@
+// Package socket makes and takes authenticated connections. A process has one
+// TCP port, which all its ranks share, and each connection names its route.
+package socket
+
+import (
+	"container/list"
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+const (
+	// handshakeLimit and maxStrangers bound what connections that prove nothing can hold.
+	handshakeLimit = 10 * time.Second
+	maxStrangers   = 384
+	// handshakeGrace is how long such a connection keeps its descriptor when there are no more. A member needs far less.
+	handshakeGrace = 250 * time.Millisecond
+)
+
+// Handler takes over a connection, on a goroutine of the connection's own.
+type Handler func(conn net.Conn, hello wire.Hello)
+
+type door struct {
+	secret  wire.Secret
+	handler Handler
+}
+
+// stranger is a connection that has yet to prove anything.
+type stranger struct {
+	net.Conn
+	came time.Time
+}
+
+// Port accepts connections, and hands those that prove their secret to their route's handler.
+type Port struct {
+	listeners []net.Listener
+	accepting sync.WaitGroup
+
+	mu        sync.Mutex
+	doors     map[wire.Route]door
+	strangers list.List // of stranger, oldest first
+
+	key   string // in shared, if it is there
+	users int    // guarded by shared's lock
+}
+
+func serve(listeners ...net.Listener) *Port {
+	p := &Port{listeners: listeners, doors: make(map[wire.Route]door), users: 1}
+	for _, listener := range listeners {
+		p.accepting.Go(func() { p.accept(listener) })
+	}
+	return p
+}
+
+// Handle opens a route.
+func (p *Port) Handle(route wire.Route, secret wire.Secret, handler Handler) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.doors[route] = door{secret, handler}
+}
+
+// Unhandle closes a route. A connection that is under way may still reach its handler.
+func (p *Port) Unhandle(route wire.Route) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.doors, route)
+}
+
+func (p *Port) accept(listener net.Listener) {
+	for {
+		conn, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		NoteShortage(err)
+		p.mu.Lock()
+		if oldest := p.strangers.Front(); oldest != nil {
+			if p.strangers.Len() >= maxStrangers || err != nil && time.Since(oldest.Value.(stranger).came) > handshakeGrace {
+				_ = p.strangers.Remove(oldest).(stranger).Close() // a member would try again
+			}
+		}
+		if err == nil {
+			go p.admit(conn, p.strangers.PushBack(stranger{conn, time.Now()}))
+		}
+		p.mu.Unlock()
+		if err != nil {
+			time.Sleep(10 * time.Millisecond) // out of descriptors, most likely
+		}
+	}
+}
+
+func (p *Port) admit(conn net.Conn, entry *list.Element) {
+	brandAccepted(conn)
+	paceIfRemote(conn)
+	_ = conn.SetDeadline(time.Now().Add(handshakeLimit))
+	var chosen door
+	hello, err := wire.Admit(conn, func(route wire.Route) (wire.Secret, bool) {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if route.Purpose == wire.ChildRendezvous || route.Purpose == wire.Lifeline {
+			route.Epoch = 0 // one door serves all children, or all lifelines
+		}
+		chosen = p.doors[route]
+		return chosen.secret, chosen.handler != nil
+	})
+	p.mu.Lock()
+	p.strangers.Remove(entry)
+	p.mu.Unlock()
+	if err == nil {
+		conn, err = seal(conn, chosen.secret, false)
+	}
+	if err == nil {
+		_, err = io.ReadFull(conn, make([]byte, len(commit)))
+	}
+	if err != nil || conn.SetDeadline(time.Time{}) != nil {
+		_ = conn.Close()
+		return
+	}
+	chosen.handler(conn, hello)
+}
+
+// seal puts a TCP connection under TLS, if its secret asks for that.
+func seal(conn net.Conn, secret wire.Secret, dialed bool) (net.Conn, error) {
+	if _, local := conn.(*net.UnixConn); local || !secret.TLS {
+		return conn, nil
+	}
+	sealed, err := wire.StartTLS(conn, secret, dialed)
+	if err != nil {
+		return conn, err
+	}
+	return sealed, nil
+}
+
+// Close gives up one use of the port. The last closes it, but not the connections that handlers hold.
+func (p *Port) Close() {
+	shared.Lock()
+	defer shared.Unlock()
+	if p.users--; p.users > 0 {
+		return
+	}
+	delete(shared.ports, p.key)
+	for _, listener := range p.listeners {
+		_ = listener.Close()
+	}
+	p.accepting.Wait()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for entry := p.strangers.Front(); entry != nil; entry = entry.Next() {
+		_ = entry.Value.(stranger).Close()
+	}
+}

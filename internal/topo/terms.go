@@ -1,0 +1,81 @@
+package topo
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/algo"
+)
+
+// What follows is computed by every rank from the same roster, and so needs no agreement.
+
+// Tuning settles the settings that shape plans, or says why they cannot be.
+func (r PeerTable) Tuning() (algo.Tuning, error) {
+	tuning := algo.Tuning{Reproducible: r[0].Reproducible, SingleCopy: true}
+	for rank := range r {
+		card := &r[rank]
+		if card.Reproducible != tuning.Reproducible {
+			return tuning, fmt.Errorf("TUTTI_REPRODUCIBLE is %v on rank 0 (%s) and %v on rank %d (%s)",
+				tuning.Reproducible, r[0].Name, card.Reproducible, rank, card.Name)
+		}
+		tuning.SingleCopy = tuning.SingleCopy && card.SingleCopy
+		tuning.Algorithm, tuning.ChunkSize = cmp.Or(tuning.Algorithm, card.Algorithm), cmp.Or(tuning.ChunkSize, card.ChunkSize)
+	}
+	return tuning, nil
+}
+
+// Topology groups the ranks that can share memory. A host on which any rank
+// is detached does without. It fails if some two ranks have no transport in common.
+func (r PeerTable) Topology(detached []int) (*algo.Topology, error) {
+	type label struct {
+		host  uint64
+		alone int
+	}
+	broken := map[uint64]bool{0: true}
+	for _, rank := range detached {
+		broken[r[rank].Host] = true
+	}
+	labels := make([]label, len(r))
+	for rank := range r {
+		if labels[rank].host = r[rank].Host; broken[r[rank].Host] {
+			labels[rank].alone = rank + 1
+		}
+	}
+	// Most ranks are alike, so one of each kind is enough to compare with.
+	type kind struct{ tcp, rdma bool }
+	samples := make(map[kind][]int)
+	for rank := range r {
+		k := kind{r[rank].TCP, r[rank].RDMA}
+		if s := samples[k]; s == nil || len(s) == 1 && labels[s[0]] != labels[rank] {
+			samples[k] = append(s, rank)
+		}
+	}
+	ranks := slices.Sorted(slices.Values(slices.Concat(slices.Collect(maps.Values(samples))...)))
+	for _, a := range ranks {
+		for _, b := range ranks {
+			if tcp, rdma := r.Between(a, b); labels[a] != labels[b] && !tcp && !rdma {
+				return nil, fmt.Errorf("ranks %d (%s) and %d (%s) have no transport in common: they share no memory; %s; %s",
+					a, r[a].Name, b, r[b].Name, r.reach(a), r.reach(b))
+			}
+		}
+	}
+	return algo.NewTopology(labels, r.RanksPerCore()), nil
+}
+
+// Between says which transports a link between two ranks may use.
+func (r PeerTable) Between(a, b int) (tcp, rdma bool) {
+	return r[a].TCP && r[b].TCP, r[a].RDMA && r[b].RDMA
+}
+
+func (r PeerTable) reach(rank int) string {
+	text := fmt.Sprintf("TUTTI_TRANSPORT on rank %d allows tcp", rank)
+	if !r[rank].TCP {
+		text = fmt.Sprintf("TUTTI_TRANSPORT on rank %d rules out tcp", rank)
+	}
+	if r[rank].NoRDMA != "" {
+		text += ", and it has no RDMA because " + r[rank].NoRDMA
+	}
+	return text
+}
