@@ -155,7 +155,7 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 	if n.roster, err = b.meet(ctx, n, card); err != nil {
 		return err
 	}
-	tuning, err := n.roster.Tuning()
+	tuning, err := algo.TuningOf(n.roster)
 	if err == nil {
 		n.topology, err = n.roster.Topology(nil)
 	}

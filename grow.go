@@ -8,9 +8,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/monitor"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 // offers is the IDs that a rank has made with GrowID.
@@ -124,7 +124,7 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 		}
 	}
 	at, _, _ := id.meeting(values, c.rank) // the rank that gave it has checked it
-	members := algo.UpTo(c.size)
+	members := topo.AllRanks(c.size)
 	defer c.offers.withdraw(id) // this rank may fail before it gets as far as its own rendezvous
 	return birth{
 		call: "Grow", values: values, Slot: bootstrap.Slot{Rank: c.rank, Size: size}, meeting: at,
@@ -155,8 +155,8 @@ func (c *Comm) agreeOnID(ctx context.Context, g *growth, given ID, size int) (id
 }
 
 func (c *Comm) checkGrowth(id ID, size int) error {
-	if size <= c.size || size > algo.MaxRanks {
-		return fmt.Errorf("size %d is not above the present %d, and at most %d", size, c.size, algo.MaxRanks)
+	if size <= c.size || size > topo.MaxRanks {
+		return fmt.Errorf("size %d is not above the present %d, and at most %d", size, c.size, topo.MaxRanks)
 	}
 	if id == (ID{}) {
 		return nil
@@ -207,5 +207,5 @@ func Join(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 	if err != nil {
 		return nil, invalid("Join", err)
 	}
-	return birth{call: "Join", values: values, Slot: bootstrap.Slot{Rank: rank, Size: size}, meeting: at, previous: algo.UpTo(members)}.run(ctx)
+	return birth{call: "Join", values: values, Slot: bootstrap.Slot{Rank: rank, Size: size}, meeting: at, previous: topo.AllRanks(members)}.run(ctx)
 }

@@ -9,10 +9,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -66,8 +66,8 @@ func checkPlace(ctx context.Context, size, rank int) error {
 	switch {
 	case ctx == nil:
 		return errNilContext
-	case size < 1 || size > algo.MaxRanks:
-		return fmt.Errorf("size %d is not from 1 to %d", size, algo.MaxRanks)
+	case size < 1 || size > topo.MaxRanks:
+		return fmt.Errorf("size %d is not from 1 to %d", size, topo.MaxRanks)
 	case rank < 0 || rank >= size:
 		return fmt.Errorf("rank %d is not from 0 to %d", rank, size-1)
 	}

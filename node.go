@@ -49,7 +49,7 @@ type node struct {
 	monitor  *monitor.Monitor
 	watching chan struct{} // closed once monitor is set
 
-	topology *algo.Topology
+	topology *topo.Topology
 	planner  *algo.Planner
 	segment  *shm.Segment  // nil if the rank is alone on its host
 	ownBell  *shm.Doorbell // nil otherwise

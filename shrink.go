@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 // Shrink returns a communicator of the ranks of c that are not excluded, in their
@@ -84,7 +84,7 @@ func (c *Comm) ranksBut(exclude []int) ([]int, error) {
 		}
 		excluded[rank] = true
 	}
-	return slices.DeleteFunc(algo.UpTo(c.size), func(rank int) bool { return excluded[rank] }), nil
+	return slices.DeleteFunc(topo.AllRanks(c.size), func(rank int) bool { return excluded[rank] }), nil
 }
 
 // NoColor is the color of a rank that wants no communicator from [Comm.Split].
@@ -106,7 +106,7 @@ func (c *Comm) Split(ctx context.Context, color, key int, opts ...Option) (*Comm
 	if err != nil || color == NoColor {
 		return nil, err
 	}
-	members := slices.DeleteFunc(algo.UpTo(c.size), func(rank int) bool { return wishes[rank].Color != int64(color) })
+	members := slices.DeleteFunc(topo.AllRanks(c.size), func(rank int) bool { return wishes[rank].Color != int64(color) })
 	slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(wishes[a].Key, wishes[b].Key) })
 	child := c.childOf(members, "Split", values, wishes[0].Nonce)
 	child.reliance.Healthy = true

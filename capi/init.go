@@ -10,7 +10,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
-	"github.com/tutti-ccl/tutti/internal/algo"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 func idAt(id *C.ncclUniqueId) *tutti.ID { return (*tutti.ID)(unsafe.Pointer(id)) }
@@ -99,7 +99,7 @@ func coreInitAll(self *C.caller, out *C.uintptr_t, size C.int, devices *C.int) C
 		switch {
 		case out == nil:
 			return errNullOutput
-		case size < 1 || size > algo.MaxRanks:
+		case size < 1 || size > topo.MaxRanks:
 			return invalid("a size of %d", size)
 		}
 		handles := unsafe.Slice(out, size)

@@ -20,9 +20,9 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 // Errors to test for with [errors.Is].
@@ -123,7 +123,7 @@ func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, err
 	config.Name = cmp.Or(config.Name, fmt.Sprintf("%s/%d", cmp.Or(values.HostID, host), os.Getpid()))
 	g := &Group{config: config, given: opts, settings: values, stoppedAt: time.Now(), lastContext: ctx}
 	g.patience = patience{unit: values.Suspicion()}
-	g.minSize, g.maxSize = config.MinSize, min(cmp.Or(config.MaxSize, algo.MaxRanks), algo.MaxRanks)
+	g.minSize, g.maxSize = config.MinSize, min(cmp.Or(config.MaxSize, topo.MaxRanks), topo.MaxRanks)
 	if g.door, err = newDoor(values); err != nil {
 		return nil, fmt.Errorf("elastic: Open: listen at TUTTI_DOOR: %w", err)
 	}

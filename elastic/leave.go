@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/directory"
 	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 // spareWait is ample for a spare whose member has left to reach the next door.
@@ -134,7 +134,7 @@ func (g *Group) handOver() {
 		if g.hasSuccessor {
 			return
 		}
-		maxSize := min(g.comm.Size()+g.maxSize, algo.MaxRanks) // those that leave take up no room
+		maxSize := min(g.comm.Size()+g.maxSize, topo.MaxRanks) // those that leave take up no room
 		p, err := g.takePoll(ctx, maxSize)
 		if p.admissible > 0 {
 			if !g.saveLastState() {

@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/spawn"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 func runCommand() *cobra.Command {
@@ -52,8 +52,8 @@ One that comes too late is told that the job is over.`,
 }
 
 func checkRanks(n int) error {
-	if n < 1 || n > algo.MaxRanks {
-		return fmt.Errorf("give -n a number of ranks from 1 to %d", algo.MaxRanks)
+	if n < 1 || n > topo.MaxRanks {
+		return fmt.Errorf("give -n a number of ranks from 1 to %d", topo.MaxRanks)
 	}
 	return nil
 }

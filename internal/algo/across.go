@@ -75,7 +75,7 @@ func (r reduction) stagesAcross(members int) (stages int) {
 
 func (r reduction) costAcross(b *builder, size int) (cost nanoseconds) {
 	if r.lanes {
-		size /= b.widest
+		size /= b.MaxLocalRanks()
 	}
 	latency := b.hop()
 	for _, l := range r.levels(len(b.Hosts)) {
@@ -109,7 +109,7 @@ func (r reduction) chunkAcross(b *builder, depth int) int {
 	}
 	// An eighth is kept back for shares that round up.
 	limit := min(linkChunk*levels[0].shares, plan.ScratchSize*7/8/depth*unit/staged)
-	if b.widest > 1 {
+	if b.MaxLocalRanks() > 1 {
 		limit = min(limit, plan.SlotSize)
 	}
 	return limit

@@ -10,15 +10,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
-
-// Tuning holds the settings that shape plans. It is the same on every rank.
-type Tuning struct {
-	Algorithm    string // one of Names, used by the collectives that have it; or empty
-	ChunkSize    int    // an upper bound, or 0
-	Reproducible bool
-	SingleCopy   bool // the ranks of a host read large messages from each other's buffers
-}
 
 // Names lists the algorithms.
 var Names = []string{"direct", "tree", "slices", "grid", "chain"}
@@ -33,14 +26,25 @@ type algorithm struct {
 
 // Planner makes the plans of one rank.
 type Planner struct {
-	topology, flat *Topology
+	topology, flat *topo.Topology
 	rank           int
 	tuning         Tuning
 }
 
 // NewPlanner returns the planner of a rank.
-func NewPlanner(topology *Topology, rank int, tuning Tuning) *Planner {
-	return &Planner{topology: topology, flat: topology.flat(), rank: rank, tuning: tuning}
+func NewPlanner(topology *topo.Topology, rank int, tuning Tuning) *Planner {
+	flat := topo.New(topo.AllRanks(topology.Size()), topology.RanksPerCore)
+	return &Planner{topology: modelled(topology), flat: modelled(flat), rank: rank, tuning: tuning}
+}
+
+// modelled returns a topology as the cost model sees it. Among many hosts the algorithms differ in their order of
+// rounding, and the bits of a result must not depend on the cores at hand, so the model ignores oversubscription there.
+func modelled(topology *topo.Topology) *topo.Topology {
+	t := *topology
+	if len(t.Hosts) > narrowLevel {
+		t.RanksPerCore = 1
+	}
+	return &t
 }
 
 func (p *Planner) builderFor(shape *operation.Shape) *builder {

@@ -16,7 +16,7 @@ func allGather(b *builder) {
 	blocks, largest := b.blocks(b.Dst)
 	position, most := b.carriedBlocks()
 	limit := linkChunk
-	if b.widest > 1 {
+	if b.MaxLocalRanks() > 1 {
 		limit = min(boardChunk, plan.SlotSize/most)
 	}
 	b.cut(largest, limit)
@@ -38,7 +38,7 @@ func allGather(b *builder) {
 
 	own := b.chunkOf(blocks[b.rank].size)
 	var arrivals []int
-	for _, host := range others(b.hostOf[b.rank], len(b.Hosts)) {
+	for _, host := range others(b.HostIndex(b.rank), len(b.Hosts)) {
 		b.send(b.carrier(b.Hosts[host], b.index()), src, own)
 		for i := b.index(); i < len(b.Hosts[host]); i += len(b.host()) {
 			rank := b.Hosts[host][i]
@@ -71,7 +71,7 @@ func (b *builder) carriedBlocks() (position []int, most int) {
 		position[rank] = *hand
 		*hand++
 	}
-	fewest := b.widest
+	fewest := b.MaxLocalRanks()
 	for _, host := range b.Hosts {
 		if len(host) > 1 {
 			fewest = min(fewest, len(host))

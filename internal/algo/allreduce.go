@@ -4,6 +4,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 // AllReduce, Reduce and Barrier (an AllReduce of nothing) share one scheme.
@@ -51,7 +52,7 @@ func (r reduction) named(name string) algorithm {
 func (r reduction) fitted(b *builder) reduction {
 	r.exchange = r.exchange && b.Kind != operation.Reduce
 	if b.oneLevel {
-		r.radix = MaxRanks
+		r.radix = topo.MaxRanks
 	} else if b.Type.IsNarrow() {
 		r.radix = widestLevel
 	}
@@ -64,7 +65,7 @@ func (r reduction) flowsToRoot(b *builder) bool {
 }
 
 func (r reduction) cost(b *builder) nanoseconds {
-	size, ranks := b.bytes(), b.widest
+	size, ranks := b.bytes(), b.MaxLocalRanks()
 	var within nanoseconds
 	switch {
 	case ranks == 1:
@@ -130,7 +131,7 @@ func (b *builder) carrier(host []int, lane int) int {
 func (r reduction) buildLanes(b *builder, chunk piece) {
 	lanes := 1
 	if r.lanes {
-		lanes = b.widest
+		lanes = b.MaxLocalRanks()
 	}
 	var carried, left []int
 	for lane := range lanes {
@@ -205,9 +206,9 @@ func (r reduction) carry(b *builder, lane int, p piece, wants, shares bool) {
 	}
 	target := everyone
 	if b.Kind == operation.Reduce {
-		target = b.hostOf[b.Root]
+		target = b.HostIndex(int(b.Root))
 	}
-	r.across(b, members, b.hostOf[b.rank], target, p, own, result)
+	r.across(b, members, b.HostIndex(b.rank), target, p, own, result)
 	if b.stage = b.lastStage; wants {
 		b.copy(final, result, p)
 	}

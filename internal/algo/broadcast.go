@@ -1,6 +1,9 @@
 package algo
 
-import "github.com/tutti-ccl/tutti/internal/plan"
+import (
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/topo"
+)
 
 // A broadcast flows down a tree of hosts, chunk by chunk. One rank of each host
 // receives it, passes it on, and publishes it for the rest to copy.
@@ -10,7 +13,7 @@ import "github.com/tutti-ccl/tutti/internal/plan"
 type broadcast int
 
 var broadcasts = []algorithm{
-	broadcast(MaxRanks).named("direct"),
+	broadcast(topo.MaxRanks).named("direct"),
 	broadcast(4).named("tree"),
 	broadcast(1).named("chain"),
 }
@@ -34,7 +37,7 @@ func (fanOut broadcast) build(b *builder) {
 	switch {
 	case hosts == 1:
 		b.cut(b.bytes(), b.flowChunk())
-	case b.widest == 1:
+	case b.MaxLocalRanks() == 1:
 		b.cut(b.bytes(), linkChunk)
 	default:
 		b.cut(b.bytes(), plan.SlotSize)
@@ -46,8 +49,8 @@ func (fanOut broadcast) build(b *builder) {
 	chunk := b.chunkOf(b.bytes())
 
 	// Hosts are numbered from the root's, in heap order.
-	top := b.hostOf[b.Root]
-	node := (b.hostOf[b.rank] - top + hosts) % hosts
+	top := b.HostIndex(int(b.Root))
+	node := (b.HostIndex(b.rank) - top + hosts) % hosts
 	carrierAt := func(node int) int { return b.carrier(b.Hosts[(top+node)%hosts], 0) }
 	carrier := carrierAt(node)
 

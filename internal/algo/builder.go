@@ -6,6 +6,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 const (
@@ -23,7 +24,7 @@ const (
 // later one, which gives it a tick to travel. Both ends of a message start it in
 // the same stage, which keeps the messages on a link in one order.
 type builder struct {
-	*Topology
+	*topo.Topology
 	*operation.Shape
 	rank       int
 	chunkLimit int

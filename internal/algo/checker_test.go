@@ -6,6 +6,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 // The checker runs all ranks' plans on symbols in place of numbers.
@@ -78,7 +79,7 @@ type area struct {
 }
 
 type checker struct {
-	topology *Topology
+	topology *topo.Topology
 	size     int    // of an element
 	base     uint64 // the board's round at the start
 	ranks    []*checkedRank
@@ -137,7 +138,7 @@ func (r *checkedRank) advance() bool {
 	r.clock[r.rank]++
 	if r.next == len(r.plan.Steps) {
 		if round := r.tick - r.plan.Depth + 1; round >= 0 {
-			if !r.wait(round, UpTo(r.plan.Transfers)) {
+			if !r.wait(round, topo.AllRanks(r.plan.Transfers)) {
 				return false
 			}
 			r.events[event{r.rank, round, finished}] = slices.Clone(r.clock)
@@ -199,7 +200,7 @@ func (r *checkedRank) claim(round int) bool {
 	for r.plan.StagingRound(r.base, needed)+plan.Slots <= r.plan.StagingRound(r.base, round) {
 		needed++
 	}
-	return needed == 0 || r.observe(UpTo(len(r.topology.HostOf(r.rank))), needed-1, finished)
+	return needed == 0 || r.observe(topo.AllRanks(len(r.topology.HostOf(r.rank))), needed-1, finished)
 }
 
 func combine(sum, value symbol, input plan.Input) symbol {

@@ -27,18 +27,18 @@ func sending(messages, size int) nanoseconds {
 func touching(size int) nanoseconds { return int64(size) * boardKiB >> 10 }
 
 // together is how long work takes when every rank does it at once.
-func (t *Topology) together(work nanoseconds) nanoseconds { return work * int64(t.RanksPerCore) }
+func (t *builder) together(work nanoseconds) nanoseconds { return work * int64(t.RanksPerCore) }
 
 // hop is the time lost while a message travels. A crowded core has other ranks to run meanwhile.
-func (t *Topology) hop() nanoseconds { return linkLatency / int64(t.RanksPerCore) }
+func (t *builder) hop() nanoseconds { return linkLatency / int64(t.RanksPerCore) }
 
 // oneHop is the time in which each rank trades a block with every other host.
-func (t *Topology) oneHop(block int) nanoseconds {
+func (t *builder) oneHop(block int) nanoseconds {
 	return t.hop() + t.together(sending(len(t.Hosts)-1, block))
 }
 
 // meeting is the time until all the ranks of a host have seen each other publish.
-func (t *Topology) meeting() nanoseconds { return boardLatency + int64(t.RanksPerCore-1)*boardTurn }
+func (t *builder) meeting() nanoseconds { return boardLatency + int64(t.RanksPerCore-1)*boardTurn }
 
 // gainsFromSingleCopy reports whether the ranks of one host should read each other's buffers, in place of the
 // board. They then act as hosts do, with "direct", which adds in the same order and so gives the same bits.

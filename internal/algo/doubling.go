@@ -38,7 +38,7 @@ func double(b *builder) {
 	b.setStride(largest, largest)
 
 	// The pack has the hosts in a circle from this one. The first i of them end at ends[i].
-	hosts, own := len(b.Hosts), b.hostOf[b.rank]
+	hosts, own := len(b.Hosts), b.HostIndex(b.rank)
 	hostAt := func(i int) []int { return b.Hosts[(own+i)%hosts] }
 	packed, ends := make([]int, b.Size()), make([]int, hosts+1)
 	for i := range hosts {

@@ -25,7 +25,7 @@ func (p *Planner) Estimate(shape *operation.Shape) time.Duration {
 
 // EstimateMessage returns the cost model's time for a Send or Recv of that many bytes.
 func (p *Planner) EstimateMessage(peer, size int) time.Duration {
-	latency, work := p.topology.message(p.rank, peer, size)
+	latency, work := (&builder{Topology: p.topology}).message(p.rank, peer, size)
 	return time.Duration(latency + work)
 }
 
@@ -41,8 +41,8 @@ func (b *builder) betweenHosts(a algorithm) nanoseconds {
 func (b *builder) onBoard(size int) nanoseconds { return b.meeting() + b.together(touching(2*size)) }
 
 // message returns how long a message between two ranks travels, and how long it keeps one of them busy.
-func (t *Topology) message(from, to, size int) (latency, work nanoseconds) {
-	if t.hostOf[from] == t.hostOf[to] {
+func (t *builder) message(from, to, size int) (latency, work nanoseconds) {
+	if t.HostIndex(from) == t.HostIndex(to) {
 		return boardLatency, t.together(touching(2 * size))
 	}
 	return linkLatency, t.together(sending(1, size))

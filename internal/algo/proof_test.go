@@ -12,6 +12,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 func TestMain(m *testing.M) {
@@ -21,7 +22,7 @@ func TestMain(m *testing.M) {
 
 // trial is one collective on all ranks.
 type trial struct {
-	topology *Topology
+	topology *topo.Topology
 	tuning   Tuning
 	call     operation.Call
 	count    int
@@ -69,7 +70,7 @@ func (t trial) sides(rank int) (srcBlocks, dstBlocks, hasSrc, hasDst bool) {
 func (t trial) layout(rank int, blocks bool, size func(peer int) int) (l operation.Layout, starts []int) {
 	peers := []int{rank}
 	if blocks {
-		peers = UpTo(t.topology.Size())
+		peers = topo.AllRanks(t.topology.Size())
 	}
 	starts = []int{0}
 	for i, peer := range peers {
@@ -166,7 +167,7 @@ func (t trial) checkResults(c *checker, srcStarts, dstStarts [][]int) {
 			}
 			must(got.count == n && got.position == position, "element %d of rank %d combines %d ranks' element %d", at, r.rank, got.count, got.position)
 			must(kind != operation.AllReduce || got == c.ranks[0].dst[at].value, "ranks 0 and %d get different bits", r.rank)
-			levels := min(t.topology.widest-1, 1) + min(len(t.topology.Hosts)-1, 1) + (len(t.topology.Hosts)-1)/widestLevel
+			levels := min(t.topology.MaxLocalRanks()-1, 1) + min(len(t.topology.Hosts)-1, 1) + (len(t.topology.Hosts)-1)/widestLevel
 			must(!t.call.Type.IsNarrow() || got.roundings <= max(levels, 1), "a narrow float is rounded %d times", got.roundings)
 			must(!t.tuning.Reproducible || got.order == rankOrder, "a reproducible result is not in rank order")
 		}
@@ -174,16 +175,16 @@ func (t trial) checkResults(c *checker, srcStarts, dstStarts [][]int) {
 }
 
 // layouts returns one host, a host per rank, and uneven hosts whose ranks are not consecutive.
-func layouts(n int, random *rand.Rand) []*Topology {
+func layouts(n int, random *rand.Rand) []*topo.Topology {
 	lopsided, scattered := make([]int, n), make([]int, n)
 	for rank := range n {
 		lopsided[rank], scattered[rank] = min(rank, 1), random.IntN(1+random.IntN(1+n/2))
 	}
-	return []*Topology{NewTopology(make([]int, n), 1), NewTopology(UpTo(n), 1), NewTopology(lopsided, 2), NewTopology(scattered, 1)}
+	return []*topo.Topology{topo.New(make([]int, n), 1), topo.New(topo.AllRanks(n), 1), topo.New(lopsided, 2), topo.New(scattered, 1)}
 }
 
 // randomTrial draws what the loops over sizes, layouts, kinds and algorithms leave open.
-func randomTrial(topology *Topology, kind operation.Kind, algorithm string, random *rand.Rand) trial {
+func randomTrial(topology *topo.Topology, kind operation.Kind, algorithm string, random *rand.Rand) trial {
 	n := topology.Size()
 	t := trial{topology: topology, tuning: Tuning{Algorithm: algorithm}, inPlace: random.IntN(2) == 0}
 	t.call = operation.Call{Kind: kind, Type: []elem.Type{elem.Float32, elem.Float32, elem.BFloat16}[random.IntN(3)]}
@@ -238,7 +239,7 @@ func TestReductionsBeyondOneLevelOfHosts(t *testing.T) {
 	for _, n := range []int{65, 129} {
 		for _, algorithm := range reductions {
 			for _, kind := range []operation.Kind{operation.AllReduce, operation.Reduce} {
-				if err := randomTrial(NewTopology(UpTo(n), 1), kind, algorithm.name, random).prove(); err != nil {
+				if err := randomTrial(topo.New(topo.AllRanks(n), 1), kind, algorithm.name, random).prove(); err != nil {
 					t.Fatal(err)
 				}
 			}
@@ -253,7 +254,7 @@ func TestAlgorithmsAddInOneOrderAmongFewHosts(t *testing.T) {
 			orders := make(map[uint64]string)
 			for _, algorithm := range algorithmsFor(kind) {
 				err := trial{
-					topology: NewTopology(labels, 1), tuning: Tuning{Algorithm: algorithm.name}, count: 9,
+					topology: topo.New(labels, 1), tuning: Tuning{Algorithm: algorithm.name}, count: 9,
 					call: operation.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: 9},
 					inspect: func(c *checker) {
 						for _, r := range c.ranks {
@@ -273,11 +274,11 @@ func TestAlgorithmsAddInOneOrderAmongFewHosts(t *testing.T) {
 }
 
 func TestSmallBlocksTakeFewLinksAmongManyHosts(t *testing.T) {
-	const hosts, most = MaxRanks, 28
+	const hosts, most = topo.MaxRanks, 28
 	for _, kind := range []operation.Kind{operation.AllGather, operation.ReduceScatter} {
 		for _, rank := range []int{0, 1, 777} {
 			shape := operation.Shape{Call: operation.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: 1}}
-			if p := NewPlanner(NewTopology(UpTo(hosts), 1), rank, Tuning{}).Plan(&shape); len(p.Peers) > most {
+			if p := NewPlanner(topo.New(topo.AllRanks(hosts), 1), rank, Tuning{}).Plan(&shape); len(p.Peers) > most {
 				t.Errorf("%v by %s takes rank %d to %d peers", kind, p.Algorithm, rank, len(p.Peers))
 			}
 		}
@@ -310,7 +311,7 @@ func TestCheckerCatchesPlantedFaults(t *testing.T) {
 		{"counted twice", twice},
 	} {
 		err := trial{
-			topology: NewTopology([]int{0, 0, 1, 1}, 1), tuning: Tuning{Algorithm: "slices"}, count: 8, tamper: c.tamper,
+			topology: topo.New([]int{0, 0, 1, 1}, 1), tuning: Tuning{Algorithm: "slices"}, count: 8, tamper: c.tamper,
 			call: operation.Call{Kind: operation.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: 8},
 		}.prove()
 		if err == nil || !strings.Contains(err.Error(), c.want) {
@@ -321,8 +322,8 @@ func TestCheckerCatchesPlantedFaults(t *testing.T) {
 
 func TestStagingIsBoundedAtAnySize(t *testing.T) {
 	random := rand.New(rand.NewPCG(2, 0))
-	for _, n := range []int{2, 3, 5, 17, 64, 65, 1000, MaxRanks} {
-		if n == MaxRanks && testing.Short() {
+	for _, n := range []int{2, 3, 5, 17, 64, 65, 1000, topo.MaxRanks} {
+		if n == topo.MaxRanks && testing.Short() {
 			break
 		}
 		for _, topology := range layouts(n, random) {
@@ -356,7 +357,7 @@ func fitsItsStaging(p *plan.Plan) bool {
 func TestAnExchangeHasTheStepsThatTheEngineAssumes(t *testing.T) {
 	for count, space := range map[int64]plan.Space{plan.InlineSize: plan.Inline, plan.InlineSize + 1: plan.Slot} {
 		shape := operation.Shape{Call: operation.Call{Kind: operation.AllReduce, Type: elem.Int8, Op: reduce.Sum, Count: count}}
-		p := NewPlanner(NewTopology(make([]int, 3), 1), 1, Tuning{}).Plan(&shape)
+		p := NewPlanner(topo.New(make([]int, 3), 1), 1, Tuning{}).Plan(&shape)
 		var actions []plan.Action
 		for _, s := range p.Steps {
 			actions = append(actions, s.Action)
@@ -370,7 +371,7 @@ func TestAnExchangeHasTheStepsThatTheEngineAssumes(t *testing.T) {
 
 func TestEveryRankCarriesALargeReductionBetweenCrowdedHosts(t *testing.T) {
 	shape := operation.Shape{Call: operation.Call{Kind: operation.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: 1 << 24}}
-	if got := NewPlanner(NewTopology([]int{0, 0, 1, 1, 2, 2, 3, 3}, 4), 0, Tuning{}).Plan(&shape).Algorithm; got != "slices" {
+	if got := NewPlanner(topo.New([]int{0, 0, 1, 1, 2, 2, 3, 3}, 4), 0, Tuning{}).Plan(&shape).Algorithm; got != "slices" {
 		t.Errorf("got %s, which leaves most links idle", got)
 	}
 }
@@ -380,7 +381,7 @@ func TestCostModelFollowsTheSize(t *testing.T) {
 		for count, want := range map[int64]string{2: "direct", 1 << 22: "slices"} {
 			for rank := range labels {
 				shape := operation.Shape{Call: operation.Call{Kind: operation.AllReduce, Type: elem.Float32, Op: reduce.Sum, Count: count}}
-				if got := NewPlanner(NewTopology(labels, 1), rank, Tuning{}).Plan(&shape).Algorithm; got != want {
+				if got := NewPlanner(topo.New(labels, 1), rank, Tuning{}).Plan(&shape).Algorithm; got != want {
 					t.Errorf("rank %d of %v, %d elements: %s, want %s", rank, labels, count, got, want)
 				}
 			}

@@ -18,7 +18,7 @@ func reduceScatter(b *builder) {
 	_, most := b.carriedBlocks()
 	b.lastStage = min(len(b.Hosts)-1, 1)
 	limit := min(linkChunk, plan.ScratchSize/(b.lastStage+1)/(most+len(b.Hosts)))
-	if b.widest > 1 {
+	if b.MaxLocalRanks() > 1 {
 		limit = min(limit, plan.SlotSize/b.Size())
 	}
 	b.cut(largest, limit)
@@ -62,7 +62,7 @@ func reduceScatter(b *builder) {
 	for i, host := range b.Hosts {
 		members[i] = hostMember(b.carrier(host, b.index()), host)
 	}
-	b.reduce(dst, plan.Place{}, b.collect(members, b.hostOf[b.rank], own, hostPart(b.rank), dst), own, true)
+	b.reduce(dst, plan.Place{}, b.collect(members, b.HostIndex(b.rank), own, hostPart(b.rank), dst), own, true)
 }
 
 // reduceAll is for blocks so small that only messages count. Every rank gets all the results from a tree, and keeps its own.

@@ -8,6 +8,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -31,7 +32,7 @@ func TestPlansChangeOnlyWithTheWireVersion(t *testing.T) {
 	var hash uint64
 	random := rand.New(rand.NewPCG(3, 0))
 	for _, n := range []int{2, 4, 9, 70} {
-		for _, topology := range append(layouts(n, random), NewTopology(UpTo(n), 2), NewTopology(make([]int, n), 2)) {
+		for _, topology := range append(layouts(n, random), topo.New(topo.AllRanks(n), 2), topo.New(make([]int, n), 2)) {
 			for _, kind := range []operation.Kind{operation.AllReduce, operation.Reduce, operation.Broadcast, operation.AllGather, operation.ReduceScatter, operation.AllToAll} {
 				for count := int64(1); count <= 1<<24; count *= 4 {
 					for _, singleCopy := range []bool{false, true} {

@@ -9,15 +9,14 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 func TestEveryHubHearsFromLogarithmicallyManyRanks(t *testing.T) {
-	for _, size := range []int{1, 2, 16, 17, 18, 33, 256, 257, 258, 273, 4097, algo.MaxRanks} {
-		members := algo.UpTo(size)
+	for _, size := range []int{1, 2, 16, 17, 18, 33, 256, 257, 258, 273, 4097, topo.MaxRanks} {
+		members := topo.AllRanks(size)
 		direct, through := make(map[int]int), make(map[int]int)
 		levels := (bits.Len(uint(size-1)) + 3) / 4
 		for rank := range size {

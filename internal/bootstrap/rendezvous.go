@@ -8,7 +8,6 @@ import (
 	"os"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/liveness"
 	"github.com/tutti-ccl/tutti/internal/socket"
@@ -50,7 +49,7 @@ func (r *registration) Fields(c *wire.Codec) {
 	wire.Number(c, &r.Attempt)
 	wire.Number(c, &r.Silence)
 	entries(c, &r.Entries)
-	c.Require(r.Rank >= 0 && r.Rank < r.Size && r.Size <= algo.MaxRanks &&
+	c.Require(r.Rank >= 0 && r.Rank < r.Size && r.Size <= topo.MaxRanks &&
 		r.Hub >= 0 && r.Hub <= r.Rank && (r.Hub > 0) == (len(r.Above) > 0) && len(r.Entries) > 0)
 }
 

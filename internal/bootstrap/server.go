@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/liveness"
 	"github.com/tutti-ccl/tutti/internal/socket"
@@ -260,7 +259,7 @@ func (s *Server) leave(w *withdrawal) {
 
 // absent lists the ranks that have not come. A hub that has relayed nothing stands for its ranks, who may be waiting for it.
 func (s *Server) absent() (ranks []int) {
-	all := algo.UpTo(s.first.Size)
+	all := topo.AllRanks(s.first.Size)
 	came := func(rank int) bool {
 		_, came := s.cards[rank]
 		return came

@@ -5,8 +5,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 )
 
@@ -112,7 +112,7 @@ func TestADeviceMessageIsNotPolledWhileItWaitsForItsPeer(t *testing.T) {
 }
 
 func TestWhatRidesInAnOfferFitsTheSmallestRing(t *testing.T) {
-	if room := shm.MaxCopied(algo.MaxRanks); room < mostInOffer {
+	if room := shm.MaxCopied(topo.MaxRanks); room < mostInOffer {
 		t.Errorf("a frame has room for %d bytes, and an offer may carry %d", room, mostInOffer)
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/parse"
 	"github.com/tutti-ccl/tutti/internal/secret"
 	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
@@ -70,12 +71,12 @@ var (
 	Rank = &Setting{
 		Variable: "TUTTI_RANK", Option: "WithRank",
 		Doc:   "This process's rank, for `InitFromEnv`. Unset takes the [launcher's](launchers.md).",
-		parse: func(v *Values, text string) error { return parseInt(&v.Rank, text, 0, algo.MaxRanks-1) },
+		parse: func(v *Values, text string) error { return parseInt(&v.Rank, text, 0, topo.MaxRanks-1) },
 	}
 	Size = &Setting{
 		Variable: "TUTTI_SIZE", Option: "WithSize",
 		Doc:   "The number of ranks, for `InitFromEnv`.",
-		parse: func(v *Values, text string) error { return parseInt(&v.Size, text, 1, algo.MaxRanks) },
+		parse: func(v *Values, text string) error { return parseInt(&v.Size, text, 1, topo.MaxRanks) },
 	}
 	Rendezvous = &Setting{
 		Variable: "TUTTI_RENDEZVOUS", Option: "WithRendezvous",

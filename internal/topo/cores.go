@@ -3,9 +3,8 @@ package topo
 import (
 	"bytes"
 	"math/big"
+	"math/bits"
 	"slices"
-
-	"github.com/tutti-ccl/tutti/internal/member"
 )
 
 // RanksPerCore returns the greatest number of ranks to a core on any machine.
@@ -39,8 +38,8 @@ func (r PeerTable) crowding() map[uint64]int {
 			pool
 			capacity int
 		}{
-			{pool{machine: card.Machine}, 1000 * member.Set(all.Bytes()).Count()},
-			{pool{machine: card.Machine, affinity: string(card.Cores)}, 1000 * member.Set(card.Cores).Count()},
+			{pool{machine: card.Machine}, 1000 * countCPUs(all.Bytes())},
+			{pool{machine: card.Machine, affinity: string(card.Cores)}, 1000 * countCPUs(card.Cores)},
 			{pool{machine: card.Machine, quotaGroup: card.QuotaGroup + 1}, card.Quota},
 		} {
 			if p := shared.pool; shared.capacity > 0 {
@@ -81,4 +80,12 @@ func (r PeerTable) PreferredCPU(rank int) (core int, sharers []int, among int) {
 	}
 	first := int(uint32(r[rivals[0]].Incarnation)) // at random, or all jobs would put their spare ranks on the same cores
 	return cores[(first+turn)%len(cores)], sharers, len(rivals)
+}
+
+// countCPUs returns the number of CPUs in an affinity mask.
+func countCPUs(mask []byte) (n int) {
+	for _, b := range mask {
+		n += bits.OnesCount8(b)
+	}
+	return n
 }

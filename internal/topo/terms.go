@@ -1,34 +1,16 @@
 package topo
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
-
-	"github.com/tutti-ccl/tutti/internal/algo"
 )
 
 // What follows is computed by every rank from the same roster, and so needs no agreement.
 
-// Tuning settles the settings that shape plans, or says why they cannot be.
-func (r PeerTable) Tuning() (algo.Tuning, error) {
-	tuning := algo.Tuning{Reproducible: r[0].Reproducible, SingleCopy: true}
-	for rank := range r {
-		card := &r[rank]
-		if card.Reproducible != tuning.Reproducible {
-			return tuning, fmt.Errorf("TUTTI_REPRODUCIBLE is %v on rank 0 (%s) and %v on rank %d (%s)",
-				tuning.Reproducible, r[0].Name, card.Reproducible, rank, card.Name)
-		}
-		tuning.SingleCopy = tuning.SingleCopy && card.SingleCopy
-		tuning.Algorithm, tuning.ChunkSize = cmp.Or(tuning.Algorithm, card.Algorithm), cmp.Or(tuning.ChunkSize, card.ChunkSize)
-	}
-	return tuning, nil
-}
-
 // Topology groups the ranks that can share memory. A host on which any rank
 // is detached does without. It fails if some two ranks have no transport in common.
-func (r PeerTable) Topology(detached []int) (*algo.Topology, error) {
+func (r PeerTable) Topology(detached []int) (*Topology, error) {
 	type label struct {
 		host  uint64
 		alone int
@@ -61,7 +43,7 @@ func (r PeerTable) Topology(detached []int) (*algo.Topology, error) {
 			}
 		}
 	}
-	return algo.NewTopology(labels, r.RanksPerCore()), nil
+	return New(labels, r.RanksPerCore()), nil
 }
 
 // Between says which transports a link between two ranks may use.
