@@ -1,215 +1,81 @@
 package transfer
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"maps"
-	"net/netip"
-	"slices"
-	"sync"
-	"sync/atomic"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/onesided"
 	"github.com/tutti-ccl/tutti/internal/settings"
-	"github.com/tutti-ccl/tutti/internal/socket"
-	"github.com/tutti-ccl/tutti/internal/status"
-	"github.com/tutti-ccl/tutti/internal/sys"
-	"github.com/tutti-ccl/tutti/internal/wire"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
 // Agent serves one process's regions to its peers, and runs its transfers. It is safe for concurrent use.
-type Agent struct {
-	values  *settings.Values
-	secret  wire.Secret
-	card    card
-	port    *socket.Port
-	numbers atomic.Uint64 // of regions and links
-	events  *eventQueue
+type Agent onesided.Agent
 
-	life     context.Context // ends when Close begins
-	end      context.CancelFunc
-	meetings sync.WaitGroup
-	closing  sync.Once
-
-	mu      sync.Mutex
-	closed  bool
-	regions map[string]*Region
-	roster
-}
+func (a *Agent) impl() *onesided.Agent { return (*onesided.Agent)(a) }
 
 // Listen starts an agent at host:port. Port 0 takes one from TUTTI_PORT_RANGE, or from the kernel. With no
 // host, as in ":0", it listens on TUTTI_IFACE or everywhere. It needs a secret, from [tutti.WithSecret] or
 // TUTTI_SECRET, and links only to agents that have the same.
 func Listen(address string, opts ...tutti.Option) (*Agent, error) {
-	a, err := listen(address, opts)
-	return a, during(err, "listen at %q", address)
-}
-
-func listen(address string, opts []tutti.Option) (*Agent, error) {
-	values, err := settings.Resolve(nil, opts)
-	if err == nil {
-		values.AssumeRepairable()
-		err = values.EnsureSecret()
+	options := make([]settings.Option, len(opts))
+	for i, o := range opts {
+		options[i] = settings.Option(o)
 	}
-	if err != nil {
-		return nil, invalid("%v", err)
-	}
-	a := &Agent{values: values, secret: values.Key(), events: newEventQueue(), regions: make(map[string]*Region), roster: newRoster()}
-	a.card = card{Incarnation: wire.Random() | 1, TCP: values.TCP, Silence: values.Silence}
-	if values.Shm {
-		a.card.Host = fmt.Sprint(sys.BootID(), sys.Namespace("net"), values.HostID)
-	}
-	if values.RDMA {
-		err = values.Rails.Present()
-		if a.card.RDMA = err == nil; err != nil && !values.Shm && !values.TCP {
-			return nil, fmt.Errorf("%w: only RDMA is allowed, and %w", tutti.ErrInvalidUsage, err)
-		}
-	}
-	if err := a.open(address); err != nil {
-		return nil, err
-	}
-	if values.Faults != nil {
-		values.Faults.WarnOn(values.Log)
-	}
-	status.OfferMetrics(values.Metrics, values.Log)
-	a.life, a.end = context.WithCancel(context.Background())
-	a.port.Handle(meetingRoute, a.secret, a.welcome)
-	a.port.Handle(routeTo(a.card.Address), a.secret, a.welcome)
-	return a, nil
-}
-
-// open opens the agent's port, and settles its address.
-func (a *Agent) open(address string) error {
-	hosts, number, err := splitAddress(address)
-	if err != nil {
-		return err
-	}
-	bound, err := resolve(context.Background(), hosts)
-	if err != nil {
-		return invalid("%v", err)
-	}
-	reachable := bound
-	if len(bound) == 0 || slices.ContainsFunc(bound, netip.Addr.IsUnspecified) {
-		reachable, err = socket.LocalAddresses(a.values.Interfaces)
-		if err != nil {
-			return invalid("%v", err)
-		}
-		bound = reachable
-		if len(a.values.Interfaces) == 0 {
-			bound, reachable = nil, bridgesLast(reachable)
-		}
-	}
-	a.port, err = socket.OpenOwn(bound, cmp.Or(socket.Range{First: number, Last: number}, a.values.Ports))
-	if err != nil {
-		return err
-	}
-	advertised := a.values.Advertised
-	if advertised.Addr().IsValid() {
-		reachable = []netip.Addr{advertised.Addr()}
-	}
-	a.card.Address = joinAddress(reachable, cmp.Or(advertised.Port(), a.port.Number()))
-	return nil
+	a, err := onesided.Listen(address, options)
+	return (*Agent)(a), err
 }
 
 // Address returns the host:port by which peers link to this agent. If the agent listens on
 // several IP addresses, the host is a list of them with commas, which [Agent.Link] tries in turn.
-func (a *Agent) Address() string { return a.card.Address }
+func (a *Agent) Address() string { return a.impl().Address() }
 
 // Close ends all transfers, deregisters all regions, and unlinks. It waits 3 s at most for
 // peers to agree, and frees everything whether they do or not. It may be repeated.
-func (a *Agent) Close() error {
-	var errs []error
-	a.closing.Do(func() {
-		a.mu.Lock()
-		a.closed = true
-		regions := slices.Collect(maps.Values(a.regions))
-		a.mu.Unlock()
-		a.end()
-		a.meetings.Wait()
-		for _, r := range regions {
-			r.deregister(describe("its agent has closed", ErrClosed, ErrRevoked))
-		}
-		ctx, cancel := context.WithTimeout(context.Background(), a.values.Suspicion())
-		defer cancel()
-		errs = each(a.linked(), func(p *peer) error {
-			if err := p.unlink(ctx, true); errors.Is(err, errForced) {
-				return err
-			}
-			return nil // a peer that has left by itself misses nothing
-		})
-		a.port.Close()
-		a.events.close()
-	})
-	return during(errors.Join(errs...), "Close")
+func (a *Agent) Close() error { return a.impl().Close() }
+
+// Link links to the agents at some addresses, all at once, and returns a result for each. Those
+// that are linked already are skipped. A link serves both ways. Each attempt ends with ctx, at once if nothing
+// listens there, and after 6 s at most.
+func (a *Agent) Link(ctx context.Context, addresses ...string) []error {
+	return a.impl().Link(ctx, addresses...)
 }
 
-// each runs a function for all items at once.
-func each[T any](items []T, do func(T) error) []error {
-	errs := make([]error, len(items))
-	var running sync.WaitGroup
-	for i, item := range items {
-		running.Go(func() { errs[i] = do(item) })
-	}
-	running.Wait()
-	return errs
+// Unlink ends the links to some agents, and returns a result for each. Transfers in progress, in both
+// directions, finish first, and new ones are refused. If ctx ends meanwhile, the link is ended by
+// force. Either way it is gone on return. An agent that is not linked is skipped.
+func (a *Agent) Unlink(ctx context.Context, addresses ...string) []error {
+	return a.impl().Unlink(ctx, addresses...)
 }
 
-// Lookup returns a handle for the region that a linked peer has under a name.
-func (a *Agent) Lookup(ctx context.Context, peer, name string) (Handle, error) {
-	h, err := a.lookup(ctx, peer, name)
-	return h, during(err, "look up %q at %s", name, peer)
+// ForceUnlink ends the links to some agents at once, and fails their transfers. It needs nothing from them.
+func (a *Agent) ForceUnlink(addresses ...string) { a.impl().ForceUnlink(addresses...) }
+
+// Peer describes the link to another agent.
+type Peer struct {
+	Address   string
+	State     string   // ready, recovering or unlinking; for a moment, closed or failed
+	Transport string   // shm, rdma or tcp
+	Rails     []string // the local RDMA ports in use, as device:port
+	Stats     tutti.LinkStats
 }
 
-func (a *Agent) lookup(ctx context.Context, address, name string) (Handle, error) {
-	switch {
-	case ctx == nil:
-		return Handle{}, errNilContext
-	case len(name) > maxName:
-		return Handle{}, invalid("a name has 1 to %d bytes", maxName)
+// Peers describes the present links, by address.
+func (a *Agent) Peers() (peers []Peer) {
+	for _, p := range a.impl().Peers() {
+		peers = append(peers, Peer{p.Address, p.State.String(), p.Transport, p.Rails, linkStats(p.Stats)})
 	}
-	p, err := a.at(address)
-	if err != nil {
-		return Handle{}, err
-	}
-	answer := make(chan *outcome, 1)
-	p.post(func() { p.ask(name, answer) })
-	select {
-	case o := <-answer:
-		if o == nil {
-			return Handle{}, errLeaving
-		}
-		if o.Found == nil {
-			return Handle{}, cmp.Or(o.err(), errProtocol)
-		}
-		return Handle{*o.Found}, nil
-	case <-p.done:
-		return Handle{}, p.ended()
-	case <-ctx.Done():
-		return Handle{}, ctx.Err()
-	}
+	return peers
 }
 
-// ask starts a lookup, or closes the channel if it is too late for one.
-func (p *peer) ask(name string, answer chan<- *outcome) {
-	if p.leaving && p.err == nil {
-		close(answer)
-		return
-	}
-	id := p.newID()
-	p.lookups[id] = answer
-	p.tell(lookupFrame, id, (*text)(&name))
-}
+// Stats sums all the links that the agent has had, whichever end asked for them. Each that was made
+// counts once more when it ends: as a success if both ends agreed, and otherwise as a failure.
+func (a *Agent) Stats() tutti.LinkStats { return linkStats(a.impl().Stats()) }
 
-// find answers a peer's Lookup.
-func (a *Agent) find(name string) *outcome {
-	r := a.region(name)
-	if r == nil {
-		return outcomeOf(ErrUnknownRegion)
+func linkStats(s link.Stats) tutti.LinkStats {
+	return tutti.LinkStats{
+		BytesSent: s.BytesSent, BytesReceived: s.BytesReceived,
+		Retries: s.Retries, Recoveries: s.Recoveries, Failovers: s.Failovers,
+		Link: tutti.Timing(s.Link), Unlink: tutti.Timing(s.Unlink),
 	}
-	if err := r.offered(); err != nil {
-		return outcomeOf(err)
-	}
-	return &outcome{Found: &r.ref}
 }

@@ -1,12 +1,12 @@
 package transfer
 
+import (
+	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/onesided"
+)
+
 // LacksALifeline reports whether some link between hosts would not show its peer's death just now.
 func (a *Agent) LacksALifeline() bool {
-	for _, p := range a.linked() {
-		d, ok := p.route.(*distant)
-		if ok && d.lifeline.broken.Load() {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(a.impl().Peers(), func(p onesided.PeerStatus) bool { return p.LifelineBroken })
 }

@@ -1,15 +1,9 @@
 package transfer
 
 import (
-	"fmt"
-	"slices"
-	"sync"
-	"sync/atomic"
-
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
-	"github.com/tutti-ccl/tutti/internal/transport/verbs"
+	"github.com/tutti-ccl/tutti/internal/onesided"
 )
 
 // Access is what peers may do. It does not bind a region's own agent.
@@ -18,38 +12,25 @@ type Access int
 // The kinds of access.
 const (
 	// Private keeps peers out, but for those that hold a [Grant].
-	Private Access = iota
+	Private Access = Access(onesided.Private)
 	// ReadOnly allows pulls.
-	ReadOnly
+	ReadOnly Access = Access(onesided.ReadOnly)
 	// Writable allows pulls and pushes.
-	Writable
+	Writable Access = Access(onesided.Writable)
 )
 
-const maxName = 255
-
-// Region is memory that an agent has registered. It is safe for concurrent use.
-type Region struct {
-	agent  *Agent
-	ref    reference
-	access Access
-	view   memory.View
-
-	shareable   *memory.Shareable // nil unless it lies in such memory
-	device      *gpu.Device       // nil unless it lies there
-	allocation  gpu.Allocation
-	pinned      *verbs.Memory // nil unless adapters can reach it
-	releasing   sync.Once
-	interrupted atomic.Bool // a peer's reading of it has been cut short
-
-	mu        sync.Mutex
-	grants    map[uint64]*Grant // that are live
-	lastGrant uint64
-	flows     chain // that may touch it
-	gone      error // why it is no longer registered
+// Layout describes a region as a paged cache. Block b of layer l has BlockSize bytes,
+// and starts at byte l*LayerStride + b*BlockStride. Keys and values that lie apart count as two layers.
+type Layout struct {
+	Layers, Blocks, BlockSize int
+	// If both are zero, each layer's blocks lie end to end, and so do the layers.
+	LayerStride, BlockStride int
 }
 
-// byName is the grant that a region's name stands for.
-const byName = 0
+// Region is memory that an agent has registered. It is safe for concurrent use.
+type Region onesided.Region
+
+func (r *Region) impl() *onesided.Region { return (*onesided.Region)(r) }
 
 // Register gives memory a name. Use [tutti.BufferOf] for a slice. The memory must stay
 // valid until [Region.Deregister] or [Agent.Close]. As a cache, it has one layer of one block.
@@ -58,186 +39,37 @@ func (a *Agent) Register(name string, data tutti.Buffer, access Access) (*Region
 }
 
 // RegisterCache is [Agent.Register] for a paged cache.
-func (a *Agent) RegisterCache(name string, data tutti.Buffer, access Access, layout Layout) (r *Region, err error) {
-	if r, err = a.newRegion(name, memory.Opaque(data).View(), access, layout); err == nil {
-		if err = a.enter(r); err != nil {
-			r.release()
-		}
-	}
-	if err != nil {
-		return nil, during(err, "register %q", name)
-	}
-	return r, nil
-}
-
-func (a *Agent) newRegion(name string, view memory.View, access Access, layout Layout) (*Region, error) {
-	switch {
-	case name == "" || len(name) > maxName:
-		return nil, invalid("a name has 1 to %d bytes", maxName)
-	case !view.Valid() || view.Length == 0:
-		return nil, invalid("%d elements at address %p", view.Length, view.Data)
-	case access < Private || access > Writable:
-		return nil, invalid("an access of %d", access)
-	}
-	layout, err := layout.within(view.Size())
-	if err != nil {
-		return nil, err
-	}
-	r := &Region{
-		agent: a, access: access, view: view, device: gpu.Of(view),
-		ref:    reference{a.card.Address, name, a.card.Incarnation, a.numbers.Add(1), byName, view.Size(), layout},
-		grants: make(map[uint64]*Grant),
-	}
-	if access != Private {
-		r.grants[byName] = &Grant{region: r, access: access, spans: []span{{0, view.Size()}}}
-	}
-	if r.device != nil {
-		if r.allocation, err = r.device.Locate(view); err != nil {
-			return nil, invalid("%v", err)
-		}
-		return r, nil
-	}
-	if r.shareable = memory.Hold(view); a.card.RDMA {
-		if r.pinned, err = a.values.Rails.Register(view.Bytes()); err != nil {
-			a.values.Log.Info("tutti: a region will be copied through RDMA rings", "region", name, "reason", err)
-		}
-	}
-	return r, nil
-}
-
-func (a *Agent) enter(r *Region) error {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	switch {
-	case a.closed:
-		return ErrClosed
-	case a.regions[r.ref.name] != nil:
-		return invalid("the name is taken")
-	}
-	a.regions[r.ref.name] = r
-	return nil
-}
-
-// region returns the one that has a name now, or nil.
-func (a *Agent) region(name string) *Region {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return a.regions[name]
+func (a *Agent) RegisterCache(name string, data tutti.Buffer, access Access, layout Layout) (*Region, error) {
+	r, err := a.impl().Register(name, memory.Opaque(data).View(), onesided.Access(access), onesided.Layout(layout))
+	return (*Region)(r), err
 }
 
 // Handle returns what [Agent.Lookup] gives a peer.
-func (r *Region) Handle() Handle { return Handle{r.ref} }
+func (r *Region) Handle() Handle { return Handle(r.impl().Handle()) }
 
 // Revoke ends every transfer that uses the region, its own agent's too, and all handles and grants so far.
-// Its name stays closed to peers until it is registered anew. It needs nothing from any peer. Once it returns, no byte changes until the owner starts a pull or makes a
-// new grant, and no pull that was reading the region succeeds.
-func (r *Region) Revoke() { r.withdraw(nil, describe("its owner has revoked it", ErrRevoked)) }
+// Its name stays closed to peers until it is registered anew. It needs nothing from any peer. Once it returns,
+// no byte changes until the owner starts a pull or makes a new grant, and no pull that was reading the region succeeds.
+func (r *Region) Revoke() { r.impl().Revoke() }
 
 // Deregister is [Region.Revoke] for good. It frees the name, and the agent's hold on the memory.
-func (r *Region) Deregister() {
-	r.deregister(describe("its owner has deregistered it", ErrRevoked))
+func (r *Region) Deregister() { r.impl().Deregister() }
+
+// Grant opens some blocks of a region to whoever has its handle, until it is revoked.
+// Give each request's pages a grant of their own, in a [Private] region.
+type Grant onesided.Grant
+
+func (g *Grant) impl() *onesided.Grant { return (*onesided.Grant)(g) }
+
+// Grant opens blocks, in all layers, for pulls or for pushes too. A [ReadOnly] region grants only pulls.
+func (r *Region) Grant(access Access, blocks []int) (*Grant, error) {
+	g, err := r.impl().Grant(onesided.Access(access), blocks)
+	return (*Grant)(g), err
 }
 
-func (r *Region) deregister(why error) {
-	r.mu.Lock()
-	if r.gone == nil {
-		r.gone = why
-	}
-	r.mu.Unlock()
-	r.withdraw(nil, why)
-	r.releasing.Do(func() {
-		a := r.agent
-		a.mu.Lock()
-		delete(a.regions, r.ref.name)
-		a.mu.Unlock()
-		each(a.linked(), func(p *peer) error { p.forget(r); return nil })
-		r.release()
-	})
-}
+// Handle returns the handle through which a peer uses the grant. Blocks keep their numbers in the region.
+func (g *Grant) Handle() Handle { return Handle(g.impl().Handle()) }
 
-func (r *Region) release() {
-	if r.pinned != nil {
-		r.pinned.Close()
-	}
-	if r.shareable != nil {
-		r.shareable.Release()
-	}
-}
-
-// withdraw ends one grant and its flows, or with nil everything, and waits until they have let go.
-// Only a peer's driver touches memory, and none ever waits for another process.
-func (r *Region) withdraw(only *Grant, why error) {
-	ended := r.endGrants(only)
-	for _, f := range ended {
-		f.peer.post(func() { f.abort(why) }) // a driver that has stopped lets go by itself
-	}
-	for _, f := range ended {
-		<-f.released
-	}
-}
-
-// endGrants closes one grant, or with nil all, to new flows. It returns the flows that must end with that.
-func (r *Region) endGrants(only *Grant) []*flow {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if only != nil {
-		delete(r.grants, only.id)
-		return slices.Collect(only.flows.all())
-	}
-	r.grants = make(map[uint64]*Grant) // clearing a map costs as much as the most that it has ever held
-	return slices.Collect(r.flows.all())
-}
-
-// lend lets a flow of this agent's own use the region, if start reports that it has been handed over.
-func (r *Region) lend(f *flow, start func() bool) (started bool, err error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.gone != nil {
-		return false, fmt.Errorf("the local region %q: %w", r.ref.name, r.gone)
-	}
-	if started = start(); started { // under the lock, so that an abort comes after it
-		r.flows.add(&f.inRegion)
-	}
-	return started, nil
-}
-
-// admit lets a peer's flow use the region, under a grant.
-func (r *Region) admit(f *flow, grant uint64) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	g, err := r.live(grant)
-	if err == nil && !f.source && g.access != Writable {
-		err = ErrReadOnly
-	}
-	if err == nil {
-		f.region, f.grant = r, g
-		r.flows.add(&f.inRegion)
-		g.flows.add(&f.inGrant)
-	}
-	return err
-}
-
-func (r *Region) live(grant uint64) (*Grant, error) {
-	switch g := r.grants[grant]; {
-	case g != nil:
-		return g, nil
-	case grant == byName && r.access == Private:
-		return nil, describe("the region is private, and needs a grant", ErrUnknownRegion)
-	}
-	return nil, describe("its owner has revoked it", ErrRevoked)
-}
-
-// offered says why a peer may not look the region up, if it may not.
-func (r *Region) offered() error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	_, err := r.live(byName)
-	return err
-}
-
-func (r *Region) takeBack(f *flow) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	f.inRegion.remove()
-	f.inGrant.remove()
-}
+// Revoke ends the grant and the transfers that use it, and needs nothing from any peer. Once it returns,
+// none of them changes a byte, and none that was reading succeeds. It may be repeated.
+func (g *Grant) Revoke() { g.impl().Revoke() }

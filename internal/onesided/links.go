@@ -1,11 +1,10 @@
-package transfer
+package onesided
 
 import (
 	"cmp"
 	"context"
 	"slices"
 
-	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
@@ -60,40 +59,31 @@ func (a *Agent) ForceUnlink(addresses ...string) {
 	})
 }
 
-// Peer describes the link to another agent.
-type Peer struct {
-	Address   string
-	State     string   // ready, recovering or unlinking; for a moment, closed or failed
-	Transport string   // shm, rdma or tcp
-	Rails     []string // the local RDMA ports in use, as device:port
-	Stats     tutti.LinkStats
+// PeerStatus describes the link to another agent.
+type PeerStatus struct {
+	Address string
+	link.Info
+	LifelineBroken bool // the peer's death would not show at once just now
 }
 
-// Peers describes the present links, by address.
-func (a *Agent) Peers() (peers []Peer) {
+// Peers describes the present links, sorted by address.
+func (a *Agent) Peers() (peers []PeerStatus) {
 	for _, p := range a.linked() {
-		info := p.stats()
-		peers = append(peers, Peer{p.address, info.State.String(), info.Transport, info.Rails, publish(info.Stats)})
+		d, remote := p.route.(*distant)
+		peers = append(peers, PeerStatus{p.address, p.stats(), remote && d.lifeline.broken.Load()})
 	}
-	slices.SortFunc(peers, func(a, b Peer) int { return cmp.Compare(a.Address, b.Address) })
+	slices.SortFunc(peers, func(a, b PeerStatus) int { return cmp.Compare(a.Address, b.Address) })
 	return peers
 }
 
 // Stats sums all the links that the agent has had, whichever end asked for them. Each that was made
 // counts once more when it ends: as a success if both ends agreed, and otherwise as a failure.
-func (a *Agent) Stats() tutti.LinkStats {
+func (a *Agent) Stats() link.Stats {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	total := a.past
 	for _, p := range a.peers {
 		total.Add(p.stats().Stats)
 	}
-	return publish(total)
-}
-
-func publish(s link.Stats) tutti.LinkStats {
-	return tutti.LinkStats{
-		BytesSent: s.BytesSent, BytesReceived: s.BytesReceived, Retries: s.Retries, Recoveries: s.Recoveries, Failovers: s.Failovers,
-		Link: tutti.Timing(s.Link), Unlink: tutti.Timing(s.Unlink),
-	}
+	return total
 }

@@ -1,4 +1,4 @@
-package transfer
+package onesided
 
 import (
 	"cmp"
@@ -19,9 +19,6 @@ type Layout struct {
 	// If both are zero, each layer's blocks lie end to end, and so do the layers.
 	LayerStride, BlockStride int
 }
-
-// Range is Size bytes at offset Src of one region, which go to offset Dst of another.
-type Range struct{ Dst, Src, Size int }
 
 // Blocks sends block Src[i] to block Dst[i], in each of some layers.
 type Blocks struct {
@@ -139,7 +136,7 @@ func repeated(blocks []int, among int) (block int, found bool) {
 	return 0, false
 }
 
-func rangePieces(ranges []Range, dstSize, srcSize int) (list pieceList, err error) {
+func rangePieces(ranges []memory.Piece, dstSize, srcSize int) (list pieceList, err error) {
 	if len(ranges) > MaxPieces {
 		return nil, invalid("%d ranges are more than the limit of %d", len(ranges), MaxPieces)
 	}
@@ -148,7 +145,7 @@ func rangePieces(ranges []Range, dstSize, srcSize int) (list pieceList, err erro
 		if !fits(r.Dst, r.Size, dstSize) || !fits(r.Src, r.Size, srcSize) {
 			return nil, fmt.Errorf("%w: %+v, from a region of %d bytes to one of %d", ErrOutOfBounds, r, srcSize, dstSize)
 		}
-		list.add(memory.Piece(r))
+		list.add(r)
 	}
 	return list, nil
 }

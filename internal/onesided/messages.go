@@ -1,4 +1,4 @@
-package transfer
+package onesided
 
 import (
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"

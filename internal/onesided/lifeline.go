@@ -1,4 +1,4 @@
-package transfer
+package onesided
 
 import (
 	"context"

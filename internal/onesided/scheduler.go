@@ -1,4 +1,4 @@
-package transfer
+package onesided
 
 // turns is the flows that have something to do. Each gets a portion in turn, and every other portion
 // goes to one that has had none, so that a small transfer waits for neither large ones nor their number.

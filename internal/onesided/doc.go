@@ -1,0 +1,2 @@
+// Package onesided is the protocol behind package transfer.
+package onesided

@@ -1,0 +1,68 @@
+package onesided
+
+import (
+	"encoding/base64"
+	"fmt"
+
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// Handle names a peer's region, or a grant on it. It holds no secret, and may travel as text by any means.
+// It is good for one life of that agent, and one registration of that name.
+type Handle struct{ ref reference }
+
+type reference struct {
+	address, name     string
+	incarnation       uint64
+	generation, grant uint64
+	size              int
+	layout            Layout
+}
+
+// Peer returns the address of the region's agent.
+func (h Handle) Peer() string { return h.ref.address }
+
+// Name returns the region's name.
+func (h Handle) Name() string { return h.ref.name }
+
+// Size returns the region's size in bytes.
+func (h Handle) Size() int { return h.ref.size }
+
+// Layout returns the region's layout.
+func (h Handle) Layout() Layout { return h.ref.layout }
+
+func (h Handle) String() string { return fmt.Sprintf("%q at %s", h.ref.name, h.ref.address) }
+
+// handleFormat begins a handle's text.
+const handleFormat = 1
+
+func (r *reference) Fields(c *wire.Codec) {
+	format := handleFormat
+	wire.Number(c, &format)
+	c.String(&r.address)
+	c.String(&r.name)
+	for _, number := range [...]*uint64{&r.incarnation, &r.generation, &r.grant} {
+		wire.Number(c, number)
+	}
+	l := &r.layout
+	for _, number := range [...]*int{&r.size, &l.Layers, &l.Blocks, &l.BlockSize, &l.LayerStride, &l.BlockStride} {
+		wire.Number(c, number)
+	}
+	_, err := l.within(r.size)
+	c.Require(format == handleFormat && (err == nil || *r == reference{}))
+}
+
+// MarshalText implements [encoding.TextMarshaler].
+func (h Handle) MarshalText() ([]byte, error) {
+	return base64.RawURLEncoding.AppendEncode(nil, wire.Encode(&h.ref)), nil
+}
+
+// UnmarshalText implements [encoding.TextUnmarshaler].
+func (h *Handle) UnmarshalText(text []byte) error {
+	var ref reference
+	if data, err := base64.RawURLEncoding.AppendDecode(nil, text); err != nil || wire.Decode(data, &ref) != nil {
+		return during(invalid("this is not the text of a handle"), "UnmarshalText")
+	}
+	h.ref = ref
+	return nil
+}

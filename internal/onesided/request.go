@@ -1,0 +1,143 @@
+package onesided
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/operation"
+)
+
+// MaxNote is the most bytes in a notification.
+const MaxNote = 16 << 10
+
+// Op is a transfer that has not been run. Making one checks and does nothing, and it may be run any number of times.
+type Op struct {
+	Push   bool
+	Local  *Region
+	Remote Handle
+	Ranges []memory.Piece
+	Blocks *Blocks
+	Notify bool
+	Note   []byte
+}
+
+// String names the direction and the peer's region.
+func (o Op) String() string {
+	if o.Push {
+		return fmt.Sprint("push to ", o.Remote)
+	}
+	return fmt.Sprint("pull from ", o.Remote)
+}
+
+func (o *Op) pieces(a *Agent) (pieceList, error) {
+	switch {
+	case o.Local == nil || o.Local.agent != a:
+		return nil, invalid("the local region is not this agent's")
+	case o.Remote == Handle{}:
+		return nil, invalid("the zero Handle names no region")
+	case len(o.Note) > MaxNote:
+		return nil, invalid("a note of %d bytes is past the limit of %d", len(o.Note), MaxNote)
+	}
+	dst, src := &o.Local.ref, &o.Remote.ref
+	if o.Push {
+		dst, src = src, dst
+	}
+	if o.Blocks != nil {
+		return o.Blocks.pieces(&dst.layout, &src.layout)
+	}
+	return rangePieces(o.Ranges, dst.size, src.size)
+}
+
+// Request is a transfer that has been started. It is safe for concurrent use.
+type Request struct {
+	op     Op // without its lists
+	ctx    context.Context
+	cancel context.CancelFunc
+	done   chan struct{}
+	err    error
+}
+
+// Do runs a transfer. Success means that every byte is in place at its destination. A refusal writes
+// nothing. After any other error the destination may hold part of the data, and the agent stays usable.
+func (a *Agent) Do(ctx context.Context, op *Op) error {
+	r := a.Start(ctx, op)
+	<-r.done
+	return r.err
+}
+
+// Start is [Agent.Do] in the background. The end of ctx cancels the transfer. The lists and the
+// note may be changed at once. Transfers take turns, and end in no particular order.
+func (a *Agent) Start(ctx context.Context, op *Op) *Request {
+	r := &Request{op: Op{Push: op.Push, Remote: op.Remote}, ctx: context.Background(), cancel: func() {}, done: make(chan struct{})}
+	if ctx == nil {
+		r.end(errNilContext)
+		return r
+	}
+	r.ctx, r.cancel = context.WithCancel(ctx)
+	if err := a.start(r, op); err != nil {
+		r.end(err)
+	}
+	return r
+}
+
+func (a *Agent) start(r *Request, op *Op) error {
+	pieces, err := op.pieces(a)
+	if err != nil {
+		return err
+	}
+	if err := r.ctx.Err(); err != nil {
+		return err
+	}
+	p, err := a.ownerOf(&op.Remote.ref)
+	if err != nil {
+		return err
+	}
+	f := p.newFlow(op.Push, opening{
+		Push: op.Push, Name: op.Remote.ref.name, Generation: op.Remote.ref.generation, Grant: op.Remote.ref.grant,
+		Pieces: len(pieces), Notify: op.Notify, Note: slices.Clone(op.Note),
+	})
+	f.request, f.region, f.pieces = r, op.Local, pieces
+	for _, piece := range pieces {
+		f.size += piece.Size
+	}
+	started, err := op.Local.lend(f, func() bool { return p.post(f.initiate) })
+	if !started && err == nil {
+		go func() { r.end(p.verdict()) }()
+	}
+	return err
+}
+
+func (r *Request) end(err error) {
+	r.err = during(err, "%v", &r.op)
+	r.cancel()
+	close(r.done)
+}
+
+// Done is closed when the transfer has ended, and the local region is no longer used.
+func (r *Request) Done() <-chan struct{} { return r.done }
+
+// Wait returns the transfer's result, as often as it is called. If ctx ends first it returns ctx's error, and the transfer goes on.
+func (r *Request) Wait(ctx context.Context) error {
+	if ctx == nil {
+		return during(errNilContext, "Wait")
+	}
+	select {
+	case <-r.done:
+	case <-ctx.Done():
+		if !operation.Ended(r.done) && r.ctx.Err() == nil {
+			return during(ctx.Err(), "wait for a %v", &r.op)
+		}
+		<-r.done // it has been cancelled, and with the same context the caller expects its end
+	}
+	return r.err
+}
+
+// Cancel stops the transfer, and returns its result: nil if it was complete already. It waits half a
+// second at most for the peer to confirm that nothing more will land; see [ErrUnconfirmed].
+func (r *Request) Cancel() error {
+	r.cancel()
+	<-r.done
+	return r.err
+}
