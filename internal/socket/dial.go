@@ -201,21 +201,21 @@ func introduce(ctx context.Context, network, address string, target Target) (net
 		return nil, err
 	}
 	paceIfRemote(conn)
-	var sealed net.Conn
+	var established net.Conn
 	err = WithContext(ctx, conn, func() error {
 		answered, err := wire.Introduce(conn, target.Secret, target.Route, target.From)
 		if err == nil && target.Incarnation != 0 && answered != target.Incarnation {
 			return wire.ErrUnauthenticated
 		}
 		if err == nil {
-			sealed, err = seal(conn, target.Secret, true)
+			established, err = startTLS(conn, target.Secret, true)
 		}
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	return sealed, nil
+	return established, nil
 }
 
 // brief drops the addresses that package net repeats in its errors.

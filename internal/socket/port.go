@@ -111,7 +111,7 @@ func (p *Port) admit(conn net.Conn, entry *list.Element) {
 	p.strangers.Remove(entry)
 	p.mu.Unlock()
 	if err == nil {
-		conn, err = seal(conn, chosen.secret, false)
+		conn, err = startTLS(conn, chosen.secret, false)
 	}
 	if err == nil {
 		_, err = io.ReadFull(conn, make([]byte, len(commit)))
@@ -121,18 +121,6 @@ func (p *Port) admit(conn net.Conn, entry *list.Element) {
 		return
 	}
 	chosen.handler(conn, hello)
-}
-
-// seal puts a TCP connection under TLS, if its secret asks for that.
-func seal(conn net.Conn, secret wire.Secret, dialed bool) (net.Conn, error) {
-	if _, local := conn.(*net.UnixConn); local || !secret.TLS {
-		return conn, nil
-	}
-	sealed, err := wire.StartTLS(conn, secret, dialed)
-	if err != nil {
-		return conn, err
-	}
-	return sealed, nil
 }
 
 // Close gives up one use of the port. The last closes it, but not the connections that handlers hold.
