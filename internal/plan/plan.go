@@ -9,16 +9,19 @@
 // its transfers are waited for, and its scratch space and slot are given up.
 package plan
 
-import "github.com/tutti-ccl/tutti/internal/operation"
+import (
+	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/transport"
+)
 
 // The staging memory that a plan may count on.
 const (
-	Slots           = 8         // rounds that can be on the board at once
-	SlotSize        = 256 << 10 // bytes that a rank can publish in a round
-	Phases          = 2         // times that it can publish in a round
-	InlineSize      = 80        // bytes that ride with a phase's flag
-	NonTemporalFrom = 8 << 20   // bytes of a result that would only flush the last-level cache
-	ScratchSize     = 2 << 20   // private bytes, for all rounds in progress
+	Slots           = transport.Slots      // rounds that can be on the board at once
+	SlotSize        = transport.SlotSize   // bytes that a rank can publish in a round
+	Phases          = transport.Phases     // times that it can publish in a round
+	InlineSize      = transport.InlineSize // bytes that ride with a phase's flag
+	NonTemporalFrom = 8 << 20              // bytes of a result that would only flush the last-level cache
+	ScratchSize     = 2 << 20              // private bytes, for all rounds in progress
 	MaxDepth        = 4
 )
 

@@ -81,10 +81,18 @@ type Vectored interface {
 // MaxParts is the most parts in a payload.
 const MaxParts = 256
 
+// The dimensions of a host's staging buffer, which plans count on.
+const (
+	Slots      = 8         // rounds that can be staged at once, so that a root can run ahead of the other ranks
+	SlotSize   = 256 << 10 // bytes that a rank can publish in a round
+	Phases     = 2         // times that a rank can publish in a round
+	InlineSize = 80        // bytes that share the cache line of a phase's flag
+)
+
 // Staging is where the ranks of a host show each other data without copying it
 // to anyone. They go through the same numbered rounds. In each, a rank may fill
 // its slot and publish it, and may read any slot that has been published. Ranks
-// are numbered within the host, and package plan gives the dimensions.
+// are numbered within the host.
 type Staging interface {
 	// Claim reports whether this rank's slot for round is free, or else a rank that may still read it.
 	Claim(round uint64) (reader int, free bool)

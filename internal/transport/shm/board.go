@@ -4,7 +4,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -12,7 +12,7 @@ import (
 type flag struct {
 	round  atomic.Uint64 // one more than the round; written last
 	stamp  wire.Signature
-	inline [plan.InlineSize]byte // a tiny slot, which comes with the flag's own line
+	inline [transport.InlineSize]byte // a tiny slot, which comes with the flag's own line
 }
 
 var _ [line]byte = [unsafe.Sizeof(flag{})]byte{}
@@ -24,8 +24,8 @@ const slotSkew = 9 * line
 type boardRegion struct {
 	finished atomic.Uint64 // rounds whose slots, anyone's, the owner reads no more
 	_        [line - 8]byte
-	flags    [plan.Slots][plan.Phases]flag
-	slots    [plan.Slots][plan.SlotSize + slotSkew]byte
+	flags    [transport.Slots][transport.Phases]flag
+	slots    [transport.Slots][transport.SlotSize + slotSkew]byte
 }
 
 // Staging implements transport.Board.
@@ -38,7 +38,7 @@ type Staging struct {
 
 // Staging returns this rank's handle on the board. There must be only one.
 func (s *Segment) Staging() *Staging {
-	return &Staging{self: s.self, regions: s.regions, bells: s.bells, free: plan.Slots}
+	return &Staging{self: s.self, regions: s.regions, bells: s.bells, free: transport.Slots}
 }
 
 // Claim implements transport.Board.
@@ -49,28 +49,28 @@ func (b *Staging) Claim(round uint64) (reader int, free bool) {
 	least := round
 	for rank, r := range b.regions {
 		finished := r.board.finished.Load()
-		if finished+plan.Slots <= round {
+		if finished+transport.Slots <= round {
 			return rank, false
 		}
 		least = min(least, finished)
 	}
-	b.free = least + plan.Slots
+	b.free = least + transport.Slots
 	return 0, true
 }
 
 // Slot implements transport.Board.
 func (b *Staging) Slot(rank int, round uint64) unsafe.Pointer {
-	return unsafe.Pointer(&b.regions[rank].board.slots[round%plan.Slots])
+	return unsafe.Pointer(&b.regions[rank].board.slots[round%transport.Slots])
 }
 
 // Inline implements transport.Board.
 func (b *Staging) Inline(rank int, round uint64, phase int) unsafe.Pointer {
-	return unsafe.Pointer(&b.regions[rank].board.flags[round%plan.Slots][phase].inline)
+	return unsafe.Pointer(&b.regions[rank].board.flags[round%transport.Slots][phase].inline)
 }
 
 // Publish implements transport.Board.
 func (b *Staging) Publish(round uint64, phase int, stamp *wire.Signature) {
-	f := &b.regions[b.self].board.flags[round%plan.Slots][phase]
+	f := &b.regions[b.self].board.flags[round%transport.Slots][phase]
 	f.stamp = *stamp
 	f.round.Store(round + 1)
 	b.ringAll()
@@ -78,7 +78,7 @@ func (b *Staging) Publish(round uint64, phase int, stamp *wire.Signature) {
 
 // Published implements transport.Board.
 func (b *Staging) Published(rank int, round uint64, phase int) *wire.Signature {
-	if f := &b.regions[rank].board.flags[round%plan.Slots][phase]; f.round.Load() == round+1 {
+	if f := &b.regions[rank].board.flags[round%transport.Slots][phase]; f.round.Load() == round+1 {
 		return &f.stamp
 	}
 	return nil
@@ -91,7 +91,7 @@ func (b *Staging) Finish(round uint64) {
 }
 
 // Passed implements transport.Board.
-func (b *Staging) Passed(round uint64) { b.free = max(b.free, round+plan.Slots) }
+func (b *Staging) Passed(round uint64) { b.free = max(b.free, round+transport.Slots) }
 
 func (b *Staging) ringAll() {
 	for rank := range b.bells {

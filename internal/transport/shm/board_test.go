@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -24,14 +24,14 @@ func onHeap(ranks int) (views []*Segment) {
 func TestSlotIsNotFreeWhileARankMayReadIt(t *testing.T) {
 	views := onHeap(3)
 	writer, quick, slow := views[0].Staging(), views[1].Staging(), views[2].Staging()
-	for round := range uint64(3 * plan.Slots) {
-		if round >= plan.Slots {
+	for round := range uint64(3 * transport.Slots) {
+		if round >= transport.Slots {
 			writer.Finish(round - 1)
 			quick.Finish(round - 1)
 			if reader, free := writer.Claim(round); free || reader != 2 {
 				t.Fatalf("round %d: free %v, reader %d; want it held by rank 2", round, free, reader)
 			}
-			slow.Finish(round - plan.Slots)
+			slow.Finish(round - transport.Slots)
 		}
 		if reader, free := writer.Claim(round); !free {
 			t.Fatalf("round %d is held by rank %d", round, reader)
@@ -50,15 +50,15 @@ func TestPassedFreesExactlyTheEarlierRoundsSlots(t *testing.T) {
 	board := onHeap(2)[0].Staging()
 	board.Passed(20)
 	board.Passed(3) // old news takes nothing back
-	_, last := board.Claim(20 + plan.Slots - 1)
-	_, beyond := board.Claim(20 + plan.Slots)
+	_, last := board.Claim(20 + transport.Slots - 1)
+	_, beyond := board.Claim(20 + transport.Slots)
 	if !last || beyond {
 		t.Errorf("the slots of rounds 19 and 20 are free: %v and %v; want only the first", last, beyond)
 	}
 }
 
 func TestReadersSeeEveryRoundOfAWriterThatRunsAhead(t *testing.T) {
-	const rounds = 50 * plan.Slots
+	const rounds = 50 * transport.Slots
 	deadline := time.Now().Add(patience)
 	until := func(done func() bool) {
 		for ; !done(); runtime.Gosched() {
@@ -73,10 +73,10 @@ func TestReadersSeeEveryRoundOfAWriterThatRunsAhead(t *testing.T) {
 		board := view.Staging()
 		ranks.Go(func() {
 			for round := range uint64(rounds) {
-				for phase := range plan.Phases {
-					value := round*plan.Phases + uint64(phase)
-					inSlot := &(*[plan.SlotSize / 8]uint64)(board.Slot(0, round))[phase*(plan.SlotSize/8-1)/(plan.Phases-1)]
-					inline := &(*[plan.InlineSize / 8]uint64)(board.Inline(0, round, phase))[plan.InlineSize/8-1]
+				for phase := range transport.Phases {
+					value := round*transport.Phases + uint64(phase)
+					inSlot := &(*[transport.SlotSize / 8]uint64)(board.Slot(0, round))[phase*(transport.SlotSize/8-1)/(transport.Phases-1)]
+					inline := &(*[transport.InlineSize / 8]uint64)(board.Inline(0, round, phase))[transport.InlineSize/8-1]
 					if rank == 0 {
 						until(func() bool { _, free := board.Claim(round); return free })
 						*inSlot, *inline = value, value
