@@ -8,36 +8,37 @@ import (
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
-// poll is what the members find out together before each step.
-type poll struct {
-	guests     []*guest // this member's, as far as there is room
-	admissible int      // the number of all members' such guests
-	waiting    int      // the same, with the spares
-	verdict    verdict  // the gravest of any member's
+// pollResult is what the members find out together before each step.
+type pollResult struct {
+	newcomers  []*newcomer // those on this member's wait list, as far as the group has room
+	admissible int         // the number of such newcomers at all members
+	waiting    int         // the number on all wait lists, spares included
+	action     action      // the most severe that any member asks for
 }
 
-// takePoll counts the newcomers that wait for a group of at most maxSize.
-func (g *Group) takePoll(ctx context.Context, maxSize int) (p poll, err error) {
-	const admissible, waiting, standingStill, givingWay = 0, 1, 2, 3
+// poll counts the newcomers that wait for a group of at most maxSize. It costs one small AllReduce.
+func (g *Group) poll(ctx context.Context, maxSize int) (p pollResult, err error) {
+	const admissible, waiting, pausing, stopping = 0, 1, 2, 3 // indices into counts
 	all := g.door.waiting()
-	p.guests = all[:min(len(all), max(maxSize-g.comm.Size(), 0))]
-	counts := []int{admissible: len(p.guests), waiting: len(all), givingWay: 0}
-	if g.listing != nil {
-		switch g.listing.rivalry.verdict() {
-		case standStill:
-			counts[standingStill] = 1
-		case giveWay:
-			counts[givingWay] = 1
+	room := max(maxSize-g.comm.Size(), 0)
+	p.newcomers = all[:min(len(all), room)]
+	counts := []int{admissible: len(p.newcomers), waiting: len(all), stopping: 0}
+	if g.registration != nil {
+		switch g.registration.splitBrain.action() {
+		case pauseSteps:
+			counts[pausing] = 1
+		case stopGroup:
+			counts[stopping] = 1
 		}
 	}
 	if err := g.comm.Do(ctx, tutti.AllReduce(counts, counts, tutti.Sum)); err != nil {
-		return poll{}, err
+		return pollResult{}, err
 	}
 	p.admissible, p.waiting = counts[admissible], counts[waiting]
-	if counts[givingWay] > 0 {
-		p.verdict = giveWay
-	} else if counts[standingStill] > 0 {
-		p.verdict = standStill
+	if counts[stopping] > 0 {
+		p.action = stopGroup
+	} else if counts[pausing] > 0 {
+		p.action = pauseSteps
 	}
 	if p.waiting > 0 {
 		g.sawSpare = time.Now()
@@ -45,13 +46,14 @@ func (g *Group) takePoll(ctx context.Context, maxSize int) (p poll, err error) {
 	return p, nil
 }
 
-// admit grows the group by the newcomers that a poll has found.
-func (g *Group) admit(ctx context.Context, p poll, maxSize int) (err error) {
-	size, guests := g.comm.Size(), p.guests
+// admit grows the group by the newcomers that a poll has found. Each member assigns ranks to those on its own wait
+// list, following the ones that lower ranks assign.
+func (g *Group) admit(ctx context.Context, p pollResult, maxSize int) (err error) {
+	size := g.comm.Size()
 	g.stoppedAt = time.Now()
 	counts := make([]int, size)
-	counts[g.comm.Rank()] = len(guests)
-	if err := fillIn(ctx, g.comm, counts); err != nil {
+	counts[g.comm.Rank()] = len(p.newcomers)
+	if err := allGatherByOr(ctx, g.comm, counts); err != nil {
 		return err
 	}
 	var id tutti.ID
@@ -60,31 +62,36 @@ func (g *Group) admit(ctx context.Context, p poll, maxSize int) (err error) {
 			return err
 		}
 	}
-	patience := []int64{int64(g.patience.at(time.Now()))} // rank 0's, since a recent newcomer has timed nothing
-	if err := g.comm.Do(ctx, tutti.Broadcast(id[:], id[:], 0), tutti.Broadcast(patience, patience, 0)); err != nil {
+	// All use rank 0's timeout, since a member that has just joined has timed no change of membership.
+	timeout := []int64{int64(g.admission.at(time.Now()))}
+	if err := g.comm.Do(ctx, tutti.Broadcast(id[:], id[:], 0), tutti.Broadcast(timeout, timeout, 0)); err != nil {
 		return err
 	}
 
 	// A newcomer that stops on its way in must not hold up the group for long, and one that dies not at all.
-	ctx, giveUp := context.WithTimeout(ctx, time.Duration(patience[0]))
+	ctx, giveUp := context.WithTimeout(ctx, time.Duration(timeout[0]))
 	defer giveUp()
 	// The group at most doubles, which bounds the copies of the state that one member sends at a time.
-	t := ticket{
+	assignment := joinReply{
 		ID: id, Size: min(size+p.admissible, 2*size, maxSize), Rank: size + sum(counts[:g.comm.Rank()]),
 		Group: g.id, Generation: g.generation,
 	}
-	for ; len(guests) > 0 && t.Rank < t.Size; guests, t.Rank = guests[1:], t.Rank+1 {
-		g.door.invite(guests[0], t, giveUp)
+	for _, n := range p.newcomers {
+		if assignment.Rank >= assignment.Size {
+			break
+		}
+		g.door.assign(n, assignment, giveUp)
+		assignment.Rank++
 	}
 	began := time.Now()
-	grown, err := g.comm.Grow(ctx, id, t.Size, tutti.Option(settings.Elastic))
-	g.patience.learn(began, time.Now())
+	grown, err := g.comm.Grow(ctx, id, assignment.Size, tutti.Option(settings.Elastic))
+	g.admission.observe(began, time.Now())
 	if err != nil {
 		return err
 	}
-	if t.Size-size == p.waiting {
+	if assignment.Size-size == p.waiting { // no spare is left
 		g.sawSpare = time.Time{}
 	}
-	g.moveTo(grown)
+	g.switchTo(grown)
 	return nil
 }

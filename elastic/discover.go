@@ -11,84 +11,87 @@ import (
 )
 
 const (
-	lookInterval = 100 * time.Millisecond
+	// scanInterval is the pause between a newcomer's scans of the directory.
+	scanInterval = 100 * time.Millisecond
 	// vacancyWait is how long a directory must show no member before a process founds a group there. An emptied
 	// directory looks like an unused one until the members have put their records back, for which this allows five tries.
-	vacancyWait = 5 * checkInterval
+	vacancyWait = 5 * refreshInterval
 )
 
-// sighting is what a newcomer has found in the directory.
-type sighting struct {
+// directoryView is what a newcomer has found in the directory.
+type directoryView struct {
 	running      []directory.Record // of members that are not known to be gone
-	founders     []directory.Record
-	hasDeadGroup bool
-	over         error // wraps ErrJobOver, if the job is
+	founders     []directory.Record // of the candidates for founder
+	hasDeadGroup bool               // all members of some group have failed
+	over         error              // wraps ErrJobOver, if the job is
 }
 
-func (s sighting) doors() (doors []string) {
-	for _, r := range s.running {
+func (view directoryView) doors() (doors []string) {
+	for _, r := range view.running {
 		doors = append(doors, r.Doors...)
 	}
 	return doors
 }
 
-// look reads the directory for a process that is no member.
-func (l *listing) look(ctx context.Context) (s sighting, err error) {
-	if l.localSecret { // the members may have put theirs back since
-		key, err := directory.SecretIn(l.values.Directory.Path)
+// scan reads the directory for a process that is no member.
+func (reg *registration) scan(ctx context.Context) (view directoryView, err error) {
+	if reg.localSecret { // the members may have put their secret back since the last scan
+		key, err := directory.SecretIn(reg.values.Directory.Path)
 		if err != nil {
-			return s, err
+			return view, err
 		}
-		l.values.Secret = key
-		l.records.UseSecret(key, true)
+		reg.values.Secret = key
+		reg.records.UseSecret(key, true)
 	}
-	records, err := l.others(ctx, func(directory.Record) bool { return true })
+	records, err := reg.others(ctx, func(directory.Record) bool { return true })
 	if err != nil {
-		return s, err
+		return view, err
 	}
-	goesOn := false
-	for _, c := range censusByGroup(records) {
-		s.running = append(s.running, c.running...)
+	hasLiveGroup := false
+	for _, group := range summarizeGroups(records) {
+		view.running = append(view.running, group.running...)
 		switch {
-		case c.isOver():
-			s.over = fmt.Errorf("%w: it ended after %d steps; for a new run in the same place, set TUTTI_JOB to a new name", ErrJobOver, c.steps)
-		case c.isDead():
-			s.hasDeadGroup = true
+		case group.isOver():
+			view.over = fmt.Errorf("%w: it ended after %d steps; for a new run in the same place, set TUTTI_JOB to a new name",
+				ErrJobOver, group.steps)
+		case group.isDead():
+			view.hasDeadGroup = true
 		default:
-			goesOn = true
+			hasLiveGroup = true
 		}
 	}
-	if goesOn {
-		s.over = nil
+	if hasLiveGroup {
+		view.over = nil
 	}
-	s.founders = slices.DeleteFunc(records, func(r directory.Record) bool { return r.Phase != directory.Founding })
-	return s, nil
+	view.founders = slices.DeleteFunc(records, func(r directory.Record) bool { return r.Phase != directory.Founding })
+	return view, nil
 }
 
-// stand tries to make this process the founder, and returns nil if it is.
+// electFounder tries to make this process the founder, and returns nil if it is.
 //
-// A process founds the group only if, after writing its record, it finds no other founder or member. Of two that
-// write, the later sees the earlier, so at most one does. Of those that see each other, all but the lowest withdraw, so one does.
-func (l *listing) stand(ctx context.Context, s sighting) error {
-	if slices.ContainsFunc(s.founders, func(r directory.Record) bool { return r.Token < l.token }) {
-		l.withdraw()
-		return unanswered(s.founders)
+// A process founds the group only if, after writing its record, it finds no other candidate or member. Of two that
+// write, the later sees the earlier, so at most one wins. Of those that see each other, all but the one with the
+// lowest token withdraw, so one does win.
+func (reg *registration) electFounder(ctx context.Context, view directoryView) error {
+	if slices.ContainsFunc(view.founders, func(r directory.Record) bool { return r.Token < reg.token }) {
+		reg.deregister()
+		return unanswered(view.founders)
 	}
-	if err := l.write(ctx, directory.Founding); err != nil {
+	if err := reg.write(ctx, directory.Founding); err != nil {
 		return err
 	}
-	s, err := l.look(ctx)
+	view, err := reg.scan(ctx)
 	if err != nil {
 		return err
 	}
-	if rivals := slices.Concat(s.founders, s.running); len(rivals) > 0 {
-		return unanswered(rivals)
+	if others := slices.Concat(view.founders, view.running); len(others) > 0 {
+		return unanswered(others)
 	}
-	own, err := l.records.Get(ctx, l.written.Name)
+	own, err := reg.records.Get(ctx, reg.written.Name)
 	if err == nil && own.Name == "" {
 		err = errors.New("this process's record was removed")
 	}
-	return errors.Join(err, s.over)
+	return errors.Join(err, view.over)
 }
 
 // unanswered explains a wait for processes that can be neither reached nor proved dead.

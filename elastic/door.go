@@ -11,111 +11,80 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/status"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// A newcomer proves the secret, gives its terms and waits. It hears tickets that admit no one while the member
-// lives, and then its own. Once it has joined it says so, and hangs up.
-
-var (
-	doorRoute = wire.Route{Purpose: wire.Door}
-	joined    = []byte{1}
-)
-
-// ticket is a member's word to a newcomer. If it has a Size, it holds the arguments of the newcomer's Join.
-type ticket struct {
-	ID                tutti.ID
-	Size, Rank        int
-	Group, Generation uint64
-	Doors             []string // all members', if the newcomer has not had these yet
-	Refusal           string
-	JobIsOver         bool
-}
-
-// terms is what must be the same for a newcomer and its group.
-type terms struct {
-	Reproducible bool // it would fail a Grow for every newcomer in it
-	Job          string
-}
-
-func (t *terms) Fields(c *wire.Codec) {
-	c.Bool(&t.Reproducible)
-	c.String(&t.Job)
-}
-
-func (t *ticket) Fields(c *wire.Codec) {
-	id := t.ID[:]
-	c.Bytes(&id)
-	c.Require(copy(t.ID[:], id) == len(t.ID))
-	wire.Number(c, &t.Size)
-	wire.Number(c, &t.Rank)
-	wire.Number(c, &t.Group)
-	wire.Number(c, &t.Generation)
-	wire.List(c, &t.Doors, (*wire.Codec).String)
-	c.String(&t.Refusal)
-	c.Bool(&t.JobIsOver)
-}
-
-// door is where newcomers wait for a member to admit them.
+// door is the address at which a member takes join requests, and the wait list of the newcomers that have sent one.
+// Each newcomer is served by a goroutine of its own. The Group's goroutine opens and shuts the door, and assigns ranks.
 type door struct {
 	port      *socket.Port
 	addresses []string // best first
 	values    *settings.Values
 
-	mu       sync.Mutex
-	guests   []*guest // in order of arrival
+	mu       sync.Mutex  // guards the three fields below
+	waitList []*newcomer // in order of arrival
 	isOpen   bool
-	allDoors []string // of all members, at which a guest may try next
+	allDoors []string // of all members, for a newcomer to try if this one leaves
 
-	serving sync.WaitGroup // counts the guests that are still to hear a last word
+	serving sync.WaitGroup // counts the newcomers that have not been sent their final reply
 }
 
-type guest struct {
-	ticket chan ticket     // its last, which admits it or sends it away
-	failed context.Context // ends if it hangs up without having joined
+// newcomer is a process on a door's wait list.
+type newcomer struct {
+	finalReply chan joinReply  // assigns it a rank, or sends it away
+	failed     context.Context // ends if it hangs up without having joined
 }
 
+// newDoor listens at TUTTI_DOOR, or at a port that the kernel picks. The door takes no requests until open is called.
 func newDoor(values *settings.Values) (*door, error) {
 	own, err := socket.LocalAddresses(values.Interfaces)
 	if err != nil {
 		return nil, err
 	}
 	d := &door{values: values}
-	host, _, _ := net.SplitHostPort(values.Door) // checked as a setting
-	if values.Door != "" {
+	switch {
+	case values.Door != "":
 		d.port, err = socket.OpenAt("tcp", values.Door)
-	} else if len(values.Interfaces) > 0 {
+	case len(values.Interfaces) > 0:
 		d.port, err = socket.OpenOwn(own, socket.Range{})
-	} else {
+	default:
 		d.port, err = socket.OpenOwn(nil, socket.Range{})
 	}
 	if err != nil {
 		return nil, err
 	}
-	hosts := []string{host}
-	if bound, _ := netip.ParseAddr(host); values.Advertised.IsValid() && (host == "" || bound.IsUnspecified()) {
-		hosts[0] = values.Advertised.Addr().String()
-	} else if host == "" || bound.IsUnspecified() {
-		hosts = nil
-		for _, address := range own {
-			hosts = append(hosts, address.String())
-		}
-	}
-	for _, host := range hosts {
+	for _, host := range doorHosts(values, own) {
 		d.addresses = append(d.addresses, net.JoinHostPort(host, strconv.Itoa(int(d.port.Number()))))
 	}
 	return d, nil
 }
 
+// doorHosts returns the hosts at which newcomers can reach the door, given this host's addresses.
+func doorHosts(values *settings.Values, own []netip.Addr) (hosts []string) {
+	host, _, _ := net.SplitHostPort(values.Door) // checked as a setting
+	bound, _ := netip.ParseAddr(host)            // it may be a name
+	switch {
+	case host != "" && !bound.IsUnspecified():
+		return []string{host}
+	case values.Advertised.IsValid():
+		return []string{values.Advertised.Addr().String()}
+	}
+	for _, address := range own {
+		hosts = append(hosts, address.String())
+	}
+	return hosts
+}
+
+// open starts to take join requests, or updates the list of all members' doors.
 func (d *door) open(allDoors []string) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.isOpen, d.allDoors = true, allDoors
-	d.port.Handle(doorRoute, d.values.Key(), d.receive)
+	d.isOpen = true
+	d.allDoors = allDoors
+	d.port.Handle(doorRoute, d.values.Key(), d.handleRequest)
 	status.Open(d.port, d.values.Key())
 }
 
@@ -124,10 +93,10 @@ func (d *door) shut(jobIsOver bool) {
 	d.mu.Lock()
 	d.isOpen = false
 	d.port.Unhandle(doorRoute)
-	for _, g := range d.guests {
-		g.ticket <- ticket{JobIsOver: jobIsOver}
+	for _, n := range d.waitList {
+		n.finalReply <- joinReply{JobIsOver: jobIsOver}
 	}
-	d.guests = nil
+	d.waitList = nil
 	d.mu.Unlock()
 	d.serving.Wait()
 }
@@ -137,55 +106,58 @@ func (d *door) close(jobIsOver bool) {
 	d.port.Close()
 }
 
-func (d *door) receive(conn net.Conn, _ wire.Hello) {
+// handleRequest serves one newcomer's connection, from its join request until it has joined or gone.
+func (d *door) handleRequest(conn net.Conn, _ wire.Hello) {
 	defer conn.Close()
-	if !d.fits(conn) {
+	if !d.checkRequest(conn) {
 		return
 	}
-	g := &guest{ticket: make(chan ticket, 1)}
+	n := &newcomer{finalReply: make(chan joinReply, 1)}
 	var fail context.CancelFunc
-	g.failed, fail = context.WithCancel(context.Background())
+	n.failed, fail = context.WithCancel(context.Background())
 	hungUp := make(chan struct{})
 	go func() {
 		defer close(hungUp)
-		if _, err := io.ReadFull(conn, make([]byte, len(joined))); err != nil {
+		if _, err := io.ReadFull(conn, make([]byte, len(joinedAck))); err != nil {
 			fail()
 		}
 	}()
-	if !d.add(g) {
+	if !d.add(n) {
 		return
 	}
-	invited := d.serve(g, conn, hungUp)
-	d.remove(g)
+	assigned := d.serve(n, conn, hungUp)
+	d.remove(n)
 	d.serving.Done()
-	if invited {
-		_ = conn.SetReadDeadline(time.Now().Add((longestAdmission + 2) * d.values.Suspicion())) // by when its admission is over
+	if assigned {
+		// The connection stays open until the admission is over, so that the newcomer's death cuts the Grow short.
+		_ = conn.SetReadDeadline(time.Now().Add((maxAdmission + 2) * d.values.Suspicion()))
 		<-hungUp
 	}
 }
 
-// serve writes to a guest until it has had its last ticket, and reports whether that one admits it.
-func (d *door) serve(g *guest, conn net.Conn, hungUp <-chan struct{}) (invited bool) {
-	beat := time.NewTicker(min(d.values.Suspicion()/8, 250*time.Millisecond))
-	defer beat.Stop()
-	var t ticket
-	var told []string
+// serve sends a newcomer heartbeats until its final reply is due, sends that, and reports whether it assigned a rank.
+func (d *door) serve(n *newcomer, conn net.Conn, hungUp <-chan struct{}) (assigned bool) {
+	heartbeat := time.NewTicker(min(d.values.Suspicion()/8, 250*time.Millisecond))
+	defer heartbeat.Stop()
+	var reply joinReply
+	var sentDoors []string
 	for isLast := false; ; {
-		if doors := d.doorsOfAll(); !slices.Equal(doors, told) {
-			t.Doors, told = doors, doors
+		if doors := d.doorsOfAll(); !slices.Equal(doors, sentDoors) {
+			reply.Doors = doors
+			sentDoors = doors
 		}
 		_ = conn.SetWriteDeadline(time.Now().Add(d.values.Suspicion()))
-		if wire.Write(conn, &t) != nil {
+		if wire.Write(conn, &reply) != nil {
 			return false
 		}
 		if isLast {
-			return t.Size > 0
+			return reply.Size > 0
 		}
 		select {
-		case t = <-g.ticket:
+		case reply = <-n.finalReply:
 			isLast = true
-		case <-beat.C:
-			t = ticket{}
+		case <-heartbeat.C:
+			reply = joinReply{}
 		case <-hungUp:
 			return false
 		}
@@ -198,9 +170,10 @@ func (d *door) doorsOfAll() []string {
 	return d.allDoors
 }
 
-func (d *door) fits(conn net.Conn) bool {
-	var theirs terms
-	_ = conn.SetDeadline(time.Now().Add(knockLimit(d.values)))
+// checkRequest reads a join request, and reports whether it can be granted. If not, it sends the reason.
+func (d *door) checkRequest(conn net.Conn) bool {
+	var theirs joinRequest
+	_ = conn.SetDeadline(time.Now().Add(doorTimeout(d.values)))
 	if wire.Read(conn, &theirs) != nil {
 		return false
 	}
@@ -214,35 +187,37 @@ func (d *door) fits(conn net.Conn) bool {
 	default:
 		return conn.SetDeadline(time.Time{}) == nil
 	}
-	_ = wire.Write(conn, &ticket{Refusal: refusal})
+	_ = wire.Write(conn, &joinReply{Refusal: refusal})
 	return false
 }
 
-func (d *door) add(g *guest) bool {
+// add puts a newcomer on the wait list, and reports false if the door is shut.
+func (d *door) add(n *newcomer) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.isOpen {
-		d.guests = append(d.guests, g)
+		d.waitList = append(d.waitList, n)
 		d.serving.Add(1)
 	}
 	return d.isOpen
 }
 
-func (d *door) remove(g *guest) {
+func (d *door) remove(n *newcomer) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.guests = slices.DeleteFunc(d.guests, func(other *guest) bool { return other == g })
+	d.waitList = slices.DeleteFunc(d.waitList, func(other *newcomer) bool { return other == n })
 }
 
-func (d *door) waiting() []*guest {
+func (d *door) waiting() []*newcomer {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return slices.Clone(d.guests)
+	return slices.Clone(d.waitList)
 }
 
-// invite hands a guest its ticket, and calls giveUp if it is then lost.
-func (d *door) invite(g *guest, t ticket, giveUp func()) {
-	d.remove(g)
-	g.ticket <- t
-	context.AfterFunc(g.failed, giveUp)
+// assign sends a newcomer its rank assignment. It has giveUp called if the newcomer then hangs up without having
+// joined.
+func (d *door) assign(n *newcomer, reply joinReply, giveUp func()) {
+	d.remove(n)
+	n.finalReply <- reply
+	context.AfterFunc(n.failed, giveUp)
 }

@@ -21,7 +21,8 @@ import (
 
 func TestMain(m *testing.M) {
 	need.DefaultSettings()
-	_, _ = os.Setenv("TUTTI_IFACE", "lo"), os.Setenv("TUTTI_SECRET", "a secret")
+	_ = os.Setenv("TUTTI_IFACE", "lo")
+	_ = os.Setenv("TUTTI_SECRET", "a secret")
 	m.Run()
 }
 
@@ -47,17 +48,19 @@ func (c *counter) UnmarshalBinary(text []byte) (err error) {
 
 func barrier(ctx context.Context, c *tutti.Comm) error { return c.Do(ctx, tutti.Barrier()) }
 
-// player is a member that takes steps until it is stopped, or one fails.
-type player struct {
+type computeFunc = func(context.Context, *tutti.Comm) error
+
+// testMember is a member that takes steps until it is stopped, or one fails.
+type testMember struct {
 	door    chan string
 	changes chan string
 	stop    context.CancelFunc
 	result  chan error
 }
 
-func play(t *testing.T, config elastic.Config, compute func(context.Context, *tutti.Comm) error, opts ...tutti.Option) *player {
+func startMember(t *testing.T, config elastic.Config, compute computeFunc, opts ...tutti.Option) *testMember {
 	ctx, stop := context.WithTimeout(context.Background(), time.Minute)
-	p := &player{door: make(chan string, 1), changes: make(chan string, 100), stop: stop, result: make(chan error, 1)}
+	p := &testMember{door: make(chan string, 1), changes: make(chan string, 100), stop: stop, result: make(chan error, 1)}
 	names := func(members []elastic.Member) (list string) {
 		for _, m := range members {
 			list += m.Name
@@ -68,7 +71,8 @@ func play(t *testing.T, config elastic.Config, compute func(context.Context, *tu
 	if !given {
 		state = new(counter)
 	}
-	config.State, config.OnChange = state, func(c elastic.Change) {
+	config.State = state
+	config.OnChange = func(c elastic.Change) {
 		p.changes <- fmt.Sprintf("%s +%s -%s", names(c.Members), names(c.Joined), names(c.Left))
 	}
 	go func() {
@@ -79,7 +83,8 @@ func play(t *testing.T, config elastic.Config, compute func(context.Context, *tu
 			p.door <- group.Door()
 		}
 		for err == nil {
-			if err = group.Step(ctx, compute, state.apply); state.n != group.Steps() {
+			err = group.Step(ctx, compute, state.apply)
+			if state.n != group.Steps() {
 				t.Errorf("%s has applied %d of %d steps", config.Name, state.n, group.Steps())
 			}
 			time.Sleep(time.Millisecond)
@@ -94,7 +99,7 @@ func play(t *testing.T, config elastic.Config, compute func(context.Context, *tu
 	return p
 }
 
-func (p *player) sees(t *testing.T, want string) {
+func (p *testMember) sees(t *testing.T, want string) {
 	t.Helper()
 	select {
 	case got := <-p.changes:
@@ -106,7 +111,7 @@ func (p *player) sees(t *testing.T, want string) {
 	}
 }
 
-func (p *player) fails(t *testing.T, target error, words string) {
+func (p *testMember) fails(t *testing.T, target error, words string) {
 	t.Helper()
 	if err := <-p.result; target != nil && !errors.Is(err, target) || !strings.Contains(err.Error(), words) {
 		t.Fatalf("got %v, want %v with %q", err, target, words)
@@ -126,15 +131,15 @@ func TestSizesAreKeptAndChangesReported(t *testing.T) {
 		}
 		return barrier(ctx, c)
 	}
-	a := play(t, sized("a"), checked)
+	a := startMember(t, sized("a"), checked)
 	a.sees(t, "a +a -")
-	b := play(t, sized("b"), checked, tutti.WithJoin(<-a.door))
+	b := startMember(t, sized("b"), checked, tutti.WithJoin(<-a.door))
 	a.sees(t, "ab +b -")
 	b.sees(t, "ab +ab -")
-	c := play(t, elastic.Config{Name: "c", MinSize: 9}, checked, tutti.WithJoin(<-b.door))
+	c := startMember(t, elastic.Config{Name: "c", MinSize: 9}, checked, tutti.WithJoin(<-b.door))
 	a.sees(t, "abc +c -")
 
-	spare := play(t, sized("d"), checked, tutti.WithJoin(<-c.door))
+	spare := startMember(t, sized("d"), checked, tutti.WithJoin(<-c.door))
 	for range 50 {
 		<-stepped
 	}
@@ -146,8 +151,8 @@ func TestSizesAreKeptAndChangesReported(t *testing.T) {
 
 func TestAMemberWhoseComputeFailsLeavesAndTheRestGoOn(t *testing.T) {
 	own := errors.New("out of memory")
-	a := play(t, elastic.Config{Name: "a"}, barrier)
-	b := play(t, elastic.Config{Name: "b"}, func(context.Context, *tutti.Comm) error { return own }, tutti.WithJoin(<-a.door))
+	a := startMember(t, elastic.Config{Name: "a"}, barrier)
+	b := startMember(t, elastic.Config{Name: "b"}, func(context.Context, *tutti.Comm) error { return own }, tutti.WithJoin(<-a.door))
 	b.fails(t, own, "")
 	for _, change := range []string{"a +a -", "ab +b -", "a + -b"} {
 		a.sees(t, change)
@@ -159,22 +164,22 @@ func TestMismatchedCallsAreNotRetried(t *testing.T) {
 		data := make([]int, 1+c.Rank())
 		return c.Do(ctx, tutti.AllReduce(data, data, tutti.Sum))
 	}
-	a := play(t, elastic.Config{}, byRank)
-	play(t, elastic.Config{}, byRank, tutti.WithJoin(<-a.door)).fails(t, tutti.ErrMismatch, "")
+	a := startMember(t, elastic.Config{}, byRank)
+	startMember(t, elastic.Config{}, byRank, tutti.WithJoin(<-a.door)).fails(t, tutti.ErrMismatch, "")
 	a.fails(t, tutti.ErrMismatch, "")
 }
 
 func TestANewcomerThatCannotJoinIsToldWhyAndDisturbsNoOne(t *testing.T) {
-	a := play(t, elastic.Config{Name: "a"}, barrier, tutti.WithJob("one"))
+	a := startMember(t, elastic.Config{Name: "a"}, barrier, tutti.WithJob("one"))
 	a.sees(t, "a +a -")
 	join, brief := tutti.WithJoin(<-a.door), tutti.WithSilenceLimit(300*time.Millisecond)
-	play(t, elastic.Config{}, barrier, join, brief, tutti.WithSecret("another")).fails(t, nil, "another secret")
-	play(t, elastic.Config{}, barrier, join, tutti.WithReproducible(true)).fails(t, tutti.ErrInvalidUsage, "TUTTI_REPRODUCIBLE")
-	play(t, elastic.Config{}, barrier, join, tutti.WithJob("another")).fails(t, tutti.ErrInvalidUsage, "TUTTI_JOB")
-	play(t, elastic.Config{}, barrier, tutti.WithSecret("")).fails(t, tutti.ErrInvalidUsage, "TUTTI_SECRET")
-	play(t, elastic.Config{MinSize: 3, MaxSize: 2}, barrier).fails(t, tutti.ErrInvalidArgument, "MaxSize")
-	play(t, elastic.Config{}, barrier, tutti.WithJoin("nowhere")).fails(t, tutti.ErrInvalidArgument, "TUTTI_JOIN")
-	play(t, elastic.Config{Name: "b"}, barrier, join)
+	startMember(t, elastic.Config{}, barrier, join, brief, tutti.WithSecret("another")).fails(t, nil, "another secret")
+	startMember(t, elastic.Config{}, barrier, join, tutti.WithReproducible(true)).fails(t, tutti.ErrInvalidUsage, "TUTTI_REPRODUCIBLE")
+	startMember(t, elastic.Config{}, barrier, join, tutti.WithJob("another")).fails(t, tutti.ErrInvalidUsage, "TUTTI_JOB")
+	startMember(t, elastic.Config{}, barrier, tutti.WithSecret("")).fails(t, tutti.ErrInvalidUsage, "TUTTI_SECRET")
+	startMember(t, elastic.Config{MinSize: 3, MaxSize: 2}, barrier).fails(t, tutti.ErrInvalidArgument, "MaxSize")
+	startMember(t, elastic.Config{}, barrier, tutti.WithJoin("nowhere")).fails(t, tutti.ErrInvalidArgument, "TUTTI_JOIN")
+	startMember(t, elastic.Config{Name: "b"}, barrier, join)
 	a.sees(t, "ab +b -")
 }
 
@@ -182,7 +187,7 @@ func TestAStepThatFailsOnOneMemberIsAppliedOnNoneAndComputedAgain(t *testing.T) 
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	var attempts atomic.Int64
-	a := play(t, elastic.Config{MinSize: 2}, func(ctx context.Context, c *tutti.Comm) error {
+	a := startMember(t, elastic.Config{MinSize: 2}, func(ctx context.Context, c *tutti.Comm) error {
 		if attempts.Add(1) > 2 {
 			return nil
 		}
@@ -206,16 +211,17 @@ func TestAStepThatFailsOnOneMemberIsAppliedOnNoneAndComputedAgain(t *testing.T) 
 }
 
 func TestAStateThatCannotBeSavedCostsOnlyTheNewcomer(t *testing.T) {
-	a := play(t, elastic.Config{Name: "a", State: &counter{unsavable: errors.New("disk full")}}, barrier, tutti.WithLogLevel(slog.LevelError))
-	play(t, elastic.Config{Name: "b"}, barrier, tutti.WithJoin(<-a.door)).fails(t, nil, "could not save")
+	state := &counter{unsavable: errors.New("disk full")}
+	a := startMember(t, elastic.Config{Name: "a", State: state}, barrier, tutti.WithLogLevel(slog.LevelError))
+	startMember(t, elastic.Config{Name: "b"}, barrier, tutti.WithJoin(<-a.door)).fails(t, nil, "could not save")
 	for _, change := range []string{"a +a -", "ab +b -", "a + -b"} {
 		a.sees(t, change)
 	}
 }
 
 func TestAMemberThatSkipsItsLastCollectiveIsAMismatch(t *testing.T) {
-	a := play(t, elastic.Config{MinSize: 2}, func(context.Context, *tutti.Comm) error { return nil })
-	play(t, elastic.Config{}, barrier, tutti.WithJoin(<-a.door)).fails(t, tutti.ErrMismatch, "Agree")
+	a := startMember(t, elastic.Config{MinSize: 2}, func(context.Context, *tutti.Comm) error { return nil })
+	startMember(t, elastic.Config{}, barrier, tutti.WithJoin(<-a.door)).fails(t, tutti.ErrMismatch, "Agree")
 }
 
 func TestAComputeThatFindsItselfEvictedIsComputedAgain(t *testing.T) {

@@ -7,5 +7,5 @@ import (
 )
 
 func FuzzMessages(f *testing.F) {
-	wiretest.Fuzz(f, &ticket{Size: 2, Doors: []string{"a:1"}}, new(terms), &introduction{Member: Member{Name: "a"}})
+	wiretest.Fuzz(f, &joinReply{Size: 2, Doors: []string{"a:1"}}, new(joinRequest), &memberInfo{Member: Member{Name: "a"}})
 }

@@ -44,23 +44,26 @@ func (g *Group) Finish() error {
 	return g.leave(directory.Closed)
 }
 
+// leave ends the membership at the program's request. The member's record keeps the given phase.
 func (g *Group) leave(last directory.Phase) error {
 	if g.err != nil {
 		return nil
 	}
 	if g.inStep { // this is a deferred call, and apply may have changed half of the state
-		g.holds = nothing
+		g.holds = noState
 	}
 	g.err = fmt.Errorf("elastic: Step: %w", tutti.ErrClosed) // for later calls
-	return g.depart(last)
+	return g.shutDown(last)
 }
 
-// wasInterrupted tells a signal or another goroutine's error from the plain cancellation that follows any call with a deadline.
+// wasInterrupted reports whether a context was cancelled with a cause, such as a signal or another goroutine's error.
+// A plain cancellation does not count, since one follows any call with a deadline.
 func wasInterrupted(ctx context.Context) bool {
 	return ctx.Err() != nil && !errors.Is(ctx.Err(), context.Cause(ctx))
 }
 
-// isPanicking reports whether the caller runs in a call that was deferred until a panic. Unlike recover, it lets the panic go on.
+// isPanicking reports whether the caller runs in a deferred call during a panic. Unlike recover, it lets the panic go
+// on.
 func isPanicking() bool {
 	var callers [32]uintptr // a deferred function is seldom more than a few calls away
 	frames := runtime.CallersFrames(callers[:runtime.Callers(0, callers[:])])
@@ -79,21 +82,22 @@ func isPanicking() bool {
 func (g *Group) fail(call string, err error) error {
 	g.err = fmt.Errorf("elastic: %s: %w", call, err)
 	if errors.Is(err, ErrSuperseded) {
-		g.holds = nothing
-		g.unlist()
+		g.holds = noState
+		g.deregister()
 	}
-	_ = g.depart(directory.Failed) // the first error says more
+	_ = g.shutDown(directory.Failed) // the first error says more
 	return g.err
 }
 
-// depart frees all that the member holds, and returns the error of closing its communicator.
-func (g *Group) depart(last directory.Phase) (err error) {
+// shutDown hands the state over if a spare waits, and frees all that the member holds. It returns the error of
+// closing the communicator.
+func (g *Group) shutDown(last directory.Phase) (err error) {
 	if !g.finished {
 		g.handOver()
 	}
 	g.door.close(g.finished)
-	if g.listing != nil {
-		g.closing.Go(func() { g.listing.close(last) })
+	if g.registration != nil {
+		g.closing.Go(func() { g.registration.close(last) })
 	}
 	if g.comm != nil {
 		err = g.comm.Close()
@@ -106,9 +110,9 @@ func (g *Group) depart(last directory.Phase) (err error) {
 	return err
 }
 
-func (g *Group) unlist() {
-	if g.listing != nil {
-		g.listing.withdraw()
+func (g *Group) deregister() {
+	if g.registration != nil {
+		g.registration.deregister()
 	}
 }
 
@@ -119,15 +123,15 @@ func (g *Group) unlist() {
 // still there when this one has gone, and then has the spares at its own door.
 func (g *Group) handOver() {
 	expectsSpare := len(g.door.waiting()) > 0 || time.Since(g.sawSpare) < spareWait
-	if g.comm == nil || g.holds != current || !expectsSpare {
+	if g.comm == nil || g.holds != currentState || !expectsSpare {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), longestAdmission*g.settings.Suspicion())
+	ctx, cancel := context.WithTimeout(context.Background(), maxAdmission*g.settings.Suspicion())
 	defer cancel()
 	g.leaving = true
-	g.interrupt()
+	g.markBroken()
 	for waited := time.Duration(0); waited < spareWait; {
-		if err := g.settle(ctx); err != nil {
+		if err := g.ensureSynced(ctx); err != nil {
 			g.settings.Log.Info("tutti: leaving the state to the other members", "error", err)
 			break
 		}
@@ -135,18 +139,18 @@ func (g *Group) handOver() {
 			return
 		}
 		maxSize := min(g.comm.Size()+g.maxSize, topo.MaxRanks) // those that leave take up no room
-		p, err := g.takePoll(ctx, maxSize)
+		p, err := g.poll(ctx, maxSize)
 		if p.admissible > 0 {
 			if !g.saveLastState() {
 				return
 			}
 			err = g.admit(ctx, p, maxSize)
 		} else {
-			socket.Sleep(ctx, knockInterval)
-			waited += knockInterval
+			socket.Sleep(ctx, retryInterval)
+			waited += retryInterval
 		}
 		if err != nil {
-			g.interrupt()
+			g.markBroken()
 		}
 	}
 	if ctx.Err() != nil {
@@ -154,7 +158,8 @@ func (g *Group) handOver() {
 	}
 }
 
-// saveLastState comes before a spare is admitted, which would be of no use without it.
+// saveLastState saves the state for a spare, and reports whether that worked. It comes before the spare is admitted,
+// since one that gets no state is of no use.
 func (g *Group) saveLastState() bool {
 	if g.lastState != nil {
 		return true

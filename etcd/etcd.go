@@ -32,17 +32,28 @@ func init() { directory.OpenEtcd = open }
 // callLimit bounds one call, so that a caller can say what it is waiting for.
 const callLimit = 3 * time.Second
 
+// store is a [directory.Store] in etcd. An entry's key is prefix/topic/name. It is safe for concurrent use.
 type store struct {
 	client *clientv3.Client
 	prefix string
 }
 
 func open(at *url.URL, needsTLS bool) (directory.Store, error) {
-	// Members of an elastic group must be back within a second of a server that restarts empty, before a newcomer takes it for unused.
-	prompt := grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 300 * time.Millisecond}, MinConnectTimeout: callLimit}
+	// The back-off is short, since the members of an elastic group must be back within a second
+	// of a server that restarts empty, before a newcomer takes it for unused.
+	reconnect := grpc.ConnectParams{
+		Backoff: backoff.Config{
+			BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 300 * time.Millisecond,
+		},
+		MinConnectTimeout: callLimit,
+	}
 	config := clientv3.Config{
-		Endpoints: strings.Split(at.Host, ","), Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithConnectParams(prompt), grpc.WithNoProxy()},
-		DialKeepAliveTime: directory.Lifetime, DialKeepAliveTimeout: callLimit, MaxCallRecvMsgSize: 2 * directory.MaxEntries * directory.MaxValue,
+		Endpoints:            strings.Split(at.Host, ","),
+		Logger:               zap.NewNop(),
+		DialOptions:          []grpc.DialOption{grpc.WithConnectParams(reconnect), grpc.WithNoProxy()},
+		DialKeepAliveTime:    directory.Lifetime,
+		DialKeepAliveTimeout: callLimit,
+		MaxCallRecvMsgSize:   2 * directory.MaxEntries * directory.MaxValue,
 	}
 	var err error
 	options := at.Query()
@@ -110,6 +121,7 @@ func (s *store) do(ctx context.Context, op clientv3.Op) (clientv3.OpResponse, er
 	return answer, nil
 }
 
+// explain names the servers in an error, and says what a timeout is likely to mean.
 func (s *store) explain(err error) error {
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = errors.New("no answer; is it down, or does it want TLS or another certificate?")
@@ -130,6 +142,8 @@ func (s *store) putLeased(ctx context.Context, key, value string) (clientv3.Leas
 	return lease.ID, nil
 }
 
+// Post stores an entry under a lease, so that it expires if this process dies. A goroutine renews the lease until
+// withdraw is called, and stores the entry again if etcd has lost it.
 func (s *store) Post(ctx context.Context, topic, name, value string) (withdraw func(), err error) {
 	key := path.Join(s.prefix, topic, name)
 	lease, err := s.putLeased(ctx, key, value)
@@ -137,8 +151,8 @@ func (s *store) Post(ctx context.Context, topic, name, value string) (withdraw f
 		return nil, err
 	}
 	life, stop := context.WithCancel(context.Background())
-	var keeping sync.WaitGroup
-	keeping.Go(func() {
+	var renewing sync.WaitGroup
+	renewing.Go(func() {
 		for socket.Sleep(life, directory.Lifetime/10) {
 			if s.renew(life, lease) {
 				continue
@@ -150,7 +164,7 @@ func (s *store) Post(ctx context.Context, topic, name, value string) (withdraw f
 	})
 	return sync.OnceFunc(func() {
 		stop()
-		keeping.Wait()
+		renewing.Wait()
 		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 		defer cancel()
 		_, _ = s.client.Revoke(ctx, lease) // or it expires

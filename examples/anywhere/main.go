@@ -26,13 +26,14 @@ func (t *total) MarshalBinary() ([]byte, error)    { return json.Marshal(t) }
 func (t *total) UnmarshalBinary(data []byte) error { return json.Unmarshal(data, t) }
 
 var (
-	steps = flag.Uint64("steps", 100, "steps to take")
-	least = flag.Int("min", 1, "members without which steps wait")
-	pause = flag.Duration("pause", 10*time.Millisecond, "how long a step computes")
+	steps   = flag.Uint64("steps", 100, "steps to take")
+	minSize = flag.Int("min", 1, "members without which steps wait")
+	pause   = flag.Duration("pause", 10*time.Millisecond, "how long a step computes")
 )
 
 func main() {
-	if flag.Parse(); flag.NArg() > 0 {
+	flag.Parse()
+	if flag.NArg() > 0 {
 		log.Fatal("it takes only flags")
 	}
 	err := count(context.Background())
@@ -45,7 +46,7 @@ func main() {
 
 func count(ctx context.Context) error {
 	var state total
-	group, err := elastic.Open(ctx, elastic.Config{State: &state, MinSize: *least, OnChange: func(c elastic.Change) {
+	group, err := elastic.Open(ctx, elastic.Config{State: &state, MinSize: *minSize, OnChange: func(c elastic.Change) {
 		fmt.Printf("%d members at step %d\n", len(c.Members), c.Steps)
 	}})
 	if err != nil {

@@ -52,7 +52,8 @@ func train(ctx context.Context) error {
 			random := rand.New(rand.NewPCG(group.Steps(), uint64(sample)))
 			x := random.NormFloat64()
 			miss := fit[0]*x + fit[1] - (3*x + 2 + random.NormFloat64()/100)
-			gradient[0], gradient[1] = gradient[0]+miss*x/batch, gradient[1]+miss/batch
+			gradient[0] += miss * x / batch
+			gradient[1] += miss / batch
 		}
 		if group.Steps() == 100 && os.Getenv("TUTTI_RANK") == "0" {
 			_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
@@ -60,7 +61,8 @@ func train(ctx context.Context) error {
 		return c.Do(ctx, tutti.AllReduce(gradient[:], gradient[:], tutti.Sum))
 	}
 	apply := func() error {
-		fit[0], fit[1] = fit[0]-gradient[0]/20, fit[1]-gradient[1]/20
+		fit[0] -= gradient[0] / 20
+		fit[1] -= gradient[1] / 20
 		return nil
 	}
 

@@ -89,7 +89,9 @@ func startDecoder(ctx context.Context, agent *transfer.Agent, address string) (*
 	if err := cmp.Or(err, inErr, outErr, d.process.Start()); err != nil {
 		return nil, err
 	}
-	d.stdin, d.requests, d.replies = stdin, json.NewEncoder(stdin), json.NewDecoder(stdout)
+	d.stdin = stdin
+	d.requests = json.NewEncoder(stdin)
+	d.replies = json.NewDecoder(stdout)
 	if err := d.replies.Decode(&d.address); err != nil {
 		return nil, err
 	}

@@ -65,7 +65,8 @@ func main() {
 		run = func(ctx context.Context) error { return decode(ctx, os.Args[1]) }
 	}
 	err := run(ctx)
-	if cancel(); err != nil {
+	cancel()
+	if err != nil {
 		log.Fatal(err)
 	}
 }
@@ -88,7 +89,8 @@ func prefill(ctx context.Context) error {
 		err := w.serve(ctx, decoder, r, id == 3)
 		if errors.Is(err, transfer.ErrStale) {
 			fmt.Printf("request %d: %v\n", id, err)
-			if decoder, err = startDecoder(ctx, w.agent, decoder.address); err == nil {
+			decoder, err = startDecoder(ctx, w.agent, decoder.address)
+			if err == nil {
 				fmt.Println("a new decode worker has taken its address")
 				err = w.serve(ctx, decoder, r, false)
 			}
@@ -113,7 +115,8 @@ func (w worker) serve(ctx context.Context, d *decoder, r request, killIt bool) e
 	var pushes []*transfer.Request
 	for layer := range layers {
 		for _, page := range blocks.Src {
-			for i, values := 0, w.page(layer, page); i < len(values); i++ {
+			values := w.page(layer, page)
+			for i := range values {
 				values[i] = activation(r.ID, layer, page*pageElements+i)
 			}
 		}
@@ -121,7 +124,8 @@ func (w worker) serve(ctx context.Context, d *decoder, r request, killIt bool) e
 			d.kill()
 		}
 		blocks.FirstLayer = layer
-		pushes = append(pushes, w.agent.Start(ctx, transfer.PushBlocks(granted.Handle, w.region, blocks).Notify(fmt.Append(nil, r.ID))))
+		push := transfer.PushBlocks(granted.Handle, w.region, blocks).Notify(fmt.Append(nil, r.ID))
+		pushes = append(pushes, w.agent.Start(ctx, push))
 	}
 	var failure error
 	for _, push := range pushes {
@@ -130,10 +134,10 @@ func (w worker) serve(ctx context.Context, d *decoder, r request, killIt bool) e
 	if failure != nil {
 		return failure
 	}
-	var verdict string
-	if err := d.replies.Decode(&verdict); err != nil {
+	var result string
+	if err := d.replies.Decode(&result); err != nil {
 		return err
 	}
-	fmt.Printf("request %d: %d tokens in %d pages, %s\n", r.ID, r.Tokens, len(granted.Pages), verdict)
+	fmt.Printf("request %d: %d tokens in %d pages, %s\n", r.ID, r.Tokens, len(granted.Pages), result)
 	return nil
 }

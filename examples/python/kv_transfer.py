@@ -21,7 +21,8 @@ def new_cache() -> NDArray[np.float16]:
 
 def prefill(secret: str, requests: Connection) -> None:
     with transfer.Agent("127.0.0.1:0", secret) as agent:
-        region = agent.register("kv", cache := new_cache(), layout=LAYOUT)
+        cache = new_cache()
+        region = agent.register("kv", cache, layout=LAYOUT)
         handle, pages = requests.recv()
         cache[:, :3] = np.array([1, 2, 3])[:, None]
         agent.link(handle.peer, timeout=60)
@@ -30,7 +31,9 @@ def prefill(secret: str, requests: Connection) -> None:
 
 def decode(secret: str, requests: Connection) -> None:
     with transfer.Agent("127.0.0.1:0", secret) as agent:
-        region, pages = agent.register("kv", cache := new_cache(), layout=LAYOUT), [40, 7, 19]
+        cache = new_cache()
+        region = agent.register("kv", cache, layout=LAYOUT)
+        pages = [40, 7, 19]
         with region.grant("writable", pages) as grant:  # after this block, no late write can reach the pages
             requests.send((grant.handle, pages))
             while (event := agent.next_event(timeout=60)) and event.kind == "linked":
@@ -40,7 +43,8 @@ def decode(secret: str, requests: Connection) -> None:
 
 
 if __name__ == "__main__":
-    (ours, theirs), secret = multiprocessing.Pipe(), secrets.token_hex()
+    ours, theirs = multiprocessing.Pipe()
+    secret = secrets.token_hex()
     worker = multiprocessing.Process(target=prefill, args=(secret, theirs))
     worker.start()
     decode(secret, ours)

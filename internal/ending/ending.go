@@ -1,7 +1,9 @@
-// Package ending is how "tutti run" tells a newcomer that its elastic job is over. The launcher
-// listens at the door of a rank that has succeeded, and a newcomer asks there once it finds no member.
+// Package ending is how "tutti run" tells a newcomer that its elastic job is over. Once a rank has exited with
+// success, the launcher listens at the address where that rank took join requests (its door). A newcomer that
+// finds no member asks there.
 //
-// Both ends prove the job's name and not its secret, which the launcher may not know.
+// The handshake proves the job's name and not its secret, which the launcher may not know.
+// The package imports only socket and wire, and keeps no state: each question is answered on a goroutine of the port's.
 package ending
 
 import (

@@ -15,31 +15,31 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// holding says what a member's state is worth.
-type holding uint8
+// stateKind says what a member's copy of the state is worth. A greater value is worth more.
+type stateKind uint8
 
 const (
-	nothing holding = iota
-	initial         // a founder's own, which may differ from the next one's
-	current
+	noState      stateKind = iota // the member is new, or its copy may be half changed
+	initialState                  // a founder's own, which may differ from another founder's
+	currentState                  // the group's
 )
 
 var errStateLost = errors.New("every member that had the state is gone")
 
-// introduction is what each member tells the others on a new communicator.
-type introduction struct {
+// memberInfo is what each member tells the others on a new communicator.
+type memberInfo struct {
 	Member
 	doors             []string // all the addresses of its door
-	token             uint64   // of its record in the directory
-	holds             holding
+	token             uint64   // names its record in the directory
+	holds             stateKind
 	steps             uint64
 	group, generation uint64
 	minSize, maxSize  int
 	leaving           bool // it is here only to see that the state is not lost
-	hasSpares         bool // at its door
+	hasSpares         bool // newcomers wait at its door
 }
 
-func (i *introduction) Fields(c *wire.Codec) {
+func (i *memberInfo) Fields(c *wire.Codec) {
 	c.String(&i.Name)
 	c.String(&i.Door)
 	wire.Number(c, &i.id)
@@ -55,36 +55,37 @@ func (i *introduction) Fields(c *wire.Codec) {
 	c.Bool(&i.hasSpares)
 }
 
-func (g *Group) introduction() introduction {
-	own := introduction{
+func (g *Group) ownInfo() memberInfo {
+	own := memberInfo{
 		Member: g.self, doors: g.door.addresses, holds: g.holds, steps: g.steps, group: g.id, generation: g.generation,
 		minSize: g.minSize, maxSize: g.maxSize, leaving: g.leaving, hasSpares: len(g.door.waiting()) > 0,
 	}
-	if g.listing != nil {
-		own.token = g.listing.token
+	if g.registration != nil {
+		own.token = g.registration.token
 	}
 	return own
 }
 
-// introduce finds out who is in the communicator, and gets the state to those that lack it.
-func (g *Group) introduce(ctx context.Context) error {
-	all, err := exchange(ctx, g.comm, g.introduction())
+// syncState finds out who is in a new communicator, and has the member with the best state send it to those that lack
+// it. All ranks call it together.
+func (g *Group) syncState(ctx context.Context) error {
+	all, err := exchangeInfo(ctx, g.comm, g.ownInfo())
 	if err != nil {
 		return err
 	}
 	// A member that gave up during a vote may be one step behind.
-	best := slices.MaxFunc(all, func(a, b introduction) int {
+	best := slices.MaxFunc(all, func(a, b memberInfo) int {
 		return cmp.Or(cmp.Compare(a.holds, b.holds), cmp.Compare(a.steps, b.steps))
 	})
-	if best.holds == nothing {
+	if best.holds == noState {
 		return errStateLost
 	}
-	source := slices.IndexFunc(all, func(i introduction) bool { return i.Member == best.Member })
-	var lacking []int
+	source := slices.IndexFunc(all, func(i memberInfo) bool { return i.Member == best.Member })
+	var lacking []int // the ranks that need the state
 	g.minSize, g.maxSize = best.minSize, best.maxSize
 	g.knownDoors = nil
 	for rank, i := range all {
-		if i.holds != current && rank != source {
+		if i.holds != currentState && rank != source {
 			lacking = append(lacking, rank)
 		}
 		g.knownDoors = append(g.knownDoors, i.doors...)
@@ -101,26 +102,27 @@ func (g *Group) introduce(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	g.holds = current
+	g.holds = currentState
 	g.beginGeneration(best.group, all)
 
 	// Those that leave stay until the newcomers have loaded the state, or have failed to.
-	if lacking != nil && slices.ContainsFunc(all, func(i introduction) bool { return i.leaving }) {
+	if lacking != nil && slices.ContainsFunc(all, func(i memberInfo) bool { return i.leaving }) {
 		if err := g.comm.Do(ctx, tutti.Barrier()); err != nil {
 			return err
 		}
 	}
-	g.introduced = true
-	g.hasSuccessor = slices.ContainsFunc(all, func(i introduction) bool { return !i.leaving })
+	g.synced = true
+	g.hasSuccessor = slices.ContainsFunc(all, func(i memberInfo) bool { return !i.leaving })
 	if !g.leaving {
-		g.report(all)
+		g.reportChange(all)
 	}
 	return nil
 }
 
-// beginGeneration makes this member, which has the state, known to newcomers.
-func (g *Group) beginGeneration(group uint64, all []introduction) {
-	s := standing{group: group}
+// beginGeneration moves on to the group's next generation, opens the door, and updates this member's record. The
+// member must have the state.
+func (g *Group) beginGeneration(group uint64, all []memberInfo) {
+	s := membership{group: group}
 	if g.comm.Rank() == 0 {
 		s.members = make(map[uint64]bool)
 	}
@@ -135,29 +137,38 @@ func (g *Group) beginGeneration(group uint64, all []introduction) {
 	}
 	g.id, g.generation = s.group, s.generation
 	g.door.open(g.knownDoors)
-	if g.listing != nil {
-		g.listing.update(s)
+	if g.registration != nil {
+		g.registration.update(s)
 	}
 }
 
-// fillIn fetches the other ranks' parts of a buffer, which are zero. An AllGather may take a link to every host.
-func fillIn[S []byte | []int](ctx context.Context, c *tutti.Comm, parts S) error {
+// allGatherByOr fills in the other ranks' parts of a buffer, which must be zero. It uses an AllReduce, since an
+// AllGather may need a link to every host.
+func allGatherByOr[S []byte | []int](ctx context.Context, c *tutti.Comm, parts S) error {
 	return c.Do(ctx, tutti.AllReduce(parts, parts, tutti.Or))
 }
 
-func exchange(ctx context.Context, c *tutti.Comm, own introduction) ([]introduction, error) {
-	src, lengths := wire.Append(nil, &own), make([]int, c.Size())
+// exchangeInfo returns every rank's memberInfo, by rank.
+func exchangeInfo(ctx context.Context, c *tutti.Comm, own memberInfo) ([]memberInfo, error) {
+	src := wire.Append(nil, &own)
+	lengths := make([]int, c.Size())
 	lengths[c.Rank()] = len(src)
-	if err := fillIn(ctx, c, lengths); err != nil {
+	if err := allGatherByOr(ctx, c, lengths); err != nil {
 		return nil, err
 	}
-	dst, all := make([]byte, sum(lengths)), make([]introduction, c.Size())
+	dst := make([]byte, sum(lengths))
 	copy(dst[sum(lengths[:c.Rank()]):], src)
-	err := fillIn(ctx, c, dst)
-	for rank, reader := 0, bytes.NewReader(dst); rank < len(all) && err == nil; rank++ {
-		err = wire.Read(reader, &all[rank])
+	if err := allGatherByOr(ctx, c, dst); err != nil {
+		return nil, err
 	}
-	return all, err
+	all := make([]memberInfo, c.Size())
+	reader := bytes.NewReader(dst)
+	for rank := range all {
+		if err := wire.Read(reader, &all[rank]); err != nil {
+			return nil, err
+		}
+	}
+	return all, nil
 }
 
 func sum(counts []int) (total int) {
@@ -167,8 +178,8 @@ func sum(counts []int) (total int) {
 	return total
 }
 
-// label goes ahead of a state: its length, and then its hash.
-func label(state []byte) []byte {
+// stateHeader returns the message that precedes a state: its length, and then its hash.
+func stateHeader(state []byte) []byte {
 	hash := sha256.Sum256(state)
 	return append(binary.LittleEndian.AppendUint64(nil, uint64(len(state))), hash[:]...)
 }
@@ -179,46 +190,49 @@ func (g *Group) sendState(ctx context.Context, ranks []int) error {
 	if state == nil {
 		state, err = g.config.State.MarshalBinary()
 	}
-	ahead := label(state)
-	if err != nil { // which should cost the newcomers their place, and not the group its state
+	header := stateHeader(state)
+	if err != nil {
+		// A header of zeros fails the newcomers. To fail this member instead could cost the group its state.
 		g.settings.Log.Warn("tutti: cannot save the state for newcomers", "error", err)
-		state, ahead = nil, make([]byte, len(ahead))
+		state = nil
+		clear(header)
 	}
 	var sends []tutti.Op
 	for _, rank := range ranks {
-		sends = append(sends, tutti.Send(ahead, rank, 0), tutti.Send(state, rank, 0))
+		sends = append(sends, tutti.Send(header, rank, 0), tutti.Send(state, rank, 0))
 	}
 	return g.comm.Do(ctx, sends...)
 }
 
 func (g *Group) receiveState(ctx context.Context, source int) error {
-	ahead := label(nil)
-	if err := g.comm.Do(ctx, tutti.Recv(ahead, source, 0)); err != nil {
+	header := stateHeader(nil)
+	if err := g.comm.Do(ctx, tutti.Recv(header, source, 0)); err != nil {
 		return err
 	}
-	state := make([]byte, binary.LittleEndian.Uint64(ahead))
+	state := make([]byte, binary.LittleEndian.Uint64(header))
 	if err := g.comm.Do(ctx, tutti.Recv(state, source, 0)); err != nil {
 		return err
 	}
-	if bytes.Equal(ahead, make([]byte, len(ahead))) {
+	if bytes.Equal(header, make([]byte, len(header))) {
 		return fmt.Errorf("rank %d could not save the state; its log says why", source)
 	}
-	if !bytes.Equal(label(state), ahead) {
+	if !bytes.Equal(stateHeader(state), header) {
 		return fmt.Errorf("the state from rank %d does not have the hash that it gave", source)
 	}
-	g.holds = nothing // if loading fails halfway
+	g.holds = noState // if loading fails halfway
 	if err := g.config.State.UnmarshalBinary(state); err != nil {
 		return fmt.Errorf("load the state: %w", err)
 	}
 	return nil
 }
 
-func (g *Group) report(all []introduction) {
+// reportChange calls OnChange, if the members differ from those that it last heard of.
+func (g *Group) reportChange(all []memberInfo) {
 	var members []Member
 	for _, i := range all {
 		members = append(members, i.Member)
 	}
-	only := func(these, notThose []Member) []Member {
+	except := func(these, notThose []Member) []Member {
 		among := make(map[Member]bool)
 		for _, m := range notThose {
 			among[m] = true
@@ -227,9 +241,10 @@ func (g *Group) report(all []introduction) {
 	}
 	change := Change{
 		Steps: g.steps, Members: slices.Clone(members), Took: time.Since(g.stoppedAt),
-		Joined: only(members, g.members), Left: only(g.members, members),
+		Joined: except(members, g.members), Left: except(g.members, members),
 	}
-	g.members, g.stoppedAt = members, time.Time{}
+	g.members = members
+	g.stoppedAt = time.Time{}
 	if g.config.OnChange != nil && len(change.Joined)+len(change.Left) > 0 {
 		g.config.OnChange(change)
 	}

@@ -16,8 +16,9 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// knockLimit is how long either side of a door waits for the other's next word. The newcomer then only tries again.
-func knockLimit(values *settings.Values) time.Duration { return 2 * values.Suspicion() }
+// doorTimeout is how long either end of a join request waits for the other's next message. The newcomer then only
+// tries again.
+func doorTimeout(values *settings.Values) time.Duration { return 2 * values.Suspicion() }
 
 // noAnswerError says that no member was reached at any door.
 type noAnswerError struct {
@@ -27,7 +28,8 @@ type noAnswerError struct {
 
 func (e noAnswerError) Unwrap() error { return e.error }
 
-// isLocalRefusal reports whether all doors are on this host and no member is behind any, which no firewall between hosts can feign.
+// isLocalRefusal reports whether all doors are on this host and all have refused. No firewall between hosts can forge
+// that.
 func (e noAnswerError) isLocalRefusal() bool {
 	if !socket.Refused(e.error) {
 		return false
@@ -40,8 +42,8 @@ func (e noAnswerError) isLocalRefusal() bool {
 // isRefusal reports whether every door has answered that no member is there, or no door's name has resolved.
 func (e noAnswerError) isRefusal() bool { return len(e.addresses) == 0 || socket.Refused(e.error) }
 
-// patience returns how long to go on knocking at doors that fail in this way.
-func (e noAnswerError) patience(holderMayLive bool, values *settings.Values) (limit time.Duration, isBounded bool) {
+// giveUpAfter returns how long to go on sending requests to doors that fail in this way.
+func (e noAnswerError) giveUpAfter(holderMayLive bool, values *settings.Values) (limit time.Duration, isBounded bool) {
 	startup := 3 * values.Suspicion() // a member that was started at the same time has opened its door by then
 	switch {
 	case e.isLocalRefusal():
@@ -58,20 +60,22 @@ func (e noAnswerError) patience(holderMayLive bool, values *settings.Values) (li
 
 // dialDoor reaches the first of some doors that answers.
 func dialDoor(ctx context.Context, doors []string, values *settings.Values) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, knockLimit(values))
+	ctx, cancel := context.WithTimeout(ctx, doorTimeout(values))
 	defer cancel()
 	var addresses []netip.AddrPort
 	var unresolved error
 	for _, door := range doors {
 		resolved, err := socket.Resolve(ctx, door)
-		addresses, unresolved = append(addresses, resolved...), errors.Join(unresolved, err)
+		addresses = append(addresses, resolved...)
+		unresolved = errors.Join(unresolved, err)
 	}
 	if len(addresses) == 0 {
 		return nil, noAnswerError{error: errors.Join(errors.New("no door has an address"), unresolved)}
 	}
 	slices.SortFunc(addresses, netip.AddrPort.Compare)
 	addresses = slices.Compact(addresses)
-	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] }) // so that dead ones do not always come first
+	// The order is random, so that dead members do not always come first.
+	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] })
 	conn, err := socket.Dial(ctx, addresses, socket.Target{Secret: values.Key(), Route: doorRoute})
 	if err != nil {
 		return nil, noAnswerError{err, addresses}
@@ -79,27 +83,28 @@ func dialDoor(ctx context.Context, doors []string, values *settings.Values) (net
 	return conn, nil
 }
 
-// awaitTicket returns a ticket that admits this process. Meanwhile it keeps the list of the members' doors up to date.
-func awaitTicket(conn net.Conn, values *settings.Values, doors *[]string) (ticket, error) {
-	if err := wire.Write(conn, &terms{values.Reproducible, values.Job}); err != nil {
-		return ticket{}, err
+// awaitAssignment sends a join request, and returns the reply that assigns this process a rank. Meanwhile it keeps
+// the list of the members' doors up to date.
+func awaitAssignment(conn net.Conn, values *settings.Values, doors *[]string) (joinReply, error) {
+	if err := wire.Write(conn, &joinRequest{values.Reproducible, values.Job}); err != nil {
+		return joinReply{}, err
 	}
 	for {
-		var t ticket
-		_ = conn.SetReadDeadline(time.Now().Add(max(knockLimit(values), time.Second))) // the member's limit may be longer
-		if err := wire.Read(conn, &t); err != nil {
-			return t, fmt.Errorf("the member at %v has left or fallen silent: %w", conn.RemoteAddr(), err)
+		var reply joinReply
+		_ = conn.SetReadDeadline(time.Now().Add(max(doorTimeout(values), time.Second))) // the member's limit may be longer
+		if err := wire.Read(conn, &reply); err != nil {
+			return reply, fmt.Errorf("the member at %v has left or fallen silent: %w", conn.RemoteAddr(), err)
 		}
-		if len(t.Doors) > 0 {
-			*doors = t.Doors
+		if len(reply.Doors) > 0 {
+			*doors = reply.Doors
 		}
 		switch {
-		case t.Refusal != "":
-			return t, fmt.Errorf("%w: %s", tutti.ErrInvalidUsage, t.Refusal)
-		case t.JobIsOver:
-			return t, ErrJobOver
-		case t.Size > 0:
-			return t, nil
+		case reply.Refusal != "":
+			return reply, fmt.Errorf("%w: %s", tutti.ErrInvalidUsage, reply.Refusal)
+		case reply.JobIsOver:
+			return reply, ErrJobOver
+		case reply.Size > 0:
+			return reply, nil
 		}
 	}
 }

@@ -8,10 +8,10 @@ import (
 	"github.com/tutti-ccl/tutti"
 )
 
-func TestPatienceDoublesUpToItsLimitAndThenForgets(t *testing.T) {
-	p, now := patience{unit: time.Second}, time.Now()
+func TestTheAdmissionTimeoutDoublesUpToItsLimitAndThenForgets(t *testing.T) {
+	p, now := admissionTimeout{unit: time.Second}, time.Now()
 	spend := func(d time.Duration) {
-		p.learn(now, now.Add(d))
+		p.observe(now, now.Add(d))
 		now = now.Add(d)
 	}
 	for _, seconds := range []time.Duration{2, 4, 8, 16, 32, 64, 64} {
@@ -21,7 +21,7 @@ func TestPatienceDoublesUpToItsLimitAndThenForgets(t *testing.T) {
 		spend(p.at(now))        // an admission that runs out of time
 		spend(time.Millisecond) // and the repair after it
 	}
-	now = now.Add(longestAdmission * time.Second)
+	now = now.Add(maxAdmission * time.Second)
 	if got := p.at(now); got != 2*time.Second {
 		t.Errorf("after a quiet time: got %v, want 2s", got)
 	}
@@ -52,7 +52,7 @@ func TestANewcomerThatIsAlwaysSlowIsAdmittedInTheEnd(t *testing.T) {
 			return err
 		}
 		defer conn.Close()
-		given, err := awaitTicket(conn, group.settings, new([]string))
+		given, err := awaitAssignment(conn, group.settings, new([]string))
 		if err != nil {
 			return err
 		}
@@ -64,7 +64,8 @@ func TestANewcomerThatIsAlwaysSlowIsAdmittedInTheEnd(t *testing.T) {
 		return err
 	}
 	for range 10 {
-		if err = joinSlowly(); err == nil {
+		err = joinSlowly()
+		if err == nil {
 			return
 		}
 	}
