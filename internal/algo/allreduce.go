@@ -97,7 +97,9 @@ func (r reduction) build(b *builder) {
 	case b.Size() == 1:
 		b.reduce(dst, plan.Place{}, b.hostInputs(src, 0), chunk, true)
 	case len(b.Hosts) == 1 && r.exchange:
-		b.plan.OneShot = b.plan.Rounds == 1 && chunk.Width < reduce.MinPortion
+		if b.plan.Rounds == 1 && chunk.Width < reduce.MinPortion {
+			b.plan.OneShot = b.oneShot()
+		}
 		b.useBoard(chunk.Width, true)
 		b.copy(b.slot(b.index(), 0), src, chunk)
 		b.publish(0)

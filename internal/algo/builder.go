@@ -239,7 +239,7 @@ func (b *builder) finish(algorithm string) *plan.Plan {
 	if p.Rounds > 1 {
 		p.Depth = b.depth()
 	}
-	if b.inStep() && !p.OneShot && (p.Rounds > 1 || b.slotSize >= boardChunk) {
+	if b.inStep() && p.OneShot == nil && (p.Rounds > 1 || b.slotSize >= boardChunk) {
 		p.SlotStride = plan.Slots / 2 // two slots are enough, and the rest would push the buffers out of the cache
 	}
 	for i := 1; i < len(p.Steps); i++ {

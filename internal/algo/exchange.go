@@ -5,16 +5,16 @@ import (
 	"github.com/tutti-ccl/tutti/internal/plan"
 )
 
-// In an exchange each rank of one host publishes its whole source, and takes what it needs from all the others'.
-// With a root, only one side publishes.
-// That is one hop, and so regular that the engine can do it without reading the plan. An AllReduce is the same.
+// In an exchange, which is also called a one-shot collective, each rank of one host publishes its whole source in the
+// staging buffer, and takes what it needs from those of the others. If there is a root, only one side publishes.
+// That is one hop, and so regular that the engine's fast path can run it from a plan.OneShot, without the steps.
 
-// smallExchange is the size of source up to which the hop costs more than the bytes that nobody needs.
+// smallExchange is the size of source up to which another hop would cost more than publishing bytes that nobody needs.
 const smallExchange = 2 << 10
 
-// exchanges reports whether a call other than an AllReduce is to be one.
+// exchanges reports whether the operation is to be an exchange. An AllReduce or a Barrier becomes one by its cost instead.
 func (b *builder) exchanges() bool {
-	if len(b.Hosts) > 1 || b.Size() == 1 || b.chunkLimit > 0 || plan.Published(&b.Call, b.Size()) > smallExchange {
+	if len(b.Hosts) > 1 || b.Size() == 1 || b.chunkLimit > 0 || b.sourceBytes() > smallExchange {
 		return false
 	}
 	switch b.Kind {
@@ -24,33 +24,63 @@ func (b *builder) exchanges() bool {
 	return false
 }
 
+// sourceBytes returns the size of a source buffer, on the ranks that have one.
+func (b *builder) sourceBytes() int {
+	if _, role := b.Kind.Roles(true); role == operation.Blocked {
+		return b.Size() * b.bytes()
+	}
+	return b.bytes()
+}
+
+// oneShot derives this rank's part in an exchange from the roles of the operation's buffers.
+func (b *builder) oneShot() *plan.OneShot {
+	shot := &plan.OneShot{
+		Publishes: true, Size: b.sourceBytes(), End: b.Size(), Block: b.bytes(),
+		Reduces: b.Kind.Reduces(), Symmetric: !b.Kind.Rooted(),
+	}
+	if shot.Size > shot.Block {
+		shot.Offset = b.rank * shot.Block
+	}
+	otherDst, otherSrc := b.Kind.Roles(false)
+	switch {
+	case shot.Symmetric:
+	case otherSrc == operation.Unused: // the data flows from the root
+		shot.Publishes = b.isRoot()
+		shot.First, shot.End = int(b.Root), int(b.Root)+1
+	case otherDst == operation.Unused && b.isRoot(): // the data flows to this rank
+		shot.Publishes = false
+	case otherDst == operation.Unused: // the data flows to another rank
+		shot.End = 0
+	}
+	return shot
+}
+
+// exchange builds the steps that do what the plan's OneShot says.
 func exchange(b *builder) {
-	published := plan.Published(&b.Call, b.Size())
-	b.setStride(b.bytes(), b.bytes())
-	b.plan.OneShot = true
-	gives, takes := plan.Roles(&b.Call, b.rank)
-	if b.useBoard(published, gives); gives {
-		b.copy(b.slot(b.index(), 0), src, whole(published))
+	shot := b.oneShot()
+	b.plan.OneShot = shot
+	b.setStride(shot.Block, shot.Block)
+	b.useBoard(shot.Size, shot.Publishes)
+	if shot.Publishes {
+		b.copy(b.slot(b.index(), 0), src, whole(shot.Size))
 		b.publish(0)
 	}
-	if root := int(b.Root); b.Kind == operation.Broadcast && !b.isRoot() {
-		b.await(0, root)
-	} else if takes && b.Kind != operation.Broadcast {
-		b.await(0, others(b.index(), b.Size())...)
-	}
 
-	block, own := b.chunkOf(b.bytes()), 0
-	if published > b.bytes() {
-		own = b.rank * b.bytes()
-	}
-	switch inputs := b.hostInputs(src.Plus(own), own); {
-	case b.Kind == operation.Broadcast:
-		b.copy(dst, inputs[b.Root].Place, block)
-	case !b.Kind.Reduces():
-		for rank, input := range inputs {
-			b.copy(dst.Plus(rank*b.bytes()), input.Place, block)
+	var awaited []int
+	for _, rank := range others(b.index(), b.Size()) {
+		if shot.First <= rank && rank < shot.End {
+			awaited = append(awaited, rank)
 		}
-	case takes:
+	}
+	b.await(0, awaited...)
+
+	block := b.chunkOf(shot.Block)
+	inputs := b.hostInputs(src.Plus(shot.Offset), shot.Offset)[shot.First:shot.End]
+	if shot.Reduces && len(inputs) > 0 {
 		b.reduce(dst, plan.Place{}, inputs, block, true)
+		return
+	}
+	for i, input := range inputs {
+		b.copy(dst.Plus(i*shot.Block), input.Place, block)
 	}
 }

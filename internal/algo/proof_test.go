@@ -362,7 +362,7 @@ func TestAnExchangeHasTheStepsThatTheEngineAssumes(t *testing.T) {
 		for _, s := range p.Steps {
 			actions = append(actions, s.Action)
 		}
-		if want := []plan.Action{plan.Claim, plan.Copy, plan.Publish, plan.Await, plan.Reduce}; !p.OneShot || !slices.Equal(actions, want) ||
+		if want := []plan.Action{plan.Claim, plan.Copy, plan.Publish, plan.Await, plan.Reduce}; p.OneShot == nil || !slices.Equal(actions, want) ||
 			p.Stride != int(count) || p.Steps[1].To != (plan.Place{Space: space, Owner: 1}) {
 			t.Errorf("%d bytes: %+v", count, p)
 		}

@@ -58,10 +58,10 @@ func (e *Engine) StartExchange(made *operation.Call, out, in unsafe.Pointer, lim
 // exchangePlan returns a call's plan if the call can go the short way now, and otherwise nil.
 func (e *Engine) exchangePlan(made *operation.Call) *cachedPlan {
 	cached := *e.plans.recentFor(made)
-	if cached == nil || !cached.OneShot || cached.shape.Call != *made || !e.undisturbed() {
+	if cached == nil || cached.OneShot == nil || cached.shape.Call != *made || !e.undisturbed() {
 		return nil
 	}
-	if gives, _ := plan.Roles(made, e.Rank); gives {
+	if cached.OneShot.Publishes {
 		if _, free := e.Staging.Claim(e.running.base); !free {
 			return nil
 		}
@@ -72,14 +72,14 @@ func (e *Engine) exchangePlan(made *operation.Call) *cachedPlan {
 // tryExchange gives a call its place among the collectives, and publishes. It returns what the journal needs if the call has not finished.
 func (e *Engine) tryExchange(cached *cachedPlan, out, in unsafe.Pointer, waits bool) (size int, began recorder.Timestamp, finished bool) {
 	made := &cached.shape.Call
-	published := plan.Published(made, e.Size)
+	published := cached.OneShot.Size
 	size = published
 	if made.Kind == operation.AllGather {
 		size *= e.Size
 	}
 	began = e.journal.Begin(size)
 	e.enter(made, cached.fingerprint, 0)
-	finished = e.exchange(published, cached.Stride, out, in, waits)
+	finished = e.exchange(cached.OneShot, out, in, waits)
 	if finished {
 		e.journal.End(&e.running.stamp.Record, 0, size, began)
 	}
@@ -95,13 +95,14 @@ const besideFlag = 16
 
 // exchange publishes some bytes, and reports whether it could then finish with its block of each rank's.
 // Unless it waits, it gives up at the first rank that has not published.
-func (e *Engine) exchange(size, block int, out, in unsafe.Pointer, waits bool) bool {
+func (e *Engine) exchange(shot *plan.OneShot, out, in unsafe.Pointer, waits bool) bool {
+	size, block := shot.Size, shot.Block
 	r := &e.running
 	round, job, own := r.base, &r.job, 0
 	if size > block {
 		own = e.Rank * block
 	}
-	gives, takes := plan.Roles(&r.stamp.Call, e.Rank)
+	gives, takes := shot.Publishes, shot.End > 0
 	if gives {
 		reduce.Copy(e.shown(e.Rank, round, size), in, size, false)
 		e.Staging.Publish(round, 0, &r.stamp)

@@ -44,18 +44,8 @@ func (c *planCache) get(shape *operation.Shape, world World) *cachedPlan {
 func newCachedPlan(shape *operation.Shape, world World) *cachedPlan {
 	cached := &cachedPlan{shape: shape.Clone()}
 	cached.Plan = world.Plan(&cached.shape)
-	cached.fingerprint = fingerprintOf(shape)
+	cached.fingerprint = shape.Fingerprint()
 	return cached
-}
-
-func fingerprintOf(shape *operation.Shape) uint64 {
-	switch shape.Kind {
-	case operation.AllGatherV:
-		return shape.Fingerprint(shape.Dst.Counts)
-	case operation.ReduceScatterV:
-		return shape.Fingerprint(shape.Src.Counts)
-	}
-	return shape.Fingerprint(nil)
 }
 
 func (c *planCache) add(hash uint64, cached *cachedPlan) {

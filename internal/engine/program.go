@@ -57,7 +57,7 @@ func (e *Engine) nextPart() bool {
 		e.finish(op)
 	case turn.Part != nil:
 		if op.seq == 0 { // a rank has arrived only once its stream has
-			e.enter(&op.Call, fingerprintOf(&op.Shape), op.Factor)
+			e.enter(&op.Call, op.Shape.Fingerprint(), op.Factor)
 		}
 		op.Out, op.In = turn.Part.Out, turn.Part.In
 		e.load(op, e.plans.get(&turn.Part.Shape, e.World).Plan)

@@ -33,9 +33,20 @@ func (s *Shape) Equal(other *Shape) bool {
 		(!s.Kind.Vector() || s.Own == other.Own && s.Src.Equal(&other.Src) && s.Dst.Equal(&other.Dst))
 }
 
+// Fingerprint hashes what must be the same on every rank: the call, and the counts of its blocks if all ranks know them.
+func (s *Shape) Fingerprint() uint64 {
+	if !s.Kind.Vector() || s.Kind.Pairwise() {
+		return s.Call.Fingerprint(nil)
+	}
+	if dst, _ := s.Kind.Roles(true); dst == Blocked {
+		return s.Call.Fingerprint(s.Dst.Counts)
+	}
+	return s.Call.Fingerprint(s.Src.Counts)
+}
+
 // Hash is the same for equal shapes.
 func (s *Shape) Hash() uint64 {
-	hash := Mix(s.Fingerprint(s.Src.Counts), uint64(s.Own))
+	hash := Mix(s.Call.Fingerprint(s.Src.Counts), uint64(s.Own))
 	for _, list := range [...][]int{s.Src.Offsets, s.Dst.Counts, s.Dst.Offsets} {
 		hash = MixAll(hash, list)
 	}

@@ -1,29 +1,19 @@
-// Package plan describes one rank's part in a collective, as plain data.
-//
-// A message is cut into chunks, and a plan lists the steps that move one chunk.
-// Running them for one chunk is a round. So a plan's size, like the memory that
-// it stages through, does not depend on the message's.
-//
-// Rounds overlap as in a software pipeline. Time passes in ticks; in tick t the
-// steps run in order, each for round t-Lag, and then round t-Depth+1 retires:
-// its transfers are waited for, and its scratch space and slot are given up.
 package plan
 
-import (
-	"github.com/tutti-ccl/tutti/internal/operation"
-	"github.com/tutti-ccl/tutti/internal/transport"
+import "github.com/tutti-ccl/tutti/internal/transport"
+
+// The memory that a plan may count on.
+const (
+	Slots       = transport.Slots      // rounds that can be in the staging buffer at once
+	SlotSize    = transport.SlotSize   // bytes that a rank can publish in a round
+	Phases      = transport.Phases     // times that a rank can publish in a round
+	InlineSize  = transport.InlineSize // bytes that travel with the flag of a phase
+	ScratchSize = 2 << 20              // private bytes, for all the rounds in progress
+	MaxDepth    = 4                    // rounds in progress at once
 )
 
-// The staging memory that a plan may count on.
-const (
-	Slots           = transport.Slots      // rounds that can be on the board at once
-	SlotSize        = transport.SlotSize   // bytes that a rank can publish in a round
-	Phases          = transport.Phases     // times that it can publish in a round
-	InlineSize      = transport.InlineSize // bytes that ride with a phase's flag
-	NonTemporalFrom = 8 << 20              // bytes of a result that would only flush the last-level cache
-	ScratchSize     = 2 << 20              // private bytes, for all rounds in progress
-	MaxDepth        = 4
-)
+// NonTemporalFrom is the size from which a result is stored past the cache. It would only flush the last level.
+const NonTemporalFrom = 8 << 20
 
 // Space is a kind of memory.
 type Space uint8
@@ -34,15 +24,15 @@ const (
 	Src
 	Dst
 	Scratch
-	Slot   // on the board
-	Inline // on the board, with a flag
+	Slot   // in the staging buffer
+	Inline // in the staging buffer, beside a flag
 )
 
 // Place is where a step reads or writes.
 type Place struct {
 	Space  Space
 	Phase  int // of an Inline place
-	Owner  int // of a board place: a rank's index within the host
+	Owner  int // of a place in the staging buffer: a rank's index within the host
 	Offset int
 }
 
@@ -73,8 +63,8 @@ type Action uint8
 
 // The actions. Only Wait, Claim and Await can block.
 const (
-	Copy    Action = iota + 1 // From → To, and Echo if there is one
-	Reduce                    // Inputs → To, and Echo if there is one
+	Copy    Action = iota + 1 // From → To, and to AlsoTo unless that is Nowhere
+	Reduce                    // Inputs → To, and to AlsoTo unless that is Nowhere
 	Send                      // start Transfer: From → Peer
 	Recv                      // start Transfer: Peer → To
 	Wait                      // for the transfers in List
@@ -84,11 +74,11 @@ const (
 )
 
 // Step is one action. A transfer with no bytes takes place in round 0, since it
-// still carries the call, and is left out of later rounds.
+// still carries the call signature, and is left out of later rounds.
 type Step struct {
 	Action      Action
 	NonTemporal bool // To is final and large, and should bypass the cache
-	Lag         int
+	Lag         int  // the step works on the round that began this many ticks ago
 	Extent
 	From, To, AlsoTo Place
 	Inputs           []Input
@@ -98,49 +88,43 @@ type Step struct {
 	List             []int
 }
 
-// Plan is what one rank does in one collective. Messages between two ranks
-// match in the order that they are started.
+// Plan is what one rank does in one collective. Messages between two ranks match in the order in which they start.
 type Plan struct {
 	Algorithm   string
 	Steps       []Step
 	Rounds      int   // at least 1
 	Stride      int   // bytes in a chunk
 	Depth       int   // rounds in progress at once; more than any Lag
-	Transfers   int   // per round
-	Scratch     int   // bytes per round
-	UsesStaging bool  // the plan uses the board, on every rank of the host
-	SlotStride  int   // rounds of the board to each of the plan's; a power of two. Above 1, it cycles through fewer slots
-	Peers       []int // ranks that it needs links to
-	// OneShot marks one round in which ranks publish their whole source, await those that they need,
-	// and reduce or copy their block of each.
-	OneShot bool
+	Transfers   int   // in each round
+	Scratch     int   // bytes in each round
+	UsesStaging bool  // the plan uses the staging buffer, as it then does on every rank of the host
+	SlotStride  int   // a power of two; above 1, the plan cycles through fewer slots. See StagingRound
+	Peers       []int // the ranks to which the plan needs links
+
+	// OneShot is nil unless it describes all that Steps do.
+	OneShot *OneShot
+}
+
+// OneShot describes a plan of one round on one host, in which a rank may publish its whole source, awaits a range of
+// ranks, and reduces or copies one block from each. The engine's fast path runs it without reading the steps.
+type OneShot struct {
+	Publishes bool // this rank publishes its source
+	Size      int  // bytes in the source of each rank that publishes
+
+	First, End    int  // the result comes from ranks First to End-1, of which this rank may be one
+	Offset, Block int  // it is made of the Block bytes at Offset in each of their sources
+	Reduces       bool // those blocks are reduced to one, and are otherwise laid end to end
+
+	// Symmetric says that every rank publishes and awaits all the others, so none can finish before all have begun.
+	Symmetric bool
 }
 
 // Size returns the number of bytes that a step handles in a round.
 func (p *Plan) Size(s *Step, round int) int { return max(0, min(s.Width, s.Left-round*p.Stride)) }
 
-// StagingRound turns a round of a plan that begins at base into a round of the board. All but the first are
-// multiples of the pitch, which keeps to the same slots. Ranks whose calls differ still meet in the first, and see so.
+// StagingRound turns a round of a plan that begins at base into a round of the staging buffer. All but the first are
+// multiples of SlotStride, and so keep to the same slots. Ranks whose calls differ still meet in the first, and notice.
 func (p *Plan) StagingRound(base uint64, round int) uint64 {
-	pitch := uint64(p.SlotStride)
-	return max(base, base&^(pitch-1)+uint64(round)*pitch)
-}
-
-// Published returns how many bytes each of some ranks publishes in an Exchange: all of its source.
-func Published(c *operation.Call, ranks int) int {
-	if c.Kind == operation.ReduceScatter || c.Kind == operation.AllToAll {
-		return ranks * int(c.Count) * c.Type.Size()
-	}
-	return int(c.Count) * c.Type.Size()
-}
-
-// Roles says whether a rank publishes in an Exchange, and whether it gets a result.
-func Roles(c *operation.Call, rank int) (gives, takes bool) {
-	switch root := int(c.Root) == rank; c.Kind {
-	case operation.Broadcast:
-		return root, true
-	case operation.Reduce:
-		return !root, root
-	}
-	return true, true
+	stride := uint64(p.SlotStride)
+	return max(base, base&^(stride-1)+uint64(round)*stride)
 }
