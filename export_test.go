@@ -3,30 +3,31 @@ package tutti
 import (
 	"net/netip"
 
-	"github.com/tutti-ccl/tutti/internal/member"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/status"
 )
 
 // Address returns where the ID's maker listens.
 func (id ID) Address() netip.AddrPort {
-	_, addresses, _ := id.open()
+	_, addresses, _ := communicator.OpenID(bootstrap.ID(id))
 	return addresses[0]
 }
 
 // Address returns where this rank listens.
-func (c *Comm) Address() netip.AddrPort { return c.node.listener.addresses[0] }
+func (c *Comm) Address() netip.AddrPort { return c.runtime().Address() }
 
 // Token returns the part of the ID that is no secret.
 func (id ID) Token() uint64 {
-	inv, _, _ := id.open()
+	inv, _, _ := communicator.OpenID(bootstrap.ID(id))
 	return inv.Token
 }
 
 // Gathered returns how many ranks wait at this one to make a child.
-func (c *Comm) Gathered() int { return c.node.nursery.Gathered() }
+func (c *Comm) Gathered() int { return c.runtime().Gathered() }
 
 // Voters returns how many ranks this one knows to be in Agree.
-func (c *Comm) Voters() int { return c.size - len(c.node.monitor.Absent(member.Agreement)) }
+func (c *Comm) Voters() int { return c.runtime().Voters() }
 
 // Report returns what this rank tells "tutti status", with its trace.
-func (c *Comm) Report() status.Rank { return c.node.report(true) }
+func (c *Comm) Report() status.Rank { return c.runtime().Report(true) }

@@ -2,74 +2,27 @@ package tutti
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"net"
-	"net/netip"
-	"slices"
-	"time"
 
 	"github.com/tutti-ccl/tutti/internal/bootstrap"
-	"github.com/tutti-ccl/tutti/internal/settings"
-	"github.com/tutti-ccl/tutti/internal/socket"
-	"github.com/tutti-ccl/tutti/internal/topo"
-	"github.com/tutti-ccl/tutti/internal/wire"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 )
 
 // Init joins the communicator of size ranks that id stands for, and returns when
 // all have. ctx governs only Init. If any rank gives up, dies, or gives a rank
 // that is taken or a different size, Init fails on all that have come.
 func Init(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, error) {
-	values, err := load("Init", nil, opts)
-	if err != nil {
-		return nil, err
-	}
-	at, members, err := id.meeting(values, rank)
-	if err == nil && members > 0 {
-		err = errors.New("an ID from GrowID is for Join")
-	}
-	if err = errors.Join(checkPlace(ctx, size, rank), err); err != nil {
-		return nil, invalid("Init", err)
-	}
-	return birth{call: "Init", values: values, Slot: bootstrap.Slot{Rank: rank, Size: size}, meeting: at}.run(ctx)
+	return asComm(communicator.Init(ctx, bootstrap.ID(id), size, rank, createOptions(opts)))
 }
 
-// meeting returns the way to an ID's rendezvous, and the size of the communicator that it is to grow.
-func (id ID) meeting(values *settings.Values, rank int) (at meeting, members int, err error) {
-	inv, addresses, err := id.open()
-	target := socket.Target{Secret: inv.secret(), Route: wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}, From: rank, Retry: values.Retry()}
-	return meeting{
-		secret:   inv.secret(),
-		loopback: !slices.ContainsFunc(addresses, func(a netip.AddrPort) bool { return !a.Addr().IsLoopback() }),
-		dial: func(ctx context.Context) (net.Conn, error) {
-			// The maker listened before the ID existed, so a refusal is final. It may be paused, though.
-			ctx, cancel := context.WithTimeout(ctx, values.Silence+values.Suspicion())
-			defer cancel()
-			warning := time.AfterFunc(values.Suspicion(), func() {
-				if values.Silence > values.Suspicion() {
-					values.Log.Warn("tutti: the maker of the ID does not answer: it is paused or out of reach", "rank", rank, "addresses", addresses, "fails_after", values.Silence)
-				}
-			})
-			defer warning.Stop()
-			own, _ := socket.LocalAddresses(nil) // it only improves the order
-			ordered := socket.Locality{Own: own}.Order(addresses, inv.Network == thisNetwork())
-			conn, err := socket.Retry(ctx, func() (net.Conn, error) { return socket.Dial(ctx, ordered, target) })
-			if socket.Refused(err) {
-				err = fmt.Errorf("the ID has been used or has expired, or its maker has exited: %w", err)
-			}
-			return conn, err
-		},
-	}, int(inv.Members), err
+// InitFromEnv is [Init] for a process that a launcher has started: "tutti run", srun, mpirun, torchrun or an
+// indexed Job of Kubernetes. Where launchers are nested, the one that started this process counts.
+// TUTTI_RANK and TUTTI_SIZE give its place without one, or in spite of one.
+//
+// If the launcher says that all ranks are on one host, nothing need be set, and only this user's processes can join.
+// Otherwise the error says what to set. Rank 0 serves the first meeting, and the others keep trying
+// to reach it until ctx ends. Ranks may call it again, one call at a time, for another communicator.
+func InitFromEnv(ctx context.Context, opts ...Option) (*Comm, error) {
+	return asComm(communicator.InitFromEnv(ctx, createOptions(opts)))
 }
 
-func checkPlace(ctx context.Context, size, rank int) error {
-	switch {
-	case ctx == nil:
-		return errNilContext
-	case size < 1 || size > topo.MaxRanks:
-		return fmt.Errorf("size %d is not from 1 to %d", size, topo.MaxRanks)
-	case rank < 0 || rank >= size:
-		return fmt.Errorf("rank %d is not from 0 to %d", rank, size-1)
-	}
-	return nil
-}
+func asComm(c *communicator.Communicator, err error) (*Comm, error) { return (*Comm)(c), err }

@@ -37,7 +37,7 @@ func linkStats(s link.Stats) LinkStats {
 // Links describes the links that this rank has needed so far, by peer. It is local, and outlasts Close.
 func (c *Comm) Links() []Link {
 	var links []Link
-	for _, info := range c.node.links.Infos() {
+	for _, info := range c.runtime().Links() {
 		links = append(links, Link{info.Peer, info.State.String(), info.Transport, info.Rails, linkStats(info.Stats)})
 	}
 	return links

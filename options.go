@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/fault"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
@@ -25,13 +26,12 @@ func (o Option) Format(f fmt.State, _ rune) {
 	_, _ = fmt.Fprintf(f, "%s(…)", settings.Option(o).Name())
 }
 
-// load returns the settings of a call. parent is nil unless it makes a child.
-func load(where string, parent *settings.Values, opts []Option) (*settings.Values, error) {
-	values, err := settings.Resolve(parent, opts)
-	if err != nil {
-		return nil, invalid(where, err)
+// createOptions returns the same options as the runtime takes them.
+func createOptions(opts []Option) (options communicator.CreateOptions) {
+	for _, o := range opts {
+		options.Settings = append(options.Settings, settings.Option(o))
 	}
-	return values, nil
+	return options
 }
 
 // WithAbort has [Comm.Shrink] fail the parent, in place of waiting for its pending operations.

@@ -8,19 +8,17 @@ import (
 	"testing"
 
 	"github.com/tutti-ccl/tutti"
-	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 )
 
 // shrinkInBackground returns once the call has its place, as the C library's calls do.
 func shrinkInBackground(ctx context.Context, c *tutti.Comm) (wait func() (*tutti.Comm, error)) {
 	placed := make(chan struct{})
-	ctx = operation.Observe(ctx, func(stage operation.Stage) error {
-		if stage == operation.Placed {
-			close(placed)
-		}
-		return nil
+	options := communicator.CreateOptions{OnPlaced: func() { close(placed) }}
+	wait = sync.OnceValues(func() (*tutti.Comm, error) {
+		child, err := (*communicator.Communicator)(c).Shrink(ctx, nil, options)
+		return (*tutti.Comm)(child), err
 	})
-	wait = sync.OnceValues(func() (*tutti.Comm, error) { return c.Shrink(ctx, nil) })
 	go wait() //nolint:errcheck // the caller gets the same result
 	<-placed
 	return wait

@@ -13,6 +13,8 @@ import (
 	"sync"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
@@ -32,7 +34,7 @@ var addressMark = [8]byte([]byte("tutti at"))
 const addressVersion = 1
 
 // newAddressID returns the ID for ranks that meet at NCCL_COMM_ID, or at TUTTI_RENDEZVOUS if that is set too.
-func newAddressID(address string, options []tutti.Option) (id tutti.ID, err error) {
+func newAddressID(address string, options []tutti.Option) (id bootstrap.ID, err error) {
 	if _, err := settings.Resolve(nil, options); err != nil {
 		return id, invalid("%v", err)
 	}
@@ -54,13 +56,13 @@ func meetingAt(address string) tutti.Option {
 
 // joining is one rank's call of ncclCommInitRank.
 type joining struct {
-	id         tutti.ID
+	id         bootstrap.ID
 	size, rank int
 	options    []tutti.Option
 }
 
 // prepare reads the variables, and returns the function that joins. The ID says where the ranks meet. If it does not, NCCL_COMM_ID does.
-func (j joining) prepare() (func(context.Context) (*tutti.Comm, error), error) {
+func (j joining) prepare() (createFunc, error) {
 	var a addressID
 	_, _ = binary.Decode(j.id[:], binary.LittleEndian, &a) // the sizes are equal
 	own := ncclVariable("NCCL_COMM_ID")
@@ -78,22 +80,24 @@ func (j joining) prepare() (func(context.Context) (*tutti.Comm, error), error) {
 	if a.Guarded && !guarded {
 		return nil, misused("an ID from NCCL_COMM_ID carries no secret: give this rank the TUTTI_SECRET, TUTTI_SECRET_FILE or TUTTI_INSECURE of the ID's maker")
 	}
-	return func(ctx context.Context) (*tutti.Comm, error) { return meet(ctx, options, guarded) }, nil
+	return func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
+		return initAtAddress(ctx, o, options, guarded)
+	}, nil
 }
 
 // byOrdinaryID joins by an ID that NewID made. If the bytes are no ID at all and there is an address, it meets the others there.
-func (j joining) byOrdinaryID(address string) func(context.Context) (*tutti.Comm, error) {
-	join := func(ctx context.Context) (*tutti.Comm, error) {
-		return tutti.Init(ctx, j.id, j.size, j.rank, j.options...)
+func (j joining) byOrdinaryID(address string) createFunc {
+	join := func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
+		return communicator.Init(ctx, j.id, j.size, j.rank, withSettings(o, j.options))
 	}
 	if address == "" {
 		return join
 	}
 	options, guarded := j.optionsAt(address)
-	return func(ctx context.Context) (*tutti.Comm, error) {
-		c, err := join(ctx)
+	return func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
+		c, err := join(ctx, o)
 		if errors.Is(err, tutti.ErrInvalidArgument) {
-			return meet(ctx, options, guarded)
+			return initAtAddress(ctx, o, options, guarded)
 		}
 		return c, err
 	}
@@ -112,10 +116,13 @@ var warnOfNoSecret = sync.OnceFunc(func() {
 	slog.Warn("tutti: NCCL_COMM_ID has no secret, so whoever can reach it can join: set TUTTI_SECRET")
 })
 
-func meet(ctx context.Context, options []tutti.Option, guarded bool) (*tutti.Comm, error) {
+// initAtAddress joins at the address in options. Unless guarded, it does so with a secret that everyone knows.
+func initAtAddress(
+	ctx context.Context, o communicator.CreateOptions, options []tutti.Option, guarded bool,
+) (*communicator.Communicator, error) {
 	if !guarded {
 		warnOfNoSecret()
 		options = append(options, tutti.WithSecret("NCCL_COMM_ID"))
 	}
-	return tutti.InitFromEnv(ctx, options...)
+	return communicator.InitFromEnv(ctx, withSettings(o, options))
 }

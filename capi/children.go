@@ -10,6 +10,8 @@ import (
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 )
 
 // derive runs a call from C that makes a child. prepare says how, or why not.
@@ -40,14 +42,14 @@ func coreSplit(self *C.caller, handle C.uintptr_t, color, key C.int, out *C.uint
 		}
 		from, revoked := n.parent.inner, n.parent.revoked()
 		n.ordered, n.occupies = true, true
-		n.run = func(ctx context.Context) (_ *tutti.Comm, err error) {
+		n.run = func(ctx context.Context, o communicator.CreateOptions) (_ *communicator.Communicator, err error) {
 			if revoked { // it can exchange nothing, so a sound copy of it does
-				if from, err = from.Shrink(ctx, nil); err != nil {
+				if from, err = from.Shrink(ctx, nil, o); err != nil {
 					return nil, err
 				}
 				defer from.Close()
 			}
-			return from.Split(ctx, int(color), int(key))
+			return from.Split(ctx, int(color), int(key), o)
 		}
 		if color == C.NCCL_SPLIT_NOCOLOR {
 			return n.create(self, nil)
@@ -71,8 +73,8 @@ func coreShrink(self *C.caller, handle C.uintptr_t, excluded *C.int, count C.int
 		if flags == C.NCCL_SHRINK_ABORT {
 			options = append(options, tutti.WithAbort())
 		}
-		n.run = func(ctx context.Context) (*tutti.Comm, error) {
-			child, err := n.parent.inner.Shrink(ctx, ranks, options...)
+		n.run = func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
+			child, err := n.parent.inner.Shrink(ctx, ranks, withSettings(o, options))
 			if err == nil {
 				n.parent.noteShrunk(flags == C.NCCL_SHRINK_ABORT)
 			}
@@ -84,7 +86,7 @@ func coreShrink(self *C.caller, handle C.uintptr_t, excluded *C.int, count C.int
 
 //export coreGrow
 func coreGrow(self *C.caller, handle C.uintptr_t, size C.int, given *C.ncclUniqueId, rank C.int, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
-	var id tutti.ID
+	var id bootstrap.ID
 	if given != nil {
 		id = *idAt(given)
 	}
@@ -97,8 +99,8 @@ func coreGrow(self *C.caller, handle C.uintptr_t, size C.int, given *C.ncclUniqu
 			if err != nil {
 				return err
 			}
-			join := func(ctx context.Context) (*tutti.Comm, error) {
-				return tutti.Join(ctx, id, int(size), int(rank), options...)
+			join := func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
+				return communicator.Join(ctx, id, int(size), int(rank), withSettings(o, options))
 			}
 			return (&creation{place: at, config: config, run: join}).create(self, out)
 		})
@@ -108,7 +110,9 @@ func coreGrow(self *C.caller, handle C.uintptr_t, size C.int, given *C.ncclUniqu
 			return invalid("a member keeps its rank, and gives -1 and not %d", rank)
 		}
 		n.ordered = true
-		n.run = func(ctx context.Context) (*tutti.Comm, error) { return n.parent.inner.Grow(ctx, id, int(size)) }
+		n.run = func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
+			return n.parent.inner.Grow(ctx, id, int(size), o)
+		}
 		return n.create(self, out)
 	})
 }
@@ -118,8 +122,8 @@ func coreRepair(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, config *C.
 	return derive(self, handle, out, config, func(n *creation) error {
 		parent := n.parent
 		n.occupies = true
-		n.run = func(ctx context.Context) (*tutti.Comm, error) {
-			child, err := parent.inner.Repair(ctx)
+		n.run = func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
+			child, err := parent.inner.Repair(ctx, o)
 			if err != nil {
 				return nil, err
 			}

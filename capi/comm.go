@@ -12,7 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
@@ -26,8 +26,8 @@ type comm struct {
 
 	group C.uintptr_t // the handle of the group at whose end it is made, or 0
 
-	made   chan struct{} // closed once the next two are set
-	inner  *tutti.Comm   // nil if it could not be made
+	made   chan struct{}              // closed once the next two are set
+	inner  *communicator.Communicator // nil if it could not be made
 	unmade error
 	giveUp context.CancelFunc
 
@@ -41,7 +41,7 @@ type comm struct {
 	ended      error           // why it takes no more operations
 	finalizing <-chan struct{} // closed when what was queued has ended
 	children   []*comm         // that may not have been made
-	queued     []*flight       // that may not have ended
+	queued     []*submission   // that may not have ended
 	leftOut    []int           // by a repair
 	mayHold    bool            // an operation on a stream has failed, and is no longer among those queued
 	handled    bool            // a Shrink has dealt with its failure, and no operation has been called since
@@ -129,7 +129,7 @@ func (c *comm) revoked() bool {
 }
 
 // remember keeps an operation that nobody waits for, so that Finalize and Destroy can.
-func (c *comm) remember(f *flight) {
+func (c *comm) remember(f *submission) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for len(c.queued) > 0 && operation.Ended(c.queued[0].Done()) {
@@ -160,7 +160,7 @@ func (c *comm) noteHold() {
 func (c *comm) noteShrunk(aborted bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	holds := !aborted && (c.mayHold || slices.ContainsFunc(c.queued, (*flight).failedOnAStream) || c.hasRequest((*flight).failedOnAStream))
+	holds := !aborted && (c.mayHold || slices.ContainsFunc(c.queued, (*submission).failedOnAStream) || c.hasRequest((*submission).failedOnAStream))
 	c.handled = !holds && c.inner.Err() != nil
 }
 

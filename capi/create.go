@@ -11,7 +11,9 @@ import (
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
 // creation is a call that makes a communicator. It runs on a goroutine of its own, which stops once
@@ -26,7 +28,7 @@ type creation struct {
 	occupies bool
 	// pending is what a call that does not wait returns.
 	pending error
-	run     func(context.Context) (*tutti.Comm, error)
+	run     createFunc
 
 	// check sets these.
 	comm     *comm
@@ -37,6 +39,17 @@ type creation struct {
 
 	handle C.uintptr_t
 	out    *C.uintptr_t // where the program has the handle, or nil if the rank is to get no communicator
+}
+
+// createFunc is a call of package communicator that makes a communicator. The options hold the callbacks for its stages.
+type createFunc func(context.Context, communicator.CreateOptions) (*communicator.Communicator, error)
+
+// withSettings returns o with some settings.
+func withSettings(o communicator.CreateOptions, options []tutti.Option) communicator.CreateOptions {
+	for _, option := range options {
+		o.Settings = append(o.Settings, settings.Option(option))
+	}
+	return o
 }
 
 var errDropped = misused("the communicator was not made, because another call of its group failed")
@@ -56,18 +69,12 @@ func (n *creation) check(self *C.caller) error {
 		close(checked)
 		return n.awaitRelease(ctx)
 	})
-	observe := func(stage operation.Stage) error {
-		if stage == operation.Validated {
-			return hold()
-		}
-		markPlaced()
-		return nil
-	}
+	options := communicator.CreateOptions{OnValidated: hold, OnPlaced: markPlaced}
 	go func() {
 		defer close(c.made)
 		defer cancel()
 		c.unmade = guarded(func() (err error) {
-			c.inner, err = n.run(operation.Observe(ctx, observe))
+			c.inner, err = n.run(ctx, options)
 			return err
 		})
 		if c.unmade != nil {

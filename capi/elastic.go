@@ -13,6 +13,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/elastic"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 )
 
 // member runs package elastic's loop in the background, and hands each of its callbacks to the program as a task.
@@ -29,7 +30,7 @@ type member struct {
 
 	// These belong to the loop.
 	group *elastic.Group
-	lent  *tutti.Comm
+	lent  *communicator.Communicator
 	loan  C.uintptr_t // its handle
 
 	owed atomic.Int64 // the kind of task that the program has, or 0
@@ -123,7 +124,8 @@ func (m *member) ask(kind C.tuttiTaskKind_t, data []byte) answer {
 	}
 }
 
-func (m *member) compute(_ context.Context, inner *tutti.Comm) error {
+func (m *member) compute(_ context.Context, current *tutti.Comm) error {
+	inner := (*communicator.Communicator)(current)
 	if inner != m.lent {
 		m.endLoan()
 		c := &comm{place: m.place, blocking: true, lent: true, inner: inner, made: make(chan struct{})}

@@ -71,7 +71,7 @@ func (c *comm) destroy(handle C.uintptr_t, abort bool) error {
 	}
 	_ = c.retire(errFinalized)
 	// With nothing to cut short or let go of, an abort is a close, which lets peers finish what this rank has.
-	if abort && (c.calls.Load() > 0 || len(c.unfinished()) > 0 || c.hasRequest((*flight).unfinished) || c.inner.Err() != nil) {
+	if abort && (c.calls.Load() > 0 || len(c.unfinished()) > 0 || c.hasRequest((*submission).unfinished) || c.inner.Err() != nil) {
 		c.inner.Abort()
 	}
 	c.drain()

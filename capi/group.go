@@ -70,11 +70,11 @@ func (g *group) isEnding(c *comm) bool {
 	return slices.ContainsFunc(g.ends, func(e deferredEnd) bool { return e.comm == c })
 }
 
-func (g *group) add(c *comm, o *order) error {
+func (g *group) add(c *comm, o *ncclOp) error {
 	if g.isEnding(c) {
 		return errFinalized
 	}
-	err := c.inner.Check(o.op)
+	err := c.inner.Check(o.alone())
 	if err != nil {
 		return err
 	}
@@ -83,26 +83,26 @@ func (g *group) add(c *comm, o *order) error {
 		return invalid("one group cannot have both host and device buffers on a communicator")
 	}
 	if b == nil || closed {
-		b = &batch{comm: c, orders: b.takeMessages()}
+		b = &batch{comm: c, ops: b.takeMessages()}
 		g.steps = append(g.steps, step{batch: b})
 	}
-	b.orders = append(b.orders, *o)
+	b.ops = append(b.ops, *o)
 	return nil
 }
 
 // start begins the steps. Only the last may leave an error to the caller and hold no stream, since a later step would use what it left.
-func (g *group) start(self *C.caller, reports bool) (flights []*flight, creations []*creation) {
+func (g *group) start(self *C.caller, reports bool) (submissions []*submission, creations []*creation) {
 	steps := g.inStartingOrder()
 	for i, s := range steps {
 		switch {
 		case s.creation != nil:
 			s.creation.start()
 			creations = append(creations, s.creation)
-		case len(s.batch.orders) > 0:
-			flights = append(flights, s.batch.start(self, reports && i == len(steps)-1))
+		case len(s.batch.ops) > 0:
+			submissions = append(submissions, s.batch.start(self, reports && i == len(steps)-1))
 		}
 	}
-	return flights, creations
+	return submissions, creations
 }
 
 // inStartingOrder sets the fences of pinned buffers, before the group adds to any stream. A batch that has some waits for
@@ -126,8 +126,8 @@ func (g *group) inStartingOrder() []step {
 
 // end runs the group. Any failure counts for more than a call that is still in progress.
 func (g *group) end(self *C.caller) (err error) {
-	flights, creations := g.start(self, true)
-	for _, f := range flights {
+	submissions, creations := g.start(self, true)
+	for _, f := range submissions {
 		err = cmp.Or(err, f.result())
 	}
 	var pending error
@@ -144,10 +144,10 @@ func (g *group) end(self *C.caller) (err error) {
 
 // endInBackground runs the group as a request.
 func (g *group) endInBackground(self *C.caller) *request {
-	flights, creations := g.start(self, false)
+	submissions, creations := g.start(self, false)
 	thread := *self // the thread may have exited before the request ends
 	wait := func() (err error) {
-		for _, f := range flights {
+		for _, f := range submissions {
 			err = cmp.Or(err, f.Wait(context.Background()))
 		}
 		for _, n := range creations {
@@ -157,7 +157,7 @@ func (g *group) endInBackground(self *C.caller) *request {
 		return cmp.Or(err, failed)
 	}
 	cancel := func() {
-		for _, f := range flights {
+		for _, f := range submissions {
 			f.cancel()
 		}
 		for _, n := range creations {

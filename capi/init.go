@@ -10,10 +10,12 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
+	"github.com/tutti-ccl/tutti/internal/bootstrap"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
-func idAt(id *C.ncclUniqueId) *tutti.ID { return (*tutti.ID)(unsafe.Pointer(id)) }
+func idAt(id *C.ncclUniqueId) *bootstrap.ID { return (*bootstrap.ID)(unsafe.Pointer(id)) }
 
 // setting returns where a new rank of the calling thread is, and its options.
 func setting(ordinal int) (place, []tutti.Option, error) {
@@ -37,7 +39,7 @@ func coreNewID(self *C.caller, id *C.ncclUniqueId) C.ncclResult_t {
 		case address != "":
 			*idAt(id), err = newAddressID(address, options)
 		default:
-			*idAt(id), err = tutti.NewID(options...)
+			*idAt(id), err = communicator.NewID(withSettings(communicator.CreateOptions{}, options))
 		}
 		return err
 	})
@@ -88,7 +90,9 @@ func coreInitFromEnv(self *C.caller, out *C.uintptr_t, config *C.ncclConfig_t) C
 		if err != nil {
 			return err
 		}
-		run := func(ctx context.Context) (*tutti.Comm, error) { return tutti.InitFromEnv(ctx, options...) }
+		run := func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
+			return communicator.InitFromEnv(ctx, withSettings(o, options))
+		}
 		return (&creation{place: at, config: config, pending: errInProgress, run: run}).create(self, out)
 	})
 }
@@ -126,7 +130,7 @@ func coreInitAll(self *C.caller, out *C.uintptr_t, size C.int, devices *C.int) C
 }
 
 func initAll(self *C.caller, size int, devices *C.int) (made []*comm, err error) {
-	var id tutti.ID
+	var id bootstrap.ID
 	for rank := range size {
 		ordinal := rank
 		if devices != nil {
@@ -137,12 +141,15 @@ func initAll(self *C.caller, size int, devices *C.int) (made []*comm, err error)
 		}
 		at, options, err := setting(ordinal)
 		if err == nil && rank == 0 {
-			id, err = tutti.NewID(options...)
+			id, err = communicator.NewID(withSettings(communicator.CreateOptions{}, options))
 		}
 		if err != nil {
 			return made, err
 		}
-		c, err := (&creation{place: at, run: func(ctx context.Context) (*tutti.Comm, error) { return tutti.Init(ctx, id, size, rank, options...) }}).begin(self)
+		run := func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
+			return communicator.Init(ctx, id, size, rank, withSettings(o, options))
+		}
+		c, err := (&creation{place: at, run: run}).begin(self)
 		if err != nil {
 			return made, err
 		}

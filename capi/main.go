@@ -17,8 +17,8 @@ import (
 	"github.com/tutti-ccl/tutti/cuda"
 	"github.com/tutti-ccl/tutti/elastic"
 	_ "github.com/tutti-ccl/tutti/etcd"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/failure"
-	"github.com/tutti-ccl/tutti/internal/operation"
 	_ "github.com/tutti-ccl/tutti/metrics"
 	_ "github.com/tutti-ccl/tutti/rdma"
 	"github.com/tutti-ccl/tutti/transfer"
@@ -130,7 +130,7 @@ func contextOf(self *C.caller) (context.Context, context.CancelFunc) {
 
 // cancellable is contextOf for work that may have to be stopped.
 func cancellable(self *C.caller) (context.Context, context.CancelFunc) {
-	return operation.Cancellable(duration(self.timeout))
+	return communicator.Cancellable(duration(self.timeout))
 }
 
 // waiting returns a context for a wait of some milliseconds, or with -1 of any length.

@@ -7,28 +7,34 @@ import (
 	"slices"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
-// order is an operation from C, whose buffers have been found.
-type order struct {
-	op               tutti.Op
-	isMessage        bool
+// This file runs the operations of NCCL's form, such as ncclAllReduce. Their arguments say neither
+// how long the buffers are nor where they are, so both are worked out here. operation.Op.Check does the rest of the checking.
+
+// ncclOp is an operation of NCCL's form, with what has been found out about its buffers.
+type ncclOp struct {
+	op               operation.Op
 	onDevice, onHost bool // neither is set if it has no data
 	pinned           bool // it has a host buffer that work on its stream may still be using
 	stream           gpu.Stream
-	factorAt         gpu.Pointer
+	factorAt         gpu.Pointer // where the factor of its ScaledSum is in device memory, or 0
 }
 
+// maxCount keeps lengths from overflowing. No buffer is that long.
+const maxCount = 1 << 46
+
 var elementTypes = [...]elem.Type{
-	C.ncclInt8: elem.Int8, C.ncclUint8: elem.Uint8, C.ncclInt32: elem.Int32, C.ncclUint32: elem.Uint32, C.ncclInt64: elem.Int64, C.ncclUint64: elem.Uint64,
+	C.ncclInt8: elem.Int8, C.tuttiInt16: elem.Int16, C.ncclInt32: elem.Int32, C.ncclInt64: elem.Int64,
+	C.ncclUint8: elem.Uint8, C.tuttiUint16: elem.Uint16, C.ncclUint32: elem.Uint32, C.ncclUint64: elem.Uint64,
 	C.ncclFloat16: elem.Float16, C.ncclFloat32: elem.Float32, C.ncclFloat64: elem.Float64, C.ncclBfloat16: elem.BFloat16,
-	C.ncclFloat8e4m3: elem.Float8E4M3, C.ncclFloat8e5m2: elem.Float8E5M2, C.tuttiInt16: elem.Int16, C.tuttiUint16: elem.Uint16,
+	C.ncclFloat8e4m3: elem.Float8E4M3, C.ncclFloat8e5m2: elem.Float8E5M2,
 }
 
 func elementType(datatype C.int) (elem.Type, error) {
@@ -44,7 +50,7 @@ func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 		if err := c.inService(self); err != nil {
 			return err
 		}
-		var o order
+		var o ncclOp
 		if err := c.translate(given, &o); err != nil {
 			return err
 		}
@@ -57,16 +63,30 @@ func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 		case self.depth > 0:
 			return groupOf(self).add(c, &o)
 		case o.onDevice || o.pinned:
-			b := &batch{comm: c, orders: []order{o}}
-			b.fence()
-			return b.start(self, true).result()
+			return c.runOnStream(self, &o)
 		}
 		ctx, cancel := contextOf(self)
 		defer cancel()
 		c.calls.Add(1)
 		defer c.calls.Add(-1)
-		return c.explain(c.inner.Do(ctx, o.op))
+		_, err := c.inner.Submit(ctx, o.alone(), communicator.SubmitOptions{Wait: communicator.UntilDone})
+		return c.explain(err)
 	})
+}
+
+// alone returns the descriptor as a list of one, without copying it.
+func (o *ncclOp) alone() []operation.Op { return unsafe.Slice(&o.op, 1) }
+
+// runOnStream runs an operation that is in the order of its stream, as a batch of one.
+func (c *comm) runOnStream(self *C.caller, o *ncclOp) error {
+	if o.pinned { // a bad argument must be refused before the wait for the stream
+		if err := c.inner.Check(o.alone()); err != nil {
+			return err
+		}
+	}
+	b := &batch{comm: c, ops: []ncclOp{*o}}
+	b.fence()
+	return b.start(self, true).result()
 }
 
 // isEmpty reports whether an operation has a count of 0. A barrier has no count, and in a V form other ranks may have data.
@@ -76,115 +96,108 @@ func isEmpty(given *C.operation) bool {
 }
 
 // skip checks an empty operation and does not run it. As in NCCL, other ranks need not call it.
-func (c *comm) skip(o *order) error {
-	err := c.inner.Check(o.op)
+func (c *comm) skip(o *ncclOp) error {
+	err := c.inner.Check(o.alone())
 	if err != nil {
 		return err
 	}
 	return c.explain(c.inner.Err())
 }
 
-// side is one buffer of an operation.
-type side struct {
-	memory.View
-	counts, offsets []int
-}
-
-// maxCount keeps lengths from overflowing. No buffer is that long.
-const maxCount = 1 << 46
-
-func (c *comm) translate(given *C.operation, o *order) error {
-	kind, ranks, rank := operation.Kind(given.kind), c.inner.Size(), int(given.rank)
-	if kind == operation.Barrier {
-		o.op = tutti.Barrier()
+// translate fills in o, which must be zero.
+func (c *comm) translate(given *C.operation, o *ncclOp) error {
+	op := &o.op
+	op.Kind = operation.Kind(given.kind)
+	if op.Kind == operation.Barrier {
 		return nil
 	}
 	typ, err := elementType(given.datatype)
-	switch {
-	case err != nil:
+	if err != nil {
 		return err
-	case given.count > maxCount || rank < 0 || rank >= ranks || given.tag < 0:
-		return invalid("a count of %d, with rank %d of %d and tag %d", uint64(given.count), rank, ranks, given.tag)
 	}
-	var r tutti.Reduction
-	if kind.Reduces() {
-		if r, o.factorAt, err = c.reduction(C.ncclRedOp_t(given.op), typ); err != nil {
+	if given.count > maxCount {
+		return invalid("a count of %d", uint64(given.count))
+	}
+	if op.Kind.Reduces() {
+		op.Reduction, o.factorAt, err = c.reduction(C.ncclRedOp_t(given.op), typ)
+		if err != nil {
 			return err
 		}
 	}
-	var to, from side
-	to.Data, to.Length, to.Type = given.dst, int(given.count), typ
-	from.Data, from.Length, from.Type = given.src, int(given.count), typ
+	op.Rank, op.Tag = int(given.rank), int(given.tag)
+	op.Dst = memory.View{Data: given.dst, Length: int(given.count), Type: typ}
+	op.Src = memory.View{Data: given.src, Length: int(given.count), Type: typ}
 	if isEmpty(given) { // its pointers may be anything
-		to.Data, from.Data = nil, nil
+		op.Dst.Data, op.Src.Data = nil, nil
 	}
-	if err := c.measure(given, &to, &from); err != nil {
+	if err := c.measure(given, op); err != nil {
 		return err
 	}
-	if err = c.locate(&to); err == nil {
-		err = c.locate(&from)
+	if err := c.locate(&op.Dst); err != nil {
+		return err
 	}
-	if o.stream, o.onDevice = gpu.Stream(given.stream), to.Device|from.Device != 0; err == nil && o.factorAt != 0 && !o.onDevice && given.count > 0 {
-		err = invalid("the scalar is in device memory, and the buffers are not")
+	if err := c.locate(&op.Src); err != nil {
+		return err
 	}
-	o.isMessage = kind.PointToPoint()
-	o.onHost = !o.onDevice && to.Length+from.Length > 0
-	o.set(kind, &to, &from, r, rank, int(given.tag))
-	return err
-}
+	op.ClearUnused()
 
-// measure sets the lengths of the buffers, and empties one that this rank does not use.
-func (c *comm) measure(given *C.operation, to, from *side) (err error) {
-	kind, ranks, own := operation.Kind(given.kind), c.inner.Size(), c.inner.Rank()
-	root := int(given.rank) == own
-	switch kind {
-	case operation.Send, operation.Reduce, operation.Gather, operation.GatherV:
-		if kind == operation.Send || !root {
-			to.Data, to.Length = nil, 0
-		}
-	case operation.Recv, operation.Broadcast, operation.Scatter, operation.ScatterV:
-		if kind == operation.Recv || !root {
-			from.Data, from.Length = nil, 0
-		}
-	}
-	if kind == operation.AllGather || kind == operation.AllToAll || kind == operation.Gather {
-		to.Length *= ranks
-	}
-	if kind == operation.ReduceScatter || kind == operation.AllToAll || kind == operation.Scatter {
-		from.Length *= ranks
-	}
-	if kind == operation.AllGatherV || kind == operation.AllToAllV || kind == operation.GatherV && root {
-		if err = to.cut(given.dst_counts, given.dst_offsets, ranks); err == nil && kind == operation.AllGatherV {
-			from.Length = to.counts[own]
-		}
-	}
-	if err == nil && (kind == operation.ReduceScatterV || kind == operation.AllToAllV || kind == operation.ScatterV && root) {
-		if err = from.cut(given.src_counts, given.src_offsets, ranks); err == nil && kind == operation.ReduceScatterV {
-			to.Length = from.counts[own]
-		}
-	}
-	return err
-}
-
-// cut gives a buffer its blocks, and the length that holds them.
-func (s *side) cut(counts, offsets *C.size_t, ranks int) error {
-	if counts == nil {
-		return invalid("the counts are NULL")
-	}
-	if s.counts, s.Length = slices.Clone(integers(counts, ranks)), 0; offsets != nil {
-		s.offsets = slices.Clone(integers(offsets, ranks))
-	}
-	for i, start := 0, 0; i < ranks; i++ {
-		if offsets != nil {
-			start = s.offsets[i]
-		}
-		if uint(s.counts[i]) > maxCount || uint(start) > maxCount {
-			return invalid("block %d has %d elements at %d", i, uint(s.counts[i]), uint(start))
-		}
-		start += s.counts[i]
-		s.Length = max(s.Length, start)
+	o.stream = gpu.Stream(given.stream)
+	o.onDevice = op.Dst.Device|op.Src.Device != 0
+	o.onHost = !o.onDevice && op.Dst.Length+op.Src.Length > 0
+	if o.factorAt != 0 && !o.onDevice && given.count > 0 {
+		return invalid("the scalar is in device memory, and the buffers are not")
 	}
 	return nil
+}
+
+// measure turns the call's count, which both buffers have as their length, into the lengths that their roles imply.
+func (c *comm) measure(given *C.operation, op *operation.Op) error {
+	own := c.inner.Rank()
+	dst, src := op.Roles(own)
+	if err := c.measureBuffer(op.Kind, dst, &op.Dst, &op.DstBlocks, given.dst_counts, given.dst_offsets); err != nil {
+		return err
+	}
+	if err := c.measureBuffer(op.Kind, src, &op.Src, &op.SrcBlocks, given.src_counts, given.src_offsets); err != nil {
+		return err
+	}
+	// Where all ranks give all the counts, a buffer that is one block is as long as this rank's block of the other.
+	if op.Kind.Vector() && !op.Kind.Pairwise() {
+		if dst == operation.Whole {
+			op.Dst.Length = op.SrcBlocks.Counts[own]
+		} else {
+			op.Src.Length = op.DstBlocks.Counts[own]
+		}
+	}
+	return nil
+}
+
+func (c *comm) measureBuffer(
+	kind operation.Kind, role operation.Role, buffer *memory.View, blocks *operation.Layout, counts, offsets *C.size_t,
+) (err error) {
+	switch {
+	case role == operation.Unused: // its pointer may be anything
+		buffer.Data, buffer.Length = nil, 0
+	case role == operation.Whole:
+	case !kind.Vector():
+		buffer.Length *= c.inner.Size()
+	case counts == nil:
+		return invalid("the counts are NULL")
+	default:
+		*blocks = c.readLayout(counts, offsets)
+		buffer.Length, err = extent(blocks)
+	}
+	return err
+}
+
+// readLayout copies a count and an offset for each rank. Either list may be NULL.
+func (c *comm) readLayout(counts, offsets *C.size_t) operation.Layout {
+	read := func(list *C.size_t) []int {
+		if list == nil {
+			return nil
+		}
+		return slices.Clone(integers(list, c.inner.Size()))
+	}
+	return operation.Layout{Counts: read(counts), Offsets: read(offsets)}
 }
 
 // integers views C's sizes as Go's. One that is too large comes out negative.
@@ -192,56 +205,31 @@ func integers(list *C.size_t, count int) []int {
 	return unsafe.Slice((*int)(unsafe.Pointer(list)), count)
 }
 
-// locate asks the driver where a buffer is, if the rank has a GPU.
-func (c *comm) locate(s *side) error {
-	if s.Data == nil && s.Length > 0 {
-		return invalid("a buffer of %d elements is NULL", s.Length)
+// extent returns the length of the shortest buffer that holds all blocks.
+func extent(blocks *operation.Layout) (length int, err error) {
+	start := 0
+	for i, count := range blocks.Counts {
+		if blocks.Offsets != nil {
+			start = blocks.Offsets[i]
+		}
+		if uint(count) > maxCount || uint(start) > maxCount {
+			return 0, invalid("block %d has %d elements at %d", i, uint(count), uint(start))
+		}
+		start += count
+		length = max(length, start)
 	}
-	if c.ordinal < 0 || s.Data == nil {
-		return nil
-	}
-	if _, onDevice := cuda.OrdinalOf(s.Data); !onDevice {
-		return nil
-	}
-	bytes, err := cuda.Wrap[byte](c.device, s.Data, s.Size())
-	s.Device = memory.Opaque(bytes).View().Device
-	return err
+	return length, nil
 }
 
-func (o *order) set(kind operation.Kind, to, from *side, r tutti.Reduction, rank, tag int) {
-	dst, src := tutti.Buffer(to.Opaque()), tutti.Buffer(from.Opaque())
-	switch kind {
-	case operation.Barrier:
-		o.op = tutti.Barrier()
-	case operation.AllReduce:
-		o.op = tutti.AllReduce(dst, src, r)
-	case operation.Reduce:
-		o.op = tutti.Reduce(dst, src, r, rank)
-	case operation.Broadcast:
-		o.op = tutti.Broadcast(dst, src, rank)
-	case operation.AllGather:
-		o.op = tutti.AllGather(dst, src)
-	case operation.AllGatherV:
-		o.op = tutti.AllGatherV(dst, src, to.counts, to.offsets)
-	case operation.ReduceScatter:
-		o.op = tutti.ReduceScatter(dst, src, r)
-	case operation.ReduceScatterV:
-		o.op = tutti.ReduceScatterV(dst, src, from.counts, from.offsets, r)
-	case operation.AllToAll:
-		o.op = tutti.AllToAll(dst, src)
-	case operation.AllToAllV:
-		o.op = tutti.AllToAllV(dst, src, to.counts, to.offsets, from.counts, from.offsets)
-	case operation.Gather:
-		o.op = tutti.Gather(dst, src, rank)
-	case operation.GatherV:
-		o.op = tutti.GatherV(dst, src, to.counts, to.offsets, rank)
-	case operation.Scatter:
-		o.op = tutti.Scatter(dst, src, rank)
-	case operation.ScatterV:
-		o.op = tutti.ScatterV(dst, src, from.counts, from.offsets, rank)
-	case operation.Send:
-		o.op = tutti.Send(src, rank, tag)
-	case operation.Recv:
-		o.op = tutti.Recv(dst, rank, tag)
+// locate asks the driver whether a buffer is in device memory, if the rank has a GPU.
+func (c *comm) locate(buffer *memory.View) error {
+	if c.ordinal < 0 || buffer.Data == nil {
+		return nil
 	}
+	if _, onDevice := cuda.OrdinalOf(buffer.Data); !onDevice {
+		return nil
+	}
+	bytes, err := cuda.Wrap[byte](c.device, buffer.Data, buffer.Size())
+	buffer.Device = memory.Opaque(bytes).View().Device
+	return err
 }

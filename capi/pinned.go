@@ -12,7 +12,7 @@ import (
 )
 
 // notePinned finds out whether an operation on host memory must wait for its stream. NCCL takes pinned memory, in stream order like any other.
-func (c *comm) notePinned(given *C.operation, o *order) error {
+func (c *comm) notePinned(given *C.operation, o *ncclOp) error {
 	if !o.onHost || c.ordinal < 0 {
 		return nil
 	}
@@ -28,13 +28,13 @@ func (c *comm) notePinned(given *C.operation, o *order) error {
 }
 
 func (b *batch) hasPinned() bool {
-	return slices.ContainsFunc(b.orders, func(o order) bool { return o.pinned })
+	return slices.ContainsFunc(b.ops, func(o ncclOp) bool { return o.pinned })
 }
 
 // fence notes how far the streams of a batch's pinned buffers must get before it can start.
 func (b *batch) fence() {
 	var fenced []gpu.Stream
-	for _, o := range b.orders {
+	for _, o := range b.ops {
 		if !o.pinned || slices.Contains(fenced, o.stream) {
 			continue
 		}

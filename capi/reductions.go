@@ -7,10 +7,10 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
 	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
@@ -22,14 +22,23 @@ type preMulSum struct {
 	onDevice bool
 }
 
+// lastReduction numbers the reductions that the program makes, across all communicators.
 var lastReduction atomic.Uint32
 
-func (c *comm) reduction(op C.ncclRedOp_t, typ elem.Type) (r tutti.Reduction, factorAt gpu.Pointer, err error) {
+var (
+	ncclReductions = [...]reduce.Op{
+		C.ncclSum: reduce.Sum, C.ncclProd: reduce.Prod, C.ncclMax: reduce.Max, C.ncclMin: reduce.Min, C.ncclAvg: reduce.Avg,
+	}
+	bitwiseReductions = [...]reduce.Op{reduce.And, reduce.Or, reduce.Xor} // from tuttiAnd on
+)
+
+// reduction returns what an ncclRedOp_t stands for. factorAt is 0 unless the factor is to be read from device memory.
+func (c *comm) reduction(op C.ncclRedOp_t, typ elem.Type) (r operation.Reduction, factorAt gpu.Pointer, err error) {
 	switch {
 	case op < C.ncclNumOps:
-		return [...]tutti.Reduction{C.ncclSum: tutti.Sum, C.ncclProd: tutti.Prod, C.ncclMax: tutti.Max, C.ncclMin: tutti.Min, C.ncclAvg: tutti.Avg}[op], 0, nil
+		return operation.Reduction(ncclReductions[op]), 0, nil
 	case op >= C.tuttiAnd && op <= C.tuttiXor:
-		return [...]tutti.Reduction{tutti.And, tutti.Or, tutti.Xor}[op-C.tuttiAnd], 0, nil
+		return operation.Reduction(bitwiseReductions[op-C.tuttiAnd]), 0, nil
 	}
 	c.mu.Lock()
 	made := c.reductions[op]
@@ -40,11 +49,11 @@ func (c *comm) reduction(op C.ncclRedOp_t, typ elem.Type) (r tutti.Reduction, fa
 	case made.typ != typ:
 		return 0, 0, invalid("the reduction was made for %v, and not for %v", made.typ, typ)
 	case made.onDevice:
-		return tutti.ScaledSum(1), gpu.Pointer(uintptr(made.scalar)), nil
+		return operation.ScaledSum(1), gpu.Pointer(uintptr(made.scalar)), nil
 	case made.scalar != nil:
-		return tutti.ScaledSum(reduce.Value(made.scalar, typ)), 0, nil
+		return operation.ScaledSum(reduce.Value(made.scalar, typ)), 0, nil
 	}
-	return tutti.ScaledSum(made.factor), 0, nil
+	return operation.ScaledSum(made.factor), 0, nil
 }
 
 //export coreCreateReduction

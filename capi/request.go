@@ -7,10 +7,10 @@ import "github.com/tutti-ccl/tutti/internal/operation"
 
 // request is what a tuttiRequest_t stands for.
 type request struct {
-	done   <-chan struct{}
-	result func() error // once it is done
-	cancel func()
-	flight *flight // nil unless tuttiStart, tuttiEnqueue or tuttiRecvAny made the request
+	done       <-chan struct{}
+	result     func() error // once it is done
+	cancel     func()
+	submission *submission // nil unless tuttiStart, tuttiEnqueue or tuttiRecvAny made the request
 }
 
 var requests = table[request]{what: "request"}

@@ -6,8 +6,6 @@ import "C"
 import (
 	"slices"
 	"time"
-
-	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // coreSimulateGroup estimates a group's operations in place of running them. As in NCCL, its other calls
@@ -38,8 +36,8 @@ func (g *group) estimate() (longest time.Duration, hasOperations bool, err error
 			continue
 		}
 		c := s.batch.comm
-		for _, o := range s.batch.orders {
-			took, err := operation.Estimate(c.inner, o.op)
+		for _, o := range s.batch.ops {
+			took, err := c.inner.Estimate(&o.op)
 			if err != nil {
 				return 0, false, err
 			}

@@ -6,59 +6,45 @@ import "C"
 import (
 	"context"
 	"errors"
-	"time"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
+// This file has the calls that start operations and return a request if those have not ended: tuttiStart, tuttiEnqueue and tuttiRecvAny.
+
 //export coreStart
-func coreStart(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.size_t, milliseconds C.int64_t, out *C.uintptr_t) C.ncclResult_t {
-	attend := duration(max(milliseconds, 0))
+func coreStart(
+	self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.size_t, milliseconds C.int64_t, out *C.uintptr_t,
+) C.ncclResult_t {
+	options := communicator.SubmitOptions{Wait: duration(max(milliseconds, 0)), AllowOverlap: true}
 	return starting(self, handle, out, func(c *comm) error {
-		if count == 1 && given != nil {
-			return c.startOne(self, given, attend, out)
+		if count == 1 && given != nil { // an operation that a fast path finishes must allocate nothing
+			var one [1]operation.Op
+			if err := c.read(given, &one[0]); err != nil {
+				return err
+			}
+			return c.submit(self, one[:], options, out)
 		}
 		ops, err := c.readAll(given, count)
 		if err != nil {
 			return err
 		}
-		return c.start(self, attend, ops...).handOut(out)
+		return c.submit(self, ops, options, out)
 	})
 }
 
-var startSmall = operation.StartSmall.(func(c *tutti.Comm, op tutti.Op, attend, timeout time.Duration) (bool, *tutti.Request, context.CancelFunc))
-
-// startOne tries the engine's fast paths first. An operation that they finish allocates nothing.
-func (c *comm) startOne(self *C.caller, given *C.tuttiOp_t, attend time.Duration, out *C.uintptr_t) error {
-	op, err := c.read(given)
-	if err != nil {
-		return err
-	}
-	ran, late, cancel := startSmall(c.inner, op, attend, duration(self.timeout))
-	switch {
-	case !ran:
-		return c.start(self, attend, op).handOut(out)
-	case late != nil:
-		f := &flight{Request: late, comm: c, cancel: cancel}
-		return f.handOut(out)
-	}
-	return nil
-}
-
-func (c *comm) start(self *C.caller, attend time.Duration, ops ...tutti.Op) *flight {
-	ctx, cancel := cancellable(self)
-	ctx = operation.In(ctx, operation.Manner{Overlap: true, Attend: attend})
-	return &flight{Request: c.inner.Start(ctx, ops...), comm: c, cancel: cancel}
-}
-
 //export coreEnqueue
-func coreEnqueue(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.size_t, stream C.uintptr_t, out *C.uintptr_t) C.ncclResult_t {
+func coreEnqueue(
+	self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C.size_t, stream C.uintptr_t, out *C.uintptr_t,
+) C.ncclResult_t {
 	return starting(self, handle, out, func(c *comm) error {
 		if c.ordinal < 0 {
-			return invalid("this communicator has no GPU%s", c.whyNoGPU())
+			return c.errNoGPU()
 		}
 		ops, err := c.readAll(given, count)
 		if err != nil {
@@ -70,11 +56,8 @@ func coreEnqueue(self *C.caller, handle C.uintptr_t, given *C.tuttiOp_t, count C
 			}
 		}
 		c.noteOperation()
-		ctx, cancel := cancellable(self)
-		ctx = gpu.OnStream(ctx, &gpu.Queueing{Stream: gpu.Stream(stream), Reports: true})
-		ctx = operation.In(ctx, operation.Manner{Overlap: true})
-		f := &flight{Request: c.inner.Start(ctx, ops...), comm: c, cancel: cancel, onDevice: true}
-		return f.handOut(out)
+		queueing := &gpu.Queueing{Stream: gpu.Stream(stream), Reports: true}
+		return c.submit(self, ops, communicator.SubmitOptions{AllowOverlap: true, Queueing: queueing}, out)
 	})
 }
 
@@ -88,13 +71,11 @@ func coreRecvAny(self *C.caller, handle C.uintptr_t, given *C.operation, source 
 		if given.count > maxCount {
 			return invalid("a count of %d", uint64(given.count))
 		}
-		var to side
-		to.Length, to.Type = int(given.count), typ
+		dst := memory.View{Length: int(given.count), Type: typ}
 		if given.count > 0 {
-			to.Data = given.dst
+			dst.Data = given.dst
 		}
-		err = c.locate(&to)
-		if err != nil {
+		if err := c.locate(&dst); err != nil {
 			return err
 		}
 		var sender int
@@ -103,11 +84,8 @@ func coreRecvAny(self *C.caller, handle C.uintptr_t, given *C.operation, source 
 				*source = C.int(sender)
 			}
 		}
-		ctx, cancel := cancellable(self)
-		ctx = operation.In(ctx, operation.Manner{OnEnd: tellSender})
-		op := tutti.RecvAny(tutti.Buffer(to.Opaque()), int(given.tag), &sender)
-		f := &flight{Request: c.inner.Start(ctx, op), comm: c, cancel: cancel}
-		return f.handOut(out)
+		op := operation.Op{Kind: operation.Recv, AnySource: true, Dst: dst, Tag: int(given.tag), Source: &sender}
+		return c.submit(self, []operation.Op{op}, communicator.SubmitOptions{OnEnd: tellSender}, out)
 	})
 }
 
@@ -129,29 +107,35 @@ func starting(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, start func(*
 	})
 }
 
-// handOut returns the result of operations that have ended, and otherwise makes a request of them.
-func (f *flight) handOut(out *C.uintptr_t) error {
-	if operation.Ended(f.Done()) {
-		return f.conclude()
+// submit starts operations under the thread's timeout. It returns their result if they have ended, and otherwise puts a request in out.
+func (c *comm) submit(self *C.caller, ops []operation.Op, options communicator.SubmitOptions, out *C.uintptr_t) error {
+	options.OwnContext, options.Timeout = true, duration(self.timeout)
+	started, err := c.inner.Submit(context.Background(), ops, options)
+	if started == nil {
+		return err
 	}
-	*out = requests.add(&request{done: f.Done(), result: f.conclude, cancel: f.cancel, flight: f})
+	s := &submission{Request: started, comm: c, cancel: started.Cancel, onDevice: options.Queueing != nil}
+	if operation.Ended(s.Done()) {
+		return s.conclude()
+	}
+	*out = requests.add(&request{done: s.Done(), result: s.conclude, cancel: s.cancel, submission: s})
 	return errInProgress
 }
 
 // conclude returns the result of operations that have ended, and frees their context.
-func (f *flight) conclude() error {
-	defer f.cancel()
-	err := f.Wait(context.Background())
-	if err != nil && f.onDevice && !errors.Is(err, tutti.ErrInvalidArgument) {
-		f.comm.noteHold()
+func (s *submission) conclude() error {
+	defer s.cancel()
+	err := s.Wait(context.Background())
+	if err != nil && s.onDevice && !errors.Is(err, tutti.ErrInvalidArgument) {
+		s.comm.noteHold()
 	}
 	return err
 }
 
-// hasRequest reports whether some operations of tuttiStart or its kin, whose request has not been freed, pass a test.
-func (c *comm) hasRequest(test func(*flight) bool) bool {
+// hasRequest reports whether a test holds for any of the communicator's submissions whose request the program has not freed.
+func (c *comm) hasRequest(test func(*submission) bool) bool {
 	for _, r := range requests.all {
-		if r.flight != nil && r.flight.comm == c && test(r.flight) {
+		if r.submission != nil && r.submission.comm == c && test(r.submission) {
 			return true
 		}
 	}

@@ -12,8 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/status"
@@ -88,10 +90,13 @@ type Stream uintptr
 //
 // On host buffers, as after a fallback, the stream is ignored and the operations have ended on return.
 func Enqueue(ctx context.Context, c *tutti.Comm, stream Stream, ops ...tutti.Op) *tutti.Request {
-	if ctx != nil {
-		ctx = gpu.OnStream(ctx, &gpu.Queueing{Stream: gpu.Stream(stream)})
-	}
-	return c.Start(ctx, ops...)
+	return submit(ctx, c, ops, communicator.SubmitOptions{Queueing: &gpu.Queueing{Stream: gpu.Stream(stream)}})
+}
+
+// submit is [tutti.Comm.Start] with options.
+func submit(ctx context.Context, c *tutti.Comm, ops []tutti.Op, options communicator.SubmitOptions) *tutti.Request {
+	started, err := (*communicator.Communicator)(c).Submit(ctx, operation.Descriptors(ops), options)
+	return (*tutti.Request)(communicator.AsRequest(started, err))
 }
 
 func (d *Device) invalid(format string, args ...any) error {

@@ -7,14 +7,15 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // enqueueAsC queues operations in the way of the C library's tuttiEnqueue.
 func (w *world) enqueueAsC(ops ...tutti.Op) *tutti.Request {
-	ctx := gpu.OnStream(w.ctx, &gpu.Queueing{Stream: w.stream, Reports: true})
-	return w.Start(operation.In(ctx, operation.Manner{Overlap: true}), ops...)
+	queueing := &gpu.Queueing{Stream: w.stream, Reports: true}
+	return submit(w.ctx, w.Comm, ops, communicator.SubmitOptions{Queueing: queueing, AllowOverlap: true})
 }
 
 // null returns an empty device buffer that has no address.

@@ -13,6 +13,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/elastic"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
@@ -158,7 +159,8 @@ func TestACallThatCannotBeQueuedEndsAtOnce(t *testing.T) {
 						return
 					}
 					c.spoil(w)
-					r := w.Start(gpu.OnStream(w.ctx, &gpu.Queueing{Stream: w.stream, Reports: reports}), op)
+					queueing := &gpu.Queueing{Stream: w.stream, Reports: reports}
+					r := submit(w.ctx, w.Comm, []tutti.Op{op}, communicator.SubmitOptions{Queueing: queueing})
 					select {
 					case <-r.Done():
 					default:

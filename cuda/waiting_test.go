@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
@@ -86,7 +87,8 @@ func TestACallFollowsAllOfItsStreams(t *testing.T) {
 			other, err := w.driver.NewStream()
 			w.must(err, w.driver.Submit(other, []gpu.Command{{Verb: gpu.Await, Src: l.at, Value: 1}}))
 			queueing := &gpu.Queueing{Stream: w.stream, Others: []gpu.Stream{other}, Factors: []gpu.Pointer{address(factor)}}
-			r := w.Start(gpu.OnStream(w.ctx, queueing), tutti.AllReduce(data, data, tutti.ScaledSum(1)))
+			ops := []tutti.Op{tutti.AllReduce(data, data, tutti.ScaledSum(1))}
+			r := submit(w.ctx, w.Comm, ops, communicator.SubmitOptions{Queueing: queueing})
 			w.stream = other
 			w.submit(gpu.Command{Verb: gpu.Copy, Dst: address(copied), Src: address(data), Size: 3})
 			w.upload(factor, []byte{byte(3 + w.Rank())})

@@ -16,19 +16,6 @@ type Queueing struct {
 	Reports bool
 }
 
-type queueingKey struct{}
-
-// OnStream returns a context that has Start queue its operations on a stream.
-func OnStream(ctx context.Context, q *Queueing) context.Context {
-	return context.WithValue(ctx, queueingKey{}, q)
-}
-
-// QueueingOf undoes OnStream, or returns nil.
-func QueueingOf(ctx context.Context) *Queueing {
-	q, _ := ctx.Value(queueingKey{}).(*Queueing)
-	return q
-}
-
 // Prepare gives a request's operations programs that the engine's driver pumps. An error is a bad argument.
 func (m *Member) Prepare(ctx context.Context, request *engine.Request, buffers []Buffers) error {
 	operands, err := m.locateAll(request, buffers)

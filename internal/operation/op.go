@@ -23,8 +23,35 @@ type Op struct {
 	DstBlocks, SrcBlocks Layout // used only by vector kinds
 }
 
+// Opaque is an Op whose fields are hidden, so that tutti.Op can be defined by it.
+type Opaque struct{ op Op }
+
+// Opaque hides an Op's fields.
+func (op Op) Opaque() Opaque { return Opaque{op} }
+
+// Descriptors views a list of tutti.Op as the descriptors that they hide. It copies nothing.
+func Descriptors[O ~struct{ op Op }](ops []O) []Op { return *(*[]Op)(unsafe.Pointer(&ops)) }
+
 // Roles returns what the operation does with its buffers on one rank.
 func (op *Op) Roles(rank int) (dst, src Role) { return op.Kind.Roles(op.Rank == rank) }
+
+// ClearUnused zeroes the arguments that the operation's kind does not take. It is
+// for a front end whose callers fill in one struct for all kinds, and may leave anything there.
+func (op *Op) ClearUnused() {
+	dst, src := op.Kind.Roles(true)
+	if dst == Unused {
+		op.Dst = memory.View{}
+	}
+	if src == Unused {
+		op.Src = memory.View{}
+	}
+	if !op.Kind.PointToPoint() {
+		op.Tag = 0
+		if !op.Kind.Rooted() {
+			op.Rank = 0
+		}
+	}
+}
 
 // Checked is an operation whose arguments are valid for one rank.
 type Checked struct {

@@ -7,23 +7,20 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
-var startSmall = operation.StartSmall.(func(*tutti.Comm, tutti.Op, time.Duration, time.Duration) (bool, *tutti.Request, context.CancelFunc))
-
 // runAsC runs an operation in the way of the C library's tuttiStart.
-func runAsC(ctx context.Context, c *tutti.Comm, op tutti.Op, attend time.Duration) error {
-	ran, late, cancel := startSmall(c, op, attend, time.Minute)
-	switch {
-	case !ran:
-		return c.Start(operation.In(ctx, operation.Manner{Attend: attend}), op).Wait(ctx)
-	case late != nil:
-		defer cancel()
-		return late.Wait(ctx)
+func runAsC(ctx context.Context, c *tutti.Comm, op tutti.Op, wait time.Duration) error {
+	options := communicator.SubmitOptions{Wait: wait, OwnContext: true, Timeout: time.Minute}
+	late, err := (*communicator.Communicator)(c).Submit(ctx, operation.Descriptors([]tutti.Op{op}), options)
+	if late == nil {
+		return err
 	}
-	return nil
+	defer late.Cancel()
+	return late.Wait(ctx)
 }
 
 func TestSmallStartsAreRightWhoeverIsLate(t *testing.T) {
@@ -33,13 +30,13 @@ func TestSmallStartsAreRightWhoeverIsLate(t *testing.T) {
 			if i%101 == c.Rank() {
 				time.Sleep(2 * time.Millisecond)
 			}
-			attend := []time.Duration{0, time.Millisecond, 50 * time.Millisecond}[(i/20+c.Rank())%3]
+			wait := []time.Duration{0, time.Millisecond, 50 * time.Millisecond}[(i/20+c.Rank())%3]
 			got := []int{i + c.Rank(), c.Rank(), -1}
 			for _, op := range []tutti.Op{
 				tutti.AllReduce(got[:1], got[:1], tutti.Sum), tutti.Broadcast(got[1:2], got[1:2], i%3), tutti.Barrier(),
 				tutti.Send([]int{i}, (c.Rank()+1)%3, 0), tutti.Recv(got[2:], (c.Rank()+2)%3, 0),
 			} {
-				if err := runAsC(ctx, c, op, attend); err != nil {
+				if err := runAsC(ctx, c, op, wait); err != nil {
 					return err
 				}
 			}

@@ -1,4 +1,4 @@
-package tutti
+package communicator
 
 import (
 	"context"
@@ -13,12 +13,12 @@ import (
 
 // startUnlessShort is start, which it gives up if this process runs out of descriptors. It then tells the other ranks
 // by every way that needs none, and returns an error that names the limit.
-func (b birth) startUnlessShort(ctx context.Context, n *node) error {
+func (b birth) startUnlessShort(ctx context.Context, c *Communicator) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer socket.AfterShortage(cancel)()
 	began := time.Now()
-	err := b.start(ctx, n)
+	err := b.start(ctx, c)
 	if err == nil {
 		return nil
 	}
@@ -27,11 +27,11 @@ func (b birth) startUnlessShort(ctx context.Context, n *node) error {
 		return b.blameShortage(err, began)
 	}
 	short := socket.Shortage(cause)
-	if n.monitor != nil {
-		n.monitor.Broadcast(&failure.Notice{Cause: failure.OutOfDescriptors, Rank: b.Rank, Detail: short.Error()})
+	if c.monitor != nil {
+		c.monitor.Broadcast(&failure.Notice{Cause: failure.OutOfDescriptors, Rank: b.Rank, Detail: short.Error()})
 	}
 	if b.parent != nil {
-		b.parent.node.monitor.ReportShortage(b.reliance.Child, short)
+		b.parent.monitor.ReportShortage(b.reliance.Child, short)
 		if refusal, ok := errors.AsType[*bootstrap.AbortError](err); ok && refusal.InDoubt {
 			b.parent.inDoubt.Store(true)
 		}
@@ -43,7 +43,7 @@ func (b birth) startUnlessShort(ctx context.Context, n *node) error {
 func (b birth) blameShortage(err error, since time.Time) error {
 	refusal, refused := errors.AsType[*bootstrap.AbortError](err)
 	if b.parent != nil {
-		if notice := b.parent.node.monitor.ShortageOf(b.reliance.Child); notice != nil {
+		if notice := b.parent.monitor.ShortageOf(b.reliance.Child); notice != nil {
 			return &bootstrap.AbortError{Notice: notice, OfParent: true, InDoubt: refused && refusal.InDoubt}
 		}
 	}

@@ -1,4 +1,4 @@
-package tutti
+package communicator
 
 import (
 	"context"
@@ -107,6 +107,6 @@ func (at localVenue) find(ctx context.Context) (meeting, error) {
 	if err != nil {
 		return meeting{}, err
 	}
-	m, _, err := id.meeting(at.Values, at.place.Rank)
+	m, _, err := meetingOf(id, at.Values, at.place.Rank)
 	return m, err
 }

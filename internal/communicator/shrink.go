@@ -1,4 +1,4 @@
-package tutti
+package communicator
 
 import (
 	"cmp"
@@ -20,46 +20,47 @@ import (
 // it fails c instead. All ranks get the new communicator, or none.
 //
 // The excluded are evicted from c when it fails or is closed, so their [Comm.Repair] returns
-// [ErrEvicted]. A further collective on c shows that they are still members, and spares them.
+// [failure.ErrEvicted]. A further collective on c shows that they are still members, and spares them.
 //
 // Calls with the same list run in turn, and match in the order made. If one fails, so do those that wait for it.
 //
 // Shrink needs no majority, so two sides of a partition can each exclude the
 // other. [Comm.Repair] rules that out, and needs no list.
-func (c *Comm) Shrink(ctx context.Context, exclude []int, opts ...Option) (*Comm, error) {
-	others := slices.DeleteFunc(slices.Clone(opts), func(o Option) bool { return o == WithAbort() })
+func (c *Communicator) Shrink(ctx context.Context, exclude []int, options CreateOptions) (*Communicator, error) {
+	aborts := slices.Contains(options.Settings, settings.Abort)
+	options.Settings = slices.DeleteFunc(slices.Clone(options.Settings), func(o settings.Option) bool { return o == settings.Abort })
 	members, err := c.ranksBut(exclude)
-	values, err := c.prepare(ctx, "Shrink", others, err)
+	values, err := c.prepare(ctx, "Shrink", options, err)
 	if err != nil {
 		return nil, err
 	}
-	defer c.node.regroup("Shrink", exclude)()
-	if len(others) < len(opts) {
+	defer c.regroup("Shrink", exclude)()
+	if aborts {
 		c.abort(&failure.Notice{Cause: failure.Aborted, Rank: c.rank, Detail: "by Shrink"})
 	}
 	found, _ := c.shrinks.LoadOrStore(operation.MixAll(0, members), new(shrinkQueue))
 	queue := found.(*shrinkQueue)
 	turn := queue.enter()
 	drain := c.engine.Pending()
-	operation.ReportPlaced(ctx)
-	var shrunk *Comm
+	options.reportPlaced()
+	var shrunk *Communicator
 	if drain(ctx) {
 		shrunk, err = c.shrinkInTurn(ctx, members, values, queue, turn)
 	} else {
-		err = c.within("Shrink").local(fmt.Errorf("operations are still pending, which WithAbort would end: %w", &WaitError{Err: ctx.Err()}))
+		err = c.errorContext("Shrink").local(fmt.Errorf("operations are still pending, which WithAbort would end: %w", &failure.WaitError{Err: ctx.Err()}))
 	}
 	if err == nil {
-		c.node.monitor.ForgetShortage()
-		c.node.monitor.Exclude(exclude)
+		c.monitor.ForgetShortage()
+		c.monitor.Exclude(exclude)
 	}
 	queue.leave(turn, err != nil)
 	return shrunk, err
 }
 
-func (c *Comm) shrinkInTurn(ctx context.Context, members []int, values *settings.Values, queue *shrinkQueue, turn *shrinkTurn) (*Comm, error) {
+func (c *Communicator) shrinkInTurn(ctx context.Context, members []int, values *settings.Values, queue *shrinkQueue, turn *shrinkTurn) (*Communicator, error) {
 	err := turn.await(ctx)
 	if err != nil {
-		return nil, c.within("Shrink").local(err)
+		return nil, c.errorContext("Shrink").local(err)
 	}
 	queue.attempts++
 	child := c.childOf(members, "Shrink", values, queue.made)
@@ -73,7 +74,7 @@ func (c *Comm) shrinkInTurn(ctx context.Context, members []int, values *settings
 	return shrunk, err
 }
 
-func (c *Comm) ranksBut(exclude []int) ([]int, error) {
+func (c *Communicator) ranksBut(exclude []int) ([]int, error) {
 	excluded := make([]bool, c.size)
 	for _, rank := range exclude {
 		switch {
@@ -93,16 +94,16 @@ const NoColor = -1
 // Split returns a communicator of the ranks that give the same color, ordered by
 // key and then by their rank in c. Every member calls it, in its place among the
 // collectives. Colors are not negative, but for [NoColor], which returns nil.
-func (c *Comm) Split(ctx context.Context, color, key int, opts ...Option) (*Comm, error) {
+func (c *Communicator) Split(ctx context.Context, color, key int, options CreateOptions) (*Communicator, error) {
 	var bad error
 	if color < NoColor {
 		bad = fmt.Errorf("color %d is negative, and not NoColor", color)
 	}
-	values, err := c.prepare(ctx, "Split", opts, bad)
+	values, err := c.prepare(ctx, "Split", options, bad)
 	if err != nil {
 		return nil, err
 	}
-	wishes, err := c.gatherWishes(ctx, "Split", wish{Color: int64(color), Key: int64(key)})
+	wishes, err := c.gatherWishes(ctx, "Split", wish{Color: int64(color), Key: int64(key)}, options)
 	if err != nil || color == NoColor {
 		return nil, err
 	}

@@ -1,4 +1,4 @@
-package tutti
+package communicator
 
 import (
 	"context"
@@ -7,17 +7,22 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/bootstrap"
+	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/monitor"
 	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // whileOpen returns a context that also ends when Close begins.
-func (c *Comm) whileOpen(ctx context.Context) (_ context.Context, done func()) {
+func (c *Communicator) whileOpen(ctx context.Context) (_ context.Context, done func()) {
 	ctx, cancel := context.WithCancel(ctx)
 	stop := context.AfterFunc(c.open, cancel)
 	return ctx, func() {
@@ -27,50 +32,50 @@ func (c *Comm) whileOpen(ctx context.Context) (_ context.Context, done func()) {
 }
 
 // prepare checks what all calls that make a child have in common, with bad being the fault in their own arguments.
-func (c *Comm) prepare(ctx context.Context, where string, opts []Option, bad error) (*settings.Values, error) {
-	values, err := load(where, c.node.values, opts)
+func (c *Communicator) prepare(ctx context.Context, where string, options CreateOptions, bad error) (*settings.Values, error) {
+	values, err := options.load(where, c.settings)
 	switch {
 	case err != nil:
 		return nil, err
 	case ctx == nil:
-		return nil, invalid(where, errNilContext)
+		return nil, failure.Invalid(where, errNilContext)
 	case bad != nil:
-		return nil, invalid(where, bad)
+		return nil, failure.Invalid(where, bad)
 	case c.open.Err() != nil:
-		return nil, c.refusal()
+		return nil, c.closedError()
 	}
-	if c.node.monitor.Repairable() {
+	if c.monitor.Repairable() {
 		values.AssumeRepairable()
 	}
-	return values, operation.ReportChecked(ctx)
+	return values, options.reportValidated()
 }
 
 // childOf returns the birth of a child of some of this communicator's ranks, who
 // meet at some of them. number tells it from others, where all know one.
-func (c *Comm) childOf(members []int, where string, values *settings.Values, number uint64) birth {
-	n, epoch := c.node, operation.MixAll(operation.Mix(hashOf(where), number), members)
+func (c *Communicator) childOf(members []int, where string, values *settings.Values, number uint64) birth {
+	epoch := operation.MixAll(operation.Mix(hashOf(where), number), members)
 	seat := bootstrap.SlotAmong(members, c.rank)
 	return birth{
 		call: where, values: values, Slot: seat,
 		parent: c, previous: members, reliance: monitor.ChildConditions{Members: members, Child: epoch},
-		meeting: meeting{secret: n.secret, loopback: n.loopback, dial: func(ctx context.Context) (net.Conn, error) {
-			return n.dialNursery(ctx, members[seat.Hub], epoch)
+		meeting: meeting{secret: c.secret, loopback: c.loopback, dial: func(ctx context.Context) (net.Conn, error) {
+			return c.dialChildRendezvous(ctx, members[seat.Hub], epoch)
 		}},
 	}
 }
 
-func (n *node) dialNursery(ctx context.Context, rank int, epoch uint64) (net.Conn, error) {
-	<-n.watching // long closed, since whoever asks has the communicator, but it orders what follows
-	if rank < 0 || rank >= len(n.roster) {
+func (c *Communicator) dialChildRendezvous(ctx context.Context, rank int, epoch uint64) (net.Conn, error) {
+	<-c.monitorReady // long closed, since whoever asks has the communicator, but it orders what follows
+	if rank < 0 || rank >= len(c.peers) {
 		return nil, wire.ErrMalformed
 	}
-	if rank == n.rank { // a connection to itself would show in the time of a repair
+	if rank == c.rank { // a connection to itself would show in the time of a repair
 		own, served := net.Pipe()
-		go n.nursery.Serve(served, wire.Hello{To: wire.Route{Epoch: epoch}})
+		go c.childRendezvous.Serve(served, wire.Hello{To: wire.Route{Epoch: epoch}})
 		return own, nil
 	}
 	// A firewall can forge a refusal. If the rank has really gone, this communicator says so and ends ctx.
-	return socket.RetryUntil(ctx, socket.LastingShortage, func() (net.Conn, error) { return n.dial(ctx, rank, wire.ChildRendezvous, epoch, netip.AddrPort{}) })
+	return socket.RetryUntil(ctx, socket.LastingShortage, func() (net.Conn, error) { return c.dial(ctx, rank, wire.ChildRendezvous, epoch, netip.AddrPort{}) })
 }
 
 // wish is what each rank tells the others at the start of a Grow or a Split.
@@ -85,14 +90,14 @@ type wish struct {
 }
 
 // gatherWishes returns every rank's wish.
-func (c *Comm) gatherWishes(ctx context.Context, where string, own wish) ([]wish, error) {
+func (c *Communicator) gatherWishes(ctx context.Context, where string, own wish, options CreateOptions) ([]wish, error) {
 	copy(own.Call[:], where)
 	own.Nonce = wire.Random()
 	size := binary.Size(own)
 	dst, wishes := make([]byte, c.size*size), make([]wish, c.size)
 	_, _ = binary.Encode(dst[c.rank*size:], binary.LittleEndian, own)
-	gathering := c.Start(ctx, AllReduce(dst, dst, Or)) // an AllGather may take a link to every host
-	operation.ReportPlaced(ctx)
+	gathering := AsRequest(c.Submit(ctx, allReduceBytes(dst, reduce.Or), SubmitOptions{})) // an AllGather may take a link to every host
+	options.reportPlaced()
 	err := gathering.Wait(context.Background())
 	if err != nil {
 		return nil, renamed(err, where)
@@ -104,12 +109,12 @@ func (c *Comm) gatherWishes(ctx context.Context, where string, own wish) ([]wish
 	return wishes, nil
 }
 
-func (c *Comm) differs(where string, other int, detail string) error {
-	return c.within(where).local(fmt.Errorf("%w: %s", ErrMismatch, detail), other)
+func (c *Communicator) differs(where string, other int, detail string) error {
+	return c.errorContext(where).local(fmt.Errorf("%w: %s", failure.ErrMismatch, detail), other)
 }
 
-func (c *Comm) within(where string) viewpoint {
-	from := c.node.viewpoint()
-	from.op = where
-	return from
+// allReduceBytes returns an AllReduce in place, for the library's own use.
+func allReduceBytes(data []byte, op reduce.Op) []operation.Op {
+	view := memory.View{Data: unsafe.Pointer(unsafe.SliceData(data)), Length: len(data), Type: elem.Uint8}
+	return []operation.Op{{Kind: operation.AllReduce, Dst: view, Src: view, Reduction: operation.Reduction(op)}}
 }

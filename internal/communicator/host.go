@@ -1,4 +1,4 @@
-package tutti
+package communicator
 
 import (
 	"cmp"
@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 
+	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/sys"
@@ -30,7 +31,7 @@ func listen(values *settings.Values, loopback bool) (*listener, error) {
 		return nil, err
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%w: %s: %w", ErrInvalidArgument, settings.Interfaces.Variable, err)
+		return nil, fmt.Errorf("%w: %s: %w", failure.ErrInvalidArgument, settings.Interfaces.Variable, err)
 	}
 	bound := local
 	if len(values.Interfaces) == 0 {
@@ -40,7 +41,7 @@ func listen(values *settings.Values, loopback bool) (*listener, error) {
 		}
 	}
 	if len(local) == 0 {
-		return nil, fmt.Errorf("%w: the rendezvous is on loopback, which is down", ErrInvalidUsage)
+		return nil, fmt.Errorf("%w: the rendezvous is on loopback, which is down", failure.ErrInvalidUsage)
 	}
 	opened, err := socket.Open(bound, values.Ports)
 	if err != nil {

@@ -1,4 +1,4 @@
-package tutti
+package communicator
 
 import (
 	"cmp"
@@ -9,6 +9,7 @@ import (
 	"net"
 
 	"github.com/tutti-ccl/tutti/internal/bootstrap"
+	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/launcher"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
@@ -20,27 +21,27 @@ import (
 // If the launcher says that all ranks are on one host, nothing need be set, and only this user's processes can join.
 // Otherwise the error says what to set. Rank 0 serves the first meeting, and the others keep trying
 // to reach it until ctx ends. Ranks may call it again, one call at a time, for another communicator.
-func InitFromEnv(ctx context.Context, opts ...Option) (*Comm, error) {
+func InitFromEnv(ctx context.Context, options CreateOptions) (*Communicator, error) {
 	const where = "InitFromEnv"
-	values, err := load(where, nil, opts)
+	values, err := options.load(where, nil)
 	if err != nil {
 		return nil, err
 	}
 	place, err := values.Place()
 	if errors.Is(err, launcher.ErrUnclear) {
-		return nil, fmt.Errorf("tutti: %s: %w: %w", where, ErrInvalidUsage, err)
+		return nil, fmt.Errorf("tutti: %s: %w: %w", where, failure.ErrInvalidUsage, err)
 	}
 	if err != nil {
-		return nil, invalid(where, err)
+		return nil, failure.Invalid(where, err)
 	}
 	if place.Rank >= 0 && place.Size >= 0 {
 		if err := checkPlace(ctx, place.Size, place.Rank); err != nil {
-			return nil, invalid(where, fmt.Errorf("from %s: %w", cmp.Or(place.Launcher, "TUTTI_RANK and TUTTI_SIZE"), err))
+			return nil, failure.Invalid(where, fmt.Errorf("from %s: %w", cmp.Or(place.Launcher, "TUTTI_RANK and TUTTI_SIZE"), err))
 		}
 	}
 	at, err := venueFor(values, place)
 	if err != nil {
-		return nil, fmt.Errorf("tutti: %s: %w: %w", where, ErrInvalidUsage, err)
+		return nil, fmt.Errorf("tutti: %s: %w: %w", where, failure.ErrInvalidUsage, err)
 	}
 	defer at.close()
 	if place.Rank == 0 {
@@ -52,9 +53,9 @@ func InitFromEnv(ctx context.Context, opts ...Option) (*Comm, error) {
 	}
 	m, err := at.find(ctx)
 	if err != nil {
-		return nil, viewpoint{rank: place.Rank, op: where, hostOf: func(int) string { return "" }}.local(err)
+		return nil, errorContext{rank: place.Rank, op: where, hostOf: func(int) string { return "" }}.local(err)
 	}
-	return birth{call: where, values: values, Slot: bootstrap.Slot{Rank: place.Rank, Size: place.Size}, meeting: m}.run(ctx)
+	return birth{call: where, options: options, values: values, Slot: bootstrap.Slot{Rank: place.Rank, Size: place.Size}, meeting: m}.run(ctx)
 }
 
 // venueFor chooses where ranks meet, or says what to set.

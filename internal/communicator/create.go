@@ -1,4 +1,4 @@
-package tutti
+package communicator
 
 import (
 	"cmp"
@@ -6,15 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/failure"
-	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/monitor"
-	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/status"
@@ -35,19 +34,20 @@ type meeting struct {
 
 // birth is one rank's part in making a communicator.
 type birth struct {
-	call   string
-	values *settings.Values
+	call    string
+	values  *settings.Values
+	options CreateOptions // zero if the parent has reported the stages
 	bootstrap.Slot
 	meeting
 
-	parent   *Comm // nil for a rank that has none
-	previous []int // the parent's ranks that come first in the child
+	parent   *Communicator // nil for a rank that has none
+	previous []int         // the parent's ranks that come first in the child
 	reliance monitor.ChildConditions
 }
 
 // run returns the communicator, or the error for the caller.
-func (b birth) run(ctx context.Context) (*Comm, error) {
-	err := operation.ReportChecked(ctx)
+func (b birth) run(ctx context.Context) (*Communicator, error) {
+	err := b.options.reportValidated()
 	if err != nil {
 		return nil, err
 	}
@@ -63,7 +63,7 @@ func (b birth) run(ctx context.Context) (*Comm, error) {
 		return c, nil
 	}
 	refusal, refused := errors.AsType[*bootstrap.AbortError](err)
-	from := viewpoint{rank: b.Rank, hostOf: func(rank int) string {
+	from := errorContext{rank: b.Rank, hostOf: func(rank int) string {
 		if refused && rank == refusal.Rank && refusal.Cause != failure.Mismatched {
 			return refusal.Name
 		}
@@ -71,11 +71,11 @@ func (b birth) run(ctx context.Context) (*Comm, error) {
 	}}
 	if b.parent != nil {
 		if b.parent.open.Err() != nil {
-			return nil, b.parent.refusal()
+			return nil, b.parent.closedError()
 		}
-		b.parent.catchUp()
+		b.parent.syncFailure()
 		named := from.hostOf
-		from = b.parent.node.viewpoint()
+		from = b.parent.errorContext("")
 		known := from.hostOf
 		from.hostOf = func(rank int) string { return cmp.Or(known(rank), named(rank)) }
 	}
@@ -87,7 +87,7 @@ func (b birth) run(ctx context.Context) (*Comm, error) {
 		}
 		return nil, from.explain(b.inParent(refusal))
 	case from.ended != nil && !errors.Is(err, from.ended):
-		err = fmt.Errorf("%w: %w", &WaitError{Err: from.ended}, err)
+		err = fmt.Errorf("%w: %w", &failure.WaitError{Err: from.ended}, err)
 	}
 	return nil, from.local(err)
 }
@@ -113,66 +113,61 @@ func (b birth) inParent(refusal *bootstrap.AbortError) *failure.Notice {
 }
 
 // attempt is run without the explaining. An error that concerns a rank is a *monitor.Refusal.
-func (b birth) attempt(ctx context.Context) (*Comm, error) {
-	n := &node{
-		values: b.values, rank: b.Rank, secret: b.secret, loopback: b.loopback, lineage: new(lineage),
-		watching: make(chan struct{}), running: make(chan struct{}),
+func (b birth) attempt(ctx context.Context) (*Communicator, error) {
+	c := &Communicator{
+		rank: b.Rank, size: b.Size, previous: b.previous, settings: b.values, secret: b.secret, loopback: b.loopback,
+		engineReady: make(chan struct{}),
 	}
-	if b.parent != nil {
-		n.lineage = b.parent.node.lineage
-	}
-	n.lineage.enter()
-	n.life, n.end = context.WithCancel(context.Background())
-	if err := b.startUnlessShort(ctx, n); err != nil {
-		n.close()
+	c.open, c.beginClose = context.WithCancel(context.Background())
+	c.lifetime, c.endLifetime = context.WithCancel(context.Background())
+	c.prepareMonitor(b.parent)
+	if err := b.startUnlessShort(ctx, c); err != nil {
+		c.stop()
 		return nil, err
 	}
-	c := &Comm{rank: b.Rank, size: b.Size, node: n, engine: n.engine, previous: b.previous}
-	c.open, c.shut = context.WithCancel(context.Background())
 	// The others may have the communicator. So where there is a group to split, this rank gets it too, even if it has failed.
-	if err := c.attachGPU(ctx); err != nil && ctx.Err() != nil && b.previous == nil {
+	if err := c.startDevice(ctx); err != nil && ctx.Err() != nil && b.previous == nil {
 		_ = c.Close()
 		return nil, errors.New("the ranks were trying to map each other's device memory")
 	}
 	return c, nil
 }
 
-func (b birth) start(ctx context.Context, n *node) (err error) {
-	if n.values.TLS != n.secret.TLS {
-		return fmt.Errorf("%w: %w", ErrInvalidUsage, wire.IncompatibleError{TLS: true})
+func (b birth) start(ctx context.Context, c *Communicator) (err error) {
+	if c.settings.TLS != c.secret.TLS {
+		return fmt.Errorf("%w: %w", failure.ErrInvalidUsage, wire.IncompatibleError{TLS: true})
 	}
-	if n.listener, err = listen(n.values, b.loopback); err != nil {
+	if c.listener, err = listen(c.settings, b.loopback); err != nil {
 		return err
 	}
-	card := newCard(n.values, n.listener.addresses, b.parentCard())
-	if !card.RDMA && !card.TCP && !n.values.Shm {
-		return fmt.Errorf("%w: TUTTI_TRANSPORT allows only rdma, but %s", ErrInvalidUsage, card.NoRDMA)
+	card := newCard(c.settings, c.listener.addresses, b.parentCard())
+	if !card.RDMA && !card.TCP && !c.settings.Shm {
+		return fmt.Errorf("%w: TUTTI_TRANSPORT allows only rdma, but %s", failure.ErrInvalidUsage, card.NoRDMA)
 	}
-	n.token = card.Token
-	n.openRoutes()
-	sharing := n.prepareSharing(&card)
+	c.token = card.Token
+	c.openRoutes()
+	sharing := c.prepareSharing(&card)
 	defer sharing.close()
-	if n.roster, err = b.meet(ctx, n, card); err != nil {
+	if c.peers, err = b.meet(ctx, c, card); err != nil {
 		return err
 	}
-	tuning, err := algo.TuningOf(n.roster)
+	tuning, err := algo.TuningOf(c.peers)
 	if err == nil {
-		n.topology, err = n.roster.Topology(nil)
+		c.topology, err = c.peers.Topology(nil)
 	}
 	if err != nil {
-		return fmt.Errorf("%w: %w", ErrInvalidUsage, err)
+		return fmt.Errorf("%w: %w", failure.ErrInvalidUsage, err)
 	}
 
-	n.startWatching(len(b.previous), b.parent)
-	if n.segment, err = sharing.attach(ctx); n.segment != nil && new(n.faults()).Refuses(inject.Shm, inject.NoPeer) {
-		err = inject.ErrInjected
-	}
-	detached, notice, inDoubt := n.monitor.AgreeOnCreation(ctx, err != nil, b.doubt(n.values))
+	c.startMonitor(b.parent)
+	segment, err := sharing.attach(ctx)
+	err = cmp.Or(c.adoptSegment(segment), err)
+	detached, notice, inDoubt := c.monitor.AgreeOnCreation(ctx, err != nil, b.doubt(c.settings))
 	if notice != nil {
-		return &bootstrap.AbortError{Notice: notice, Name: n.roster[notice.Rank].Name, InDoubt: inDoubt}
+		return &bootstrap.AbortError{Notice: notice, Name: c.peers[notice.Rank].Name, InDoubt: inDoubt}
 	}
 	if err != nil && !hungUp(err) {
-		n.values.Log.Warn("tutti: cannot share memory with the other ranks of this host", "rank", n.rank, "error", err)
+		c.settings.Log.Warn("tutti: cannot share memory with the other ranks of this host", "rank", c.rank, "error", err)
 	}
 	defer func() {
 		if err != nil && b.parent != nil {
@@ -180,20 +175,38 @@ func (b birth) start(ctx context.Context, n *node) (err error) {
 		}
 	}()
 	if len(detached) > 0 {
-		if n.topology, err = n.roster.Topology(detached); err != nil {
-			return fmt.Errorf("%w: %w", ErrInvalidUsage, err)
+		if c.topology, err = c.peers.Topology(detached); err != nil {
+			return fmt.Errorf("%w: %w", failure.ErrInvalidUsage, err)
 		}
 	}
-	n.planner, n.lends = algo.NewPlanner(n.topology, n.rank, tuning), tuning.SingleCopy
-	return n.startEngine()
+	return c.startDataPath(tuning)
 }
+
+// startDataPath starts the transports and the engine, once the ranks have agreed that the communicator exists.
+func (c *Communicator) startDataPath(tuning algo.Tuning) error {
+	staging, doorbell, err := c.startSharedMemory(tuning.SingleCopy)
+	if err != nil {
+		return err
+	}
+	c.startEngine(tuning, staging, doorbell)
+	c.startLinks()
+	close(c.engineReady)
+	c.monitor.Subscribe(c.engine)
+	c.registerStatus()
+	c.settings.Log.Info("tutti: communicator ready",
+		"communicator", c.name(), "rank", c.rank, "size", c.size, "address", c.peers[c.rank].Addresses[0],
+		"hosts", len(c.topology.Hosts), "ranks_on_host", len(c.topology.HostOf(c.rank)), "ranks_per_core", c.topology.RanksPerCore)
+	return nil
+}
+
+func addressOf(a net.Addr) netip.Addr { return a.(*net.TCPAddr).AddrPort().Addr().Unmap() }
 
 // parentCard returns this rank's card in the parent, or nil if it has none.
 func (b birth) parentCard() *topo.PeerInfo {
 	if b.parent == nil {
 		return nil
 	}
-	return &b.parent.node.roster[b.parent.rank]
+	return &b.parent.peers[b.parent.rank]
 }
 
 // doubt is how long a rank waits to learn whether the others made the communicator.
@@ -208,19 +221,19 @@ func (b birth) doubt(values *settings.Values) time.Duration {
 }
 
 // meet gets the roster. Until then only the parent can tell that a rank will never come.
-func (b birth) meet(ctx context.Context, n *node, card topo.PeerInfo) (topo.PeerTable, error) {
+func (b birth) meet(ctx context.Context, c *Communicator, card topo.PeerInfo) (topo.PeerTable, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	if b.parent != nil {
 		go func() {
-			if notice := b.parent.node.monitor.AwaitAbortReason(ctx, b.reliance); notice != nil {
+			if notice := b.parent.monitor.AwaitAbortReason(ctx, b.reliance); notice != nil {
 				cancel(&bootstrap.AbortError{Notice: notice, OfParent: true})
 			}
 		}()
 	}
-	roster, err := b.register(ctx, n, card)
+	roster, err := b.register(ctx, c, card)
 	refusal, refused := errors.AsType[*bootstrap.AbortError](err)
-	if refused && b.InTree && !refusal.OfParent && refusal.Cause == failure.Silent && b.values.Silence >= b.parent.node.monitor.SilenceLimit() {
+	if refused && b.InTree && !refusal.OfParent && refusal.Cause == failure.Silent && b.values.Silence >= b.parent.monitor.SilenceLimit() {
 		b.parent.fail(b.inParent(refusal)) // so that no rank is blamed in its place, for closing on this news
 	}
 	if err == nil || refused || b.parent == nil || socket.OutOfDescriptors(err) {
@@ -242,18 +255,18 @@ type lostMeeting struct{ error }
 
 func (l *lostMeeting) Unwrap() error { return l.error }
 
-func (b birth) register(ctx context.Context, n *node, card topo.PeerInfo) (topo.PeerTable, error) {
+func (b birth) register(ctx context.Context, c *Communicator, card topo.PeerInfo) (topo.PeerTable, error) {
 	conn, err := b.dial(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("reach the rendezvous: %w", err)
 	}
 	if b.parent != nil {
-		n.vantage = b.parent.node.vantage // asking the kernel would show in the time of a repair
+		c.locality = b.parent.locality // asking the kernel would show in the time of a repair
 	} else {
-		n.vantage.Own, _ = socket.LocalAddresses(nil) // it only improves the order of addresses
+		c.locality.Own, _ = socket.LocalAddresses(nil) // it only improves the order of addresses
 	}
 	if _, remote := conn.RemoteAddr().(*net.TCPAddr); remote {
-		n.vantage.Reached = addressOf(conn.RemoteAddr())
+		c.locality.Reached = addressOf(conn.RemoteAddr())
 		card.Addresses = preferring(addressOf(conn.LocalAddr()), card.Addresses)
 	} else { // this rank is its own hub
 		card.Addresses = preferring(b.parentCard().Addresses[0].Addr(), card.Addresses)

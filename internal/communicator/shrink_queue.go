@@ -1,10 +1,11 @@
-package tutti
+package communicator
 
 import (
 	"context"
 	"errors"
 	"sync"
 
+	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
@@ -46,7 +47,7 @@ func (t *shrinkTurn) await(ctx context.Context) error {
 	select {
 	case <-t.before.ended:
 	case <-ctx.Done():
-		return &WaitError{Err: ctx.Err()}
+		return &failure.WaitError{Err: ctx.Err()}
 	}
 	if t.before.failed {
 		return errEarlierShrink

@@ -1,4 +1,4 @@
-package tutti
+package communicator
 
 import (
 	"cmp"
@@ -16,6 +16,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/directory"
+	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/launcher"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
@@ -129,7 +130,7 @@ func await[T any](ctx context.Context, g guest, at venue, try func(context.Conte
 			g.Log.Warn("tutti: still waiting for the rendezvous", "rank", g.place.Rank, "at", at.String(), "error", err)
 		}
 		if !socket.Sleep(ctx, pause) {
-			return result, fmt.Errorf("%w: %w", &WaitError{Absent: []int{0}, Err: ctx.Err()}, telling)
+			return result, fmt.Errorf("%w: %w", &failure.WaitError{Absent: []int{0}, Err: ctx.Err()}, telling)
 		}
 	}
 }

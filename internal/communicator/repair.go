@@ -1,4 +1,4 @@
-package tutti
+package communicator
 
 import (
 	"context"
@@ -21,7 +21,7 @@ type repairing struct {
 	turn     sync.Mutex    // held during a call, and guards the rest
 	ended    chan struct{} // nil unless a repair is running, or its result is still to be taken
 	attempts uint64        // the rest is the background's until it has ended
-	child    *Comm
+	child    *Communicator
 	err      error
 }
 
@@ -31,20 +31,20 @@ type repairing struct {
 // if nothing has, so that ranks which wait in an operation come too. It lets go of this rank's held CUDA streams.
 //
 // It needs a majority as [Comm.Agree] does, so at most one side of a partition
-// goes on. A rank that was left out gets [ErrEvicted], and so does one that runs out of file descriptors.
+// goes on. A rank that was left out gets [failure.ErrEvicted], and so does one that runs out of file descriptors.
 //
 // If ctx ends the repair goes on. Call Repair again to wait for it, or close c.
-func (c *Comm) Repair(ctx context.Context, opts ...Option) (*Comm, error) {
-	values, err := c.prepare(ctx, "Repair", opts, nil)
+func (c *Communicator) Repair(ctx context.Context, options CreateOptions) (*Communicator, error) {
+	values, err := c.prepare(ctx, "Repair", options, nil)
 	if err != nil {
 		return nil, err
 	}
 	values.AssumeRepairable()
 	c.releaseStreams() // even if this rank can take no part
-	defer c.node.regroup("Repair", nil)()
+	defer c.regroup("Repair", nil)()
 	r := &c.repairing
 	if !r.turn.TryLock() {
-		return nil, errors.Join(c.standing("Repair"), c.within("Repair").local(fmt.Errorf("%w: another call of Repair is in progress", ErrInvalidUsage)))
+		return nil, errors.Join(c.standing("Repair"), c.errorContext("Repair").local(fmt.Errorf("%w: another call of Repair is in progress", failure.ErrInvalidUsage)))
 	}
 	defer r.turn.Unlock()
 	if err := c.standing("Repair"); err != nil {
@@ -67,7 +67,7 @@ func (c *Comm) Repair(ctx context.Context, opts ...Option) (*Comm, error) {
 	}
 }
 
-func (r *repairing) take() (*Comm, error) {
+func (r *repairing) take() (*Communicator, error) {
 	child := r.child
 	r.ended, r.child = nil, nil
 	return child, r.err
@@ -85,18 +85,18 @@ func (r *repairing) discard() {
 	}
 }
 
-func (c *Comm) repair(values *settings.Values) (*Comm, error) {
+func (c *Communicator) repair(values *settings.Values) (*Communicator, error) {
 	ctx, cancel := context.WithCancelCause(c.open)
 	defer cancel(nil)
 	go func() {
-		if c.node.monitor.AwaitEviction(ctx) {
+		if c.monitor.AwaitEviction(ctx) {
 			cancel(monitor.ErrEvicted)
 		}
 	}()
 	for accused := member.Set(""); ; {
 		c.repairing.attempts++
 		attempt := c.repairing.attempts
-		outcome, err := c.node.monitor.Decide(ctx, member.Repair, attempt, true, accused)
+		outcome, err := c.monitor.Decide(ctx, member.Repair, attempt, true, accused)
 		if ctx.Err() != nil {
 			err = context.Cause(ctx)
 		}
@@ -111,8 +111,8 @@ func (c *Comm) repair(values *settings.Values) (*Comm, error) {
 			return child, nil
 		}
 		if socket.OutOfDescriptors(err) {
-			c.node.monitor.Leave() // so that the others go on without this rank
-			return nil, c.within("Repair").local(fmt.Errorf("%w: %w", ErrEvicted, err))
+			c.monitor.Leave() // so that the others go on without this rank
+			return nil, c.errorContext("Repair").local(fmt.Errorf("%w: %w", failure.ErrEvicted, err))
 		}
 		// Two ranks that cannot reach each other both seem fine to the rest, so one has to be named.
 		accused = ""
@@ -121,7 +121,7 @@ func (c *Comm) repair(values *settings.Values) (*Comm, error) {
 				accused = accused.With(notice.Rank)
 			}
 		} else if _, lost := errors.AsType[*lostMeeting](err); !lost {
-			return nil, c.within("Repair").local(err)
+			return nil, c.errorContext("Repair").local(err)
 		}
 	}
 }

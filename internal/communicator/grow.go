@@ -1,4 +1,4 @@
-package tutti
+package communicator
 
 import (
 	"context"
@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/bootstrap"
+	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/monitor"
 	"github.com/tutti-ccl/tutti/internal/topo"
 )
@@ -36,16 +37,16 @@ type offer struct {
 // GrowID makes an ID for one [Comm.Grow], which the application carries to the
 // newcomers. It is local, and any member may call it. This rank then serves their
 // meeting, so the ID lasts until it is used or expires, or c is closed.
-func (c *Comm) GrowID() (ID, error) {
+func (c *Communicator) GrowID() (ID, error) {
 	own := &c.offers
 	own.mu.Lock()
 	defer own.mu.Unlock()
 	if c.open.Err() != nil {
-		return ID{}, c.refusal()
+		return ID{}, c.closedError()
 	}
-	id, server, err := invite(c.node.values, c.size, false)
+	id, server, err := invite(c.settings, c.size, false)
 	if err != nil {
-		return ID{}, c.within("GrowID").local(err)
+		return ID{}, c.errorContext("GrowID").local(err)
 	}
 	own.list = append(slices.DeleteFunc(own.list, offer.spent), offer{func() ID { return id }, time.Now(), server})
 	return id, nil
@@ -104,26 +105,26 @@ func (own *offers) withdrawAll() {
 //
 // All ranks get the new communicator, or none. c stays usable, also if a
 // newcomer fails to come, and may be closed before or after its child.
-func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm, error) {
-	values, err := c.prepare(ctx, "Grow", opts, c.checkGrowth(id, size))
+func (c *Communicator) Grow(ctx context.Context, id ID, size int, options CreateOptions) (*Communicator, error) {
+	values, err := c.prepare(ctx, "Grow", options, c.checkGrowth(id, size))
 	if err != nil {
 		return nil, err
 	}
-	defer c.node.regroup("Grow", nil)()
+	defer c.regroup("Grow", nil)()
 	g := &growth{chosen: make(chan struct{})}
 	earlier, leave := c.offers.enter(g)
 	defer leave()
-	id, nonce, err := c.agreeOnID(ctx, g, id, size)
+	id, nonce, err := c.agreeOnID(ctx, g, id, size, options)
 	if err != nil {
 		return nil, err
 	}
 	for _, other := range earlier {
 		<-other.chosen // soon, since its wishes were gathered before this call's
 		if other.token == g.token {
-			return nil, c.within("Grow").local(fmt.Errorf("%w: an earlier Grow is using the ID: give each call its own", ErrInvalidUsage))
+			return nil, c.errorContext("Grow").local(fmt.Errorf("%w: an earlier Grow is using the ID: give each call its own", failure.ErrInvalidUsage))
 		}
 	}
-	at, _, _ := id.meeting(values, c.rank) // the rank that gave it has checked it
+	at, _, _ := meetingOf(id, values, c.rank) // the rank that gave it has checked it
 	members := topo.AllRanks(c.size)
 	defer c.offers.withdraw(id) // this rank may fail before it gets as far as its own rendezvous
 	return birth{
@@ -133,14 +134,14 @@ func (c *Comm) Grow(ctx context.Context, id ID, size int, opts ...Option) (*Comm
 }
 
 // agreeOnID returns the ID that all members grow with, and a number that tells this call from all others.
-func (c *Comm) agreeOnID(ctx context.Context, g *growth, given ID, size int) (id ID, nonce uint64, err error) {
+func (c *Communicator) agreeOnID(ctx context.Context, g *growth, given ID, size int, options CreateOptions) (id ID, nonce uint64, err error) {
 	defer close(g.chosen)
 	own := wish{Size: int64(size), ID: given, Given: given != ID{}}
 	last := c.offers.last()
 	if !own.Given && last.server != nil {
 		own.ID, own.Made = last.id(), last.made.UnixNano()
 	}
-	wishes, err := c.gatherWishes(ctx, "Grow", own)
+	wishes, err := c.gatherWishes(ctx, "Grow", own, options)
 	if err != nil {
 		c.offers.withdrawAll()
 		return ID{}, 0, err
@@ -149,26 +150,26 @@ func (c *Comm) agreeOnID(ctx context.Context, g *growth, given ID, size int) (id
 	if err != nil {
 		return ID{}, 0, err
 	}
-	invitation, _, _ := id.open() // the rank that gave it has checked it
+	invitation, _, _ := OpenID(id) // the rank that gave it has checked it
 	g.token = invitation.Token
 	return id, wishes[0].Nonce, nil
 }
 
-func (c *Comm) checkGrowth(id ID, size int) error {
+func (c *Communicator) checkGrowth(id ID, size int) error {
 	if size <= c.size || size > topo.MaxRanks {
 		return fmt.Errorf("size %d is not above the present %d, and at most %d", size, c.size, topo.MaxRanks)
 	}
 	if id == (ID{}) {
 		return nil
 	}
-	inv, _, err := id.open()
+	inv, _, err := OpenID(id)
 	if err == nil && int(inv.Members) != c.size {
 		return errors.New("the ID is not from this communicator's GrowID")
 	}
 	return err
 }
 
-func (c *Comm) chooseID(wishes []wish) (ID, error) {
+func (c *Communicator) chooseID(wishes []wish) (ID, error) {
 	chosen := 0
 	for rank, w := range wishes {
 		switch best := wishes[chosen]; {
@@ -181,18 +182,18 @@ func (c *Comm) chooseID(wishes []wish) (ID, error) {
 		}
 	}
 	if wishes[chosen].ID == (ID{}) {
-		return ID{}, c.within("Grow").local(fmt.Errorf("%w: no member gave an ID, or has an unused one from GrowID", ErrInvalidUsage))
+		return ID{}, c.errorContext("Grow").local(fmt.Errorf("%w: no member gave an ID, or has an unused one from GrowID", failure.ErrInvalidUsage))
 	}
 	return wishes[chosen].ID, nil
 }
 
 // Join is a newcomer's side of [Comm.Grow]. Its rank is from the old size up to the new.
-func Join(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, error) {
-	values, err := load("Join", nil, opts)
+func Join(ctx context.Context, id ID, size, rank int, options CreateOptions) (*Communicator, error) {
+	values, err := options.load("Join", nil)
 	if err != nil {
 		return nil, err
 	}
-	at, members, err := id.meeting(values, rank)
+	at, members, err := meetingOf(id, values, rank)
 	switch {
 	case err != nil:
 	case members == 0:
@@ -205,7 +206,7 @@ func Join(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 		err = checkPlace(ctx, size, rank)
 	}
 	if err != nil {
-		return nil, invalid("Join", err)
+		return nil, failure.Invalid("Join", err)
 	}
-	return birth{call: "Join", values: values, Slot: bootstrap.Slot{Rank: rank, Size: size}, meeting: at, previous: topo.AllRanks(members)}.run(ctx)
+	return birth{call: "Join", options: options, values: values, Slot: bootstrap.Slot{Rank: rank, Size: size}, meeting: at, previous: topo.AllRanks(members)}.run(ctx)
 }

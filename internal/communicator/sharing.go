@@ -1,4 +1,4 @@
-package tutti
+package communicator
 
 import (
 	"context"
@@ -20,7 +20,7 @@ import (
 // makes it, and the others fetch it over a Unix socket, which proves that they
 // really are on one host. Nothing has a name in any file system.
 type sharing struct {
-	*node
+	*Communicator
 	door    *socket.Port  // nil if this rank shares nothing
 	created chan struct{} // closed once descriptors is set, or known never to be
 
@@ -31,18 +31,18 @@ type sharing struct {
 func socketName(token uint64) string { return fmt.Sprintf("@tutti-%016x", hashOf(fmt.Sprint(token))) }
 
 // prepareSharing listens before any peer can know where, or strikes shared memory from the card.
-func (n *node) prepareSharing(card *topo.PeerInfo) *sharing {
-	s := &sharing{node: n, created: make(chan struct{})}
+func (c *Communicator) prepareSharing(card *topo.PeerInfo) *sharing {
+	s := &sharing{Communicator: c, created: make(chan struct{})}
 	if card.Host == 0 {
 		return s
 	}
 	var err error
 	if s.door, err = socket.OpenAt("unix", socketName(card.Token)); err != nil {
-		n.values.Log.Warn("tutti: cannot share memory", "rank", n.rank, "error", err)
+		c.settings.Log.Warn("tutti: cannot share memory", "rank", c.rank, "error", err)
 		card.Host = 0
 		return s
 	}
-	s.door.Handle(n.route(wire.Segment), n.secret, n.once(s.created, s.hand))
+	s.door.Handle(c.route(wire.Segment), c.secret, c.whenReady(s.created, s.hand))
 	return s
 }
 
@@ -50,7 +50,7 @@ func (s *sharing) hand(_ int, conn net.Conn) {
 	defer conn.Close()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	ctx, cancel := context.WithTimeout(s.life, s.values.Suspicion())
+	ctx, cancel := context.WithTimeout(s.lifetime, s.settings.Suspicion())
 	defer cancel()
 	_ = socket.WithContext(ctx, conn, func() error { return s.descriptors.Send(conn.(*net.UnixConn)) }) // the peer reports it
 }
@@ -71,7 +71,7 @@ func (s *sharing) attach(ctx context.Context) (*shm.Segment, error) {
 	}
 	// A fetch fails if either rank is paused, so only the monitor can say that the first rank has failed.
 	for failures := 0; ; {
-		attempt, cancel := context.WithTimeout(ctx, s.values.Suspicion())
+		attempt, cancel := context.WithTimeout(ctx, s.settings.Suspicion())
 		segment, err := s.fetch(attempt, host, sockets)
 		if attempt.Err() == nil {
 			failures++
@@ -87,7 +87,7 @@ func (s *sharing) attach(ctx context.Context) (*shm.Segment, error) {
 const maxFetches = 3
 
 func (s *sharing) fetch(ctx context.Context, host []int, sockets bool) (*shm.Segment, error) {
-	conn, err := socket.DialUnix(ctx, socketName(s.roster[host[0]].Token), s.target(host[0], wire.Segment))
+	conn, err := socket.DialUnix(ctx, socketName(s.peers[host[0]].Token), s.target(host[0], wire.Segment))
 	if err != nil {
 		return nil, err
 	}

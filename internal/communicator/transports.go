@@ -1,0 +1,151 @@
+package communicator
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
+	"github.com/tutti-ccl/tutti/internal/transport/shm"
+	"github.com/tutti-ccl/tutti/internal/transport/verbs"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+const (
+	// A rank's links share these: one for replay, and over RDMA the other for each direction.
+	replayBudget = 512 << 10
+	ringBudget   = 1 << 20
+)
+
+// faults returns the place at which injected faults strike this rank.
+func (c *Communicator) faults() inject.Site {
+	return inject.Site{Set: c.settings.Faults, Rank: c.rank, Log: c.settings.Log}
+}
+
+// adoptSegment keeps the host's segment, which is nil if the rank is alone there or could not map it.
+// An error is an injected fault, which the creation treats as a failure to map the segment.
+func (c *Communicator) adoptSegment(segment *shm.Segment) error {
+	c.segment = segment
+	if segment != nil && new(c.faults()).Refuses(inject.Shm, inject.NoPeer) {
+		return inject.ErrInjected
+	}
+	return nil
+}
+
+// startSharedMemory returns the engine's staging buffer, which is nil if the rank is alone on its host, and its doorbell.
+func (c *Communicator) startSharedMemory(singleCopy bool) (transport.Staging, transport.Doorbell, error) {
+	c.singleCopy = singleCopy
+	c.faultGate = inject.Gate{Site: c.faults(), Wake: func() { c.engine.Wake(c.rank) }, Break: func() {
+		notice := &failure.Notice{Cause: failure.Unreachable, Rank: c.rank, Detail: "an injected fault broke its shared memory"}
+		c.monitor.Broadcast(notice)
+	}}
+	if len(c.topology.HostOf(c.rank)) > 1 {
+		return c.faultGate.Board(c.segment.Staging(), c.topology.Index(c.rank)), c.segment.Doorbell(), nil
+	}
+	doorbell, err := shm.NewDoorbell(c.size > 1)
+	if err != nil {
+		return nil, nil, err
+	}
+	c.ownDoorbell = doorbell
+	return nil, doorbell, nil
+}
+
+// stopSharedMemory unmaps the segment, unless the GPU is to do that once it has let go of it.
+func (c *Communicator) stopSharedMemory() {
+	if c.segment != nil && c.gpu == nil {
+		c.segment.Close()
+	}
+	if c.ownDoorbell != nil {
+		c.ownDoorbell.Close()
+	}
+}
+
+// openLinkRoute takes the connections of links, which wait until the engine has started.
+func (c *Communicator) openLinkRoute() {
+	accept := func(peer int, conn net.Conn) { c.links.Accept(peer, conn) }
+	c.listener.Handle(c.route(wire.Link), c.secret, c.whenReady(c.engineReady, accept))
+}
+
+// startLinks readies the set of links to other hosts, after the engine has started. A link connects when a plan first needs it.
+func (c *Communicator) startLinks() {
+	local := len(c.topology.HostOf(c.rank))
+	remote := max(c.size-local, 1)
+	stall := c.settings.Suspicion() / 3
+	ring := ringBudget / remote
+	if local > 1 {
+		ring /= 4 // the staging buffer has most of this rank's staging memory, and its host's ranks share the adapters
+	}
+	c.links = link.NewSet(link.Config{
+		Rank: c.rank, ReplaySize: replayBudget / remote,
+		RDMA:       verbs.Endpoint{Choice: c.settings.Rails, RingSize: ring, ProbeLimit: stall, Faults: c.faults()},
+		Allowed:    func(peer int) (tcp, rdma bool) { return c.peers.Between(c.rank, peer) },
+		Limit:      c.linkLimit,
+		Suspicious: c.linkIsSuspicious,
+		Stall:      stall, Faults: c.faults(), Log: c.settings.Log,
+		Ready: c.engine.Attach, Wake: c.engine.Wake, Halted: func() bool { return c.engine.Failure() != nil },
+		Dial: func(ctx context.Context, peer int) (net.Conn, error) {
+			return c.dial(ctx, peer, wire.Link, 0, netip.AddrPort{})
+		},
+	})
+	if c.settings.Faults != nil {
+		c.settings.Faults.WarnOn(c.settings.Log)
+	}
+	if len(c.topology.Hosts) > 1 {
+		context.AfterFunc(c.lifetime, socket.AfterShortage(func(err error) {
+			c.settings.Log.Warn("tutti: this rank cannot take connections", "rank", c.rank, "error", err)
+		}))
+	}
+}
+
+// stopLinks closes the links, and takes no more connections for them.
+func (c *Communicator) stopLinks() {
+	if c.links != nil {
+		c.links.Close()
+	}
+	c.connecting.Wait()
+	if c.listener != nil {
+		c.listener.Unhandle(c.route(wire.Link))
+	}
+}
+
+// Links describes the links that this rank has needed so far, by peer.
+func (c *Communicator) Links() []link.Info { return c.links.Infos() }
+
+// connect gives the engine a connection to each peer: at once for those on this host, and in the background for the rest.
+func (c *Communicator) connect(peers []int) {
+	var remote []int
+	for _, peer := range peers {
+		if conn := c.localConn(peer); conn != nil {
+			c.engine.Attach(peer, conn)
+		} else {
+			remote = append(remote, peer)
+		}
+	}
+	if remote != nil {
+		c.connecting.Go(func() {
+			for peer, err := range c.links.Build(remote) {
+				c.engine.Unreachable(peer, fmt.Errorf("rank %d %w", c.rank, err))
+			}
+		})
+	}
+}
+
+// localConn returns a connection to a peer in shared memory, or nil if the peer is on another host.
+func (c *Communicator) localConn(peer int) transport.Conn {
+	switch {
+	case peer == c.rank:
+		return shm.Loopback()
+	case c.topology.HostOf(peer)[0] == c.topology.HostOf(c.rank)[0]:
+		conn := c.segment.Conn(c.topology.Index(peer))
+		if c.singleCopy {
+			conn.EnableSingleCopy()
+		}
+		return c.faultGate.Conn(conn, peer)
+	}
+	return nil
+}
