@@ -8,6 +8,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/rma"
 )
 
 const (
@@ -39,7 +40,7 @@ type flow struct {
 	next   cursor // to send, to receive or to read
 	landed int    // bytes at the destination
 
-	reader   reader // while this end reads an offer
+	reader   rma.Reader // while this end reads an offer
 	offered  bool
 	lent     int        // bytes that the other end reads for itself
 	gathered *gpu.Block // the next portion of a source on a device
@@ -135,8 +136,8 @@ func (f *flow) begin() {
 		f.land(0)
 		return
 	}
-	if f.size > maxUnoffered || f.region.device != nil && f.size > 0 {
-		if o := f.peer.route.offer(f.region, f.size/len(f.pieces)); o != nil {
+	if f.size > maxUnoffered || f.region.mem.Device != nil && f.size > 0 {
+		if o := f.peer.route.rma().Export(f.region.mem, f.size/len(f.pieces)); o != nil {
 			f.offered, f.stage, f.lent = true, waiting, f.size
 			f.peer.tell(offerFrame, f.id, o)
 			return

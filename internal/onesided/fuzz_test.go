@@ -4,10 +4,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/tutti-ccl/tutti/internal/rma"
 	"github.com/tutti-ccl/tutti/internal/wire/wiretest"
 )
 
 func FuzzMessages(f *testing.F) {
 	found := &reference{address: "127.0.0.1:7", name: "kv", size: 8, layout: Layout{1, 2, 4, 8, 4}}
-	wiretest.Fuzz(f, &card{Address: "127.0.0.1:7", Silence: time.Second}, new(proposal), &opening{Name: "kv", Note: []byte("n")}, new(offer), &outcome{Found: found}, new(text), found)
+	wiretest.Fuzz(f, &card{Address: "127.0.0.1:7", Silence: time.Second}, new(proposal), &opening{Name: "kv", Note: []byte("n")}, new(rma.Descriptor), &outcome{Found: found}, new(text), found)
 }

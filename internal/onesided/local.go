@@ -2,18 +2,14 @@ package onesided
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
-	"github.com/tutti-ccl/tutti/internal/memory"
-	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/rma"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/transport"
@@ -26,24 +22,10 @@ import (
 // socket beside them carries the descriptors of shareable memory, and shows the peer's death.
 type nearby struct {
 	transport.Vectored
-	peer    *peer
 	segment *shm.Segment
-	socket  int
+	domain  *rma.Local // owns the socket
 	err     error
-
-	passed   map[uint64]bool                // this agent's regions that the peer has, by generation
-	shared   map[*memory.Shareable]*sharing // the allocations that those lie in
-	mapped   map[uint64]*mapping            // the peer's
-	onDevice map[uint64]*gpu.Mapping        // the peer's; nil if it cannot be mapped
 }
-
-// sharing is an allocation that the peer has mapped. It does so once, however many regions lie in it.
-type sharing struct {
-	generation uint64 // of the first of those regions, by which the peer knows the allocation
-	regions    int
-}
-
-type mapping struct{ bytes []byte } // nil once dropped
 
 // joinNearby makes the route. The leader listens, for this once, and makes the rings.
 func (m *meeting) joinNearby(ctx context.Context, p *peer) (route, error) {
@@ -52,11 +34,8 @@ func (m *meeting) joinNearby(ctx context.Context, p *peer) (route, error) {
 		return nil, err
 	}
 	defer local.Close()
-	n := &nearby{
-		peer: p, passed: make(map[uint64]bool), shared: make(map[*memory.Shareable]*sharing),
-		mapped: make(map[uint64]*mapping), onDevice: make(map[uint64]*gpu.Mapping),
-	}
-	err = socket.WithContext(ctx, local, func() error { return n.attach(local, m.agent.leads(&m.theirs)) })
+	n := new(nearby)
+	err = socket.WithContext(ctx, local, func() error { return n.attach(local, p) })
 	if err == nil && new(m.faults()).Refuses(inject.Shm, inject.NoPeer) {
 		err = inject.ErrInjected
 	}
@@ -111,7 +90,8 @@ func (m *meeting) pair(ctx context.Context, number uint64) (local *net.UnixConn,
 	}
 }
 
-func (n *nearby) attach(local *net.UnixConn, leads bool) (err error) {
+func (n *nearby) attach(local *net.UnixConn, p *peer) (err error) {
+	leads, values := p.agent.leads(&p.card), p.agent.values
 	var descriptors shm.Descriptors
 	self := 0
 	if !leads {
@@ -128,139 +108,34 @@ func (n *nearby) attach(local *net.UnixConn, leads bool) (err error) {
 		return err
 	}
 	n.Vectored = n.segment.Conn(1 - self)
-	n.socket, err = sys.Detach(local)
-	return err
-}
-
-func (n *nearby) bell() transport.Doorbell { return n.segment.Doorbell() }
-func (n *nearby) Interest() (int, int16)   { return n.socket, unix.POLLIN }
-func (n *nearby) describe() link.Info      { return link.Info{State: link.Ready, Transport: "shm"} }
-func (n *nearby) tick(bool)                { n.inspect() }
-func (n *nearby) Err() error               { return errors.Join(n.Vectored.Err(), n.err) }
-
-func (n *nearby) Close() {
-	for generation := range n.mapped {
-		n.unmap(generation)
+	fd, err := sys.Detach(local)
+	if err != nil {
+		return err
 	}
-	for generation := range n.onDevice {
-		n.unmap(generation)
-	}
-	n.segment.Close()
-	_ = unix.Close(n.socket)
-}
-
-// label goes with a descriptor: a region's generation, and the size of the memory that it lies in.
-type label [16]byte
-
-func (n *nearby) offer(r *Region, _ int) *offer {
-	if r.device != nil {
-		return n.offerOnDevice(r)
-	}
-	if r.shareable == nil {
-		return nil
-	}
-	s := n.shared[r.shareable]
-	if s == nil {
-		s = &sharing{generation: r.ref.generation}
-		var l label
-		binary.LittleEndian.PutUint64(l[:], s.generation)
-		binary.LittleEndian.PutUint64(l[8:], uint64(len(r.shareable.Bytes)))
-		if unix.Sendmsg(n.socket, l[:], unix.UnixRights(r.shareable.FD), nil, unix.MSG_NOSIGNAL) != nil {
-			return nil
-		}
-		n.shared[r.shareable] = s
-	}
-	if !n.passed[r.ref.generation] {
-		n.passed[r.ref.generation] = true
-		s.regions++
-	}
-	return &offer{Generation: s.generation, Offset: r.shareable.Offset(r.view.Data)}
-}
-
-// inspect maps the memory that has been passed. What cannot be mapped will be staged.
-func (n *nearby) inspect() {
-	var l label
-	var control [32]byte
-	for n.err == nil {
-		size, controlSize, _, _, err := unix.Recvmsg(n.socket, l[:], control[:], unix.MSG_CMSG_CLOEXEC)
-		if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR) {
-			return
-		}
-		if size != len(l) {
-			n.err = errHungUp
-		}
-		descriptors := shm.DescriptorsIn(control[:controlSize])
-		if generation := binary.LittleEndian.Uint64(l[:]); len(descriptors) == 1 && n.mapped[generation] == nil {
-			if bytes, err := sys.ViewMemory(descriptors[0], int(binary.LittleEndian.Uint64(l[8:]))); err == nil {
-				n.mapped[generation] = &mapping{bytes}
-			}
-		}
-		descriptors.Close()
-	}
-}
-
-func (n *nearby) forget(r *Region) {
-	if !n.passed[r.ref.generation] {
-		return
-	}
-	delete(n.passed, r.ref.generation)
-	s := n.shared[r.shareable]
-	if s == nil { // it lies on a device
-		n.peer.tell(forgetFrame, r.ref.generation, nil)
-		return
-	}
-	s.regions--
-	if s.regions == 0 {
-		delete(n.shared, r.shareable)
-		n.peer.tell(forgetFrame, s.generation, nil)
-	}
-}
-
-func (n *nearby) drop(generation uint64) {
-	n.inspect() // it may not have been taken yet
-	n.unmap(generation)
-}
-
-func (n *nearby) unmap(generation uint64) {
-	if m := n.onDevice[generation]; m != nil {
-		m.Release()
-	}
-	delete(n.onDevice, generation)
-	if m := n.mapped[generation]; m != nil {
-		_ = unix.Munmap(m.bytes)
-		m.bytes = nil
-		delete(n.mapped, generation)
-	}
-}
-
-func (n *nearby) reader(o *offer, into *Region) reader {
-	if len(o.OnDevice) > 0 || into.device != nil {
-		return n.readerOnDevice(o, into)
-	}
-	if n.mapped[o.Generation] == nil {
-		n.inspect()
-	}
-	if m := n.mapped[o.Generation]; m != nil && fits(o.Offset, 0, len(m.bytes)) {
-		return &mappedReader{m, o.Offset, into.view.Data}
-	}
+	n.domain = rma.NewLocal(fd, values.IPC, func(reason error) {
+		values.Log.Warn("tutti: device memory will be staged through the host", "agent", p.address, "reason", reason)
+	})
 	return nil
 }
 
-// mappedReader copies from a peer's shareable memory.
-type mappedReader struct {
-	from   *mapping
-	offset int
-	into   unsafe.Pointer
+func (n *nearby) bell() transport.Doorbell { return n.segment.Doorbell() }
+func (n *nearby) rma() rma.Domain          { return n.domain }
+func (n *nearby) Interest() (int, int16)   { return n.domain.Socket(), unix.POLLIN }
+func (n *nearby) describe() link.Info      { return link.Info{State: link.Ready, Transport: "shm"} }
+func (n *nearby) inspect()                 { n.domain.Poll() }
+func (n *nearby) tick(bool)                { n.domain.Poll() }
+
+func (n *nearby) Err() error {
+	err := n.err
+	if err == nil && n.domain.HungUp() {
+		err = errHungUp
+	}
+	return errors.Join(n.Vectored.Err(), err)
 }
 
-func (*mappedReader) portion() (bytes, pieces int) { return 512 << 10, 1024 }
-
-func (r *mappedReader) read(pieces pieceList) (bool, receipt, error) {
-	for _, p := range pieces {
-		if !fits(p.Src, p.Size, len(r.from.bytes)-r.offset) {
-			return false, nil, ErrOutOfBounds
-		}
-		reduce.Copy(unsafe.Add(r.into, p.Dst), unsafe.Pointer(&r.from.bytes[r.offset+p.Src]), p.Size, true)
+func (n *nearby) Close() {
+	n.segment.Close()
+	if n.domain != nil {
+		n.domain.Close()
 	}
-	return true, nil, nil
 }

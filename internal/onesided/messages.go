@@ -1,7 +1,6 @@
 package onesided
 
 import (
-	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -55,21 +54,6 @@ func (o *opening) Fields(c *wire.Codec) {
 	c.Bool(&o.Notify)
 	c.Bytes(&o.Note)
 	c.Require(o.Pieces >= 0 && o.Pieces <= MaxPieces && len(o.Name) <= maxName)
-}
-
-// offer says where a destination can read a region.
-type offer struct {
-	Generation uint64 // of the region with which the shareable memory was first passed
-	Offset     int    // of the region in it
-	Pinned     *verbs.Remote
-	OnDevice   []byte // a deviceOffer
-}
-
-func (o *offer) Fields(c *wire.Codec) {
-	wire.Number(c, &o.Generation)
-	wire.Number(c, &o.Offset)
-	wire.Optional(c, &o.Pinned)
-	c.Bytes(&o.OnDevice)
 }
 
 // outcome ends a flow or a lookup.

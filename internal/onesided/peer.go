@@ -2,14 +2,13 @@ package onesided
 
 import (
 	"cmp"
-	"runtime"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/progress"
+	"github.com/tutti-ccl/tutti/internal/rma"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/link"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -25,14 +24,8 @@ type route interface {
 	// tick is called with each heartbeat. Urgent says that the peer's silence is near the limit.
 	tick(urgent bool)
 	describe() link.Info
-
-	// offer returns how the peer can read a region, in pieces of about that size, or nil if it had better not.
-	offer(r *Region, pieceSize int) *offer
-	// reader takes up an offer, or returns nil.
-	reader(o *offer, into *Region) reader
-	// forget has the peer drop what it holds of a region, and drop is the peer's side of that.
-	forget(r *Region)
-	drop(generation uint64)
+	// rma returns the means by which the two agents read each other's memory.
+	rma() rma.Domain
 }
 
 // peer is one link to another agent. One goroutine, its driver, does all its
@@ -46,13 +39,7 @@ type peer struct {
 	route   route
 	linking link.Timing
 
-	mail struct {
-		sync.Mutex
-		letters []func()
-		bell    transport.Doorbell // nil until the driver starts
-		sealed  bool
-	}
-	hasMail atomic.Bool
+	mailbox progress.Mailbox
 	reached atomic.Bool // it has answered a dial, or made one, since the last tick
 	ending  atomic.Bool // it takes no more transfers
 	counts  struct{ sent, received, read, lent atomic.Uint64 }
@@ -83,6 +70,9 @@ const (
 	alertFor = 200 * time.Microsecond
 	// rudeFor is how long it keeps its thread from other goroutines.
 	rudeFor = 250 * time.Microsecond
+	// A copy on a GPU wakes nobody when it ends. While one is pending, the progress thread yields for longer, and then polls.
+	gpuYieldTime    = 10 * alertFor
+	gpuPollInterval = alertFor
 )
 
 func (a *Agent) newPeer(theirs card, number uint64, address string) *peer {
@@ -90,6 +80,7 @@ func (a *Agent) newPeer(theirs card, number uint64, address string) *peer {
 		agent: a, card: theirs, number: number, address: address, done: make(chan struct{}),
 		flows: make(map[uint64]*flow), lookups: make(map[uint64]chan<- *outcome),
 	}
+	p.mailbox.Init(progress.OS{})
 	if a.leads(&theirs) {
 		p.lastID = 1
 	}
@@ -101,54 +92,28 @@ func (p *peer) newID() uint64 {
 	return p.lastID
 }
 
-// post has the driver run a letter, and reports false if it is too late for that.
-func (p *peer) post(letter func()) bool {
-	p.mail.Lock()
-	defer p.mail.Unlock()
-	if p.mail.sealed {
-		return false
-	}
-	p.mail.letters = append(p.mail.letters, letter)
-	if p.hasMail.Store(true); p.mail.bell != nil {
-		p.mail.bell.Ring()
-	}
-	return true
-}
+// post has the progress thread run a command, and reports false if the link has ended.
+func (p *peer) post(command func()) bool { return p.mailbox.Post(progress.Func(command)) }
 
+// wake has the progress thread make a pass.
 func (p *peer) wake() { p.post(func() {}) }
 
-func (p *peer) readMail(seal bool) {
-	p.mail.Lock()
-	letters := p.mail.letters
-	p.mail.letters, p.mail.sealed = nil, seal
-	p.hasMail.Store(false)
-	p.mail.Unlock()
-	for _, letter := range letters {
-		letter()
-	}
-}
-
+// drive is the link's progress thread. It runs until the link ends.
 func (p *peer) drive() {
-	p.mail.Lock()
-	p.mail.bell = p.route.bell()
-	p.mail.Unlock()
+	p.mailbox.SetDoorbell(p.route.bell())
 	p.ticker = time.AfterFunc(p.interval(), func() { p.post(p.tick) })
-	for busyAt, politeAt := time.Now(), time.Now(); p.err == nil; {
+	pacer := progress.NewPacer(progress.OS{}, rudeFor)
+	for p.err == nil {
 		before := p.bytesSent + p.bytesReceived
-		moved, now := p.step(), time.Now()
-		// Making way for goroutines wakes other threads, so it is rare unless a caller has just been told.
-		if p.told || now.Sub(politeAt) > rudeFor {
-			runtime.Gosched()
-			p.told, politeAt = false, time.Now()
-		}
+		moved := p.step()
+		pacer.EndPass(p.told)
+		p.told = false
 		switch {
 		case moved && (len(p.flows) > 0 || p.bytesSent+p.bytesReceived != before): // not just a heartbeat
-			busyAt = now
+			pacer.Busy()
 		case moved || p.err != nil:
-		case now.Sub(busyAt) < alertFor || p.awaitsGPU() && now.Sub(busyAt) < 10*alertFor:
-			sys.Yield()
 		default:
-			p.sleep()
+			p.wait(pacer)
 		}
 	}
 	p.finish()
@@ -156,8 +121,9 @@ func (p *peer) drive() {
 
 // step makes one bounded pass over all work, and reports whether any of it moved.
 func (p *peer) step() (moved bool) {
-	if moved = p.hasMail.Load(); moved {
-		p.readMail(false)
+	moved = p.mailbox.Pending()
+	if moved {
+		p.mailbox.Drain()
 	}
 	frames := 0
 	for p.err == nil && frames < framesPerPass && p.receive() {
@@ -178,21 +144,32 @@ func (p *peer) step() (moved bool) {
 	return moved
 }
 
-func (p *peer) sleep() {
-	bell := p.route.bell()
-	bell.Arm(transport.Anyone)
-	sleeps := !p.step() && p.err == nil
-	if sleeps {
-		limit := p.interval()
-		if p.awaitsGPU() {
-			limit = alertFor
-		}
-		fd, events := p.route.Interest() // after the step, which may have left something to write
-		bell.Sleep(limit, []unix.PollFd{{Fd: int32(fd), Events: events}})
+// wait follows a pass that found no work. It yields the CPU if there was work a moment ago, and otherwise sleeps.
+func (p *peer) wait(pacer *progress.Pacer) {
+	limit := alertFor
+	if p.awaitsGPU() {
+		limit = gpuYieldTime
 	}
-	if bell.Disarm(); sleeps {
+	if pacer.Yield(limit) {
+		return
+	}
+	if progress.Sleep(p.route.bell(), transport.Anyone, p.lastPass) {
 		p.route.inspect()
 	}
+}
+
+// lastPass is the pass before a sleep. If it finds no work either, it says what must end the sleep.
+func (p *peer) lastPass() (wakeups progress.Wakeups, idle bool) {
+	if p.step() || p.err != nil {
+		return wakeups, false
+	}
+	wakeups.Limit = p.interval()
+	if p.awaitsGPU() {
+		wakeups.Limit = gpuPollInterval
+	}
+	fd, events := p.route.Interest() // after the pass, which may have left something to write
+	wakeups.Sockets = []unix.PollFd{{Fd: int32(fd), Events: events}}
+	return wakeups, true
 }
 
 func (p *peer) fail(err error) { p.err = cmp.Or(p.err, err) }

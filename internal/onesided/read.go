@@ -1,22 +1,10 @@
 package onesided
 
-import "slices"
+import (
+	"slices"
 
-// reader copies from a peer's region straight to a local one.
-type reader interface {
-	// portion returns the most bytes and pieces for one read.
-	portion() (bytes, pieces int)
-	// read copies, or starts to. It reports false if there is no room yet. The receipt is nil if the copy is complete.
-	read(pieces pieceList) (started bool, r receipt, err error)
-}
-
-// receipt stands for a copy that goes on by itself.
-type receipt interface {
-	// Done reports whether all has landed. After an error nothing more will.
-	Done() (bool, error)
-	// Cancel returns once nothing more can land.
-	Cancel()
-}
+	"github.com/tutti-ccl/tutti/internal/rma"
+)
 
 // readings is the part of a peer's driver that takes up offers.
 type readings struct {
@@ -25,7 +13,7 @@ type readings struct {
 }
 
 type pendingRead struct {
-	receipt
+	rma.Completion
 	flow *flow
 	size int
 }
@@ -33,8 +21,8 @@ type pendingRead struct {
 const maxPending = 16
 
 // take has the destination read an offer.
-func (f *flow) take(o *offer) {
-	if f.offered, f.reader = true, f.peer.route.reader(o, f.region); f.reader == nil {
+func (f *flow) take(o *rma.Descriptor) {
+	if f.offered, f.reader = true, f.peer.route.rma().Map(o, f.region.mem); f.reader == nil {
 		f.fallBack()
 		return
 	}
@@ -65,7 +53,7 @@ func (p *peer) read() (moved bool) {
 			fallthrough
 		case done:
 			f.land(oldest.size)
-		case f.region.device != nil:
+		case f.region.mem.Device != nil:
 			f.abort(gpuFailed(err))
 		default:
 			f.fallBack()
@@ -76,9 +64,9 @@ func (p *peer) read() (moved bool) {
 
 // readPortion is a flow's turn.
 func (p *peer) readPortion(f *flow) (taken, again bool) {
-	bytes, count := f.reader.portion()
+	bytes, count := f.reader.Limits()
 	pieces, size := f.next.ahead(&p.room, bytes, count)
-	switch started, r, err := f.reader.read(pieces); {
+	switch started, r, err := f.reader.Read(pieces); {
 	case err != nil:
 		f.fallBack()
 		return true, false

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/tutti-ccl/tutti/internal/rma"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -71,10 +72,10 @@ func (p *peer) roomFor(kind wire.Frame, f *flow, size int) ([][]byte, error) {
 	if f.source || f.stage != moving || f.reader != nil || due != size {
 		return nil, fmt.Errorf("%w: %d bytes came that were not due", errProtocol, size)
 	}
-	if f.region.device != nil {
+	if f.region.mem.Device != nil {
 		return p.roomInStaging(f, size)
 	}
-	bytes := f.region.view.Bytes()
+	bytes := f.region.mem.View.Bytes()
 	for _, piece := range p.portion {
 		parts = append(parts, bytes[piece.Dst:][:piece.Size])
 	}
@@ -89,7 +90,7 @@ func (p *peer) handle(h *wire.Header, f *flow, size int) (err error) {
 		p.peerLeaving, p.peerClosing = true, p.peerClosing || h.Count != 0
 		p.leave(false)
 	case forgetFrame:
-		p.route.drop(h.Seq)
+		p.route.rma().Unmap(h.Seq)
 	case lookupFrame:
 		var name text
 		if err = wire.Decode(p.scratch, &name); err == nil {
@@ -122,7 +123,7 @@ func (p *peer) handle(h *wire.Header, f *flow, size int) (err error) {
 func (f *flow) handle(h *wire.Header, size int) error {
 	payload, atTarget := f.peer.scratch, f.request == nil
 	switch kind := h.Frame; {
-	case kind == dataFrame && f.region.device != nil:
+	case kind == dataFrame && f.region.mem.Device != nil:
 		f.next.advance(size)
 		f.scatter(size)
 	case kind == dataFrame:
@@ -132,7 +133,7 @@ func (f *flow) handle(h *wire.Header, size int) error {
 		f.pieces = f.pieces[:f.listed+size/pieceSize]
 		f.checkList()
 	case kind == offerFrame && !f.source && f.stage == moving && !f.offered && f.landed == 0:
-		var o offer
+		var o rma.Descriptor
 		if err := wire.Decode(payload, &o); err != nil {
 			return err
 		}

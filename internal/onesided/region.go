@@ -6,9 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
-	"github.com/tutti-ccl/tutti/internal/transport/verbs"
+	"github.com/tutti-ccl/tutti/internal/rma"
 )
 
 // Access is what peers may do. It does not bind a region's own agent.
@@ -31,12 +30,8 @@ type Region struct {
 	agent  *Agent
 	ref    reference
 	access Access
-	view   memory.View
+	mem    *rma.Memory
 
-	shareable   *memory.Shareable // nil unless it lies in such memory
-	device      *gpu.Device       // nil unless it lies there
-	allocation  gpu.Allocation
-	pinned      *verbs.Memory // nil unless adapters can reach it
 	releasing   sync.Once
 	interrupted atomic.Bool // a peer's reading of it has been cut short
 
@@ -54,7 +49,7 @@ const byName = 0
 func (a *Agent) Register(name string, view memory.View, access Access, layout Layout) (r *Region, err error) {
 	if r, err = a.newRegion(name, view, access, layout); err == nil {
 		if err = a.enter(r); err != nil {
-			r.release()
+			r.mem.Release()
 		}
 	}
 	if err != nil {
@@ -76,24 +71,23 @@ func (a *Agent) newRegion(name string, view memory.View, access Access, layout L
 	if err != nil {
 		return nil, err
 	}
+	generation := a.numbers.Add(1)
+	mem, err := rma.Register(view, generation)
+	if err != nil {
+		return nil, invalid("%v", err)
+	}
+	if a.card.RDMA && mem.Device == nil {
+		if err := mem.Pin(a.values.Rails); err != nil {
+			a.values.Log.Info("tutti: a region will be copied through RDMA rings", "region", name, "reason", err)
+		}
+	}
 	r := &Region{
-		agent: a, access: access, view: view, device: gpu.Of(view),
-		ref:    reference{a.card.Address, name, a.card.Incarnation, a.numbers.Add(1), byName, view.Size(), layout},
+		agent: a, access: access, mem: mem,
+		ref:    reference{a.card.Address, name, a.card.Incarnation, generation, byName, view.Size(), layout},
 		grants: make(map[uint64]*Grant),
 	}
 	if access != Private {
 		r.grants[byName] = &Grant{region: r, access: access, spans: []span{{0, view.Size()}}}
-	}
-	if r.device != nil {
-		if r.allocation, err = r.device.Locate(view); err != nil {
-			return nil, invalid("%v", err)
-		}
-		return r, nil
-	}
-	if r.shareable = memory.Hold(view); a.card.RDMA {
-		if r.pinned, err = a.values.Rails.Register(view.Bytes()); err != nil {
-			a.values.Log.Info("tutti: a region will be copied through RDMA rings", "region", name, "reason", err)
-		}
 	}
 	return r, nil
 }
@@ -144,17 +138,8 @@ func (r *Region) deregister(why error) {
 		delete(a.regions, r.ref.name)
 		a.mu.Unlock()
 		each(a.linked(), func(p *peer) error { p.forget(r); return nil })
-		r.release()
+		r.mem.Release()
 	})
-}
-
-func (r *Region) release() {
-	if r.pinned != nil {
-		r.pinned.Close()
-	}
-	if r.shareable != nil {
-		r.shareable.Release()
-	}
 }
 
 // withdraw ends one grant and its flows, or with nil everything, and waits until they have let go.

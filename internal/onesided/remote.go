@@ -7,6 +7,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/tutti-ccl/tutti/internal/rma"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/link"
@@ -27,8 +28,6 @@ type distant struct {
 const (
 	replaySize = 64 << 10
 	ringSize   = 1 << 20
-	// Smaller pieces than this are packed into the rings, rather than read one by one.
-	minFetched = 4 << 10
 )
 
 // joinDistant makes the route. The end that asked for the link dials, since it is known to get through.
@@ -89,8 +88,7 @@ func (d *distant) bell() transport.Doorbell { return d.ownBell }
 func (d *distant) describe() link.Info      { return d.Info() }
 func (d *distant) inspect()                 {}
 func (d *distant) Err() error               { return cmp.Or(d.lifeline.verdict(), d.Link.Err()) }
-func (d *distant) forget(*Region)           {}
-func (d *distant) drop(uint64)              {}
+func (d *distant) rma() rma.Domain          { return rma.RDMA{Link: d.Link} }
 
 func (d *distant) tick(urgent bool) {
 	if urgent || d.lifeline.broken.Load() {
@@ -103,37 +101,6 @@ func (d *distant) Close() {
 	d.set.Close()
 	d.lifeline.close()
 	d.ownBell.Close()
-}
-
-func (d *distant) offer(r *Region, pieceSize int) *offer {
-	if r.pinned == nil || pieceSize < minFetched || d.Info().Transport != "rdma" {
-		return nil
-	}
-	return &offer{Pinned: r.pinned.Remote()}
-}
-
-func (d *distant) reader(o *offer, into *Region) reader {
-	if o.Pinned == nil || into.pinned == nil {
-		return nil
-	}
-	return &fetcher{d.Link, into.pinned, o.Pinned}
-}
-
-// fetcher has the adapter read a peer's region.
-type fetcher struct {
-	link *link.Link
-	into *verbs.Memory
-	from *verbs.Remote
-}
-
-func (*fetcher) portion() (bytes, pieces int) { return 256 << 10, verbs.MaxFetched }
-
-func (f *fetcher) read(pieces pieceList) (bool, receipt, error) {
-	fetch, err := f.link.Fetch(f.into, f.from, pieces)
-	if fetch == nil {
-		return false, nil, err
-	}
-	return true, fetch, nil
 }
 
 var errNoTransport = errors.New("the two agents have no transport in common")

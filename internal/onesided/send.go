@@ -126,7 +126,7 @@ func (p *peer) sendData(f *flow) (taken, again bool) {
 	var size int
 	p.portion, size = f.next.ahead(&p.room, p.route.MaxPayload()&^(pageSize-1), transport.MaxParts)
 	send := p.sendInPlace
-	if f.region.device != nil {
+	if f.region.mem.Device != nil {
 		send = p.sendGathered
 	}
 	if !send(f, size) {
@@ -142,7 +142,7 @@ func (p *peer) sendData(f *flow) (taken, again bool) {
 }
 
 func (p *peer) sendInPlace(f *flow, size int) bool {
-	parts, bytes := p.parts[:0], f.region.view.Bytes()
+	parts, bytes := p.parts[:0], f.region.mem.View.Bytes()
 	for _, piece := range p.portion {
 		parts = append(parts, bytes[piece.Src:][:piece.Size])
 	}

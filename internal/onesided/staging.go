@@ -1,9 +1,7 @@
 package onesided
 
 import (
-	"encoding/binary"
 	"fmt"
-	"math"
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
@@ -13,67 +11,6 @@ import (
 // other route a GPU gathers each portion into pinned host memory, or scatters it from there.
 
 func gpuFailed(err error) error { return fmt.Errorf("the GPU failed: %w", err) }
-
-// deviceOffer says where a region is on a GPU.
-type deviceOffer struct {
-	Owner gpu.Identity
-	Ref   gpu.Ref
-	Size  int64
-}
-
-func (n *nearby) offerOnDevice(r *Region) *offer {
-	if !r.agent.values.IPC {
-		return nil
-	}
-	ref, err := r.device.Export(r.allocation, gpu.AddressOf(r.view))
-	if err != nil {
-		return nil
-	}
-	encoded, _ := binary.Append(nil, binary.LittleEndian, &deviceOffer{r.device.Identity(), ref, int64(r.ref.size)})
-	n.passed[r.ref.generation] = true
-	return &offer{Generation: r.ref.generation, OnDevice: encoded}
-}
-
-func (n *nearby) readerOnDevice(o *offer, into *Region) reader {
-	var from deviceOffer
-	if _, err := binary.Decode(o.OnDevice, binary.LittleEndian, &from); err != nil || into.device == nil || !into.agent.values.IPC {
-		return nil
-	}
-	m, tried := n.onDevice[o.Generation]
-	if !tried {
-		var err error
-		if m, err = into.device.Map(&from.Owner, &from.Ref); err != nil {
-			m = nil
-			into.agent.values.Log.Warn("tutti: device memory will be staged through the host", "agent", n.peer.address, "reason", err)
-		}
-		n.onDevice[o.Generation] = m
-	}
-	if m == nil || !m.On(into.device) {
-		return nil
-	}
-	return &deviceReader{into, m, m.Address(&from.Ref), int(from.Size)}
-}
-
-type deviceReader struct {
-	into    *Region
-	mapping *gpu.Mapping
-	from    gpu.Pointer
-	size    int
-}
-
-// portion is so large that only a transfer of some milliseconds takes a second launch.
-func (*deviceReader) portion() (bytes, pieces int) { return 8 << 30, math.MaxInt }
-
-func (r *deviceReader) read(pieces pieceList) (bool, receipt, error) {
-	bytes := 0
-	for _, p := range pieces {
-		if bytes += p.Size; !fits(p.Src, p.Size, r.size) {
-			return false, nil, ErrOutOfBounds
-		}
-	}
-	copying, err := r.into.device.CopyPieces(gpu.AddressOf(r.into.view), r.from, pieces, bytes, r.mapping)
-	return err == nil, copying, err
-}
 
 // packed returns the pieces with their destinations, or else their sources, end to end.
 func (l pieceList) packed(destinations bool) pieceList {
@@ -100,16 +37,16 @@ func (p *peer) sendGathered(f *flow, size int) bool {
 	if !p.sendWhole(headerOf(dataFrame, f.id), f.gathered.Bytes[:size]) {
 		return false
 	}
-	p.unreleased[len(p.unreleased)-1].free, f.gathered = staging{f.region.device, f.gathered}.free, nil
+	p.unreleased[len(p.unreleased)-1].free, f.gathered = staging{f.region.mem.Device, f.gathered}.free, nil
 	return true
 }
 
 func (f *flow) gather(size int) (err error) {
-	device := f.region.device
+	device := f.region.mem.Device
 	if f.gathered, err = device.Borrow(f.peer.route.MaxPayload()); err != nil {
 		return err
 	}
-	copying, err := device.CopyPieces(f.gathered.At, gpu.AddressOf(f.region.view), f.peer.portion.packed(true), size, nil)
+	copying, err := device.CopyPieces(f.gathered.At, gpu.AddressOf(f.region.mem.View), f.peer.portion.packed(true), size, nil)
 	if err == nil {
 		copying.Cancel()
 		_, err = copying.Done()
@@ -118,7 +55,7 @@ func (f *flow) gather(size int) (err error) {
 }
 
 func (f *flow) dropGathered() {
-	staging{f.region.device, f.gathered}.free()
+	staging{f.region.mem.Device, f.gathered}.free()
 	f.gathered = nil
 }
 
@@ -135,7 +72,7 @@ func (s staging) free() {
 }
 
 func (p *peer) roomInStaging(f *flow, size int) ([][]byte, error) {
-	if device := f.region.device; p.staging.device != device {
+	if device := f.region.mem.Device; p.staging.device != device {
 		block, err := device.Borrow(p.route.MaxPayload())
 		if err != nil {
 			f.abort(gpuFailed(err))
@@ -150,7 +87,7 @@ func (p *peer) roomInStaging(f *flow, size int) ([][]byte, error) {
 // scatter has the GPU take the portion that has come into staging.
 func (f *flow) scatter(size int) {
 	p := f.peer
-	copying, err := f.region.device.CopyPieces(gpu.AddressOf(f.region.view), p.staging.block.At, p.portion.packed(false), size, nil)
+	copying, err := f.region.mem.Device.CopyPieces(gpu.AddressOf(f.region.mem.View), p.staging.block.At, p.portion.packed(false), size, nil)
 	if err != nil {
 		f.abort(gpuFailed(err))
 		return
@@ -178,7 +115,9 @@ func (s *scattering) Cancel() {
 }
 
 // awaitsGPU reports whether there is work that will wake nobody when it is done.
-func (p *peer) awaitsGPU() bool { return len(p.pending) > 0 && p.pending[0].flow.region.device != nil }
+func (p *peer) awaitsGPU() bool {
+	return len(p.pending) > 0 && p.pending[0].flow.region.mem.Device != nil
+}
 
 // returnStaging is called once the route has closed.
 func (p *peer) returnStaging() {

@@ -70,7 +70,8 @@ func (p *peer) review() {
 func (p *peer) finish() {
 	p.ending.Store(true)
 	p.leaving = true
-	p.readMail(true)
+	p.mailbox.Seal()
+	p.mailbox.Drain()
 	p.ticker.Stop()
 	flows := slices.Collect(maps.Values(p.flows))
 	for _, f := range flows { // first, since a Revoke may be waiting
@@ -180,11 +181,14 @@ func (p *peer) forget(r *Region) {
 	// A read that the peer began before it heard would break the link's path if the keys were gone. A round trip is after any such.
 	const grace = 100 * time.Millisecond
 	var answer chan *outcome
-	if r.pinned != nil && p.route.describe().Transport == "rdma" && r.interrupted.Load() {
+	if r.mem.IsPinned() && p.route.describe().Transport == "rdma" && r.interrupted.Load() {
 		answer = make(chan *outcome, 1)
 	}
 	posted := p.post(func() {
-		if p.route.forget(r); answer != nil {
+		if key, unmap := p.route.rma().Revoke(r.mem); unmap {
+			p.tell(forgetFrame, key, nil)
+		}
+		if answer != nil {
 			p.ask("", answer)
 		}
 	})

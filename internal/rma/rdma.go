@@ -1,0 +1,70 @@
+package rma
+
+import (
+	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
+	"github.com/tutti-ccl/tutti/internal/transport/verbs"
+)
+
+// These aliases keep RDMA's types to this file.
+type (
+	pinnedMemory = verbs.Memory
+	rdmaKeys     = verbs.Remote
+)
+
+// minRDMAPiece is the smallest piece that is worth a work request of its own.
+// Smaller ones are faster when they are packed into the link's rings.
+const minRDMAPiece = 4 << 10
+
+// Pin registers host memory with the RDMA adapters. Call it before the memory's first use with a Domain.
+// If it fails, the memory can be used as before.
+func (m *Memory) Pin(adapters verbs.Choice) (err error) {
+	m.pinned, err = adapters.Register(m.View.Bytes())
+	return err
+}
+
+// IsPinned reports whether Pin has succeeded.
+func (m *Memory) IsPinned() bool { return m.pinned != nil }
+
+// RDMA is the [Domain] of two processes on different hosts. Reads use the rails of the link between them.
+// While that link runs over TCP, nothing is exported and reads fail.
+type RDMA struct{ Link *link.Link }
+
+// Export implements [Domain].
+func (d RDMA) Export(m *Memory, pieceSize int) *Descriptor {
+	if m.pinned == nil || pieceSize < minRDMAPiece || d.Link.Info().Transport != "rdma" {
+		return nil
+	}
+	return &Descriptor{rdma: m.pinned.Remote()}
+}
+
+// Map implements [Domain].
+func (d RDMA) Map(src *Descriptor, dst *Memory) Reader {
+	if src.rdma == nil || dst.pinned == nil {
+		return nil
+	}
+	return &rdmaReader{link: d.Link, src: src.rdma, dst: dst.pinned}
+}
+
+// Revoke implements [Domain]. The peer holds only keys, which [Memory.Release] makes invalid.
+func (RDMA) Revoke(*Memory) (key uint64, unmap bool) { return 0, false }
+
+// Unmap implements [Domain].
+func (RDMA) Unmap(uint64) {}
+
+// rdmaReader has the adapter read a peer's memory.
+type rdmaReader struct {
+	link *link.Link
+	src  *rdmaKeys
+	dst  *pinnedMemory
+}
+
+func (*rdmaReader) Limits() (bytes, pieces int) { return 256 << 10, verbs.MaxFetched }
+
+func (r *rdmaReader) Read(pieces []memory.Piece) (bool, Completion, error) {
+	fetch, err := r.link.Fetch(r.dst, r.src, pieces)
+	if fetch == nil {
+		return false, nil, err
+	}
+	return true, fetch, nil
+}
