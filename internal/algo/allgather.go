@@ -2,83 +2,94 @@ package algo
 
 import "github.com/tutti-ccl/tutti/internal/plan"
 
-var allGathers = []algorithm{{name: "direct", cost: allGatherCost, build: allGather}, doubling}
+// The direct AllGather takes one hop between hosts. Each rank sends its block once to every other host. There the block's
+// local leader, which is the rank with the same local rank as the sender, receives it into its slot and publishes it.
+// On a smaller host the local ranks wrap around, so a rank leads several blocks of one sending host.
+//
+// So a host takes in each foreign byte only once, and its ranks share that work. On a lone host, each rank publishes its
+// block and copies those of the others.
 
-func allGatherCost(b *builder) nanoseconds {
-	total, _ := b.gathered()
-	return b.oneHop(total / b.Size())
-}
+func directAllGatherCost(b *builder) nanoseconds { return b.allPairsTime(b.totalBytes() / b.Size()) }
 
-// allGather has each rank send its block once to every other host, where the
-// rank at the same position receives and publishes it. A host takes in each
-// foreign byte once, in one hop, and its ranks share that work.
-func allGather(b *builder) {
+func directAllGather(b *builder) {
 	blocks, largest := b.blocks(b.Dst)
-	position, most := b.carriedBlocks()
-	limit := linkChunk
+	mostLed := b.mostBlocksPerLeader()
 	if b.MaxLocalRanks() > 1 {
-		limit = min(boardChunk, plan.SlotSize/most)
+		b.cut(largest, min(stagingChunk, plan.SlotSize/mostLed))
+	} else {
+		b.cut(largest, linkChunk)
 	}
-	b.cut(largest, limit)
-	b.stream = largest*b.Size() >= plan.NonTemporalFrom
+	b.nonTemporal = largest*b.Size() >= plan.NonTemporalFrom
 	b.lastStage = min(len(b.Hosts)-1, 1)
 
-	shared := len(b.host()) > 1
-	b.expect(2*len(b.Hosts) + min(len(b.host())-1, 1)*b.Size())
-	if shared {
-		b.useBoard(most*b.plan.Stride, true)
-	}
+	b.reserveForAllBlocks()
 	final := func(rank int) plan.Place { return dst.Plus(blocks[rank].start) }
-	landing := func(rank int) plan.Place {
-		if !shared {
-			return final(rank)
+	landing := final // where a rank's block arrives on this host
+	if b.sharesHost() {
+		b.useStaging(mostLed*b.plan.Stride, true)
+		position := b.positionsInSlots()
+		landing = func(rank int) plan.Place {
+			return b.slot(b.Index(rank)%len(b.host()), 0).Plus(position[rank] * b.plan.Stride)
 		}
-		return b.slot(b.Index(rank)%len(b.host()), 0).Plus(position[rank] * b.plan.Stride)
 	}
 
 	own := b.chunkOf(blocks[b.rank].size)
 	var arrivals []int
 	for _, host := range others(b.HostIndex(b.rank), len(b.Hosts)) {
-		b.send(b.carrier(b.Hosts[host], b.index()), src, own)
-		for i := b.index(); i < len(b.Hosts[host]); i += len(b.host()) {
+		b.send(b.localLeader(b.Hosts[host], b.localRank()), src, own)
+		for i := b.localRank(); i < len(b.Hosts[host]); i += len(b.host()) {
 			rank := b.Hosts[host][i]
 			arrivals = append(arrivals, b.recv(rank, landing(rank), b.chunkOf(blocks[rank].size)))
 		}
 	}
-	if !shared {
+	if !b.sharesHost() {
 		b.copy(final(b.rank), src, own)
 	}
 	b.stage = b.lastStage
-	if b.wait(arrivals...); !shared {
+	b.wait(arrivals...)
+	if !b.sharesHost() {
 		return
 	}
 
 	b.keepAndPublish(final(b.rank), landing(b.rank), own)
-	b.await(0, others(b.index(), len(b.host()))...)
+	b.await(0, b.localPeers()...)
 	for _, rank := range others(b.rank, b.Size()) {
 		b.copy(final(rank), landing(rank), b.chunkOf(blocks[rank].size))
 	}
 }
 
-// carriedBlocks deals the ranks' blocks to this host's ranks by position. It
-// returns each block's place in its carrier's hand, and a bound on the size of
-// any hand on any host that has a board.
-func (b *builder) carriedBlocks() (position []int, most int) {
-	position = make([]int, b.Size())
-	hands := make([]int, len(b.host()))
-	for rank := range position {
-		hand := &hands[b.Index(rank)%len(hands)]
-		position[rank] = *hand
-		*hand++
+// reserveForAllBlocks makes room for a send and a receive for each host and, on a shared host, a copy of each block.
+func (b *builder) reserveForAllBlocks() {
+	steps := 2 * len(b.Hosts)
+	if b.sharesHost() {
+		steps += b.Size()
 	}
-	fewest := b.MaxLocalRanks()
+	b.reserve(steps)
+}
+
+// positionsInSlots returns, for each rank's block, its position among the blocks that have the same leader on this host.
+func (b *builder) positionsInSlots() []int {
+	position := make([]int, b.Size())
+	led := make([]int, len(b.host())) // the blocks so far, by local leader
+	for rank := range position {
+		leader := b.Index(rank) % len(led)
+		position[rank] = led[leader]
+		led[leader]++
+	}
+	return position
+}
+
+// mostBlocksPerLeader returns a bound on the number of blocks that any rank leads on a host that has a staging buffer.
+// The bound is the same on every rank.
+func (b *builder) mostBlocksPerLeader() (most int) {
+	fewestRanks := b.MaxLocalRanks()
 	for _, host := range b.Hosts {
 		if len(host) > 1 {
-			fewest = min(fewest, len(host))
+			fewestRanks = min(fewestRanks, len(host))
 		}
 	}
 	for _, host := range b.Hosts {
-		most += divideUp(len(host), fewest)
+		most += divideUp(len(host), fewestRanks)
 	}
-	return position, most
+	return most
 }

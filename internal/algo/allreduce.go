@@ -1,217 +1,217 @@
 package algo
 
 import (
-	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
-// AllReduce, Reduce and Barrier (an AllReduce of nothing) share one scheme.
+// AllReduce, Reduce and Barrier, which is an AllReduce of nothing, share one hierarchical scheme.
 //
-// A chunk is cut into lanes, and on each host every lane has a carrier. Ranks
-// publish the lanes that they do not carry. A carrier reduces its lane from the
-// host's slots, combines it with the same lane on the other hosts, and publishes
-// the result for its host to copy. There are as many lanes as the largest host
-// has ranks, so on a smaller host a rank carries several.
+// A chunk is cut into shards, and on each host every shard has a local leader. Each rank publishes the shards that it
+// does not lead. A local leader reduces its shard from its host's slots, combines it with the same shard on the other
+// hosts (allreduce_interhost.go), and publishes the result for its host to copy.
 //
-// With lanes, each rank reads and writes about three times the message, however
-// many ranks there are. With one lane there is less to coordinate.
-type reduction struct {
-	lanes    bool // every rank carries, and hosts split a lane further between them
-	exchange bool // the last level is done by everyone at once, which saves a hop
-	radix    int  // hosts that combine in one level
+// A sharded reduction is a reduce-scatter followed by an all-gather, which is also called two-shot. It has as many shards
+// as the largest host has ranks, so on a smaller host a rank leads several. Each rank reads and writes about three times
+// the message, however many ranks there are. The other reductions have one shard, and so less to coordinate.
+//
+// There is no ring algorithm, because a ring would round narrow floats once for each hop.
 
-	into plan.Place // where buildLanes leaves the result
+// reduction is one variant of that scheme.
+type reduction struct {
+	sharded  bool // every rank leads a shard, and the hosts split each shard further among them
+	allPairs bool // at the last level everyone sends to everyone and reduces everything, which saves a hop
+	radix    int  // the most hosts that are combined in one level
 }
 
 const (
-	// widestLevel is the number of hosts among which narrow floats are rounded only once.
-	widestLevel = 64
-	narrowLevel = 4
+	// treeRadix is the radix of the algorithms that keep the number of messages and links low.
+	treeRadix = 4
+	// wideRadix is the number of hosts among which narrow floats are rounded only once.
+	wideRadix = 64
 )
 
-var tree = reduction{radix: narrowLevel}
+var (
+	// directReduction is one-shot: everyone reduces everything, in one hop.
+	directReduction = reduction{allPairs: true, radix: wideRadix}
+	// treeReduction reduces up a tree of hosts, and broadcasts down it.
+	treeReduction = reduction{radix: treeRadix}
+	// slicesReduction is reduce-scatter + all-gather: each rank reduces one shard.
+	slicesReduction = reduction{sharded: true, radix: wideRadix}
+	// gridReduction is reduce-scatter + all-gather in levels of four hosts, like recursive halving and doubling.
+	gridReduction = reduction{sharded: true, radix: treeRadix}
+)
 
-var reductions = []algorithm{
-	reduction{exchange: true, radix: widestLevel}.named("direct"),
-	tree.named("tree"),
-	reduction{lanes: true, radix: widestLevel}.named("slices"),
-	reduction{lanes: true, radix: narrowLevel}.named("grid"),
-}
-
-func (r reduction) named(name string) algorithm {
-	return algorithm{
-		name:  name,
-		cost:  func(b *builder) nanoseconds { return r.fitted(b).cost(b) },
-		build: func(b *builder) { r.fitted(b).build(b) },
+// adaptedTo returns the variant that r becomes for b's call.
+func (r reduction) adaptedTo(b *builder) reduction {
+	if b.Kind.Rooted() {
+		r.allPairs = false // only the root wants the result
 	}
-}
-
-// fitted adapts r to the call.
-func (r reduction) fitted(b *builder) reduction {
-	r.exchange = r.exchange && b.Kind != operation.Reduce
-	if b.oneLevel {
+	if b.reducesOnce {
 		r.radix = topo.MaxRanks
 	} else if b.Type.IsNarrow() {
-		r.radix = widestLevel
+		r.radix = wideRadix
 	}
 	return r
 }
 
-// flowsToRoot reports whether the root of one host reduces each chunk while the others publish the next.
-func (r reduction) flowsToRoot(b *builder) bool {
-	return b.Kind == operation.Reduce && !r.lanes && len(b.Hosts) == 1
+// pipelinesToRoot reports whether the root of a lone host reduces each chunk while the other ranks publish the next.
+func (r reduction) pipelinesToRoot(b *builder) bool {
+	return b.Kind.Rooted() && !r.sharded && len(b.Hosts) == 1
 }
 
 func (r reduction) cost(b *builder) nanoseconds {
+	r = r.adaptedTo(b)
+	return r.intraHostCost(b) + r.interHostCost(b, b.bytes())
+}
+
+func (r reduction) intraHostCost(b *builder) nanoseconds {
 	size, ranks := b.bytes(), b.MaxLocalRanks()
-	var within nanoseconds
+	barrier := b.hostBarrierTime()
+	flags := int64(ranks) * stagingLatency // a rank reads the flags of all, but those cache misses mostly overlap
 	switch {
 	case ranks == 1:
-	case r.exchange && len(b.Hosts) == 1:
-		within = b.meeting() + b.together(touching((ranks+2)*size)+int64(ranks)*boardLatency/8)
-	case r.flowsToRoot(b):
-		within = b.meeting() + max(b.together(touching(size)), touching(ranks*size))
-	case r.lanes:
-		within = 2*b.meeting() + b.together(touching(3*size)+int64(ranks)*boardLatency/4)
+		return 0
+	case r.allPairs && len(b.Hosts) == 1:
+		return barrier + b.onAllRanks(memoryTime((ranks+2)*size)+flags/8)
+	case r.pipelinesToRoot(b):
+		return barrier + max(b.onAllRanks(memoryTime(size)), memoryTime(ranks*size))
+	case r.sharded:
+		return 2*barrier + b.onAllRanks(memoryTime(3*size)+flags/4)
 	default:
-		within = 2*b.meeting() + b.together(touching(2*size)) + touching(ranks*size) + int64(ranks)*boardLatency/8
+		return 2*barrier + b.onAllRanks(memoryTime(2*size)) + memoryTime(ranks*size) + flags/8
 	}
-	return within + r.costAcross(b, size)
 }
 
 func (r reduction) build(b *builder) {
-	b.lastStage = r.stagesAcross(len(b.Hosts))
-	limit := plan.SlotSize
-	if len(b.Hosts) > 1 {
-		limit = r.chunkAcross(b, b.depth())
-	} else if r.flowsToRoot(b) {
-		limit = b.flowChunk()
+	r = r.adaptedTo(b)
+	b.lastStage = r.interHostStages(len(b.Hosts))
+	switch {
+	case len(b.Hosts) > 1:
+		b.cut(b.bytes(), r.interHostChunk(b, b.depth()))
+	case r.pipelinesToRoot(b):
+		b.cut(b.bytes(), b.pipelineChunk())
+	default:
+		b.cut(b.bytes(), plan.SlotSize)
 	}
-	b.cut(b.bytes(), limit)
-	b.stream = b.bytes() >= plan.NonTemporalFrom
+	b.nonTemporal = b.bytes() >= plan.NonTemporalFrom
 	chunk := b.chunkOf(b.bytes())
 
 	switch {
 	case b.Size() == 1:
-		b.reduce(dst, plan.Place{}, b.hostInputs(src, 0), chunk, true)
-	case len(b.Hosts) == 1 && r.exchange:
-		if b.plan.Rounds == 1 && chunk.Width < reduce.MinPortion {
-			b.plan.OneShot = b.oneShot()
-		}
-		b.useBoard(chunk.Width, true)
-		b.copy(b.slot(b.index(), 0), src, chunk)
-		b.publish(0)
-		b.await(0, others(b.index(), b.Size())...)
-		b.reduce(dst, plan.Place{}, b.hostInputs(src, 0), chunk, true)
+		b.reduce(dst, nowhere, b.hostInputs(src, 0), chunk, true)
+	case len(b.Hosts) == 1 && r.allPairs:
+		oneShotAllReduce(b, chunk)
 	default:
-		r.into = dst
-		r.buildLanes(b, chunk)
+		r.reduceByShards(b, chunk, dst)
 	}
 }
 
-// hostInputs lists the host's untouched data: this rank's at own, and the
-// others' at an offset in their slots.
-func (b *builder) hostInputs(own plan.Place, offset int) []plan.Input {
-	inputs := make([]plan.Input, len(b.host()))
-	for i, rank := range b.host() {
-		inputs[i] = plan.Input{Place: b.slot(i, 0).Plus(offset), Ranks: 1, Origin: rank}
+// oneShotAllReduce has every rank of a lone host publish the whole chunk, and reduce the chunks of all.
+func oneShotAllReduce(b *builder, chunk piece) {
+	if b.plan.Rounds == 1 && chunk.Width < reduce.MinPortion {
+		b.plan.OneShot = b.oneShot()
 	}
-	inputs[b.index()].Place = own
-	return inputs
+	b.useStaging(chunk.Width, true)
+	b.copy(b.ownSlot(0), src, chunk)
+	b.publish(0)
+	b.await(0, b.localPeers()...)
+	b.reduce(dst, nowhere, b.hostInputs(src, 0), chunk, true)
 }
 
-// carrier returns the rank of a host that carries a lane. A root carries the first.
-func (b *builder) carrier(host []int, lane int) int {
-	if root := int(b.Root); b.Kind.Rooted() && b.HostOf(root)[0] == host[0] {
-		lane += b.Index(root)
+// reduceByShards reduces a chunk of the source through the local leaders, and leaves the result at into on the ranks that
+// want it. Ranks publish their inputs in phase 0, and local leaders publish their results in phase 1.
+func (r reduction) reduceByShards(b *builder, chunk piece, into plan.Place) {
+	shards := 1
+	if r.sharded {
+		shards = b.MaxLocalRanks()
 	}
-	return host[lane%len(host)]
-}
-
-func (r reduction) buildLanes(b *builder, chunk piece) {
-	lanes := 1
-	if r.lanes {
-		lanes = b.MaxLocalRanks()
-	}
-	var carried, left []int
-	for lane := range lanes {
-		if b.carrier(b.host(), lane) == b.rank {
-			carried = append(carried, lane)
+	var led, ledByOthers []int
+	for shard := range shards {
+		if b.localLeader(b.host(), shard) == b.rank {
+			led = append(led, shard)
 		} else {
-			left = append(left, lane)
+			ledByOthers = append(ledByOthers, shard)
 		}
 	}
-	wants := b.Kind != operation.Reduce || b.isRoot()
-	// Whether another rank of this host wants the results that this one carries.
-	shares := len(b.host()) > 1 && (b.Kind != operation.Reduce || !b.isRoot() && b.HostOf(int(b.Root))[0] == b.host()[0])
 
-	if len(b.host()) > 1 {
-		b.useBoard(chunk.Width, len(left) > 0 || shares)
-		for _, lane := range left {
-			p := b.part(chunk, lane, lanes)
-			b.copy(b.slot(b.index(), 0).Plus(p.start), src.Plus(p.start), p)
+	if b.sharesHost() {
+		b.useStaging(chunk.Width, len(ledByOthers) > 0 || b.localPeerWantsResult())
+		for _, shard := range ledByOthers {
+			p := b.part(chunk, shard, shards)
+			b.copy(b.ownSlot(0).Plus(p.start), src.Plus(p.start), p)
 		}
-		if len(left) > 0 {
+		if len(ledByOthers) > 0 {
 			b.publish(0)
 		}
-		if len(carried) > 0 {
-			b.await(0, others(b.index(), len(b.host()))...)
+		if len(led) > 0 {
+			b.await(0, b.localPeers()...)
 		}
 	}
-	for _, lane := range carried {
+	for _, shard := range led {
 		b.stage = 0
-		r.carry(b, lane, b.part(chunk, lane, lanes), wants, shares)
+		r.leadShard(b, shard, b.part(chunk, shard, shards), into)
 	}
 
 	b.stage = b.lastStage
-	if shares && len(carried) > 0 {
+	if len(led) > 0 && b.localPeerWantsResult() {
 		b.publish(1)
 	}
-	if !wants {
+	if !b.wantsResult() {
 		return
 	}
-	for _, lane := range left {
-		p, owner := b.part(chunk, lane, lanes), b.Index(b.carrier(b.host(), lane))
-		b.await(1, owner)
-		b.copy(r.into.Plus(p.start), b.slot(owner, 1).Plus(p.start), p)
+	for _, shard := range ledByOthers {
+		p := b.part(chunk, shard, shards)
+		leader := b.Index(b.localLeader(b.host(), shard))
+		b.await(1, leader)
+		b.copy(into.Plus(p.start), b.slot(leader, 1).Plus(p.start), p)
 	}
 }
 
-// carry produces the result of one lane.
-func (r reduction) carry(b *builder, lane int, p piece, wants, shares bool) {
-	own, final := src.Plus(p.start), r.into.Plus(p.start)
-	result := final
+// wantsResult reports whether this rank gets the result of a reduction.
+func (b *builder) wantsResult() bool { return !b.Kind.Rooted() || b.isRoot() }
+
+// localPeerWantsResult reports whether another rank of this host gets the result of a reduction.
+func (b *builder) localPeerWantsResult() bool {
+	if b.Kind.Rooted() {
+		return !b.isRoot() && b.HostIndex(int(b.Root)) == b.HostIndex(b.rank)
+	}
+	return b.sharesHost()
+}
+
+// leadShard produces the result of a shard that this rank leads. The shard is piece p of the chunk.
+func (r reduction) leadShard(b *builder, shard int, p piece, into plan.Place) {
+	own, final := src.Plus(p.start), into.Plus(p.start)
+	var result plan.Place
 	switch {
-	case shares:
-		result = b.slot(b.index(), 1).Plus(p.start)
-	case !wants:
+	case b.localPeerWantsResult():
+		result = b.ownSlot(1).Plus(p.start)
+	case b.wantsResult():
+		result = final
+	default:
 		result = b.scratch(p)
 	}
 	if len(b.Hosts) == 1 {
-		if shares && wants {
+		if b.localPeerWantsResult() && b.wantsResult() {
 			b.reduce(final, result, b.hostInputs(own, p.start), p, true)
 		} else {
-			b.reduce(result, plan.Place{}, b.hostInputs(own, p.start), p, true)
+			b.reduce(result, nowhere, b.hostInputs(own, p.start), p, true)
 		}
 		return
 	}
 
-	if len(b.host()) > 1 {
-		b.reduce(result, plan.Place{}, b.hostInputs(own, p.start), p, false)
+	if b.sharesHost() {
+		b.reduce(result, nowhere, b.hostInputs(own, p.start), p, false)
 		own = result
 	}
-	members := make([]member, len(b.Hosts))
-	for i, host := range b.Hosts {
-		members[i] = hostMember(b.carrier(host, lane), host)
-	}
 	target := everyone
-	if b.Kind == operation.Reduce {
+	if b.Kind.Rooted() {
 		target = b.HostIndex(int(b.Root))
 	}
-	r.across(b, members, b.HostIndex(b.rank), target, p, own, result)
-	if b.stage = b.lastStage; wants {
+	r.reduceAcrossHosts(b, b.leadersOf(shard), b.HostIndex(b.rank), target, p, own, result)
+	b.stage = b.lastStage
+	if b.wantsResult() {
 		b.copy(final, result, p)
 	}
 }

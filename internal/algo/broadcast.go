@@ -5,76 +5,77 @@ import (
 	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
-// A broadcast flows down a tree of hosts, chunk by chunk. One rank of each host
-// receives it, passes it on, and publishes it for the rest to copy.
+// A Broadcast is pipelined down a k-ary tree of hosts, chunk by chunk. Each node of the tree is a host, and the nodes are
+// numbered in heap order from the root's. A host's local leader receives each chunk from its parent, sends it on to its
+// children, and publishes it for the other ranks of its host to copy.
 //
-// The value is the number of children. Many children make few hops; a chain
-// sends each byte once, so a long message moves at the speed of a link.
-type broadcast int
+// The fan-out is the number of children of a node. A high fan-out makes few hops. A chain sends each byte only once from
+// each host, so a long message moves at the speed of a link.
 
-var broadcasts = []algorithm{
-	broadcast(topo.MaxRanks).named("direct"),
-	broadcast(4).named("tree"),
-	broadcast(1).named("chain"),
-}
+// broadcast is the algorithm with some fan-out.
+type broadcast struct{ fanOut int }
 
-func (fanOut broadcast) named(name string) algorithm {
-	return algorithm{name: name, cost: fanOut.cost, build: fanOut.build}
-}
+var (
+	directBroadcast = broadcast{fanOut: topo.MaxRanks} // a flat tree, which MPI calls linear
+	treeBroadcast   = broadcast{fanOut: treeRadix}
+	chainBroadcast  = broadcast{fanOut: 1}
+)
 
-func (fanOut broadcast) cost(b *builder) nanoseconds {
-	children, hops := min(int(fanOut), len(b.Hosts)-1), 0
+// cost is the time in which the first chunk reaches the leaves, and the root then sends the rest.
+func (tree broadcast) cost(b *builder) nanoseconds {
+	children := min(tree.fanOut, len(b.Hosts)-1)
+	hops := 0
 	for reached, row := 1, 1; reached < len(b.Hosts); hops++ {
 		row *= children
 		reached += row
 	}
 	first := min(b.bytes(), linkChunk)
-	return int64(hops)*(linkLatency+sending(children, first)) + sending(children, b.bytes()-first)
+	return int64(hops)*(linkLatency+sendTime(children, first)) + sendTime(children, b.bytes()-first)
 }
 
-func (fanOut broadcast) build(b *builder) {
+func (tree broadcast) build(b *builder) {
 	hosts := len(b.Hosts)
 	switch {
 	case hosts == 1:
-		b.cut(b.bytes(), b.flowChunk())
+		b.cut(b.bytes(), b.pipelineChunk())
 	case b.MaxLocalRanks() == 1:
 		b.cut(b.bytes(), linkChunk)
 	default:
 		b.cut(b.bytes(), plan.SlotSize)
 	}
 	if hosts > 1 {
-		b.lastStage = 2
+		b.lastStage = 2 // receive, send on, and copy to the destination
 	}
-	b.stream = b.bytes() >= plan.NonTemporalFrom
+	b.nonTemporal = b.bytes() >= plan.NonTemporalFrom
 	chunk := b.chunkOf(b.bytes())
 
-	// Hosts are numbered from the root's, in heap order.
-	top := b.HostIndex(int(b.Root))
-	node := (b.HostIndex(b.rank) - top + hosts) % hosts
-	carrierAt := func(node int) int { return b.carrier(b.Hosts[(top+node)%hosts], 0) }
-	carrier := carrierAt(node)
+	rootHost := b.HostIndex(int(b.Root))
+	node := (b.HostIndex(b.rank) - rootHost + hosts) % hosts
+	leaderAt := func(node int) int { return b.localLeader(b.Hosts[(rootHost+node)%hosts], 0) }
+	leader := leaderAt(node)
 
-	data := dst
-	if len(b.host()) > 1 {
-		b.useBoard(chunk.Width, b.rank == carrier)
-		data = b.slot(b.Index(carrier), 0)
+	data := dst // where this host has the chunk
+	if b.sharesHost() {
+		b.useStaging(chunk.Width, b.rank == leader)
+		data = b.slot(b.Index(leader), 0)
 	}
-	if b.rank != carrier {
-		b.await(0, b.Index(carrier))
+	if b.rank != leader {
+		b.await(0, b.Index(leader))
 		b.copy(dst, data, chunk)
 		return
 	}
-
-	if hosts == 1 && b.plan.UsesStaging {
+	if hosts == 1 && b.sharesHost() {
 		b.keepAndPublish(dst, data, chunk)
 		return
 	}
+
 	if !b.isRoot() {
-		arrival := b.recv(carrierAt((node-1)/int(fanOut)), data, chunk)
-		b.stage++ // a link carries one kind of message, so its ends need not share a stage
+		// The parent may send in another stage. That is safe, because the link between the two carries no other message.
+		arrival := b.recv(leaderAt((node-1)/tree.fanOut), data, chunk)
+		b.stage++
 		b.wait(arrival)
 	}
-	if b.plan.UsesStaging {
+	if b.sharesHost() {
 		if b.isRoot() {
 			b.copy(data, src, chunk)
 		}
@@ -83,9 +84,10 @@ func (fanOut broadcast) build(b *builder) {
 	if b.isRoot() {
 		data = src
 	}
-	for child := node*int(fanOut) + 1; child < min(hosts, (node+1)*int(fanOut)+1); child++ {
-		b.send(carrierAt(child), data, chunk)
+	firstChild := node*tree.fanOut + 1
+	for child := firstChild; child < min(hosts, firstChild+tree.fanOut); child++ {
+		b.send(leaderAt(child), data, chunk)
 	}
-	b.stage = b.lastStage // the next chunks go out first, since other ranks wait for those and none for this
+	b.stage = b.lastStage // the next chunks go out first, since other ranks wait for those and none waits for this copy
 	b.copy(dst, data, chunk)
 }

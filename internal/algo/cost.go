@@ -1,65 +1,84 @@
 package algo
 
-import (
-	"github.com/tutti-ccl/tutti/internal/operation"
-)
+// This file has the terms of the cost model. Each algorithm states its own cost in them, beside its builder.
 
-// nanoseconds is an estimate. It only has to put the algorithms in the right order.
+// nanoseconds is an estimated time. It need only be good enough to put the algorithms in the right order.
 type nanoseconds = int64
 
-// Fixed costs, and costs per KiB.
+// The model's parameters are fixed, and not measured at run time, because all ranks must choose alike.
 const (
-	linkLatency nanoseconds = 10_000 // from a send until its receiver sees it
-	linkMessage nanoseconds = 5_000  // of the sender's time
-	linkKiB     nanoseconds = 300
+	linkLatency    nanoseconds = 10_000 // from a send until its receiver sees it
+	linkPerMessage nanoseconds = 5_000  // of the sender's time
+	linkPerKiB     nanoseconds = 300    // of the sender's time
 
-	boardLatency nanoseconds = 150   // from a publication until another core sees it
-	boardTurn    nanoseconds = 1_500 // to switch a core from one rank to the next
-	boardKiB     nanoseconds = 40    // to read or write
+	stagingLatency nanoseconds = 150   // from a publication until another core sees it
+	contextSwitch  nanoseconds = 1_500 // to switch a core from one rank to the next
+	memoryPerKiB   nanoseconds = 40    // to read or to write
 )
 
-// sending is the time that one rank takes to send that many messages of a size.
-func sending(messages, size int) nanoseconds {
-	return int64(messages) * (linkMessage + int64(size)*linkKiB>>10)
+// sendTime is the time that one rank takes to send that many messages of size bytes each.
+func sendTime(messages, size int) nanoseconds {
+	return int64(messages) * (linkPerMessage + int64(size)*linkPerKiB>>10)
 }
 
-// touching is the time that one rank takes to go through memory.
-func touching(size int) nanoseconds { return int64(size) * boardKiB >> 10 }
+// memoryTime is the time that one rank takes to read or write size bytes.
+func memoryTime(size int) nanoseconds { return int64(size) * memoryPerKiB >> 10 }
 
-// together is how long work takes when every rank does it at once.
-func (t *builder) together(work nanoseconds) nanoseconds { return work * int64(t.RanksPerCore) }
+// onAllRanks is how long some work takes if every rank does it at once, given that ranks may share a core.
+func (b *builder) onAllRanks(work nanoseconds) nanoseconds { return work * int64(b.RanksPerCore) }
 
-// hop is the time lost while a message travels. A crowded core has other ranks to run meanwhile.
-func (t *builder) hop() nanoseconds { return linkLatency / int64(t.RanksPerCore) }
+// hopTime is the time lost while a message travels. An oversubscribed core loses less, since it runs other ranks meanwhile.
+func (b *builder) hopTime() nanoseconds { return linkLatency / int64(b.RanksPerCore) }
 
-// oneHop is the time in which each rank trades a block with every other host.
-func (t *builder) oneHop(block int) nanoseconds {
-	return t.hop() + t.together(sending(len(t.Hosts)-1, block))
+// allPairsTime is the time in which each rank sends size bytes to every other host, and receives as many from each.
+func (b *builder) allPairsTime(size int) nanoseconds {
+	return b.hopTime() + b.onAllRanks(sendTime(len(b.Hosts)-1, size))
 }
 
-// meeting is the time until all the ranks of a host have seen each other publish.
-func (t *builder) meeting() nanoseconds { return boardLatency + int64(t.RanksPerCore-1)*boardTurn }
+// hostBarrierTime is the time until all the ranks of a host have seen each other publish.
+func (b *builder) hostBarrierTime() nanoseconds {
+	return stagingLatency + int64(b.RanksPerCore-1)*contextSwitch
+}
 
-// gainsFromSingleCopy reports whether the ranks of one host should read each other's buffers, in place of the
-// board. They then act as hosts do, with "direct", which adds in the same order and so gives the same bits.
-//
-// Below some size the system call costs more than the second copy, and so does the sender's wait for a reader that has
-// no core. Above another, the data comes from main memory, where the board's copies stay in the cache and its
-// stores go past it. And among many ranks, all read one copy on the board.
-func (b *builder) gainsFromSingleCopy() bool {
-	ranks, size := b.Size(), b.bytes()
-	if len(b.Hosts) > 1 || ranks == 1 || size < 16<<10 || b.RanksPerCore > 1 && size < 128<<10 {
-		return false
+// stagingTime is the time in which each rank of a host writes size bytes to the staging buffer, and reads as many.
+func (b *builder) stagingTime(size int) nanoseconds {
+	return b.hostBarrierTime() + b.onAllRanks(memoryTime(2*size))
+}
+
+// messageTime returns how long a message between this rank and a peer travels, and how long it keeps one of them busy.
+func (b *builder) messageTime(peer, size int) (latency, work nanoseconds) {
+	if b.HostIndex(peer) == b.HostIndex(b.rank) {
+		return stagingLatency, b.onAllRanks(memoryTime(2 * size))
 	}
-	switch b.Kind {
-	case operation.Reduce: // a longer one keeps both cores busy on the board
-		return ranks == 2 && size <= 256<<10
-	case operation.AllReduce, operation.ReduceScatter:
-		return ranks == 2 && size <= 1<<20
-	case operation.Broadcast:
-		return ranks <= 4 && size <= 4<<20
-	case operation.AllGather, operation.AllToAll:
-		return ranks <= 4 && size*ranks <= 8<<20
+	return linkLatency, b.onAllRanks(sendTime(1, size))
+}
+
+// pairwiseCost is the cost of a collective that sends one message for each pair of ranks, or for each pair with the root.
+// A rank other than the root counts only its own message. So ranks may get different costs, and no choice may rest on them.
+func pairwiseCost(b *builder) nanoseconds {
+	var longest, total nanoseconds
+	for peer := range b.Size() {
+		if b.Kind.Rooted() && !b.isRoot() && peer != int(b.Root) {
+			continue
+		}
+		latency, work := b.messageTime(peer, b.pairCount(peer)*b.Type.Size())
+		longest = max(longest, latency)
+		total += work
 	}
-	return false
+	return longest + total
+}
+
+// pairCount returns the number of elements that this rank sends to a peer or receives from it, whichever is greater.
+func (b *builder) pairCount(peer int) int {
+	sent, received := b.Src.Counts, b.Dst.Counts
+	switch {
+	case sent != nil && received != nil:
+		return max(sent[peer], received[peer])
+	case sent != nil:
+		return sent[peer]
+	case received != nil:
+		return received[peer]
+	default:
+		return max(int(b.Count), b.Own)
+	}
 }

@@ -60,14 +60,14 @@ func exchange(b *builder) {
 	shot := b.oneShot()
 	b.plan.OneShot = shot
 	b.setStride(shot.Block, shot.Block)
-	b.useBoard(shot.Size, shot.Publishes)
+	b.useStaging(shot.Size, shot.Publishes)
 	if shot.Publishes {
-		b.copy(b.slot(b.index(), 0), src, whole(shot.Size))
+		b.copy(b.slot(b.localRank(), 0), src, whole(shot.Size))
 		b.publish(0)
 	}
 
 	var awaited []int
-	for _, rank := range others(b.index(), b.Size()) {
+	for _, rank := range others(b.localRank(), b.Size()) {
 		if shot.First <= rank && rank < shot.End {
 			awaited = append(awaited, rank)
 		}

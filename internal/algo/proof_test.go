@@ -167,7 +167,7 @@ func (t trial) checkResults(c *checker, srcStarts, dstStarts [][]int) {
 			}
 			must(got.count == n && got.position == position, "element %d of rank %d combines %d ranks' element %d", at, r.rank, got.count, got.position)
 			must(kind != operation.AllReduce || got == c.ranks[0].dst[at].value, "ranks 0 and %d get different bits", r.rank)
-			levels := min(t.topology.MaxLocalRanks()-1, 1) + min(len(t.topology.Hosts)-1, 1) + (len(t.topology.Hosts)-1)/widestLevel
+			levels := min(t.topology.MaxLocalRanks()-1, 1) + min(len(t.topology.Hosts)-1, 1) + (len(t.topology.Hosts)-1)/wideRadix
 			must(!t.call.Type.IsNarrow() || got.roundings <= max(levels, 1), "a narrow float is rounded %d times", got.roundings)
 			must(!t.tuning.Reproducible || got.order == rankOrder, "a reproducible result is not in rank order")
 		}
@@ -215,7 +215,7 @@ func proveAll(t *testing.T, n, repeats int) {
 	for range repeats {
 		for _, topology := range layouts(n, random) {
 			for kind := operation.Barrier; kind < operation.Send; kind++ {
-				for _, algorithm := range algorithmsFor(kind) {
+				for _, algorithm := range collectives[kind].algorithms {
 					if err := randomTrial(topology, kind, algorithm.name, random).prove(); err != nil {
 						t.Fatal(err)
 					}
@@ -252,7 +252,7 @@ func TestAlgorithmsAddInOneOrderAmongFewHosts(t *testing.T) {
 	for _, labels := range [][]int{{0, 1, 2}, {0, 1, 2, 3}, {0, 1, 1, 2, 0, 3, 1}} {
 		for _, kind := range []operation.Kind{operation.AllReduce, operation.ReduceScatter} {
 			orders := make(map[uint64]string)
-			for _, algorithm := range algorithmsFor(kind) {
+			for _, algorithm := range collectives[kind].algorithms {
 				err := trial{
 					topology: topo.New(labels, 1), tuning: Tuning{Algorithm: algorithm.name}, count: 9,
 					call: operation.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: 9},
@@ -328,7 +328,7 @@ func TestStagingIsBoundedAtAnySize(t *testing.T) {
 		}
 		for _, topology := range layouts(n, random) {
 			for _, kind := range []operation.Kind{operation.AllReduce, operation.Reduce, operation.Broadcast, operation.AllGather, operation.ReduceScatter, operation.AllToAll} {
-				for _, algorithm := range algorithmsFor(kind) {
+				for _, algorithm := range collectives[kind].algorithms {
 					for _, count := range []int64{1 << random.IntN(17), 1 << (17 + random.IntN(17))} {
 						tuning := Tuning{Algorithm: algorithm.name, Reproducible: random.IntN(3) == 0}
 						shape := operation.Shape{Call: operation.Call{Kind: kind, Type: elem.Float64, Op: reduce.Sum, Count: count}, InPlace: true}

@@ -1,82 +1,86 @@
 package algo
 
-import (
-	"github.com/tutti-ccl/tutti/internal/operation"
-	"github.com/tutti-ccl/tutti/internal/plan"
-)
+import "github.com/tutti-ccl/tutti/internal/plan"
 
-var reduceScatters = []algorithm{
-	{name: "direct", cost: func(b *builder) nanoseconds { return b.oneHop(b.bytes()) }, build: reduceScatter},
-	{name: "tree", suits: fitsOneRound, cost: reduceAllCost, build: reduceAll},
-}
+// The direct ReduceScatter mirrors the direct AllGather, and takes one hop between hosts. A block's owner is the rank that
+// gets its result. On each host the block's local leader, which is the rank with the same local rank as the owner, reduces
+// that host's inputs to the block and sends the owner this partial result. The owner then reduces the partial results of
+// all hosts in one step.
+//
+// The "tree" ReduceScatter is for blocks so small that only the number of messages counts. It is a tree AllReduce of the
+// whole source, of which each rank keeps its own block. It wins among many hosts, or on oversubscribed cores.
 
-// reduceScatter mirrors allGather. On each host, the rank at the same position
-// as a block's owner reduces the host's inputs to that block and sends the
-// owner the result. The owner then reduces what all hosts sent, in one step.
-func reduceScatter(b *builder) {
+func directReduceScatterCost(b *builder) nanoseconds { return b.allPairsTime(b.bytes()) }
+
+func directReduceScatter(b *builder) {
 	blocks, largest := b.blocks(b.Src)
-	_, most := b.carriedBlocks()
 	b.lastStage = min(len(b.Hosts)-1, 1)
-	limit := min(linkChunk, plan.ScratchSize/(b.lastStage+1)/(most+len(b.Hosts)))
+	// The scratch memory holds a partial result for each block that this rank leads, and one from each host.
+	limit := min(linkChunk, plan.ScratchSize/(b.lastStage+1)/(b.mostBlocksPerLeader()+len(b.Hosts)))
 	if b.MaxLocalRanks() > 1 {
 		limit = min(limit, plan.SlotSize/b.Size())
 	}
 	b.cut(largest, limit)
-	b.stream = blocks[b.rank].size >= plan.NonTemporalFrom
+	b.nonTemporal = blocks[b.rank].size >= plan.NonTemporalFrom
 
-	shared := len(b.host()) > 1
-	carries := func(rank int) bool { return b.carrier(b.host(), b.Index(rank)) == b.rank }
-	input := func(rank int) plan.Place { return src.Plus(blocks[rank].start) }
-	b.expect(2*len(b.Hosts) + min(len(b.host())-1, 1)*b.Size())
-	if shared {
-		b.useBoard(b.Size()*b.plan.Stride, true)
-		for rank := range blocks {
-			if !carries(rank) {
-				b.copy(b.slot(b.index(), 0).Plus(rank*b.plan.Stride), input(rank), b.chunkOf(blocks[rank].size))
+	leads := func(owner int) bool { return b.localLeader(b.host(), b.Index(owner)) == b.rank }
+	input := func(owner int) plan.Place { return src.Plus(blocks[owner].start) }
+	b.reserveForAllBlocks()
+	if b.sharesHost() {
+		b.useStaging(b.Size()*b.plan.Stride, true)
+		for owner := range blocks {
+			if !leads(owner) {
+				b.copy(b.ownSlot(0).Plus(owner*b.plan.Stride), input(owner), b.chunkOf(blocks[owner].size))
 			}
 		}
 		b.publish(0)
-		b.await(0, others(b.index(), len(b.host()))...)
+		b.await(0, b.localPeers()...)
 	}
 
 	own := b.chunkOf(blocks[b.rank].size)
 	if len(b.Hosts) == 1 {
-		b.reduce(dst, plan.Place{}, b.hostInputs(input(b.rank), b.rank*b.plan.Stride), own, true)
+		b.reduce(dst, nowhere, b.hostInputs(input(b.rank), b.rank*b.plan.Stride), own, true)
 		return
 	}
-	hostPart := func(rank int) plan.Place {
-		if !shared {
-			return input(rank)
+	// reduceOnHost makes this host's partial result for a block, and returns its place.
+	reduceOnHost := func(owner int) plan.Place {
+		if !b.sharesHost() {
+			return input(owner)
 		}
-		p := b.chunkOf(blocks[rank].size)
+		p := b.chunkOf(blocks[owner].size)
 		partial := b.scratch(p)
-		b.reduce(partial, plan.Place{}, b.hostInputs(input(rank), rank*b.plan.Stride), p, false)
+		b.reduce(partial, nowhere, b.hostInputs(input(owner), owner*b.plan.Stride), p, false)
 		return partial
 	}
-	for _, rank := range others(b.rank, b.Size()) {
-		if carries(rank) {
-			b.send(rank, hostPart(rank), b.chunkOf(blocks[rank].size))
+	for _, owner := range others(b.rank, b.Size()) {
+		if leads(owner) {
+			partial := reduceOnHost(owner)
+			b.send(owner, partial, b.chunkOf(blocks[owner].size))
 		}
 	}
-	members := make([]member, len(b.Hosts))
-	for i, host := range b.Hosts {
-		members[i] = hostMember(b.carrier(host, b.index()), host)
+	partial := reduceOnHost(b.rank)
+	inputs := b.receiveInputs(b.leadersOf(b.localRank()), b.HostIndex(b.rank), own, partial, dst)
+	b.reduce(dst, nowhere, inputs, own, true)
+}
+
+// treeReduceScatterSuits reports whether there are more than two hosts, and the blocks are equal and fit in one round.
+func treeReduceScatterSuits(b *builder) bool {
+	if b.Kind.Vector() || len(b.Hosts) <= 2 {
+		return false
 	}
-	b.reduce(dst, plan.Place{}, b.collect(members, b.HostIndex(b.rank), own, hostPart(b.rank), dst), own, true)
+	return b.totalBytes() <= b.largestChunk(treeReduction.adaptedTo(b).interHostChunk(b, 1))
 }
 
-// reduceAll is for blocks so small that only messages count. Every rank gets all the results from a tree, and keeps its own.
-func reduceAll(b *builder) {
-	all := whole(b.bytes() * b.Size())
-	r := tree.fitted(b)
-	r.into, b.lastStage = b.scratch(all), r.stagesAcross(len(b.Hosts))
+func treeReduceScatterCost(b *builder) nanoseconds {
+	return treeReduction.adaptedTo(b).interHostCost(b, b.totalBytes())
+}
+
+func treeReduceScatter(b *builder) {
+	tree := treeReduction.adaptedTo(b)
+	b.lastStage = tree.interHostStages(len(b.Hosts))
 	b.setStride(b.bytes(), b.bytes())
-	r.buildLanes(b, all)
-	b.copy(dst, r.into.Plus(b.rank*b.bytes()), whole(b.bytes()))
+	all := whole(b.totalBytes())
+	results := b.scratch(all)
+	tree.reduceByShards(b, all, results)
+	b.copy(dst, results.Plus(b.rank*b.bytes()), whole(b.bytes()))
 }
-
-func fitsOneRound(b *builder) bool {
-	return b.Kind == operation.ReduceScatter && len(b.Hosts) > 2 && b.bytes()*b.Size() <= b.largestChunk(tree.fitted(b).chunkAcross(b, 1))
-}
-
-func reduceAllCost(b *builder) nanoseconds { return tree.fitted(b).costAcross(b, b.bytes()*b.Size()) }
