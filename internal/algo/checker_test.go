@@ -53,12 +53,14 @@ func (a *access) before(c clock) bool {
 	return a == nil || a.ends[0].before(c) || a.ends[1].before(c)
 }
 
+// cell is one element of memory, with the accesses to it that a later one must be ordered after.
 type cell struct {
 	value symbol
 	write *access
 	reads []*access
 }
 
+// message is one end of a transfer.
 type message struct {
 	cells     []*cell
 	values    []symbol
@@ -68,6 +70,7 @@ type message struct {
 	receiving bool
 }
 
+// event is a rank's publication of a phase in a round.
 type event struct{ rank, round, phase int }
 
 const finished = -1 // the phase in which a rank retires a round
@@ -78,24 +81,27 @@ type area struct {
 	rank, ring, phase int
 }
 
+// checker holds the state that the ranks of one trial share.
 type checker struct {
 	topology *topo.Topology
 	size     int    // of an element
-	base     uint64 // the board's round at the start
+	base     uint64 // the staging buffer's round at the start
 	ranks    []*checkedRank
 	staging  map[area][]*cell
 	events   map[event]clock
 	waiting  [][]*message // by sender and receiver: started at one end only
 }
 
+// checkedRank interprets one rank's plan.
 type checkedRank struct {
 	*checker
-	rank       int
-	plan       *plan.Plan
-	src, dst   []*cell
-	clock      clock
-	tick, next int
-	transfers  []*message // by round and number
+	rank                 int
+	plan                 *plan.Plan
+	src, dst             []*cell
+	srcStarts, dstStarts []int // where each block of src and dst starts, and then where the last ends
+	clock                clock
+	tick, next           int
+	transfers            []*message // by round and number
 }
 
 func (r *checkedRank) now() moment { return moment{int32(r.rank), r.clock[r.rank]} }
@@ -104,6 +110,7 @@ func (r *checkedRank) transfersOf(round int) []*message {
 	return r.transfers[round*r.plan.Transfers:][:r.plan.Transfers]
 }
 
+// violation is the value with which must panics, and which trial.prove turns into an error.
 type violation string
 
 func must(ok bool, format string, args ...any) {
@@ -125,7 +132,9 @@ func (c *checker) run() {
 		must(r.done(), "deadlock: rank %d is stuck at step %d of tick %d", r.rank, r.next, r.tick)
 		must(r.plan.Scratch*r.plan.Depth <= plan.ScratchSize, "rank %d needs too much scratch", r.rank)
 		first := c.ranks[c.topology.HostOf(r.rank)[0]].plan
-		must(r.plan.UsesStaging == first.UsesStaging && (!first.UsesStaging || r.plan.Rounds == first.Rounds && r.plan.SlotStride == first.SlotStride), "rank %d is out of step with its board", r.rank)
+		sameRounds := r.plan.Rounds == first.Rounds && r.plan.SlotStride == first.SlotStride
+		must(r.plan.UsesStaging == first.UsesStaging && (!first.UsesStaging || sameRounds),
+			"rank %d is out of step with its staging buffer", r.rank)
 	}
 }
 
@@ -143,7 +152,8 @@ func (r *checkedRank) advance() bool {
 			}
 			r.events[event{r.rank, round, finished}] = slices.Clone(r.clock)
 		}
-		r.tick, r.next = r.tick+1, 0
+		r.tick++
+		r.next = 0
 		return true
 	}
 	step := &r.plan.Steps[r.next]
@@ -186,7 +196,8 @@ func (r *checkedRank) perform(step *plan.Step, round int) bool {
 	case plan.Claim:
 		return r.claim(round)
 	case plan.Publish:
-		must(slices.ContainsFunc(r.plan.Steps[:r.next], func(s plan.Step) bool { return s.Action == plan.Claim }), "published without a claim")
+		claimed := slices.ContainsFunc(r.plan.Steps[:r.next], func(s plan.Step) bool { return s.Action == plan.Claim })
+		must(claimed, "published without a claim")
 		r.events[event{r.rank, round, step.Phase}] = slices.Clone(r.clock)
 	case plan.Await:
 		return r.observe(step.List, round, step.Phase)
@@ -206,14 +217,17 @@ func (r *checkedRank) claim(round int) bool {
 func combine(sum, value symbol, input plan.Input) symbol {
 	must(value.count == input.Ranks, "an input is weighted by the wrong number of ranks")
 	untouched := input.Origin != plan.Partial
-	must(untouched == (value.roundings == 0) && (!untouched || value == inputSymbol(input.Origin, value.position)), "an input has the wrong origin")
+	must(untouched == (value.roundings == 0) && (!untouched || value == inputSymbol(input.Origin, value.position)),
+		"an input has the wrong origin")
 	must(sum.count == 0 || sum.position == value.position, "elements %d and %d are combined", sum.position, value.position)
 	for i, word := range value.ranks {
 		must(sum.ranks[i]&word == 0, "an input is counted twice")
 		sum.ranks[i] |= word
 	}
-	sum.count, sum.position = sum.count+value.count, value.position
-	sum.order, sum.roundings = operation.Mix(sum.order, value.order), max(sum.roundings, value.roundings+1)
+	sum.count += value.count
+	sum.position = value.position
+	sum.order = operation.Mix(sum.order, value.order)
+	sum.roundings = max(sum.roundings, value.roundings+1)
 	return sum
 }
 
@@ -234,7 +248,8 @@ func (r *checkedRank) start(step *plan.Step, round, size int) {
 	r.transfersOf(round)[step.Transfer] = m
 	link := r.rank*len(r.ranks) + step.Peer
 	if m.receiving {
-		link, m.cells = step.Peer*len(r.ranks)+r.rank, r.writable(step.To, round, size)
+		link = step.Peer*len(r.ranks) + r.rank
+		m.cells = r.writable(step.To, round, size)
 	} else {
 		m.values = read(r.cells(step.From, round, size), r.clock, &m.access)
 	}
@@ -244,7 +259,8 @@ func (r *checkedRank) start(step *plan.Step, round, size int) {
 		return
 	}
 	send, recv := queue[0], m
-	if r.waiting[link] = queue[1:]; send.receiving {
+	r.waiting[link] = queue[1:]
+	if send.receiving {
 		send, recv = recv, send
 	}
 	must(len(send.values) == len(recv.cells), "%d elements were sent where %d were expected", len(send.values), len(recv.cells))
@@ -264,7 +280,8 @@ func (r *checkedRank) wait(round int, transfers []int) bool {
 		if m.partner == nil {
 			return false
 		}
-		if m.access.ends[0] = r.now(); m.receiving {
+		m.access.ends[0] = r.now()
+		if m.receiving {
 			m.partner.access.ends[1] = r.now()
 			r.clock.join(m.started)
 		}
@@ -295,7 +312,9 @@ func (r *checkedRank) cells(p plan.Place, round, size int) []*cell {
 	}
 	key, limit := area{p.Space, r.rank, round % r.plan.Depth, p.Phase}, r.plan.Scratch
 	if p.Space != plan.Scratch {
-		key.rank, key.ring, limit = r.topology.HostOf(r.rank)[p.Owner], int(r.plan.StagingRound(r.base, round)%plan.Slots), plan.SlotSize
+		key.rank = r.topology.HostOf(r.rank)[p.Owner]
+		key.ring = int(r.plan.StagingRound(r.base, round) % plan.Slots)
+		limit = plan.SlotSize
 	}
 	if p.Space == plan.Inline {
 		limit = plan.InlineSize
@@ -313,7 +332,8 @@ func read(cells []*cell, at clock, by *access) []symbol {
 	for i, c := range cells {
 		must(c.value.count > 0, "a read of what was never written")
 		must(c.write.before(at), "a read races with a write")
-		values[i], c.reads = c.value, append(c.reads, by)
+		values[i] = c.value
+		c.reads = append(c.reads, by)
 	}
 	return values
 }
@@ -324,6 +344,8 @@ func write(cells []*cell, values []symbol, at clock, by *access) {
 		for _, earlier := range c.reads {
 			must(earlier.before(at), "a write races with a read")
 		}
-		c.value, c.write, c.reads = values[i], by, c.reads[:0]
+		c.value = values[i]
+		c.write = by
+		c.reads = c.reads[:0]
 	}
 }

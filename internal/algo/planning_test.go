@@ -4,9 +4,7 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/operation"
-	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
@@ -18,12 +16,12 @@ func BenchmarkPlanning(b *testing.B) {
 			labels[rank] /= perHost
 		}
 		planner := NewPlanner(topo.New(labels, 1), 0, Tuning{})
-		for _, kind := range []operation.Kind{operation.AllReduce, operation.Broadcast, operation.AllGather, operation.ReduceScatter, operation.AllToAll, operation.Gather} {
+		for _, kind := range append([]operation.Kind{operation.Gather}, mainKinds...) {
 			for _, count := range []int64{1, 1 << 24} {
-				shape := operation.Shape{Call: operation.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: count}}
+				shape := float32Sum(kind, count)
 				b.Run(fmt.Sprintf("%v of %d with %d a host", kind, count, perHost), func(b *testing.B) {
 					for b.Loop() {
-						planner.Plan(&shape)
+						planner.Plan(shape)
 					}
 				})
 			}

@@ -4,10 +4,8 @@ import (
 	"math/rand/v2"
 	"testing"
 
-	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
-	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -33,11 +31,11 @@ func TestPlansChangeOnlyWithTheWireVersion(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 0))
 	for _, n := range []int{2, 4, 9, 70} {
 		for _, topology := range append(layouts(n, random), topo.New(topo.AllRanks(n), 2), topo.New(make([]int, n), 2)) {
-			for _, kind := range []operation.Kind{operation.AllReduce, operation.Reduce, operation.Broadcast, operation.AllGather, operation.ReduceScatter, operation.AllToAll} {
+			for _, kind := range mainKinds {
 				for count := int64(1); count <= 1<<24; count *= 4 {
 					for _, singleCopy := range []bool{false, true} {
-						shape := operation.Shape{Call: operation.Call{Kind: kind, Type: elem.Float32, Op: reduce.Sum, Count: count}}
-						hash = visible(hash, NewPlanner(topology, 1, Tuning{SingleCopy: singleCopy}).Plan(&shape))
+						shape := float32Sum(kind, count)
+						hash = visible(hash, NewPlanner(topology, 1, Tuning{SingleCopy: singleCopy}).Plan(shape))
 					}
 				}
 			}
