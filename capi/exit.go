@@ -27,12 +27,8 @@ static int watch_for_exit(void) {
 */
 import "C"
 
-import (
-	"sync"
-
-	"github.com/tutti-ccl/tutti/internal/gpu"
-)
+import "sync"
 
 // An exit handler that frees GPU memory would wait for a held stream for ever. Handlers run from the
 // last to the first, so the one that limits the hold is added only when a stream is first held.
-func init() { gpu.OnHold = sync.OnceFunc(func() { C.watch_for_exit() }) }
+var watchForExit = sync.OnceFunc(func() { C.watch_for_exit() })

@@ -40,7 +40,9 @@ func placeOn(ordinal int) (place, error) {
 	report := device.Report()
 	switch {
 	case report.Fallback == nil:
-		return place{device, ordinal}, nil
+		p := place{device, ordinal}
+		p.gpu().OnHold(watchForExit)
+		return p, nil
 	case cuda.Absent(), !report.Facts.DevicePresent && slices.Contains(environ(), "CUDA_VISIBLE_DEVICES="): // which a broken driver does not read
 		return place{device, -1}, nil
 	default:

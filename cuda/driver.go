@@ -84,7 +84,7 @@ func (d *driver) abandon() {
 }
 
 func (d *driver) Identity() gpu.Identity { return d.self }
-func (d *driver) Width() int             { return d.width }
+func (d *driver) MaxBlocks() int         { return d.width }
 
 func (d *driver) Alloc(size int) (at gpu.Pointer, err error) {
 	err = d.do(cuMemAlloc, uintptr(unsafe.Pointer(&at)), uintptr(size))
@@ -171,7 +171,7 @@ func (d *driver) Map(h *gpu.Handle) (at gpu.Pointer, err error) {
 
 func (d *driver) Unmap(at gpu.Pointer) { _ = d.do(cuIpcClose, uintptr(at)) }
 
-func (d *driver) Reach(ordinal int) error {
+func (d *driver) EnablePeerAccess(ordinal int) error {
 	if _, before := d.reached.Load(ordinal); before {
 		return nil
 	}
@@ -240,14 +240,14 @@ func (d *driver) Submit(s gpu.Stream, commands []gpu.Command) error {
 	const atLeast = 0
 	return d.within(func() (err error) {
 		for i := 0; i < len(commands) && err == nil; i++ {
-			switch c := &commands[i]; c.Verb {
-			case gpu.Mark:
+			switch c := &commands[i]; c.Kind {
+			case gpu.WriteValue:
 				err = cuStreamWriteValue.call(uintptr(s), uintptr(c.Dst), uintptr(c.Value), 0)
-			case gpu.Await:
+			case gpu.WaitValue:
 				err = cuStreamWaitValue.call(uintptr(s), uintptr(c.Src), uintptr(c.Value), atLeast)
-			case gpu.Copy:
+			case gpu.Memcpy:
 				err = cuMemcpyAsync.call(uintptr(c.Dst), uintptr(c.Src), uintptr(c.Size), uintptr(s))
-			case gpu.Run:
+			case gpu.LaunchKernel:
 				k := &kernelCall{launch: c.Launch}
 				k.parameters[0] = &k.launch
 				err = cuLaunchKernel.call(d.kernels[c.Kernel], uintptr(c.Size), 1, 1, gpu.Threads, 1, 1, 0, uintptr(s), uintptr(unsafe.Pointer(&k.parameters)), 0)

@@ -56,9 +56,9 @@ func (m *fakeMachine) process(ordinal int) *fakeDriver {
 	return &fakeDriver{machine: m, self: gpu.Identity{Process: wire.Random(), GPU: [16]byte{byte(ordinal)}, Ordinal: int64(ordinal)}, streams: make([][]gpu.Command, 1)}
 }
 
-func (d *fakeDriver) Identity() gpu.Identity { return d.self }
-func (d *fakeDriver) Width() int             { return 8 }
-func (d *fakeDriver) Reach(int) error        { return nil }
+func (d *fakeDriver) Identity() gpu.Identity     { return d.self }
+func (d *fakeDriver) MaxBlocks() int             { return 8 }
+func (d *fakeDriver) EnablePeerAccess(int) error { return nil }
 
 func (d *fakeDriver) add(kind string, bytes []byte) gpu.Pointer {
 	d.mu.Lock()
@@ -196,7 +196,7 @@ func (d *fakeDriver) Accepts(s gpu.Stream) error {
 
 func (d *fakeDriver) Order(first, then gpu.Stream) error {
 	event := d.add("host", make([]byte, 64))
-	return errors.Join(d.Submit(first, []gpu.Command{{Verb: gpu.Mark, Dst: event, Value: 1}}), d.Submit(then, []gpu.Command{{Verb: gpu.Await, Src: event, Value: 1}}))
+	return errors.Join(d.Submit(first, []gpu.Command{{Kind: gpu.WriteValue, Dst: event, Value: 1}}), d.Submit(then, []gpu.Command{{Kind: gpu.WaitValue, Src: event, Value: 1}}))
 }
 
 func (d *fakeDriver) Check(gpu.Stream) error {
@@ -252,7 +252,7 @@ func (d *fakeDriver) word(address gpu.Pointer) *atomic.Uint32 {
 }
 
 func (d *fakeDriver) execute(c *gpu.Command) {
-	if c.Verb == gpu.Run {
+	if c.Kind == gpu.LaunchKernel {
 		d.launches.Add(1)
 		d.hold.Lock()
 		defer d.hold.Unlock()
@@ -260,21 +260,21 @@ func (d *fakeDriver) execute(c *gpu.Command) {
 	if d.Check(0) != nil {
 		return
 	}
-	switch c.Verb {
-	case gpu.Mark:
+	switch c.Kind {
+	case gpu.WriteValue:
 		d.word(c.Dst).Store(c.Value)
-	case gpu.Await:
+	case gpu.WaitValue:
 		for word := d.word(c.Src); word.Load() < c.Value; {
 			time.Sleep(20 * time.Microsecond)
 		}
-	case gpu.Copy:
+	case gpu.Memcpy:
 		if d.find(c.Dst).kind != d.find(c.Src).kind {
 			d.hostCopies.Add(1)
 		}
 		copy(at[byte](d, c.Dst, c.Size), at[byte](d, c.Src, c.Size))
-	case gpu.Run:
+	case gpu.LaunchKernel:
 		d.launch(c.Kernel, c.Size, &c.Launch)
-		d.word(c.Launch.Mark).Store(c.Launch.Value)
+		d.word(c.Launch.Event).Store(c.Launch.EventValue)
 	}
 }
 
@@ -290,13 +290,13 @@ func (d *fakeDriver) launch(k gpu.Kernel, blocks int, l *gpu.Launch) {
 			copy(at[byte](d, dst+p[0], int(p[2])), at[byte](d, src+p[1], int(p[2])))
 		}
 	default:
-		if l.Gate != 0 {
-			running := d.word(l.Gate + 4 + 4*gpu.Pointer(l.Ticket))
+		if l.AbortFlag != 0 {
+			running := d.word(l.AbortFlag + 4 + 4*gpu.Pointer(l.Slot))
 			running.Store(1)
 			defer running.Store(0)
 		}
-		if l.Gate == 0 || d.word(l.Gate).Load() == 0 {
-			d.runJob(k.Type, at[uint64](d, l.Job, int(l.Words)))
+		if l.AbortFlag == 0 || d.word(l.AbortFlag).Load() == 0 {
+			d.runJob(k.Type, at[uint64](d, l.Job, int(l.JobWords)))
 		}
 	}
 }

@@ -19,7 +19,7 @@ import (
 
 // follow queues something that stands for an optimizer's step, and returns the latch that it sets.
 func (w *world) follow(l latch) latch {
-	w.submit(gpu.Command{Verb: gpu.Mark, Dst: l.at, Value: 1})
+	w.submit(gpu.Command{Kind: gpu.WriteValue, Dst: l.at, Value: 1})
 	return l
 }
 

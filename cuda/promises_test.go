@@ -22,7 +22,7 @@ func streamOrder(w *world) {
 	input, data, output, spare := w.alloc(size), w.alloc(size), w.alloc(size), w.alloc(1)
 	w.upload(input, bytes.Repeat([]byte{1}, size))
 	l := w.newLatch()
-	w.submit(gpu.Command{Verb: gpu.Await, Src: l.at, Value: 1}, gpu.Command{Verb: gpu.Copy, Dst: address(data), Src: address(input), Size: size})
+	w.submit(gpu.Command{Kind: gpu.WaitValue, Src: l.at, Value: 1}, gpu.Command{Kind: gpu.Memcpy, Dst: address(data), Src: address(input), Size: size})
 	var requests []*tutti.Request
 	want := byte(1)
 	for range steps {
@@ -30,7 +30,7 @@ func streamOrder(w *world) {
 			w.enqueue(tutti.Send(data, (w.Rank()+1)%w.Size(), 0), tutti.Recv(input, (w.Rank()+w.Size()-1)%w.Size(), 0)))
 		want *= byte(w.Size())
 	}
-	w.submit(gpu.Command{Verb: gpu.Copy, Dst: address(output), Src: address(input), Size: size})
+	w.submit(gpu.Command{Kind: gpu.Memcpy, Dst: address(output), Src: address(input), Size: size})
 	w.meet("queued")
 	select {
 	case <-requests[0].Done():
@@ -148,7 +148,7 @@ func lateLauncher(w *world) {
 	} else {
 		// A stream that waits keeps the kernel of Start from running, although its job is written and nothing more is asked of the host.
 		l := w.newLatch()
-		w.must(w.driver.Submit(w.device.gpu.SharedStream(), []gpu.Command{{Verb: gpu.Await, Src: l.at, Value: 1}}))
+		w.must(w.driver.Submit(w.device.gpu.SharedStream(), []gpu.Command{{Kind: gpu.WaitValue, Src: l.at, Value: 1}}))
 		r = w.Start(w.ctx, op)
 		time.Sleep(200 * time.Millisecond)
 		w.post("held", "")
@@ -259,7 +259,7 @@ func TestADeadlineNamesTheRankWhoseStreamHasNotArrived(t *testing.T) {
 	onFakes(t, "aaa", func(w *world) {
 		data, l, ctx := w.alloc(64), w.newLatch(), w.ctx
 		if w.Rank() == 2 {
-			w.submit(gpu.Command{Verb: gpu.Await, Src: l.at, Value: 1})
+			w.submit(gpu.Command{Kind: gpu.WaitValue, Src: l.at, Value: 1})
 		} else if w.Rank() == 0 {
 			var cancel func()
 			ctx, cancel = context.WithTimeout(ctx, 200*time.Millisecond)

@@ -58,7 +58,7 @@ func TestRecvAnyKeepsItsPlaceBehindAReceiveOnAStream(t *testing.T) {
 		switch w.Rank() {
 		case 0:
 			first, second, third, gate := w.alloc(1), []byte{0}, []byte{0}, w.newLatch()
-			w.submit(gpu.Command{Verb: gpu.Await, Src: gate.at, Value: 1})
+			w.submit(gpu.Command{Kind: gpu.WaitValue, Src: gate.at, Value: 1})
 			queued := w.enqueue(tutti.Recv(first, 1, 0))
 			wildcard := w.Start(w.ctx, tutti.RecvAny(second, 0, nil))
 			named := w.Start(w.ctx, tutti.Recv(third, 1, 0))

@@ -47,7 +47,7 @@ func TestAFullQueueHoldsUpOnlyEnqueueAndOnlyUntilItsDeadline(t *testing.T) {
 	onFakes(t, "a", func(w *world) {
 		data, l, full := w.alloc(64), w.newLatch(), w.Comm
 		w.adopt(w.Split(w.ctx, 0, 0))
-		w.submit(gpu.Command{Verb: gpu.Await, Src: l.at, Value: 1})
+		w.submit(gpu.Command{Kind: gpu.WaitValue, Src: l.at, Value: 1})
 		var last *tutti.Request
 		for range 998 {
 			last = Enqueue(w.ctx, full, Stream(w.stream), tutti.AllReduce(data, data, tutti.Max))
@@ -85,12 +85,12 @@ func TestACallFollowsAllOfItsStreams(t *testing.T) {
 		onFakes(t, l, func(w *world) {
 			data, factor, copied, l := w.upload(w.alloc(3), []byte{1, 1, 1}), w.alloc(1), w.alloc(3), w.newLatch()
 			other, err := w.driver.NewStream()
-			w.must(err, w.driver.Submit(other, []gpu.Command{{Verb: gpu.Await, Src: l.at, Value: 1}}))
+			w.must(err, w.driver.Submit(other, []gpu.Command{{Kind: gpu.WaitValue, Src: l.at, Value: 1}}))
 			queueing := &gpu.Queueing{Stream: w.stream, Others: []gpu.Stream{other}, Factors: []gpu.Pointer{address(factor)}}
 			ops := []tutti.Op{tutti.AllReduce(data, data, tutti.ScaledSum(1))}
 			r := submit(w.ctx, w.Comm, ops, communicator.SubmitOptions{Queueing: queueing})
 			w.stream = other
-			w.submit(gpu.Command{Verb: gpu.Copy, Dst: address(copied), Src: address(data), Size: 3})
+			w.submit(gpu.Command{Kind: gpu.Memcpy, Dst: address(copied), Src: address(data), Size: 3})
 			w.upload(factor, []byte{byte(3 + w.Rank())})
 			l.Store(1)
 			w.drain()
@@ -103,12 +103,12 @@ func TestACallFollowsAllOfItsStreams(t *testing.T) {
 func TestAFenceWaitsForWhatCameBeforeIt(t *testing.T) {
 	onFakes(t, "a", func(w *world) {
 		before, done, after := w.newLatch(), w.newLatch(), w.newLatch()
-		w.submit(gpu.Command{Verb: gpu.Await, Src: before.at, Value: 1}, gpu.Command{Verb: gpu.Mark, Dst: done.at, Value: 1})
+		w.submit(gpu.Command{Kind: gpu.WaitValue, Src: before.at, Value: 1}, gpu.Command{Kind: gpu.WriteValue, Dst: done.at, Value: 1})
 		abandoned, err := w.device.gpu.NewFence(w.stream)
 		w.must(err)
 		fence, err := w.device.gpu.NewFence(w.stream)
 		w.must(err)
-		w.submit(gpu.Command{Verb: gpu.Await, Src: after.at, Value: 1})
+		w.submit(gpu.Command{Kind: gpu.WaitValue, Src: after.at, Value: 1})
 		defer after.Store(1)
 		w.want(abandoned.Wait(func() error { return context.Canceled }), context.Canceled)
 		w.must(fence.Wait(func() error { before.Store(1); return nil }))
@@ -122,7 +122,7 @@ func TestACommunicatorThatIsMadeWhileAStreamWaitsStillFallsBackToStaging(t *test
 	onFakes(t, "aa", func(w *world) {
 		data, l, parent := w.alloc(64), w.newLatch(), w.Comm
 		w.adopt(parent.Split(w.ctx, 0, 0))
-		w.submit(gpu.Command{Verb: gpu.Await, Src: l.at, Value: 1})
+		w.submit(gpu.Command{Kind: gpu.WaitValue, Src: l.at, Value: 1})
 		r := w.enqueue(tutti.Barrier())
 		w.adopt(parent.Split(w.ctx, 0, 0))
 		l.Store(1)

@@ -253,7 +253,7 @@ func (w *world) submit(commands ...gpu.Command) { w.must(w.driver.Submit(w.strea
 func (w *world) drain() {
 	w.Helper()
 	l := w.newLatch()
-	w.submit(gpu.Command{Verb: gpu.Mark, Dst: l.at, Value: 1})
+	w.submit(gpu.Command{Kind: gpu.WriteValue, Dst: l.at, Value: 1})
 	w.until("the stream went on", func() bool { return l.Load() == 1 })
 }
 

@@ -10,7 +10,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
-	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/gpu/exec"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/monitor"
 	"github.com/tutti-ccl/tutti/internal/operation"
@@ -59,7 +59,7 @@ type Communicator struct {
 	connecting  sync.WaitGroup // counts the goroutines that are building links
 
 	// Device memory: device.go.
-	gpu *gpu.Member // nil if the rank has no GPU
+	gpu *exec.Executor // nil if the rank has no GPU
 
 	// Agreements and children, each with its own lock: agree.go, repair.go, grow.go, shrink.go and child.go.
 	agreeing        agreeing

@@ -8,58 +8,81 @@ import (
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/gpu"
-	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/gpu/exec"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
-// startDevice readies a new communicator for device memory. Where ranks with GPUs share a host, each tries
-// to map the others' memory, and all agree on whether they could. A failure in that fails the communicator.
+// startDevice readies a new communicator for device memory. If two ranks with GPUs share a host, each tests whether it
+// can map the others' memory, and all ranks agree on the outcome. That AllReduce is the communicator's first collective.
 func (c *Communicator) startDevice(ctx context.Context) error {
-	able := []uint8{1}
+	canMap := []uint8{1}
 	if c.settings.Device != nil {
-		config := gpu.Config{Rank: c.rank, Size: c.size, Host: c.topology.HostOf(c.rank), Silence: c.settings.Suspicion(), Log: c.settings.Log, Release: func() {}}
-		config.Failure, config.Fail, config.Explain = c.engine.Failure, c.fail, c.errorContext("").explain
-		config.Transactional = c.settings.Transactional
-		for _, rank := range config.Host {
-			config.Cards = append(config.Cards, c.peers[rank].GPU)
-		}
-		if c.segment != nil {
-			config.Notices, config.Release = c.segment.Notices, c.segment.Close
-		}
-		c.gpu = c.settings.Device.Join(config)
-		if err := c.gpu.Try(); err != nil {
+		c.gpu = exec.New(c.settings.Device, c.executorConfig())
+		if err := c.gpu.ProbePeerAccess(); err != nil {
 			c.settings.Log.Warn("tutti: device memory will be staged through the host", "rank", c.rank, "reason", err)
-			able[0] = 0
+			canMap[0] = 0
 		}
 	}
-	shares := func(host []int) bool {
-		return len(slices.DeleteFunc(slices.Clone(host), func(rank int) bool { return len(c.peers[rank].GPU) == 0 })) > 1
-	}
-	if !slices.ContainsFunc(c.topology.Hosts, shares) {
+	if !slices.ContainsFunc(c.topology.Hosts, c.hasGPUPeers) {
 		return nil
 	}
-	_, err := c.Submit(ctx, allReduceBytes(able, reduce.Min), SubmitOptions{Wait: UntilDone})
-	if err == nil && able[0] == 1 && c.gpu != nil {
-		c.gpu.Share()
+	if _, err := c.Submit(ctx, allReduceBytes(canMap, reduce.Min), SubmitOptions{Wait: UntilDone}); err != nil {
+		return err
 	}
-	return err
+	if canMap[0] == 1 && c.gpu != nil {
+		c.gpu.EnablePeerAccess()
+	}
+	return nil
 }
 
-// stopDevice frees what the rank holds on its GPU, and the host's segment once the GPU has let go of that.
+func (c *Communicator) executorConfig() exec.Config {
+	config := exec.Config{
+		Rank:          c.rank,
+		Size:          c.size,
+		Host:          c.topology.HostOf(c.rank),
+		Release:       func() {},
+		Failure:       c.engine.Failure,
+		Fail:          c.fail,
+		Explain:       c.errorContext("").explain,
+		Silence:       c.settings.Suspicion(),
+		Log:           c.settings.Log,
+		Transactional: c.settings.Transactional,
+	}
+	for _, rank := range config.Host {
+		config.PeerInfos = append(config.PeerInfos, c.peers[rank].GPU)
+	}
+	if c.segment != nil {
+		config.SharedState, config.Release = c.segment.Notices, c.segment.Close
+	}
+	return config
+}
+
+// hasGPUPeers reports whether at least two of a host's ranks offer their device memory.
+func (c *Communicator) hasGPUPeers(host []int) bool {
+	offers := 0
+	for _, rank := range host {
+		if len(c.peers[rank].GPU) > 0 {
+			offers++
+		}
+	}
+	return offers > 1
+}
+
+// stopDevice frees what the rank holds on its GPU, and the host's segment once no kernel can read that.
 // It reports whether a failure was still holding a CUDA stream.
 func (c *Communicator) stopDevice() (heldStreams bool) {
 	return c.gpu != nil && c.gpu.Close()
 }
 
-// releaseStreams lets go of the CUDA streams that failed operations hold.
+// releaseStreams releases the CUDA streams that failed operations hold.
 func (c *Communicator) releaseStreams() {
 	if c.gpu != nil {
 		c.gpu.ReleaseStreams()
 	}
 }
 
-// onDevice reports whether any buffer, even one that is ignored, is in device memory.
+// onDevice reports whether any buffer, even one that this rank ignores, is in device memory.
 func onDevice(ops []operation.Op) bool {
 	for i := range ops {
 		if ops[i].Dst.Device|ops[i].Src.Device != 0 {
@@ -69,54 +92,64 @@ func onDevice(ops []operation.Op) bool {
 	return false
 }
 
-// deviceBuffers returns the buffers that valid operations use, and whether they are in device memory.
-func (c *Communicator) deviceBuffers(ops []operation.Op) (buffers []gpu.Buffers, onDevice bool, err error) {
-	onHost, onlyBarriers := false, true
+// deviceBuffers returns the buffers that this rank uses in some valid operations, and whether the operations need the GPU.
+// Barriers have no buffers, so a call that has nothing else uses the GPU if there is one, and can wait for a stream.
+func (c *Communicator) deviceBuffers(ops []operation.Op) (buffers []exec.Buffers, useGPU bool, err error) {
+	inDevice, inHost, onlyBarriers := false, false, true
+	buffers = make([]exec.Buffers, len(ops))
 	for i := range ops {
-		op := &ops[i]
-		onlyBarriers = onlyBarriers && op.Kind == operation.Barrier
-		used := func(b memory.View, r operation.Role) memory.View {
-			if r == operation.Unused {
-				return memory.View{}
-			}
-			onDevice, onHost = onDevice || b.Device != 0, onHost || b.Device == 0 && (b.Length > 0 || op.AnySource)
-			return b
-		}
+		op, used := &ops[i], &buffers[i]
 		dst, src := op.Roles(c.rank)
-		buffers = append(buffers, gpu.Buffers{Dst: used(op.Dst, dst), Src: used(op.Src, src)})
+		if dst != operation.Unused {
+			used.Dst = op.Dst
+		}
+		if src != operation.Unused {
+			used.Src = op.Src
+		}
+		if used.Dst.Device != 0 || used.Src.Device != 0 {
+			inDevice = true
+		}
+		// An empty host buffer goes with either kind of memory, except in a receive from any rank, which has no device path.
+		if used.Dst.Device == 0 && used.Dst.Length > 0 || used.Src.Device == 0 && used.Src.Length > 0 || op.AnySource {
+			inHost = true
+		}
+		if op.Kind != operation.Barrier {
+			onlyBarriers = false
+		}
 	}
 	switch {
-	case onDevice && onHost:
-		err = errors.New("one call cannot have both host and device buffers")
-	case onDevice && c.gpu == nil:
-		err = errors.New("this communicator has no GPU: make it with cuda.WithDevice")
+	case inDevice && inHost:
+		return nil, false, errors.New("one call cannot have both host and device buffers")
+	case inDevice && c.gpu == nil:
+		return nil, false, errors.New("this communicator has no GPU: make it with cuda.WithDevice")
 	}
-	return buffers, onDevice || onlyBarriers && c.gpu != nil, err
+	return buffers, inDevice || onlyBarriers && c.gpu != nil, nil
 }
 
-// prepareForGPU gives operations on device memory their programs.
+// prepareForGPU gives operations on device memory their host-driven programs.
 func (c *Communicator) prepareForGPU(ctx context.Context, request *engine.Request, ops []operation.Op) error {
-	buffers, onDevice, err := c.deviceBuffers(ops)
-	if err == nil && onDevice {
+	buffers, useGPU, err := c.deviceBuffers(ops)
+	if err == nil && useGPU {
 		err = c.gpu.Prepare(ctx, request, buffers)
 	}
 	return refusedByGPU(err)
 }
 
-// enqueue queues a request on a stream, and hands it to the engine.
+// enqueue queues a request on a caller's stream, and hands it to the engine.
 func (c *Communicator) enqueue(ctx context.Context, request *engine.Request, ops []operation.Op, queueing *gpu.Queueing) error {
-	buffers, onDevice, err := c.deviceBuffers(ops)
-	switch {
-	case err != nil:
-	case onDevice:
-		err = c.gpu.Enqueue(ctx, queueing, request, buffers, func() { c.engine.Start(ctx, request) })
-	default: // no stream orders host memory, so the call itself must
+	buffers, useGPU, err := c.deviceBuffers(ops)
+	if err != nil {
+		return refusedByGPU(err)
+	}
+	if !useGPU { // no stream orders host memory, so the call itself must wait
 		c.engine.Start(ctx, request)
 		<-request.Done()
+		return nil
 	}
-	return refusedByGPU(err)
+	return refusedByGPU(c.gpu.Enqueue(ctx, queueing, request, buffers, func() { c.engine.Start(ctx, request) }))
 }
 
+// refusedByGPU turns an error from the device path, if there is one, into the error for a bad argument.
 func refusedByGPU(err error) error {
 	if err == nil {
 		return nil

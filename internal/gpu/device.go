@@ -3,98 +3,107 @@ package gpu
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"math"
 	"sync"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/elem"
-	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
-// Device is one GPU, as all of a process's communicators and agents share it. It lasts until the program resets the GPU.
+// Device is one GPU. All of a process's communicators and transfer agents share it. It lasts until the program resets the GPU.
 type Device struct {
+	// These fields are constant once Open has returned.
 	driver Driver
 	self   Identity
-	number uint8 // in views of its memory
-	// Nothing on these ever waits, so all can share them. A large transfer should not hold up a collective.
-	forCollectives, forBlocks Stream
-	relays                    Pointer
-	latches                   *Block
-	broken                    atomic.Pointer[error]
-	gateErr                   atomic.Pointer[error] // of the latest attempt to register a gate
+	number uint8 // identifies the device in a memory.View
+	// No command on these two streams ever waits, so all users can share them.
+	// Copies have their own, so that a large transfer does not delay a collective.
+	sharedStream, copyStream Stream
+	jobCaches                Pointer // jobCacheSize bytes for each slot
+	latchWords               *Block
 
-	pinned, spare pool
-	spareBytes    atomic.Int64
-	exports
-	imports
-	janitor
+	broken      atomic.Pointer[error]  // written by Check
+	registerErr atomic.Pointer[error]  // written by TryRegister
+	onHold      atomic.Pointer[func()] // written by OnHold
 
-	mu        sync.Mutex
-	tickets   []uint32  // that are free
-	retiring  []*script // whose stream may not have passed them
-	latched   map[*uint32]bool
-	allocated map[Pointer]bool
-	members   map[*Member]bool
+	pinned, bounce pool
+	bounceBytes    atomic.Int64 // the device memory in bounce buffers, idle or not
+	exports        exportTable
+	imports        importTable
+	cleanup        cleanupState
+
+	mu          sync.Mutex // guards the fields below
+	freeSlots   []Slot
+	retiring    []*CommandList // retired lists that their streams may not have finished
+	usedLatches map[*uint32]bool
+	allocated   map[Pointer]bool // the live results of Alloc
+	clients     map[Client]bool
 }
 
+// devices holds the open devices by number. Number 0 stands for the host, and stays nil.
 var devices struct {
-	sync.Mutex // held to add one
+	sync.Mutex // held to add a device
 	all        [math.MaxUint8 + 1]atomic.Pointer[Device]
 }
 
-// Open returns a new Device on a driver, once a kernel has run there.
+// Open returns a new Device on a driver. It runs one kernel, to prove that the GPU works.
 func Open(driver Driver) (*Device, error) {
-	d := &Device{driver: driver, self: driver.Identity(), latched: make(map[*uint32]bool), allocated: make(map[Pointer]bool), members: make(map[*Member]bool)}
-	d.exported, d.mapped = make(map[uint64]*export), make(map[origin]*Mapping)
-	d.pinned.make, d.spare.make = d.pin, d.allocSpare
-	d.pinned.tend, d.spare.tend = d.tend, d.tend
-	for ticket := uint32(ownTickets); ticket < tickets; ticket++ {
-		d.tickets = append(d.tickets, ticket)
+	d := &Device{
+		driver:      driver,
+		self:        driver.Identity(),
+		exports:     exportTable{byID: make(map[uint64]*export)},
+		imports:     importTable{byOrigin: make(map[origin]*Mapping)},
+		usedLatches: make(map[*uint32]bool),
+		allocated:   make(map[Pointer]bool),
+		clients:     make(map[Client]bool),
 	}
-	err := d.equip()
+	d.pinned = pool{alloc: d.allocPinned, scheduleTrim: d.ScheduleCleanup}
+	d.bounce = pool{alloc: d.allocBounce, scheduleTrim: d.ScheduleCleanup}
+	for slot := fixedSlots; slot < Slots; slot++ {
+		d.freeSlots = append(d.freeSlots, slot)
+	}
+	err := d.setUp()
 	if err == nil {
-		err = d.enrol()
+		err = d.assignNumber()
 	}
 	if err != nil {
-		d.unequip()
+		d.tearDown()
 		return nil, err
 	}
 	return d, nil
 }
 
-func (d *Device) equip() (err error) {
-	if d.relays, err = d.driver.Alloc(tickets * relaySize); err != nil {
+// setUp allocates what the device keeps for good, and runs an empty kernel.
+func (d *Device) setUp() (err error) {
+	if d.jobCaches, err = d.driver.Alloc(Slots * jobCacheSize); err != nil {
 		return err
 	}
-	if d.latches, err = d.pin(4 * latchCount); err != nil {
+	if d.latchWords, err = d.allocPinned(4 * latchCount); err != nil {
 		return err
 	}
-	clear(d.latches.Bytes)
-	if d.forCollectives, err = d.driver.NewStream(); err != nil {
+	clear(d.latchWords.Bytes)
+	if d.sharedStream, err = d.driver.NewStream(); err != nil {
 		return err
 	}
-	if d.forBlocks, err = d.driver.NewStream(); err != nil {
+	if d.copyStream, err = d.driver.NewStream(); err != nil {
 		return err
 	}
-	return d.now(func(s *script) { s.run(Kernel{Family: ScaleFamily}, 1, Launch{}) })
+	return d.runSync(func(l *CommandList) { l.Launch(Kernel{Family: ScaleFamily}, 1, Launch{}) })
 }
 
-// unequip frees the memory of a device that could not be opened, since the caller may try again.
-func (d *Device) unequip() {
-	if d.latches != nil {
-		d.latches.free()
+// tearDown frees the memory of a device that could not be opened, since the caller may try again.
+func (d *Device) tearDown() {
+	if d.latchWords != nil {
+		d.latchWords.free()
 	}
-	if d.relays != 0 {
-		_ = d.driver.Free(d.relays) // there is an error to return already
+	if d.jobCaches != 0 {
+		_ = d.driver.Free(d.jobCaches) // Open has an error to return already
 	}
 }
 
-// enrol gives the device a number that is free, or that was a GPU's which has been reset. 0 stands for the host.
-func (d *Device) enrol() error {
+// assignNumber gives the device a number that is unused, or that belonged to a GPU which has been reset.
+func (d *Device) assignNumber() error {
 	devices.Lock()
 	defer devices.Unlock()
 	for number := 1; number < len(devices.all); number++ {
@@ -107,7 +116,7 @@ func (d *Device) enrol() error {
 	return errors.New("this process has opened too many GPUs")
 }
 
-func opened() (all []*Device) {
+func openDevices() (all []*Device) {
 	for i := range devices.all {
 		if d := devices.all[i].Load(); d != nil {
 			all = append(all, d)
@@ -116,138 +125,20 @@ func opened() (all []*Device) {
 	return all
 }
 
-// Of returns the device that a view's memory is on, or nil for the host.
-func Of(v memory.View) *Device { return devices.all[v.Device].Load() }
+// Identity returns the identity of the GPU and of this process.
+func (d *Device) Identity() Identity { return d.self }
 
-// AddressOf returns where a view starts.
-func AddressOf(v memory.View) Pointer { return Pointer(uintptr(v.Data)) }
-
-// View returns a view of this device's memory.
-func (d *Device) View(at Pointer, length int, typ elem.Type) memory.View {
-	return memory.View{Data: *(*unsafe.Pointer)(unsafe.Pointer(&at)), Length: length, Type: typ, Device: d.number}
-}
-
-// ErrInvalid marks the errors that are the caller's fault, and not the driver's.
-var ErrInvalid = errors.New("bad device memory")
-
-// Locate checks that a view, unless it is empty, lies in one live allocation on this device.
-func (d *Device) Locate(v memory.View) (a Allocation, err error) {
-	switch {
-	case !v.Valid():
-		return a, fmt.Errorf("%w: %d elements at %p", ErrInvalid, v.Length, v.Data)
-	case v.Length == 0:
-		return a, nil
-	case Of(v) != d:
-		return a, fmt.Errorf("%w: the buffer at %p is not on GPU %d", ErrInvalid, v.Data, d.self.Ordinal)
-	}
-	if a, err = d.driver.Locate(AddressOf(v)); err != nil {
-		return a, fmt.Errorf("%w: %p: %w", ErrInvalid, v.Data, err)
-	}
-	if room := a.Size - int(AddressOf(v)-a.Base); v.Size() > room {
-		return a, fmt.Errorf("%w: %d bytes at %p, where the allocation has only %d more", ErrInvalid, v.Size(), v.Data, room)
-	}
-	return a, nil
-}
-
-// Alloc returns an allocation that peers can always map.
-func (d *Device) Alloc(size int) (Pointer, error) {
-	at, err := d.driver.Alloc(max(size, ownPage))
-	if err == nil {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		d.allocated[at] = true
-	}
-	return at, err
-}
-
-// Free undoes Alloc.
-func (d *Device) Free(at Pointer) error {
-	d.mu.Lock()
-	known := d.allocated[at]
-	delete(d.allocated, at)
-	d.mu.Unlock()
-	if !known {
-		return fmt.Errorf("%w: Alloc did not return %#x, or it is free already", ErrInvalid, at)
-	}
-	return d.driver.Free(at)
-}
-
-// Copy copies between views of one size, each on the host or on this device.
-func (d *Device) Copy(dst, src memory.View) error {
-	if dst.Device != 0 && src.Device != 0 {
-		return d.now(func(s *script) { s.copy(AddressOf(dst), AddressOf(src), src.Size()) })
-	}
-	// Go's memory is not pinned, and the driver would hold its address past the call.
-	const chunk = 8 << 20
-	stage, err := d.pinned.get(min(src.Size(), chunk))
-	if err != nil {
-		return err
-	}
-	defer d.pinned.put(stage)
-	for done := 0; done < src.Size() && err == nil; done += chunk {
-		size := min(src.Size()-done, chunk)
-		if src.Device == 0 {
-			copy(stage.Bytes[:size], src.Bytes()[done:])
-			err = d.now(func(s *script) { s.copy(AddressOf(dst)+Pointer(done), stage.At, size) })
-		} else if err = d.now(func(s *script) { s.copy(stage.At, AddressOf(src)+Pointer(done), size) }); err == nil {
-			copy(dst.Bytes()[done:], stage.Bytes[:size])
-		}
-	}
-	return err
-}
-
-// Scale stores the floats of src, times a factor, as those of dst.
-func (d *Device) Scale(dst, src memory.View, factor float64) error {
-	args := [...]uint64{uint64(AddressOf(dst)), uint64(AddressOf(src)), uint64(src.Length), math.Float64bits(factor), uint64(dst.Type)<<8 | uint64(src.Type)}
-	return d.now(func(s *script) {
-		s.run(Kernel{Family: ScaleFamily}, d.blocksFor(src.Length, Threads), Launch{Args: args})
-	})
-}
-
-func (d *Device) blocksFor(work, perBlock int) int {
-	return min(max((work+perBlock-1)/perBlock, 1), d.driver.Width())
-}
-
-// now runs some commands, and waits for them.
-func (d *Device) now(write func(*script)) error {
-	s, err := d.newScript(d.forBlocks, blocksTicket, 0, 0)
-	if err != nil {
-		return err
-	}
-	defer s.retire()
-	write(s)
-	s.seal()
-	if err := s.submit(len(s.commands)); err != nil {
-		return err
-	}
-	return d.wait(s.passed)
-}
-
-// wait returns once something that this GPU will do by itself is done, or the GPU has broken.
-func (d *Device) wait(done func() bool) error {
-	for began := time.Now(); !done(); {
-		if time.Since(began) < 2*time.Millisecond {
-			sys.Yield()
-		} else if time.Sleep(100 * time.Microsecond); d.inspect() != nil {
-			return d.Err()
-		}
+// Err returns the error that is known to have broken the GPU, or nil. It does not call the driver.
+func (d *Device) Err() error {
+	if err := d.broken.Load(); err != nil {
+		return *err
 	}
 	return nil
 }
 
-// waitUnless is wait for something that needs more than this GPU. It gives up when there is a reason to.
-func (d *Device) waitUnless(reason func() error, done func() bool) error {
-	var why error
-	broken := d.wait(func() bool {
-		why = reason()
-		return why != nil || done()
-	})
-	return cmp.Or(broken, why)
-}
-
-// inspect asks the driver whether the GPU has broken. That may block, so an engine's driver asks only Err.
-func (d *Device) inspect() error {
-	if err := d.driver.Check(d.forBlocks); errors.Is(err, ErrReset) {
+// Check asks the driver whether the GPU has broken, and then returns Err. It may block in the driver.
+func (d *Device) Check() error {
+	if err := d.driver.Check(d.copyStream); errors.Is(err, ErrReset) {
 		d.broken.Store(&err)
 	} else if err != nil {
 		d.broken.CompareAndSwap(nil, &err)
@@ -256,15 +147,37 @@ func (d *Device) inspect() error {
 }
 
 // HasBeenReset reports whether the program has reset the GPU, which destroys all that the Device had there.
-func (d *Device) HasBeenReset() bool { return errors.Is(d.inspect(), ErrReset) }
+func (d *Device) HasBeenReset() bool { return errors.Is(d.Check(), ErrReset) }
 
-// Err returns the error that is known to have broken the GPU.
-func (d *Device) Err() error {
-	if err := d.broken.Load(); err != nil {
-		return *err
+// A GPU wakes nobody, so a waiter polls. It yields its core for yieldFor, which covers most copies and kernels,
+// and then sleeps for pollInterval between polls.
+const (
+	yieldFor     = 2 * time.Millisecond
+	pollInterval = 100 * time.Microsecond
+)
+
+// wait polls until done reports true or the GPU has broken. It is for work that the GPU finishes without any peer.
+func (d *Device) wait(done func() bool) error {
+	began := time.Now()
+	for !done() {
+		if time.Since(began) < yieldFor {
+			sys.Yield()
+			continue
+		}
+		time.Sleep(pollInterval)
+		if d.Check() != nil {
+			return d.Err()
+		}
 	}
 	return nil
 }
 
-// SharedStream returns the stream on which Do and Start launch, so that a test can hold it up.
-func (d *Device) SharedStream() Stream { return d.forCollectives }
+// waitUnless is wait for work that may never finish. It gives up when stop returns an error, and returns that error.
+func (d *Device) waitUnless(stop func() error, done func() bool) error {
+	var stopped error
+	broken := d.wait(func() bool {
+		stopped = stop()
+		return stopped != nil || done()
+	})
+	return cmp.Or(broken, stopped)
+}

@@ -1,60 +1,78 @@
 package gpu
 
 import (
+	"encoding/binary"
 	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 )
 
-// Ref lets another rank on this host reach an address. It travels as it lies in memory.
+// Ref lets another rank on this host reach an address in device memory. Its memory layout is its wire format.
 type Ref struct {
-	Address, Base Pointer
-	ID            uint64 // of the allocation; 0 if it was not exported
-	Handle        Handle
+	Address Pointer // in the owner's process
+	Base    Pointer // of the allocation, in the owner's process
+	ID      uint64  // of the allocation; 0 if it was not exported, and only the owner's process can use the Ref
+	Handle  Handle
 }
 
-// ownPage is the least size of an allocation that shares its pages with no other.
-const ownPage = 2 << 20
+// devicePage is the size of the pages that CUDA IPC maps. An allocation of at least this size shares no page with another.
+const devicePage = 2 << 20
 
-type exports struct {
-	exportMu sync.Mutex
-	exported map[uint64]*export
-	haunted  []Allocation // small ones that were exported, and have been freed
+// exportTable remembers which of this process's allocations have been exported.
+type exportTable struct {
+	mu   sync.Mutex
+	byID map[uint64]*export
+	// stale lists the stale IPC ranges: small allocations that were exported and have been freed. A peer may still map them.
+	stale []Allocation
 }
 
+// export is the outcome of exporting one allocation. It never changes.
 type export struct {
 	Allocation
 	handle Handle
 	err    error
 }
 
-// Export returns a reference to an address in an allocation.
+// Export returns a reference to an address in an allocation. It asks the driver only once for each allocation.
 func (d *Device) Export(a Allocation, address Pointer) (Ref, error) {
-	d.exportMu.Lock()
-	defer d.exportMu.Unlock()
-	e := d.exported[a.ID]
+	t := &d.exports
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e := t.byID[a.ID]
 	if e == nil {
-		e = &export{Allocation: a}
-		if e.err = d.checkGround(a); e.err == nil {
+		e = &export{Allocation: a, err: t.checkStale(a)}
+		if e.err == nil {
 			e.handle, e.err = d.driver.Export(a.Base)
 		}
-		d.exported[a.ID] = e
+		t.byID[a.ID] = e
 	}
 	return Ref{address, a.Base, a.ID, e.handle}, e.err
 }
 
-// checkGround refuses a small allocation where another has been. The driver would not let a peer that still has that one map this one.
-func (d *Device) checkGround(a Allocation) error {
-	if a.Size >= ownPage {
+// ExportBase returns a reference to the start of an allocation that this package has made, such as a bounce buffer.
+func (d *Device) ExportBase(base Pointer) (Ref, error) {
+	a, err := d.driver.Locate(base)
+	if err != nil {
+		return Ref{}, err
+	}
+	return d.Export(a, base)
+}
+
+// checkStale refuses a small allocation at an address where another small one has been exported.
+// The driver would not let a peer that still maps the old one map the new one. The caller holds t.mu.
+func (t *exportTable) checkStale(a Allocation) error {
+	if a.Size >= devicePage {
 		return nil
 	}
 	overlaps := func(b Allocation) bool { return a.Base < b.Base+Pointer(b.Size) && b.Base < a.Base+Pointer(a.Size) }
-	found := false
-	for _, e := range d.exported {
-		found = found || e.err == nil && e.Size < ownPage && overlaps(e.Allocation)
-	}
-	for _, b := range d.haunted {
-		found = found || overlaps(b)
+	found := slices.ContainsFunc(t.stale, overlaps)
+	for _, e := range t.byID { // these may have been freed since the last cleanup pass
+		if e.err == nil && e.Size < devicePage && overlaps(e.Allocation) {
+			found = true
+		}
 	}
 	if found {
 		return fmt.Errorf("the small allocation at %#x lies where a peer has mapped another", a.Base)
@@ -62,90 +80,120 @@ func (d *Device) checkGround(a Allocation) error {
 	return nil
 }
 
-// sweepExports forgets the allocations that have been freed, and returns those that a peer may have mapped.
+// sweepExports forgets the exported allocations that have been freed, and returns the IDs of those that a peer may map.
+// CUDA does not report the application's frees, so it asks the driver about each allocation.
 func (d *Device) sweepExports() (freed []uint64) {
-	d.exportMu.Lock()
-	known := make([]*export, 0, len(d.exported))
-	for _, e := range d.exported {
-		known = append(known, e)
-	}
-	d.exportMu.Unlock()
+	t := &d.exports
+	t.mu.Lock()
+	known := slices.Collect(maps.Values(t.byID))
+	t.mu.Unlock()
 	for _, e := range known {
 		if now, err := d.driver.Locate(e.Base); err == nil && now.ID == e.ID {
 			continue
 		}
-		d.exportMu.Lock()
-		if delete(d.exported, e.ID); e.err == nil {
-			if freed = append(freed, e.ID); e.Size < ownPage {
-				d.haunted = append(d.haunted, e.Allocation)
+		t.mu.Lock()
+		delete(t.byID, e.ID)
+		if e.err == nil {
+			freed = append(freed, e.ID)
+			if e.Size < devicePage {
+				t.stale = append(t.stale, e.Allocation)
 			}
 		}
-		d.exportMu.Unlock()
+		t.mu.Unlock()
 	}
 	return freed
 }
 
-// origin names an allocation for good, so that no mapping is ever taken for one that has its address later.
+// origin identifies a peer's allocation for good, so that its mapping is never mistaken for a later one at the same address.
 type origin struct{ process, id uint64 }
 
-type imports struct {
-	importMu sync.Mutex
-	mapped   map[origin]*Mapping
+// importTable holds the allocations of other processes that are mapped into this one.
+type importTable struct {
+	mu       sync.Mutex
+	byOrigin map[origin]*Mapping
 }
 
-// Mapping is a peer's allocation, in this process. It keeps the memory from being freed.
+// Mapping is a peer's allocation as this process sees it. It counts references.
+// While it exists, the driver keeps the memory even if the owner has freed it.
 type Mapping struct {
-	device  *Device
-	origin  origin
-	at      Pointer
-	holders atomic.Int32
+	device *Device
+	origin origin // zero if the allocation is this process's own, and there is nothing to unmap
+	at     Pointer
+	refs   atomic.Int32
 }
 
-// Map returns the mapping of what a reference lies in. The caller holds it until Release.
+// Map maps the allocation that a reference points into, unless it is mapped already. The caller must call Release.
+// The driver's lock does not cover this, so a progress thread may call it.
 func (d *Device) Map(owner *Identity, ref *Ref) (*Mapping, error) {
 	if owner.Process == d.self.Process {
 		m := &Mapping{device: d, at: ref.Base}
 		if owner.GPU == d.self.GPU {
 			return m, nil
 		}
-		return m, d.driver.Reach(int(owner.Ordinal))
+		return m, d.driver.EnablePeerAccess(int(owner.Ordinal))
 	}
-	d.importMu.Lock()
-	defer d.importMu.Unlock()
+	t := &d.imports
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	key := origin{owner.Process, ref.ID}
-	m := d.mapped[key]
+	m := t.byOrigin[key]
 	if m == nil {
 		at, err := d.driver.Map(&ref.Handle)
 		if err != nil {
 			return nil, err
 		}
 		m = &Mapping{device: d, origin: key, at: at}
-		d.mapped[key] = m
+		t.byOrigin[key] = m
 	}
-	m.holders.Add(1)
+	m.Retain()
 	return m, nil
 }
 
-// Address returns where a reference into the mapping leads.
+// Address translates a reference into the mapped allocation to an address in this process.
 func (m *Mapping) Address(ref *Ref) Pointer { return m.at + ref.Address - ref.Base }
 
 // On reports whether a device can use the mapping.
 func (m *Mapping) On(d *Device) bool { return m.device == d }
 
-func (m *Mapping) hold() { m.holders.Add(1) }
+// Retain adds a reference.
+func (m *Mapping) Retain() { m.refs.Add(1) }
 
-// Release lets go. After the last holder has, the memory is unmapped as soon as that is safe.
+// Release drops a reference. After the last one, the memory is unmapped by a deferred free.
 func (m *Mapping) Release() {
-	d := m.device
-	if m.holders.Add(-1) > 0 || m.origin == (origin{}) {
+	if m.refs.Add(-1) > 0 || m.origin == (origin{}) {
 		return
 	}
-	d.later(func() {
-		d.importMu.Lock()
-		defer d.importMu.Unlock()
-		if m.holders.Load() == 0 && d.mapped[m.origin] == m {
-			delete(d.mapped, m.origin)
+	d := m.device
+	d.Defer(func() {
+		t := &d.imports
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if m.refs.Load() == 0 && t.byOrigin[m.origin] == m { // Map may have handed it out again
+			delete(t.byOrigin, m.origin)
 			d.driver.Unmap(m.at)
 		}
 	})
+}
+
+// PeerInfo is what a rank tells the others about its GPU, through the peer table.
+type PeerInfo struct {
+	Identity
+	Sample Ref // memory that is never freed, on which the others test whether they can map this rank's
+}
+
+// Card returns this process's encoded PeerInfo, or nil if CUDA IPC cannot export the device's memory.
+func (d *Device) Card(log *slog.Logger) []byte {
+	sample, err := d.ExportBase(d.jobCaches)
+	if err != nil {
+		log.Warn("tutti: device memory will be staged through the host", "reason", err)
+		return nil
+	}
+	encoded, _ := binary.Append(nil, binary.LittleEndian, PeerInfo{d.self, sample}) // its size is fixed, so this cannot fail
+	return encoded
+}
+
+// DecodePeerInfo decodes a rank's PeerInfo. It reports false if the rank has published none.
+func DecodePeerInfo(encoded []byte) (info PeerInfo, ok bool) {
+	_, err := binary.Decode(encoded, binary.LittleEndian, &info)
+	return info, err == nil
 }

@@ -8,109 +8,124 @@ import (
 	"unsafe"
 )
 
-// Block is pinned host memory, or spare device memory, from a pool.
+// Block is memory from a pool: either pinned host memory, or a bounce buffer on the device.
 type Block struct {
-	At    Pointer
-	Bytes []byte // nil on the device
-	size  int
-	free  func()
-	idle  time.Time // since
+	At        Pointer
+	Bytes     []byte // nil for a bounce buffer
+	size      int
+	free      func()    // returns the memory to the driver
+	idleSince time.Time // guarded by the pool's lock
 }
 
-// pool keeps blocks for reuse, since making one takes milliseconds and freeing one waits for every stream.
+// pool keeps blocks for reuse, since allocating one takes milliseconds and freeing one waits for every stream.
 type pool struct {
-	make func(size int) (*Block, error)
-	tend func() // has the janitor come and trim it
+	alloc        func(size int) (*Block, error)
+	scheduleTrim func() // arranges a later call of trim
 
 	mu   sync.Mutex
-	free map[int][]*Block // by size, the longest idle first
+	idle map[int][]*Block // by size class, the longest idle first
 }
 
-// keepIdle is how long a block is kept unused.
-const keepIdle = 10 * time.Second
+const (
+	// keepIdle is how long a large block is kept unused. A training loop needs its blocks again well within that time.
+	keepIdle = 10 * time.Second
+	// smallBlock is the size up to which a block never expires, since nearly every operation takes one.
+	smallBlock = 64 << 10
+)
 
-// smallBlock is the size up to which a block is kept for longer, since nearly every call takes one.
-const smallBlock = 64 << 10
-
-// classOf rounds a size up, by a quarter at most.
-func classOf(size int) int {
+// sizeClass rounds a size up to a multiple of 4 KiB, and a large one by at most a quarter.
+func sizeClass(size int) int {
 	step := 1 << max(bits.Len(uint(size))-3, 12)
 	return (max(size, 1) + step - 1) &^ (step - 1)
 }
 
 func (p *pool) get(size int) (*Block, error) {
-	size = classOf(size)
-	p.mu.Lock()
-	if free := p.free[size]; len(free) > 0 {
-		defer p.mu.Unlock()
-		p.free[size] = free[:len(free)-1]
-		return free[len(free)-1], nil
+	size = sizeClass(size)
+	if b := p.takeIdle(size); b != nil {
+		return b, nil
 	}
-	p.mu.Unlock()
-	return p.make(size)
+	return p.alloc(size)
+}
+
+func (p *pool) takeIdle(size int) *Block {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	idle := p.idle[size]
+	if len(idle) == 0 {
+		return nil
+	}
+	p.idle[size] = idle[:len(idle)-1]
+	return idle[len(idle)-1]
 }
 
 func (p *pool) put(b *Block) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.free == nil {
-		p.free = make(map[int][]*Block)
+	if p.idle == nil {
+		p.idle = make(map[int][]*Block)
 	}
-	b.idle, p.free[b.size] = time.Now(), append(p.free[b.size], b)
+	b.idleSince = time.Now()
+	p.idle[b.size] = append(p.idle[b.size], b)
 	if b.size > smallBlock {
-		p.tend()
+		p.scheduleTrim()
 	}
 }
 
 func (p *pool) idleSizes() (sizes []int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for size, free := range p.free {
-		sizes = append(sizes, slices.Repeat([]int{size}, len(free))...)
+	for size, idle := range p.idle {
+		sizes = append(sizes, slices.Repeat([]int{size}, len(idle))...)
 	}
 	return sizes
 }
 
-// trim takes out the large blocks that have been idle for that long, or with 0 all blocks. It reports whether any large ones are left.
-func (p *pool) trim(idle time.Duration) (stale []*Block, more bool) {
+// trim removes and returns the large blocks that have been idle for maxIdle, or all idle blocks if maxIdle is 0.
+// It reports whether any blocks are left that will expire later.
+func (p *pool) trim(maxIdle time.Duration) (expired []*Block, more bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for size, free := range p.free {
-		if size <= smallBlock && idle > 0 {
+	for size, idle := range p.idle {
+		if size <= smallBlock && maxIdle > 0 {
 			continue
 		}
-		for len(free) > 0 && time.Since(free[0].idle) >= idle {
-			stale, free = append(stale, free[0]), slices.Delete(free, 0, 1)
+		for len(idle) > 0 && time.Since(idle[0].idleSince) >= maxIdle {
+			expired = append(expired, idle[0])
+			idle = slices.Delete(idle, 0, 1)
 		}
-		p.free[size], more = free, more || len(free) > 0
+		p.idle[size] = idle
+		more = more || len(idle) > 0
 	}
-	return stale, more
+	return expired, more
 }
 
-func (d *Device) pin(size int) (*Block, error) {
+func (d *Device) allocPinned(size int) (*Block, error) {
 	bytes, err := d.driver.Pin(size)
 	if err != nil {
 		return nil, err
 	}
-	return &Block{At: Pointer(uintptr(unsafe.Pointer(&bytes[0]))), Bytes: bytes, size: size, free: func() { d.driver.Unpin(bytes) }}, nil
+	at := Pointer(uintptr(unsafe.Pointer(&bytes[0])))
+	return &Block{At: at, Bytes: bytes, size: size, free: func() { d.driver.Unpin(bytes) }}, nil
 }
 
-func (d *Device) allocSpare(size int) (*Block, error) {
-	at, err := d.driver.Alloc(max(size, ownPage))
+func (d *Device) allocBounce(size int) (*Block, error) {
+	bytes := max(size, devicePage)
+	at, err := d.driver.Alloc(bytes)
 	if err != nil {
 		return nil, err
 	}
-	d.spareBytes.Add(int64(max(size, ownPage)))
-	return &Block{At: at, size: size, free: func() {
+	d.bounceBytes.Add(int64(bytes))
+	free := func() {
 		_ = d.driver.Free(at) // if that fails, the memory has gone with its context
-		d.spareBytes.Add(-int64(max(size, ownPage)))
-	}}, nil
+		d.bounceBytes.Add(-int64(bytes))
+	}
+	return &Block{At: at, size: size, free: free}, nil
 }
 
 // Borrow returns pinned host memory of at least that size.
 func (d *Device) Borrow(size int) (*Block, error) { return d.pinned.get(size) }
 
-// Return undoes Borrow.
+// Return gives back what Borrow returned.
 func (d *Device) Return(b *Block) { d.pinned.put(b) }
 
 func wordsOf[T uint32 | uint64](bytes []byte) []T {

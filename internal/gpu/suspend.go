@@ -2,43 +2,43 @@ package gpu
 
 import "context"
 
-// Spares lists the sizes of bounce buffers.
+// Spares lists the sizes of the bounce buffers that Suspend has freed.
 type Spares []int
 
-// Bytes returns the device memory that they take.
+// Bytes returns the device memory that the bounce buffers take.
 func (s Spares) Bytes() (bytes int) {
 	for _, size := range s {
-		bytes += max(size, ownPage)
+		bytes += max(size, devicePage)
 	}
 	return bytes
 }
 
-// Usage returns the bytes of device memory that Suspend could free, and those that the device keeps for good.
-func (d *Device) Usage() (spare, kept int) { return int(d.spareBytes.Load()), tickets * relaySize }
+// Usage returns the bytes of device memory in bounce buffers, which Suspend can free, and those that the device keeps for good.
+func (d *Device) Usage() (bounce, kept int) { return int(d.bounceBytes.Load()), Slots * jobCacheSize }
 
-// Suspend unmaps the peers' memory and frees all that is idle, once no stream waits for a peer, or gives up for a reason.
-// It returns the bounce buffers that there were.
-func (d *Device) Suspend(ctx context.Context, reason func() error) (Spares, error) {
-	if err := d.waitUnless(reason, func() bool { return d.waiting.Load() == 0 && !d.reclaim() }); err != nil {
+// Suspend waits until no stream waits for a peer, and then unmaps the peers' memory and frees all idle blocks.
+// It gives up if stop returns an error.
+func (d *Device) Suspend(ctx context.Context, stop func() error) (Spares, error) {
+	if err := d.waitUnless(stop, func() bool { return !d.hasPeerWait() && !d.reclaim() }); err != nil {
 		return nil, err
 	}
-	for _, m := range d.currentMembers() {
-		m.forgetPeers()
+	for _, c := range d.currentClients() {
+		c.ReleaseMappings()
 	}
-	spares := d.spare.idleSizes()
-	return spares, d.flush(ctx)
+	sizes := d.bounce.idleSizes()
+	return sizes, d.flush(ctx)
 }
 
-// Resume allocates bounce buffers again, so that a shortage shows now and not in an operation.
-func (d *Device) Resume(spares Spares) error {
+// Resume allocates bounce buffers again, so that a lack of memory shows now and not in an operation.
+func (d *Device) Resume(sizes Spares) error {
 	var blocks []*Block
 	defer func() {
 		for _, b := range blocks {
-			d.spare.put(b)
+			d.bounce.put(b)
 		}
 	}()
-	for _, size := range spares {
-		b, err := d.spare.get(size)
+	for _, size := range sizes {
+		b, err := d.bounce.get(size)
 		if err != nil {
 			return err
 		}

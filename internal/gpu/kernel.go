@@ -1,0 +1,119 @@
+package gpu
+
+import "github.com/tutti-ccl/tutti/internal/elem"
+
+// Family is a group of kernels that are loaded together, from one file of cuda/kernels.
+type Family uint8
+
+// The families.
+const (
+	ReduceFamily Family = iota // reductions, with a kernel for each element type
+	ScaleFamily                // scaling and conversion of floats
+	CopyFamily                 // messages, and collectives that do not reduce
+	BlocksFamily               // gather and scatter of a list of pieces, for transfers
+	Families                   // the number of families
+)
+
+func (f Family) String() string { return [Families]string{"reduce", "scale", "copy", "blocks"}[f] }
+
+// Kernels returns the kernels of a family.
+func (f Family) Kernels() (kernels []Kernel) {
+	if f != ReduceFamily {
+		return []Kernel{{Family: f}}
+	}
+	for t := elem.None + 1; t < elem.Limit; t++ {
+		kernels = append(kernels, Kernel{f, t})
+	}
+	return kernels
+}
+
+// Kernel identifies a kernel.
+type Kernel struct {
+	Family Family
+	Type   elem.Type // the element type of a reduction
+}
+
+// String returns the kernel's symbol in the PTX.
+func (k Kernel) String() string {
+	if k.Family == ReduceFamily {
+		return "reduce_" + k.Type.String()
+	}
+	return k.Family.String()
+}
+
+// Launch is the one argument of every kernel. Its layout must match struct Launch in cuda/kernels/launch.cuh.
+type Launch struct {
+	// Job points to a description of the work in pinned memory. The host may write it after the launch has been queued.
+	Job Pointer
+	// AbortFlag points to a word of shared host memory, or is 0. A kernel that finds the word set touches no buffer.
+	// A word for each slot follows it, which the kernel sets while it runs.
+	AbortFlag Pointer
+	// Event points to the pinned word in which the kernel stores EventValue when it ends.
+	Event      Pointer
+	JobWords   uint32
+	Slot       Slot
+	EventValue uint32
+	_          uint32
+	// Args depends on the family. A reduce or copy kernel takes the address of its job cache in Args[0].
+	Args [5]uint64
+}
+
+// These constants have the same values in cuda/kernels/launch.cuh.
+const (
+	// Threads is the number of threads in a thread block.
+	Threads = 256
+	// Slots is the number of slots that a GPU has.
+	Slots = 1000
+	// JobHeaderWords is the length of a job's header. A job whose header is zero has no work.
+	JobHeaderWords = 3
+)
+
+// jobCacheSize is the device memory of each slot. A kernel's first thread block copies the job there for the others,
+// because reads of one cache line of host memory are served in turn, at a microsecond each.
+const jobCacheSize = 4 << 10
+
+// GridSize returns how many thread blocks to launch for some work, of which a block takes perBlock at a time.
+func (d *Device) GridSize(work, perBlock int) int {
+	return min(max((work+perBlock-1)/perBlock, 1), d.MaxBlocks())
+}
+
+// MaxBlocks returns how many thread blocks the GPU runs at once.
+func (d *Device) MaxBlocks() int { return d.driver.MaxBlocks() }
+
+// Slot indexes the state that a running kernel needs for itself: its job cache, the counters through which its thread
+// blocks synchronize, and its word behind the abort flag. Kernels that could run at the same time must have different slots.
+type Slot uint32
+
+// The kernels on one of a device's own streams run one at a time, so each of those streams has one fixed slot.
+const (
+	SharedStreamSlot Slot = iota
+	copyStreamSlot
+	fixedSlots
+)
+
+// AcquireSlot returns a slot for a command list on a caller's stream. If none is free it waits, as a launch
+// on a full stream would, until one is or until stop returns an error.
+func (d *Device) AcquireSlot(stop func() error) (slot Slot, err error) {
+	err = d.waitUnless(stop, func() bool {
+		d.reclaim()
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		n := len(d.freeSlots)
+		if n == 0 {
+			return false
+		}
+		slot = d.freeSlots[n-1]
+		d.freeSlots = d.freeSlots[:n-1]
+		return true
+	})
+	return slot, err
+}
+
+func (d *Device) releaseSlot(slot Slot) {
+	if slot < fixedSlots {
+		return
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.freeSlots = append(d.freeSlots, slot)
+}
