@@ -10,7 +10,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/fault"
 	"github.com/tutti-ccl/tutti/internal/communicator"
-	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/inject/rule"
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
@@ -136,7 +136,7 @@ func WithAlgorithm(name string) Option { return option(settings.Algorithm, name)
 func WithChunkSize(bytes int) Option { return option(settings.ChunkSize, strconv.Itoa(bytes)) }
 
 // WithFaults has the communicator obey whatever rules are armed in a set, or none if that is nil (TUTTI_FAULTS).
-func WithFaults(set *fault.Set) Option { return Option(settings.GiveFaults((*inject.Set)(set))) }
+func WithFaults(set *fault.Set) Option { return Option(settings.GiveFaults((*rule.Set)(set))) }
 
 // WithLogLevel sets how much is logged. Warnings go to [slog.Default], unless a
 // lower level sends everything to standard error (TUTTI_LOG).

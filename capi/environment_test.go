@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 )
 
 func TestFiltersOfPorts(t *testing.T) {
@@ -57,8 +58,8 @@ func TestSwitchesAreReadAsPeopleTypeThem(t *testing.T) {
 				name, value, _ := strings.Cut(entry, "=")
 				t.Setenv(name, value)
 			}
-			if v := loaded(t); v.IPC != row.ipc || v.RDMA != row.rdma {
-				t.Errorf("IPC is %v and RDMA is %v", v.IPC, v.RDMA)
+			if v := loaded(t); v.IPC != row.ipc || v.Transports.Has(kind.RDMA) != row.rdma {
+				t.Errorf("IPC is %v and RDMA is %v", v.IPC, v.Transports.Has(kind.RDMA))
 			}
 		})
 	}
@@ -67,16 +68,16 @@ func TestSwitchesAreReadAsPeopleTypeThem(t *testing.T) {
 func TestRDMAVariablesYieldToTuttis(t *testing.T) {
 	t.Setenv("NCCL_IB_DISABLE", "1")
 	t.Setenv("NCCL_IB_GID_INDEX", "3")
-	if v := loaded(t); v.RDMA || v.Rails.GID != 3 {
+	if v := loaded(t); v.Transports.Has(kind.RDMA) || v.RDMAGID != 3 {
 		t.Errorf("got %+v", v)
 	}
 	t.Setenv("NCCL_IB_DISABLE", "0")
 	t.Setenv("TUTTI_RDMA_GID", "5")
-	if v := loaded(t); !v.RDMA || v.Rails.GID != 5 {
+	if v := loaded(t); !v.Transports.Has(kind.RDMA) || v.RDMAGID != 5 {
 		t.Errorf("got %+v", v)
 	}
 	t.Setenv("NCCL_IB_HCA", "=none")
-	if loaded(t).RDMA {
+	if loaded(t).Transports.Has(kind.RDMA) {
 		t.Error("RDMA is on with no device left")
 	}
 }

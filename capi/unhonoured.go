@@ -9,6 +9,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/parse"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 )
 
 // unhonoured is a variable of NCCL's that changes safety or routing there, and has no effect here.
@@ -74,7 +75,7 @@ func (u unhonoured) matters(values *settings.Values) bool {
 	switch {
 	case value == "" || slices.Contains(u.harmless, plainValue(value)):
 		return false
-	case u.ofRDMA && !values.RDMA, u.instead == settings.IPC && !values.IPC:
+	case u.ofRDMA && !values.Transports.Has(kind.RDMA), u.instead == settings.IPC && !values.IPC:
 		return false
 	}
 	return u.instead == nil || getenv(u.instead.Variable) == ""

@@ -69,7 +69,7 @@ func (d *Device) Report() Report {
 // WithDevice lets a communicator, and those made from it, take the device's buffers.
 func WithDevice(d *Device) tutti.Option {
 	if d == nil {
-		return tutti.Option(settings.GiveDevice(nil))
+		return tutti.Option(settings.GiveDevice[gpu.Device](nil))
 	}
 	return tutti.Option(settings.GiveDevice(d.gpu))
 }

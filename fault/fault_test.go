@@ -8,7 +8,8 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/fault"
-	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/inject/rule"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 )
 
 func TestRulesPrintAsTheyParse(t *testing.T) {
@@ -49,9 +50,9 @@ func TestBadRulesSayWhatIsWrong(t *testing.T) {
 
 // struck returns which of twenty TCP frames from a rank to a peer are struck.
 func struck(set *fault.Set, rank, peer int) (calls []int) {
-	site := inject.Site{Set: (*inject.Set)(set), Rank: rank, Log: slog.New(slog.DiscardHandler)}
+	frame := rule.Call{Transport: kind.TCP, Rank: rank, Peer: peer}
 	for call := 1; call <= 20; call++ {
-		if site.Sending(inject.TCP, peer, func() {}).Kind != "" {
+		if (*rule.Set)(set).Consult(frame, slog.New(slog.DiscardHandler)).Fault != "" {
 			calls = append(calls, call)
 		}
 	}

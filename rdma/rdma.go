@@ -15,17 +15,20 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/transport/network"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
-func init() {
-	verbs.Provide(func() (*verbs.Library, error) {
-		handle, err := purego.Dlopen("libibverbs.so.1", purego.RTLD_NOW|purego.RTLD_GLOBAL)
-		if err != nil {
-			return nil, fmt.Errorf("libibverbs is not installed: %w", err)
-		}
-		return &verbs.Library{Symbol: func(name string) (uintptr, error) { return purego.Dlsym(handle, name) }, Call: purego.SyscallN}, nil
-	})
+func init() { verbs.Provide(load) }
+
+// load opens libibverbs. It runs once, when RDMA is first needed.
+func load() (*verbs.Library, error) {
+	handle, err := purego.Dlopen("libibverbs.so.1", purego.RTLD_NOW|purego.RTLD_GLOBAL)
+	if err != nil {
+		return nil, fmt.Errorf("libibverbs is not installed: %w", err)
+	}
+	symbol := func(name string) (uintptr, error) { return purego.Dlsym(handle, name) }
+	return &verbs.Library{Symbol: symbol, Call: purego.SyscallN}, nil
 }
 
 // Port is an active port of an adapter.
@@ -45,7 +48,7 @@ func Probe(opts ...tutti.Option) ([]Port, error) {
 	if err != nil {
 		return nil, fmt.Errorf("rdma: Probe: %w: %w", tutti.ErrInvalidArgument, err)
 	}
-	found, troubles, err := verbs.Endpoint{Choice: values.Rails}.Check()
+	found, troubles, err := network.RDMAPorts(values).Check()
 	var ports []Port
 	for i, p := range found {
 		ports = append(ports, Port{p.Name, p.Gbps, p.Ethernet, p.GID.Unmap(), p.GIDIndex, troubles[i]})

@@ -13,6 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/rdma"
 )
@@ -23,12 +24,11 @@ func diagnose(values *settings.Values, ordinal int) diagnosis {
 		d.CUDA.Remedy = gpuRemedies[d.CUDA.Fallback.Reason]
 	}
 	for _, t := range []struct {
-		name    string
-		allowed bool
+		kind    kind.Kind
 		examine func() finding
-	}{{"shm", values.Shm, examineShm}, {"rdma", values.RDMA, examineRDMA}, {"tcp", values.TCP, func() finding { return examineTCP(values) }}} {
-		f := found(t.name, false, "add it to TUTTI_TRANSPORT", "TUTTI_TRANSPORT rules it out")
-		if t.allowed {
+	}{{kind.Shm, examineShm}, {kind.RDMA, examineRDMA}, {kind.TCP, func() finding { return examineTCP(values) }}} {
+		f := found(t.kind.String(), false, "add it to TUTTI_TRANSPORT", "TUTTI_TRANSPORT rules it out")
+		if values.Transports.Has(t.kind) {
 			f = t.examine()
 		}
 		d.Transports = append(d.Transports, f)

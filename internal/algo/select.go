@@ -3,6 +3,7 @@ package algo
 import (
 	"cmp"
 
+	"github.com/tutti-ccl/tutti/internal/algo/names"
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
@@ -10,7 +11,7 @@ import (
 // selectAlgorithm takes the one with the lowest cost, unless the user has forced one or a special case applies.
 
 // Names lists the algorithms that a user can force.
-var Names = []string{"direct", "tree", "slices", "grid", "chain"}
+var Names = names.All
 
 // algorithm is one way to do a collective.
 type algorithm struct {

@@ -17,7 +17,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/topo"
-	"github.com/tutti-ccl/tutti/internal/transport/link"
+	"github.com/tutti-ccl/tutti/internal/transport/network"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
@@ -54,8 +54,8 @@ type Communicator struct {
 	segment     *shm.Segment  // nil if the rank is alone on its host
 	ownDoorbell *shm.Doorbell // nil unless the rank is alone on its host
 	singleCopy  bool          // the host's ranks read each other's buffers
-	faultGate   inject.Gate
-	links       *link.Set
+	shmFaults   inject.Shm
+	links       *network.Links
 	connecting  sync.WaitGroup // counts the goroutines that are building links
 
 	// Device memory: device.go.

@@ -18,6 +18,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/status"
 	"github.com/tutti-ccl/tutti/internal/topo"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -141,8 +142,8 @@ func (b birth) start(ctx context.Context, c *Communicator) (err error) {
 		return err
 	}
 	card := newCard(c.settings, c.listener.addresses, b.parentCard())
-	if !card.RDMA && !card.TCP && !c.settings.Shm {
-		return fmt.Errorf("%w: TUTTI_TRANSPORT allows only rdma, but %s", failure.ErrInvalidUsage, card.NoRDMA)
+	if card.Transports == 0 && !c.settings.Transports.Has(kind.Shm) {
+		return fmt.Errorf("%w: TUTTI_TRANSPORT allows only %v, but %s", failure.ErrInvalidUsage, c.settings.Transports, card.Missing[0].Reason)
 	}
 	c.token = card.Token
 	c.openRoutes()

@@ -18,7 +18,7 @@ import (
 func (c *Communicator) startDevice(ctx context.Context) error {
 	canMap := []uint8{1}
 	if c.settings.Device != nil {
-		c.gpu = exec.New(c.settings.Device, c.executorConfig())
+		c.gpu = exec.New(c.settings.Device.(*gpu.Device), c.executorConfig())
 		if err := c.gpu.ProbePeerAccess(); err != nil {
 			c.settings.Log.Warn("tutti: device memory will be staged through the host", "rank", c.rank, "reason", err)
 			canMap[0] = 0

@@ -10,11 +10,12 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/internal/topo"
-	"github.com/tutti-ccl/tutti/internal/transport/verbs"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -73,7 +74,7 @@ func newCard(values *settings.Values, addresses []netip.AddrPort, earlier *topo.
 	hostname, _ := os.Hostname() // a label, never an address
 	card := topo.PeerInfo{
 		Token: wire.Random(), Incarnation: wire.Self, Name: cmp.Or(values.HostID, hostname, "an unnamed host"), Addresses: addresses,
-		Machine: hashOf(sys.BootID()), Network: thisNetwork(), TCP: values.TCP, Cores: sys.Affinity().Bytes(),
+		Machine: hashOf(sys.BootID()), Network: thisNetwork(), Cores: sys.Affinity().Bytes(),
 		Silence: values.Silence, SilenceIsSet: values.SilenceIsSet, Repairable: values.Repairable,
 		Strict: values.Strict, Reproducible: values.Reproducible, SingleCopy: values.SingleCopy,
 		Algorithm: values.Algorithm, ChunkSize: values.ChunkSize,
@@ -83,21 +84,11 @@ func newCard(values *settings.Values, addresses []netip.AddrPort, earlier *topo.
 	} else { // reading the cgroups again would show in the time of a repair
 		card.Quota, card.QuotaGroup = earlier.Quota, earlier.QuotaGroup
 	}
-	if values.RDMA {
-		// A port that is down now may come up, so it is enough that there is one, unless nothing else would do.
-		err := values.Rails.Present()
-		if err == nil && !values.TCP {
-			err = verbs.Endpoint{Choice: values.Rails}.Usable()
-		}
-		if card.RDMA = err == nil; err != nil {
-			card.NoRDMA = err.Error()
-			values.Log.Info("tutti: no RDMA", "reason", err)
-		}
+	card.Transports, card.Missing = detectTransports(values)
+	if values.Device != nil && values.IPC && values.Transports.Has(kind.Shm) {
+		card.GPU = values.Device.(*gpu.Device).Card(values.Log)
 	}
-	if values.Device != nil && values.IPC && values.Shm {
-		card.GPU = values.Device.Card(values.Log)
-	}
-	if values.Shm {
+	if values.Transports.Has(kind.Shm) {
 		card.Host = hashOf(sys.BootID(), sys.Namespace("net"), values.HostID)
 	}
 	return card

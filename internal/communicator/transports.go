@@ -8,19 +8,31 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/transport/link"
+	"github.com/tutti-ccl/tutti/internal/transport/network"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
-	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
+// A rank's links to other hosts divide these among them, so that its memory does not grow with the number of peers.
 const (
-	// A rank's links share these: one for replay, and over RDMA the other for each direction.
-	replayBudget = 512 << 10
-	ringBudget   = 1 << 20
+	replayBudget = 512 << 10 // for copies of frames that are not yet acknowledged
+	streamBudget = 1 << 20   // for each direction of streams, such as RDMA's rings
 )
+
+// detectTransports returns the transports between hosts that this process can use, and why it lacks any that are allowed.
+// One that does not work now may work later, so it has to prove itself only if there is no TCP to fall back on.
+func detectTransports(values *settings.Values) (kind.Set, []kind.Missing) {
+	available, missing := network.Detect(values, !values.Transports.Has(kind.TCP))
+	for _, m := range missing {
+		values.Log.Info("tutti: no "+m.Kind.Title(), "reason", m.Reason)
+	}
+	return available, missing
+}
 
 // faults returns the place at which injected faults strike this rank.
 func (c *Communicator) faults() inject.Site {
@@ -31,21 +43,21 @@ func (c *Communicator) faults() inject.Site {
 // An error is an injected fault, which the creation treats as a failure to map the segment.
 func (c *Communicator) adoptSegment(segment *shm.Segment) error {
 	c.segment = segment
-	if segment != nil && new(c.faults()).Refuses(inject.Shm, inject.NoPeer) {
-		return inject.ErrInjected
+	if segment == nil {
+		return nil
 	}
-	return nil
+	return c.faults().RefuseShm()
 }
 
 // startSharedMemory returns the engine's staging buffer, which is nil if the rank is alone on its host, and its doorbell.
 func (c *Communicator) startSharedMemory(singleCopy bool) (transport.Staging, transport.Doorbell, error) {
 	c.singleCopy = singleCopy
-	c.faultGate = inject.Gate{Site: c.faults(), Wake: func() { c.engine.Wake(c.rank) }, Break: func() {
+	c.shmFaults = inject.Shm{Site: c.faults(), Wake: func() { c.engine.Wake(c.rank) }, Break: func() {
 		notice := &failure.Notice{Cause: failure.Unreachable, Rank: c.rank, Detail: "an injected fault broke its shared memory"}
 		c.monitor.Broadcast(notice)
 	}}
 	if len(c.topology.HostOf(c.rank)) > 1 {
-		return c.faultGate.Board(c.segment.Staging(), c.topology.Index(c.rank)), c.segment.Doorbell(), nil
+		return c.shmFaults.Staging(c.segment.Staging(), c.topology.Index(c.rank)), c.segment.Doorbell(), nil
 	}
 	doorbell, err := shm.NewDoorbell(c.size > 1)
 	if err != nil {
@@ -75,19 +87,21 @@ func (c *Communicator) openLinkRoute() {
 func (c *Communicator) startLinks() {
 	local := len(c.topology.HostOf(c.rank))
 	remote := max(c.size-local, 1)
-	stall := c.settings.Suspicion() / 3
-	ring := ringBudget / remote
+	streamSize := streamBudget / remote
 	if local > 1 {
-		ring /= 4 // the staging buffer has most of this rank's staging memory, and its host's ranks share the adapters
+		streamSize /= 4 // the staging buffer has most of this rank's allowance of memory, and its host's ranks share the adapters
 	}
-	c.links = link.NewSet(link.Config{
-		Rank: c.rank, ReplaySize: replayBudget / remote,
-		RDMA:       verbs.Endpoint{Choice: c.settings.Rails, RingSize: ring, ProbeLimit: stall, Faults: c.faults()},
-		Allowed:    func(peer int) (tcp, rdma bool) { return c.peers.Between(c.rank, peer) },
+	c.links = network.NewLinks(c.settings, streamSize, link.Config{
+		Rank:       c.rank,
+		Stall:      c.settings.Suspicion() / 3, // so that a silent connection is replaced before its peer is suspected
+		ReplaySize: replayBudget / remote,
+		Log:        c.settings.Log,
+		Allowed:    func(peer int) kind.Set { return c.peers.Between(c.rank, peer) },
 		Limit:      c.linkLimit,
 		Suspicious: c.linkIsSuspicious,
-		Stall:      stall, Faults: c.faults(), Log: c.settings.Log,
-		Ready: c.engine.Attach, Wake: c.engine.Wake, Halted: func() bool { return c.engine.Failure() != nil },
+		Ready:      c.engine.Attach,
+		Wake:       c.engine.Wake,
+		Halted:     func() bool { return c.engine.Failure() != nil },
 		Dial: func(ctx context.Context, peer int) (net.Conn, error) {
 			return c.dial(ctx, peer, wire.Link, 0, netip.AddrPort{})
 		},
@@ -145,7 +159,7 @@ func (c *Communicator) localConn(peer int) transport.Conn {
 		if c.singleCopy {
 			conn.EnableSingleCopy()
 		}
-		return c.faultGate.Conn(conn, peer)
+		return c.shmFaults.Conn(conn, peer)
 	}
 	return nil
 }

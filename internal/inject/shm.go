@@ -1,84 +1,99 @@
 package inject
 
 import (
+	"github.com/tutti-ccl/tutti/internal/inject/rule"
 	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// Gate puts faults in the way of one rank's use of shared memory.
-type Gate struct {
+// wholeHost is the peer of a call that concerns all the ranks of a host, which no rule with a peer selects.
+const wholeHost = -1
+
+// RefuseShm counts a mapping of shared memory, and returns ErrInjected if the rank is to do as if that had failed.
+func (s Site) RefuseShm() error {
+	if s.Set == nil {
+		return nil
+	}
+	return s.refusal(kind.Shm, wholeHost, 0)
+}
+
+// Shm wraps one rank's use of shared memory.
+type Shm struct {
 	Site
-	Wake  func()
-	Break func() // fails the communicator, since shared memory has no other path to recover on
+	Wake  func() // has the rank try again, once a stall or a delay has passed
+	Break func() // fails the communicator after a reset, since shared memory has no other path to recover on
 }
 
-// turnstile lets numbered calls through, and asks about each only once, however often it is retried.
-type turnstile struct {
-	*Gate
+// gate lets numbered calls through. It consults the rules only once about each, however often that is retried.
+type gate struct {
+	*Shm
 	peer   int
-	asked  uint64 // one more than the last call asked about
-	strike Strike
+	asked  uint64 // one more than the last call that the rules were consulted about
+	strike rule.Strike
 }
 
-func (t *turnstile) open(call uint64) bool {
-	if t.asked <= call {
-		if t.asked, t.strike = call+1, t.Sending(Shm, t.peer, t.Wake); t.strike.Kind == Reset {
-			t.Break()
+func (g *gate) open(call uint64) bool {
+	if g.asked <= call {
+		g.asked = call + 1
+		g.strike = g.sending(kind.Shm, g.peer, g.Wake)
+		if g.strike.Fault == rule.Reset {
+			g.Break()
 		}
 	}
-	return t.strike.Kind != Reset && !t.strike.Holds()
+	return g.strike.Fault != rule.Reset && !g.strike.Holds()
 }
 
-// Board returns a board on which faults strike the rounds that this rank publishes in.
-func (g *Gate) Board(b transport.Staging, self int) transport.Staging {
-	if g.Set == nil {
-		return b
+// Staging returns a staging buffer on which faults strike the rounds that this rank publishes in. Self is its place on the host.
+func (s *Shm) Staging(inner transport.Staging, self int) transport.Staging {
+	if s.Set == nil {
+		return inner
 	}
-	return &board{b, turnstile{Gate: g, peer: NoPeer}, self}
+	return &staging{inner, gate{Shm: s, peer: wholeHost}, self}
 }
 
-type board struct {
+type staging struct {
 	transport.Staging
-	gate turnstile
+	gate gate
 	self int
 }
 
-func (b *board) Claim(round uint64) (reader int, free bool) {
-	if !b.gate.open(round) {
-		return b.self, false
+func (s *staging) Claim(round uint64) (reader int, free bool) {
+	if !s.gate.open(round) {
+		return s.self, false
 	}
-	return b.Staging.Claim(round)
+	return s.Staging.Claim(round)
 }
 
-// SharedConn is what a connection in shared memory can do.
-type SharedConn interface {
+// ShmConn is what a connection in shared memory can do.
+type ShmConn interface {
 	transport.Vectored
 	transport.SingleCopier
 }
 
 // Conn returns a connection on which faults strike the frames that this rank sends.
-func (g *Gate) Conn(c SharedConn, peer int) SharedConn {
-	if g.Set == nil {
-		return c
+func (s *Shm) Conn(inner ShmConn, peer int) ShmConn {
+	if s.Set == nil {
+		return inner
 	}
-	return &conn{SharedConn: c, gate: turnstile{Gate: g, peer: peer}}
+	return &shmConn{ShmConn: inner, gate: gate{Shm: s, peer: peer}}
 }
 
-type conn struct {
-	SharedConn
-	gate turnstile
-	sent uint64
+type shmConn struct {
+	ShmConn
+	gate gate
+	sent uint64 // frames
 }
 
-func (c *conn) Send(header *wire.Header, payload []byte) bool {
-	return c.count(c.gate.open(c.sent) && c.SharedConn.Send(header, payload))
+func (c *shmConn) Send(header *wire.Header, payload []byte) bool {
+	return c.count(c.gate.open(c.sent) && c.ShmConn.Send(header, payload))
 }
 
-func (c *conn) SendParts(header *wire.Header, parts [][]byte) bool {
-	return c.count(c.gate.open(c.sent) && c.SharedConn.SendParts(header, parts))
+func (c *shmConn) SendParts(header *wire.Header, parts [][]byte) bool {
+	return c.count(c.gate.open(c.sent) && c.ShmConn.SendParts(header, parts))
 }
 
-func (c *conn) count(sent bool) bool {
+func (c *shmConn) count(sent bool) bool {
 	if sent {
 		c.sent++
 	}

@@ -16,6 +16,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/status"
 	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
+	"github.com/tutti-ccl/tutti/internal/transport/network"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -57,15 +59,13 @@ func listen(address string, opts []settings.Option) (*Agent, error) {
 		return nil, invalid("%v", err)
 	}
 	a := &Agent{values: values, secret: values.Key(), events: newEventQueue(), regions: make(map[string]*Region), roster: newRoster()}
-	a.card = card{Incarnation: wire.Random() | 1, TCP: values.TCP, Silence: values.Silence}
-	if values.Shm {
+	transports, missing := network.Detect(values, false)
+	a.card = card{Incarnation: wire.Random() | 1, Transports: transports, Silence: values.Silence}
+	if values.Transports.Has(kind.Shm) {
 		a.card.Host = fmt.Sprint(sys.BootID(), sys.Namespace("net"), values.HostID)
 	}
-	if values.RDMA {
-		err = values.Rails.Present()
-		if a.card.RDMA = err == nil; err != nil && !values.Shm && !values.TCP {
-			return nil, fmt.Errorf("%w: only RDMA is allowed, and %w", tutti.ErrInvalidUsage, err)
-		}
+	if transports == 0 && !values.Transports.Has(kind.Shm) {
+		return nil, fmt.Errorf("%w: only %s is allowed, and %s", tutti.ErrInvalidUsage, missing[0].Kind.Title(), missing[0].Reason)
 	}
 	if err := a.open(address); err != nil {
 		return nil, err

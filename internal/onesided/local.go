@@ -36,8 +36,8 @@ func (m *meeting) joinNearby(ctx context.Context, p *peer) (route, error) {
 	defer local.Close()
 	n := new(nearby)
 	err = socket.WithContext(ctx, local, func() error { return n.attach(local, p) })
-	if err == nil && new(m.faults()).Refuses(inject.Shm, inject.NoPeer) {
-		err = inject.ErrInjected
+	if err == nil {
+		err = m.faults().RefuseShm()
 	}
 	if err = m.agree(err); err != nil {
 		if n.segment != nil {
@@ -45,7 +45,7 @@ func (m *meeting) joinNearby(ctx context.Context, p *peer) (route, error) {
 		}
 		return nil, err
 	}
-	gate := &inject.Gate{Site: m.faults(), Wake: p.wake, Break: func() { n.err = inject.ErrInjected }}
+	gate := &inject.Shm{Site: m.faults(), Wake: p.wake, Break: func() { n.err = inject.ErrInjected }}
 	n.Vectored = gate.Conn(n.Vectored.(*shm.Conn), 1-gate.Rank)
 	return n, nil
 }

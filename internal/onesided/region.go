@@ -8,6 +8,8 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/rma"
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/network"
 )
 
 // Access is what peers may do. It does not bind a region's own agent.
@@ -76,8 +78,11 @@ func (a *Agent) newRegion(name string, view memory.View, access Access, layout L
 	if err != nil {
 		return nil, invalid("%v", err)
 	}
-	if a.card.RDMA && mem.Device == nil {
-		if err := mem.Pin(a.values.Rails); err != nil {
+	if mem.Device == nil {
+		register := func(bytes []byte) (transport.Registration, error) {
+			return network.Register(a.values, a.card.Transports, bytes)
+		}
+		if err := mem.Pin(register); err != nil {
 			a.values.Log.Info("tutti: a region will be copied through RDMA rings", "region", name, "reason", err)
 		}
 	}

@@ -10,16 +10,17 @@ import (
 	"github.com/tutti-ccl/tutti/internal/rma"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/transport/link"
+	"github.com/tutti-ccl/tutti/internal/transport/network"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
-	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // distant is the route to an agent on another host: a link like a communicator's, between the ranks 0 and 1.
 type distant struct {
-	*link.Link
-	set      *link.Set
+	link.Conn
+	set      *network.Links
 	ownBell  *shm.Doorbell
 	lifeline *lifeline
 	shut     func() // closes the door through which the peer dials
@@ -41,10 +42,9 @@ func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
 	door := wire.Route{Purpose: wire.Link, Token: min(a.card.Incarnation, p.card.Incarnation) + p.number}
 	ready, stall := make(chan transport.Conn, 1), a.values.Suspicion()/3
 	d := &distant{ownBell: bell, lifeline: newLifeline(p, door), shut: func() { a.port.Unhandle(door) }}
-	d.set = link.NewSet(link.Config{
-		Rank: site.Rank, Limit: func() time.Duration { return 2 * a.card.Silence }, Stall: stall, ReplaySize: replaySize, Faults: site, Log: a.values.Log.With("agent", p.address),
-		RDMA:    verbs.Endpoint{Choice: a.values.Rails, RingSize: ringSize, ProbeLimit: stall, Faults: site},
-		Allowed: func(int) (tcp, rdma bool) { return a.card.between(&p.card) },
+	d.set = network.NewLinks(a.values, ringSize, link.Config{
+		Rank: site.Rank, Limit: func() time.Duration { return 2 * a.card.Silence }, Stall: stall, ReplaySize: replaySize, Log: a.values.Log.With("agent", p.address),
+		Allowed: func(int) kind.Set { return a.card.between(&p.card) },
 		Ready:   func(_ int, conn transport.Conn) { ready <- conn },
 		Wake:    func(int) { p.wake() },
 		Halted:  func() bool { return false },
@@ -74,7 +74,7 @@ func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
 	if err == nil {
 		select {
 		case conn := <-ready:
-			d.Link, m.lifeline = conn.(*link.Link), d.lifeline
+			d.Conn, m.lifeline = conn.(link.Conn), d.lifeline
 			return d, nil
 		case <-ctx.Done():
 			err = ctx.Err()
@@ -87,8 +87,8 @@ func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
 func (d *distant) bell() transport.Doorbell { return d.ownBell }
 func (d *distant) describe() link.Info      { return d.Info() }
 func (d *distant) inspect()                 {}
-func (d *distant) Err() error               { return cmp.Or(d.lifeline.verdict(), d.Link.Err()) }
-func (d *distant) rma() rma.Domain          { return rma.RDMA{Link: d.Link} }
+func (d *distant) Err() error               { return cmp.Or(d.lifeline.verdict(), d.Conn.Err()) }
+func (d *distant) rma() rma.Domain          { return rma.RDMA{Link: d.Conn} }
 
 func (d *distant) tick(urgent bool) {
 	if urgent || d.lifeline.broken.Load() {

@@ -12,6 +12,7 @@ import (
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -22,8 +23,8 @@ import (
 type card struct {
 	Incarnation uint64
 	Address     string
-	Host        string // the same for agents that can share memory, and empty if this one may not
-	TCP, RDMA   bool
+	Host        string   // the same for agents that can share memory, and empty if this one may not
+	Transports  kind.Set // those between hosts that it can use
 	Silence     time.Duration
 
 	at []netip.AddrPort // where this end can dial it, the surest first
@@ -33,14 +34,13 @@ func (k *card) Fields(c *wire.Codec) {
 	wire.Number(c, &k.Incarnation)
 	c.String(&k.Address)
 	c.String(&k.Host)
-	c.Bool(&k.TCP)
-	c.Bool(&k.RDMA)
+	wire.Number(c, &k.Transports)
 	wire.Number(c, &k.Silence)
 	_, err := parseAddress(k.Address)
 	c.Require(err == nil && k.Silence >= time.Millisecond)
 }
 
-func (k *card) between(other *card) (tcp, rdma bool) { return k.TCP && other.TCP, k.RDMA && other.RDMA }
+func (k *card) between(other *card) kind.Set { return k.Transports & other.Transports }
 
 func (a *Agent) leads(theirs *card) bool { return a.card.Incarnation < theirs.Incarnation }
 
@@ -233,7 +233,7 @@ func (m *meeting) join(ctx context.Context, p *peer) (route, error) {
 		m.agent.values.Log.Warn("tutti: cannot share memory", "agent", p.address, "error", err)
 		why = fmt.Errorf("%w: %w", why, err)
 	}
-	if tcp, rdma := own.between(&m.theirs); !tcp && !rdma {
+	if own.between(&m.theirs) == 0 {
 		return nil, fmt.Errorf("%w: %w", tutti.ErrInvalidUsage, why)
 	}
 	return m.joinDistant(ctx, p)

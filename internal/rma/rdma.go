@@ -2,14 +2,8 @@ package rma
 
 import (
 	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/link"
-	"github.com/tutti-ccl/tutti/internal/transport/verbs"
-)
-
-// These aliases keep RDMA's types to this file.
-type (
-	pinnedMemory = verbs.Memory
-	rdmaKeys     = verbs.Remote
 )
 
 // minRDMAPiece is the smallest piece that is worth a work request of its own.
@@ -18,8 +12,8 @@ const minRDMAPiece = 4 << 10
 
 // Pin registers host memory with the RDMA adapters. Call it before the memory's first use with a Domain.
 // If it fails, the memory can be used as before.
-func (m *Memory) Pin(adapters verbs.Choice) (err error) {
-	m.pinned, err = adapters.Register(m.View.Bytes())
+func (m *Memory) Pin(register func([]byte) (transport.Registration, error)) (err error) {
+	m.pinned, err = register(m.View.Bytes())
 	return err
 }
 
@@ -28,11 +22,11 @@ func (m *Memory) IsPinned() bool { return m.pinned != nil }
 
 // RDMA is the [Domain] of two processes on different hosts. Reads use the rails of the link between them.
 // While that link runs over TCP, nothing is exported and reads fail.
-type RDMA struct{ Link *link.Link }
+type RDMA struct{ Link link.Conn }
 
 // Export implements [Domain].
 func (d RDMA) Export(m *Memory, pieceSize int) *Descriptor {
-	if m.pinned == nil || pieceSize < minRDMAPiece || d.Link.Info().Transport != "rdma" {
+	if m.pinned == nil || pieceSize < minRDMAPiece || len(d.Link.Info().Rails) == 0 {
 		return nil
 	}
 	return &Descriptor{rdma: m.pinned.Remote()}
@@ -54,15 +48,15 @@ func (RDMA) Unmap(uint64) {}
 
 // rdmaReader has the adapter read a peer's memory.
 type rdmaReader struct {
-	link *link.Link
-	src  *rdmaKeys
-	dst  *pinnedMemory
+	link link.Conn
+	src  *transport.RemoteMemory
+	dst  transport.Registration
 }
 
-func (*rdmaReader) Limits() (bytes, pieces int) { return 256 << 10, verbs.MaxFetched }
+func (*rdmaReader) Limits() (bytes, pieces int) { return 256 << 10, transport.MaxRemotePieces }
 
 func (r *rdmaReader) Read(pieces []memory.Piece) (bool, Completion, error) {
-	fetch, err := r.link.Fetch(r.dst, r.src, pieces)
+	fetch, err := r.link.ReadRemote(r.dst, r.src, pieces)
 	if fetch == nil {
 		return false, nil, err
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -50,7 +51,7 @@ var errOutOfBounds = errors.New("a piece lies outside the mapped memory")
 type Descriptor struct {
 	key    uint64 // names the peer's mapping, on one host
 	offset int    // of the memory in that mapping, for a memfd
-	rdma   *rdmaKeys
+	rdma   *transport.RemoteMemory
 	device []byte // an encoded deviceDescriptor
 }
 
@@ -68,9 +69,9 @@ type Memory struct {
 	Device *gpu.Device // nil for host memory
 
 	id         uint64
-	shareable  *memory.Shareable // the allocation that it lies in, or nil
-	allocation gpu.Allocation    // the same on a device
-	pinned     *pinnedMemory     // nil unless RDMA adapters can reach it
+	shareable  *memory.Shareable      // the allocation that it lies in, or nil
+	allocation gpu.Allocation         // the same on a device
+	pinned     transport.Registration // nil unless RDMA adapters can reach it
 }
 
 // Register finds out what kind of memory a view is, and keeps a shareable allocation alive until [Memory.Release].

@@ -14,7 +14,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/parse"
 )
 
-// Environ lists the process's variables. The C library puts C's list in its place, since Go's is a copy from when it was loaded.
+// Environ lists the process's variables.
+// The C library puts C's list in its place, since Go's is a copy from when it was loaded.
 var Environ = os.Environ
 
 // Environment is the process's variables at one moment. It holds the secret in clear, so it must not be kept in a field.
@@ -52,19 +53,23 @@ func (e Environment) Lookup(name string) (value string, err error) {
 		}
 		text = parse.Trim(text)
 		if value != "" && text != "" && text != value {
-			return value, fmt.Errorf("%s has two values, as %+q and as %+q: remove one, and save the env file without a byte-order mark", name, found, written)
+			return value, fmt.Errorf("%s has two values, as %+q and as %+q: "+
+				"remove one, and save the env file without a byte-order mark", name, found, written)
 		}
-		found, value = written, cmp.Or(text, value)
+		found = written
+		value = cmp.Or(text, value)
 	}
 	if !strings.Contains(value, "TUTTI_") {
 		return value, nil
 	}
 	if match := anotherVariable.FindStringSubmatch(value); match != nil {
-		return value, fmt.Errorf("the value of %s runs on into %s: set each variable by itself, and check the env file's line ends", name, match[1])
+		return value, fmt.Errorf("the value of %s runs on into %s: "+
+			"set each variable by itself, and check the env file's line ends", name, match[1])
 	}
 	return value, nil
 }
 
+// warned holds the names of the unknown variables that have been logged.
 var warned sync.Map
 
 func (e Environment) warnOfUnknown(log *slog.Logger) {
@@ -96,7 +101,8 @@ func distance(a, b string) int {
 		diagonal := 0
 		for j := range len(b) {
 			above := common[j+1]
-			if common[j+1] = max(above, common[j]); a[i] == b[j] {
+			common[j+1] = max(above, common[j])
+			if a[i] == b[j] {
 				common[j+1] = diagonal + 1
 			}
 			diagonal = above

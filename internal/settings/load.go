@@ -7,12 +7,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tutti-ccl/tutti/internal/gpu"
-	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/inject/rule"
 	"github.com/tutti-ccl/tutti/internal/parse"
 	"github.com/tutti-ccl/tutti/internal/secret"
 	"github.com/tutti-ccl/tutti/internal/sys"
-	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
 // Given is a value that an option gives to a setting. Any value may be a secret, if only by mistake.
@@ -30,22 +28,28 @@ func (g Given) reveal() string {
 	return g.text.Reveal()
 }
 
-// Option is what a public option holds. Its fields are hidden, so that a public type can be defined by it.
+// Option is what a public option holds. Its fields are unexported, so that a public type can be defined by it.
 type Option struct {
 	given  Given
 	abort  bool
-	faults *inject.Set
-	device *gpu.Device
+	faults *rule.Set
+	device any
 }
 
-// GiveDevice returns the option that gives a communicator its GPU, or none.
-func GiveDevice(d *gpu.Device) Option { return Option{given: Given{Setting: device}, device: d} }
+// GiveDevice returns the option that gives a communicator its *gpu.Device, or none if that is nil.
+func GiveDevice[D any](d *D) Option {
+	option := Option{given: Given{Setting: device}}
+	if d != nil {
+		option.device = d
+	}
+	return option
+}
 
 // device is a setting that has no variable.
 var device = &Setting{Option: "WithDevice"}
 
 // GiveFaults returns the option that puts a set in the place of TUTTI_FAULTS.
-func GiveFaults(set *inject.Set) Option { return Option{given: Given{Setting: Faults}, faults: set} }
+func GiveFaults(set *rule.Set) Option { return Option{given: Given{Setting: Faults}, faults: set} }
 
 // Give returns the option that gives a setting a value.
 func Give(s *Setting, text string) Option { return Option{given: newGiven(s, text)} }
@@ -68,40 +72,47 @@ func (o Option) Name() string {
 func Resolve[O ~struct {
 	given  Given
 	abort  bool
-	faults *inject.Set
-	device *gpu.Device
+	faults *rule.Set
+	device any
 }](parent *Values, options []O) (*Values, error) {
 	var given []Given
-	var faults *inject.Set
-	var own *gpu.Device
+	var faults *rule.Set
+	var ownDevice any
 	if parent != nil {
-		given, faults, own = slices.Clone(parent.texts), parent.Faults, parent.Device
+		given = slices.Clone(parent.texts)
+		faults = parent.Faults
+		ownDevice = parent.Device
 	}
-	for _, o := range options {
-		if Option(o).abort {
+	for _, public := range options {
+		o := Option(public)
+		if o.abort {
 			return nil, errors.New("WithAbort is only for Shrink")
 		}
-		if given = append(given, Option(o).given); Option(o).given.Setting == Faults {
-			faults = Option(o).faults
-		} else if Option(o).given.Setting == device {
-			own = Option(o).device
+		given = append(given, o.given)
+		switch o.given.Setting {
+		case Faults:
+			faults = o.faults
+		case device:
+			ownDevice = o.device
 		}
 	}
 	v, err := Load(given)
-	if err == nil {
-		v.Faults, v.Device = cmp.Or(faults, v.Faults), own
-		v.Transactional = slices.ContainsFunc(given, func(g Given) bool { return g.Setting == elastic })
-		if v.Transactional || parent != nil && parent.Repairable {
-			v.AssumeRepairable()
-		}
+	if err != nil {
+		return nil, err
 	}
-	return v, err
+	v.Faults = cmp.Or(faults, v.Faults)
+	v.Device = ownDevice
+	v.Transactional = slices.ContainsFunc(given, func(g Given) bool { return g.Setting == elastic })
+	if v.Transactional || parent != nil && parent.Repairable {
+		v.AssumeRepairable()
+	}
+	return v, nil
 }
 
 // Load returns the settings in effect. An option wins over a variable, and a
 // later option over an earlier one. An empty value stands for the default.
 func Load(options []Given) (*Values, error) {
-	v := &Values{Rank: -1, Size: -1, Silence: FixedSilence, Rails: verbs.Choice{GID: -1}, SingleCopy: sys.SuitsSingleCopy()}
+	v := &Values{Rank: -1, Size: -1, Silence: FixedSilence, RDMAGID: -1, SingleCopy: sys.SuitsSingleCopy()}
 	environment := ReadEnvironment()
 	for _, s := range Table {
 		source, text, err := s.choose(environment, options)
@@ -136,7 +147,8 @@ func (s *Setting) choose(environment Environment, options []Given) (source, text
 	return s.Variable, text, err
 }
 
-// mayBeSecret reports whether a value must not be shown. People put the secret in place of its file's name, and passwords in URLs.
+// mayBeSecret reports whether a value must not be shown.
+// People put the secret in place of its file's name, and passwords in URLs.
 func (s *Setting) mayBeSecret(text string) bool {
 	return s == Secret || s == SecretFile || strings.Contains(text, "://") && strings.ContainsAny(text, "@?")
 }

@@ -15,10 +15,11 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/tutti-ccl/tutti/internal/algo"
-	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/algo/names"
+	"github.com/tutti-ccl/tutti/internal/directory"
+	"github.com/tutti-ccl/tutti/internal/inject/rule"
 	"github.com/tutti-ccl/tutti/internal/parse"
-	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 )
 
 func splitList(text string) []string {
@@ -99,15 +100,41 @@ func parseJoin(v *Values, text string) error {
 	return nil
 }
 
-func parseTransports(v *Values, text string) error {
-	names := splitList(strings.ToLower(text))
-	for _, name := range names {
-		if !slices.Contains([]string{"shm", "rdma", "tcp"}, name) {
-			return errors.New("want a list of shm, rdma and tcp")
-		}
+func parseTransports(v *Values, text string) (err error) {
+	v.Transports, err = kind.ParseSet(splitList(strings.ToLower(text)))
+	return err
+}
+
+// parseTLS also rules out the transports that TLS cannot cover.
+func parseTLS(v *Values, text string) error {
+	if err := parseBool(&v.TLS, text); err != nil || !v.TLS {
+		return err
 	}
-	if v.Shm, v.RDMA, v.TCP = slices.Contains(names, "shm"), slices.Contains(names, "rdma"), slices.Contains(names, "tcp"); len(names) == 0 {
-		return errors.New("want a list of shm, rdma and tcp")
+	for _, k := range v.Transports.Bypasses().Kinds() {
+		if !v.Transports.Has(kind.TCP) {
+			return fmt.Errorf("TUTTI_TRANSPORT has %v and not tcp, and %s would cross the network in clear", k, k.Title())
+		}
+		v.Transports = v.Transports.Without(k)
+	}
+	return nil
+}
+
+func parseRendezvous(v *Values, text string) (err error) {
+	v.Rendezvous = text
+	v.Directory, err = directory.Parse(text)
+	if v.Directory != nil || err != nil {
+		return err
+	}
+	return checkAddress(text, 1)
+}
+
+func parseMetrics(v *Values, text string) error {
+	v.Metrics = text
+	if !strings.Contains(text, ":") {
+		v.Metrics = "127.0.0.1:" + text
+	}
+	if checkAddress(v.Metrics, 1) != nil {
+		return errors.New("want a port, or host:port, such as 0.0.0.0:9400 for every interface")
 	}
 	return nil
 }
@@ -121,7 +148,7 @@ func parsePorts(v *Values, text string) error {
 	if parseInt(&first, from, 1, 65535) != nil || parseInt(&last, to, first, 65535) != nil {
 		return errors.New("want ports from 1 to 65535, such as 20000-20100")
 	}
-	v.Ports = socket.Range{First: uint16(first), Last: uint16(last)}
+	v.Ports.First, v.Ports.Last = uint16(first), uint16(last)
 	return nil
 }
 
@@ -138,10 +165,10 @@ func parseAlgorithm(v *Values, text string) error {
 	switch name := strings.ToLower(text); {
 	case name == "auto":
 		v.Algorithm = ""
-	case slices.Contains(algo.Names, name):
+	case slices.Contains(names.All, name):
 		v.Algorithm = name
 	default:
-		return fmt.Errorf("want auto or one of %s", strings.Join(algo.Names, ", "))
+		return fmt.Errorf("want auto or one of %s", strings.Join(names.All, ", "))
 	}
 	return nil
 }
@@ -150,13 +177,13 @@ func parseAlgorithm(v *Values, text string) error {
 var armedByText sync.Map
 
 func parseFaults(v *Values, text string) error {
-	rules, err := inject.Parse(text)
+	rules, err := rule.Parse(text)
 	if err != nil {
 		return err
 	}
-	fresh := new(inject.Set)
+	fresh := new(rule.Set)
 	err = fresh.Arm(rules)
 	set, _ := armedByText.LoadOrStore(text, fresh)
-	v.Faults = set.(*inject.Set)
+	v.Faults = set.(*rule.Set)
 	return err
 }

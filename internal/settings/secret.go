@@ -17,14 +17,14 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// Key returns what connections prove.
+// Key returns the secret in the form that a connection's handshake proves.
 func (v *Values) Key() wire.Secret {
 	key := wire.SecretOf(v.Secret.Reveal())
 	key.TLS = v.TLS
 	return key
 }
 
-// EnsureSecret fails unless there is one, the rendezvous holds one, or the user has chosen to do without.
+// EnsureSecret fails unless a secret is set, the rendezvous holds one, or the user has chosen to do without.
 func (v *Values) EnsureSecret() (err error) {
 	switch {
 	case v.Secret.IsSet():
@@ -33,12 +33,14 @@ func (v *Values) EnsureSecret() (err error) {
 	case v.Insecure && !v.TLS:
 		v.Secret = secret.Of("none")
 	default:
-		err = errors.New("it needs a secret: set TUTTI_SECRET or TUTTI_SECRET_FILE, long, random and the same for all; or let anyone in with TUTTI_INSECURE=on, and no TLS")
+		err = errors.New("it needs a secret: set TUTTI_SECRET or TUTTI_SECRET_FILE, long, random and the same for all; " +
+			"or let anyone in with TUTTI_INSECURE=on, and no TLS")
 	}
 	return err
 }
 
-// parseSecret makes all runs of white space alike, so that a secret of several words or lines is the same however it was saved or pasted.
+// parseSecret makes all runs of white space alike,
+// so that a secret of several words or lines is the same however it was saved or pasted.
 func parseSecret(v *Values, text string) error {
 	v.Secret = secret.Of(strings.Join(strings.Fields(parse.Trim(text)), " "))
 	return nil
@@ -47,7 +49,7 @@ func parseSecret(v *Values, text string) error {
 // parseSecretFile never puts the path in an error, because it may be the secret itself.
 func parseSecretFile(v *Values, path string) error {
 	const limit = 4 << 10
-	if v.Secret.IsSet() { // which is given too, or inherited
+	if v.Secret.IsSet() { // TUTTI_SECRET is set too, or the secret is inherited
 		return nil
 	}
 	content, err := readText(path, limit+1)

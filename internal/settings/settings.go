@@ -1,65 +1,20 @@
-// Package settings holds the one table behind every option, every TUTTI_ variable and their docs.
 package settings
 
 import (
 	"fmt"
-	"log/slog"
-	"net/netip"
-	"net/url"
 	"strings"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/algo"
-	"github.com/tutti-ccl/tutti/internal/gpu"
-	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/algo/names"
 	"github.com/tutti-ccl/tutti/internal/parse"
-	"github.com/tutti-ccl/tutti/internal/secret"
-	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/topo"
-	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
-
-// Values are the settings in effect.
-type Values struct {
-	Rank, Size      int // -1 if not set
-	Rendezvous      string
-	Directory       *url.URL // what that names, unless it is host:port
-	Job             string
-	Secret          secret.Text
-	Insecure, TLS   bool
-	Metrics, Traces string
-	RDMA            bool
-	Rails           verbs.Choice
-	Shm, TCP        bool
-	Interfaces      []string
-	Ports           socket.Range
-	Advertised      netip.AddrPort // its port is 0 unless one was given
-	HostID          string
-	Silence         time.Duration // the silence limit
-	SilenceIsSet    bool          // by the user; otherwise Silence is one of the defaults
-	Repairable      bool          // the job can go on without a rank
-	Transactional   bool          // no result is used until the ranks have agreed that nothing failed
-	IDLifetime      time.Duration
-	Reproducible    bool
-	Algorithm       string
-	ChunkSize       int
-	Log             *slog.Logger
-	Faults          *inject.Set // nil if there are none
-	Strict          bool
-	Door            string
-	Join            []string
-	Device          *gpu.Device // nil if there is none
-	IPC             bool
-	SingleCopy      bool
-
-	texts []Given // what they were read from, for a child to inherit
-}
 
 // Setting is one row of the table.
 type Setting struct {
 	Variable, Option string
 	Default          string // read like any other value, unless it is empty
-	Doc              string
+	Doc              string // Markdown, for docs/settings.md
 	parse            func(v *Values, text string) error
 }
 
@@ -70,7 +25,7 @@ func (s *Setting) Check(text string) error { return s.parse(new(Values), text) }
 var (
 	Rank = &Setting{
 		Variable: "TUTTI_RANK", Option: "WithRank",
-		Doc:   "This process's rank, for `InitFromEnv`. Unset takes the [launcher's](launchers.md).",
+		Doc:   "This process's rank, for `InitFromEnv`. If it is unset, the rank comes from the [launcher](launchers.md).",
 		parse: func(v *Values, text string) error { return parseInt(&v.Rank, text, 0, topo.MaxRanks-1) },
 	}
 	Size = &Setting{
@@ -80,17 +35,20 @@ var (
 	}
 	Rendezvous = &Setting{
 		Variable: "TUTTI_RENDEZVOUS", Option: "WithRendezvous",
-		Doc:   "[Where processes meet](launchers.md): rank 0's `host:port`, `file:///directory` or `etcd://host:port/prefix`.",
+		Doc: "The [rendezvous](launchers.md), where processes find each other: rank 0's `host:port`, `file:///directory` or " +
+			"`etcd://host:port/prefix`.",
 		parse: parseRendezvous,
 	}
 	Job = &Setting{
 		Variable: "TUTTI_JOB", Option: "WithJob",
-		Doc:   "Any name that is the same on all of a job's processes. It [tells the job from others](launchers.md) that meet in the same place, and from its own earlier runs.",
+		Doc: "A name that is the same on all of a job's processes. It [keeps the job apart](launchers.md) from others at the " +
+			"same rendezvous, and from its own earlier runs.",
 		parse: func(v *Values, text string) error { v.Job = text; return nil },
 	}
 	Secret = &Setting{
 		Variable: "TUTTI_SECRET", Option: "WithSecret",
-		Doc:   "What the ranks of `InitFromEnv`, the members of an `elastic` group, and `transfer` agents prove to each other. Make it long and random. An ID carries its own.",
+		Doc: "The shared secret that authenticates the ranks of `InitFromEnv`, the members of an `elastic` group, and " +
+			"`transfer` agents. Make it long and random. An ID carries a secret of its own.",
 		parse: parseSecret,
 	}
 	SecretFile = &Setting{
@@ -100,12 +58,12 @@ var (
 	}
 	Insecure = &Setting{
 		Variable: "TUTTI_INSECURE", Option: "WithInsecure", Default: "off",
-		Doc:   "Do without a secret. Whoever can reach the job can then join it.",
+		Doc:   "Allows a job to run without a secret. Anyone who can reach the job can then join it.",
 		parse: func(v *Values, text string) error { return parseBool(&v.Insecure, text) },
 	}
 	TLS = &Setting{
 		Variable: "TUTTI_TLS", Option: "WithTLS", Default: "off",
-		Doc:   "[Encrypt](security.md) every TCP connection, and use no RDMA. Must be the same everywhere.",
+		Doc:   "[Encrypts](security.md) every TCP connection, and turns RDMA off. It must be the same in every process.",
 		parse: parseTLS,
 	}
 	Metrics = &Setting{
@@ -120,42 +78,46 @@ var (
 	}
 	Transport = &Setting{
 		Variable: "TUTTI_TRANSPORT", Option: "WithTransports", Default: "shm,rdma,tcp",
-		Doc:   "The transports allowed for data. `rdma` needs [its package](rdma.md).",
+		Doc:   "The transports that may carry data. A Go program must import [package rdma](rdma.md) to use `rdma`.",
 		parse: parseTransports,
 	}
 	RDMADevices = &Setting{
 		Variable: "TUTTI_RDMA_DEVICES", Option: "WithRDMADevices",
-		Doc:   "The RDMA devices to use, each as `mlx5_0` or with a port as `mlx5_0:1`. Unset means all.",
-		parse: func(v *Values, text string) error { v.Rails.Devices = splitList(text); return nil },
+		Doc:   "The RDMA devices to use, each as `mlx5_0` or with a port as `mlx5_0:1`. If it is unset, all are used.",
+		parse: func(v *Values, text string) error { v.RDMADevices = splitList(text); return nil },
 	}
 	RDMAGID = &Setting{
 		Variable: "TUTTI_RDMA_GID", Option: "WithRDMAGID",
-		Doc:   "The index of the GID to use on every RDMA port. Unset picks a routable RoCE v2 one, IPv4 first.",
-		parse: func(v *Values, text string) error { return parseInt(&v.Rails.GID, text, 0, 255) },
+		Doc:   "The index of the GID to use on every RDMA port. If it is unset, a routable RoCE v2 GID is chosen, IPv4 first.",
+		parse: func(v *Values, text string) error { return parseInt(&v.RDMAGID, text, 0, 255) },
 	}
 	IPC = &Setting{
 		Variable: "TUTTI_CUDA_IPC", Option: "WithCUDAIPC", Default: "on",
-		Doc:   "Processes on one host may map each other's [device memory](cuda.md). Off stages it through host memory.",
+		Doc: "Lets processes on one host map each other's [device memory](cuda.md) with CUDA IPC. If it is off, the data is " +
+			"staged through host memory.",
 		parse: func(v *Values, text string) error { return parseBool(&v.IPC, text) },
 	}
 	SingleCopy = &Setting{
 		Variable: "TUTTI_SINGLE_COPY", Option: "WithSingleCopy",
-		Doc:   "Processes on one host read large messages from each other's memory, with `process_vm_readv`, if all allow it. Unset means on with an Intel processor, if the kernel permits.",
+		Doc: "Lets processes on one host read large messages straight from each other's memory, with `process_vm_readv`, if " +
+			"all of them allow it. If it is unset, it is on with an Intel processor, where the kernel permits it.",
 		parse: func(v *Values, text string) error { return parseBool(&v.SingleCopy, text) },
 	}
 	Interfaces = &Setting{
 		Variable: "TUTTI_IFACE", Option: "WithInterfaces",
-		Doc:   "The network interfaces to listen on, best first. Unset means all, or only loopback if the rendezvous is there.",
+		Doc: "The network interfaces to listen on, best first. If it is unset, all are used, or only loopback if the " +
+			"rendezvous is on loopback.",
 		parse: func(v *Values, text string) error { v.Interfaces = splitList(text); return nil },
 	}
 	Ports = &Setting{
 		Variable: "TUTTI_PORT_RANGE", Option: "WithPortRange",
-		Doc:   "`first-last`, or one number, for this process's TCP port. Unset leaves it to the kernel.",
+		Doc: "The range `first-last`, or the one number, from which this process takes its TCP port. If it is unset, the " +
+			"kernel chooses.",
 		parse: parsePorts,
 	}
 	Advertised = &Setting{
 		Variable: "TUTTI_ADVERTISED_ADDRESS", Option: "WithAdvertisedAddress",
-		Doc:   "`ip` or `ip:port` that peers should dial in place of this host's own addresses, as behind NAT.",
+		Doc:   "The `ip` or `ip:port` that peers should dial in place of this host's own addresses, as behind NAT.",
 		parse: parseAdvertised,
 	}
 	HostID = &Setting{
@@ -165,17 +127,20 @@ var (
 	}
 	Silence = &Setting{
 		Variable: "TUTTI_SILENCE_LIMIT", Option: "WithSilenceLimit",
-		Doc:   "How long a rank may send no heartbeat before it counts as failed. Unset means [10 minutes, or 10 s](membership.md#pauses-and-failures) in a job that can repair itself.",
+		Doc: "The heartbeat timeout: how long a rank may send no heartbeat before it counts as failed. If it is unset, it is " +
+			"[10 minutes, or 10 s](membership.md#pauses-and-failures) in a job that can repair itself.",
 		parse: parseSilence,
 	}
 	Strict = &Setting{
 		Variable: "TUTTI_STRICT_MAJORITY", Option: "WithStrictMajority", Default: "off",
-		Doc:   "`Agree` and `Repair` need more than half of the members that have not closed, dead ones included. One rank's setting binds all.",
+		Doc: "Makes `Agree` and `Repair` need more than half of the members that have not closed, dead ones included. If one " +
+			"rank sets it, it holds for all.",
 		parse: func(v *Values, text string) error { return parseBool(&v.Strict, text) },
 	}
 	Door = &Setting{
 		Variable: "TUTTI_DOOR", Option: "WithDoor",
-		Doc:   "`host:port` at which a member of an `elastic` group takes newcomers. Unset, or port 0, leaves the port to the kernel.",
+		Doc: "The door: the `host:port` at which a member of an `elastic` group listens for join requests. If it is unset, or " +
+			"the port is 0, the kernel chooses the port.",
 		parse: func(v *Values, text string) error { v.Door = text; return checkAddress(text, 0) },
 	}
 	Join = &Setting{
@@ -190,22 +155,24 @@ var (
 	}
 	Reproducible = &Setting{
 		Variable: "TUTTI_REPRODUCIBLE", Option: "WithReproducible", Default: "off",
-		Doc:   "Reduce in rank order and round once, whatever the size, transport or layout. Must be the same on every rank.",
+		Doc:   "Reduces in rank order and rounds once, whatever the size, transport or layout. It must be the same on every rank.",
 		parse: func(v *Values, text string) error { return parseBool(&v.Reproducible, text) },
 	}
 	Algorithm = &Setting{
 		Variable: "TUTTI_ALGORITHM", Option: "WithAlgorithm", Default: "auto",
-		Doc:   "Forces `" + strings.Join(algo.Names, "`, `") + "` on the collectives that have it, where it suits the call. The lowest rank that sets it decides.",
+		Doc: "Forces `" + strings.Join(names.All, "`, `") + "` on the collectives that have it, " +
+			"where it suits the operation. The lowest rank that sets it decides.",
 		parse: parseAlgorithm,
 	}
 	ChunkSize = &Setting{
 		Variable: "TUTTI_CHUNK_SIZE", Option: "WithChunkSize", Default: "0",
-		Doc:   "The most bytes that a collective moves per round, or 0 for its own choice. The lowest rank that sets it decides.",
+		Doc: "The most bytes that a collective moves per round, or 0 to let the collective choose. The lowest rank that sets " +
+			"it decides.",
 		parse: func(v *Values, text string) (err error) { v.ChunkSize, err = parse.Size(text); return err },
 	}
 	Faults = &Setting{
 		Variable: "TUTTI_FAULTS", Option: "WithFaults",
-		Doc:   "Faults to [rehearse](faults.md), such as `tcp.reset rank=1 nth=100`.",
+		Doc:   "Rules for [fault injection](faults.md), such as `tcp.reset rank=1 nth=100`.",
 		parse: parseFaults,
 	}
 	Log = &Setting{
@@ -215,9 +182,11 @@ var (
 	}
 )
 
-// Table lists the settings in the order of their docs, which is also that of their reading.
+// Table lists the settings in the order of their docs, which is also the order in which they are read.
+// TLS must follow Transport, and SecretFile must follow Secret.
 var Table = []*Setting{
-	Rank, Size, Rendezvous, Job, Secret, SecretFile, Insecure, Transport, TLS, RDMADevices, RDMAGID, IPC, SingleCopy, Interfaces, Ports, Advertised,
+	Rank, Size, Rendezvous, Job, Secret, SecretFile, Insecure,
+	Transport, TLS, RDMADevices, RDMAGID, IPC, SingleCopy, Interfaces, Ports, Advertised,
 	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Faults, Log, Metrics, Traces,
 }
 

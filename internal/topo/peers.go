@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -18,10 +19,10 @@ type PeerInfo struct {
 	Machine uint64 // identifies its kernel
 	Network uint64 // and, with that, its network namespace
 	Host    uint64 // and, with that, its host ID; 0 if it cannot share memory
-	TCP     bool
-	RDMA    bool
-	NoRDMA  string // why not, if it was allowed
 	GPU     []byte // empty unless it has one that it would share
+
+	Transports kind.Set       // those between hosts that it can use
+	Missing    []kind.Missing // those that it is allowed, but cannot use
 
 	Cores      []byte // its affinity, as a big-endian number
 	Quota      int    // thousandths of a core, or 0
@@ -52,9 +53,12 @@ func (card *PeerInfo) Fields(c *wire.Codec) {
 	wire.Number(c, &card.Machine)
 	wire.Number(c, &card.Network)
 	wire.Number(c, &card.Host)
-	c.Bool(&card.TCP)
-	c.Bool(&card.RDMA)
-	c.String(&card.NoRDMA)
+	wire.Number(c, &card.Transports)
+	wire.List(c, &card.Missing, func(c *wire.Codec, m *kind.Missing) {
+		wire.Number(c, &m.Kind)
+		c.String(&m.Reason)
+		c.Require(kind.All.Has(m.Kind))
+	})
 	c.Bytes(&card.GPU)
 	c.Bytes(&card.Cores)
 	wire.Number(c, &card.Quota)

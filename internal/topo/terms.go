@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 )
 
 // What follows is computed by every rank from the same roster, and so needs no agreement.
@@ -26,10 +28,9 @@ func (r PeerTable) Topology(detached []int) (*Topology, error) {
 		}
 	}
 	// Most ranks are alike, so one of each kind is enough to compare with.
-	type kind struct{ tcp, rdma bool }
-	samples := make(map[kind][]int)
+	samples := make(map[kind.Set][]int)
 	for rank := range r {
-		k := kind{r[rank].TCP, r[rank].RDMA}
+		k := r[rank].Transports
 		if s := samples[k]; s == nil || len(s) == 1 && labels[s[0]] != labels[rank] {
 			samples[k] = append(s, rank)
 		}
@@ -37,7 +38,7 @@ func (r PeerTable) Topology(detached []int) (*Topology, error) {
 	ranks := slices.Sorted(slices.Values(slices.Concat(slices.Collect(maps.Values(samples))...)))
 	for _, a := range ranks {
 		for _, b := range ranks {
-			if tcp, rdma := r.Between(a, b); labels[a] != labels[b] && !tcp && !rdma {
+			if labels[a] != labels[b] && r.Between(a, b) == 0 {
 				return nil, fmt.Errorf("ranks %d (%s) and %d (%s) have no transport in common: they share no memory; %s; %s",
 					a, r[a].Name, b, r[b].Name, r.reach(a), r.reach(b))
 			}
@@ -47,17 +48,16 @@ func (r PeerTable) Topology(detached []int) (*Topology, error) {
 }
 
 // Between says which transports a link between two ranks may use.
-func (r PeerTable) Between(a, b int) (tcp, rdma bool) {
-	return r[a].TCP && r[b].TCP, r[a].RDMA && r[b].RDMA
-}
+func (r PeerTable) Between(a, b int) kind.Set { return r[a].Transports & r[b].Transports }
 
+// reach says which transports between hosts a rank lacks, and why, for an error.
 func (r PeerTable) reach(rank int) string {
 	text := fmt.Sprintf("TUTTI_TRANSPORT on rank %d allows tcp", rank)
-	if !r[rank].TCP {
+	if !r[rank].Transports.Has(kind.TCP) {
 		text = fmt.Sprintf("TUTTI_TRANSPORT on rank %d rules out tcp", rank)
 	}
-	if r[rank].NoRDMA != "" {
-		text += ", and it has no RDMA because " + r[rank].NoRDMA
+	for _, m := range r[rank].Missing {
+		text += fmt.Sprintf(", and it has no %s because %s", m.Kind.Title(), m.Reason)
 	}
 	return text
 }

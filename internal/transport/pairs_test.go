@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/transport/link"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
@@ -148,13 +149,17 @@ func linkPair(t *testing.T, devices [][]string) (a, b transport.Conn) {
 	ends := [2]chan transport.Conn{make(chan transport.Conn, 1), make(chan transport.Conn, 1)}
 	var sets [2]*link.Set
 	for rank := range sets {
-		endpoint := verbs.Endpoint{Choice: verbs.Choice{GID: -1}, RingSize: 128 << 10, ProbeLimit: 10 * time.Second}
+		allowed := kind.SetOf(kind.TCP)
+		var providers []transport.Provider
 		if devices != nil {
-			endpoint.Devices = devices[rank]
+			allowed = kind.SetOf(kind.RDMA)
+			ports := verbs.Choice{Devices: devices[rank], GID: -1}
+			providers = append(providers, &verbs.Provider{Choice: ports, RingSize: 128 << 10, ProbeLimit: 10 * time.Second})
 		}
 		sets[rank] = link.NewSet(link.Config{
-			RDMA: endpoint, Allowed: func(int) (bool, bool) { return devices == nil, devices != nil },
-			Rank: rank, Limit: func() time.Duration { return time.Minute }, Stall: time.Minute, ReplaySize: 512 << 10, Log: slog.New(slog.DiscardHandler),
+			Providers: providers, Allowed: func(int) kind.Set { return allowed },
+			Rank: rank, Limit: func() time.Duration { return time.Minute }, Stall: time.Minute, ReplaySize: 512 << 10,
+			Log:   slog.New(slog.DiscardHandler),
 			Dial:  func(context.Context, int) (net.Conn, error) { return net.Dial("tcp", listener.Addr().String()) },
 			Ready: func(_ int, conn transport.Conn) { ends[rank] <- conn }, Wake: func(int) {}, Halted: func() bool { return false },
 		})

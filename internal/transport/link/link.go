@@ -1,6 +1,3 @@
-// Package link keeps a rank's links to other hosts. A link outlives its
-// connections: when one breaks or falls silent, both ends make another, tell each
-// other how far they had got, and go on from there.
 package link
 
 import (
@@ -11,11 +8,10 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
-	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -24,31 +20,40 @@ var (
 	errSilent   = errors.New("the connection fell silent")
 )
 
-// Link implements transport.Socket and transport.Scatterer. While it recovers it is merely a connection on
-// which nothing moves. No step under its lock blocks: goroutines do the dialing.
+// Conn is what Config.Ready is given: a *Link, or a wrapper around one.
+type Conn interface {
+	transport.Socket
+	transport.Vectored
+	Delivered() bool
+	Info() Info
+	ReadRemote(into transport.Registration, from *transport.RemoteMemory, pieces []memory.Piece) (*RemoteRead, error)
+}
+
+// Link is one rank's end of a link. It implements Conn.
 type Link struct {
 	set     *Set
 	peer    int
-	wake    func()
-	began   time.Time
-	settled chan struct{} // closed when it is no longer connecting
+	settled chan struct{} // closed when the link leaves the state Connecting
 
-	mu       sync.Mutex
-	state    State
-	err      error // why it is over
-	conn     *tcp.Conn
-	stream   *verbs.Stream // of the latest connection, if it has one
-	route    route         // of the latest connection
-	released uint64
-	leftAt   time.Time // when it began to unlink
-	strike   inject.Strike
-	stats    Stats
+	// mu guards all that follows.
+	mu          sync.Mutex
+	state       State
+	err         error     // why the link is closed or has failed
+	conn        *tcp.Conn // holds the frames in flight, from one connection to the next
+	released    uint64    // what Flush last returned
+	began       time.Time // when the link began to connect
+	unlinkBegan time.Time // zero until it begins to unlink
+	stats       Stats
+
+	connections uint64           // how many the link has had, which is also the number of the latest
+	stream      transport.Stream // of the latest connection; nil if that is plain TCP
+	route       route            // of the latest connection
+	cause       error            // why the last connection ended
+	dialErr     error            // why the last attempt at another failed
+	stopDialing context.CancelFunc
 
 	negotiation
 	watch
-	stopReaching context.CancelFunc
-	cause        error // why its last connection ended
-	obstacle     error // why the last attempt at another failed
 }
 
 // MaxPayload implements transport.Conn.
@@ -59,20 +64,14 @@ func (l *Link) Send(header *wire.Header, payload []byte) bool {
 	return l.SendParts(header, [][]byte{payload})
 }
 
-// SendParts implements transport.Scatterer.
+// SendParts implements transport.Vectored.
 func (l *Link) SendParts(header *wire.Header, parts [][]byte) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if !l.connected() || !l.conn.SendParts(header, parts) {
 		return false
 	}
-	switch strike := l.set.Faults.Sending(l.route.transport, l.peer, l.wake); {
-	case strike.Kind == inject.Reset:
-		l.conn.Flush()
-		l.lose(inject.ErrInjected)
-	case strike.Kind != "" && !l.strike.Holds():
-		l.strike = strike
-	}
+	l.noteUse()
 	return true
 }
 
@@ -80,105 +79,138 @@ func (l *Link) SendParts(header *wire.Header, parts [][]byte) bool {
 func (l *Link) Flush() uint64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !l.over() && !l.strike.Holds() {
+	if !l.over() {
 		l.released = l.conn.Flush()
 	}
 	return l.released
 }
 
-func (l *Link) stalled() bool { return l.strike.Holds() && l.strike.Kind == inject.Stall }
-
 // Peek implements transport.Conn.
 func (l *Link) Peek() (*wire.Header, int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !l.connected() || l.stalled() {
+	if !l.connected() {
 		return nil, 0
 	}
 	header, size := l.conn.Peek()
 	if header == nil {
-		l.check()
+		l.checkConnection()
+		return nil, 0
 	}
+	l.noteUse()
 	return header, size
 }
 
 // Read implements transport.Conn.
 func (l *Link) Read(dst []byte) (int, bool) { return l.ReadParts([][]byte{dst}) }
 
-// ReadParts implements transport.Scatterer.
+// ReadParts implements transport.Vectored.
 func (l *Link) ReadParts(parts [][]byte) (int, bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !l.connected() || l.stalled() {
+	if !l.connected() {
 		return 0, false
 	}
+	l.noteUse()
 	moved, done := l.conn.ReadParts(parts)
 	if !done {
-		l.check()
+		l.checkConnection()
 	}
 	return moved, done
 }
 
-// ReleaseBuffers implements transport.Scatterer.
+// ReleaseBuffers implements transport.Vectored.
 func (l *Link) ReleaseBuffers() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.conn.ReleaseBuffers()
 }
 
-func (l *Link) check() {
-	if err := l.conn.Err(); err != nil {
-		l.lose(err)
-	}
-}
-
-// lose handles the end of a connection.
-func (l *Link) lose(cause error) {
-	switch l.cause, l.strike = cause, (inject.Strike{}); {
-	case errors.Is(cause, tcp.ErrProtocol):
-		l.fail(cause)
-	case l.conn.Pulse().PeerLeaving || l.conn.Drained():
-		l.close(true, errUnlinked)
-	case l.enter(Recovering):
-		l.log(slog.LevelDebug, "tutti: link lost its connection", "cause", cause)
-	}
-}
-
-// Interest implements transport.Socket.
+// Interest implements transport.Socket. A link that has no connection has no descriptor, and calls Config.Wake when it has one again.
 func (l *Link) Interest() (int, int16) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	fd, events := l.conn.Interest()
-	switch {
-	case !l.connected() || l.stalled():
+	if !l.connected() {
 		return -1, 0
-	case l.strike.Holds():
-		return fd, unix.POLLIN
 	}
-	return fd, events
+	return l.conn.Interest()
 }
 
-// Err implements transport.Conn.
+// Err implements transport.Conn. A lost connection is no error, unless the link cannot make another.
 func (l *Link) Err() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.err
 }
 
+// Connection returns the number and the transport of the link's present connection. The number is 0 while there is none.
+func (l *Link) Connection() (uint64, kind.Kind) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.connected() {
+		return 0, l.route.transport
+	}
+	return l.connections, l.route.transport
+}
+
+// Reset drops the link's present connection, with whatever is in flight on it, and so starts a recovery.
+func (l *Link) Reset(cause error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.connected() {
+		l.lose(cause)
+	}
+}
+
+func (l *Link) checkConnection() {
+	if err := l.conn.Err(); err != nil {
+		l.lose(err)
+	}
+}
+
+// lose handles the end of a connection: the link recovers, unless the peer broke the protocol or the link was ending anyway.
+func (l *Link) lose(cause error) {
+	l.cause = cause
+	switch {
+	case errors.Is(cause, tcp.ErrProtocol):
+		l.fail(cause)
+	case l.conn.Progress().PeerLeaving || l.conn.Drained():
+		l.close(true, errUnlinked)
+	default:
+		if l.enter(Recovering) {
+			l.log(slog.LevelDebug, "tutti: link lost its connection", "cause", cause)
+		}
+	}
+}
+
 // Drain implements transport.Conn. It is the handshake of an unlink: this end
-// announces, behind all that it has sent, and the peer confirms.
+// announces its end behind all that it has sent, and the peer confirms that.
 func (l *Link) Drain() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.leftAt.IsZero() {
-		if l.leftAt = time.Now(); l.state == Ready {
-			l.enter(Unlinking)
-		}
-	}
-	if l.connected() && !l.strike.Holds() {
+	l.beginUnlink()
+	if l.connected() {
 		l.conn.Drain()
+		l.noteUse()
 	}
 	return l.conn.Drained() || errors.Is(l.err, errUnlinked)
+}
+
+// BeginUnlink is the part of Drain that sends nothing.
+func (l *Link) BeginUnlink() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.beginUnlink()
+}
+
+func (l *Link) beginUnlink() {
+	if !l.unlinkBegan.IsZero() {
+		return
+	}
+	l.unlinkBegan = time.Now()
+	if l.state == Ready {
+		l.enter(Unlinking)
+	}
 }
 
 // Delivered reports whether the peer can get all the data that was sent to it, even if the link is closed now.
@@ -188,11 +220,11 @@ func (l *Link) Delivered() bool {
 	return l.conn.Delivered()
 }
 
-// Close implements transport.Conn. Unless either end has settled, it is a forced unlink, which is local.
+// Close implements transport.Conn. Unless either end has drained the link, it is a forced unlink, which is local.
 func (l *Link) Close() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.close(l.conn.Drained() || l.conn.Pulse().PeerLeaving, net.ErrClosed)
+	l.close(l.conn.Drained() || l.conn.Progress().PeerLeaving, net.ErrClosed)
 }
 
 func (l *Link) close(orderly bool, err error) {
@@ -203,15 +235,18 @@ func (l *Link) close(orderly bool, err error) {
 	if l.err == nil {
 		l.err = err
 	}
-	if l.leftAt.IsZero() {
-		l.leftAt = time.Now()
+	if l.unlinkBegan.IsZero() {
+		l.unlinkBegan = time.Now()
 	}
 	if l.stats.Link.Successes > 0 {
-		l.stats.Unlink.Record(orderly, l.leftAt)
+		l.stats.Unlink.Record(orderly, l.unlinkBegan)
 	}
 	l.conn.Close()
-	l.log(slog.LevelDebug, "tutti: link closed", "state", final, "orderly", orderly, "stats", l.count())
+	l.log(slog.LevelDebug, "tutti: link closed", "state", final, "orderly", orderly, "stats", l.currentStats())
 }
+
+// wake has the link's user call it, for news that its descriptor would not show.
+func (l *Link) wake() { l.set.Wake(l.peer) }
 
 // log leaves the work to another goroutine, since a handler may block, or ask for this very link's statistics.
 func (l *Link) log(level slog.Level, message string, args ...any) {

@@ -16,10 +16,11 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-const patience = 30 * time.Second
+const testLimit = 30 * time.Second
 
 // job is some ranks that share a loopback port.
 type job struct {
@@ -43,10 +44,12 @@ func newJob(t *testing.T, ranks int, limit time.Duration) *job {
 	j := &job{port: p, address: netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), p.Number()), ready: make(map[[2]int][]transport.Conn)}
 	for rank := range ranks {
 		j.sets = append(j.sets, NewSet(Config{
-			Rank: rank, Limit: func() time.Duration { return limit }, Stall: min(limit/2, time.Minute), Log: slog.New(slog.DiscardHandler), Wake: func(int) {}, Halted: func() bool { return false },
-			Allowed: func(int) (bool, bool) { return true, false },
+			Rank: rank, Limit: func() time.Duration { return limit }, Stall: min(limit/2, time.Minute),
+			Log: slog.New(slog.DiscardHandler), Wake: func(int) {}, Halted: func() bool { return false },
+			Allowed: func(int) kind.Set { return kind.SetOf(kind.TCP) },
 			Dial: func(ctx context.Context, peer int) (net.Conn, error) {
-				if j.dials.Add(1); j.beforeDial != nil {
+				j.dials.Add(1)
+				if j.beforeDial != nil {
 					j.beforeDial(ctx)
 				}
 				return socket.Dial(ctx, []netip.AddrPort{j.address}, socket.Target{Route: routeTo(peer), From: rank})
@@ -91,7 +94,7 @@ func (j *job) expectLink(t *testing.T, a, b int) {
 		t.Fatalf("ranks %d and %d were given %d and %d links to each other", a, b, len(from), len(to))
 	}
 	from[0].Send(new(wire.Header), nil)
-	for began := time.Now(); time.Since(began) < patience && to[0].Err() == nil; from[0].Flush() {
+	for began := time.Now(); time.Since(began) < testLimit && to[0].Err() == nil; from[0].Flush() {
 		if header, _ := to[0].Peek(); header != nil {
 			return
 		}
@@ -115,7 +118,7 @@ func together(dials int32) func(context.Context) {
 }
 
 func TestBatchSkipsLinksThatAreUp(t *testing.T) {
-	j := newJob(t, 3, patience)
+	j := newJob(t, 3, testLimit)
 	defer j.close()
 	j.build(t, 0, 1, 1)
 	j.build(t, 0, 1, 2)
@@ -129,7 +132,7 @@ func TestBatchSkipsLinksThatAreUp(t *testing.T) {
 }
 
 func TestBatchStartsAllLinksAtOnceUnderOneDeadline(t *testing.T) {
-	j := newJob(t, 6, patience)
+	j := newJob(t, 6, testLimit)
 	defer j.close()
 	j.beforeDial = together(5)
 	j.build(t, 0, 1, 2, 3, 4, 5)
@@ -142,7 +145,7 @@ func TestBatchStartsAllLinksAtOnceUnderOneDeadline(t *testing.T) {
 
 func TestEachPairGetsOneLinkWhenAllDialAtOnce(t *testing.T) {
 	for round := range 100 {
-		j := newJob(t, 3, patience)
+		j := newJob(t, 3, testLimit)
 		if round%2 == 0 { // otherwise chance decides which dials cross
 			j.beforeDial = together(6)
 		}
@@ -179,4 +182,43 @@ func TestFailureNamesTheAddressesTried(t *testing.T) {
 			t.Errorf("rank %d: %q does not name %v", peer, err, j.address)
 		}
 	}
+}
+
+// serve plays the user of both ends of a link until a condition holds.
+func serve(t *testing.T, ends [2]*Link, until func() bool) {
+	t.Helper()
+	for began := time.Now(); !until(); time.Sleep(time.Millisecond) {
+		if time.Since(began) > testLimit {
+			t.Fatalf("the links are still %+v and %+v", ends[0].Info(), ends[1].Info())
+		}
+		for _, l := range ends {
+			if header, _ := l.Peek(); header != nil {
+				l.Read(nil)
+			}
+			l.Flush()
+		}
+	}
+}
+
+func TestAnIdleLinkIsNotWatchedButAStallAfterIdlenessIsFound(t *testing.T) {
+	j := newJob(t, 2, time.Second)
+	defer j.close()
+	j.build(t, 0, 1)
+	j.build(t, 1, 0)
+	ends := [2]*Link{j.sets[0].all()[0], j.sets[1].all()[0]}
+	idle := func() bool {
+		return !slices.ContainsFunc(j.sets, func(s *Set) bool {
+			s.watchdog.mu.Lock()
+			defer s.watchdog.mu.Unlock()
+			return s.watchdog.running
+		})
+	}
+	ends[0].Send(new(wire.Header), nil)
+	serve(t, ends, idle)
+
+	before := ends[0].Info().Recoveries
+	ends[0].Send(new(wire.Header), nil)
+	onlySender := [2]*Link{ends[0], ends[0]}
+	serve(t, onlySender, func() bool { return ends[0].Info().Recoveries > before })
+	serve(t, ends, idle)
 }

@@ -7,17 +7,19 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"slices"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// The first connection and every later one begin alike. Either end may dial; the
-// two lay a path, and the dialer sends a request. The other gives up any connection
-// that it has, and answers. If both dial at once, the lower rank's request is granted.
+// The first connection and every later one begin alike. Either end may dial. The two make a path, and the
+// dialer sends a request. The acceptor gives up any connection that it has, and answers. Request and answer
+// each say how much their sender has received, and the other end resumes from there.
+// If both ends dial at once, the lower rank's request is granted.
 
 type request struct {
 	Number  uint64 // among the dialer's requests
@@ -43,24 +45,29 @@ func (a *answer) Fields(c *wire.Codec) {
 	wire.Number(c, &a.At.Bytes)
 }
 
-// negotiation tells a fresh request from one that events have overtaken, whose position may be stale.
+// negotiation numbers the requests, to tell a fresh one from one that events have overtaken, whose position may be stale.
 type negotiation struct {
 	requested uint64 // this end's last request
-	pending   bool   // it has been sent, and is not answered or given up
+	pending   bool   // that request has been sent, and is neither answered nor given up
 	used      uint64 // this end's last request that became the connection
-	granted   uint64 // the peer's
+	granted   uint64 // the peer's last request that this end granted
 }
 
-var errCrossed = errors.New("it said that it was dialing this rank, but no connection came")
+var (
+	errCrossed   = errors.New("it said that it was dialing this rank, but no connection came")
+	errMoreRails = errors.New("there is a path of more rails")
+	errPeerMoved = errors.New("the peer asked for it")
+)
 
-// reach dials, in place of any earlier dialing, until the link has a connection or is over.
-func (l *Link) reach() {
-	if l.stopReaching != nil {
-		l.stopReaching()
+// startDialing dials, in place of any earlier dialing, until the link has a connection or is over.
+func (l *Link) startDialing() {
+	if l.stopDialing != nil {
+		l.stopDialing()
 	}
 	ctx, stop := context.WithCancel(l.set.life)
-	l.stopReaching = stop
-	// A refusal is not final, since a firewall can forge it. The owner knows of a death, and the ticks keep the limit.
+	l.stopDialing = stop
+	l.noteUse()
+	// A refusal is not final, since a firewall can forge it. The set's owner learns of a death, and the watchdog keeps the limit.
 	first := l.state == Connecting
 	final := func(err error) bool { return l.set.Halted() || first && socket.LastingShortage(err) }
 	l.set.running.Go(func() {
@@ -77,70 +84,70 @@ func (l *Link) reach() {
 	})
 }
 
-// improve looks, beside a link that works, for a path of more rails than it has.
-func (l *Link) improve() {
+// searchForRails makes one attempt, beside a connection that works, at a path of more rails than that has.
+func (l *Link) searchForRails() {
 	ctx, stop := context.WithCancel(l.set.life)
-	l.stopReaching, l.improving = stop, true
+	l.stopDialing = stop
+	l.searching = true
 	width := l.route.width()
+	wider := func(p transport.Provider) bool { return p.Rails() > width }
 	l.set.running.Go(func() {
 		defer stop()
 		var err error
-		if ports, _ := l.set.RDMA.Ports(); len(ports) > width {
+		if slices.ContainsFunc(l.set.providersFor(l.peer), wider) {
 			err = l.attempt(ctx, width+1)
 		}
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		if l.improving = false; err != nil && !l.over() {
+		l.searching = false
+		if err != nil && !l.over() {
 			l.log(slog.LevelDebug, "tutti: a link found no more rails", "error", err)
 		}
 	})
 }
 
-var (
-	errImproved  = errors.New("there is a path of more rails")
-	errPeerMoved = errors.New("the peer asked for it")
-)
-
-// attempt makes a connection with at least that many rails.
-func (l *Link) attempt(reaching context.Context, width int) (err error) {
-	ctx, cancel := context.WithTimeout(reaching, l.set.attemptLimit())
+// attempt dials once, for a connection of at least minRails rails. That is 0 unless the link has a connection already.
+func (l *Link) attempt(dialing context.Context, minRails int) error {
+	ctx, cancel := context.WithTimeout(dialing, l.set.attemptLimit())
 	defer cancel()
-	laying := false
-	defer func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		if err != nil && reaching.Err() == nil && width == 0 {
-			l.obstacle = err
-			l.stats.Retries++
-			if laying && ctx.Err() != nil {
-				l.setbacks = maxSetbacks // there is no time for another such attempt
-			}
-		}
-	}()
-	if l.set.Faults.Refuses(inject.TCP, l.peer) {
-		return inject.ErrInjected
-	}
 	conn, err := l.set.Dial(ctx, l.peer)
-	if err != nil {
-		return err
+	reached := err == nil
+	if reached {
+		if err = l.negotiate(ctx, dialing, conn, minRails); err != nil {
+			err = fmt.Errorf("tried %v (%w)", conn.RemoteAddr(), err)
+		}
 	}
+
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err != nil && dialing.Err() == nil && minRails == 0 {
+		l.dialErr = err
+		l.stats.Retries++
+		if reached && ctx.Err() != nil {
+			l.failures = maxFailures // a stream's set-up has hung, and there is no time for another such attempt
+		}
+	}
+	return err
+}
+
+// negotiate is the dialer's side of a new connection. The attempt ends with ctx, and the link wants it until dialing ends.
+func (l *Link) negotiate(ctx, dialing context.Context, conn net.Conn, minRails int) error {
 	defer conn.Close()
 	var p path
 	defer p.discard()
-	err = socket.WithContext(ctx, conn, func() (err error) {
-		laying = true
-		p, err = l.set.lay(conn, l.peer, true)
+	err := socket.WithContext(ctx, conn, func() (err error) {
+		p, err = l.set.connect(conn, l.peer, true)
 		return err
 	})
-	if err == nil && p.route().width() < width {
-		err = errors.Join(errors.New("no better path"), p.lacks)
-	}
-	var asked request
-	if err == nil {
-		asked, err = l.ask(reaching)
-	}
 	if err != nil {
-		return fmt.Errorf("tried %v (%w)", conn.RemoteAddr(), err)
+		return err
+	}
+	if p.route().width() < minRails {
+		return errors.Join(errors.New("no better path"), p.degraded)
+	}
+	asked, err := l.newRequest(dialing)
+	if err != nil {
+		return err
 	}
 	var got answer
 	err = socket.WithContext(ctx, conn, func() error {
@@ -156,46 +163,52 @@ func (l *Link) attempt(reaching context.Context, width int) (err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if !l.pending || l.requested != asked.Number {
-		return nil // the peer's request has taken its place
+		return nil // the peer's request has taken the place of this one
 	}
-	if l.pending = false; err == nil && !l.over() {
+	l.pending = false
+	if err == nil && !l.over() {
 		l.used = asked.Number
 		err = l.resume(&p, got.At)
 	}
-	if err != nil && width > 0 && l.state == Recovering {
-		l.reach()
+	if err != nil && minRails > 0 && l.state == Recovering {
+		l.startDialing() // the link gave up a working connection for this one
 	}
-	if err != nil {
-		return fmt.Errorf("tried %v (%w)", conn.RemoteAddr(), err)
-	}
-	return nil
+	return err
 }
 
-func (l *Link) ask(reaching context.Context) (request, error) {
+// newRequest suspends the link's connection, so that the position in the request stays true.
+func (l *Link) newRequest(dialing context.Context) (request, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if reaching.Err() != nil {
+	if dialing.Err() != nil {
 		return request{}, errors.New("too late")
 	}
-	if l.connected() { // it gives up a path that works for a better one, and this attempt is its recovery
-		l.state, l.ticks, l.cause = Recovering, 0, errImproved
+	if l.connected() {
+		// The link gives up a working connection for a better one. This attempt is its recovery, so enter must not start another.
+		l.state = Recovering
+		l.ticks = 0
+		l.cause = errMoreRails
+		l.noteUse()
 		l.wake()
 	}
-	l.requested, l.pending = l.requested+1, true
+	l.requested++
+	l.pending = true
 	return request{Number: l.requested, Granted: l.granted, At: l.conn.Suspend()}, nil
 }
 
-// accept answers a request.
+// accept is the acceptor's side of a new connection: it answers a request, and takes over the path if it grants that.
 func (l *Link) accept(p *path, r *request) {
 	stale := r.Number <= l.granted || r.Granted < l.used
 	crossed := l.pending && l.set.Rank < l.peer && r.Granted < l.requested
 	// A link that has closed still answers a peer that lost the confirmation of its unlink.
-	granted := !stale && !crossed && (!l.over() || l.conn.Pulse().PeerLeaving)
+	granted := !stale && !crossed && (!l.over() || l.conn.Progress().PeerLeaving)
 	a := answer{Granted: granted}
 	if granted {
-		l.granted, l.pending, a.At = r.Number, false, l.conn.Suspend()
+		l.granted = r.Number
+		l.pending = false
+		a.At = l.conn.Suspend()
 	}
-	_ = p.socket.SetWriteDeadline(time.Now().Add(time.Second)) // a new socket has room for it
+	_ = p.socket.SetWriteDeadline(time.Now().Add(time.Second)) // a new socket has room, so the write does not block
 	err := wire.Write(p.socket, &a)
 	if !granted || l.over() {
 		return
@@ -208,18 +221,15 @@ func (l *Link) accept(p *path, r *request) {
 	}
 	if l.connected() {
 		l.lose(err)
-	} else { // a dial that this request overtook has ended
-		l.reach()
+	} else {
+		l.startDialing() // any dial that this request overtook has ended
 	}
 }
 
+// resume makes a path the link's connection, and goes on sending from the peer's position.
 func (l *Link) resume(p *path, theirs tcp.Position) error {
-	var bypass tcp.Bypass
-	if p.stream != nil {
-		bypass = p.stream
-	}
 	route := p.route()
-	if err := l.conn.Resume(p.socket, bypass, theirs); err != nil {
+	if err := l.conn.Resume(p.socket, p.stream, theirs); err != nil {
 		if errors.Is(err, tcp.ErrProtocol) {
 			l.fail(err)
 		}
@@ -230,27 +240,40 @@ func (l *Link) resume(p *path, theirs tcp.Position) error {
 		return err
 	}
 	l.stream, p.stream = p.stream, nil
-	if l.state != Connecting {
-		l.stats.Recoveries++
-	}
-	switch moved := l.state != Connecting && !route.equal(l.route); {
-	case moved:
-		l.stats.Failovers++
-		l.log(slog.LevelWarn, "tutti: a link has changed its path", "from", l.route, "to", route, "cause", errors.Join(cmp.Or(l.cause, errPeerMoved), p.lacks))
-	case l.state == Connecting && p.lacks != nil:
-		l.set.warnOfRails.Do(func() {
-			l.log(slog.LevelWarn, "tutti: a link does not use every RDMA port", "path", route, "unused", p.lacks)
-		})
-	}
-	if l.cause, l.obstacle, l.nextImprovement, l.sinceResume = nil, nil, firstImprovement, 0; l.setbacks >= maxSetbacks {
-		l.nextImprovement = rarestImprovement
+	l.recordConnection(route, p.degraded)
+	l.connections++
+	l.route = route
+	l.cause, l.dialErr = nil, nil
+	l.ticks = 0
+	l.connectedAt = time.Now()
+	l.nextSearch = l.lasted(firstRailSearch)
+	if l.failures >= maxFailures {
+		l.nextSearch = l.lasted(rarestRailSearch)
 	}
 	next := Ready
-	if !l.leftAt.IsZero() {
+	if !l.unlinkBegan.IsZero() {
 		next = Unlinking
 	}
-	if l.route, l.strike, l.ticks = route, (inject.Strike{}), 0; !l.enter(next) {
-		l.wake() // it was there already, on the connection that the peer gave up
+	if !l.enter(next) {
+		l.wake() // the link was in that state already, on the connection that the peer gave up
 	}
 	return nil
+}
+
+// recordConnection counts a new connection, and warns if it takes another route than the last, or the first lacks a rail.
+func (l *Link) recordConnection(route route, degraded error) {
+	if l.state == Connecting {
+		if degraded != nil {
+			l.set.warnOfRails.Do(func() {
+				l.log(slog.LevelWarn, "tutti: a link does not use every RDMA port", "path", route, "unused", degraded)
+			})
+		}
+		return
+	}
+	l.stats.Recoveries++
+	if !route.equal(l.route) {
+		l.stats.Failovers++
+		cause := errors.Join(cmp.Or(l.cause, errPeerMoved), degraded)
+		l.log(slog.LevelWarn, "tutti: a link has changed its path", "from", l.route, "to", route, "cause", cause)
+	}
 }

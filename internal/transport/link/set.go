@@ -9,48 +9,57 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/transport/tcp"
-	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // Config describes a Set.
 type Config struct {
 	Rank       int
-	Limit      func() time.Duration // for a whole batch, and for a recovery; it may shorten, and must not block
-	Stall      time.Duration        // how long a connection may leave a frame unacknowledged in silence
-	ReplaySize int                  // of each link
-	Faults     inject.Site
-	RDMA       verbs.Endpoint
-	// Allowed says which transports the link to a peer may use. Both ends get the same answer.
-	Allowed func(peer int) (tcp, rdma bool)
-	Log     *slog.Logger
+	Stall      time.Duration // how long a connection may leave a frame unacknowledged in silence before it is replaced
+	ReplaySize int           // bytes in each link's replay ring
+	Log        *slog.Logger
+
+	// Limit returns how long a Build or a recovery may take. The answer may shrink over time. It must not block.
+	Limit func() time.Duration
+
+	// Providers make streams that are faster than TCP, the preferred one first.
+	Providers []transport.Provider
+
+	// Allowed returns the transports that the link to a peer may use, each of which is TCP or has a provider.
+	// Both ends must get the same answer.
+	Allowed func(peer int) kind.Set
+
 	// Dial makes one attempt to reach a peer's Accept.
 	Dial func(ctx context.Context, peer int) (net.Conn, error)
-	// Ready takes over a link. It is called once for a peer, whichever end dialed.
+
+	// Ready hands a link, which is a [Conn], to its user. It is called once for a peer, whichever end dialed.
+	// Wake asks the user to call a link, which has news that its descriptor would not show.
+	// Both run under the link's lock, so neither may block or call the link.
 	Ready func(peer int, conn transport.Conn)
-	// Wake says that a link has news that its descriptor would not show.
-	// Neither function may block, or call the link.
-	Wake func(peer int)
+	Wake  func(peer int)
+
 	// Suspicious, unless it is nil, says whether a link that has been stuck for that long is worth a warning. It must not block.
 	Suspicious func(lasted time.Duration) bool
-	// Halted reports that the links will be used no more, so that their silence means nothing.
+
+	// Halted reports that the links will never be used again, so that their silence means nothing.
 	Halted func() bool
 }
 
 // Set is the links of one rank. It is safe for concurrent use.
 type Set struct {
 	Config
-	life        context.Context
+	life        context.Context // ends with Close
 	end         context.CancelFunc
-	running     sync.WaitGroup
+	running     sync.WaitGroup // the goroutines that dial, log and watch
+	watchdog    watchdog
 	warnOfRails sync.Once
 
 	mu    sync.Mutex
-	links map[int]*Link
+	links map[int]*Link // by peer; guarded by mu
 }
 
 // NewSet returns a set with no links. Close releases it.
@@ -61,24 +70,11 @@ func NewSet(config Config) *Set {
 	return s
 }
 
-func (s *Set) interval() time.Duration { return s.Stall / ticksToStall }
-
-// longestAttempt leaves time for a handshake on crowded cores.
+// longestAttempt leaves time for a handshake on oversubscribed cores.
 const longestAttempt = 10 * time.Second
 
 // attemptLimit bounds one attempt to connect, since a path may fall silent in the middle of it.
 func (s *Set) attemptLimit() time.Duration { return min(s.Limit()/2, longestAttempt) }
-
-func (s *Set) keepTime() {
-	for socket.Sleep(s.life, s.interval()) {
-		if s.Halted() {
-			return
-		}
-		for _, l := range s.all() {
-			l.tick()
-		}
-	}
-}
 
 func (s *Set) all() []*Link {
 	s.mu.Lock()
@@ -86,52 +82,52 @@ func (s *Set) all() []*Link {
 	return slices.SortedFunc(maps.Values(s.links), func(a, b *Link) int { return a.peer - b.peer })
 }
 
-// link returns the link to a peer, locked; or nil if the set is closed.
-func (s *Set) link(peer int) *Link {
+// lockLink returns the link to a peer with its lock held, and makes it if need be. It returns nil if the set is closed.
+func (s *Set) lockLink(peer int) *Link {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.life.Err() != nil {
 		return nil
 	}
-	if len(s.links) == 0 {
-		s.running.Go(s.keepTime)
-	}
 	l := s.links[peer]
 	if l == nil {
 		l = &Link{set: s, peer: peer, began: time.Now(), settled: make(chan struct{}), conn: tcp.New(s.ReplaySize)}
-		l.wake = func() { s.Wake(peer) }
 		s.links[peer] = l
 	}
 	l.mu.Lock()
 	return l
 }
 
-// Build skips the peers that are linked, starts all the others at once, and
-// waits for them under one deadline. It returns why each that failed did.
+// Build connects to a batch of peers. It skips those that are linked, dials all the others at once, and
+// waits for them under one deadline. It returns the error of each peer that could not be reached.
 func (s *Set) Build(peers []int) map[int]error {
-	failures, began := make(map[int]error), time.Now()
+	failures := make(map[int]error)
+	began := time.Now()
 	var awaited []*Link
 	for _, peer := range peers {
-		l := s.link(peer)
+		l := s.lockLink(peer)
 		if l == nil {
 			failures[peer] = net.ErrClosed
 			continue
 		}
-		if awaited = append(awaited, l); l.state == Connecting && l.stopReaching == nil {
-			l.began, l.ticks = began, 0
-			l.reach()
+		awaited = append(awaited, l)
+		if l.state == Connecting && l.stopDialing == nil {
+			l.began = began
+			l.ticks = 0
+			l.startDialing()
 		}
 		l.mu.Unlock()
 	}
 	for _, l := range awaited {
-		if <-l.settled; l.Info().Link.Successes == 0 { // another batch's link has an earlier deadline
+		<-l.settled // a link that another batch is dialing has an earlier deadline
+		if l.Info().Link.Successes == 0 {
 			failures[l.peer] = l.Err()
 		}
 	}
 	return failures
 }
 
-// Accept takes a connection that a peer dialed.
+// Accept takes over a connection that a peer dialed.
 func (s *Set) Accept(peer int, conn net.Conn) {
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(s.life, s.attemptLimit())
@@ -139,15 +135,16 @@ func (s *Set) Accept(peer int, conn net.Conn) {
 	var r request
 	var p path
 	defer p.discard()
-	if s.Faults.Refuses(inject.TCP, peer) || socket.WithContext(ctx, conn, func() (err error) {
-		if p, err = s.lay(conn, peer, false); err != nil {
+	err := socket.WithContext(ctx, conn, func() (err error) {
+		if p, err = s.connect(conn, peer, false); err != nil {
 			return err
 		}
 		return wire.Read(conn, &r)
-	}) != nil {
+	})
+	if err != nil {
 		return
 	}
-	if l := s.link(peer); l != nil {
+	if l := s.lockLink(peer); l != nil {
 		defer l.mu.Unlock()
 		l.accept(&p, &r)
 	}

@@ -19,6 +19,7 @@ func (s State) String() string {
 	return [...]string{"connecting", "ready", "recovering", "unlinking", "closed", "failed"}[s]
 }
 
+// successors lists the states that may follow each.
 var successors = [...][]State{
 	Connecting: {Ready, Failed, Closed},
 	Ready:      {Recovering, Unlinking, Failed, Closed},
@@ -34,10 +35,11 @@ func (l *Link) enter(next State) bool {
 	if !slices.Contains(successors[previous], next) {
 		return false
 	}
-	l.state, l.ticks = next, 0
-	if l.stopReaching != nil {
-		l.stopReaching()
-		l.stopReaching = nil
+	l.state = next
+	l.ticks = 0
+	if l.stopDialing != nil {
+		l.stopDialing()
+		l.stopDialing = nil
 	}
 	if previous == Connecting {
 		l.stats.Link.Record(next == Ready, l.began)
@@ -46,7 +48,7 @@ func (l *Link) enter(next State) bool {
 	switch {
 	case next == Recovering:
 		l.conn.Suspend()
-		l.reach()
+		l.startDialing()
 	case next == Failed:
 		l.conn.Suspend()
 	case previous == Connecting && next == Ready:

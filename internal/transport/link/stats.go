@@ -29,8 +29,10 @@ func (t *Timing) add(other Timing) {
 	if t.Successes+t.Failures == 0 || other.Least < t.Least {
 		t.Least = other.Least
 	}
-	t.Successes, t.Failures = t.Successes+other.Successes, t.Failures+other.Failures
-	t.Greatest, t.Total = max(t.Greatest, other.Greatest), t.Total+other.Total
+	t.Successes += other.Successes
+	t.Failures += other.Failures
+	t.Greatest = max(t.Greatest, other.Greatest)
+	t.Total += other.Total
 }
 
 // Stats is what a link has done, or many links have.
@@ -40,10 +42,13 @@ type Stats struct {
 	Link, Unlink                   Timing
 }
 
-// Add counts what others have done.
+// Add adds the statistics of other links.
 func (s *Stats) Add(other Stats) {
-	s.BytesSent, s.BytesReceived = s.BytesSent+other.BytesSent, s.BytesReceived+other.BytesReceived
-	s.Retries, s.Recoveries, s.Failovers = s.Retries+other.Retries, s.Recoveries+other.Recoveries, s.Failovers+other.Failovers
+	s.BytesSent += other.BytesSent
+	s.BytesReceived += other.BytesReceived
+	s.Retries += other.Retries
+	s.Recoveries += other.Recoveries
+	s.Failovers += other.Failovers
 	s.Link.add(other.Link)
 	s.Unlink.add(other.Unlink)
 }
@@ -61,12 +66,13 @@ type Info struct {
 func (l *Link) Info() Info {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return Info{l.peer, l.state, l.route.transport, slices.Clone(l.route.rails[:l.route.width()]), l.count()}
+	return Info{l.peer, l.state, l.route.transport.String(), slices.Clone(l.route.rails[:l.route.width()]), l.currentStats()}
 }
 
-func (l *Link) count() Stats {
-	stats, pulse := l.stats, l.conn.Pulse()
-	stats.BytesSent, stats.BytesReceived = pulse.Sent, pulse.Received
+func (l *Link) currentStats() Stats {
+	stats := l.stats
+	progress := l.conn.Progress()
+	stats.BytesSent, stats.BytesReceived = progress.Sent, progress.Received
 	return stats
 }
 
@@ -78,11 +84,11 @@ func (s *Set) Infos() (infos []Info) {
 	return infos
 }
 
-// registry sums when it is asked, so that links share no counter.
+// registry holds the process's sets, and sums their statistics only when it is asked, so that links share no counter.
 type registry struct {
 	mu      sync.Mutex
 	sets    map[*Set]bool
-	retired Stats
+	retired Stats // of the sets that are closed
 }
 
 var process = registry{sets: make(map[*Set]bool)}

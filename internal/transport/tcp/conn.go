@@ -1,9 +1,3 @@
-// Package tcp carries frames over a TCP connection, with non-blocking system
-// calls on the caller's goroutine.
-//
-// Frames are numbered and acknowledged, and a sender holds each until it is
-// acknowledged: a small one as a copy in the replay ring, a large one in the
-// caller's buffer. So all that the peer may lack can be sent again, on another connection.
 package tcp
 
 import (
@@ -12,13 +6,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // MaxPayload is the size of the largest frame's payload.
 const MaxPayload = 512 << 10
 
-// prefix begins everything on the connection.
+// prefix begins every frame, and is all of a bare acknowledgement. It travels as it lies in memory.
 type prefix struct {
 	number uint64 // of this frame, from 1; 0 in a bare acknowledgement
 	ack    uint64 // how many frames the sender has read whole
@@ -32,21 +27,21 @@ const prefixSize = int(unsafe.Sizeof(prefix{}))
 const (
 	// ackNow asks for an acknowledgement that does not wait for a frame to ride on.
 	ackNow = 1 << iota
-	// fence marks an empty frame that is there only to be acknowledged.
+	// fence marks the empty frame that Drain sends last. Its acknowledgement shows that the peer has read everything.
 	fence
 )
 
-// Conn implements transport.Socket.
+// Conn implements transport.Socket and transport.Vectored. While it is suspended it has no socket, and keeps its frames.
 type Conn struct {
-	fd  int
+	fd  int // -1 while the Conn is suspended
 	err error
 	out outbound
 	in  inbound
 
-	cipher *cipher // nil without TLS
-	bypass Bypass  // nil if frames take the socket
-	hungUp bool
-	views  [][]byte
+	cipher *cipher          // nil without TLS
+	stream transport.Stream // nil if the frames take the socket
+	hungUp bool             // the peer has closed the socket beside the stream
+	views  [][]byte         // the vector, in the form that a stream takes
 
 	vector []unix.Iovec // for the next system call
 
@@ -55,7 +50,12 @@ type Conn struct {
 
 // New returns a suspended Conn, with a replay ring of the given size. Resume gives it a connection.
 func New(replaySize int) *Conn {
-	return &Conn{fd: -1, err: errSuspended, out: outbound{replay: make([]byte, max(replaySize, minReplay))}, vector: make([]unix.Iovec, 0, 32)}
+	return &Conn{
+		fd:     -1,
+		err:    errSuspended,
+		out:    outbound{replay: make([]byte, max(replaySize, minReplay))},
+		vector: make([]unix.Iovec, 0, 32),
+	}
 }
 
 // MaxPayload implements transport.Conn.
@@ -63,10 +63,10 @@ func (c *Conn) MaxPayload() int { return MaxPayload }
 
 // Interest implements transport.Socket.
 func (c *Conn) Interest() (int, int16) {
-	if c.bypass != nil {
-		return c.bypassedInterest()
+	if c.stream != nil {
+		return c.streamInterest()
 	}
-	if c.out.unwritten() || c.cipher != nil && (c.cipher.holding || c.cipher.unsent() && !c.out.refused) {
+	if c.out.unwritten() || c.cipher != nil && (c.cipher.holding || c.cipher.unsent() && !c.out.broken) {
 		return c.fd, unix.POLLIN | unix.POLLOUT
 	}
 	return c.fd, unix.POLLIN
@@ -77,10 +77,14 @@ func (c *Conn) Err() error { return c.err }
 
 // Close implements transport.Conn.
 func (c *Conn) Close() {
-	if c.closeBypass(); c.fd >= 0 {
+	c.closeStream()
+	if c.fd >= 0 {
 		_ = unix.Close(c.fd)
 	}
-	c.fd, c.cipher, c.err, c.out = -1, nil, net.ErrClosed, outbound{}
+	c.fd = -1
+	c.cipher = nil
+	c.err = net.ErrClosed
+	c.out = outbound{}
 }
 
 func iovec(b []byte) unix.Iovec { return unix.Iovec{Base: unsafe.SliceData(b), Len: uint64(len(b))} }
@@ -88,10 +92,10 @@ func iovec(b []byte) unix.Iovec { return unix.Iovec{Base: unsafe.SliceData(b), L
 // transfer moves what it can of the vector without waiting, and empties it.
 func (c *Conn) transfer(writing bool) (n int, err error) {
 	switch {
-	case c.bypass != nil:
-		n, err = c.bypassed(writing, c.vector)
+	case c.stream != nil:
+		n, err = c.transferOnStream(writing, c.vector)
 	case c.cipher == nil:
-		n, err = c.call(writing, c.vector)
+		n, err = c.syscall(writing, c.vector)
 	case writing:
 		n, err = c.cipher.write(c.vector)
 	default:
@@ -108,8 +112,8 @@ func (c *Conn) dropVector() {
 	c.vector = c.vector[:0]
 }
 
-// call makes one send or receive call. The socket never blocks, so it need not tell the scheduler.
-func (c *Conn) call(writing bool, parts []unix.Iovec) (int, error) {
+// syscall makes one send or receive call. The socket never blocks, so the call is a raw one, of which Go's scheduler is not told.
+func (c *Conn) syscall(writing bool, parts []unix.Iovec) (int, error) {
 	var single, vectored, flags uintptr = unix.SYS_RECVFROM, unix.SYS_RECVMSG, 0
 	if writing {
 		single, vectored, flags = unix.SYS_SENDTO, unix.SYS_SENDMSG, unix.MSG_NOSIGNAL
@@ -131,4 +135,9 @@ func (c *Conn) call(writing bool, parts []unix.Iovec) (int, error) {
 		return 0, errClosedByPeer
 	}
 	return int(n), nil
+}
+
+// skipBytes returns what is left of a part after skipping some bytes, and how many are left to skip.
+func skipBytes(part []byte, skip int) ([]byte, int) {
+	return part[min(skip, len(part)):], max(skip-len(part), 0)
 }

@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -142,7 +143,7 @@ func TestLargeFrameIsHeldUntilAcknowledged(t *testing.T) {
 	until(t, func() bool { c.Peek(); return c.Flush() == 2 })
 }
 
-func TestSettleWaitsForThePeersWord(t *testing.T) {
+func TestDrainWaitsForThePeersAcknowledgement(t *testing.T) {
 	c, p := open(t)
 	c.Send(new(wire.Header), []byte("last"))
 	c.Drain()
@@ -235,7 +236,7 @@ func TestFailedWriteDoesNotHideThePeersLastFrame(t *testing.T) {
 	c, p := open(t)
 	p.write(frame(prefix{number: 1, size: 3}, "bye"))
 	p.check(p.socket.Close())
-	until(t, func() bool { c.Send(new(wire.Header), nil); c.Flush(); return c.out.refused })
+	until(t, func() bool { c.Send(new(wire.Header), nil); c.Flush(); return c.out.broken })
 	if _, events := c.Interest(); events&unix.POLLOUT != 0 {
 		t.Error("it still waits to write, so its rank would never sleep")
 	}
@@ -247,7 +248,7 @@ func TestFailedWriteDoesNotHideThePeersLastFrame(t *testing.T) {
 
 // recorded is a stream that has some bytes, and takes any.
 type recorded struct {
-	Bypass
+	transport.Stream
 	rest []byte
 }
 
@@ -266,7 +267,9 @@ func FuzzFrames(f *testing.F) {
 	room := make([]byte, MaxPayload)
 	f.Fuzz(func(t *testing.T, data []byte) {
 		c, taken := New(0), 0
-		for c.bypass, c.err = (&recorded{rest: data}), nil; c.Err() == nil; {
+		c.stream = &recorded{rest: data}
+		c.err = nil
+		for c.Err() == nil {
 			if header, size := c.Peek(); header != nil {
 				n, _ := c.Read(room[:size])
 				taken += n

@@ -24,7 +24,7 @@ type inbound struct {
 	read   uint64 // frames read whole
 	ackDue uint64 // frames whose acknowledgement must not wait
 	pinged bool   // an acknowledgement is due even if it says nothing new
-	fenced bool
+	fenced bool   // the peer's fence has come
 }
 
 // Peek implements transport.Conn.
@@ -37,13 +37,15 @@ func (c *Conn) Peek() (*wire.Header, int) {
 				in.emptied = false
 				return nil, 0
 			}
-			if c.fill(0); in.end-in.start < prefixSize {
+			c.fill(0)
+			if in.end-in.start < prefixSize {
 				return nil, 0
 			}
 		}
 		in.start += copy(unsafe.Slice((*byte)(unsafe.Pointer(&in.current)), prefixSize), in.buffer[in.start:in.end])
 		if err := c.check(&in.current); err != nil {
-			c.err, in.start = fmt.Errorf("%w: %w", ErrProtocol, err), in.end
+			c.err = fmt.Errorf("%w: %w", ErrProtocol, err)
+			in.start = in.end
 			return nil, 0
 		}
 		c.out.acknowledge(in.current.ack)
@@ -61,7 +63,8 @@ func (c *Conn) Peek() (*wire.Header, int) {
 }
 
 func (c *Conn) check(p *prefix) error {
-	switch bare := p.number == 0; {
+	bare := p.number == 0
+	switch {
 	case !bare && p.number != c.in.read+1:
 		return fmt.Errorf("frame %d came after frame %d", p.number, c.in.read)
 	case p.size > MaxPayload || p.size > 0 && (bare || p.flags&fence != 0):
@@ -75,8 +78,36 @@ func (c *Conn) check(p *prefix) error {
 // Read implements transport.Conn.
 func (c *Conn) Read(dst []byte) (int, bool) { return c.ReadParts([][]byte{dst}) }
 
+// ReadParts implements transport.Vectored.
+func (c *Conn) ReadParts(parts [][]byte) (int, bool) {
+	in := &c.in
+	before, skip := in.got, in.got
+	lacking := 0 // bytes that are not in the buffer
+	for _, part := range parts {
+		part, skip = skipBytes(part, skip)
+		buffered := copy(part, in.buffer[in.start:in.end])
+		in.start += buffered
+		in.got += buffered
+		if buffered < len(part) {
+			c.vector = append(c.vector, iovec(part[buffered:]))
+			lacking += len(part) - buffered
+		}
+	}
+	if lacking > 0 {
+		in.got += c.fill(lacking)
+	}
+	done := in.got == int(in.current.size)
+	moved := in.got - before
+	if done {
+		in.finish()
+	}
+	return moved, done
+}
+
+// finish counts the current frame as read.
 func (in *inbound) finish() {
-	in.open, in.got = false, 0
+	in.open = false
+	in.got = 0
 	in.read++
 	if in.current.flags&ackNow != 0 {
 		in.ackDue = in.read
@@ -93,7 +124,8 @@ func (c *Conn) fill(room int) int {
 	in.start, in.end = 0, copy(in.buffer[:], in.buffer[in.start:in.end])
 	c.vector = append(c.vector, iovec(in.buffer[in.end:]))
 	var n int
-	if n, c.err = c.transfer(false); n == 0 {
+	n, c.err = c.transfer(false)
+	if n == 0 {
 		return 0
 	}
 	c.received += uint64(n)

@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -12,17 +13,17 @@ const (
 	// maxCopied is the largest payload that goes through the replay ring.
 	// Above it, waiting for the acknowledgement costs less than the copy.
 	maxCopied = 64 << 10
-	minReplay = 4 << 10
-	maxHeld   = 128 // frames that await acknowledgement
-	fullCall  = 256 // a system call with this many parts takes no further frame
+	minReplay = 4 << 10 // bytes in the smallest replay ring
+	maxHeld   = 128     // frames that await acknowledgement
+	fullCall  = 256     // a system call with this many parts takes no further frame
 )
 
 // held is a frame that the peer has not acknowledged.
 type held struct {
 	copied   []byte    // in the replay ring: the prefix, and a small payload
 	borrowed [][]byte  // the caller's large payload
-	onePart  [1][]byte // room for it, in the usual case
-	disowned bool      // it has been copied after all
+	onePart  [1][]byte // backs borrowed in the usual case, to spare an allocation
+	cloned   bool      // ReleaseBuffers has put a copy in its place
 	size     int       // of prefix and payload
 	end      uint64    // position in the replay ring after this frame
 }
@@ -39,18 +40,18 @@ type outbound struct {
 
 	asked     uint64 // the last frame that carried ackNow
 	askedHead uint64 // head after that frame
-	fenced    bool
+	fenced    bool   // Drain has queued the fence
 	delivered uint64 // frames that the peer's kernel had taken when the last connection was dropped
 
-	ackSent uint64
-	pingDue bool
+	ackSent uint64 // the highest acknowledgement that has been written
+	pingDue bool   // the next Flush asks for an acknowledgement
 	bareAck prefix
 	unacked []byte // what is left to write of bareAck
-	refused bool   // a write failed; reading will find out why
+	broken  bool   // a write failed; reading will find out why
 }
 
 func (o *outbound) unwritten() bool {
-	return !o.refused && (o.written < o.queued || len(o.unacked) > 0)
+	return !o.broken && (o.written < o.queued || len(o.unacked) > 0)
 }
 
 // Send implements transport.Conn.
@@ -58,6 +59,10 @@ func (c *Conn) Send(header *wire.Header, payload []byte) bool {
 	return c.queue(header, [][]byte{payload}, 0)
 }
 
+// SendParts implements transport.Vectored.
+func (c *Conn) SendParts(header *wire.Header, parts [][]byte) bool { return c.queue(header, parts, 0) }
+
+// queue numbers a frame and holds it for Flush. It reports false if there is no room, or no connection.
 func (c *Conn) queue(header *wire.Header, parts [][]byte, flags uint32) bool {
 	o := &c.out
 	if c.err != nil || o.queued-o.acked == maxHeld {
@@ -67,14 +72,16 @@ func (c *Conn) queue(header *wire.Header, parts [][]byte, flags uint32) bool {
 	for _, part := range parts {
 		payload += len(part)
 	}
-	size, ring := uint64(prefixSize), uint64(len(o.replay))
+	size := uint64(prefixSize)
+	ring := uint64(len(o.replay))
 	small := payload <= min(maxCopied, len(o.replay)/4)
 	if small {
 		size += uint64(payload)
 	} else {
 		flags |= ackNow
 	}
-	start, padded := o.head, (size+7)&^7
+	start := o.head
+	padded := (size + 7) &^ 7
 	if start%ring+padded > ring {
 		start += ring - start%ring
 	}
@@ -91,7 +98,9 @@ func (c *Conn) queue(header *wire.Header, parts [][]byte, flags uint32) bool {
 		o.asked, o.askedHead = o.queued, o.head
 	}
 	frame := &o.frames[(o.queued-1)%maxHeld]
-	frame.copied, frame.size, frame.end = o.replay[start%ring:][:size], prefixSize+payload, o.head
+	frame.copied = o.replay[start%ring:][:size]
+	frame.size = prefixSize + payload
+	frame.end = o.head
 	*frame.prefix() = prefix{number: o.queued, size: uint32(payload), flags: flags, header: *header}
 	if !small {
 		frame.borrowed = append(frame.onePart[:0], parts...)
@@ -105,18 +114,33 @@ func (c *Conn) queue(header *wire.Header, parts [][]byte, flags uint32) bool {
 
 func (f *held) prefix() *prefix { return (*prefix)(unsafe.Pointer(&f.copied[0])) }
 
+// ReleaseBuffers implements transport.Vectored.
+func (c *Conn) ReleaseBuffers() {
+	o := &c.out
+	for i := o.acked; i < o.queued; i++ {
+		if frame := &o.frames[i%maxHeld]; len(frame.borrowed) > 0 && !frame.cloned {
+			own := slices.Concat(frame.borrowed...)
+			clear(frame.borrowed)
+			frame.borrowed = append(frame.borrowed[:0], own)
+			frame.cloned = true
+		}
+	}
+}
+
 // Flush implements transport.Conn.
 func (c *Conn) Flush() uint64 {
 	o := &c.out
-	if c.cipher.unsent() && !o.refused {
-		o.refused = c.cipher.flush() != nil
+	if c.cipher.unsent() && !o.broken {
+		o.broken = c.cipher.flush() != nil
 	}
 	for c.err == nil {
 		if !o.unwritten() {
-			if o.refused || c.in.ackDue <= o.ackSent && !c.in.pinged && !o.pingDue {
+			if o.broken || c.in.ackDue <= o.ackSent && !c.in.pinged && !o.pingDue {
 				break
 			}
-			if o.bareAck, o.ackSent = (prefix{ack: c.in.read}), c.in.read; o.pingDue {
+			o.bareAck = prefix{ack: c.in.read}
+			o.ackSent = c.in.read
+			if o.pingDue {
 				o.bareAck.flags = ackNow
 			}
 			c.in.pinged, o.pingDue = false, false
@@ -137,8 +161,10 @@ func (c *Conn) write() bool {
 	o := &c.out
 	total, skip := 0, 0
 	add := func(part []byte) {
-		if part, skip = past(part, skip); len(part) > 0 {
-			c.vector, total = append(c.vector, iovec(part)), total+len(part)
+		part, skip = skipBytes(part, skip)
+		if len(part) > 0 {
+			c.vector = append(c.vector, iovec(part))
+			total += len(part)
 		}
 	}
 	add(o.unacked)
@@ -154,13 +180,15 @@ func (c *Conn) write() bool {
 		}
 	}
 	n, err := c.transfer(true)
-	if o.refused = err != nil; n == 0 {
+	o.broken = err != nil
+	if n == 0 {
 		return false
 	}
 	c.sent += uint64(n)
 	ofAck := min(n, len(o.unacked))
 	o.unacked = o.unacked[ofAck:]
-	for o.partial += n - ofAck; o.written < o.queued; o.written++ {
+	o.partial += n - ofAck
+	for ; o.written < o.queued; o.written++ {
 		frame := &o.frames[o.written%maxHeld]
 		if o.partial < frame.size {
 			break
@@ -175,7 +203,8 @@ func (c *Conn) write() bool {
 func (o *outbound) acknowledge(count uint64) {
 	for ; o.acked < count; o.acked++ {
 		frame := &o.frames[o.acked%maxHeld]
-		o.tail, *frame = frame.end, held{}
+		o.tail = frame.end
+		*frame = held{}
 	}
 	o.released = max(o.released, o.acked)
 	if o.acked == o.queued {
@@ -183,8 +212,8 @@ func (o *outbound) acknowledge(count uint64) {
 	}
 }
 
-// Drain implements transport.Conn. Closing a socket that has unread data
-// discards its unsent tail, so only the peer's word will do.
+// Drain implements transport.Conn. Closing a socket that has unread data discards
+// its unsent tail, so Drain waits for the peer's acknowledgement and not just for the kernel.
 func (c *Conn) Drain() bool {
 	if !c.out.fenced {
 		c.out.fenced = c.queue(new(wire.Header), nil, fence|ackNow)
@@ -193,7 +222,7 @@ func (c *Conn) Drain() bool {
 	return c.Drained()
 }
 
-// Drained returns what Settle would, and sends nothing.
+// Drained returns what Drain would, and sends nothing.
 func (c *Conn) Drained() bool { return c.out.fenced && c.out.acked == c.out.queued }
 
 // Delivered reports whether the peer, or at least its kernel, has every frame but the fence.
@@ -208,8 +237,9 @@ func (c *Conn) Delivered() bool {
 	return max(o.acked, o.delivered) >= frames
 }
 
+// noteDelivery asks the kernel whether the peer's has taken all that was written.
 func (c *Conn) noteDelivery() {
-	if c.fd < 0 || c.bypass != nil || c.cipher.unsent() {
+	if c.fd < 0 || c.stream != nil || c.cipher.unsent() {
 		return
 	}
 	info, err := unix.GetsockoptTCPInfo(c.fd, unix.IPPROTO_TCP, unix.TCP_INFO)

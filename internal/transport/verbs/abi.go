@@ -2,7 +2,7 @@ package verbs
 
 import "unsafe"
 
-// These mirror <infiniband/verbs.h>, as far as this package reads it. Each tag is
+// These types mirror <infiniband/verbs.h>, as far as this package reads it. Each tag is
 // a field's name there, by which a test checks its offset. Pointers that the library
 // follows are numbers, and lead only to memory that does not move.
 
@@ -26,12 +26,13 @@ type cRegion struct {
 	rkey uint32 `c:"rkey"`
 }
 
-type cQueuePair struct {
+// QueuePair mirrors struct ibv_qp.
+type QueuePair struct {
 	_      [3]uintptr
-	sendCQ uintptr `c:"send_cq"`
-	recvCQ uintptr `c:"recv_cq"`
+	SendCQ uintptr `c:"send_cq"`
+	RecvCQ uintptr `c:"recv_cq"`
 	_      [3]uint32
-	number uint32 `c:"qp_num"`
+	Number uint32 `c:"qp_num"`
 }
 
 type cDeviceAttr struct {
@@ -117,18 +118,19 @@ type cRecv struct {
 	_    [2]uint64
 }
 
-type cCompletion struct {
+// Completion mirrors struct ibv_wc.
+type Completion struct {
 	id        uint64 `c:"wr_id"`
-	status    uint32 `c:"status"`
+	Status    uint32 `c:"status"`
 	opcode    uint32 `c:"opcode"`
 	vendor    uint32 `c:"vendor_err"`
 	length    uint32 `c:"byte_len"`
 	immediate uint32 `c:"imm_data"`
-	queuePair uint32 `c:"qp_num"`
+	QueuePair uint32 `c:"qp_num"`
 	_         [4]uint32
 }
 
-// A test checks these too.
+// Constants of <infiniband/verbs.h>, which the same test checks.
 const (
 	accessLocalWrite  = 1
 	accessRemoteWrite = 2
@@ -147,13 +149,13 @@ const (
 	completedRecv     = 128
 )
 
-// at views what the library has made.
+// at returns a pointer to a structure that the library has allocated.
 func at[T any](address uintptr) *T { return *(**T)(unsafe.Pointer(&address)) }
 
 func addressOf[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
 
-// inWords says what a completion's status means.
-func inWords(status uint32) string {
+// statusText says what a completion's status means.
+func statusText(status uint32) string {
 	if words, known := map[uint32]string{
 		1: "a message had the wrong length", 2: "the local queue pair failed, as when its port goes down",
 		4: "local memory was not registered", 5: "the queue pair had already failed",

@@ -25,9 +25,9 @@ func TestStructsAndConstantsMatchTheRealHeader(t *testing.T) {
 		mirror any
 		size   string
 	}{
-		"context": {cContext{}, ">="}, "comp_channel": {cChannel{}, ">="}, "mr": {cRegion{}, ">="}, "qp": {cQueuePair{}, ">="},
+		"context": {cContext{}, ">="}, "comp_channel": {cChannel{}, ">="}, "mr": {cRegion{}, ">="}, "qp": {QueuePair{}, ">="},
 		"device_attr": {cDeviceAttr{}, "=="}, "port_attr": {cPortAttr{}, "<="}, "qp_init_attr": {cInitAttr{}, "=="}, "qp_attr": {cAttr{}, "=="},
-		"sge": {cPart{}, "=="}, "send_wr": {cSend{}, "=="}, "recv_wr": {cRecv{}, "=="}, "wc": {cCompletion{}, "=="},
+		"sge": {cPart{}, "=="}, "send_wr": {cSend{}, "=="}, "recv_wr": {cRecv{}, "=="}, "wc": {Completion{}, "=="},
 	} {
 		mirror := reflect.TypeOf(c.mirror)
 		assert("sizeof(struct ibv_%s) %s %d", name, c.size, mirror.Size())

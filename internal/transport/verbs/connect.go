@@ -4,14 +4,15 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"math/bits"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -41,6 +42,7 @@ func (a address) String() string {
 	return fmt.Sprintf("%s (%v, queue pair %d)", a.Name, netip.AddrFrom16(a.GID).Unmap(), a.Pair)
 }
 
+// offer is one end's incoming ring and its queue pairs. The acceptor's has an entry, perhaps empty, for each of the dialer's.
 type offer struct {
 	Ring    uint64 // its address
 	Size    int
@@ -67,54 +69,43 @@ func (o *offer) Fields(c *wire.Codec) {
 	})
 }
 
-type verdict struct {
+// probeResult is the dialer's last word: which of its offer's rails carried a write.
+type probeResult struct {
 	Working []bool
 	Trouble string
 }
 
-func (v *verdict) Fields(c *wire.Codec) {
+func (v *probeResult) Fields(c *wire.Codec) {
 	wire.List(c, &v.Working, (*wire.Codec).Bool)
 	c.String(&v.Trouble)
 }
 
-// Endpoint makes one rank's streams.
-type Endpoint struct {
-	Choice
-	RingSize int // a wish, which is rounded down to a power of two
-	// ProbeLimit bounds the test of a path. A queue pair whose own port is down may never give up.
-	ProbeLimit time.Duration
-	Excluded   bool // it offers no rail
-	Faults     inject.Site
-}
-
-// Unusable is why two ranks have no stream, though the socket between them is fine.
-type Unusable struct{ Reason string }
-
-func (u *Unusable) Error() string { return "no RDMA path: " + u.Reason }
-
 // setUp is a stream in the making.
 type setUp struct {
 	*Stream
-	Endpoint
+	provider *Provider
 	peer     int
-	troubles []string
+	troubles []string // why some rails are left out
 }
 
-func (e Endpoint) begin(peer, most int) (*setUp, []Port) {
-	s := &setUp{Endpoint: e, peer: peer}
-	ports, err := e.Ports()
-	if e.Excluded {
-		err = errors.New("the last ones carried nothing")
-	}
+// begin maps rings of at most maxSize bytes, and returns the ports on which to open rails.
+// If it cannot it returns no ports, and the negotiation goes on so that the peer learns why.
+func (p *Provider) begin(peer, maxSize int, veto error) (*setUp, []Port) {
+	s := &setUp{provider: p, peer: peer}
+	ports, err := p.Ports()
+	err = cmp.Or(veto, err)
 	if err == nil {
-		s.Stream, err = newStream(1 << (bits.Len(uint(max(min(e.RingSize, most), minRing))) - 1))
+		size := max(min(p.RingSize, maxSize), minRing)
+		s.Stream, err = newStream(1 << (bits.Len(uint(size)) - 1))
 	}
 	if !s.fine(err) {
-		s.Stream, ports = &Stream{poller: -1}, nil
+		s.Stream = &Stream{poller: -1}
+		return s, nil
 	}
 	return s, ports
 }
 
+// fine reports whether err is nil, and otherwise records it among the troubles.
 func (s *setUp) fine(err error) bool {
 	if err != nil {
 		s.troubles = append(s.troubles, err.Error())
@@ -124,15 +115,12 @@ func (s *setUp) fine(err error) bool {
 
 // add opens a rail, and returns nil if it cannot.
 func (s *setUp) add(ports []Port, index int) *rail {
-	r := &rail{Port: ports[index], index: index}
-	if s.Faults.Set != nil {
-		site, peer := s.Faults, s.peer
-		r.faults = func(kind string, rail int) inject.Strike { return site.OnRail(kind, peer, rail) }
+	r := &rail{Port: ports[index]}
+	operations := r.device.openOperations
+	if wrap := s.provider.Wrap; wrap != nil {
+		operations = func() (*Operations, error) { return wrap(s.peer, index, r.device.openOperations) }
 	}
-	err := inject.ErrInjected
-	if r.faults == nil || r.faults(inject.Refuse, index).Kind == "" {
-		err = r.open(s.incoming, s.outgoing)
-	}
+	err := r.open(operations, s.incoming, s.outgoing)
 	if err == nil {
 		err = s.Watch(r.descriptor())
 	}
@@ -153,18 +141,19 @@ func (s *setUp) offer(rails []address) *offer {
 	return o
 }
 
-// meet takes on the peer's ring.
-func (s *setUp) meet(theirs *offer) {
+// adopt takes on the peer's ring. Both ends use the smaller of the two sizes.
+func (s *setUp) adopt(theirs *offer) {
 	if theirs.Trouble != "" {
 		s.troubles = append(s.troubles, "at the peer, "+theirs.Trouble)
 	}
-	if s.remote = theirs.Ring; theirs.Size >= minRing && theirs.Size < len(s.incoming) {
+	s.remote = theirs.Ring
+	if theirs.Size >= minRing && theirs.Size < len(s.incoming) {
 		s.incoming, s.outgoing = s.incoming[:theirs.Size], s.outgoing[:theirs.Size]
 	}
 }
 
 // finish keeps the rails that work.
-func (s *setUp) finish(working func(*rail) bool, err error) (*Stream, error) {
+func (s *setUp) finish(working func(*rail) bool, err error) (transport.Stream, error) {
 	s.rails = slices.DeleteFunc(s.rails, func(r *rail) bool {
 		if err != nil || working(r) {
 			return false
@@ -173,21 +162,22 @@ func (s *setUp) finish(working func(*rail) bool, err error) (*Stream, error) {
 		return true
 	})
 	if err == nil && len(s.rails) == 0 {
-		err = &Unusable{cmp.Or(strings.Join(s.troubles, "; "), "the two hosts have no ports of one kind")}
+		reason := cmp.Or(strings.Join(s.troubles, "; "), "the two hosts have no ports of one kind")
+		err = &transport.UnusableError{Kind: kind.RDMA, Reason: reason}
 	}
 	if err != nil {
 		s.Close()
 		return nil, err
 	}
 	if s.troubles != nil {
-		s.Lacks = errors.New(strings.Join(s.troubles, "; "))
+		s.degraded = errors.New(strings.Join(s.troubles, "; "))
 	}
 	return s.Stream, nil
 }
 
-// Dial makes a stream to a peer that calls Accept on the other end of conn. After an *Unusable, conn is still in step.
-func (e Endpoint) Dial(conn io.ReadWriter, peer int) (*Stream, error) {
-	s, ports := e.begin(peer, maxRing)
+// Dial implements transport.Provider.
+func (p *Provider) Dial(conn net.Conn, peer int, veto error) (transport.Stream, error) {
+	s, ports := p.begin(peer, maxRing, veto)
 	var own []address
 	for i := range ports {
 		if r := s.add(ports, i); r != nil {
@@ -202,9 +192,9 @@ func (e Endpoint) Dial(conn io.ReadWriter, peer int) (*Stream, error) {
 	if err == nil && len(theirs.Rails) != len(own) {
 		err = wire.ErrMalformed
 	}
-	var v verdict
+	var v probeResult
 	if err == nil {
-		s.meet(&theirs)
+		s.adopt(&theirs)
 		v.Working = s.probe(theirs.Rails)
 		v.Trouble = strings.Join(s.troubles, "; ")
 		err = wire.Write(conn, &v)
@@ -215,39 +205,45 @@ func (e Endpoint) Dial(conn io.ReadWriter, peer int) (*Stream, error) {
 
 // probe reports on which rails a write is acknowledged, which proves both directions.
 func (s *setUp) probe(theirs []address) []bool {
-	working, waiting := make([]bool, len(theirs)), make(map[int]*rail)
+	working := make([]bool, len(theirs))
+	waiting := make(map[int]*rail)
 	for i, r := range s.rails {
 		if theirs[i].Name != "" && s.fine(r.connect(theirs[i])) {
-			if r.stage(s.outgoing[:probeSize], s.remote, creditMark); s.fine(r.flush(true)) {
+			r.stage(s.outgoing[:probeSize], s.remote, creditMark)
+			if s.fine(r.flush(true)) {
 				waiting[i] = r
 			}
 		}
 	}
-	for waited, pause := time.Duration(0), 50*time.Microsecond; len(waiting) > 0; waited, pause = waited+pause, min(2*pause, 20*time.Millisecond) {
+	var waited time.Duration // a sum of sleeps, which leaves out this process's own pauses
+	for pause := 50 * time.Microsecond; len(waiting) > 0; pause = min(2*pause, 20*time.Millisecond) {
 		for i, r := range waiting {
 			err := r.reap(s.arrive)
-			if err == nil && r.completed == 0 && waited > s.ProbeLimit {
+			if err == nil && r.completed == 0 && waited > s.provider.ProbeLimit {
 				err = r.named(errors.New("a test write never completed"))
 			}
-			if working[i] = s.fine(err) && r.completed > 0; working[i] || err != nil {
+			working[i] = s.fine(err) && r.completed > 0
+			if working[i] || err != nil {
 				delete(waiting, i)
 			}
 		}
 		if len(waiting) > 0 {
 			time.Sleep(pause)
+			waited += pause
 		}
 	}
 	return working
 }
 
-// Accept is the other side of Dial.
-func (e Endpoint) Accept(conn io.ReadWriter, peer int) (*Stream, error) {
+// Accept implements transport.Provider.
+func (p *Provider) Accept(conn net.Conn, peer int, veto error) (transport.Stream, error) {
 	var theirs offer
 	if err := wire.Read(conn, &theirs); err != nil {
 		return nil, err
 	}
-	s, ports := e.begin(peer, theirs.Size)
-	own, slots := make([]address, len(theirs.Rails)), make(map[*rail]int)
+	s, ports := p.begin(peer, theirs.Size, veto)
+	own := make([]address, len(theirs.Rails))
+	slots := make(map[*rail]int)
 	for slot, index := range pair(theirs.Rails, ports) {
 		if index < 0 {
 			continue
@@ -256,9 +252,10 @@ func (e Endpoint) Accept(conn io.ReadWriter, peer int) (*Stream, error) {
 			own[slot], slots[r] = r.own, slot
 		}
 	}
-	var v verdict
+	var v probeResult
 	err := wire.Write(conn, s.offer(own))
-	if s.meet(&theirs); err == nil {
+	s.adopt(&theirs)
+	if err == nil {
 		err = wire.Read(conn, &v)
 	}
 	if v.Trouble != "" {
@@ -270,7 +267,8 @@ func (e Endpoint) Accept(conn io.ReadWriter, peer int) (*Stream, error) {
 	}, err)
 }
 
-// pair returns the index of a port, or -1, for each of the peer's. Those whose addresses are most alike, as on one subnet, go together.
+// pair returns the index of a port, or -1, for each of the peer's.
+// Those whose addresses are most alike, as on one subnet, go together.
 func pair(theirs []address, ports []Port) []int {
 	type candidate struct{ slot, index, likeness int }
 	var candidates []candidate
@@ -280,7 +278,8 @@ func pair(theirs []address, ports []Port) []int {
 			for likeness < len(gid)-1 && gid[likeness] == a.GID[likeness] && (p.Ethernet || likeness < 8) {
 				likeness++
 			}
-			if likeness *= 2; p.Name == a.Name { // hosts of one kind are most often cabled alike
+			likeness *= 2
+			if p.Name == a.Name { // hosts of one kind are most often cabled alike
 				likeness++
 			}
 			if p.Ethernet == a.Ethernet && p.GID.Is4In6() == netip.AddrFrom16(a.GID).Is4In6() {
@@ -296,30 +295,4 @@ func pair(theirs []address, ports []Port) []int {
 		}
 	}
 	return chosen
-}
-
-// Check opens a rail on each port, and returns what stands in the way of each, if anything.
-func (e Endpoint) Check() (ports []Port, troubles []error, err error) {
-	if ports, err = e.Ports(); err != nil {
-		return nil, nil, err
-	}
-	s, err := newStream(maxRing)
-	if err != nil {
-		return nil, nil, err
-	}
-	defer s.Close()
-	for _, p := range ports {
-		r := &rail{Port: p}
-		s.rails, troubles = append(s.rails, r), append(troubles, r.open(s.incoming, s.outgoing))
-	}
-	return ports, troubles, nil
-}
-
-// Usable returns nil if Check finds a port with nothing in its way.
-func (e Endpoint) Usable() error {
-	_, troubles, err := e.Check()
-	if err != nil || slices.Contains(troubles, nil) {
-		return err
-	}
-	return troubles[0]
 }

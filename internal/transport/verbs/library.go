@@ -1,8 +1,3 @@
-// Package verbs carries a link's bytes over RDMA, on reliable-connected queue pairs.
-//
-// Each end has a ring of registered memory that the other writes, with the place
-// of each write as its immediate value. So writes may take any rail and arrive in
-// any order, and no adapter touches a caller's buffer unless that was registered.
 package verbs
 
 import (
@@ -10,14 +5,13 @@ import (
 	"fmt"
 	"runtime"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// Library is libibverbs, as package rdma loads it. That keeps this one free of a dynamic linker.
+// Library is libibverbs, as package rdma loads it.
 type Library struct {
 	Symbol func(name string) (uintptr, error)
 	Call   func(function uintptr, args ...uintptr) (result, _, _ uintptr)
@@ -31,7 +25,8 @@ var (
 	getEvent, ackEvents uintptr
 )
 
-// Provide says how to load the library. It is called during initialisation.
+// Provide says how to load the library. Package rdma calls it during initialisation, as a database driver
+// registers itself, so that only a program that imports that package is dynamically linked.
 func Provide(load func() (*Library, error)) { loader = load }
 
 // call calls a function by name, and returns errno as well.
@@ -79,39 +74,18 @@ func destroy(name string, made uintptr) {
 	}
 }
 
-// frame holds the arguments of the calls on the data path, which would otherwise be allocated.
-type frame struct {
-	args [3]uintptr
-	bad  uintptr
-}
-
-func (f *frame) call(function, a, b, c uintptr) int {
-	f.args = [3]uintptr{a, b, c}
-	result, _, _ := lib.Call(function, f.args[:]...)
-	return int(int32(result))
-}
-
-// operations are the three that move data. A post returns an error number, and
-// sets bad, unless that is nil, to the first request that it did not take.
-type operations struct {
-	postSend, postRecv postFunc
-	poll               func(f *frame, cq uintptr, into []cCompletion) int
-}
-
-type postFunc func(f *frame, qp *cQueuePair, first uintptr, bad *uintptr) syscall.Errno
-
 // device is an adapter. Once open it stays so, for the life of the process.
 type device struct {
-	name       string
-	handle     uintptr
-	operations atomic.Pointer[operations]
+	name   string
+	handle uintptr
 
+	// open sets these under mu, and they never change afterwards.
 	mu              sync.Mutex
 	context, domain uintptr
-	originals       *operations
-	faultyRails     int
+	operations      *Operations
 }
 
+// listDevices loads the library and lists the adapters, once.
 var listDevices = sync.OnceValues(func() (devices []*device, err error) {
 	if loader == nil {
 		return nil, errors.New("this program does not import package rdma")
@@ -147,8 +121,7 @@ func (d *device) open() (err error) {
 		if d.context, err = create("ibv_open_device", d.handle); err != nil {
 			return err
 		}
-		d.originals = realOperations(at[cContext](d.context))
-		d.operations.Store(d.originals)
+		d.operations = operationsOf(at[cContext](d.context))
 	}
 	if d.domain == 0 {
 		d.domain, err = create("ibv_alloc_pd", d.context)
@@ -156,28 +129,13 @@ func (d *device) open() (err error) {
 	return err
 }
 
-func realOperations(c *cContext) *operations {
-	post := func(function uintptr) postFunc {
-		if function == 0 {
-			return nil
-		}
-		return func(f *frame, qp *cQueuePair, first uintptr, bad *uintptr) syscall.Errno {
-			result := f.call(function, addressOf(qp), first, addressOf(&f.bad))
-			if result != 0 && bad != nil {
-				*bad = f.bad
-			}
-			return syscall.Errno(max(result, -result)) // some providers negate it
-		}
+// openOperations opens the device, and returns its operations.
+func (d *device) openOperations() (*Operations, error) {
+	if err := d.open(); err != nil {
+		return nil, err
 	}
-	ops := &operations{postSend: post(c.postSend), postRecv: post(c.postRecv)}
-	if c.pollCQ != 0 {
-		ops.poll = func(f *frame, cq uintptr, into []cCompletion) int {
-			return f.call(c.pollCQ, cq, uintptr(len(into)), addressOf(&into[0]))
-		}
+	if !d.operations.Complete() {
+		return nil, errors.New("its provider cannot post and poll")
 	}
-	return ops
-}
-
-func (o *operations) complete() bool {
-	return o != nil && o.postSend != nil && o.postRecv != nil && o.poll != nil
+	return d.operations, nil
 }

@@ -44,9 +44,11 @@ func (c Choice) Ports() ([]Port, error) {
 // Present returns nil if there is a device to use, even if none of its ports is active now.
 func (c Choice) Present() error {
 	devices, err := listDevices()
-	if err == nil && !slices.ContainsFunc(devices, func(d *device) bool {
-		return c.Devices == nil || slices.ContainsFunc(c.Devices, func(name string) bool { return strings.HasPrefix(name+":", d.name+":") })
-	}) {
+	chosen := func(d *device) bool {
+		named := func(name string) bool { return strings.HasPrefix(name+":", d.name+":") }
+		return c.Devices == nil || slices.ContainsFunc(c.Devices, named)
+	}
+	if err == nil && !slices.ContainsFunc(devices, chosen) {
 		_, err = c.Ports()
 	}
 	return err
@@ -58,7 +60,8 @@ func (c Choice) portsIn(sysfs fs.FS, devices []*device) (ports []Port, err error
 		entries, _ := fs.ReadDir(sysfs, path.Join(d.name, "ports"))
 		for _, entry := range entries {
 			p := Port{Name: d.name + ":" + entry.Name(), device: d}
-			if all = append(all, p.Name); c.Devices != nil && !slices.Contains(c.Devices, d.name) && !slices.Contains(c.Devices, p.Name) {
+			all = append(all, p.Name)
+			if c.Devices != nil && !slices.Contains(c.Devices, d.name) && !slices.Contains(c.Devices, p.Name) {
 				continue
 			}
 			number, _ := strconv.Atoi(entry.Name())
@@ -88,6 +91,7 @@ func read(dir fs.FS, name string) string {
 	return strings.TrimSpace(string(text))
 }
 
+// describe fills in a port from its directory in sysfs, with the best GID, or with the one at the index forced unless that is -1.
 func (p *Port) describe(dir fs.FS, forced int) error {
 	if state := read(dir, "state"); !strings.HasSuffix(state, " ACTIVE") {
 		return fmt.Errorf("is not active (%s)", state)
@@ -95,7 +99,9 @@ func (p *Port) describe(dir fs.FS, forced int) error {
 	var rate float64
 	_, _ = fmt.Sscan(read(dir, "rate"), &rate)
 	lid, _ := strconv.ParseUint(read(dir, "lid"), 0, 16)
-	p.Gbps, p.lid, p.Ethernet = max(int(rate), 1), uint16(lid), read(dir, "link_layer") == "Ethernet"
+	p.Gbps = max(int(rate), 1)
+	p.lid = uint16(lid)
+	p.Ethernet = read(dir, "link_layer") == "Ethernet"
 
 	best := 0
 	table, _ := fs.ReadDir(dir, "gids")
@@ -107,14 +113,14 @@ func (p *Port) describe(dir fs.FS, forced int) error {
 		if err != nil || gid.IsUnspecified() || gid == netip.MustParseAddr("fe80::") {
 			continue
 		}
-		merit := 1
+		score := 1
 		if p.Ethernet && forced < 0 {
-			merit = routability(gid, read(dir, fmt.Sprint("gid_attrs/types/", index)))
+			score = routability(gid, read(dir, fmt.Sprint("gid_attrs/types/", index)))
 		}
-		if merit > best {
-			best, p.GID, p.GIDIndex = merit, gid, index
+		if score > best {
+			best, p.GID, p.GIDIndex = score, gid, index
 		}
-		if merit == 3 || !p.Ethernet {
+		if score == 3 || !p.Ethernet {
 			break
 		}
 	}
@@ -127,6 +133,7 @@ func (p *Port) describe(dir fs.FS, forced int) error {
 	return errors.New("has no routable RoCE v2 GID: give its interface an address")
 }
 
+// routability scores a RoCE GID: 3 for IPv4, 2 for IPv6, and 0 for one that cannot cross a router.
 func routability(gid netip.Addr, kind string) int {
 	switch {
 	case kind != "RoCE v2" || gid.IsLinkLocalUnicast():

@@ -9,56 +9,49 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/transport"
 )
 
 const (
 	sendDepth = 64
 	recvDepth = 256
-	batch     = 16 // requests in a post, and completions in a poll
-	maxInline = 188
+	batch     = transport.MaxRemotePieces // requests in a post, and completions in a poll
+	maxInline = 188                       // bytes that a write may carry in its work request, if the device allows
 )
 
-// rail is one queue pair, with all that belongs to it alone.
+// rail is one queue pair between a local port and one of the peer's, with all that belongs to it alone.
 type rail struct {
 	Port
-	index  int // among this rank's ports, for rules
-	own    address
-	theirs address
-	faults func(kind string, rail int) inject.Strike // nil if there are none
+	own, theirs address
 
-	operations     *operations // so that only a rail with faults pays for them
-	channel, queue uintptr
+	operations     *Operations
+	channel, queue uintptr    // the completion channel, and the one completion queue of sends and receives
 	regions        [2]uintptr // of the incoming ring, and the outgoing one
-	qp             *cQueuePair
-	inline         int
-	armed          bool
+	qp             *QueuePair
+	inline         int  // the most bytes that the queue pair takes inline
+	armed          bool // the completion queue has been asked for an event
 
-	posted, completed uint64 // sends
-	lastFetch         uint64 // posted, after the last read
-	load              uint64 // bytes, over its speed
-	unposted          int    // receives
-	staged            int    // sends
+	posted, completed uint64 // send requests so far
+	lastRead          uint64 // posted, after the last one-sided read
+	load              uint64 // bytes written, over the rail's speed
+	unposted          int    // receive requests that have been used up
+	staged            int    // send requests that await the next flush
 
-	frame
+	// The library reads and writes these, so they must not lie on a stack.
+	Frame
 	event       [2]uintptr
 	sends       [batch]cSend
 	parts       [batch]cPart
 	recvs       [4 * batch]cRecv
-	completions [batch]cCompletion
+	completions [batch]Completion
 }
 
-func (r *rail) open(incoming, outgoing []byte) (err error) {
-	d := r.device
-	if err = d.open(); err != nil {
+// open registers the rings and makes the queue pair. Whether or not it fails, close must follow.
+func (r *rail) open(operations func() (*Operations, error), incoming, outgoing []byte) (err error) {
+	if r.operations, err = operations(); err != nil {
 		return err
 	}
-	if !d.originals.complete() {
-		return errors.New("its provider cannot post and poll")
-	}
-	if r.operations = d.originals; r.faults != nil {
-		r.operations = d.useFaults(+1)
-	}
+	d := r.device
 	for i, ring := range [][]byte{incoming, outgoing} {
 		access := [...]uintptr{accessLocalWrite | accessRemoteWrite, 0}[i]
 		if r.regions[i], err = create("ibv_reg_mr", d.domain, addressOf(&ring[0]), uintptr(len(ring)), access); err != nil {
@@ -88,7 +81,7 @@ func (r *rail) open(incoming, outgoing []byte) (err error) {
 	r.own = address{
 		Reads: uint64(min(max(min(limits.reads, limits.peerReads), 1), batch)),
 		Name:  r.Name, Gbps: r.Gbps, Ethernet: r.Ethernet, GID: r.GID.As16(), LID: r.lid, MTU: uint64(port.mtu),
-		Pair: uint64(r.qp.number), PSN: rand.Uint64N(1 << 24), Key: uint64(at[cRegion](r.regions[0]).rkey),
+		Pair: uint64(r.qp.Number), PSN: rand.Uint64N(1 << 24), Key: uint64(at[cRegion](r.regions[0]).rkey),
 	}
 	if err = r.modify(maskInit, cAttr{state: stateInit, port: r.number, access: accessRemoteWrite | accessRemoteRead}); err != nil {
 		return err
@@ -100,6 +93,7 @@ func (r *rail) open(incoming, outgoing []byte) (err error) {
 	return r.replenish()
 }
 
+// withMemlock names the memlock limit in an error that it may have caused.
 func withMemlock(err error) error {
 	var limit unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY ||
@@ -119,7 +113,7 @@ func (r *rail) createPair() (err error) {
 		}
 		var qp uintptr
 		if qp, err = create("ibv_create_qp", r.device.domain, uintptr(unsafe.Pointer(&attr))); err == nil {
-			r.qp = at[cQueuePair](qp)
+			r.qp = at[QueuePair](qp)
 			return nil
 		}
 	}
@@ -138,16 +132,23 @@ func (r *rail) connect(theirs address) error {
 		notReadyWait: 12, peerReads: reads, pathPort: r.number, lid: theirs.LID,
 	}
 	if r.Ethernet || [8]byte(r.own.GID[:]) != [8]byte(theirs.GID[:]) { // InfiniBand needs a GID only between subnets
-		path.global, path.gid, path.gidIndex, path.hopLimit = 1, theirs.GID, uint8(r.GIDIndex), 255
+		path.global = 1
+		path.gid = theirs.GID
+		path.gidIndex = uint8(r.GIDIndex)
+		path.hopLimit = 255
 	}
 	err := r.modify(maskReceiving, path)
 	if err == nil {
-		// It gives up on a peer after about half a second; with 7 retries Soft-RoCE never would. For receives it waits for ever.
-		err = r.modify(maskSending, cAttr{state: stateSending, sendPSN: uint32(r.own.PSN), timeout: 14, retries: 6, notReadyTry: 7, reads: reads})
+		// The queue pair gives up on a peer after about half a second; with 7 retries Soft-RoCE never would.
+		// It waits for ever for a peer that has no receive request posted.
+		err = r.modify(maskSending, cAttr{
+			state: stateSending, sendPSN: uint32(r.own.PSN), timeout: 14, retries: 6, notReadyTry: 7, reads: reads,
+		})
 	}
 	return r.named(err)
 }
 
+// named adds both ends of the rail to an error.
 func (r *rail) named(err error) error {
 	if err == nil {
 		return nil
@@ -156,8 +157,10 @@ func (r *rail) named(err error) error {
 }
 
 func (r *rail) close() {
+	if r.operations != nil && r.operations.Release != nil {
+		r.operations.Release()
+	}
 	if r.qp != nil {
-		_ = clearFaults(r.device, r.qp.number) // it is not nil
 		destroy("ibv_destroy_qp", addressOf(r.qp))
 	}
 	destroy("ibv_destroy_cq", r.queue)
@@ -165,29 +168,19 @@ func (r *rail) close() {
 	for _, region := range r.regions {
 		destroy("ibv_dereg_mr", region)
 	}
-	if r.faults != nil && r.operations != nil {
-		r.device.useFaults(-1)
-	}
 }
 
-func (r *rail) post(kind postKind, first uintptr) error {
-	name := [...]string{inject.PostSend, inject.PostRecv}[kind]
-	if r.faults != nil {
-		if strike := r.faults(name, r.index); strike.Kind != "" {
-			_ = armPost(r.device, kind, r.qp.number, syscall.Errno(strike.Code()))
-			defer func() { _ = armPost(r.device, kind, r.qp.number, 0) }()
-		}
-	}
-	ops := r.operations
-	if errno := [...]postFunc{ops.postSend, ops.postRecv}[kind](&r.frame, r.qp, first, nil); errno != 0 {
+func (r *rail) post(name string, post PostFunc, first uintptr) error {
+	if errno := post(&r.Frame, r.qp, first, nil); errno != 0 {
 		return r.named(fmt.Errorf("%s: %w", name, errno))
 	}
 	return nil
 }
 
+// replenish posts receive requests in place of those that are used up. Each incoming write uses one, for its immediate value.
 func (r *rail) replenish() error {
 	for ; r.unposted >= len(r.recvs); r.unposted -= len(r.recvs) {
-		if err := r.post(recvPosts, addressOf(&r.recvs[0])); err != nil {
+		if err := r.post("post-recv", r.operations.PostRecv, addressOf(&r.recvs[0])); err != nil {
 			return err
 		}
 	}
@@ -209,7 +202,8 @@ func (r *rail) stage(data []byte, remote uint64, immediate uint32) {
 
 func (r *rail) add(request cSend, local []byte, key uint32) {
 	send, part := &r.sends[r.staged], &r.parts[r.staged]
-	if *send = request; len(local) > 0 {
+	*send = request
+	if len(local) > 0 {
 		*part = cPart{addressOf(&local[0]), uint32(len(local)), key}
 		send.parts, send.partCount = addressOf(part), 1
 	}
@@ -219,33 +213,33 @@ func (r *rail) add(request cSend, local []byte, key uint32) {
 	r.staged++
 }
 
-// flush posts what is staged. It asks for a completion only now and then, which stands for all before it.
+// flush posts what is staged. Unless confirmed is set it asks for a completion
+// only once in a batch of requests, and that stands for all before it.
 func (r *rail) flush(confirmed bool) error {
 	if r.staged == 0 {
 		return nil
 	}
-	before, last := r.posted, &r.sends[r.staged-1]
-	if r.posted, r.staged = r.posted+uint64(r.staged), 0; confirmed || r.posted/batch != before/batch {
-		last.id, last.flags = r.posted, last.flags|flagSignaled
+	before := r.posted
+	last := &r.sends[r.staged-1]
+	r.posted += uint64(r.staged)
+	r.staged = 0
+	if confirmed || r.posted/batch != before/batch {
+		last.id = r.posted
+		last.flags |= flagSignaled
 	}
-	if r.faults != nil {
-		if strike := r.faults(inject.Poll, r.index); strike.Kind != "" {
-			_ = armPoll(r.device, r.qp.number, pollRule{uint32(strike.Code()), 1, strike.Idle()})
-		}
-	}
-	return r.post(sendPosts, addressOf(&r.sends[0]))
+	return r.post("post-send", r.operations.PostSend, addressOf(&r.sends[0]))
 }
 
-// reap hands on each write that has come.
+// reap empties the completion queue, and calls arrived for each of the peer's writes.
 func (r *rail) reap(arrived func(immediate uint32, length int) error) (err error) {
 	for n := batch; n == batch; {
-		if n = r.operations.poll(&r.frame, r.queue, r.completions[:]); n < 0 {
+		if n = r.operations.Poll(&r.Frame, r.queue, r.completions[:]); n < 0 {
 			return r.named(errors.New("polling for completions failed"))
 		}
 		for i := range n {
 			switch c := &r.completions[i]; {
-			case c.status != 0:
-				err = fmt.Errorf("%s (status %d, vendor code %#x)", inWords(c.status), c.status, c.vendor)
+			case c.Status != 0:
+				err = fmt.Errorf("%s (status %d, vendor code %#x)", statusText(c.Status), c.Status, c.vendor)
 			case c.opcode&completedRecv == 0:
 				r.completed = c.id
 			default:

@@ -12,16 +12,15 @@ const (
 	// creditMark in an immediate value says that the rest is how much the peer has read, and not a place in the ring.
 	creditMark = 1 << 31
 	// A write up to this size is not worth spreading, and takes the first rail.
-	eager = 4 << 10
+	maxUnstriped = 4 << 10
 )
 
 var errBadWrite = errors.New("the peer wrote outside the free part of the ring")
 
-// Stream implements tcp.Bypass over one or more rails. If any fails, so does the stream.
+// Stream implements transport.Stream over one or more rails. If any fails, so does the stream.
 type Stream struct {
-	Lacks error // why some port is not among its rails
-
 	rails              []*rail
+	degraded           error // why some port is not among the rails
 	memory             []byte
 	incoming, outgoing []byte // rings, whose size is a power of two
 	remote             uint64 // the address of the peer's incoming ring
@@ -29,15 +28,18 @@ type Stream struct {
 	err                error
 
 	// Positions in the two directions, which only rise.
-	sent, taken            uint64 // taken by the peer
-	arrived, read, granted uint64 // granted is what the peer knows of read
-	early                  []span // writes that have overtaken one on another rail
-	arrive                 func(uint32, int) error
+	sent, taken            uint64                  // taken by the peer
+	arrived, read, granted uint64                  // granted is what the peer knows of read
+	outOfOrder             []span                  // writes that have overtaken one on another rail
+	arrive                 func(uint32, int) error // onArrival, bound once so that a poll allocates nothing
 }
 
 type span struct{ start, end uint64 }
 
-// Rails returns the names of the local ports in use.
+// Degraded implements transport.Stream.
+func (s *Stream) Degraded() error { return s.degraded }
+
+// Rails implements transport.Stream.
 func (s *Stream) Rails() (names []string) {
 	for _, r := range s.rails {
 		names = append(names, r.Name)
@@ -47,6 +49,7 @@ func (s *Stream) Rails() (names []string) {
 
 func (s *Stream) size() uint64 { return uint64(len(s.incoming)) }
 
+// note keeps the stream's first error.
 func (s *Stream) note(err error) {
 	if s.err == nil {
 		s.err = err
@@ -55,7 +58,7 @@ func (s *Stream) note(err error) {
 
 func (s *Stream) onArrival(immediate uint32, length int) error {
 	if immediate&creditMark != 0 {
-		// One that is older than the last, and came on a slower rail, seems far ahead.
+		// A credit that is older than the last, and came on a slower rail, seems far ahead and is ignored.
 		if more := uint64(immediate-uint32(s.taken)) % creditMark; more <= s.sent-s.taken {
 			s.taken += more
 		}
@@ -65,11 +68,12 @@ func (s *Stream) onArrival(immediate uint32, length int) error {
 	if start+uint64(length) > s.granted+s.size() || int(immediate)+length > len(s.incoming) {
 		return errBadWrite
 	}
-	s.early = append(s.early, span{start, start + uint64(length)})
-	for i := 0; i < len(s.early); i++ {
-		if s.early[i].start == s.arrived {
-			s.arrived = s.early[i].end
-			s.early, i = slices.Delete(s.early, i, i+1), -1
+	s.outOfOrder = append(s.outOfOrder, span{start, start + uint64(length)})
+	for i := 0; i < len(s.outOfOrder); i++ {
+		if s.outOfOrder[i].start == s.arrived {
+			s.arrived = s.outOfOrder[i].end
+			s.outOfOrder = slices.Delete(s.outOfOrder, i, i+1)
+			i = -1 // an earlier entry may follow this one
 		}
 	}
 	return nil
@@ -96,14 +100,14 @@ func (s *Stream) choose(size int) *rail {
 	cost := func(r *rail) uint64 { return uint64(size) << 10 / uint64(min(r.own.Gbps, r.theirs.Gbps)) }
 	best := s.rails[0]
 	for _, r := range s.rails[1:] {
-		if size > eager && r.load+cost(r) < best.load+cost(best) {
+		if size > maxUnstriped && r.load+cost(r) < best.load+cost(best) {
 			best = r
 		}
 	}
 	if !best.hasRoom() {
 		return nil
 	}
-	if size > eager {
+	if size > maxUnstriped {
 		best.load += cost(best)
 	}
 	return best
@@ -115,7 +119,7 @@ func (s *Stream) writable() bool {
 	return s.room() > 0 && !slices.ContainsFunc(s.rails, func(r *rail) bool { return !r.hasRoom() })
 }
 
-// Write implements tcp.Bypass.
+// Write implements transport.Stream.
 func (s *Stream) Write(parts [][]byte) (written int) {
 	left := 0
 	for _, part := range parts {
@@ -136,13 +140,17 @@ func (s *Stream) Write(parts [][]byte) (written int) {
 		}
 		for filled := 0; filled < len(segment); {
 			n := copy(segment[filled:], parts[0])
-			if filled, parts[0] = filled+n, parts[0][n:]; len(parts[0]) == 0 {
+			filled += n
+			parts[0] = parts[0][n:]
+			if len(parts[0]) == 0 {
 				parts = parts[1:]
 			}
 		}
 		r.stage(segment, s.remote+offset, uint32(offset))
-		s.sent, left, written = s.sent+uint64(len(segment)), left-len(segment), written+len(segment)
-		if len(segment) == longest && left > eager { // the adapter should not wait for the next copy
+		s.sent += uint64(len(segment))
+		left -= len(segment)
+		written += len(segment)
+		if len(segment) == longest && left > maxUnstriped { // the adapter should not wait for the next copy
 			s.flush()
 			s.reap()
 		}
@@ -151,7 +159,7 @@ func (s *Stream) Write(parts [][]byte) (written int) {
 	return written
 }
 
-// Read implements tcp.Bypass.
+// Read implements transport.Stream.
 func (s *Stream) Read(parts [][]byte) (read int) {
 	if s.read == s.arrived {
 		s.reap()
@@ -160,13 +168,16 @@ func (s *Stream) Read(parts [][]byte) (read int) {
 		for len(part) > 0 && s.read < s.arrived {
 			ready := s.incoming[s.read%s.size():]
 			n := copy(part, ready[:min(uint64(len(ready)), s.arrived-s.read)])
-			part, s.read, read = part[n:], s.read+uint64(n), read+n
+			part = part[n:]
+			s.read += uint64(n)
+			read += n
 		}
 	}
 	s.grant()
 	return read
 }
 
+// grant returns credit to the peer, once a quarter of the ring has been read.
 func (s *Stream) grant() {
 	if r := s.rails[0]; s.read-s.granted >= s.size()/4 && r.hasRoom() && s.err == nil {
 		s.granted = s.read
@@ -175,15 +186,15 @@ func (s *Stream) grant() {
 	}
 }
 
-// Err implements tcp.Bypass.
+// Err implements transport.Stream.
 func (s *Stream) Err() error { return s.err }
 
-// Watch implements tcp.Bypass.
+// Watch implements transport.Stream.
 func (s *Stream) Watch(socket int) error {
 	return unix.EpollCtl(s.poller, unix.EPOLL_CTL_ADD, socket, &unix.EpollEvent{Events: unix.EPOLLIN})
 }
 
-// Arm implements tcp.Bypass.
+// Arm implements transport.Stream.
 func (s *Stream) Arm(writing bool) (fd int, ready bool) {
 	for _, r := range s.rails {
 		s.note(r.arm())
@@ -193,7 +204,7 @@ func (s *Stream) Arm(writing bool) (fd int, ready bool) {
 	return s.poller, s.err != nil || s.read < s.arrived || writing && s.writable()
 }
 
-// Close implements tcp.Bypass. Once it returns, no adapter writes the ring.
+// Close implements transport.Stream. Once it returns, no adapter writes the ring.
 func (s *Stream) Close() {
 	for _, r := range s.rails {
 		r.close()
@@ -210,12 +221,14 @@ func (s *Stream) Close() {
 func newStream(ringSize int) (s *Stream, err error) {
 	s = &Stream{poller: -1}
 	s.arrive = s.onArrival
-	if s.memory, err = unix.Mmap(-1, 0, 2*ringSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS); err != nil {
+	s.memory, err = unix.Mmap(-1, 0, 2*ringSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
 		return nil, fmt.Errorf("map the rings: %w", err)
 	}
 	// After a fork, a write would move this process off the pages that the adapter knows.
 	err = unix.Madvise(s.memory, unix.MADV_DONTFORK)
-	if s.incoming, s.outgoing = s.memory[:ringSize], s.memory[ringSize:]; err == nil {
+	s.incoming, s.outgoing = s.memory[:ringSize], s.memory[ringSize:]
+	if err == nil {
 		s.poller, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	}
 	if err != nil {

@@ -1,4 +1,4 @@
-package inject
+package rule
 
 import (
 	"errors"
@@ -36,7 +36,7 @@ func Parse(text string) (rules []Rule, err error) {
 func parseRule(line string) (r Rule) {
 	between := keyPattern.Split(line, -1)
 	name, rest, _ := strings.Cut(dotPattern.ReplaceAllString(trimCommas(between[0]), "."), " ")
-	r.transport, r.kind, _ = strings.Cut(trimCommas(name), ".")
+	r.transport, r.fault, _ = strings.Cut(trimCommas(name), ".")
 	if rest != "" {
 		r.bad = fmt.Sprintf("want key=value at %q", rest)
 	}
@@ -46,7 +46,8 @@ func parseRule(line string) (r Rule) {
 	return r
 }
 
-// trimCommas removes what may stand between two keys. A comma within a value stays, so that "1,5" is refused and not misread.
+// trimCommas removes what may stand between two keys.
+// A comma within a value stays, so that "1,5" is refused and not misread.
 func trimCommas(text string) string { return strings.Trim(text, ", ") }
 
 func parseChoice(text string) (choice, error) {

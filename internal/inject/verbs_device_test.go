@@ -1,10 +1,12 @@
-package verbs
+package inject
 
 import (
 	"errors"
 	"slices"
 	"syscall"
 	"testing"
+
+	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
 // bench is a device that only counts its posts, and completes what it is told to.
@@ -18,10 +20,10 @@ type bench struct {
 
 func newBench(t *testing.T) *bench {
 	b := &bench{T: t, device: new(device)}
-	post := func(*frame, *cQueuePair, uintptr, *uintptr) syscall.Errno { b.posts++; return 0 }
-	b.operations.Store(&operations{post, post, func(_ *frame, _ uintptr, into []cCompletion) int {
+	post := func(*verbs.Frame, *verbs.QueuePair, uintptr, *uintptr) syscall.Errno { b.posts++; return 0 }
+	b.operations.Store(&verbs.Operations{PostSend: post, PostRecv: post, Poll: func(_ *verbs.Frame, _ uintptr, into []verbs.Completion) int {
 		for i, pair := range b.completed {
-			into[i] = cCompletion{queuePair: pair}
+			into[i] = verbs.Completion{QueuePair: pair}
 		}
 		return len(b.completed) + b.pollError
 	}})
@@ -39,10 +41,10 @@ func (b *bench) ok(errs ...error) {
 // expectPoll checks the queue pair and the status of each completion.
 func (b *bench) expectPoll(cq uintptr, completed []uint32, want ...[2]uint32) {
 	b.Helper()
-	into, got := make([]cCompletion, 8), [][2]uint32(nil)
+	into, got := make([]verbs.Completion, 8), [][2]uint32(nil)
 	b.completed = completed
-	for _, c := range into[:b.operations.Load().poll(nil, cq, into)] {
-		got = append(got, [2]uint32{c.queuePair, c.status})
+	for _, c := range into[:b.operations.Load().Poll(nil, cq, into)] {
+		got = append(got, [2]uint32{c.QueuePair, c.Status})
 	}
 	if !slices.Equal(got, want) {
 		b.Errorf("got %v, want %v", got, want)
@@ -62,16 +64,21 @@ func TestInstallAndRemove(t *testing.T) {
 	}
 	b.ok(clearFaults(b.device, anyPair), installFaults(b.device), installFaults(b.device))
 	held := b.operations.Load()
-	if b.ok(removeFaults(b.device), removeFaults(b.device)); held == originals || b.operations.Load() != originals {
+	b.ok(removeFaults(b.device), removeFaults(b.device))
+	if held == originals || b.operations.Load() != originals {
 		t.Error("the operations were not replaced, or not restored")
 	}
-	if qp := new(cQueuePair); held.postSend(nil, qp, 0, nil) != syscall.EFAULT || held.postRecv(nil, qp, 0, nil) != syscall.EFAULT ||
-		held.poll(nil, 0, nil) >= 0 || b.posts > 0 {
+	if qp := new(verbs.QueuePair); held.PostSend(nil, qp, 0, nil) != syscall.EFAULT || held.PostRecv(nil, qp, 0, nil) != syscall.EFAULT ||
+		held.Poll(nil, 0, nil) >= 0 || b.posts > 0 {
 		t.Error("a replacement that outlived Remove did not fail")
 	}
-	for _, lacking := range []*operations{nil, {nil, held.postRecv, held.poll}, {held.postSend, nil, held.poll}, {held.postSend, held.postRecv, nil}} {
+	for _, lacking := range []*verbs.Operations{
+		nil, {PostRecv: held.PostRecv, Poll: held.Poll}, {PostSend: held.PostSend, Poll: held.Poll},
+		{PostSend: held.PostSend, PostRecv: held.PostRecv},
+	} {
 		b.operations.Store(lacking)
-		if b.ok(installFaults(b.device)); b.operations.Load() != lacking || armPost(b.device, sendPosts, 1, 1) == nil {
+		b.ok(installFaults(b.device))
+		if b.operations.Load() != lacking || armPost(b.device, sendPosts, 1, 1) == nil {
 			t.Error("a device that lacks an operation was installed")
 		}
 	}
@@ -80,13 +87,13 @@ func TestInstallAndRemove(t *testing.T) {
 func TestArmedPostsFailBeforeTheDevice(t *testing.T) {
 	b := newBench(t)
 	b.ok(installFaults(b.device), armPost(b.device, sendPosts, anyPair, syscall.EIO), armPost(b.device, sendPosts, 7, syscall.ENOMEM), armPost(b.device, recvPosts, 8, syscall.EPERM))
-	ops, seven, eight := b.operations.Load(), &cQueuePair{number: 7}, &cQueuePair{number: 8}
+	ops, seven, eight := b.operations.Load(), &verbs.QueuePair{Number: 7}, &verbs.QueuePair{Number: 8}
 	var bad uintptr
-	got := []syscall.Errno{ops.postSend(nil, seven, 99, &bad), ops.postSend(nil, eight, 1, nil), ops.postRecv(nil, eight, 1, nil), ops.postRecv(nil, seven, 1, &bad)}
+	got := []syscall.Errno{ops.PostSend(nil, seven, 99, &bad), ops.PostSend(nil, eight, 1, nil), ops.PostRecv(nil, eight, 1, nil), ops.PostRecv(nil, seven, 1, &bad)}
 	b.ok(armPost(b.device, sendPosts, 7, 0))
-	got = append(got, ops.postSend(nil, seven, 1, nil))
+	got = append(got, ops.PostSend(nil, seven, 1, nil))
 	b.ok(clearFaults(b.device, anyPair))
-	got = append(got, ops.postSend(nil, seven, 1, nil))
+	got = append(got, ops.PostSend(nil, seven, 1, nil))
 	if want := []syscall.Errno{syscall.ENOMEM, syscall.EIO, syscall.EPERM, 0, syscall.EIO, 0}; !slices.Equal(got, want) || bad != 99 || b.posts != 2 {
 		t.Errorf("got %v, bad request %d, and %d posts at the device", got, bad, b.posts)
 	}
@@ -100,12 +107,13 @@ func TestArmedPollsRewriteAndMakeUpCompletions(t *testing.T) {
 	b.expectPoll(1, []uint32{7, 8, 7, 7}, c{7, 12}, c{8, 5}, c{7, 12}, c{7, 5})
 
 	b.ok(clearFaults(b.device, anyPair), armPoll(b.device, 7, pollRule{10, 3, true}))
-	if b.completed, b.pollError = nil, -3; b.operations.Load().poll(nil, 1, make([]cCompletion, 1)) != -3 {
+	b.completed, b.pollError = nil, -3
+	if b.operations.Load().Poll(nil, 1, make([]verbs.Completion, 1)) != -3 {
 		t.Error("a real error did not pass through")
 	}
 	b.pollError = 0
 	b.expectPoll(2, nil, c{7, 10}) // its queues are not known yet
-	_ = b.operations.Load().postRecv(nil, &cQueuePair{number: 7, sendCQ: 1, recvCQ: 1}, 0, nil)
+	_ = b.operations.Load().PostRecv(nil, &verbs.QueuePair{Number: 7, SendCQ: 1, RecvCQ: 1}, 0, nil)
 	b.expectPoll(2, nil)
 	b.expectPoll(1, []uint32{8, 7}, c{8, 0}, c{7, 10})
 	b.expectPoll(1, nil, c{7, 10})

@@ -11,8 +11,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// cipher runs a TLS session on a socket that never blocks. Package tls survives a read that times out, but
-// no write that fails. So its records go to a buffer, and it gets more only when that has been sent.
+// cipher runs a TLS session on a socket that never blocks. Package crypto/tls survives a read that times out, but not
+// a write that fails. So the session writes its records to a buffer, and gets more to encrypt only when that has been sent.
 type cipher struct {
 	conn    *Conn
 	session *wire.TLSConn
@@ -22,7 +22,8 @@ type cipher struct {
 	holding bool // the session may have data that no poll would show
 }
 
-const sealedAtOnce = 64 << 10
+// encryptedAtOnce bounds the plain text that is encrypted ahead of the socket, and so the two buffers.
+const encryptedAtOnce = 64 << 10
 
 func (c *cipher) unsent() bool { return c != nil && c.sent < len(c.records) }
 
@@ -30,23 +31,28 @@ func (c *cipher) flush() error {
 	if !c.unsent() {
 		return nil
 	}
-	n, err := c.conn.call(true, []unix.Iovec{iovec(c.records[c.sent:])})
-	if c.sent += n; c.sent == len(c.records) {
+	n, err := c.conn.syscall(true, []unix.Iovec{iovec(c.records[c.sent:])})
+	c.sent += n
+	if c.sent == len(c.records) {
 		c.records, c.sent = c.records[:0], 0
 	}
 	return err
 }
 
-// write is Conn.call for writing.
+// write encrypts and sends what it can of parts, and returns how many of their bytes it took.
 func (c *cipher) write(parts []unix.Iovec) (n int, err error) {
-	for skip := 0; ; {
+	skip := 0 // bytes taken of parts[0]
+	for {
 		if err = c.flush(); err != nil || c.unsent() || len(parts) == 0 {
 			return n, err
 		}
-		for c.plain = c.plain[:0]; len(parts) > 0 && len(c.plain) < sealedAtOnce; {
+		c.plain = c.plain[:0]
+		for len(parts) > 0 && len(c.plain) < encryptedAtOnce {
 			rest := unsafe.Slice(parts[0].Base, parts[0].Len)[skip:]
-			taken := min(len(rest), sealedAtOnce-len(c.plain))
-			if c.plain, skip = append(c.plain, rest[:taken]...), skip+taken; taken == len(rest) {
+			taken := min(len(rest), encryptedAtOnce-len(c.plain))
+			c.plain = append(c.plain, rest[:taken]...)
+			skip += taken
+			if taken == len(rest) {
 				parts, skip = parts[1:], 0
 			}
 		}
@@ -57,17 +63,19 @@ func (c *cipher) write(parts []unix.Iovec) (n int, err error) {
 	}
 }
 
-// read is Conn.call for reading. An error comes again in the next call.
+// read decrypts what has come into parts. An error that follows some data is left for the next call, in which it comes again.
 func (c *cipher) read(parts []unix.Iovec) (n int, err error) {
 	for _, part := range parts {
 		for room := unsafe.Slice(part.Base, part.Len); len(room) > 0 && err == nil; {
 			var got int
 			got, err = c.session.Read(room)
-			room, n = room[got:], n+got
+			room = room[got:]
+			n += got
 		}
 	}
 	empty := errors.Is(err, os.ErrDeadlineExceeded)
-	switch c.holding = !empty; {
+	c.holding = !empty
+	switch {
 	case empty || n > 0:
 		return n, nil
 	case errors.Is(err, io.EOF):
@@ -84,7 +92,7 @@ func (c *cipher) Write(records []byte) (int, error) {
 
 // Read gives the session what the socket has.
 func (c *cipher) Read(room []byte) (int, error) {
-	n, err := c.conn.call(false, []unix.Iovec{iovec(room)})
+	n, err := c.conn.syscall(false, []unix.Iovec{iovec(room)})
 	if n == 0 && err == nil {
 		err = os.ErrDeadlineExceeded
 	}
