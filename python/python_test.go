@@ -1,4 +1,4 @@
-// Package python has no Go but tests, which install the Python package as its users would and run its own.
+// Package python holds only Go tests. They install the Python package as its users would, and run its pytest suite.
 package python
 
 import (
@@ -12,7 +12,7 @@ import (
 
 func TestMain(m *testing.M) { install.Main(m) }
 
-// checkDDP runs the example with no compiler, and so with the adapter that came with the package.
+// checkDDP runs the DDP example without a compiler, which proves that the package came with a built adapter.
 func checkDDP(t *testing.T, python, checkout string) {
 	t.Helper()
 	got := install.Run(t, "env", "CXX=false", "XDG_CACHE_HOME="+t.TempDir(),
@@ -44,6 +44,7 @@ func TestArraysNeedNoPyTorch(t *testing.T) {
 	const program = `import array, sys; sys.path.insert(0, sys.argv[1]); import tutti
 with tutti.init_from_env() as comm: comm.do(tutti.all_reduce(x := array.array("i", [21]), x)); print(x[0])`
 	checkout, base, bare, into := install.Checkout(t, ".."), need.Torch(t), t.TempDir(), t.TempDir()
+	install.FetchBuildBackEnd(t, base)
 	install.Run(t, base, "-m", "venv", "--without-pip", bare)
 	python := bare + "/bin/python"
 	install.Run(t, base, "-m", "pip", "--python", python, "install", "--target", into, checkout)

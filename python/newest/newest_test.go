@@ -1,4 +1,5 @@
-// Package newest tests the back end with the newest PyTorch. With the other tests it would exceed Go's time limit for a package.
+// Package newest tests the back end with the newest PyTorch. It is a package of its own because, together with
+// the other Python tests, it would exceed the time limit that go test gives one package.
 package newest
 
 import (

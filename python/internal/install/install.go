@@ -1,10 +1,12 @@
-// Package install is for tests that install the Python package as its users would.
+// Package install helps tests to install the Python package as its users would. The tests of one binary share a
+// cache directory, which Main creates, and run one at a time.
 package install
 
 import (
 	"log"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -12,15 +14,32 @@ import (
 	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
-// cache is where the adapters for PyTorch are built.
+// cache holds the adapters for PyTorch and the build back end's wheels. Main sets it before any test runs.
 var cache string
 
-// Run runs a command outside the checkout.
+// buildWheels returns the directory of the only packages that pip may install besides tutti.
+func buildWheels() string { return filepath.Join(cache, "wheels") }
+
+// FetchBuildBackEnd downloads hatchling once, so that pip's isolated builds need no package index under Run.
+func FetchBuildBackEnd(t *testing.T, python string) {
+	t.Helper()
+	if wheels, _ := os.ReadDir(buildWheels()); len(wheels) > 0 {
+		return
+	}
+	download := exec.CommandContext(t.Context(), python, "-m", "pip", "download", "--quiet", "--dest", buildWheels(), "hatchling")
+	if output, err := download.CombinedOutput(); err != nil {
+		need.Skip(t, "hatchling from a package index: "+string(output))
+	}
+}
+
+// Run runs a command outside the checkout and without a package index, and returns its output.
 func Run(t *testing.T, words ...string) string {
 	t.Helper()
 	cmd := exec.CommandContext(t.Context(), words[0], words[1:]...)
-	cmd.Dir, cmd.Env = t.TempDir(), append(os.Environ(), "PIP_NO_INDEX=1", "PIP_NO_CACHE_DIR=1", "PYTHONDONTWRITEBYTECODE=1", "TUTTI_IFACE=lo")
-	cmd.Env = append(cmd.Env, "XDG_CACHE_HOME="+cache, "GOCACHE="+goCache())
+	cmd.Dir = t.TempDir()
+	cmd.Env = append(os.Environ(),
+		"PIP_NO_INDEX=1", "PIP_FIND_LINKS="+buildWheels(), "PIP_NO_CACHE_DIR=1", "PYTHONDONTWRITEBYTECODE=1",
+		"TUTTI_IFACE=lo", "XDG_CACHE_HOME="+cache, "GOCACHE="+goCache())
 	output, err := cmd.CombinedOutput()
 	if err != nil {
 		t.Fatalf("%s: %v\n%s", strings.Join(words, " "), err, output)
@@ -34,7 +53,7 @@ var goCache = sync.OnceValue(func() string {
 	return strings.TrimSpace(string(path))
 })
 
-// Checkout returns a copy of the checkout that is a repository of its own.
+// Checkout returns a copy of the checkout that is a git repository of its own, or skips a test that cannot build it.
 func Checkout(t *testing.T, root string) string {
 	if testing.Short() {
 		t.Skip("the library is built without the race detector")
@@ -45,10 +64,11 @@ func Checkout(t *testing.T, root string) string {
 	return need.Snapshot(t, root)
 }
 
-// NewEnvironment returns the Python of a new virtual environment that also sees all of another's packages.
+// NewEnvironment returns the Python of a new virtual environment that also sees all packages of the Python base.
 func NewEnvironment(t *testing.T, base string) (python string) {
 	t.Helper()
 	const siteOf = "import sysconfig; print(sysconfig.get_path('purelib'), end='')"
+	FetchBuildBackEnd(t, base)
 	directory := t.TempDir()
 	Run(t, base, "-m", "venv", "--without-pip", directory)
 	python = directory + "/bin/python"
@@ -59,10 +79,11 @@ func NewEnvironment(t *testing.T, base string) (python string) {
 	return python
 }
 
-// Main runs tests with a cache of their own, which they share since each adapter takes a while to build.
+// Main runs a binary's tests with one temporary cache, which they share because each adapter takes a minute to build.
 func Main(m *testing.M) {
 	var err error
-	if cache, err = os.MkdirTemp("", "tutti-adapters"); err != nil {
+	cache, err = os.MkdirTemp("", "tutti-adapters")
+	if err != nil {
 		log.Fatal(err)
 	}
 	defer os.RemoveAll(cache)
