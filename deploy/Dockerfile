@@ -7,7 +7,7 @@ COPY . .
 RUN CGO_ENABLED=0 go build -buildvcs=false -trimpath -o /out/ ./cmd/tutti ./examples/anywhere && make install DESTDIR=/out/root
 
 FROM debian:bookworm-slim
-# RDMA needs these, and CUDA only the driver that the container runtime brings.
+# RDMA needs these packages. CUDA needs only the driver, which the container runtime provides.
 RUN apt-get update && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers && rm -rf /var/lib/apt/lists/*
 COPY --from=build /out/tutti /out/anywhere /usr/local/bin/
 COPY --from=build /out/root/ /

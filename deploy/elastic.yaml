@@ -1,12 +1,13 @@
-# Workers that come and go: a pod that fails is replaced, and parallelism may be changed while the job runs.
+# An elastic job: a pod that fails is replaced, and parallelism may be changed while the job runs.
 # It needs the secret that fixed.yaml describes, and an etcd at the service "etcd" that is not the cluster's own.
-# If all pods die at once, the new ones wait for them, since they cannot tell that from a pause. Create the Job anew then.
+# If all pods die at once, the new pods wait for them, because from another host a death looks like a pause.
+# In that case, delete the Job and create it again.
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: elastic
 spec:
-  parallelism: 4 # with no completions, none is replaced once one has succeeded
+  parallelism: 4 # Because completions is unset, no pod is replaced once one has succeeded.
   backoffLimit: 1000
   template:
     spec:

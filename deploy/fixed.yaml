@@ -1,4 +1,4 @@
-# Four ranks that fail together. First:
+# A job of four ranks, which fails if any rank does. Create its secret first:
 #   head -c 24 /dev/urandom | base64 | kubectl create secret generic tutti --from-file=secret=/dev/stdin
 apiVersion: v1
 kind: Service
@@ -30,7 +30,7 @@ spec:
           env:
             - {name: TUTTI_SIZE, value: "4"}
             - {name: TUTTI_RENDEZVOUS, value: "fixed-0.fixed:7000"}
-            # The Job's UID tells its pods from those of any other Job, and of an earlier one of this name.
+            # The Job's UID keeps its pods apart from those of any other Job, even an earlier one with this name.
             - {name: TUTTI_JOB, valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}}
             - {name: TUTTI_SECRET, valueFrom: {secretKeyRef: {name: tutti, key: secret}}}
             - {name: TUTTI_METRICS, value: "0.0.0.0:9400"}
