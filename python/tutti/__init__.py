@@ -3,7 +3,7 @@
     comm = tutti.init_from_env()
     comm.do(tutti.all_reduce(mean, gradient, "avg"))
 
-tutti.elastic and tutti.transfer need no PyTorch either. tutti.torch has its back end.
+tutti.elastic and tutti.transfer need no PyTorch either. tutti.torch has the back end for torch.distributed.
 """
 
 from ._comm import Comm, init, init_from_env, new_id

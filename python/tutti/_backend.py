@@ -1,4 +1,4 @@
-"""PyTorch's entry points. One of them runs within "import torch", so this imports nothing early."""
+"""The entry point through which PyTorch finds tutti. It can run inside "import torch", so it imports torch late."""
 
 from typing import Any
 

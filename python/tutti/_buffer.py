@@ -1,4 +1,4 @@
-"""Finding the memory of Python's objects."""
+"""Finds the address, length and element type of a host or device array."""
 
 import ctypes
 import math
@@ -8,6 +8,8 @@ from ._errors import Error, InvalidArgument
 
 
 class Buffer(NamedTuple):
+    """Contiguous memory of length elements. The address stays valid while owner is alive."""
+
     address: int
     length: int
     dtype: str
@@ -16,7 +18,7 @@ class Buffer(NamedTuple):
     writable: bool
     owner: object
     stream: int | None = None
-    """The CUDA stream on which its contents may still be on their way."""
+    """The CUDA stream that may still be writing the contents."""
 
     def wait_until_ready(self) -> None:
         if self.stream and (result := ctypes.CDLL("libcuda.so.1").cuStreamSynchronize(ctypes.c_void_p(self.stream))):
@@ -52,7 +54,7 @@ def buffer_of(data: Any) -> Buffer:
         raise InvalidArgument(f"want the buffer protocol or __cuda_array_interface__: {error}") from None
     if not view.c_contiguous or "O" in "".join(view.format.split(":")[::2]):
         raise InvalidArgument("a buffer must be contiguous in C's order, and hold no Python objects")
-    found = _PyBuffer()  # its address stays good while the view lives
+    found = _PyBuffer()  # The address outlives this request, because the view keeps the memory.
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), ctypes.byref(found), 0)
     address = found.address or 0
     ctypes.pythonapi.PyBuffer_Release(ctypes.byref(found))

@@ -1,3 +1,5 @@
+"""Communicators, and the functions that create them."""
+
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_void_p
 
@@ -20,17 +22,18 @@ class Comm:
         self.size: int = size.value
 
     def do(self, *ops: Op, timeout: float | None = None) -> None:
-        """Runs operations. Messages progress together, and beside the collectives, which run in the order given.
+        """Runs operations and waits for them. Collectives run in the order given, and messages run alongside them.
 
-        After InvalidArgument none has run. Any other error, or Ctrl-C, fails the communicator on every rank.
+        After InvalidArgument, nothing has run. Any other error, or Ctrl-C, fails the communicator on every rank.
         """
         self._start(ops, timeout, SLICE_MS).wait()
 
     def start(self, *ops: Op, timeout: float | None = None) -> Request:
-        """Is do in the background."""
+        """Starts the operations that do would run, and returns without waiting for them."""
         return self._start(ops, timeout, 0)
 
-    def _start(self, ops: Sequence[Op], timeout: float | None, attend_ms: int) -> Request:
+    def _start(self, ops: Sequence[Op], timeout: float | None, inline_ms: int) -> Request:
+        """Starts operations, and lets this thread work on them for up to inline_ms before it returns."""
         for op in ops:
             for counts in op._counts:
                 if len(counts) != self.size:
@@ -42,28 +45,30 @@ class Comm:
         handle = c_void_p()
         try:
             with time_limit(timeout):
-                result = lib.tuttiStart(self._handle, values, len(ops), attend_ms, byref(handle))
-        except BaseException:  # from a signal's handler
-            Request(handle, ops)._abandon()
+                result = lib.tuttiStart(self._handle, values, len(ops), inline_ms, byref(handle))
+        except BaseException:  # A signal handler raised it, perhaps after the operations had started.
+            Request(handle, ops)._cancel_and_wait()
             raise
         if result == IN_PROGRESS:
-            return Request(handle, ops, self._blame)
+            return Request(handle, ops, self._add_failed_rank)
         if result:
-            self._blame(error := error_of(result))
+            error = error_of(result)
+            self._add_failed_rank(error)
             raise error
         return _DONE
 
-    def _blame(self, error: Error) -> None:
+    def _add_failed_rank(self, error: Error) -> None:
         ranks, count = (c_int * self.size)(), c_int()
         if isinstance(error, PeerError) and not lib.tuttiCommFailedRanks(self._handle, ranks, byref(count)) and count:
             error.rank = ranks[0]
 
     def raise_if_failed(self) -> None:
-        """Raises why the communicator has failed, if it has."""
+        """Raises the communicator's error, if it has failed."""
         state = c_int()
         check(lib.ncclCommGetAsyncError(self._handle, byref(state)))
         if state:
-            self._blame(error := error_of(state.value))
+            error = error_of(state.value)
+            self._add_failed_rank(error)
             raise error
 
     def split(self, color: int, key: int = 0, *, timeout: float | None = None) -> "Comm":
@@ -72,19 +77,19 @@ class Comm:
         return _create(lambda out: lib.ncclCommSplit(self._handle, color, key, out, None), timeout)
 
     def repair(self, *, timeout: float | None = None) -> "Comm":
-        """Returns a communicator of the ranks that are still there, all of which call it."""
+        """Returns a communicator of the surviving ranks. Every survivor must call this."""
         return _create(lambda out: lib.tuttiCommRepair(self._handle, out, None), timeout)
 
     def close(self) -> None:
-        """Leaves the communicator. Operations in progress fail once they have not moved for 0.5 s."""
+        """Leaves the communicator. Pending operations fail once they have made no progress for 0.5 s."""
         if not self._closed:
             self._closed = True
             check(lib.ncclCommDestroy(self._handle))
 
     def abort(self) -> None:
-        """Closes the communicator without an error of its own. Peers that still need this rank fail."""
+        """Closes the communicator at once, and raises nothing. Peers that still need this rank fail."""
         self._closed = True
-        lib.ncclCommAbort(self._handle)  # an error would only say that it is closed
+        lib.ncclCommAbort(self._handle)  # It fails only if the communicator is closed already.
 
     def __enter__(self) -> "Comm":
         return self
@@ -97,7 +102,7 @@ class Comm:
 
 
 def _create(call: Callable[[object], int], timeout: float | None) -> Comm:
-    """Makes a communicator as a request, which Ctrl-C can end."""
+    """Creates a communicator through a request, so that Ctrl-C can interrupt the wait."""
     handle, started = c_void_p(), c_void_p()
     with time_limit(timeout):
         try:
@@ -115,7 +120,7 @@ def _create(call: Callable[[object], int], timeout: float | None) -> Comm:
 
 
 class _PrivateId(bytes):
-    """An ID's bytes. Printing them shows only the first 8, which are no secret."""
+    """An ID's bytes. Printing them shows only the first 8, which are not secret."""
 
     def __repr__(self) -> str:
         return f"tutti.ID({self[:8].hex()}...)"
@@ -124,14 +129,14 @@ class _PrivateId(bytes):
 
 
 def new_id() -> bytes:
-    """Returns an ID for one init. It holds a secret, and this process serves the ranks' first meeting."""
+    """Returns an ID for one init. It holds a secret, and this process serves the ranks' rendezvous."""
     made = Id()
     check(lib.ncclGetUniqueId(byref(made)))
     return _PrivateId(made)
 
 
 def init(id: bytes, size: int, rank: int, *, device: int | None = None, timeout: float | None = None) -> Comm:
-    """Joins the communicator that an ID stands for. With the ordinal of a GPU, it takes that GPU's memory too."""
+    """Joins the communicator that an ID names. If device is a GPU's index, buffers may also be on that GPU."""
     if len(id) != 128:
         raise InvalidArgument("the ID is not one that new_id made")
     size, rank = number(size, "size"), number(rank, "rank")
@@ -140,6 +145,6 @@ def init(id: bytes, size: int, rank: int, *, device: int | None = None, timeout:
 
 
 def init_from_env(*, device: int | None = None, timeout: float | None = None) -> Comm:
-    """Is init for a process whose launcher has described the job in the environment."""
+    """Works like init, but takes the rank, the size and the rendezvous from the launcher's environment variables."""
     with on_device(device):
         return _create(lambda out: lib.tuttiCommInitFromEnv(out, None), timeout)

@@ -1,3 +1,5 @@
+"""The console script tutti."""
+
 import os
 import sys
 
@@ -5,5 +7,5 @@ from ._library import PROGRAMS
 
 
 def main() -> None:
-    """Becomes the command tutti, which the wheel carries."""
+    """Replaces this process with the tutti executable that the package contains."""
     os.execv(PROGRAMS / "tutti", ["tutti", *sys.argv[1:]])

@@ -1,24 +1,27 @@
+"""The exceptions that tutti raises."""
+
+
 class Error(RuntimeError):
-    """Any failure of tutti's."""
+    """The base class of tutti's exceptions."""
 
     reason: str | None = None
-    """Of a transfer: unknown_region, out_of_bounds, read_only, revoked, stale, backlog, not_linked or cancelled.
+    """For a transfer: unknown_region, out_of_bounds, read_only, revoked, stale, backlog, not_linked or cancelled.
 
-    Of an elastic group: job_over or superseded.
+    For an elastic group: job_over or superseded.
     """
     unconfirmed = False
-    """A push that was cut short may still land, until its target revokes."""
+    """True if an interrupted push may still write to its target, until the target revokes access."""
 
 
 class InvalidArgument(Error, ValueError):
-    """The call had no effect."""
+    """An argument was refused, and the call had no effect."""
 
 
 class PeerError(Error):
-    """A peer died, fell silent, gave up or refused."""
+    """A peer died, went silent, gave up or refused a request."""
 
     rank: int | None = None
-    """The one that a communicator's failure is laid to."""
+    """The rank that caused the communicator's failure, if it is known."""
 
 
 class Timeout(Error, TimeoutError):

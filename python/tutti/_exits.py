@@ -1,4 +1,4 @@
-"""Tells a program that has done its work from one that was cut short."""
+"""Distinguishes a program that finished from one that was interrupted, so that an elastic job ends or suspends."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ _last_exit: SystemExit | None = None
 
 
 def is_success(error: BaseException | None) -> bool:
-    """Reports whether a program that ends by this exception, or by none, has done its work."""
+    """Reports whether a program has finished its work, given the exception that ends it or None."""
     if isinstance(error, SystemExit):
         return not error.code and not _is_from_signal_handler(error)
     return error is None or isinstance(error, StopIteration)
@@ -33,7 +33,7 @@ def _code_of(handler: Any) -> object:
 
 @functools.cache
 def watch_exits() -> None:
-    """Wraps sys.exit, since Python does not tell atexit's functions the exit status."""
+    """Wraps sys.exit to record the exit status, which Python does not pass to atexit handlers."""
     original = sys.exit
 
     @functools.wraps(original)
@@ -50,5 +50,5 @@ def watch_exits() -> None:
 
 
 def cause_of_exit() -> BaseException | None:
-    """Returns the exception that has ended the program, if any. It is for atexit's functions."""
+    """Returns the exception that has ended the program, if any. Call it from an atexit handler."""
     return getattr(sys, "last_value", None) or _last_exit

@@ -17,10 +17,10 @@ PROGRAMS = Path(__file__).with_name("lib")
 IN_PROGRESS = 7
 _NO_DEVICE, _CURRENT_DEVICE = -1, -2
 SLICE_MS = 50
-"""How long a wait stays in C, where Python's signal handlers cannot run."""
+"""The longest that one wait stays in C. Python's signal handlers can run only between such waits."""
 
 
-# A process can have only one Go runtime, so a library that was preloaded must serve.
+# A process can have only one Go runtime, so a preloaded libtutti is used in place of the package's own.
 lib = ctypes.CDLL(None if hasattr(ctypes.CDLL(None), "tuttiStart") else str(PROGRAMS / "libtutti.so"))
 
 
@@ -45,7 +45,7 @@ class Task(ctypes.Structure):
     _fields_ = (("kind", c_int), ("steps", c_uint64), ("comm", c_void_p), ("data", c_void_p), ("size", c_size_t))
 
 
-# Handles are c_void_p objects, so only numbers wider than an int need declaring.
+# Handles are c_void_p objects, so only functions with numbers wider than an int need their types declared.
 lib.tuttiGetLastError.restype = c_char_p
 lib.tuttiSetTimeout.argtypes = (c_int64,)
 lib.tuttiStart.argtypes = (c_void_p, c_void_p, c_size_t, c_int64, c_void_p)
@@ -72,20 +72,21 @@ def reason_name(code: int) -> str | None:
     return _REASONS[code & 0xFF]
 
 
-def new_error(result: int, words: str, rank: int | None) -> Error:
-    """Returns the exception for an error of the adapter for PyTorch."""
-    error = _CLASSES.get(result, Error)(words)
+def new_error(result: int, message: str, rank: int | None) -> Error:
+    """Returns the exception for an error that the C++ adapter for PyTorch reports."""
+    error = _CLASSES.get(result, Error)(message)
     if isinstance(error, PeerError):
         error.rank = rank
     return error
 
 
 def error_of(result: int) -> Error:
-    """Returns the exception for this thread's last call."""
-    words = re.sub(r"^\w+: ", "", lib.tuttiGetLastError().decode(errors="replace"))  # That is the C function's name.
+    """Returns the exception for this thread's last call of the library, which returned result."""
+    # The library's text begins with the C function's name, which means nothing to a Python caller.
+    message = re.sub(r"^\w+: ", "", lib.tuttiGetLastError().decode(errors="replace"))
     reason = lib.tuttiGetLastReason()
     kind = JobOver if reason_name(reason) == "job_over" else _CLASSES.get(result, Error)
-    error = kind(words)
+    error = kind(message)
     error.reason, error.unconfirmed = reason_name(reason), reason > 0xFF
     return error
 
@@ -95,8 +96,8 @@ def check(result: int) -> None:
         raise error_of(result)
 
 
-# The library keeps a deadline and a device for each thread. They are taken back after each call,
-# since under a preload they would also apply to PyTorch's NCCL back end.
+# The library keeps a deadline and a device for each thread. The two functions below reset them after each call,
+# because with a preloaded library they would also apply to PyTorch's NCCL back end.
 
 
 @contextlib.contextmanager
@@ -120,7 +121,7 @@ def on_device(device: int | None) -> Iterator[None]:
 
 
 def number(value: int, what: str, limit: int = 1 << 31) -> int:
-    """Refuses what ctypes would cut to size without a word."""
+    """Returns value as an int, and refuses a value out of range, which ctypes would silently truncate."""
     if not 0 <= value < limit:
         raise InvalidArgument(f"the {what} is {value}")
     return value.__index__()
@@ -131,7 +132,7 @@ def sizes(values: Any, what: str) -> "ctypes.Array[c_size_t]":
 
 
 def interruptibly(timeout: float | None, function: Any, *arguments: Any) -> None:
-    """Makes a call that blocks in another thread. Ctrl-C ends the wait, and leaves the call to end by itself."""
+    """Runs a blocking call on another thread, so that Ctrl-C can end the wait. The call itself then runs on."""
     errors: list[Exception] = []
 
     def call() -> None:

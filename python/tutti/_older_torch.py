@@ -1,7 +1,7 @@
-"""Extends to tutti two tools that PyTorch 2.11 and 2.13 keep to their own back ends.
+"""Makes _set_pg_timeout and the flight recorder work with tutti in PyTorch 2.11 and 2.13.
 
-They are _set_pg_timeout and the flight recorder. A program may import either by name, so they are replaced while
-PyTorch itself is imported. For other back ends they do what they did.
+Those releases support both only for their built-in back ends. A program may import the functions by name, so they are
+wrapped while PyTorch itself is imported. The wrappers change nothing for other back ends.
 """
 
 import functools
@@ -54,9 +54,8 @@ def _setting_timeouts(original: Callable[..., None]) -> Callable[..., None]:
 
         chosen: Any = dist.group.WORLD if group is None else group
         backends = [chosen._get_backend(device) for device in getattr(chosen, "_device_types", [])]
-        backends = [
-            getattr(backend, "wrapped_pg", backend) for backend in backends
-        ]  # TORCH_DISTRIBUTED_DEBUG wraps them.
+        # TORCH_DISTRIBUTED_DEBUG puts a wrapper around each back end.
+        backends = [getattr(backend, "wrapped_pg", backend) for backend in backends]
         ours = [backend for backend in backends if isinstance(backend, _native().Backend) and backend.name() == "tutti"]
         for backend in ours:
             backend.set_timeout(timeout)
@@ -90,7 +89,7 @@ def _dumping_json(original: Callable[..., bytes]) -> Callable[..., bytes]:
 
 
 def _merge(dump: Dump, with_entries: bool | None, only_active: bool | None, more: Dump) -> Dump:
-    """Adds the adapter's records to a dump, in the order of time. Its groups get the numbers after PyTorch's."""
+    """Adds the adapter's records to a dump, in time order. tutti's groups are numbered after PyTorch's."""
     configs, statuses = dump.get("pg_config") or {}, dump.get("pg_status") or {}
     first_id = 1 + max(map(int, statuses), default=-1)
     group_ids: dict[str, int] = {}

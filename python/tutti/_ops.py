@@ -1,6 +1,6 @@
-"""Operations. Making one runs nothing, and it may be run any number of times.
+"""Descriptions of operations. Creating one runs nothing, and Comm.do or Comm.start may run it any number of times.
 
-Where a buffer has a block for each rank, they lie end to end, and are of equal length unless counts are given.
+Where a buffer has a block for each rank, the blocks are contiguous, and have equal lengths unless counts are given.
 An operation works in place if dst is src, or if the smaller of the two is this rank's block of the larger.
 """
 
@@ -13,11 +13,11 @@ from ._errors import InvalidArgument
 from ._library import Operation, Side, number, sizes
 
 Reduction = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"] | float
-"""A number stands for the sum of each rank's elements times its own number."""
+"""A number means a scaled sum: each rank's elements are multiplied by that rank's number, and then added."""
 
 Counts = Sequence[int] | None
 
-# As in tutti.h, where a V form follows its plain one.
+# The kinds in tutti.h. A kind plus 1 is its V form, which has a count for each rank.
 _BARRIER, _ALL_REDUCE, _REDUCE, _BROADCAST, _ALL_GATHER = 1, 2, 3, 4, 5
 _REDUCE_SCATTER, _ALL_TO_ALL, _GATHER, _SCATTER, _SEND, _RECV = 7, 9, 11, 13, 15, 16
 
@@ -36,7 +36,7 @@ _OF_BOOLS = {"sum": "max", "prod": "min", "max": "max", "min": "min", "and": "an
 
 _PLAIN = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16 float8_e4m3fn float8_e5m2".split()
 _UINT8 = _PLAIN.index("uint8")
-# For each dtype, the library's, and how many of those make an element.
+# Maps each dtype to the library's type code, and to the number of values of that type in one element.
 _TYPES = {
     **{name: (code, 1) for code, name in enumerate(_PLAIN)},
     "int16": (14, 1),
@@ -82,15 +82,15 @@ class Op:
     ) -> None:
         to = _NO_BUFFER if dst is None else buffer_of(dst)
         source = to if src is dst else _NO_BUFFER if src is None else buffer_of(src)
-        any_one = source if dst is None else to
-        if src is not None and (source.dtype != any_one.dtype or source.on_device != any_one.on_device):
+        reference = source if dst is None else to
+        if src is not None and (source.dtype != reference.dtype or source.on_device != reference.on_device):
             raise InvalidArgument(
                 f"dst and src must be alike, on the host or on a device: {to.dtype} and {source.dtype}"
             )
         if not to.writable:
             raise InvalidArgument("dst is read-only")
-        datatype, width = _TYPES.get(any_one.dtype, (_UINT8, any_one.itemsize))
-        code, factor = (0, 0.0) if op is None else _reduction(op, any_one.dtype)
+        datatype, width = _TYPES.get(reference.dtype, (_UINT8, reference.itemsize))
+        code, factor = (0, 0.0) if op is None else _reduction(op, reference.dtype)
         self._buffers = to, source
         self._counts: list[ctypes.Array[ctypes.c_size_t]] = []
         self._value = Operation(
@@ -99,7 +99,7 @@ class Op:
             code,
             number(rank, "rank"),
             number(tag, "tag"),
-            any_one.on_device,
+            reference.on_device,
             factor,
             self._side(to, width, dst_counts),
             self._side(source, width, src_counts),
@@ -118,7 +118,7 @@ def all_reduce(dst: Any, src: Any, op: Reduction = "sum") -> Op:
 
 
 def reduce(dst: Any, src: Any, op: Reduction = "sum", *, root: int) -> Op:
-    """Combines every rank's src into the root's dst. Elsewhere dst may be None."""
+    """Combines every rank's src into the root's dst. On other ranks dst may be None."""
     return Op(_REDUCE, dst, src, op, root)
 
 
@@ -128,7 +128,7 @@ def reduce_scatter(dst: Any, src: Any, op: Reduction = "sum", *, counts: Counts 
 
 
 def broadcast(dst: Any, src: Any, *, root: int) -> Op:
-    """Copies the root's src to every rank's dst. Elsewhere src may be None."""
+    """Copies the root's src to every rank's dst. On other ranks src may be None."""
     return Op(_BROADCAST, dst, src, rank=root)
 
 
@@ -143,17 +143,17 @@ def all_to_all(dst: Any, src: Any, *, dst_counts: Counts = None, src_counts: Cou
 
 
 def gather(dst: Any, src: Any, *, root: int, counts: Counts = None) -> Op:
-    """Copies the src of rank i to block i of the root's dst. Elsewhere dst may be None, and counts empty."""
+    """Copies the src of rank i to block i of the root's dst. On other ranks dst may be None, and counts empty."""
     return Op(_GATHER, dst, src, rank=root, dst_counts=counts)
 
 
 def scatter(dst: Any, src: Any, *, root: int, counts: Counts = None) -> Op:
-    """Copies block i of the root's src to the dst of rank i. Elsewhere src may be None, and counts empty."""
+    """Copies block i of the root's src to the dst of rank i. On other ranks src may be None, and counts empty."""
     return Op(_SCATTER, dst, src, rank=root, src_counts=counts)
 
 
 def send(src: Any, peer: int, tag: int = 0) -> Op:
-    """May wait for its recv, so ranks that exchange should give both to one call."""
+    """Sends src to a peer. It may wait for the peer's recv, so ranks that exchange should pass both to one call."""
     return Op(_SEND, None, src, rank=peer, tag=tag)
 
 
@@ -163,5 +163,5 @@ def recv(dst: Any, peer: int, tag: int = 0) -> Op:
 
 
 def barrier() -> Op:
-    """Ends on no rank before it has begun on all."""
+    """Finishes on a rank only after every rank has started it."""
     return Op(_BARRIER, None, None)

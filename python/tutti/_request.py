@@ -1,3 +1,5 @@
+"""Requests, which stand for operations and transfers that run in the background."""
+
 import copy
 import math
 import threading
@@ -10,9 +12,10 @@ from ._library import IN_PROGRESS, SLICE_MS, error_of, lib
 
 
 class Request:
-    """Work that has been started. Leave its buffers alone until it is done."""
+    """Work that has been started. Do not touch its buffers until it is done."""
 
-    # A request that is dropped must still keep its buffers alive.
+    # This set keeps the buffers of a request alive even if the program drops it. Once the set has _sweep_at entries,
+    # the next new request polls them all, which removes those that have ended.
     _unfinished: set["Request"] = set()
     _sweep_at = 16
 
@@ -29,11 +32,13 @@ class Request:
             unfinished.add(self)
 
     def _poll(self, milliseconds: int) -> bool:
+        """Waits for at most that long, and reports whether the work has ended. The lock admits one waiting thread."""
         if not self._lock.acquire(timeout=milliseconds / 1000):
             return self._handle is None
         try:
             if self._handle is not None:
-                if self._result == [IN_PROGRESS]:  # in one step, so that no signal's handler can lose it
+                if self._result == [IN_PROGRESS]:
+                    # One bytecode makes the call and stores its result, so a signal handler cannot lose the result.
                     self._result[:] = map(lib.tuttiRequestWait, [self._handle], [milliseconds])
                 if (result := self._result[0]) == IN_PROGRESS:
                     return False
@@ -48,11 +53,11 @@ class Request:
             self._lock.release()
 
     def done(self) -> bool:
-        """Reports whether it has ended, in whatever way."""
+        """Reports whether the work has ended, with or without an error."""
         return self._handle is None or self._poll(0)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Raises the work's error, if it has one. After a Timeout of this call the work goes on. Ctrl-C cancels it."""
+        """Waits for the work and raises its error, if any. If timeout passes, the work continues. Ctrl-C cancels it."""
         if self._handle is None and not self._error:
             return
         deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -61,20 +66,20 @@ class Request:
                 if time.monotonic() >= deadline:
                     break
         except BaseException:
-            self._abandon()
+            self._cancel_and_wait()
             raise
         if not done:
             raise Timeout(f"the request has not ended within {timeout} s")
         if self._error:
             raise copy.copy(self._error)
 
-    def _abandon(self) -> None:
+    def _cancel_and_wait(self) -> None:
         if not self.done():
             self.cancel()
         while not self._poll(SLICE_MS):
             pass
 
     def cancel(self) -> None:
-        """Asks the work to end. That fails a communicator, but no other transfer."""
+        """Asks the work to end. That fails the communicator of an operation, but a transfer fails alone."""
         if handle := self._handle:
-            lib.tuttiRequestCancel(handle)  # an error would only say that it has ended
+            lib.tuttiRequestCancel(handle)  # It fails only if the work has ended already.

@@ -1,4 +1,7 @@
-"""A loop of steps on a group whose members die, join and leave. The logic is that of Go's package elastic."""
+"""A loop of steps on a group whose members die, join and leave. Go's package elastic runs the loop.
+
+The library hands this module tasks, such as compute, apply and save, which run on the program's own thread.
+"""
 
 import atexit
 import contextlib
@@ -28,23 +31,23 @@ _BETWEEN_STEPS, _COMPUTE, _APPLY, _SAVE, _LOAD, _CHANGED = range(1, 7)
 
 @dataclass(frozen=True)
 class Change:
-    """How the members have changed. In the first that a member sees, all have joined."""
+    """A change of the group's members. In the first change that a member sees, every member is listed as joined."""
 
     steps: int
-    """How many have been committed."""
+    """The number of steps that have been committed."""
     members: list[str]
     joined: list[str]
     left: list[str]
     took: float
-    """Seconds since this member stopped for it."""
+    """The seconds since this member paused its steps for the change."""
 
 
 class Group:
-    """One member's end of a group, for one thread. It is made once this member has the state.
+    """One member's end of a group, for use by one thread. The constructor returns once this member has the state.
 
-    save returns the state as bytes, and load takes them. Below min_size steps wait, and at max_size newcomers do.
-    After timeout seconds of waiting for the group, as after any other error, this member has left.
-    It raises JobOver if the job has ended.
+    save returns the state as bytes, and load restores it from them. While the group has fewer than min_size members,
+    steps wait. While it has max_size members, newcomers wait as spares. A wait for the group raises Timeout after
+    timeout seconds. After that or any other error, this member has left. If the job has ended, JobOver is raised.
     """
 
     def __init__(
@@ -60,7 +63,7 @@ class Group:
         timeout: float | None = None,
     ) -> None:
         self.steps: int = 0
-        """How many the group has committed, which is the number of the one being computed."""
+        """The number of steps that the group has committed, which is also the index of the current step."""
         self._save, self._load, self._on_change, self._timeout = save, load, on_change, timeout
         self._handle = c_void_p()
         self._saved: Buffer | None = None
@@ -68,15 +71,15 @@ class Group:
         with on_device(device):
             check(lib.tuttiElasticOpen(byref(self._handle), name.encode(), min_size, max_size))
         self._between_steps, self._process = False, os.getpid()
-        self._earlier_error = sys.exc_info()[1]  # a whole job may run inside an except clause
+        self._earlier_error = sys.exc_info()[1]  # A whole job may run inside an except clause, and close ignores that.
         self._serve(lambda _: None, lambda: None)
         watch_exits()
         atexit.register(self._leave_at_exit)
 
     def step(self, compute: Callable[[Comm], T], apply: Callable[[], object]) -> T:
-        """Commits one step on every survivor or on none, and returns what the last compute did.
+        """Commits one step on every survivor or on none, and returns the result of the last call of compute.
 
-        compute runs as often as it takes, each time with the present communicator, and must leave the state alone.
+        compute runs again after each failure, with the current communicator, so it must not change the state.
         apply changes the state, and runs once.
         """
         if not self._handle:
@@ -91,7 +94,7 @@ class Group:
         return results[0]
 
     def _serve(self, compute: Callable[[Comm], object], apply: Callable[[], object]) -> None:
-        """Is _do_tasks, but leaves the group after any exception."""
+        """Runs _do_tasks, and leaves the group after any exception."""
         try:
             self._do_tasks(compute, apply)
         except BaseException:
@@ -104,7 +107,7 @@ class Group:
             raise
 
     def _do_tasks(self, compute: Callable[[Comm], object], apply: Callable[[], object]) -> None:
-        """Does the library's tasks until it is between two steps."""
+        """Runs the library's tasks until this member is between two steps."""
         task = Task()
         failure: Exception | None = None
         self._between_steps = False
@@ -119,12 +122,12 @@ class Group:
             outcome: Exception | None = None
             try:
                 self._do(task, compute, apply)
-            except Exception as error:  # the library knows whether another try could succeed
+            except Exception as error:  # The library decides whether to try the step again.
                 if task.kind == _CHANGED:
                     raise
                 outcome = error
             self._finish(outcome)
-            if task.kind != _SAVE:  # a member that has failed may still save the state for a spare
+            if task.kind != _SAVE:  # Saving the state for a spare must not hide an earlier failure.
                 failure = outcome
 
     def _next(self, task: Task) -> int:
@@ -149,24 +152,24 @@ class Group:
 
     def _finish(self, failure: Exception | None) -> None:
         address, size = (self._saved.address, self._saved.length * self._saved.itemsize) if self._saved else (0, 0)
-        words = None if failure is None else repr(failure).encode()
-        check(lib.tuttiElasticFinish(self._handle, words, c_void_p(address), c_size_t(size)))
+        message = None if failure is None else repr(failure).encode()
+        check(lib.tuttiElasticFinish(self._handle, message, c_void_p(address), c_size_t(size)))
 
     def close(self) -> None:
         """Leaves the group, which goes on without this member.
 
-        The last member hands the state to a spare, if one waits. If no one goes on, the job is over.
-        While an exception is being handled, as in a finally clause, it is suspend.
+        The last member hands the state to a spare, if one waits. If no process carries on, the job is over.
+        While an exception is being handled, as in a finally clause, close acts like suspend.
         """
         error = sys.exc_info()[1]
         self._leave_after(None if error is self._earlier_error else error)
 
     def suspend(self) -> None:
-        """Is close for a member that stops before the job is done, as on preemption. The job may be started again."""
+        """Leaves the group before the job is done, as on preemption. The job may be started again."""
         self._leave(lambda: lib.tuttiElasticSuspend(self._handle))
 
     def finish(self) -> None:
-        """Is close for a member that knows the job to be over. Spares get JobOver in place of the state."""
+        """Leaves the group and declares the job over. Spares get JobOver in place of the state."""
         self._leave(lambda: lib.tuttiElasticLeave(self._handle, 1))
 
     def _leave(self, begin: Callable[[], int]) -> None:
@@ -178,14 +181,14 @@ class Group:
             self._free()
 
     def _serve_until_left(self) -> None:
-        with contextlib.suppress(Error):  # which says that this member has left
+        with contextlib.suppress(Error):  # The library reports with an error that this member has left.
             self._do_tasks(lambda _: None, lambda: None)
 
     def _free(self) -> None:
         atexit.unregister(self._leave_at_exit)
         handle, self._handle = self._handle, c_void_p()
         if handle:
-            lib.tuttiElasticSuspend(handle)  # only a member that has left by itself can have ended the job
+            lib.tuttiElasticSuspend(handle)  # Unless this member has left already, closing must not end the job.
             check(lib.tuttiElasticClose(handle))
 
     def _leave_after(self, error: BaseException | None) -> None:

@@ -20,12 +20,12 @@ Access = Literal["private", "read_only", "writable"]
 
 _ADDRESS_BYTES, _HANDLE_BYTES = 288, 640
 
-# Peers may touch these until they are deregistered, even if the program drops them.
+# Peers may access a region until it is deregistered, so this keeps its memory alive even if the program drops it.
 _registered: dict["Agent", set["Region"]] = {}
 
 
 class Layout(NamedTuple):
-    """Block b of layer l starts at l * layer_stride + b * block_stride. Strides of 0 put all end to end."""
+    """Block b of layer l starts at l * layer_stride + b * block_stride. Strides of 0 mean contiguous."""
 
     layers: int
     blocks: int
@@ -41,7 +41,7 @@ class Range(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """Block src[i] goes to block dst[i], in some layers from first_layer, or with 0 in all."""
+    """Copies block src[i] to block dst[i], in that many layers from first_layer on. layers=0 means all."""
 
     dst: Sequence[int]
     src: Sequence[int]
@@ -56,7 +56,7 @@ class Event(NamedTuple):
     region: str
     note: bytes
     reason: str | None
-    """Of an unlink: None if both ends agreed, and stale if the peer died."""
+    """For an unlink: None if both ends agreed, and stale if the peer died."""
 
 
 class _Event(ctypes.Structure):
@@ -83,7 +83,7 @@ class _Transfer(ctypes.Structure):
     )
 
 
-def _room(text: str = "") -> "ctypes.Array[c_char]":
+def _text_buffer(text: str = "") -> "ctypes.Array[c_char]":
     return ctypes.create_string_buffer(text.encode()[: _HANDLE_BYTES - 1], _HANDLE_BYTES)
 
 
@@ -96,27 +96,27 @@ def _access(access: Access) -> int:
 
 @dataclass(frozen=True)
 class Handle:
-    """Names a peer's region, or a grant on it. Its text may travel by any means."""
+    """Names a peer's region, or a grant on it. Send its text to other processes in any way you like."""
 
     text: str
 
     @property
     def peer(self) -> str:
         """The address to link to. Its host may be a list of IP addresses, which link tries in turn."""
-        address = _room()
-        check(lib.tuttiHandleInfo(_room(self.text), address, byref(c_size_t()), None))
+        address = _text_buffer()
+        check(lib.tuttiHandleInfo(_text_buffer(self.text), address, byref(c_size_t()), None))
         return address.value.decode()
 
 
 class Grant:
-    """Lets a peer that has its handle reach some blocks, until it is revoked."""
+    """Gives a peer that has this grant's handle access to some blocks, until the grant is revoked."""
 
     def __init__(self, own: c_void_p, handle: Handle) -> None:
-        self._own, self.handle = own, handle
+        self._pointer, self.handle = own, handle
 
     def revoke(self) -> None:
-        """Returns once no transfer under this grant changes a byte. It needs nothing from the peer."""
-        lib.tuttiGrantRevoke(self._own)  # an error would only say that it is gone
+        """Returns once no transfer under this grant can change another byte. The peer may be stopped or dead."""
+        lib.tuttiGrantRevoke(self._pointer)  # It fails only if the grant is gone already.
 
     def __enter__(self) -> "Grant":
         return self
@@ -130,27 +130,27 @@ class Region:
 
     def __init__(self, agent: "Agent", own: c_void_p, buffer: Buffer) -> None:
         _registered.setdefault(agent, set()).add(self)
-        self._agent, self._own, self._buffer = agent, own, buffer
-        check(lib.tuttiRegionHandle(own, text := _room()))
+        self._agent, self._pointer, self._buffer = agent, own, buffer
+        check(lib.tuttiRegionHandle(own, text := _text_buffer()))
         self.handle = Handle(text.value.decode())
 
     def grant(self, access: Access, blocks: Sequence[int]) -> Grant:
-        own, text = c_void_p(), _room()
+        own, text = c_void_p(), _text_buffer()
         if access == "writable":
             self._must_be_writable()
         check(
             lib.tuttiRegionGrant(
-                byref(own), text, self._own, _access(access), sizes(blocks, "block"), c_size_t(len(blocks))
+                byref(own), text, self._pointer, _access(access), sizes(blocks, "block"), c_size_t(len(blocks))
             )
         )
         return Grant(own, Handle(text.value.decode()))
 
     def revoke(self) -> None:
-        """Shuts peers out, and returns once none changes a byte."""
-        check(lib.tuttiRegionRevoke(self._own))
+        """Ends all peers' access, and returns once no peer can change another byte."""
+        check(lib.tuttiRegionRevoke(self._pointer))
 
     def deregister(self) -> None:
-        lib.tuttiRegionDeregister(self._own)  # an error would only say that it is gone
+        lib.tuttiRegionDeregister(self._pointer)  # It fails only if the region is gone already.
         _registered.get(self._agent, set()).discard(self)
 
     def _must_be_writable(self) -> None:
@@ -159,12 +159,15 @@ class Region:
 
 
 class Agent:
-    """Listens at host:port, or with ":0" anywhere. Without a secret it takes TUTTI_SECRET. Timeouts are in seconds."""
+    """One process's endpoint for transfers. Timeouts are in seconds.
+
+    The address is host:port, and ":0" means every interface and any port. The secret defaults to TUTTI_SECRET.
+    """
 
     def __init__(self, address: str = ":0", secret: str | None = None) -> None:
-        self._own = c_void_p()
-        check(lib.tuttiAgentListen(byref(self._own), address.encode(), None if secret is None else secret.encode()))
-        check(lib.tuttiAgentAddress(self._own, text := _room()))
+        self._pointer = c_void_p()
+        check(lib.tuttiAgentListen(byref(self._pointer), address.encode(), None if secret is None else secret.encode()))
+        check(lib.tuttiAgentAddress(self._pointer, text := _text_buffer()))
         self.address: str = text.value.decode()
 
     def register(self, name: str, data: Any, access: Access = "private", layout: Layout | None = None) -> Region:
@@ -176,7 +179,7 @@ class Agent:
         check(
             lib.tuttiRegionRegister(
                 byref(own),
-                self._own,
+                self._pointer,
                 name.encode(),
                 *place,
                 _access(access),
@@ -186,15 +189,17 @@ class Agent:
         return Region(self, own, buffer)
 
     def link(self, *peers: str, timeout: float | None = None) -> None:
-        """Links to all that it can, and raises the first failure."""
-        interruptibly(timeout, lib.tuttiAgentLink, self._own, _strings(peers), len(peers), None)
+        """Links to every peer that can be reached, and then raises the first failure, if any."""
+        interruptibly(timeout, lib.tuttiAgentLink, self._pointer, _strings(peers), len(peers), None)
 
     def unlink(self, *peers: str, force: bool = False, timeout: float | None = None) -> None:
-        """Lets transfers finish, unless it is forced."""
-        interruptibly(timeout, lib.tuttiAgentUnlink, self._own, _strings(peers), len(peers), force, None)
+        """Closes the links to peers. Their transfers finish first, unless force is set."""
+        interruptibly(timeout, lib.tuttiAgentUnlink, self._pointer, _strings(peers), len(peers), force, None)
 
     def lookup(self, peer: str, name: str, *, timeout: float | None = None) -> Handle:
-        interruptibly(timeout, lib.tuttiAgentLookup, self._own, peer.encode(), name.encode(), text := _room())
+        interruptibly(
+            timeout, lib.tuttiAgentLookup, self._pointer, peer.encode(), name.encode(), text := _text_buffer()
+        )
         return Handle(text.value.decode())
 
     def push(
@@ -207,7 +212,7 @@ class Agent:
         timeout: float | None = None,
     ) -> Request:
         """Starts to copy to a peer, who gets the note as an event after the data."""
-        return _start(lib.tuttiPush, _room(dst.text), src._own, what, note, timeout)
+        return _start(lib.tuttiPush, _text_buffer(dst.text), src._pointer, what, note, timeout)
 
     def pull(
         self,
@@ -220,16 +225,15 @@ class Agent:
     ) -> Request:
         """Starts to copy from a peer."""
         dst._must_be_writable()
-        return _start(lib.tuttiPull, dst._own, _room(src.text), what, note, timeout)
+        return _start(lib.tuttiPull, dst._pointer, _text_buffer(src.text), what, note, timeout)
 
     def next_event(self, timeout: float | None = None) -> Event | None:
-        """Returns None if none has come in that time."""
+        """Returns the next event, or None if there is none within timeout."""
         deadline, got = math.inf if timeout is None else time.monotonic() + timeout, _Event()
         while True:
             left = max(deadline - time.monotonic(), 0)
-            if (
-                result := lib.tuttiAgentNextEvent(self._own, byref(got), math.ceil(min(SLICE_MS, 1000 * left)))
-            ) != IN_PROGRESS:
+            result = lib.tuttiAgentNextEvent(self._pointer, byref(got), math.ceil(min(SLICE_MS, 1000 * left)))
+            if result != IN_PROGRESS:
                 check(result)
                 kind, note = ("linked", "unlinked", "notified")[got.kind - 1], bytes(got.note)[: got.note_size]
                 return Event(kind, got.peer.decode(), got.region.decode(), note, reason_name(got.reason))
@@ -237,7 +241,7 @@ class Agent:
                 return None
 
     def close(self) -> None:
-        own, self._own = self._own, c_void_p()
+        own, self._pointer = self._pointer, c_void_p()
         if own:
             result = lib.tuttiAgentClose(own)
             _registered.pop(self, None)
@@ -279,7 +283,7 @@ def _start(
 
 
 def alloc(size: int) -> memoryview:
-    """Returns memory that an agent on the same host copies from without staging. numpy.frombuffer takes it."""
+    """Returns memory that an agent on the same host can copy from without staging. Wrap it with numpy.frombuffer."""
     address = c_void_p()
     check(lib.tuttiShareableAlloc(byref(address), c_size_t(number(size, "size", 1 << 63))))
     memory = (c_char * size).from_address(address.value or 0)

@@ -1,4 +1,4 @@
-"""Importing this makes "tutti" a back end of torch.distributed. It also has elastic data-parallel training."""
+"""Elastic data-parallel training. Importing this package also registers "tutti" with torch.distributed."""
 
 from .._backend import register
 from ._elastic import Sampler, Trainer

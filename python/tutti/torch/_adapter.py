@@ -28,7 +28,7 @@ def load() -> Any:
 
 @functools.cache
 def attach(process: int) -> None:
-    """Is called for each group, and acts for the first of a process."""
+    """Installs the handlers for exit and Ctrl-C. Each new group calls this, and the cache runs it once per process."""
     atexit.register(id, _AfterExitHandlers(process))
     _on_ctrl_c(load().cancel_pending_futures)
 
@@ -44,12 +44,12 @@ class _AfterExitHandlers:
 
     def __del__(self) -> None:
         if os.getpid() == self._process:
-            # After an uncaught exception the other ranks may never come to the work that is left.
+            # After an uncaught exception the other ranks may never join the pending work, so it is aborted.
             load().end_groups(getattr(sys, "last_value", None) is None)
 
 
 def _on_ctrl_c(action: Callable[[], None]) -> None:
-    """Acts in another thread, because the main one runs no handler while DDP waits for a future in C++."""
+    """Runs action on another thread, because the main thread runs no signal handler while DDP waits in C++."""
     if threading.current_thread() is not threading.main_thread():
         return
     reading, writing = os.pipe()

@@ -1,3 +1,5 @@
+"""Data-parallel training on an elastic group."""
+
 import functools
 import io
 from collections.abc import Callable, Sequence
@@ -19,7 +21,7 @@ class Stateful(Protocol):
 
 
 class Sampler:
-    """Cuts epochs, each in an order of its own, into global batches. A batch may end one epoch and begin the next."""
+    """Cuts the samples into global batches, with a new shuffle for each epoch. A batch may span two epochs."""
 
     def __init__(self, samples: int, batch_size: int, *, shuffle: bool = True, seed: int = 0) -> None:
         if samples < 1 or batch_size < 1:
@@ -27,7 +29,7 @@ class Sampler:
         self.samples, self.batch_size, self.shuffle, self.seed = samples, batch_size, shuffle, seed
 
     def share(self, step: int, rank: int = 0, size: int = 1) -> Tensor:
-        """Returns a rank's indices. The shares of any number of ranks make up the same batch."""
+        """Returns a rank's part of a step's batch, as indices. The whole batch is the same for any number of ranks."""
         start, end = (step * self.batch_size + each * self.batch_size // size for each in (rank, rank + 1))
         parts = [torch.empty(0, dtype=torch.int64)]
         while start < end:
@@ -49,10 +51,10 @@ def _order(samples: int, seed: int | None) -> Tensor:
 
 
 class Trainer:
-    """Data-parallel training that outlives its workers. It is made once this worker has the group's state.
+    """Data-parallel training that continues while workers die, join and leave.
 
-    That is the state of the model, of the optimizer, and of whatever is in also, such as a scheduler.
-    The other options are those of tutti.elastic.Group.
+    The constructor returns once this worker has the group's state. That is the state of the model, of the optimizer,
+    and of everything in also, such as a scheduler. The other options are those of tutti.elastic.Group.
     """
 
     def __init__(
@@ -87,7 +89,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        """How many the group has committed."""
+        """The number of steps that the group has committed."""
         return self._group.steps
 
     def step(self, loss_of: Callable[[Tensor], Tensor], apply: Callable[[], object] | None = None) -> float:
@@ -105,7 +107,7 @@ class Trainer:
         return self._group.step(lambda comm: self._compute(comm, loss_of, buffers), commit)
 
     def _compute(self, comm: Comm, loss_of: Callable[[Tensor], Tensor], buffers: list[Tensor]) -> float:
-        """Leaves the gradients in the model, and in buffers what its buffers are to become."""
+        """Leaves the summed gradients in the model, and the next values of the model's buffers in the list buffers."""
         indices = self._sampler.share(self.steps, comm.rank, comm.size)
         loss, before = 0.0, [buffer.clone() for buffer in self._buffers()]
         for parameter in (parameters := self._parameters()):
@@ -116,7 +118,7 @@ class Trainer:
                 torch.autograd.backward(weighted)
                 loss = weighted.item()
             buffers[:] = [buffer.clone() for buffer in self._buffers()]
-        finally:  # a forward pass changes running statistics, and this step may not commit
+        finally:  # A forward pass changes running statistics, and this step might not commit.
             _copy(self._buffers(), before)
 
         totals = torch.tensor(
@@ -130,7 +132,7 @@ class Trainer:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             ops.append(all_reduce(summed := staging.buffer_of(parameter.grad), summed))
-        # The last rank always has samples.
+        # The buffers come from the last rank, whose share of the batch is never empty.
         ops += [broadcast(each := staging.buffer_of(buffer), each, root=comm.size - 1) for buffer in buffers]
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
@@ -144,7 +146,7 @@ class Trainer:
         return [each for each in dict.fromkeys([*self._model.parameters(), *optimized]) if each.requires_grad]
 
     def _buffers(self) -> list[Tensor]:
-        """Leaves out caches, which are no part of the state."""
+        """Returns the model's persistent buffers. The others are caches, and are not part of the state."""
         return [buffer for name, buffer in self._model.named_buffers() if name in self._saved_names]
 
     def _save(self) -> memoryview:
@@ -162,11 +164,11 @@ class Trainer:
         self._group.close()
 
     def suspend(self) -> None:
-        """Is close for a worker that stops before the job is done, as on preemption. The job may be started again."""
+        """Leaves the group before the job is done, as on preemption. The job may be started again."""
         self._group.suspend()
 
     def finish(self) -> None:
-        """Is close for a worker that knows the job to be over. Spares get JobOver in place of the state."""
+        """Leaves the group and declares the job over. Spares get JobOver in place of the state."""
         self._group.finish()
 
     def __enter__(self) -> "Trainer":

@@ -18,36 +18,40 @@ def new_backend(options: Any) -> object:
     _adapter.attach(os.getpid())
     rank, size = options.group_rank, options.group_size
     try:
-        comm = _meet(options.store, size, rank, options.timeout.total_seconds())
+        comm = _init_through_store(options.store, size, rank, options.timeout.total_seconds())
     except Timeout as error:
         raise Timeout(adapter.timed_out(str(error))) from None
     global_ranks = options.global_ranks_in_group or list(range(size))
     return adapter.new_backend(comm._handle.value, rank, global_ranks, options.timeout)
 
 
-def _meet(store: dist.Store, size: int, rank: int, timeout: float) -> Comm:
-    """Makes the first communicator. The store may outlive it, so the ID is taken out again."""
+def _init_through_store(store: dist.Store, size: int, rank: int, timeout: float) -> Comm:
+    """Creates the group's first communicator. Rank 0 deletes the ID afterwards, because the store may be reused."""
     if rank == 0:
-        store.set("id", (made := new_id()).hex())
+        made = new_id()
+        store.set("id", made.hex())
         try:
             comm = init(made, size, rank, timeout=timeout)
         finally:
             store.delete_key("id")
     else:
-        comm = _follow(store, size, rank, timeout)
+        comm = _init_with_id_from_store(store, size, rank, timeout)
     comm.do(barrier(), timeout=timeout)
     return comm
 
 
-def _follow(store: dist.Store, size: int, rank: int, timeout: float) -> Comm:
+def _init_with_id_from_store(store: dist.Store, size: int, rank: int, timeout: float) -> Comm:
+    """Polls the store for rank 0's ID. An ID that fails may be left from an earlier attempt, so polling goes on."""
     deadline, tried, pause = time.monotonic() + timeout, None, 0.001
     failure: Error = Timeout(f"rank 0 has not come within {timeout} s")
     while (left := deadline - time.monotonic()) > 0:
         if (found := store.compare_set("id", "none", "none")) in (tried, b"none"):
-            time.sleep(pause := min(1.2 * pause, 0.2))
+            pause = min(1.2 * pause, 0.2)
+            time.sleep(pause)
             continue
+        tried = found
         try:
-            return init(bytes.fromhex((tried := found).decode()), size, rank, timeout=left)
+            return init(bytes.fromhex(found.decode()), size, rank, timeout=left)
         except Error as error:
             if type(error) is not Error or "invalid usage" in str(error):
                 raise

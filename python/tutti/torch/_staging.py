@@ -1,3 +1,5 @@
+"""Turns the tensors of a Trainer into buffers for operations."""
+
 import torch
 from torch import Tensor
 
@@ -6,7 +8,7 @@ from .._errors import InvalidArgument
 
 
 class Staging:
-    """Gives buffers to tensors that an operation reads and writes. One that is not contiguous goes through a copy."""
+    """Provides buffers for tensors that an operation reads and writes. A tensor that is not contiguous is copied."""
 
     def __init__(self) -> None:
         self._copies: list[tuple[Tensor, Tensor]] = []
@@ -14,17 +16,17 @@ class Staging:
     def buffer_of(self, tensor: Tensor) -> Buffer:
         _check(tensor)
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-            stand_in = tensor.new_empty(tensor.shape).copy_(tensor.detach())
-            self._copies.append((tensor, stand_in))
-            tensor = stand_in
+            contiguous = tensor.new_empty(tensor.shape).copy_(tensor.detach())
+            self._copies.append((tensor, contiguous))
+            tensor = contiguous
         dtype = str(tensor.dtype).removeprefix("torch.")
         return Buffer(tensor.data_ptr(), tensor.numel(), dtype, tensor.element_size(), tensor.is_cuda, True, tensor)
 
     @torch.no_grad()
     def finish(self) -> None:
-        """Copies results to where they belong."""
-        for tensor, stand_in in self._copies:
-            tensor.copy_(stand_in)
+        """Copies the results back into the tensors that went through a copy."""
+        for tensor, contiguous in self._copies:
+            tensor.copy_(contiguous)
 
 
 def _check(tensor: Tensor) -> None:
