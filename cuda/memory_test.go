@@ -1,6 +1,8 @@
 package cuda
 
 import (
+	"errors"
+	"strings"
 	"testing"
 	"time"
 
@@ -31,6 +33,35 @@ func TestNothingCallsTheDriverOnceAGPUHasSettled(t *testing.T) {
 			}
 		})
 	}
+}
+
+// Each cleanup pass calls the driver while there is a communicator, so no calls means no timer.
+func TestAnIdleCommunicatorThatSharesNoMemoryCostsNoTimer(t *testing.T) {
+	for _, l := range []layout{"a", "ab"} {
+		onFakes(t, l, func(w *world) {
+			w.sum(w.alloc(64), 1)
+			w.until("the cleanup passes stopped", func() bool {
+				calls := w.fake.calls.Load()
+				time.Sleep(300 * time.Millisecond) // three intervals between passes
+				return w.fake.calls.Load() == calls
+			})
+		})
+	}
+}
+
+// No cleanup pass is due when the operation begins, and its stream never reports back.
+func TestAGPUThatBreaksAfterAnIdleTimeIsNoticed(t *testing.T) {
+	onFakes(t, "a", func(w *world) {
+		data, l := w.alloc(64), w.newLatch()
+		time.Sleep(300 * time.Millisecond) // three intervals between passes
+		w.submit(gpu.Command{Kind: gpu.WaitValue, Src: l.at, Value: 1})
+		r := w.enqueue(tutti.AllReduce(data, data, tutti.Sum))
+		w.fake.fail(errors.New("an uncorrectable ECC error"))
+		defer l.Store(1)
+		if err := r.Wait(w.ctx); err == nil || !strings.Contains(err.Error(), "an uncorrectable") {
+			w.Errorf("got %v", err)
+		}
+	})
 }
 
 func TestSuspendGivesMemoryBackAndResumeTakesItAgain(t *testing.T) {

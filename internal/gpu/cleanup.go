@@ -16,6 +16,10 @@ import (
 // stream waits for a peer, who may in turn be waiting for this process's next launch.
 //
 // A pass does not call the driver if the device has no client, no command list and nothing to free.
+//
+// Passes go on while a command list is live, a free is pending or a pooled block has yet to expire. They also go on while
+// a client shares memory through CUDA IPC, even if it is idle: neither the application's frees nor a peer's can be
+// learnt of except by polling, and a mapping keeps freed memory in use. Any other idle client costs no timer.
 type cleanupState struct {
 	// freeMu is held exclusively during a free, and shared while peerWaits is incremented. So no wait begins during a free.
 	freeMu    sync.RWMutex
@@ -37,7 +41,8 @@ const cleanupInterval = 100 * time.Millisecond
 type Client interface {
 	// SweepMappings is called in each cleanup pass, with the IDs of this process's exported allocations that have been
 	// freed. The client announces those to its peers, and releases its mappings of the ones that peers have announced.
-	SweepMappings(freed []uint64)
+	// It reports whether it still has mappings. A client that makes a new one must call ScheduleCleanup.
+	SweepMappings(freed []uint64) (more bool)
 	// ReleaseMappings releases all of the client's mappings of its peers' memory.
 	ReleaseMappings()
 	// ReleaseStreams releases the streams that the client's failure holds, and reports whether there were any.
@@ -136,8 +141,13 @@ func (d *Device) cleanupPass(maxIdle time.Duration) (more bool) {
 	if len(clients) > 0 || running {
 		freed := d.sweepExports()
 		for _, c := range clients {
-			c.SweepMappings(freed)
+			if c.SweepMappings(freed) {
+				more = true
+			}
 		}
+	}
+	if len(clients) > 0 && d.hasFreeableExports() {
+		more = true
 	}
 	for _, p := range []*pool{&d.pinned, &d.bounce} {
 		expired, left := p.trim(maxIdle)
@@ -147,7 +157,7 @@ func (d *Device) cleanupPass(maxIdle time.Duration) (more bool) {
 		more = more || left
 	}
 	ranDeferred := d.ifNoPeerWait(d.runDeferred)
-	return more || running || len(clients) > 0 || !ranDeferred
+	return more || running || !ranDeferred
 }
 
 // flush frees all that operations have finished with, and waits for that. If ctx ends first, later passes do the rest.

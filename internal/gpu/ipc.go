@@ -48,6 +48,7 @@ func (d *Device) Export(a Allocation, address Pointer) (Ref, error) {
 			e.handle, e.err = d.driver.Export(a.Base)
 		}
 		t.byID[a.ID] = e
+		d.ScheduleCleanup() // to notice when the allocation is freed
 	}
 	return Ref{address, a.Base, a.ID, e.handle}, e.err
 }
@@ -78,6 +79,19 @@ func (t *exportTable) checkStale(a Allocation) error {
 		return fmt.Errorf("the small allocation at %#x lies where a peer has mapped another", a.Base)
 	}
 	return nil
+}
+
+// hasFreeableExports reports whether anything has been exported apart from the sample, which is never freed.
+func (d *Device) hasFreeableExports() bool {
+	t := &d.exports
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, e := range t.byID {
+		if e.Base != d.jobCaches {
+			return true
+		}
+	}
+	return false
 }
 
 // sweepExports forgets the exported allocations that have been freed, and returns the IDs of those that a peer may map.

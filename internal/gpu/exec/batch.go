@@ -109,6 +109,7 @@ func (b *batch) build(stream gpu.Stream, slot gpu.Slot, ops []deviceOp) (err err
 	if b.list, err = x.device.NewCommandList(stream, slot, 1+len(ops), jobWords); err != nil {
 		return err
 	}
+	x.device.ScheduleCleanup() // a program never asks the driver, so only a cleanup pass would notice that the GPU has broken
 	b.receives.signal = b.list.NewSignal()
 	b.list.Record() // startEvent
 	if err := b.addAll(ops); err != nil {

@@ -97,6 +97,7 @@ func (x *Executor) mapPeer(p *peer, ref *gpu.Ref) (*gpu.Mapping, error) {
 			return nil, err
 		}
 		p.mappings[ref.ID] = mapping
+		x.device.ScheduleCleanup()
 	}
 	mapping.Retain()
 	return mapping, nil
@@ -104,11 +105,11 @@ func (x *Executor) mapPeer(p *peer, ref *gpu.Ref) (*gpu.Mapping, error) {
 
 // SweepMappings implements gpu.Client. A mapping keeps a freed allocation's memory in use, so each rank
 // announces its frees in shared memory, and releases its mappings of those that its peers have announced.
-func (x *Executor) SweepMappings(freed []uint64) {
+func (x *Executor) SweepMappings(freed []uint64) (more bool) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if x.closed || x.self.shared == nil {
-		return
+		return false
 	}
 	for _, id := range freed {
 		x.self.shared.announceFree(id)
@@ -122,7 +123,9 @@ func (x *Executor) SweepMappings(freed []uint64) {
 		if overrun || p.shared.closed.Load() || x.config.Failure() != nil { // some frees were missed, or will be
 			p.releaseMappings()
 		}
+		more = more || len(p.mappings) > 0
 	}
+	return more
 }
 
 // ReleaseMappings implements gpu.Client. An operation that needs a peer's memory afterwards maps it again.
