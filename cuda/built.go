@@ -11,6 +11,7 @@ import (
 //go:embed kernels/*.ptx
 var kernels embed.FS
 
+// installed is the machine's driver. It is nil in a build with the tag nocuda.
 var installed system = new(library)
 
 func ptx(f gpu.Family) []byte {

@@ -38,10 +38,12 @@ type Device struct {
 	gpu    *gpu.Device // nil after a fallback
 }
 
-// Open returns the GPU with an ordinal. If that cannot be used, the policy decides. Its errors, and a Device's, are an [*Error].
+// Open returns the GPU with an ordinal. If that GPU cannot be used, the policy says what happens.
+// The errors of Open and of a Device's methods have the type [*Error].
 func Open(ordinal int, policy Policy) (*Device, error) {
 	if ordinal < 0 || policy != PreferGPU && policy != RequireGPU {
-		return nil, &Error{InvalidInput, CPU, Sanitize(fmt.Sprintf("want an ordinal from 0, and %s or %s, not %d and %q", PreferGPU, RequireGPU, ordinal, policy))}
+		detail := fmt.Sprintf("want an ordinal from 0, and %s or %s, not %d and %q", PreferGPU, RequireGPU, ordinal, policy)
+		return nil, &Error{InvalidInput, CPU, Sanitize(detail)}
 	}
 	return open(probe(ordinal), policy)
 }
@@ -103,7 +105,7 @@ func (d *Device) invalid(format string, args ...any) error {
 	return &Error{InvalidInput, d.report.Backend, Sanitize(fmt.Sprintf(format, args...))}
 }
 
-// explain gives the back end's errors their reason.
+// explain turns an error of package gpu or of the host's allocator into an *Error.
 func (d *Device) explain(err error) error {
 	switch {
 	case err == nil:
@@ -116,7 +118,8 @@ func (d *Device) explain(err error) error {
 
 func viewOf(b tutti.Buffer) memory.View { return memory.Opaque(b).View() }
 
-// Alloc returns a buffer on the device, whose contents are not set. On a GPU it takes at least 2 MiB, so cut small buffers from one with [tutti.Buffer.Slice].
+// Alloc returns a buffer on the device, whose contents are not set.
+// On a GPU it takes at least 2 MiB, so cut small buffers from one with [tutti.Buffer.Slice].
 func Alloc[E tutti.Element](d *Device, length int) (tutti.Buffer, error) {
 	v := viewOf(tutti.BufferAt[E](nil, length))
 	if length < 0 || length > 1<<56 {
@@ -134,7 +137,8 @@ func Alloc[E tutti.Element](d *Device, length int) (tutti.Buffer, error) {
 
 func allocOnHost[E tutti.Element](d *Device, length int) (tutti.Buffer, error) {
 	var element E
-	bytes, err := unix.Mmap(-1, 0, max(length*int(unsafe.Sizeof(element)), 1), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	size := max(length*int(unsafe.Sizeof(element)), 1)
+	bytes, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return tutti.Buffer{}, d.explain(err)
 	}
@@ -142,7 +146,7 @@ func allocOnHost[E tutti.Element](d *Device, length int) (tutti.Buffer, error) {
 	return tutti.BufferAt[E](unsafe.Pointer(&bytes[0]), length), nil
 }
 
-// onHost is what has been allocated after a fallback, by address.
+// onHost maps the address of each buffer that Alloc has returned after a fallback to its bytes.
 var onHost sync.Map
 
 // Free gives back what [Alloc] returned. On a GPU it waits for every stream.
@@ -164,7 +168,8 @@ func Wrap[E tutti.Element](d *Device, data unsafe.Pointer, length int) (tutti.Bu
 	if d.gpu != nil {
 		v = d.gpu.View(gpu.AddressOf(v), length, v.Type)
 	} else if _, onDevice := OrdinalOf(data); onDevice {
-		return tutti.Buffer{}, d.invalid("%p is in device memory, and this device has fallen back to the host: %v", data, d.report.Fallback)
+		const format = "%p is in device memory, and this device has fallen back to the host: %v"
+		return tutti.Buffer{}, d.invalid(format, data, d.report.Fallback)
 	}
 	if err := d.check(v); err != nil {
 		return tutti.Buffer{}, err
@@ -172,6 +177,7 @@ func Wrap[E tutti.Element](d *Device, data unsafe.Pointer, length int) (tutti.Bu
 	return tutti.Buffer(v.Opaque()), nil
 }
 
+// check returns an error unless a view is valid, and is either host memory or live memory of this GPU.
 func (d *Device) check(v memory.View) error {
 	switch {
 	case !v.Valid() || v.Type == 0:
@@ -185,25 +191,28 @@ func (d *Device) check(v memory.View) error {
 	return d.explain(err)
 }
 
-// pair checks the two buffers of a copy or a conversion.
-func (d *Device) pair(dst, src tutti.Buffer) (to, from memory.View, err error) {
+// checkPair checks the two buffers of a copy or a conversion.
+func (d *Device) checkPair(dst, src tutti.Buffer) (to, from memory.View, err error) {
 	to, from = viewOf(dst), viewOf(src)
 	if err = cmp.Or(d.check(to), d.check(from)); err != nil {
 		return to, from, err
 	}
 	a, b := gpu.AddressOf(to), gpu.AddressOf(from)
+	overlap := max(a, b) < min(a+gpu.Pointer(to.Size()), b+gpu.Pointer(from.Size()))
+	same := a == b && to.Size() == from.Size()
 	switch {
 	case to.Length != from.Length:
 		err = d.invalid("dst has %d elements, and src %d", to.Length, from.Length)
-	case max(a, b) < min(a+gpu.Pointer(to.Size()), b+gpu.Pointer(from.Size())) && (a != b || to.Size() != from.Size()):
+	case overlap && !same:
 		err = d.invalid("dst and src overlap, and are not the same memory")
 	}
 	return to, from, err
 }
 
-// Copy copies between buffers of one type and length, each on the device or on the host, and returns when it has. It is ordered with no stream.
+// Copy copies between buffers of one type and length, each on the device or on the host, and waits for the copy.
+// It does not wait for the work on any of the program's streams.
 func (d *Device) Copy(dst, src tutti.Buffer) error {
-	to, from, err := d.pair(dst, src)
+	to, from, err := d.checkPair(dst, src)
 	switch {
 	case err != nil:
 		return err
@@ -219,9 +228,10 @@ func (d *Device) Copy(dst, src tutti.Buffer) error {
 }
 
 // Scale multiplies the floats of src by a factor and stores them as those of dst, such as float32 gradients as bfloat16, and
-// returns when it has. Both are on the device. The product is a float64, which is rounded to float32 and then to any narrower type.
+// waits for the result. Both buffers are on the device. The product is a float64, which is rounded to float32 and then
+// to any narrower type.
 func (d *Device) Scale(dst, src tutti.Buffer, factor float64) error {
-	to, from, err := d.pair(dst, src)
+	to, from, err := d.checkPair(dst, src)
 	switch {
 	case err != nil:
 		return err

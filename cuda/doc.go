@@ -9,4 +9,7 @@
 // [Enqueue] queues the same operations on a stream. The build tag nocuda leaves the driver and the kernels out.
 package cuda
 
+// This package binds libcuda (library.go, driver.go), decides whether a GPU can be used (probe.go, report.go), and embeds the
+// kernels. Package internal/gpu manages the devices, and internal/gpu/exec runs the operations.
+
 //go:generate go run ./gen

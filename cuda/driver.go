@@ -11,20 +11,21 @@ import (
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
-// driver implements gpu.Driver, in a device's primary context. That is the one that the CUDA runtime and PyTorch use.
+// driver implements gpu.Driver in a device's primary context, which is the one that the CUDA runtime and PyTorch use.
+// The probe writes its fields. After that only peersEnabled changes.
 type driver struct {
 	self            gpu.Identity
 	device, context uintptr
 	contextID       uint64 // the handle stays the same when the program resets the GPU, and this does not
-	width           int
+	maxBlocks       int
 	modules         []uintptr
 	streams         []gpu.Stream
 	kernels         map[gpu.Kernel]uintptr
-	reached         sync.Map // the ordinals whose memory is open to it
+	peersEnabled    sync.Map // the ordinals of the GPUs to which peer access has been enabled
 }
 
-// within runs calls with the context current, and then puts back the thread's own.
-func (d *driver) within(calls func() error) error {
+// withContext makes the device's context current on this thread, runs calls, and restores the thread's own context.
+func (d *driver) withContext(calls func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	if err := cuCtxPush.call(d.context); err != nil {
@@ -40,31 +41,37 @@ func (d *driver) currentContextID() (uint64, error) {
 	return *id, err
 }
 
-// do calls one function so. It is exempt from the rule by which such a call would spoil another thread's capture of a graph.
-// It makes no call after a reset, when the driver would crash on a stream's handle, or free memory that has become another's.
+// do calls one function in the device's context. It uses the relaxed capture mode, since an allocation or a free
+// would otherwise invalidate another thread's capture of a graph. After a reset it makes no call, because the
+// driver would crash on an old stream's handle, or free memory that has since been given to someone else.
 //
 //go:uintptrescapes
 func (d *driver) do(f *function, args ...uintptr) error {
 	if id, err := d.currentContextID(); unless(contextDestroyed, err) == nil && id != d.contextID {
 		return gpu.ErrReset
 	}
-	return d.within(func() error {
-		mode := new(int32(2)) // relaxed
+	return d.withContext(func() error {
+		const relaxed = 2
+		mode := new(int32(relaxed))
 		_ = cuExchangeCaptureMode.call(uintptr(unsafe.Pointer(mode)))
 		defer func() { _ = cuExchangeCaptureMode.call(uintptr(unsafe.Pointer(mode))) }()
 		return f.call(args...)
 	})
 }
 
+// load loads a family's kernels. It looks each one up at once, since a lazy load at a launch would wait for every stream.
 func (d *driver) load(family gpu.Family, ptx []byte) error {
 	var module uintptr
-	if err := d.do(cuModuleLoadData, uintptr(unsafe.Pointer(&module)), uintptr(unsafe.Pointer(&append(ptx, 0)[0]))); err != nil {
+	text := append(ptx, 0)
+	if err := d.do(cuModuleLoadData, uintptr(unsafe.Pointer(&module)), uintptr(unsafe.Pointer(&text[0]))); err != nil {
 		return err
 	}
 	d.modules = append(d.modules, module)
-	for _, kernel := range family.Kernels() { // now, since loading one later would wait for every stream
+	for _, kernel := range family.Kernels() {
 		var function uintptr
-		if err := d.do(cuModuleGetFunction, uintptr(unsafe.Pointer(&function)), module, uintptr(unsafe.Pointer(&[]byte(kernel.String() + "\x00")[0]))); err != nil {
+		name := []byte(kernel.String() + "\x00")
+		err := d.do(cuModuleGetFunction, uintptr(unsafe.Pointer(&function)), module, uintptr(unsafe.Pointer(&name[0])))
+		if err != nil {
 			return err
 		}
 		d.kernels[kernel] = function
@@ -72,7 +79,8 @@ func (d *driver) load(family gpu.Family, ptx []byte) error {
 	return nil
 }
 
-// abandon has no use for errors, since its caller has one to return. The program may keep the context alive.
+// abandon frees the streams and the modules one by one, since the program may keep the context alive.
+// It ignores errors, because its caller already has one to return.
 func (d *driver) abandon() {
 	for _, stream := range d.streams {
 		_ = d.do(cuStreamDestroy, uintptr(stream))
@@ -84,7 +92,7 @@ func (d *driver) abandon() {
 }
 
 func (d *driver) Identity() gpu.Identity { return d.self }
-func (d *driver) MaxBlocks() int         { return d.width }
+func (d *driver) MaxBlocks() int         { return d.maxBlocks }
 
 func (d *driver) Alloc(size int) (at gpu.Pointer, err error) {
 	err = d.do(cuMemAlloc, uintptr(unsafe.Pointer(&at)), uintptr(size))
@@ -93,7 +101,7 @@ func (d *driver) Alloc(size int) (at gpu.Pointer, err error) {
 
 func (d *driver) Free(at gpu.Pointer) error { return d.do(cuMemFree, uintptr(at)) }
 
-// pointerQuery is the arguments of cuPointerGetAttributes.
+// pointerQuery holds the arguments and the results of cuPointerGetAttributes.
 type pointerQuery struct {
 	which         [5]int32
 	into          [5]unsafe.Pointer
@@ -101,19 +109,33 @@ type pointerQuery struct {
 	found         gpu.Allocation
 }
 
-const inPinnedMemory, inDeviceMemory = 1, 2
+// The values of CUmemorytype.
+const (
+	inPinnedMemory = 1
+	inDeviceMemory = 2
+)
 
 func query(at gpu.Pointer) (*pointerQuery, error) {
-	const memoryType, bufferID, deviceOrdinal, rangeStart, rangeSize = 2, 7, 9, 11, 12
+	const ( // CUpointer_attribute
+		memoryType    = 2
+		bufferID      = 7
+		deviceOrdinal = 9
+		rangeStart    = 11
+		rangeSize     = 12
+	)
 	q := &pointerQuery{which: [...]int32{memoryType, deviceOrdinal, bufferID, rangeStart, rangeSize}}
 	q.into = [...]unsafe.Pointer{
-		unsafe.Pointer(&q.kind), unsafe.Pointer(&q.ordinal), unsafe.Pointer(&q.found.ID), unsafe.Pointer(&q.found.Base), unsafe.Pointer(&q.found.Size),
+		unsafe.Pointer(&q.kind), unsafe.Pointer(&q.ordinal),
+		unsafe.Pointer(&q.found.ID), unsafe.Pointer(&q.found.Base), unsafe.Pointer(&q.found.Size),
 	}
-	return q, cuPointerGetAttributes.call(uintptr(len(q.which)), uintptr(unsafe.Pointer(&q.which)), uintptr(unsafe.Pointer(&q.into)), uintptr(at))
+	err := cuPointerGetAttributes.call(uintptr(len(q.which)),
+		uintptr(unsafe.Pointer(&q.which)), uintptr(unsafe.Pointer(&q.into)), uintptr(at))
+	return q, err
 }
 
 func (d *driver) Locate(at gpu.Pointer) (gpu.Allocation, error) {
-	switch q, err := query(at); {
+	q, err := query(at)
+	switch {
 	case err != nil:
 		return q.found, err
 	case q.kind != inDeviceMemory:
@@ -130,6 +152,7 @@ func (d *driver) IsPinned(at gpu.Pointer) bool {
 	return err == nil && q.kind == inPinnedMemory
 }
 
+// portableAndMapped asks for host memory that every GPU of the process can address.
 const portableAndMapped = 3
 
 func (d *driver) Pin(size int) ([]byte, error) {
@@ -162,8 +185,8 @@ func (d *driver) Export(base gpu.Pointer) (h gpu.Handle, err error) {
 
 func (d *driver) Map(h *gpu.Handle) (at gpu.Pointer, err error) {
 	const enablePeerAccess = 1
-	err = d.within(func() error {
-		code := ipcOpen(&at, *(*struct{ A, B, C, D, E, F, G, H uint64 })(unsafe.Pointer(h)), enablePeerAccess)
+	err = d.withContext(func() error {
+		code := ipcOpen(&at, *(*ipcHandle)(unsafe.Pointer(h)), enablePeerAccess)
 		return cuIpcOpen.result(uintptr(code), 0, 0)
 	})
 	return at, err
@@ -172,7 +195,7 @@ func (d *driver) Map(h *gpu.Handle) (at gpu.Pointer, err error) {
 func (d *driver) Unmap(at gpu.Pointer) { _ = d.do(cuIpcClose, uintptr(at)) }
 
 func (d *driver) EnablePeerAccess(ordinal int) error {
-	if _, before := d.reached.Load(ordinal); before {
+	if _, enabled := d.peersEnabled.Load(ordinal); enabled {
 		return nil
 	}
 	var other uintptr
@@ -184,7 +207,7 @@ func (d *driver) EnablePeerAccess(ordinal int) error {
 		err = unless(peerAlreadyEnabled, d.do(cuCtxEnablePeerAccess, other, 0))
 	}
 	if err == nil {
-		d.reached.Store(ordinal, true)
+		d.peersEnabled.Store(ordinal, true)
 	}
 	return err
 }
@@ -199,15 +222,16 @@ func (d *driver) NewStream() (s gpu.Stream, err error) {
 }
 
 func (d *driver) Accepts(s gpu.Stream) error {
-	return d.within(func() error {
+	return d.withContext(func() error {
 		var found struct {
 			context   uintptr
 			capturing int32
 		}
-		switch err := errors.Join(
+		err := errors.Join(
 			cuStreamIsCapturing.call(uintptr(s), uintptr(unsafe.Pointer(&found.capturing))),
 			cuStreamGetCtx.call(uintptr(s), uintptr(unsafe.Pointer(&found.context))),
-		); {
+		)
+		switch {
 		case err != nil:
 			return err
 		case found.capturing != 0:
@@ -221,16 +245,20 @@ func (d *driver) Accepts(s gpu.Stream) error {
 
 func (d *driver) Order(first, then gpu.Stream) error {
 	const withoutTiming = 2
-	return d.within(func() error {
+	return d.withContext(func() error {
 		var event uintptr
 		if err := cuEventCreate.call(uintptr(unsafe.Pointer(&event)), withoutTiming); err != nil {
 			return err
 		}
-		return errors.Join(cuEventRecord.call(event, uintptr(first)), cuStreamWaitEvent.call(uintptr(then), event, 0), cuEventDestroy.call(event))
+		return errors.Join(
+			cuEventRecord.call(event, uintptr(first)),
+			cuStreamWaitEvent.call(uintptr(then), event, 0),
+			cuEventDestroy.call(event),
+		)
 	})
 }
 
-// kernelCall is what cuLaunchKernel reads.
+// kernelCall holds a kernel's argument, and the array of pointers to arguments that cuLaunchKernel takes.
 type kernelCall struct {
 	launch     gpu.Launch
 	parameters [1]*gpu.Launch
@@ -238,7 +266,7 @@ type kernelCall struct {
 
 func (d *driver) Submit(s gpu.Stream, commands []gpu.Command) error {
 	const atLeast = 0
-	return d.within(func() (err error) {
+	return d.withContext(func() (err error) {
 		for i := 0; i < len(commands) && err == nil; i++ {
 			switch c := &commands[i]; c.Kind {
 			case gpu.WriteValue:
@@ -250,7 +278,8 @@ func (d *driver) Submit(s gpu.Stream, commands []gpu.Command) error {
 			case gpu.LaunchKernel:
 				k := &kernelCall{launch: c.Launch}
 				k.parameters[0] = &k.launch
-				err = cuLaunchKernel.call(d.kernels[c.Kernel], uintptr(c.Size), 1, 1, gpu.Threads, 1, 1, 0, uintptr(s), uintptr(unsafe.Pointer(&k.parameters)), 0)
+				err = cuLaunchKernel.call(d.kernels[c.Kernel], uintptr(c.Size), 1, 1, gpu.Threads, 1, 1, 0,
+					uintptr(s), uintptr(unsafe.Pointer(&k.parameters)), 0)
 			}
 		}
 		return err

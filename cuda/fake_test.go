@@ -20,26 +20,27 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// fakeMachine is GPUs without a GPU. Each fakeDriver stands for a process. Its addresses mean nothing to the host or
-// to another, and are used again once freed. As with the real one, freeing waits for all streams, and holds up launches and allocations meanwhile.
+// fakeMachine is a host with simulated GPUs. An IPC handle is an index into exported.
 type fakeMachine struct {
 	t        testing.TB
 	mu       sync.Mutex
 	exported [][]byte
 }
 
+// fakeDriver implements gpu.Driver for one simulated process. Its device addresses mean nothing to the host or to another
+// process, and are used again once freed. As in CUDA, a free waits for all streams, and blocks launches and allocations meanwhile.
 type fakeDriver struct {
-	machine *fakeMachine
-	self    gpu.Identity
-	big     sync.RWMutex // held to free, and shared to launch
-	busy    atomic.Int64 // commands
-	hold    sync.Mutex   // held to keep kernels from starting
+	machine    *fakeMachine
+	self       gpu.Identity
+	driverLock sync.RWMutex // held to free, and shared to launch or allocate
+	busy       atomic.Int64 // the commands that are queued or running
+	hold       sync.Mutex   // held to keep kernels from starting
 
 	refusesExport, refusesMap, refusesRegister, isFull atomic.Bool
 	launches, hostCopies, calls                        atomic.Int64
 	beforeMap                                          func()
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards the fields below
 	areas   []*fakeArea
 	lastID  uint64
 	streams [][]gpu.Command
@@ -53,7 +54,8 @@ type fakeArea struct {
 }
 
 func (m *fakeMachine) process(ordinal int) *fakeDriver {
-	return &fakeDriver{machine: m, self: gpu.Identity{Process: wire.Random(), GPU: [16]byte{byte(ordinal)}, Ordinal: int64(ordinal)}, streams: make([][]gpu.Command, 1)}
+	self := gpu.Identity{Process: wire.Random(), GPU: [16]byte{byte(ordinal)}, Ordinal: int64(ordinal)}
+	return &fakeDriver{machine: m, self: self, streams: make([][]gpu.Command, 1)}
 }
 
 func (d *fakeDriver) Identity() gpu.Identity     { return d.self }
@@ -65,7 +67,8 @@ func (d *fakeDriver) add(kind string, bytes []byte) gpu.Pointer {
 	defer d.mu.Unlock()
 	at := gpu.Pointer(uintptr(unsafe.Pointer(&bytes[0])))
 	if kind != "host" {
-		for at = 0x3000 << 32; slices.ContainsFunc(d.areas, func(a *fakeArea) bool { return a.Base == at }); {
+		at = 0x3000 << 32
+		for slices.ContainsFunc(d.areas, func(a *fakeArea) bool { return a.Base == at }) {
 			at += 1 << 32
 		}
 	}
@@ -74,10 +77,10 @@ func (d *fakeDriver) add(kind string, bytes []byte) gpu.Pointer {
 	return at
 }
 
-// allocate is add for what takes memory.
+// allocate is add for an area that takes memory, and so fails on a full GPU.
 func (d *fakeDriver) allocate(kind string, bytes []byte) (gpu.Pointer, error) {
-	d.big.RLock()
-	defer d.big.RUnlock()
+	d.driverLock.RLock()
+	defer d.driverLock.RUnlock()
 	if d.isFull.Load() {
 		return 0, errors.New("out of memory")
 	}
@@ -86,8 +89,8 @@ func (d *fakeDriver) allocate(kind string, bytes []byte) (gpu.Pointer, error) {
 
 func (d *fakeDriver) remove(at gpu.Pointer) {
 	d.calls.Add(1)
-	d.big.Lock()
-	defer d.big.Unlock()
+	d.driverLock.Lock()
+	defer d.driverLock.Unlock()
 	for d.busy.Load() > 0 {
 		time.Sleep(100 * time.Microsecond)
 	}
@@ -99,7 +102,8 @@ func (d *fakeDriver) remove(at gpu.Pointer) {
 func (d *fakeDriver) find(at gpu.Pointer) *fakeArea {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if i := slices.IndexFunc(d.areas, func(a *fakeArea) bool { return at >= a.Base && at < a.Base+gpu.Pointer(a.Size) }); i >= 0 {
+	contains := func(a *fakeArea) bool { return at >= a.Base && at < a.Base+gpu.Pointer(a.Size) }
+	if i := slices.IndexFunc(d.areas, contains); i >= 0 {
 		return d.areas[i]
 	}
 	return new(fakeArea)
@@ -126,7 +130,10 @@ func (d *fakeDriver) Alloc(size int) (gpu.Pointer, error) {
 	return d.allocate("own", bytes)
 }
 
-func (d *fakeDriver) Free(at gpu.Pointer) error { d.remove(at); return nil }
+func (d *fakeDriver) Free(at gpu.Pointer) error {
+	d.remove(at)
+	return nil
+}
 
 func (d *fakeDriver) Locate(at gpu.Pointer) (gpu.Allocation, error) {
 	d.calls.Add(1)
@@ -196,7 +203,10 @@ func (d *fakeDriver) Accepts(s gpu.Stream) error {
 
 func (d *fakeDriver) Order(first, then gpu.Stream) error {
 	event := d.add("host", make([]byte, 64))
-	return errors.Join(d.Submit(first, []gpu.Command{{Kind: gpu.WriteValue, Dst: event, Value: 1}}), d.Submit(then, []gpu.Command{{Kind: gpu.WaitValue, Src: event, Value: 1}}))
+	return errors.Join(
+		d.Submit(first, []gpu.Command{{Kind: gpu.WriteValue, Dst: event, Value: 1}}),
+		d.Submit(then, []gpu.Command{{Kind: gpu.WaitValue, Src: event, Value: 1}}),
+	)
 }
 
 func (d *fakeDriver) Check(gpu.Stream) error {
@@ -213,32 +223,36 @@ func (d *fakeDriver) fail(err error) {
 }
 
 func (d *fakeDriver) Submit(s gpu.Stream, commands []gpu.Command) error {
-	d.big.RLock()
-	defer d.big.RUnlock()
+	d.driverLock.RLock()
+	defer d.driverLock.RUnlock()
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.err == nil && len(commands) > 0 {
 		d.busy.Add(int64(len(commands)))
-		if d.streams[s] = append(d.streams[s], commands...); len(d.streams[s]) == len(commands) {
+		d.streams[s] = append(d.streams[s], commands...)
+		if len(d.streams[s]) == len(commands) {
 			go d.drain(s, commands[0])
 		}
 	}
 	return d.err
 }
 
+// drain runs a stream's commands, of which c is the first, until the stream is empty.
 func (d *fakeDriver) drain(s gpu.Stream, c gpu.Command) {
-	for more := true; more; d.busy.Add(-1) {
+	for more := true; more; {
 		d.execute(&c)
 		d.mu.Lock()
 		d.streams[s] = d.streams[s][1:]
-		if more = len(d.streams[s]) > 0; more {
+		more = len(d.streams[s]) > 0
+		if more {
 			c = d.streams[s][0]
 		}
 		d.mu.Unlock()
+		d.busy.Add(-1)
 	}
 }
 
-// at panics for an address that a GPU would fault on.
+// at returns the elements at a device address. It panics for an address that a GPU would fault on.
 func at[T any](d *fakeDriver, address gpu.Pointer, count int) []T {
 	a, size := d.find(address), count*int(unsafe.Sizeof(*new(T)))
 	if a.kind == "" || int(address-a.Base)+size > a.Size {
@@ -282,8 +296,10 @@ func (d *fakeDriver) launch(k gpu.Kernel, blocks int, l *gpu.Launch) {
 	dst, src, count := gpu.Pointer(l.Args[0]), gpu.Pointer(l.Args[1]), int(l.Args[2])
 	switch k.Family {
 	case gpu.ScaleFamily:
-		if to, from := elem.Type(l.Args[4]>>8), elem.Type(l.Args[4]); count > 0 {
-			reduce.Scale(unsafe.Pointer(&at[byte](d, dst, count*to.Size())[0]), to, unsafe.Pointer(&at[byte](d, src, count*from.Size())[0]), from, count, math.Float64frombits(l.Args[3]))
+		if count > 0 {
+			to, from := elem.Type(l.Args[4]>>8), elem.Type(l.Args[4])
+			out, in := at[byte](d, dst, count*to.Size()), at[byte](d, src, count*from.Size())
+			reduce.Scale(unsafe.Pointer(&out[0]), to, unsafe.Pointer(&in[0]), from, count, math.Float64frombits(l.Args[3]))
 		}
 	case gpu.BlocksFamily:
 		for _, p := range at[[3]gpu.Pointer](d, l.Job, min(count, blocks*int(l.Args[3]))) {
@@ -311,11 +327,13 @@ func (d *fakeDriver) runJob(typ elem.Type, words []uint64) {
 		for i, input := range inputs {
 			weight := 1.0
 			if op == reduce.ScaledSum {
-				if weight = float64(int64(weights[i])); typ.IsFloat() {
+				weight = float64(int64(weights[i]))
+				if typ.IsFloat() {
 					weight = math.Float64frombits(weights[i])
 				}
 			}
-			job.Inputs, job.Weights = append(job.Inputs, unsafe.Pointer(&at[byte](d, gpu.Pointer(input), size)[0])), append(job.Weights, weight)
+			job.Inputs = append(job.Inputs, unsafe.Pointer(&at[byte](d, gpu.Pointer(input), size)[0]))
+			job.Weights = append(job.Weights, weight)
 		}
 		if op != reduce.None {
 			job.Run()

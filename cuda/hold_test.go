@@ -104,7 +104,7 @@ func TestOnlyTheProgramsOwnAbortLetsAStreamGoOn(t *testing.T) {
 }
 
 // The receiver's kernel runs after the sender has taken its buffer back, and so copies nothing.
-func TestAReceiveThatFindsTheGateClosedHoldsItsStream(t *testing.T) {
+func TestAReceiveThatFindsTheAbortFlagSetHoldsItsStream(t *testing.T) {
 	onFakes(t, "aa", func(w *world) {
 		data, step := w.alloc(64), w.newLatch()
 		if w.Rank() == 1 {
@@ -183,13 +183,13 @@ func TestACallThatCannotBeQueuedEndsAtOnce(t *testing.T) {
 
 // heldAndLocked holds a stream, with a thread that waits for it inside the driver. Another communicator is repaired meanwhile.
 func heldAndLocked(w *world) {
-	data, spare := w.alloc(64), w.alloc(1)
+	data, unused := w.alloc(64), w.alloc(1)
 	other, err := w.Split(w.ctx, 0, 0)
 	w.must(err)
 	defer other.Close()
 	step := w.abandoned(tutti.AllReduce(data, data, tutti.Sum))
 	freed := make(chan error, 1)
-	go func() { freed <- w.device.Free(spare) }()
+	go func() { freed <- w.device.Free(unused) }()
 	time.Sleep(50 * time.Millisecond) // until that has taken the driver's lock, which nothing shows
 	repaired, err := other.Repair(w.ctx)
 	w.must(err)
@@ -247,7 +247,8 @@ func (noState) UnmarshalBinary([]byte) error   { return nil }
 // A step may wait for its stream, since a failure keeps it from being applied. That holds for a repaired group too.
 func TestAnElasticStepGetsItsStreamBack(t *testing.T) {
 	onFakes(t, "a", func(w *world) {
-		group, err := elastic.Open(w.ctx, elastic.Config{State: noState{}}, append(w.options, tutti.WithSecret("of this test alone"))...)
+		options := append(w.options, tutti.WithSecret("of this test alone"))
+		group, err := elastic.Open(w.ctx, elastic.Config{State: noState{}}, options...)
 		w.must(err)
 		defer group.Close()
 		data := w.alloc(64)
@@ -264,7 +265,10 @@ func TestAnElasticStepGetsItsStreamBack(t *testing.T) {
 				w.Error("the receive did not fail")
 			}
 			return nil
-		}, func() error { applied.Store(attempts.Load()); return nil }))
+		}, func() error {
+			applied.Store(attempts.Load())
+			return nil
+		}))
 		if applied.Load() != 3 {
 			w.Errorf("attempt %d was applied", applied.Load())
 		}

@@ -16,12 +16,13 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// function is one of the driver's.
+// function is an entry point of libcuda. bindLibrary writes its address.
 type function struct {
 	name    string
 	address uintptr
 }
 
+// functions lists the entry points that bindLibrary must find.
 var functions []*function
 
 func declare(name string) *function {
@@ -30,38 +31,57 @@ func declare(name string) *function {
 }
 
 var (
-	cuInit, cuGetErrorName, cuGetErrorString = declare("cuInit"), declare("cuGetErrorName"), declare("cuGetErrorString")
+	cuInit           = declare("cuInit")
+	cuGetErrorName   = declare("cuGetErrorName")
+	cuGetErrorString = declare("cuGetErrorString")
 
-	cuDeviceGetCount, cuDeviceGet    = declare("cuDeviceGetCount"), declare("cuDeviceGet")
-	cuDeviceGetName, cuDeviceGetUUID = declare("cuDeviceGetName"), declare("cuDeviceGetUuid_v2")
-	cuDeviceGetAttribute             = declare("cuDeviceGetAttribute")
+	cuDeviceGetCount     = declare("cuDeviceGetCount")
+	cuDeviceGet          = declare("cuDeviceGet")
+	cuDeviceGetName      = declare("cuDeviceGetName")
+	cuDeviceGetUUID      = declare("cuDeviceGetUuid_v2")
+	cuDeviceGetAttribute = declare("cuDeviceGetAttribute")
 
-	cuPrimaryRetain, cuPrimaryRelease     = declare("cuDevicePrimaryCtxRetain"), declare("cuDevicePrimaryCtxRelease_v2")
-	cuCtxPush, cuCtxPop                   = declare("cuCtxPushCurrent_v2"), declare("cuCtxPopCurrent_v2")
-	cuCtxEnablePeerAccess, cuCtxGetDevice = declare("cuCtxEnablePeerAccess"), declare("cuCtxGetDevice")
-	cuCtxGetID                            = declare("cuCtxGetId")
+	cuPrimaryRetain       = declare("cuDevicePrimaryCtxRetain")
+	cuPrimaryRelease      = declare("cuDevicePrimaryCtxRelease_v2")
+	cuCtxPush             = declare("cuCtxPushCurrent_v2")
+	cuCtxPop              = declare("cuCtxPopCurrent_v2")
+	cuCtxEnablePeerAccess = declare("cuCtxEnablePeerAccess")
+	cuCtxGetDevice        = declare("cuCtxGetDevice")
+	cuCtxGetID            = declare("cuCtxGetId")
 
-	cuModuleLoadData, cuModuleGetFunction = declare("cuModuleLoadData"), declare("cuModuleGetFunction")
-	cuModuleUnload                        = declare("cuModuleUnload")
+	cuModuleLoadData    = declare("cuModuleLoadData")
+	cuModuleGetFunction = declare("cuModuleGetFunction")
+	cuModuleUnload      = declare("cuModuleUnload")
 
-	cuMemAlloc, cuMemFree                  = declare("cuMemAlloc_v2"), declare("cuMemFree_v2")
-	cuMemHostAlloc, cuMemFreeHost          = declare("cuMemHostAlloc"), declare("cuMemFreeHost")
-	cuMemHostRegister, cuMemHostUnregister = declare("cuMemHostRegister_v2"), declare("cuMemHostUnregister")
-	cuMemHostGetDevicePointer              = declare("cuMemHostGetDevicePointer_v2")
-	cuPointerGetAttributes                 = declare("cuPointerGetAttributes")
-	cuIpcGet, cuIpcOpen, cuIpcClose        = declare("cuIpcGetMemHandle"), declare("cuIpcOpenMemHandle_v2"), declare("cuIpcCloseMemHandle")
+	cuMemAlloc                = declare("cuMemAlloc_v2")
+	cuMemFree                 = declare("cuMemFree_v2")
+	cuMemHostAlloc            = declare("cuMemHostAlloc")
+	cuMemFreeHost             = declare("cuMemFreeHost")
+	cuMemHostRegister         = declare("cuMemHostRegister_v2")
+	cuMemHostUnregister       = declare("cuMemHostUnregister")
+	cuMemHostGetDevicePointer = declare("cuMemHostGetDevicePointer_v2")
+	cuPointerGetAttributes    = declare("cuPointerGetAttributes")
+	cuIpcGet                  = declare("cuIpcGetMemHandle")
+	cuIpcOpen                 = declare("cuIpcOpenMemHandle_v2")
+	cuIpcClose                = declare("cuIpcCloseMemHandle")
 
-	cuStreamCreate, cuStreamQuery         = declare("cuStreamCreate"), declare("cuStreamQuery")
-	cuStreamDestroy                       = declare("cuStreamDestroy_v2")
-	cuStreamIsCapturing, cuStreamGetCtx   = declare("cuStreamIsCapturing"), declare("cuStreamGetCtx")
-	cuStreamWriteValue, cuStreamWaitValue = declare("cuStreamWriteValue32_v2"), declare("cuStreamWaitValue32_v2")
-	cuMemcpyAsync, cuLaunchKernel         = declare("cuMemcpyAsync"), declare("cuLaunchKernel")
-	cuEventCreate, cuEventDestroy         = declare("cuEventCreate"), declare("cuEventDestroy_v2")
-	cuEventRecord, cuStreamWaitEvent      = declare("cuEventRecord"), declare("cuStreamWaitEvent")
-	cuExchangeCaptureMode                 = declare("cuThreadExchangeStreamCaptureMode")
+	cuStreamCreate        = declare("cuStreamCreate")
+	cuStreamQuery         = declare("cuStreamQuery")
+	cuStreamDestroy       = declare("cuStreamDestroy_v2")
+	cuStreamIsCapturing   = declare("cuStreamIsCapturing")
+	cuStreamGetCtx        = declare("cuStreamGetCtx")
+	cuStreamWriteValue    = declare("cuStreamWriteValue32_v2")
+	cuStreamWaitValue     = declare("cuStreamWaitValue32_v2")
+	cuMemcpyAsync         = declare("cuMemcpyAsync")
+	cuLaunchKernel        = declare("cuLaunchKernel")
+	cuEventCreate         = declare("cuEventCreate")
+	cuEventDestroy        = declare("cuEventDestroy_v2")
+	cuEventRecord         = declare("cuEventRecord")
+	cuStreamWaitEvent     = declare("cuStreamWaitEvent")
+	cuExchangeCaptureMode = declare("cuThreadExchangeStreamCaptureMode")
 )
 
-// The driver's codes that are no failure here.
+// These values of CUresult are expected in some calls.
 const (
 	stubLibrary        = 34
 	noDevice           = 100
@@ -70,7 +90,7 @@ const (
 	contextDestroyed   = 709
 )
 
-// driverError is a function's result.
+// driverError is a CUresult other than success, and the function that returned it.
 type driverError struct {
 	function string
 	code     int32
@@ -83,6 +103,7 @@ func (e driverError) Error() string {
 	return fmt.Sprintf("%s: %s (%s, %d)", e.function, unix.BytePtrToString(words), unix.BytePtrToString(name), e.code)
 }
 
+// unless returns err, unless that is the driver's error with that code.
 func unless(code int32, err error) error {
 	if failure, ok := errors.AsType[driverError](err); ok && failure.code == code {
 		return nil
@@ -100,14 +121,18 @@ func (f *function) result(code, _, _ uintptr) error {
 	return nil
 }
 
-// library is libcuda.
+// library implements system with libcuda.
 type library struct{}
 
-// ipcOpen takes a struct by value, which only a registered function can.
-var ipcOpen func(at *gpu.Pointer, handle struct{ A, B, C, D, E, F, G, H uint64 }, flags uint32) int32
+// ipcHandle is a gpu.Handle in a form that purego can pass by value.
+type ipcHandle struct{ A, B, C, D, E, F, G, H uint64 }
+
+// ipcOpen is cuIpcOpenMemHandle. It takes a struct by value, which purego supports only in a registered function.
+var ipcOpen func(at *gpu.Pointer, handle ipcHandle, flags uint32) int32
 
 var errNoDriver = errors.New("no driver is installed")
 
+// bindLibrary opens libcuda, and looks up all entry points.
 var bindLibrary = sync.OnceValue(func() error {
 	handle, err := purego.Dlopen("libcuda.so.1", purego.RTLD_NOW)
 	if err != nil {
@@ -122,6 +147,7 @@ var bindLibrary = sync.OnceValue(func() error {
 	return nil
 })
 
+// started is set once cuInit has succeeded.
 var started atomic.Bool
 
 // loadLibrary starts the driver. It tries again after a failure, which may have been a passing lack of memory.
@@ -175,6 +201,7 @@ func deviceAt(ordinal int) (uintptr, error) {
 	return uintptr(device), err
 }
 
+// The values of CUdevice_attribute that the probe asks for.
 const (
 	multiprocessors = 16
 	capabilityMajor = 75
@@ -193,7 +220,7 @@ func (*library) describe(ordinal int) (string, int, error) {
 		return "", 0, err
 	}
 	var name [256]byte
-	_ = cuDeviceGetName.call(uintptr(unsafe.Pointer(&name)), uintptr(len(name)), device) // it is only for people
+	_ = cuDeviceGetName.call(uintptr(unsafe.Pointer(&name)), uintptr(len(name)), device) // the name is only for reports
 	major, majorErr := attribute(device, capabilityMajor)
 	minor, minorErr := attribute(device, capabilityMinor)
 	if err = errors.Join(majorErr, minorErr); err != nil {
@@ -203,14 +230,18 @@ func (*library) describe(ordinal int) (string, int, error) {
 }
 
 func (*library) open(ordinal int) (loader, error) {
-	const blocksEach = 4 // as the kernels' launch bounds have it
-	d := &driver{self: gpu.Identity{Process: uint64(wire.Self), Ordinal: int64(ordinal)}, kernels: make(map[gpu.Kernel]uintptr)}
+	const blocksPerSM = 4 // as in the kernels' launch bounds
+	d := &driver{
+		self:    gpu.Identity{Process: uint64(wire.Self), Ordinal: int64(ordinal)},
+		kernels: make(map[gpu.Kernel]uintptr),
+	}
 	var err error
 	if d.device, err = deviceAt(ordinal); err != nil {
 		return nil, err
 	}
 	count, err := attribute(d.device, multiprocessors)
-	if d.width = blocksEach * count; err == nil {
+	d.maxBlocks = blocksPerSM * count
+	if err == nil {
 		err = cuDeviceGetUUID.call(uintptr(unsafe.Pointer(&d.self.GPU)), d.device)
 	}
 	if err == nil {

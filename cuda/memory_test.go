@@ -22,12 +22,13 @@ func TestNothingCallsTheDriverOnceAGPUHasSettled(t *testing.T) {
 			w.must(w.Close())
 			w.meet("closed")
 			gpu.Settle(w.ctx)
-			// The device keeps its relays and latches, and the test its buffer.
-			if own, pinned, mapped := w.fake.count("own"), w.fake.count("host"), w.fake.count("mapped"); own != 2 || pinned != 1 || mapped != 0 {
+			// The device keeps its job caches and latches, and the test its buffer.
+			own, pinned, mapped := w.fake.count("own"), w.fake.count("host"), w.fake.count("mapped")
+			if own != 2 || pinned != 1 || mapped != 0 {
 				w.Errorf("%d allocations, %d pinned blocks and %d mappings are left", own, pinned, mapped)
 			}
 			calls := w.fake.calls.Load()
-			time.Sleep(300 * time.Millisecond) // three of the janitor's rounds
+			time.Sleep(300 * time.Millisecond) // three intervals between cleanup passes
 			if late := w.fake.calls.Load() - calls; late != 0 {
 				w.Errorf("the driver was called %d more times", late)
 			}
@@ -69,29 +70,29 @@ func TestSuspendGivesMemoryBackAndResumeTakesItAgain(t *testing.T) {
 		const size = 8 << 20
 		data, device := w.alloc(size), w.device.gpu
 		w.bounce(data)
-		wantSpare := func(want int) {
+		wantBounce := func(want int) {
 			w.Helper()
 			if got, _ := device.Usage(); got != want || w.fake.count("own") != 2+want/size {
-				w.Fatalf("%d bytes are spare, in %d allocations; want %d", got, w.fake.count("own"), want)
+				w.Fatalf("%d bytes are in bounce buffers, in %d allocations; want %d", got, w.fake.count("own"), want)
 			}
 		}
-		wantSpare(size)
-		spares, err := device.Suspend(w.ctx, w.Err)
+		wantBounce(size)
+		sizes, err := device.Suspend(w.ctx, w.Err)
 		w.must(err)
-		wantSpare(0)
-		if spares.Bytes() != size || w.fake.count("mapped") != 0 {
-			w.Errorf("%v were given back, and %d mappings are left", spares, w.fake.count("mapped"))
+		wantBounce(0)
+		if sizes.Bytes() != size || w.fake.count("mapped") != 0 {
+			w.Errorf("%v were given back, and %d mappings are left", sizes, w.fake.count("mapped"))
 		}
 		w.fake.isFull.Store(true)
-		if device.Resume(spares) == nil {
+		if device.Resume(sizes) == nil {
 			w.Error("a full GPU was resumed")
 		}
 		w.fake.isFull.Store(false)
-		w.must(device.Resume(spares))
-		wantSpare(size)
+		w.must(device.Resume(sizes))
+		wantBounce(size)
 		w.meet("resumed")
 		w.bounce(data)
-		wantSpare(size)
+		wantBounce(size)
 		w.sum(data, 1)
 	})
 }

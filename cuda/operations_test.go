@@ -13,7 +13,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/memory"
 )
 
-// trial is one operation on one rank. Its buffers are parts of an arena, so that it can run on the host and on the device alike.
+// trial is one operation on one rank. Its buffers are parts of an arena,
+// so that it can run on the host and on the device alike.
 type trial struct {
 	name string
 	size int // of the arena
@@ -51,19 +52,27 @@ func newTrial(random *rand.Rand, kind string, typ elem.Type, r tutti.Reduction, 
 	const guard = 256
 	all := n * slot
 	second := (guard + all*size + 2*guard) &^ (guard - 1)
-	return trial{fmt.Sprintf("%s of %d %v, %v, root %d, in place %v, shifted by %d", kind, count, typ, r, root, inPlace, shift), 2 * second, func(view func(start, count int) tutti.Buffer) []tutti.Op {
+	name := fmt.Sprintf("%s of %d %v, %v, root %d, in place %v, shifted by %d", kind, count, typ, r, root, inPlace, shift)
+	return trial{name, 2 * second, func(view func(start, count int) tutti.Buffer) []tutti.Op {
 		big, other := view(guard+shift, all), view(second, all)
 		if inPlace && kind != "SendRecv" {
 			other = big
 		}
 		a, b, part := big.Slice(0, count), other.Slice(0, count), other.Slice(offsets[rank], offsets[rank]+own)
 		return map[string][]tutti.Op{
-			"AllReduce": {tutti.AllReduce(a, b, r)}, "Reduce": {tutti.Reduce(a, b, r, root)}, "Broadcast": {tutti.Broadcast(a, b, root)},
-			"ReduceScatter": {tutti.ReduceScatter(part, big, r)}, "ReduceScatterV": {tutti.ReduceScatterV(part, big, counts, offsets, r)},
-			"AllGather": {tutti.AllGather(big, part)}, "AllGatherV": {tutti.AllGatherV(big, part, counts, offsets)},
-			"AllToAll": {tutti.AllToAll(big, other)}, "AllToAllV": {tutti.AllToAllV(big, other, counts, offsets, counts, offsets)},
-			"Gather": {tutti.Gather(big, part, root)}, "GatherV": {tutti.GatherV(big, part, counts, offsets, root)},
-			"Scatter": {tutti.Scatter(part, big, root)}, "ScatterV": {tutti.ScatterV(part, big, counts, offsets, root)},
+			"AllReduce":      {tutti.AllReduce(a, b, r)},
+			"Reduce":         {tutti.Reduce(a, b, r, root)},
+			"Broadcast":      {tutti.Broadcast(a, b, root)},
+			"ReduceScatter":  {tutti.ReduceScatter(part, big, r)},
+			"ReduceScatterV": {tutti.ReduceScatterV(part, big, counts, offsets, r)},
+			"AllGather":      {tutti.AllGather(big, part)},
+			"AllGatherV":     {tutti.AllGatherV(big, part, counts, offsets)},
+			"AllToAll":       {tutti.AllToAll(big, other)},
+			"AllToAllV":      {tutti.AllToAllV(big, other, counts, offsets, counts, offsets)},
+			"Gather":         {tutti.Gather(big, part, root)},
+			"GatherV":        {tutti.GatherV(big, part, counts, offsets, root)},
+			"Scatter":        {tutti.Scatter(part, big, root)},
+			"ScatterV":       {tutti.ScatterV(part, big, counts, offsets, root)},
 			"SendRecv": {
 				tutti.Recv(a.Slice(0, count/2), (rank+n-1)%n, 0), tutti.Recv(a.Slice(count/2, count), (rank+n-root)%n, 0),
 				tutti.Send(b.Slice(0, count/2), (rank+1)%n, 0), tutti.Send(b.Slice(count/2, count), (rank+root)%n, 0),
@@ -90,7 +99,8 @@ func (w *world) compare(t trial, typ elem.Type, seed uint64, arena tutti.Buffer,
 	w.Helper()
 	viewsOf := func(b tutti.Buffer) func(start, count int) tutti.Buffer {
 		return func(start, count int) tutti.Buffer {
-			return tutti.Buffer(memory.View{Data: unsafe.Add(b.Pointer(), start), Length: count, Type: typ, Device: viewOf(b).Device}.Opaque())
+			v := memory.View{Data: unsafe.Add(b.Pointer(), start), Length: count, Type: typ, Device: viewOf(b).Device}
+			return tutti.Buffer(v.Opaque())
 		}
 	}
 	host := noise(seed<<8|uint64(w.Rank()), t.size, typ)
@@ -110,7 +120,8 @@ func (w *world) compare(t trial, typ elem.Type, seed uint64, arena tutti.Buffer,
 		for got[at] == host[at] {
 			at++
 		}
-		w.Fatalf("rank %d, seed %d, queued %v: %s: from byte %d the device has %x, and the host %x", w.Rank(), seed, queued, t.name, at, got[at:][:8], host[at:][:8])
+		w.Fatalf("rank %d, seed %d, queued %v: %s: from byte %d the device has %x, and the host %x",
+			w.Rank(), seed, queued, t.name, at, got[at:][:8], host[at:][:8])
 	}
 }
 
@@ -118,10 +129,14 @@ func reductions(typ elem.Type, rank int) []tutti.Reduction {
 	if typ.IsFloat() {
 		return []tutti.Reduction{tutti.Sum, tutti.Prod, tutti.Min, tutti.Max, tutti.Avg, tutti.ScaledSum(0.3 - float64(rank))}
 	}
-	return []tutti.Reduction{tutti.Sum, tutti.Prod, tutti.Min, tutti.Max, tutti.Avg, tutti.ScaledSum(float64(3 - 7*rank)), tutti.And, tutti.Or, tutti.Xor}
+	return []tutti.Reduction{
+		tutti.Sum, tutti.Prod, tutti.Min, tutti.Max, tutti.Avg, tutti.ScaledSum(float64(3 - 7*rank)),
+		tutti.And, tutti.Or, tutti.Xor,
+	}
 }
 
-// everyOperation runs each kind on each type, or on one in every so many, and compares the bits with the CPU's. A few are large enough to be staged in chunks.
+// everyOperation runs each kind on each type, or on one in every so many, and compares the bits with the CPU's.
+// A few are large enough to be staged in chunks.
 func everyOperation(every int) func(*world) {
 	return func(w *world) {
 		const usual, large = 40_000, 2_500_000 // bytes
@@ -175,7 +190,8 @@ func conversions(w *world) {
 			w.upload(arena, data)
 			for device, b := range map[*Device]tutti.Buffer{host: tutti.BufferOf(data), w.device: arena} {
 				dst, src := viewOf(b), viewOf(b.Slice(8*count, 16*count))
-				dst.Type, dst.Length, src.Type, src.Length = to, count, from, count
+				dst.Type, dst.Length = to, count
+				src.Type, src.Length = from, count
 				w.must(device.Scale(tutti.Buffer(dst.Opaque()), tutti.Buffer(src.Opaque()), -0.7))
 			}
 			if !bytes.Equal(w.download(arena), data) {
@@ -192,7 +208,8 @@ func TestOneRankOnEachGPULaunchesOnceAndNothingIsStaged(t *testing.T) {
 	onFakes(t, "aaAA", func(w *world) {
 		data := w.alloc(1 << 20)
 		launches, copies := w.fake.launches.Load(), w.fake.hostCopies.Load()
-		w.must(w.Do(w.ctx, tutti.AllReduce(data, data, tutti.Sum)), w.enqueue(tutti.AllGather(data, data.Slice(w.Rank()<<18, (w.Rank()+1)<<18))).Wait(w.ctx))
+		w.must(w.Do(w.ctx, tutti.AllReduce(data, data, tutti.Sum)))
+		w.must(w.enqueue(tutti.AllGather(data, data.Slice(w.Rank()<<18, (w.Rank()+1)<<18))).Wait(w.ctx))
 		if got := w.fake.launches.Load() - launches; got != int64(2*(1-w.Rank()%2)) || w.fake.hostCopies.Load() != copies {
 			w.Errorf("rank %d launched %d kernels, or staged", w.Rank(), got)
 		}

@@ -9,19 +9,22 @@ import (
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
-// system is the driver before a device has been chosen.
+// system is the part of the driver API that needs no open device. Tests replace it.
 type system interface {
-	// devices starts the driver, and counts them.
+	// devices starts the driver, and counts the visible GPUs.
 	devices() (int, error)
 	// absent reports whether there is no driver, or one that shows no device.
 	absent() bool
+	// current returns the ordinal of the calling thread's GPU.
 	current() int
+	// holder returns the GPU whose memory an address is in.
 	holder(gpu.Pointer) (ordinal int, onDevice bool)
 	describe(ordinal int) (name string, capability int, err error)
+	// open retains a GPU's primary context.
 	open(ordinal int) (loader, error)
 }
 
-// loader is a device whose kernels are yet to be loaded.
+// loader is the driver of a GPU whose kernels are yet to be loaded.
 type loader interface {
 	gpu.Driver
 	load(family gpu.Family, ptx []byte) error
@@ -29,12 +32,13 @@ type loader interface {
 	abandon()
 }
 
+// probed is the outcome of a probe.
 type probed struct {
 	facts  Facts
-	device *gpu.Device // nil unless all is well
+	device *gpu.Device // nil unless the GPU can be used
 }
 
-// usable has the probes that succeeded, by ordinal.
+// usable caches the probes that succeeded, by ordinal.
 var usable = struct {
 	sync.Mutex
 	probes map[int]probed
@@ -87,12 +91,16 @@ func probe(ordinal int) probed {
 	return p
 }
 
-// gather goes as far as it can. A nil system is one that was not built in.
+// gather probes a GPU, and records the facts up to the first obstacle. The system is nil in a build without CUDA.
 func gather(s system, ptx func(gpu.Family) []byte, ordinal int) (p probed) {
 	f := &p.facts
-	f.Built, f.KernelsEmbedded = s != nil, true
+	f.Built = s != nil
+	f.KernelsEmbedded = true
 	for family := range gpu.Families {
-		*f.Kernels.of(family), f.KernelsEmbedded = NotTried, f.KernelsEmbedded && len(ptx(family)) > 0
+		*f.Kernels.of(family) = NotTried
+		if len(ptx(family)) == 0 {
+			f.KernelsEmbedded = false
+		}
 	}
 	if f.Built {
 		if err := p.examine(s, ptx, ordinal); err != nil {
@@ -105,23 +113,28 @@ func gather(s system, ptx func(gpu.Family) []byte, ordinal int) (p probed) {
 func (p *probed) examine(s system, ptx func(gpu.Family) []byte, ordinal int) error {
 	f := &p.facts
 	count, err := s.devices()
-	if f.DriverUsable = err == nil; err != nil {
+	f.DriverUsable = err == nil
+	if err != nil {
 		return err
 	}
-	if f.DevicePresent = ordinal >= 0 && ordinal < count; !f.DevicePresent {
+	f.DevicePresent = ordinal >= 0 && ordinal < count
+	if !f.DevicePresent {
 		return fmt.Errorf("number %d was asked for, and %d are visible", ordinal, count)
 	}
-	if f.Device, f.Capability, err = s.describe(ordinal); err != nil || f.Capability < MinCapability() || !f.KernelsEmbedded {
+	f.Device, f.Capability, err = s.describe(ordinal)
+	if err != nil || f.Capability < MinCapability() || !f.KernelsEmbedded {
 		return err
 	}
 	driver, err := s.open(ordinal)
-	if f.DriverUsable = err == nil; err != nil {
+	f.DriverUsable = err == nil
+	if err != nil {
 		return err
 	}
 	for family := range gpu.Families {
 		*f.Kernels.of(family) = Loaded
 		if failure := driver.load(family, ptx(family)); failure != nil {
-			*f.Kernels.of(family), err = Failed, errors.Join(err, failure)
+			*f.Kernels.of(family) = Failed
+			err = errors.Join(err, failure)
 		}
 	}
 	if err == nil {

@@ -20,7 +20,10 @@ import (
 )
 
 func goodFacts() Facts {
-	return Facts{Built: true, DriverUsable: true, DevicePresent: true, Capability: MinCapability(), KernelsEmbedded: true, Kernels: Kernels{Loaded, Loaded, Loaded, Loaded}}
+	return Facts{
+		Built: true, DriverUsable: true, DevicePresent: true, Capability: MinCapability(),
+		KernelsEmbedded: true, Kernels: Kernels{Loaded, Loaded, Loaded, Loaded},
+	}
 }
 
 func TestTheFirstMatchingRowWins(t *testing.T) {
@@ -49,7 +52,8 @@ func TestTheFirstMatchingRowWins(t *testing.T) {
 		row.spoil(&alone)
 		row.spoil(&all)
 		for _, facts := range []Facts{alone, all} {
-			if got := Assess(facts); got.Backend != "cpu" || string(got.Fallback.Reason) != row.want || got.Fallback.Backend != "cpu" || got.Facts != facts {
+			got := Assess(facts)
+			if got.Backend != "cpu" || string(got.Fallback.Reason) != row.want || got.Fallback.Backend != "cpu" || got.Facts != facts {
 				t.Errorf("for %+v, got %+v, want %s", facts, got.Fallback, row.want)
 			}
 		}
@@ -83,11 +87,20 @@ func (s *flawedSystem) at(step string) error {
 }
 
 func (s *flawedSystem) devices() (int, error) {
-	return map[bool]int{false: 1}[s.flaw == "none"], s.at("init")
+	if s.flaw == "none" {
+		return 0, nil
+	}
+	return 1, s.at("init")
 }
 
 func (s *flawedSystem) describe(int) (string, int, error) {
-	return "fake", map[string]int{"describe": -90, "old": -30}[s.flaw] + 90, s.at("describe")
+	switch s.flaw {
+	case "describe":
+		return "fake", 0, s.at("describe")
+	case "old":
+		return "fake", 60, nil
+	}
+	return "fake", 90, nil
 }
 
 func (s *flawedSystem) open(int) (loader, error) {
@@ -111,8 +124,12 @@ func TestTheProbeKeepsWhatItSawAndThePolicyDecides(t *testing.T) {
 		"context":  {DriverRuntimeFailure, func(f Facts) bool { return !f.DriverUsable && f.DevicePresent }},
 		"unbuilt":  {FeatureNotBuilt, func(f Facts) bool { return !f.Built }},
 		"no PTX":   {FeatureNotBuilt, func(f Facts) bool { return f.Built && !f.KernelsEmbedded }},
-		"scale":    {KernelSpecializationUnavailable, func(f Facts) bool { return f.Kernels == Kernels{Loaded, Failed, Loaded, Loaded} }},
-		"stream":   {DriverRuntimeFailure, func(f Facts) bool { return f.DriverUsable && f.Capability == 90 && f.Kernels == goodFacts().Kernels }},
+		"scale": {KernelSpecializationUnavailable, func(f Facts) bool {
+			return f.Kernels == Kernels{Loaded, Failed, Loaded, Loaded}
+		}},
+		"stream": {DriverRuntimeFailure, func(f Facts) bool {
+			return f.DriverUsable && f.Capability == 90 && f.Kernels == goodFacts().Kernels
+		}},
 	} {
 		flawed := &flawedSystem{fakeDriver: (&fakeMachine{t: t}).process(0), flaw: flaw}
 		var s system = flawed
@@ -128,11 +145,13 @@ func TestTheProbeKeepsWhatItSawAndThePolicyDecides(t *testing.T) {
 		required, refusal := open(p, RequireGPU)
 		report := preferred.Report()
 		text, _ := json.Marshal(report)
-		if err != nil || !c.holds(report.Facts) || strings.Contains(string(text), "libs") || strings.Contains(string(text), "t1") || flawed.abandoned != (flaw == "scale" || flaw == "stream") {
+		leaks := strings.Contains(string(text), "libs") || strings.Contains(string(text), "t1")
+		if err != nil || !c.holds(report.Facts) || leaks || flawed.abandoned != (flaw == "scale" || flaw == "stream") {
 			t.Errorf("%s: got %s, %v", flaw, text, err)
 		}
 		record, _ := errors.AsType[*Error](refusal)
-		if c.reason == "" && (refusal != nil || required.gpu == nil) || c.reason != "" && (required != nil || preferred.gpu != nil || record.Reason != c.reason || *record != *report.Fallback) {
+		if c.reason == "" && (refusal != nil || required.gpu == nil) ||
+			c.reason != "" && (required != nil || preferred.gpu != nil || record.Reason != c.reason || *record != *report.Fallback) {
 			t.Errorf("%s: got %v, want %s", flaw, refusal, c.reason)
 		}
 	}
@@ -142,7 +161,8 @@ func TestTheProbeKeepsWhatItSawAndThePolicyDecides(t *testing.T) {
 }
 
 func TestSanitizeKeepsTheTextAroundWhatItReplaces(t *testing.T) {
-	if got := Sanitize(`open lib="/opt/my libs/a.so" failed;HF_TOKEN=t1 sm_90`); got != "open lib=<path> failed;HF_TOKEN=<redacted> sm_90" {
+	got := Sanitize(`open lib="/opt/my libs/a.so" failed;HF_TOKEN=t1 sm_90`)
+	if got != "open lib=<path> failed;HF_TOKEN=<redacted> sm_90" {
 		t.Error("got", got)
 	}
 }
@@ -165,7 +185,8 @@ func TestTheCallersContextStaysOnAGPU(t *testing.T) {
 	}
 	defer pop(&after)
 	report := Assess(gather(installed, ptx, 0).facts)
-	if current(&after); after != own || report.Fallback != nil {
+	current(&after)
+	if after != own || report.Fallback != nil {
 		t.Errorf("the context went from %#x to %#x, with %+v", own, after, report)
 	}
 }

@@ -19,10 +19,11 @@ import (
 // streamOrder queues a chain of operations behind a latch, each of which needs the one before.
 func streamOrder(w *world) {
 	const size, steps = 3 << 20, 5
-	input, data, output, spare := w.alloc(size), w.alloc(size), w.alloc(size), w.alloc(1)
+	input, data, output, unused := w.alloc(size), w.alloc(size), w.alloc(size), w.alloc(1)
 	w.upload(input, bytes.Repeat([]byte{1}, size))
 	l := w.newLatch()
-	w.submit(gpu.Command{Kind: gpu.WaitValue, Src: l.at, Value: 1}, gpu.Command{Kind: gpu.Memcpy, Dst: address(data), Src: address(input), Size: size})
+	w.submit(gpu.Command{Kind: gpu.WaitValue, Src: l.at, Value: 1})
+	w.submit(gpu.Command{Kind: gpu.Memcpy, Dst: address(data), Src: address(input), Size: size})
 	var requests []*tutti.Request
 	want := byte(1)
 	for range steps {
@@ -39,7 +40,7 @@ func streamOrder(w *world) {
 	}
 	// Freeing keeps every other thread from launching until the stream has drained.
 	time.AfterFunc(time.Duration(50*(1+w.Rank()))*time.Millisecond, func() { l.Store(1) })
-	w.must(w.device.Free(spare))
+	w.must(w.device.Free(unused))
 	w.holds(output, want)
 	for _, r := range requests {
 		w.must(r.Wait(w.ctx))
@@ -73,7 +74,8 @@ func deathAndGrowth(victim int) func(*world) {
 			w.adopt(tutti.Join(w.ctx, w.collectID("grow"), 3, 2, w.options...))
 		} else {
 			w.sum(data, 1)
-			if w.meet("summed"); w.number == victim {
+			w.meet("summed")
+			if w.number == victim {
 				time.AfterFunc(20*time.Millisecond, w.die)
 			}
 			var err error
@@ -90,13 +92,15 @@ func deathAndGrowth(victim int) func(*world) {
 			}
 			w.adopt(w.Repair(w.ctx))
 			w.drain()
-			if w.sum(data, 2); w.Rank() == 0 {
+			w.sum(data, 2)
+			if w.Rank() == 0 {
 				id, err := w.GrowID()
 				w.postID("grow", id, err)
 			}
 			w.adopt(w.Grow(w.ctx, w.collectID("grow"), 3))
 		}
-		if w.sum(data, 3); w.Rank() > 0 {
+		w.sum(data, 3)
+		if w.Rank() > 0 {
 			w.adopt(w.Shrink(w.ctx, []int{0}))
 			w.sum(data, 4)
 		}
@@ -146,7 +150,8 @@ func lateLauncher(w *world) {
 		w.collect("resume")
 		w.fake.hold.Unlock()
 	} else {
-		// A stream that waits keeps the kernel of Start from running, although its job is written and nothing more is asked of the host.
+		// A stream that waits keeps the kernel of Start from running, although its job is written
+		// and nothing more is asked of the host.
 		l := w.newLatch()
 		w.must(w.driver.Submit(w.device.gpu.SharedStream(), []gpu.Command{{Kind: gpu.WaitValue, Src: l.at, Value: 1}}))
 		r = w.Start(w.ctx, op)
@@ -181,7 +186,8 @@ func foreignMemory(w *world) {
 		w.must(err)
 		at += 100
 		inner, err := Wrap[byte](w.device, *(*unsafe.Pointer)(unsafe.Pointer(&at)), size-200)
-		if w.must(err); w.fake != nil {
+		w.must(err)
+		if w.fake != nil {
 			w.fake.refusesExport.Store(round == 5)
 		}
 		w.sum(inner, byte(round+1))
@@ -192,11 +198,13 @@ func foreignMemory(w *world) {
 			w.want(w.Do(w.ctx, tutti.AllReduce(inner, inner, tutti.Sum)), tutti.ErrInvalidArgument)
 		}
 	}
-	if w.must(w.driver.Free(neighbour), w.Do(w.ctx, tutti.Barrier())); w.fake == nil {
+	w.must(w.driver.Free(neighbour), w.Do(w.ctx, tutti.Barrier()))
+	if w.fake == nil {
 		return
 	}
-	w.until("only the sample and two pairs of spare blocks were mapped", func() bool { return w.fake.count("mapped") <= 1+2*2 })
-	if w.meet("counted"); w.Rank() == 1 { // the other rank's communicator stays open
+	w.until("only the sample and two pairs of bounce buffers were mapped", func() bool { return w.fake.count("mapped") <= 1+2*2 })
+	w.meet("counted")
+	if w.Rank() == 1 { // the other rank's communicator stays open
 		w.must(w.Close())
 	}
 	w.until("nothing was mapped", func() bool { return w.fake.count("mapped") == 0 })
@@ -223,7 +231,8 @@ func TestMismatchedCallsAreErrors(t *testing.T) {
 	} {
 		onFakes(t, "aa", func(w *world) {
 			err := w.enqueue(ops(w.alloc(16), w.Rank())).Wait(w.ctx)
-			if w.want(err, tutti.ErrMismatch); !strings.Contains(err.Error(), words) {
+			w.want(err, tutti.ErrMismatch)
+			if !strings.Contains(err.Error(), words) {
 				w.Errorf("got %v, want %q", err, words)
 			}
 			w.Revoke()
@@ -246,7 +255,13 @@ func TestBadArgumentsHaveNoEffect(t *testing.T) {
 			w.want(err, tutti.ErrInvalidArgument)
 		}
 		_, err = Alloc[float32](w.device, -1)
-		for _, err := range []error{err, w.device.Copy(data, host.Slice(0, 1)), w.device.Copy(data.Slice(1, 9), data.Slice(0, 8)), w.device.Scale(data, data, 2), w.device.Free(host)} {
+		for _, err := range []error{
+			err,
+			w.device.Copy(data, host.Slice(0, 1)),
+			w.device.Copy(data.Slice(1, 9), data.Slice(0, 8)),
+			w.device.Scale(data, data, 2),
+			w.device.Free(host),
+		} {
 			if record, ok := errors.AsType[*Error](err); !ok || record.Reason != InvalidInput || record.Backend != CUDA {
 				w.Errorf("got %v", err)
 			}
@@ -280,15 +295,23 @@ func TestABrokenGPUFailsTheCommunicatorWithItsRank(t *testing.T) {
 		for _, queued := range []bool{false, true} {
 			onFakes(t, l, func(w *world) {
 				data := w.alloc(64)
-				if w.sum(data, 1); w.Rank() == 0 {
+				w.sum(data, 1)
+				if w.Rank() == 0 {
 					w.collect("summed")
 					w.fake.fail(errors.New("an uncorrectable ECC error"))
 				} else {
 					w.post("summed", "")
 				}
 				op := tutti.AllReduce(data, data, tutti.Sum)
-				r := map[bool]func() *tutti.Request{false: func() *tutti.Request { return w.Start(w.ctx, op) }, true: func() *tutti.Request { return w.enqueue(op) }}[queued]()
-				if err := r.Wait(w.ctx); err == nil || !strings.Contains(err.Error(), "rank 0") || !strings.Contains(err.Error(), "its GPU failed: an uncorrectable") {
+				var r *tutti.Request
+				if queued {
+					r = w.enqueue(op)
+				} else {
+					r = w.Start(w.ctx, op)
+				}
+				err := r.Wait(w.ctx)
+				if err == nil || !strings.Contains(err.Error(), "rank 0") ||
+					!strings.Contains(err.Error(), "its GPU failed: an uncorrectable") {
 					w.Errorf("got %v", err)
 				}
 			})

@@ -57,14 +57,14 @@ func TestRecvAnyKeepsItsPlaceBehindAReceiveOnAStream(t *testing.T) {
 	onFakes(t, "abc", func(w *world) {
 		switch w.Rank() {
 		case 0:
-			first, second, third, gate := w.alloc(1), []byte{0}, []byte{0}, w.newLatch()
-			w.submit(gpu.Command{Kind: gpu.WaitValue, Src: gate.at, Value: 1})
+			first, second, third, l := w.alloc(1), []byte{0}, []byte{0}, w.newLatch()
+			w.submit(gpu.Command{Kind: gpu.WaitValue, Src: l.at, Value: 1})
 			queued := w.enqueue(tutti.Recv(first, 1, 0))
 			wildcard := w.Start(w.ctx, tutti.RecvAny(second, 0, nil))
 			named := w.Start(w.ctx, tutti.Recv(third, 1, 0))
 			w.collect("sent")
 			time.Sleep(20 * time.Millisecond) // so that a receive which overtook would have its message
-			gate.Store(1)
+			l.Store(1)
 			w.must(queued.Wait(w.ctx), wildcard.Wait(w.ctx), named.Wait(w.ctx))
 			w.drain()
 			if got := bytes.Join([][]byte{w.download(first), second, third}, nil); !bytes.Equal(got, []byte{1, 2, 3}) {

@@ -104,6 +104,7 @@ func Assess(f Facts) Report {
 	return Report{CPU, &Error{reason, CPU, words}, f}
 }
 
+// obstacle returns the first reason why the GPU cannot be used, and a sentence about it, or two empty strings.
 func obstacle(f *Facts) (Reason, string) {
 	var missing []string
 	for family := range gpu.Families {

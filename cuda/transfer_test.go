@@ -21,7 +21,10 @@ func transfers(direct bool) func(*world) {
 		defer agent.Close()
 		for round := range 16 {
 			push, onDevice := round%2 == 0, [2]bool{round&2 == 0, round&4 == 0}
-			layout := []transfer.Layout{{Layers: 2, Blocks: 12, BlockSize: 160 << 10}, {Layers: 3, Blocks: 700, BlockSize: 333}}[round/8]
+			layout := []transfer.Layout{
+				{Layers: 2, Blocks: 12, BlockSize: 160 << 10},
+				{Layers: 3, Blocks: 700, BlockSize: 333},
+			}[round/8]
 			size := layout.Layers * layout.Blocks * layout.BlockSize
 			contents := [2][]byte{noise(uint64(round), size, elem.Uint8), noise(uint64(100+round), size, elem.Uint8)}
 			cache := tutti.BufferOf(bytes.Clone(contents[w.Rank()]))
@@ -40,7 +43,8 @@ func transfers(direct bool) func(*world) {
 			if w.fake != nil {
 				launches = w.fake.launches.Load()
 			}
-			if w.must(w.Do(w.ctx, tutti.Barrier())); push && w.Rank() == 1 {
+			w.must(w.Do(w.ctx, tutti.Barrier()))
+			if push && w.Rank() == 1 {
 				w.must(agent.Do(w.ctx, transfer.PushBlocks(theirs, region, blocks)))
 			} else if !push && w.Rank() == 0 {
 				w.must(agent.Do(w.ctx, transfer.PullBlocks(region, theirs, blocks)))
@@ -52,7 +56,8 @@ func transfers(direct bool) func(*world) {
 			region.Deregister()
 			for n := range layout.Layers * len(blocks.Dst) {
 				layer, i := n/len(blocks.Dst)*layout.Blocks, n%len(blocks.Dst)
-				copy(contents[0][(layer+blocks.Dst[i])*layout.BlockSize:][:layout.BlockSize], contents[1][(layer+blocks.Src[i])*layout.BlockSize:])
+				to, from := (layer+blocks.Dst[i])*layout.BlockSize, (layer+blocks.Src[i])*layout.BlockSize
+				copy(contents[0][to:][:layout.BlockSize], contents[1][from:])
 			}
 			if !bytes.Equal(w.download(cache), contents[w.Rank()]) {
 				w.Fatalf("round %d: rank %d has wrong bytes", round, w.Rank())
@@ -99,8 +104,12 @@ func TestRevokeWaitsOutAKernelThatHasBeenLaunched(t *testing.T) {
 		r := agents[1].Start(w.ctx, transfer.Push(regions[0].Handle(), regions[1], transfer.Range{Size: 1 << 20}))
 		w.until("the kernel was due", func() bool { return w.fake.launches.Load() > launches })
 		var let atomic.Bool
-		time.AfterFunc(100*time.Millisecond, func() { let.Store(true); w.fake.hold.Unlock() })
-		if regions[0].Revoke(); !let.Load() {
+		time.AfterFunc(100*time.Millisecond, func() {
+			let.Store(true)
+			w.fake.hold.Unlock()
+		})
+		regions[0].Revoke()
+		if !let.Load() {
 			w.Error("Revoke returned while a kernel could still write")
 		}
 		<-r.Done()

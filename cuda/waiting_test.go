@@ -18,7 +18,9 @@ func TestAReceiveDoesNotWaitForACollectiveOfItsCall(t *testing.T) {
 			if w.Rank() == 0 {
 				w.must(w.Do(w.ctx, tutti.Recv(message, 1, 0), tutti.AllReduce(sum, sum, tutti.Sum)))
 			} else {
-				w.must(w.Do(w.ctx, tutti.Send(w.upload(message, bytes.Repeat([]byte{9}, 1<<20)), 0, 0)), w.Do(w.ctx, tutti.AllReduce(sum, sum, tutti.Sum)))
+				w.upload(message, bytes.Repeat([]byte{9}, 1<<20))
+				w.must(w.Do(w.ctx, tutti.Send(message, 0, 0)))
+				w.must(w.Do(w.ctx, tutti.AllReduce(sum, sum, tutti.Sum)))
 			}
 			w.holds(message, 9)
 		})
@@ -65,7 +67,8 @@ func TestInitFailsIfItsContextEndsWhileRanksMapEachOther(t *testing.T) {
 	onFakes(t, "aa", func(w *world) {
 		ctx, cancel := context.WithCancel(w.ctx)
 		defer cancel()
-		if w.must(w.Do(w.ctx, tutti.Barrier()), w.Close()); w.Rank() == 0 {
+		w.must(w.Do(w.ctx, tutti.Barrier()), w.Close())
+		if w.Rank() == 0 {
 			id, err := tutti.NewID(w.options...)
 			w.postID("again", id, err)
 		}
@@ -111,7 +114,10 @@ func TestAFenceWaitsForWhatCameBeforeIt(t *testing.T) {
 		w.submit(gpu.Command{Kind: gpu.WaitValue, Src: after.at, Value: 1})
 		defer after.Store(1)
 		w.want(abandoned.Wait(func() error { return context.Canceled }), context.Canceled)
-		w.must(fence.Wait(func() error { before.Store(1); return nil }))
+		w.must(fence.Wait(func() error {
+			before.Store(1)
+			return nil
+		}))
 		if done.Load() != 1 {
 			w.Error("the wait ended before the stream had done its work")
 		}

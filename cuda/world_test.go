@@ -25,9 +25,9 @@ import (
 
 // A scenario is one rank's part in a test. It runs as goroutines on fake drivers, and as processes on a real GPU.
 
-const patience = 3 * time.Minute
+const scenarioTimeout = 3 * time.Minute
 
-// world is what a rank has.
+// world is one rank's view of a test: its communicator, device and stream, and a way to reach the other ranks without them.
 type world struct {
 	*testing.T
 	*tutti.Comm
@@ -38,10 +38,11 @@ type world struct {
 	stream  gpu.Stream
 	options []tutti.Option
 	number  int    // among the processes
-	mailbox string // a directory
+	dir     string // a directory through which the ranks exchange notes
 }
 
-// layout has a letter for each rank's host. A capital puts the rank on a second GPU, and a dot is a process that is no rank yet.
+// layout has a letter for each rank, which names its host. A capital puts the rank on a second GPU.
+// A dot is a process that is not a rank yet.
 type layout string
 
 func (l layout) size() int { return len(strings.TrimRight(string(l), ".")) }
@@ -68,21 +69,22 @@ func (w *world) want(got, kind error) {
 func (w *world) until(what string, holds func() bool) {
 	w.Helper()
 	for !holds() {
-		if time.Sleep(200 * time.Microsecond); w.ctx.Err() != nil {
+		time.Sleep(200 * time.Microsecond)
+		if w.ctx.Err() != nil {
 			w.Fatalf("process %d waited in vain until %s", w.number, what)
 		}
 	}
 }
 
 func (w *world) post(name, text string) {
-	path := filepath.Join(w.mailbox, name)
+	path := filepath.Join(w.dir, name)
 	w.must(os.WriteFile(path+".new", []byte(text), 0o600), os.Rename(path+".new", path))
 }
 
 func (w *world) collect(name string) (text []byte) {
 	w.until(name+" came", func() bool {
 		var err error
-		text, err = os.ReadFile(filepath.Join(w.mailbox, name))
+		text, err = os.ReadFile(filepath.Join(w.dir, name))
 		return err == nil
 	})
 	return text
@@ -116,10 +118,12 @@ func (w *world) adopt(c *tutti.Comm, err error) {
 
 func (w *world) play(l layout, scenario func(*world)) {
 	var err error
-	w.options = append(w.options, WithDevice(w.device), tutti.WithInterfaces("lo"), tutti.WithReproducible(true), tutti.WithSilenceLimit(time.Minute),
-		tutti.WithHostID(strings.ToLower(strings.Replace(string(l[w.number]), ".", "a", 1))), tutti.WithLogLevel(slog.LevelError))
+	host := strings.ToLower(strings.Replace(string(l[w.number]), ".", "a", 1))
+	w.options = append(w.options, WithDevice(w.device), tutti.WithInterfaces("lo"), tutti.WithReproducible(true),
+		tutti.WithSilenceLimit(time.Minute), tutti.WithHostID(host), tutti.WithLogLevel(slog.LevelError))
 	w.stream, err = w.driver.NewStream()
-	if w.must(err); w.number == 0 {
+	w.must(err)
+	if w.number == 0 {
 		id, err := tutti.NewID(w.options...)
 		w.postID("id", id, err)
 	}
@@ -129,11 +133,11 @@ func (w *world) play(l layout, scenario func(*world)) {
 	scenario(w)
 }
 
-// onFakes lets prepare change each rank first.
+// onFakes runs a scenario with a goroutine and a fake driver for each rank. The prepare functions may change each rank first.
 func onFakes(t *testing.T, l layout, scenario func(*world), prepare ...func(*world)) {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), scenarioTimeout)
 	defer cancel()
-	machine, mailbox := &fakeMachine{t: t}, t.TempDir()
+	machine, dir := &fakeMachine{t: t}, t.TempDir()
 	var ranks sync.WaitGroup
 	for number, letter := range l {
 		ordinal := 0
@@ -142,7 +146,10 @@ func onFakes(t *testing.T, l layout, scenario func(*world), prepare ...func(*wor
 		}
 		fake := machine.process(ordinal)
 		device, err := gpu.Open(fake)
-		w := &world{T: t, ctx: ctx, device: &Device{Report{Backend: CUDA}, device}, driver: fake, fake: fake, number: number, mailbox: mailbox}
+		w := &world{
+			T: t, ctx: ctx, number: number, dir: dir,
+			device: &Device{Report{Backend: CUDA}, device}, driver: fake, fake: fake,
+		}
 		for _, change := range prepare {
 			change(w)
 		}
@@ -165,31 +172,33 @@ var wrapper = flag.String("wrapper", "", "a command to start each process under,
 
 // onAGPU runs the calling test again in a process for each rank. One that stops is resumed when another has posted "resume".
 func onAGPU(t *testing.T, l layout, scenario func(*world)) {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), scenarioTimeout)
 	defer cancel()
 	device, err := Open(0, RequireGPU)
 	if err != nil {
 		t.Skip("needs a GPU:", err)
 	}
-	if number, mailbox, isRank := strings.Cut(os.Getenv(roleVariable), " "); isRank {
-		w := &world{T: t, ctx: ctx, device: device, mailbox: mailbox}
+	if number, dir, isRank := strings.Cut(os.Getenv(roleVariable), " "); isRank {
+		w := &world{T: t, ctx: ctx, device: device, dir: dir}
 		w.number, _ = strconv.Atoi(number)
 		w.driver, err = installed.open(0)
 		w.must(err)
 		w.play(l, scenario)
 		return
 	}
-	parent := &world{T: t, ctx: ctx, mailbox: t.TempDir(), number: -1}
+	parent := &world{T: t, ctx: ctx, dir: t.TempDir(), number: -1}
 	var ranks sync.WaitGroup
 	for number := range len(l) {
-		command := append(strings.Fields(*wrapper), os.Args[0], "-test.run=^"+strings.ReplaceAll(t.Name(), "/", "$/^")+"$", fmt.Sprint("-test.short=", testing.Short()))
+		pattern := "^" + strings.ReplaceAll(t.Name(), "/", "$/^") + "$"
+		command := append(strings.Fields(*wrapper), os.Args[0], "-test.run="+pattern, fmt.Sprint("-test.short=", testing.Short()))
 		cmd := exec.CommandContext(ctx, command[0], command[1:]...)
 		var output strings.Builder
-		cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), fmt.Sprintf("%s=%d %s", roleVariable, number, parent.mailbox)), &output, &output
+		cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%d %s", roleVariable, number, parent.dir))
+		cmd.Stdout, cmd.Stderr = &output, &output
 		parent.must(cmd.Start())
 		go func() {
 			for ctx.Err() == nil {
-				if _, err := os.Stat(filepath.Join(parent.mailbox, "resume")); err == nil {
+				if _, err := os.Stat(filepath.Join(parent.dir, "resume")); err == nil {
 					_ = cmd.Process.Signal(syscall.SIGCONT)
 				}
 				time.Sleep(10 * time.Millisecond)
@@ -197,7 +206,9 @@ func onAGPU(t *testing.T, l layout, scenario func(*world)) {
 		}()
 		ranks.Go(func() {
 			err := cmd.Wait()
-			if _, doomed := os.Stat(filepath.Join(parent.mailbox, fmt.Sprint("dying ", number))); err != nil && doomed != nil {
+			_, statErr := os.Stat(filepath.Join(parent.dir, fmt.Sprint("dying ", number)))
+			killedItself := statErr == nil
+			if err != nil && !killedItself {
 				t.Errorf("%v: %s", err, output.String()[:min(output.Len(), 3000)])
 				time.AfterFunc(time.Second, cancel)
 			}

@@ -15,8 +15,13 @@ import (
 
 const toolkit = "cuda-nvrtc=12.0.76"
 
-// A fused multiply-add would round differently from the CPU.
-var options = []string{"--gpu-architecture=compute_70", "--std=c++17", "--fmad=false", "--device-as-default-execution-space", "--include-path=kernels"}
+var options = []string{
+	"--gpu-architecture=compute_70",
+	"--std=c++17",
+	"--fmad=false", // a fused multiply-add would round differently from the CPU
+	"--device-as-default-execution-space",
+	"--include-path=kernels",
+}
 
 func must[T any](value T, err error) T {
 	if err != nil {
@@ -29,7 +34,8 @@ func main() {
 	prefix := filepath.Join(must(os.UserCacheDir()), "tutti-nvrtc")
 	library := filepath.Join(prefix, "lib", "libnvrtc.so.12")
 	if _, err := os.Stat(library); err != nil {
-		install := exec.Command("micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--override-channels", "--channel", "conda-forge", toolkit)
+		install := exec.Command("micromamba", "create", "--yes", "--quiet", "--prefix", prefix,
+			"--override-channels", "--channel", "conda-forge", toolkit)
 		install.Stderr = os.Stderr
 		must(0, install.Run())
 	}
@@ -60,8 +66,11 @@ func compile(nvrtc uintptr, source string) []byte {
 	for _, option := range options {
 		flags = append(flags, &[]byte(option + "\x00")[0])
 	}
-	failed := create(&program, string(must(os.ReadFile(source))), filepath.Base(source), 0, 0, 0) != 0 || build(program, len(flags), flags) != 0
-	if remarks := fetch("ProgramLog"); failed || len(remarks) > 0 {
+	code := create(&program, string(must(os.ReadFile(source))), filepath.Base(source), 0, 0, 0)
+	if code == 0 {
+		code = build(program, len(flags), flags)
+	}
+	if remarks := fetch("ProgramLog"); code != 0 || len(remarks) > 0 {
 		log.Fatalf("%s:\n%s", source, remarks)
 	}
 	return fetch("PTX")

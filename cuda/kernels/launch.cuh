@@ -1,4 +1,4 @@
-// What every kernel has in common: its one argument, the gate, and how it says that it has finished.
+// What every kernel has in common: its one argument, the check of the abort flag, and the event value that it stores at its end.
 
 #pragma once
 
@@ -8,16 +8,16 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-// These are the same in package gpu.
+// These are gpu.Threads and gpu.Slots.
 constexpr u32 THREADS = 256;
 constexpr u32 TICKETS = 1000;
 
-// Launch is gpu.Launch.
+// Launch has the layout of gpu.Launch, whose names the comments give.
 struct Launch {
-  const u64 *job;      // in host memory, written after the launch was queued
-  volatile u32 *gate;  // in shared host memory, or null: whether it is closed, then a word for each ticket
-  volatile u32 *mark;  // in host memory; gets value at the end
-  u32 words, ticket, value, unused;
+  const u64 *job;      // Job: in pinned host memory, and written after the launch was queued
+  volatile u32 *gate;  // AbortFlag: in shared host memory, or null; a running word for each slot follows it
+  volatile u32 *mark;  // Event: in pinned host memory; the kernel stores value there when it ends
+  u32 words, ticket, value, unused;  // JobWords, Slot and EventValue
   u64 args[5];
 };
 
@@ -25,10 +25,10 @@ struct Launch {
 
 enum Verdict { PENDING, OPEN, CLOSED };
 
-// The blocks of one launch meet here. All is zero again when it ends.
+// The thread blocks of a launch synchronize through the entry of its slot, which is zero again when the launch ends.
 __device__ struct { u32 entered, finished; volatile u32 verdict; } meetings[TICKETS];
 
-// finish has the last block to get here tell the host.
+// finish ends a kernel. The last thread block to call it clears the running word, and stores the event value.
 __device__ __forceinline__ void finish(const Launch &launch) {
   __syncthreads();
   if (threadIdx.x != 0) return;
@@ -42,8 +42,8 @@ __device__ __forceinline__ void finish(const Launch &launch) {
   *launch.mark = launch.value;
 }
 
-// pass_gate says that the kernel is running before it looks at the gate. An owner closes
-// the gate before it looks at what is running. So one of the two sees the other.
+// pass_gate sets the kernel's running word, and then reads the abort flag. A rank that takes its buffers
+// back sets the flag, and then reads the running words. So at least one of the two sees the other.
 __device__ __forceinline__ Verdict pass_gate(const Launch &launch) {
   if (!launch.gate) return OPEN;
   launch.gate[1 + launch.ticket] = 1;
@@ -51,8 +51,8 @@ __device__ __forceinline__ Verdict pass_gate(const Launch &launch) {
   return launch.gate[0] ? CLOSED : OPEN;
 }
 
-// enter returns the job, or null if its buffers have been taken back. Reads of one line of host memory take a
-// microsecond each, in turn. So the first block to run does them for all, and leaves the job in args[0].
+// enter returns the job, or null if the abort flag is set. Reads of one line of host memory are served in turn, at a
+// microsecond each. So only the first thread block reads the flag and the job, and copies the job to the job cache at args[0].
 __device__ __forceinline__ const u64 *enter(const Launch &launch) {
   constexpr u32 CACHED = 512, WARP = 32;
   __shared__ u64 cache[CACHED];
