@@ -44,7 +44,8 @@ func (w *workload) listen(p path, end int) (*transfer.Agent, *transfer.Region, [
 	a, err := transfer.Listen("127.0.0.1:0", p.options(end)...)
 	must(w.t, err)
 	memory := make([]byte, w.count*smallBlock)
-	r, err := a.RegisterCache("kv", tutti.BufferOf(memory), transfer.Writable, transfer.Layout{Layers: 1, Blocks: w.count, BlockSize: smallBlock})
+	layout := transfer.Layout{Layers: 1, Blocks: w.count, BlockSize: smallBlock}
+	r, err := a.RegisterCache("kv", tutti.BufferOf(memory), transfer.Writable, layout)
 	must(w.t, err)
 	return a, r, memory
 }
@@ -163,14 +164,16 @@ func TestNoStatementRunsMoreThanAFewTimesForEachOperation(t *testing.T) {
 	need.Program(t, "go")
 	t.Parallel()
 	profile := filepath.Join(t.TempDir(), "counts")
-	output, err := exec.CommandContext(t.Context(), "go", "test", "-run=^TestManyOperationsAtOnce$", "-covermode=atomic", "-coverprofile="+profile).CombinedOutput()
+	output, err := exec.CommandContext(t.Context(), "go", "test", "-run=^TestManyOperationsAtOnce$",
+		"-coverpkg=.,../internal/onesided", "-covermode=atomic", "-coverprofile="+profile).CombinedOutput()
 	if err != nil {
 		t.Fatalf("%v: %s", err, output)
 	}
 	counts, err := os.ReadFile(profile)
 	must(t, err)
 	// The other files have the polling loop, whose counts depend on time.
-	counted := regexp.MustCompile(`(?m)/((?:agent|chain|events|flow|grant|layout|op|region|roster)\.go:\S+) \d+ (\d+)$`)
+	const files = "agent|events|flow|flowlist|grant|layout|lookup|op|peertable|region|request"
+	counted := regexp.MustCompile(`(?m)/((?:` + files + `)\.go:\S+) \d+ (\d+)$`)
 	operations, most := few*len(workloads), 0
 	for _, block := range counted.FindAllStringSubmatch(string(counts), -1) {
 		runs, err := strconv.Atoi(block[2])

@@ -51,7 +51,8 @@ func TestTheExampleServesEveryRequestThoughItsDecoderIsKilled(t *testing.T) {
 		return
 	}
 	output, err := exec.CommandContext(bounded(t), "go", "run", "../examples/kvcache").CombinedOutput()
-	if text := string(output); err != nil || strings.Count(text, "all values correct") != 6 || strings.Count(text, "a new decode worker") != 1 {
+	text := string(output)
+	if err != nil || strings.Count(text, "all values correct") != 6 || strings.Count(text, "a new decode worker") != 1 {
 		t.Fatalf("%v: %s", err, output)
 	}
 }

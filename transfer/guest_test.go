@@ -41,7 +41,8 @@ func TestBlocksAreReadByTheAdapterAndOutliveItsRails(t *testing.T) {
 		a.awaitBytes(1 << 20)
 		must(t, exec.Command("ip", "link", "set", device, "down").Run())
 		t.Cleanup(func() { must(t, exec.Command("ip", "link", "set", device, "up").Run()) })
-		if must(t, r.Wait(bounded(t))); !bytes.Equal(dst.bytes, src.bytes) {
+		must(t, r.Wait(bounded(t)))
+		if !bytes.Equal(dst.bytes, src.bytes) {
 			t.Fatal("wrong bytes")
 		}
 		// That pull may have ended before the rail went down. This one finds out, before the next rail goes.

@@ -83,7 +83,7 @@ func TestALinkOutlivesAProxyThatEndsItsConnections(t *testing.T) {
 				until(t, "the lifeline broke", a.LacksALifeline)
 			}
 			between.gate.Unlock()
-			until(t, "the lifeline was mended", func() bool { return !a.LacksALifeline() })
+			until(t, "the lifeline was restored", func() bool { return !a.LacksALifeline() })
 			must(t, a.Do(bounded(t), transfer.Pull(own.Region, peer.region, own.all())))
 			peer.kill()
 			err := a.await(transfer.Unlinked).Err

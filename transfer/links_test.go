@@ -17,10 +17,11 @@ import (
 func TestLinkGivesAResultForEachAndSkipsTheLinked(t *testing.T) {
 	onEachPath(t, func(t *testing.T, p path) {
 		a, b := p.pair(t)
-		c, absent, stranger := p.listen(t, 1), p.listen(t, 1), p.listen(t, 1, tutti.WithSecret("another"))
+		c, absent, outsider := p.listen(t, 1), p.listen(t, 1), p.listen(t, 1, tutti.WithSecret("another"))
 		must(t, absent.Close())
-		errs := a.Link(bounded(t), b.Address(), absent.Address(), c.Address(), stranger.Address(), c.Address())
-		if must(t, errs[0], errs[2], errs[4]); errs[1] == nil || errs[3] == nil {
+		errs := a.Link(bounded(t), b.Address(), absent.Address(), c.Address(), outsider.Address(), c.Address())
+		must(t, errs[0], errs[2], errs[4])
+		if errs[1] == nil || errs[3] == nil {
 			t.Fatal(errs)
 		}
 		must(t, b.Link(bounded(t), a.Address())...)
@@ -75,7 +76,8 @@ func TestUnlinkLetsTransfersFinishUnlessItIsForced(t *testing.T) {
 		b.awaitBytes(1 << 20)
 		b.ForceUnlink(a.Address())
 		err := r.Wait(bounded(t))
-		if want(t, err, transfer.ErrNotLinked, transfer.ErrUnconfirmed); errors.Is(err, transfer.ErrStale) {
+		want(t, err, transfer.ErrNotLinked, transfer.ErrUnconfirmed)
+		if errors.Is(err, transfer.ErrStale) {
 			t.Errorf("got %v of a peer that lives", err)
 		}
 		must(t, a.Link(bounded(t), b.Address())...)
@@ -88,16 +90,16 @@ func TestUnlinkLetsTransfersFinishUnlessItIsForced(t *testing.T) {
 
 func TestAnAgentWithoutTheSecretCanReadAndWriteNothing(t *testing.T) {
 	onEachPath(t, func(t *testing.T, p path) {
-		owner, stranger := p.listen(t, 0), p.listen(t, 1, tutti.WithSecret("a guess"))
-		guarded, own := owner.region("r", transfer.Writable, 1<<20), stranger.region("r", transfer.Writable, 1<<20)
+		owner, outsider := p.listen(t, 0), p.listen(t, 1, tutti.WithSecret("a guess"))
+		guarded, own := owner.region("r", transfer.Writable, 1<<20), outsider.region("r", transfer.Writable, 1<<20)
 		before := slices.Concat(guarded.bytes, own.bytes)
-		if stranger.Link(bounded(t), owner.Address())[0] == nil || owner.Link(bounded(t), stranger.Address())[0] == nil {
+		if outsider.Link(bounded(t), owner.Address())[0] == nil || owner.Link(bounded(t), outsider.Address())[0] == nil {
 			t.Fatal("they linked")
 		}
-		_, err := stranger.Lookup(bounded(t), owner.Address(), "r")
+		_, err := outsider.Lookup(bounded(t), owner.Address(), "r")
 		want(t, err, transfer.ErrNotLinked)
-		want(t, stranger.Do(bounded(t), transfer.Push(guarded.Handle(), own.Region, own.all())), transfer.ErrNotLinked)
-		want(t, stranger.Do(bounded(t), transfer.Pull(own.Region, guarded.Handle(), own.all())), transfer.ErrNotLinked)
+		want(t, outsider.Do(bounded(t), transfer.Push(guarded.Handle(), own.Region, own.all())), transfer.ErrNotLinked)
+		want(t, outsider.Do(bounded(t), transfer.Pull(own.Region, guarded.Handle(), own.all())), transfer.ErrNotLinked)
 		if !bytes.Equal(before, slices.Concat(guarded.bytes, own.bytes)) || owner.Peers() != nil {
 			t.Error("it got in")
 		}
@@ -105,7 +107,8 @@ func TestAnAgentWithoutTheSecretCanReadAndWriteNothing(t *testing.T) {
 }
 
 func TestAgentsWithNoTransportInCommonAreToldSo(t *testing.T) {
-	a, b := paths[0].listen(t, 0, tutti.WithTransports("shm")), paths[0].listen(t, 1, tutti.WithTransports("shm,tcp"), tutti.WithHostID("another"))
+	a := paths[0].listen(t, 0, tutti.WithTransports("shm"))
+	b := paths[0].listen(t, 1, tutti.WithTransports("shm,tcp"), tutti.WithHostID("another"))
 	want(t, a.Link(bounded(t), b.Address())[0], tutti.ErrInvalidUsage)
 }
 
@@ -115,7 +118,8 @@ func TestCloseEndsEverythingAndLeavesNoGoroutine(t *testing.T) {
 		a, b := p.pair(t)
 		src, dst := a.region("src", transfer.ReadOnly, large), b.region("dst", transfer.Writable, large)
 		endless := slices.Repeat([]transfer.Range{src.all()}, 100_000)
-		push, pull := a.Start(bounded(t), transfer.Push(dst.Handle(), src.Region, endless...)), b.Start(bounded(t), transfer.Pull(dst.Region, src.Handle(), endless...))
+		push := a.Start(bounded(t), transfer.Push(dst.Handle(), src.Region, endless...))
+		pull := b.Start(bounded(t), transfer.Pull(dst.Region, src.Handle(), endless...))
 		b.awaitBytes(4 << 20)
 		polled, cancel := context.WithCancel(t.Context())
 		cancel()

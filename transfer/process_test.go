@@ -42,7 +42,7 @@ type report struct {
 	Began   time.Time // the transfer that failed
 }
 
-func play(text string) {
+func runRole(text string) {
 	check := func(errs ...error) {
 		if err := errors.Join(errs...); err != nil {
 			panic(err)
@@ -86,17 +86,18 @@ func spawn(t *testing.T, r role) *process {
 	self, err := os.Executable()
 	text, _ := json.Marshal(r)
 	p := &process{t: t, cmd: exec.CommandContext(bounded(t), self)}
-	p.cmd.Env, p.cmd.Stderr = append(os.Environ(), roleVariable+"="+string(text), "GORACE=atexit_sleep_ms=0"), os.Stderr
+	p.cmd.Env = append(os.Environ(), roleVariable+"="+string(text), "GORACE=atexit_sleep_ms=0")
+	p.cmd.Stderr = os.Stderr
 	stdin, inErr := p.cmd.StdinPipe()
 	stdout, outErr := p.cmd.StdoutPipe()
 	must(t, err, inErr, outErr, p.cmd.Start())
 	t.Cleanup(p.kill)
 	p.orders, p.reports = json.NewEncoder(stdin), json.NewDecoder(stdout)
-	p.region = p.hear().Own
+	p.region = p.nextReport().Own
 	return p
 }
 
-func (p *process) hear() (r report) {
+func (p *process) nextReport() (r report) {
 	p.t.Helper()
 	must(p.t, p.reports.Decode(&r))
 	return r
@@ -130,7 +131,8 @@ func TestAStoppedPeerCannotTouchPagesThatWereTakenBack(t *testing.T) {
 				if tries == 50 {
 					t.Fatal("no stop fell within a transfer")
 				}
-				pages := owner.cache("pages", transfer.Private, large, transfer.Layout{Layers: 1, Blocks: blocks, BlockSize: large / blocks})
+				layout := transfer.Layout{Layers: 1, Blocks: blocks, BlockSize: large / blocks}
+				pages := owner.cache("pages", transfer.Private, large, layout)
 				grant, err := pages.Grant(transfer.Writable, all)
 				before := owner.Stats()
 				must(t, err, peer.orders.Encode(order{grant.Handle(), push}))
@@ -144,7 +146,7 @@ func TestAStoppedPeerCannotTouchPagesThatWereTakenBack(t *testing.T) {
 				fill(pages.bytes)
 				refilled := slices.Clone(pages.bytes)
 				must(t, peer.cmd.Process.Signal(syscall.SIGCONT))
-				r := peer.hear()
+				r := peer.nextReport()
 				_, _ = owner.Lookup(bounded(t), peer.region.Peer(), "own") // behind all that it has sent
 				if !bytes.Equal(pages.bytes, refilled) {
 					t.Fatal("the pages changed")
@@ -177,7 +179,8 @@ func TestADeathUnlinksAndARestartMakesOldHandlesStale(t *testing.T) {
 		must(t, a.Link(bounded(t), address)...)
 		want(t, a.Do(bounded(t), old), transfer.ErrStale)
 		fresh, err := a.Lookup(bounded(t), address, "own")
-		if must(t, err, a.Do(bounded(t), transfer.Pull(own.Region, fresh, own.all()))); bytes.Count(own.bytes, []byte{7}) != len(own.bytes) {
+		must(t, err, a.Do(bounded(t), transfer.Pull(own.Region, fresh, own.all())))
+		if bytes.Count(own.bytes, []byte{7}) != len(own.bytes) {
 			t.Error("wrong bytes")
 		}
 	})
@@ -220,6 +223,7 @@ func TestACancelledPushStaysUnconfirmedIfItsLinkEndsFirst(t *testing.T) {
 	})
 }
 
+// held counts the file descriptors and the shared mappings of this process.
 func held(t *testing.T) (descriptors, mappings int) {
 	runtime.GC()
 	open, err := os.ReadDir("/proc/self/fd")
@@ -246,7 +250,8 @@ func TestManyShortLivedPeersLeaveNothingBehind(t *testing.T) {
 			}
 			must(t, a.Link(bounded(t), addresses...)...)
 			for i, peer := range batch {
-				must(t, a.Do(bounded(t), transfer.Pull(own.Region, peer.region, own.all())), a.Do(bounded(t), transfer.Push(peer.region, own.Region, own.all())))
+				must(t, a.Do(bounded(t), transfer.Pull(own.Region, peer.region, own.all())))
+				must(t, a.Do(bounded(t), transfer.Push(peer.region, own.Region, own.all())))
 				switch {
 				case i%2 == 0:
 				case i%4 == 1:
@@ -260,7 +265,8 @@ func TestManyShortLivedPeersLeaveNothingBehind(t *testing.T) {
 				}
 			}
 		}
-		if s := a.Stats(); s.Link.Successes != peers || s.Link.Failures != 0 || s.Unlink.Successes != peers/2 || s.Unlink.Failures != peers/2 {
+		s := a.Stats()
+		if s.Link.Successes != peers || s.Link.Failures != 0 || s.Unlink.Successes != peers/2 || s.Unlink.Failures != peers/2 {
 			t.Errorf("got %+v", s)
 		}
 		until(t, fmt.Sprintf("%d descriptors and %d mappings were left", descriptors, mappings), func() bool {

@@ -26,19 +26,24 @@ type path struct {
 	Devices         [2][]string // of each end
 }
 
-// The guest has others, and less room.
+// The RDMA tests in the QEMU guest have other paths, and less memory.
 var (
-	paths = []path{{Name: "staged", Transport: "shm"}, {Name: "shareable", Transport: "shm", Shareable: true}, {Name: "tcp", Transport: "tcp"}}
+	paths = []path{
+		{Name: "staged", Transport: "shm"},
+		{Name: "shareable", Transport: "shm", Shareable: true},
+		{Name: "tcp", Transport: "tcp"},
+	}
 	large = 32 << 20
 )
 
 func TestMain(m *testing.M) {
 	need.DefaultSettings()
 	if role := os.Getenv(roleVariable); role != "" {
-		play(role)
+		runRole(role)
 		return
 	}
-	if flag.Parse(); testing.Short() {
+	flag.Parse()
+	if testing.Short() {
 		large = min(large, 8<<20)
 	}
 	m.Run()
@@ -163,7 +168,8 @@ func (a agent) await(kind transfer.EventKind) transfer.Event {
 	a.t.Helper()
 	for ctx := bounded(a.t); ; {
 		e, err := a.NextEvent(ctx)
-		if must(a.t, err); e.Kind == kind {
+		must(a.t, err)
+		if e.Kind == kind {
 			return e
 		}
 	}

@@ -9,7 +9,7 @@ import (
 	"github.com/tutti-ccl/tutti/transfer"
 )
 
-// If ended transfers kept their turns, a driver would get through a few of them for each heartbeat.
+// If ended transfers kept their turns, a progress thread would get through a few of them for each heartbeat.
 // That takes many times this test's patience, so the test needs no clock of its own.
 func TestALinkIsFreeOnceItsQueuedTransfersHaveEnded(t *testing.T) {
 	const size = 1 << 20

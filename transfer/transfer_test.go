@@ -29,7 +29,8 @@ func blocksOp(push bool, to, from agent, dst, src region, blocks transfer.Blocks
 func randomLayout(random *rand.Rand, layers, blockSize int) (l transfer.Layout, size int) {
 	l = transfer.Layout{Layers: layers, Blocks: 20 + random.IntN(20), BlockSize: blockSize}
 	inner := blockSize + random.IntN(2)*random.IntN(100)
-	if l.BlockStride, l.LayerStride = inner, inner*l.Blocks; random.IntN(2) == 0 {
+	l.BlockStride, l.LayerStride = inner, inner*l.Blocks
+	if random.IntN(2) == 0 {
 		l.LayerStride, l.BlockStride = inner, inner*layers
 	}
 	return l, inner * layers * l.Blocks
@@ -45,7 +46,10 @@ func TestBlocksLandWhereTheyAreSentAndNowhereElse(t *testing.T) {
 			from, srcSize := randomLayout(random, layers, blockSize)
 			dst, src := a.cache("dst", transfer.Writable, dstSize, to), b.cache("src", transfer.ReadOnly, srcSize, from)
 			count, first := random.IntN(21), random.IntN(layers)
-			blocks := transfer.Blocks{Dst: random.Perm(to.Blocks)[:count], Src: random.Perm(from.Blocks)[:count], FirstLayer: first, Layers: random.IntN(layers - first + 1)}
+			blocks := transfer.Blocks{
+				Dst: random.Perm(to.Blocks)[:count], Src: random.Perm(from.Blocks)[:count],
+				FirstLayer: first, Layers: random.IntN(layers - first + 1),
+			}
 			if seed%3 == 0 { // so that some merge
 				slices.Sort(blocks.Dst)
 				slices.Sort(blocks.Src)
@@ -53,11 +57,13 @@ func TestBlocksLandWhereTheyAreSentAndNowhereElse(t *testing.T) {
 			expected, source := slices.Clone(dst.bytes), slices.Clone(src.bytes)
 			for layer := first; layer < layers && (blocks.Layers == 0 || layer < first+blocks.Layers); layer++ {
 				for i := range count {
-					copy(expected[layer*to.LayerStride+blocks.Dst[i]*to.BlockStride:][:blockSize], source[layer*from.LayerStride+blocks.Src[i]*from.BlockStride:])
+					dstAt := layer*to.LayerStride + blocks.Dst[i]*to.BlockStride
+					srcAt := layer*from.LayerStride + blocks.Src[i]*from.BlockStride
+					copy(expected[dstAt:][:blockSize], source[srcAt:])
 				}
 			}
-			starter, op := blocksOp(seed%2 == 0, a, b, dst, src, blocks)
-			must(t, starter.Do(bounded(t), op))
+			initiator, op := blocksOp(seed%2 == 0, a, b, dst, src, blocks)
+			must(t, initiator.Do(bounded(t), op))
 			dst.Deregister()
 			src.Deregister()
 			if !bytes.Equal(dst.bytes, expected) || !bytes.Equal(src.bytes, source) {
@@ -73,7 +79,9 @@ func TestANotificationComesOnlyAfterTheData(t *testing.T) {
 		own, theirs := a.region("own", transfer.Private, large/8), b.region("theirs", transfer.Writable, large/8)
 		h, err := a.Lookup(bounded(t), b.Address(), "theirs")
 		must(t, err)
-		for i, op := range []transfer.Op{transfer.Push(h, own.Region, own.all()), transfer.Pull(own.Region, h, own.all()), transfer.Push(h, own.Region)} {
+		for i, op := range []transfer.Op{
+			transfer.Push(h, own.Region, own.all()), transfer.Pull(own.Region, h, own.all()), transfer.Push(h, own.Region),
+		} {
 			if i < 2 {
 				fill([]region{own, theirs}[i].bytes)
 			}
@@ -105,8 +113,12 @@ func TestARefusalReachesTheInitiatorAndWritesNothing(t *testing.T) {
 		cache := func(on agent, name string, access transfer.Access) region {
 			return on.cache(name, access, blocks*8, layout)
 		}
-		own, private, readOnly := cache(a, "own", transfer.Private), cache(b, "private", transfer.Private), cache(b, "read-only", transfer.ReadOnly)
-		revoked, gone, renewed := cache(b, "revoked", transfer.Writable), cache(b, "gone", transfer.Writable), cache(b, "renewed", transfer.Writable)
+		own := cache(a, "own", transfer.Private)
+		private := cache(b, "private", transfer.Private)
+		readOnly := cache(b, "read-only", transfer.ReadOnly)
+		revoked := cache(b, "revoked", transfer.Writable)
+		gone := cache(b, "gone", transfer.Writable)
+		renewed := cache(b, "renewed", transfer.Writable)
 		list := transfer.Blocks{Dst: rand.New(rand.NewPCG(1, 0)).Perm(blocks)}
 		list.Src = list.Dst
 		grant := func(access transfer.Access, blocks []int) *transfer.Grant {
@@ -114,7 +126,9 @@ func TestARefusalReachesTheInitiatorAndWritesNothing(t *testing.T) {
 			must(t, err)
 			return g
 		}
-		allButLast, toRead, ended := grant(transfer.Writable, list.Dst[:blocks-1]), grant(transfer.ReadOnly, list.Dst), grant(transfer.Writable, list.Dst)
+		allButLast := grant(transfer.Writable, list.Dst[:blocks-1])
+		toRead := grant(transfer.ReadOnly, list.Dst)
+		ended := grant(transfer.Writable, list.Dst)
 		ended.Revoke()
 		revoked.Revoke()
 		gone.Deregister()
@@ -137,7 +151,9 @@ func TestARefusalReachesTheInitiatorAndWritesNothing(t *testing.T) {
 				want(t, a.Do(bounded(t), transfer.PullBlocks(own.Region, h, list).Notify(nil)), kind)
 			}
 		}
-		for name, kind := range map[string]error{"none": transfer.ErrUnknownRegion, "private": transfer.ErrUnknownRegion, "revoked": transfer.ErrRevoked} {
+		for name, kind := range map[string]error{
+			"none": transfer.ErrUnknownRegion, "private": transfer.ErrUnknownRegion, "revoked": transfer.ErrRevoked,
+		} {
 			_, err := a.Lookup(bounded(t), b.Address(), name)
 			want(t, err, kind)
 		}
@@ -151,21 +167,31 @@ func TestARefusalReachesTheInitiatorAndWritesNothing(t *testing.T) {
 func TestBadArgumentsAreRefusedAtOnce(t *testing.T) {
 	a, b := paths[0].pair(t)
 	layout := transfer.Layout{Layers: 2, Blocks: 4, BlockSize: 8}
-	own, theirs, plain := a.cache("own", transfer.ReadOnly, 64, layout), b.cache("theirs", transfer.Writable, 64, layout), b.region("plain", transfer.Writable, 64)
+	own := a.cache("own", transfer.ReadOnly, 64, layout)
+	theirs := b.cache("theirs", transfer.Writable, 64, layout)
+	plain := b.region("plain", transfer.Writable, 64)
 	blocks := func(b transfer.Blocks) transfer.Op { return transfer.PushBlocks(theirs.Handle(), own.Region, b) }
 	one, many := []int{0}, make([]int, transfer.MaxPieces/2+1)
 	for kind, ops := range map[error][]transfer.Op{
 		tutti.ErrInvalidArgument: {
-			{}, transfer.Push(transfer.Handle{}, own.Region), transfer.Push(theirs.Handle(), plain.Region), transfer.Push(own.Handle(), own.Region),
+			{},
+			transfer.Push(transfer.Handle{}, own.Region),
+			transfer.Push(theirs.Handle(), plain.Region),
+			transfer.Push(own.Handle(), own.Region),
 			transfer.Push(theirs.Handle(), own.Region).Notify(make([]byte, transfer.MaxNote+1)),
-			transfer.Push(theirs.Handle(), own.Region, make([]transfer.Range, transfer.MaxPieces+1)...), blocks(transfer.Blocks{Dst: many, Src: many}),
-			blocks(transfer.Blocks{Dst: one}), blocks(transfer.Blocks{Dst: []int{1, 1}, Src: []int{0, 1}}),
+			transfer.Push(theirs.Handle(), own.Region, make([]transfer.Range, transfer.MaxPieces+1)...),
+			blocks(transfer.Blocks{Dst: many, Src: many}),
+			blocks(transfer.Blocks{Dst: one}),
+			blocks(transfer.Blocks{Dst: []int{1, 1}, Src: []int{0, 1}}),
 			transfer.PushBlocks(plain.Handle(), own.Region, transfer.Blocks{Dst: one, Src: one}),
 		},
 		transfer.ErrOutOfBounds: {
-			blocks(transfer.Blocks{Dst: []int{4}, Src: one}), blocks(transfer.Blocks{Dst: one, Src: []int{-1}}),
-			blocks(transfer.Blocks{Dst: one, Src: one, FirstLayer: 2}), blocks(transfer.Blocks{Dst: one, Src: one, FirstLayer: 1, Layers: math.MaxInt}),
-			transfer.Pull(own.Region, plain.Handle(), transfer.Range{Src: 1, Size: 64}), transfer.Pull(own.Region, plain.Handle(), transfer.Range{Dst: math.MaxInt, Size: 2}),
+			blocks(transfer.Blocks{Dst: []int{4}, Src: one}),
+			blocks(transfer.Blocks{Dst: one, Src: []int{-1}}),
+			blocks(transfer.Blocks{Dst: one, Src: one, FirstLayer: 2}),
+			blocks(transfer.Blocks{Dst: one, Src: one, FirstLayer: 1, Layers: math.MaxInt}),
+			transfer.Pull(own.Region, plain.Handle(), transfer.Range{Src: 1, Size: 64}),
+			transfer.Pull(own.Region, plain.Handle(), transfer.Range{Dst: math.MaxInt, Size: 2}),
 		},
 	} {
 		for i, op := range ops {
@@ -178,15 +204,24 @@ func TestBadArgumentsAreRefusedAtOnce(t *testing.T) {
 		}
 	}
 	data := tutti.BufferOf(make([]float32, 16))
-	for _, l := range []transfer.Layout{{}, {Layers: 3, Blocks: 4, BlockSize: 8}, {Layers: 2, Blocks: 2, BlockSize: 8, LayerStride: 8, BlockStride: 8},
-		{Layers: 2, Blocks: 2, BlockSize: 8, LayerStride: math.MaxInt, BlockStride: 8}} {
+	for _, l := range []transfer.Layout{
+		{},
+		{Layers: 3, Blocks: 4, BlockSize: 8},
+		{Layers: 2, Blocks: 2, BlockSize: 8, LayerStride: 8, BlockStride: 8},
+		{Layers: 2, Blocks: 2, BlockSize: 8, LayerStride: math.MaxInt, BlockStride: 8},
+	} {
 		_, err := a.RegisterCache("new", data, transfer.Writable, l)
 		want(t, err, tutti.ErrInvalidArgument)
 	}
 	second := func(_ any, err error) error { return err }
 	for _, err := range slices.Concat(a.Link(t.Context(), "nonsense", ":1", a.Address()), []error{
-		second(a.Register("own", data, transfer.Writable)), second(a.Register("", data, transfer.Writable)), second(a.Register("new", tutti.Buffer{}, transfer.Writable)),
-		second(transfer.Listen("127.0.0.1:0")), second(transfer.Alloc[byte](0)), transfer.Free(own.bytes[1:]), new(transfer.Handle).UnmarshalText([]byte("AQ")),
+		second(a.Register("own", data, transfer.Writable)),
+		second(a.Register("", data, transfer.Writable)),
+		second(a.Register("new", tutti.Buffer{}, transfer.Writable)),
+		second(transfer.Listen("127.0.0.1:0")),
+		second(transfer.Alloc[byte](0)),
+		transfer.Free(own.bytes[1:]),
+		new(transfer.Handle).UnmarshalText([]byte("AQ")),
 	}) {
 		want(t, err, tutti.ErrInvalidArgument)
 	}
@@ -195,12 +230,14 @@ func TestBadArgumentsAreRefusedAtOnce(t *testing.T) {
 }
 
 func TestAHandleTravelsAsText(t *testing.T) {
-	g, err := paths[0].listen(t, 0).cache("kv", transfer.Private, 64, transfer.Layout{Layers: 2, Blocks: 4, BlockSize: 8}).Grant(transfer.ReadOnly, []int{1})
+	cache := paths[0].listen(t, 0).cache("kv", transfer.Private, 64, transfer.Layout{Layers: 2, Blocks: 4, BlockSize: 8})
+	g, err := cache.Grant(transfer.ReadOnly, []int{1})
 	must(t, err)
 	for _, sent := range []transfer.Handle{g.Handle(), {}} {
 		var got transfer.Handle
 		text, err := json.Marshal(sent)
-		if must(t, err, json.Unmarshal(text, &got)); got != sent {
+		must(t, err, json.Unmarshal(text, &got))
+		if got != sent {
 			t.Errorf("got %v, want %v", got, sent)
 		}
 	}
@@ -218,15 +255,16 @@ func TestNothingLandsAfterACancelOrARevocation(t *testing.T) {
 		a, b := p.pair(t)
 		for round := range 8 {
 			dst, src := a.region("dst", transfer.Writable, large), b.region("src", transfer.ReadOnly, large)
-			starter, op := blocksOp(round%2 == 0, a, b, dst, src, transfer.Blocks{Dst: []int{0}, Src: []int{0}})
+			initiator, op := blocksOp(round%2 == 0, a, b, dst, src, transfer.Blocks{Dst: []int{0}, Src: []int{0}})
 			before := a.Stats().BytesReceived
-			r := starter.Start(bounded(t), op.Notify(nil))
+			r := initiator.Start(bounded(t), op.Notify(nil))
 			// A link counts what it has read ahead, up to 8 KiB, before the agent has seen the transfer open.
 			until(t, "data came", func() bool { return a.Stats().BytesReceived > before+32<<10 })
 			kind := transfer.ErrRevoked
 			switch round / 2 {
 			case 0:
-				if kind = context.Canceled; errors.Is(r.Cancel(), transfer.ErrUnconfirmed) {
+				kind = context.Canceled
+				if errors.Is(r.Cancel(), transfer.ErrUnconfirmed) {
 					dst.Revoke()
 				}
 			case 1:
@@ -266,8 +304,9 @@ func TestSmallTransfersOvertakeLargeOnes(t *testing.T) {
 		ctx, cancel := context.WithCancel(bounded(t))
 		defer cancel()
 		var bulk []*transfer.Request
+		long := slices.Repeat([]transfer.Range{src.all()}, 2000)
 		for range 200 {
-			bulk = append(bulk, a.Start(ctx, transfer.Push(dst.Handle(), src.Region, slices.Repeat([]transfer.Range{src.all()}, 2000)...)))
+			bulk = append(bulk, a.Start(ctx, transfer.Push(dst.Handle(), src.Region, long...)))
 		}
 		for range 3 {
 			must(t, a.Do(ctx, transfer.Push(dst.Handle(), src.Region, transfer.Range{Dst: large, Size: 8})))
@@ -287,7 +326,8 @@ func TestManyPiecesCostInProportionToTheirNumber(t *testing.T) {
 		a, b := p.pair(t)
 		cost := func(count int) (allocated float64, took time.Duration) {
 			layout := transfer.Layout{Layers: 1, Blocks: count, BlockSize: 1024}
-			dst, src := a.cache(fmt.Sprint(count), transfer.Private, count<<10, layout), b.cache(fmt.Sprint(count), transfer.ReadOnly, count<<10, layout)
+			dst := a.cache(fmt.Sprint(count), transfer.Private, count<<10, layout)
+			src := b.cache(fmt.Sprint(count), transfer.ReadOnly, count<<10, layout)
 			random := rand.New(rand.NewPCG(2, 0))
 			blocks := transfer.Blocks{Dst: random.Perm(count), Src: random.Perm(count)}
 			var before, after runtime.MemStats
@@ -305,7 +345,8 @@ func TestManyPiecesCostInProportionToTheirNumber(t *testing.T) {
 		}
 		for _, count := range []int{10_000, 100_000} {
 			allocated, took := cost(count)
-			if t.Logf("%d pieces: %.0f B and %v each", count, allocated, took); allocated > 150 || took > 100*time.Microsecond {
+			t.Logf("%d pieces: %.0f B and %v each", count, allocated, took)
+			if allocated > 150 || took > 100*time.Microsecond {
 				t.Error("that is too much")
 			}
 		}
@@ -325,8 +366,8 @@ func TestTransfersAreExactThroughBrokenConnections(t *testing.T) {
 		order := rand.New(rand.NewPCG(3, 0)).Perm(count)
 		for round, ctx := 0, bounded(t); a.Stats().Recoveries < 20; round++ {
 			fill(src.bytes)
-			starter, op := blocksOp(round%2 == 0, a, b, dst, src, transfer.Blocks{Dst: order, Src: order})
-			must(t, starter.Do(ctx, op.Notify(nil)))
+			initiator, op := blocksOp(round%2 == 0, a, b, dst, src, transfer.Blocks{Dst: order, Src: order})
+			must(t, initiator.Do(ctx, op.Notify(nil)))
 			if notes := slices.Concat(a.notes(), b.notes()); !bytes.Equal(dst.bytes, src.bytes) || len(notes) != 1 {
 				t.Fatalf("round %d had %d notes, or wrong bytes", round, len(notes))
 			}
@@ -336,7 +377,8 @@ func TestTransfersAreExactThroughBrokenConnections(t *testing.T) {
 
 func TestUnreadNotificationsAreBoundedAndNoneIsLost(t *testing.T) {
 	a, b := paths[0].pair(t)
-	op := transfer.Push(b.region("r", transfer.Writable, 1).Handle(), a.region("r", transfer.Private, 1).Region, transfer.Range{Size: 1}).Notify(nil)
+	dst, src := b.region("r", transfer.Writable, 1), a.region("r", transfer.Private, 1)
+	op := transfer.Push(dst.Handle(), src.Region, transfer.Range{Size: 1}).Notify(nil)
 	const limit = 16384
 	ctx, refused := bounded(t), 0
 	var requests []*transfer.Request

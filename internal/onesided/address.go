@@ -24,6 +24,7 @@ import (
 // maxAddress is the longest address that lets any handle fit in the 640 bytes of C's tuttiHandle_t.
 const maxAddress = 136
 
+// splitAddress splits an address into its list of hosts, which may be empty, and its port.
 func splitAddress(address string) (hosts []string, port uint16, err error) {
 	list, text, err := net.SplitHostPort(address)
 	number, bad := strconv.ParseUint(text, 10, 16)
@@ -62,7 +63,8 @@ func bridgesLast(ips []netip.Addr) []netip.Addr {
 		return ips
 	}
 	ofBridges := bridgeAddresses()
-	sorted, behind := []netip.Addr{ips[0]}, []netip.Addr(nil)
+	sorted := []netip.Addr{ips[0]}
+	var behind []netip.Addr
 	for _, ip := range ips[1:] {
 		if slices.Contains(ofBridges, ip) {
 			behind = append(behind, ip)
@@ -73,7 +75,8 @@ func bridgesLast(ips []netip.Addr) []netip.Addr {
 	return append(sorted, behind...)
 }
 
-// bridgeAddresses returns those that it can find. An interface that cannot be asked counts as no bridge.
+// bridgeAddresses returns the addresses of this host's bridges. An interface that cannot be queried counts as no
+// bridge.
 func bridgeAddresses() []netip.Addr {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -127,8 +130,8 @@ func resolve(ctx context.Context, hosts []string) (ips []netip.Addr, err error) 
 	return ips, nil
 }
 
-// meetingRoute leads to whichever agent has a port.
-var meetingRoute = wire.Route{Purpose: wire.Agent}
+// setupRoute leads to whichever agent listens on a port.
+var setupRoute = wire.Route{Purpose: wire.Agent}
 
 // routeTo leads only to the agent that has exactly this address.
 func routeTo(address string) wire.Route {
@@ -137,11 +140,11 @@ func routeTo(address string) wire.Route {
 	return wire.Route{Purpose: wire.Agent, Token: hash.Sum64()}
 }
 
-// waysTo returns what to dial to reach the agent at an address, in the order in which to try it.
+// candidates returns what to dial to reach the agent at an address, in the order in which to try it.
 //
 // A listed IP address that this host has too, such as that of a container bridge, may lead to a local agent
 // that has the same port and secret. So it is tried last, and only the agent with the whole address may answer there.
-func (a *Agent) waysTo(ctx context.Context, address string) ([]socket.Candidate, error) {
+func (a *Agent) candidates(ctx context.Context, address string) ([]socket.Candidate, error) {
 	hosts, number, err := splitAddress(address)
 	if err != nil {
 		return nil, err
@@ -154,21 +157,22 @@ func (a *Agent) waysTo(ctx context.Context, address string) ([]socket.Candidate,
 	if len(hosts) > 1 {
 		own, _ = socket.LocalAddresses(nil) // a host that has none shares none
 	}
-	var ways, local []socket.Candidate
+	var candidates, local []socket.Candidate
 	for _, ip := range ips {
-		way := a.wayTo(netip.AddrPortFrom(ip, number))
+		candidate := a.candidate(netip.AddrPortFrom(ip, number))
 		if slices.Contains(own, ip) {
-			way.Route = routeTo(address)
-			local = append(local, way)
+			candidate.Route = routeTo(address)
+			local = append(local, candidate)
 		} else {
-			ways = append(ways, way)
+			candidates = append(candidates, candidate)
 		}
 	}
-	return append(ways, local...), nil
+	return append(candidates, local...), nil
 }
 
-func (a *Agent) wayTo(at netip.AddrPort) socket.Candidate {
-	return socket.Candidate{Address: at, Target: socket.Target{Secret: a.secret, Route: meetingRoute, Retry: a.values.Retry()}}
+func (a *Agent) candidate(at netip.AddrPort) socket.Candidate {
+	target := socket.Target{Secret: a.secret, Route: setupRoute, Retry: a.values.Retry()}
+	return socket.Candidate{Address: at, Target: target}
 }
 
 // withoutUnroutable drops from a failed dial the addresses to which this host has no route, if all the
@@ -184,8 +188,9 @@ func withoutUnroutable(err error) error {
 	return err
 }
 
-// wayBack returns where to dial an agent that has told its address, and whose connection came from an IP address.
-func wayBack(told []netip.AddrPort, from netip.Addr) []netip.AddrPort {
+// dialBackAddresses returns where to dial an agent that has dialed this one, given the addresses that it has told and the IP
+// address that its connection came from.
+func dialBackAddresses(told []netip.AddrPort, from netip.Addr) []netip.AddrPort {
 	seen := netip.AddrPortFrom(from, told[0].Port())
 	if slices.Contains(told, seen) {
 		return []netip.AddrPort{seen}

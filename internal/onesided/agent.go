@@ -11,7 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/status"
@@ -21,32 +21,32 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// Agent serves one process's regions to its peers, and runs its transfers. It is safe for concurrent use.
+// Agent is one process's end of all its links, and holds its regions. It is safe for concurrent use.
 type Agent struct {
-	values  *settings.Values
-	secret  wire.Secret
-	card    card
-	port    *socket.Port
-	numbers atomic.Uint64 // of regions and links
-	events  *eventQueue
+	// These are set by Listen, and do not change.
+	values *settings.Values
+	secret wire.Secret
+	info   agentInfo
+	port   *socket.Port
+	events *eventQueue
 
-	life     context.Context // ends when Close begins
-	end      context.CancelFunc
-	meetings sync.WaitGroup
-	closing  sync.Once
+	numbers atomic.Uint64 // the last number given to a region or a link
 
-	mu      sync.Mutex
+	life    context.Context // ends when Close begins
+	end     context.CancelFunc
+	setups  sync.WaitGroup // counts the link setups that Close must wait for
+	closing sync.Once
+
+	mu      sync.Mutex // guards the rest
 	closed  bool
-	regions map[string]*Region
-	roster
+	regions map[string]*Region // by name
+	peerTable
 }
 
-// Listen starts an agent at host:port. Port 0 takes one from TUTTI_PORT_RANGE, or from the kernel. With no
-// host, as in ":0", it listens on TUTTI_IFACE or everywhere. It needs a secret, from [tutti.WithSecret] or
-// TUTTI_SECRET, and links only to agents that have the same.
+// Listen starts an agent at host:port.
 func Listen(address string, opts []settings.Option) (*Agent, error) {
 	a, err := listen(address, opts)
-	return a, during(err, "listen at %q", address)
+	return a, inCall(err, "listen at %q", address)
 }
 
 func listen(address string, opts []settings.Option) (*Agent, error) {
@@ -58,14 +58,17 @@ func listen(address string, opts []settings.Option) (*Agent, error) {
 	if err != nil {
 		return nil, invalid("%v", err)
 	}
-	a := &Agent{values: values, secret: values.Key(), events: newEventQueue(), regions: make(map[string]*Region), roster: newRoster()}
+	a := &Agent{
+		values: values, secret: values.Key(), events: newEventQueue(),
+		regions: make(map[string]*Region), peerTable: newPeerTable(),
+	}
 	transports, missing := network.Detect(values, false)
-	a.card = card{Incarnation: wire.Random() | 1, Transports: transports, Silence: values.Silence}
+	a.info = agentInfo{Incarnation: wire.Random() | 1, Transports: transports, Silence: values.Silence}
 	if values.Transports.Has(kind.Shm) {
-		a.card.Host = fmt.Sprint(sys.BootID(), sys.Namespace("net"), values.HostID)
+		a.info.Host = fmt.Sprint(sys.BootID(), sys.Namespace("net"), values.HostID)
 	}
 	if transports == 0 && !values.Transports.Has(kind.Shm) {
-		return nil, fmt.Errorf("%w: only %s is allowed, and %s", tutti.ErrInvalidUsage, missing[0].Kind.Title(), missing[0].Reason)
+		return nil, fmt.Errorf("%w: only %s is allowed, and %s", failure.ErrInvalidUsage, missing[0].Kind.Title(), missing[0].Reason)
 	}
 	if err := a.open(address); err != nil {
 		return nil, err
@@ -75,12 +78,12 @@ func listen(address string, opts []settings.Option) (*Agent, error) {
 	}
 	status.OfferMetrics(values.Metrics, values.Log)
 	a.life, a.end = context.WithCancel(context.Background())
-	a.port.Handle(meetingRoute, a.secret, a.welcome)
-	a.port.Handle(routeTo(a.card.Address), a.secret, a.welcome)
+	a.port.Handle(setupRoute, a.secret, a.accept)
+	a.port.Handle(routeTo(a.info.Address), a.secret, a.accept)
 	return a, nil
 }
 
-// open opens the agent's port, and settles its address.
+// open opens the agent's port, and works out the address that it gives to peers.
 func (a *Agent) open(address string) error {
 	hosts, number, err := splitAddress(address)
 	if err != nil {
@@ -98,7 +101,8 @@ func (a *Agent) open(address string) error {
 		}
 		bound = reachable
 		if len(a.values.Interfaces) == 0 {
-			bound, reachable = nil, bridgesLast(reachable)
+			bound = nil // everywhere
+			reachable = bridgesLast(reachable)
 		}
 	}
 	a.port, err = socket.OpenOwn(bound, cmp.Or(socket.Range{First: number, Last: number}, a.values.Ports))
@@ -109,16 +113,15 @@ func (a *Agent) open(address string) error {
 	if advertised.Addr().IsValid() {
 		reachable = []netip.Addr{advertised.Addr()}
 	}
-	a.card.Address = joinAddress(reachable, cmp.Or(advertised.Port(), a.port.Number()))
+	a.info.Address = joinAddress(reachable, cmp.Or(advertised.Port(), a.port.Number()))
 	return nil
 }
 
-// Address returns the host:port by which peers link to this agent. If the agent listens on
-// several IP addresses, the host is a list of them with commas, which [Agent.Link] tries in turn.
-func (a *Agent) Address() string { return a.card.Address }
+// Address returns the address by which peers link to this agent.
+func (a *Agent) Address() string { return a.info.Address }
 
-// Close ends all transfers, deregisters all regions, and unlinks. It waits 3 s at most for
-// peers to agree, and frees everything whether they do or not. It may be repeated.
+// Close deregisters all regions, which ends their transfers, and then unlinks from all peers. It waits for those for
+// the suspicion time at most.
 func (a *Agent) Close() error {
 	var errs []error
 	a.closing.Do(func() {
@@ -127,9 +130,9 @@ func (a *Agent) Close() error {
 		regions := slices.Collect(maps.Values(a.regions))
 		a.mu.Unlock()
 		a.end()
-		a.meetings.Wait()
+		a.setups.Wait()
 		for _, r := range regions {
-			r.deregister(describe("its agent has closed", ErrClosed, ErrRevoked))
+			r.deregister(errorOfKind("its agent has closed", ErrClosed, ErrRevoked))
 		}
 		ctx, cancel := context.WithTimeout(context.Background(), a.values.Suspicion())
 		defer cancel()
@@ -142,10 +145,10 @@ func (a *Agent) Close() error {
 		a.port.Close()
 		a.events.close()
 	})
-	return during(errors.Join(errs...), "Close")
+	return inCall(errors.Join(errs...), "Close")
 }
 
-// each runs a function for all items at once.
+// each calls a function for all items concurrently, and returns their errors in the items' order.
 func each[T any](items []T, do func(T) error) []error {
 	errs := make([]error, len(items))
 	var running sync.WaitGroup
@@ -154,62 +157,4 @@ func each[T any](items []T, do func(T) error) []error {
 	}
 	running.Wait()
 	return errs
-}
-
-// Lookup returns a handle for the region that a linked peer has under a name.
-func (a *Agent) Lookup(ctx context.Context, peer, name string) (Handle, error) {
-	h, err := a.lookup(ctx, peer, name)
-	return h, during(err, "look up %q at %s", name, peer)
-}
-
-func (a *Agent) lookup(ctx context.Context, address, name string) (Handle, error) {
-	switch {
-	case ctx == nil:
-		return Handle{}, errNilContext
-	case len(name) > maxName:
-		return Handle{}, invalid("a name has 1 to %d bytes", maxName)
-	}
-	p, err := a.at(address)
-	if err != nil {
-		return Handle{}, err
-	}
-	answer := make(chan *outcome, 1)
-	p.post(func() { p.ask(name, answer) })
-	select {
-	case o := <-answer:
-		if o == nil {
-			return Handle{}, errLeaving
-		}
-		if o.Found == nil {
-			return Handle{}, cmp.Or(o.err(), errProtocol)
-		}
-		return Handle{*o.Found}, nil
-	case <-p.done:
-		return Handle{}, p.ended()
-	case <-ctx.Done():
-		return Handle{}, ctx.Err()
-	}
-}
-
-// ask starts a lookup, or closes the channel if it is too late for one.
-func (p *peer) ask(name string, answer chan<- *outcome) {
-	if p.leaving && p.err == nil {
-		close(answer)
-		return
-	}
-	id := p.newID()
-	p.lookups[id] = answer
-	p.tell(lookupFrame, id, (*text)(&name))
-}
-
-// find answers a peer's Lookup.
-func (a *Agent) find(name string) *outcome {
-	r := a.region(name)
-	if r == nil {
-		return outcomeOf(ErrUnknownRegion)
-	}
-	if err := r.offered(); err != nil {
-		return outcomeOf(err)
-	}
-	return &outcome{Found: &r.ref}
 }

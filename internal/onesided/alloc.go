@@ -9,11 +9,11 @@ import (
 // Alloc returns zeroed, shareable memory for length elements. A peer on the same host maps it, and copies from it directly.
 func Alloc(length, elementSize int) (unsafe.Pointer, error) {
 	if length < 1 || length > 1<<56 { // the bound keeps the size in bytes from overflowing
-		return nil, during(invalid("a length of %d", length), "Alloc")
+		return nil, inCall(invalid("a length of %d", length), "Alloc")
 	}
 	bytes, err := memory.Alloc(length * elementSize)
 	if err != nil {
-		return nil, during(err, "Alloc")
+		return nil, inCall(err, "Alloc")
 	}
 	return unsafe.Pointer(&bytes[0]), nil
 }
@@ -21,7 +21,7 @@ func Alloc(length, elementSize int) (unsafe.Pointer, error) {
 // Free gives back what [Alloc] returned. The memory is unmapped once no region lies in it.
 func Free(data unsafe.Pointer) error {
 	if !memory.Free(data) {
-		return during(invalid("Alloc did not return this, or it is free already"), "Free")
+		return inCall(invalid("Alloc did not return this, or it is free already"), "Free")
 	}
 	return nil
 }

@@ -11,13 +11,10 @@ import (
 // EventKind says what has happened.
 type EventKind int
 
-// The kinds of event.
+// The kinds of event, which package transfer documents.
 const (
-	// Linked says that a link is up, whichever end asked for it.
 	Linked EventKind = iota + 1
-	// Unlinked says that a link has ended, and that all it held is freed.
 	Unlinked
-	// Notified says that a peer's transfer with a note is complete.
 	Notified
 )
 
@@ -27,51 +24,55 @@ type Event struct {
 	Peer   string
 	Region string // of Notified
 	Note   []byte // of Notified
-	Err    error  // of Unlinked: nil if both ends agreed on it, and [ErrStale] among others if the peer has died
+	Err    error  // of Unlinked
 }
 
 // maxUnread bounds both unread notifications, past which transfers with a note are
 // refused, and the other unread events, of which the oldest is then dropped.
 const maxUnread = 1 << 14
 
+// eventQueue holds the events that the application has not read. It is safe for concurrent use.
 type eventQueue struct {
-	mu       sync.Mutex
-	all      list.List       // of Event
-	ofLinks  []*list.Element // those that may be dropped
-	reserved int
+	mu         sync.Mutex      // guards the next three fields
+	all        list.List       // of Event
+	linkEvents []*list.Element // the Linked and Unlinked events among them, which may be dropped
+	reserved   int             // notifications that transfers in progress may still add
 
-	// news holds a token while an event is unread. The token wakes one reader, which passes it on if more is left.
+	// unread holds a token while an event is unread. The token wakes one reader, which passes it on if more is left.
 	// Waking every reader for each event would cost the product of their numbers.
-	news chan struct{}
-	over chan struct{} // closed once no more events will come
+	unread chan struct{}
+	closed chan struct{} // closed once no more events will come
 }
 
 func newEventQueue() *eventQueue {
-	return &eventQueue{news: make(chan struct{}, 1), over: make(chan struct{})}
+	return &eventQueue{unread: make(chan struct{}, 1), closed: make(chan struct{})}
 }
 
 func (q *eventQueue) add(e Event) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if added := q.all.PushBack(e); e.Kind != Notified {
-		if q.ofLinks = append(q.ofLinks, added); len(q.ofLinks) > maxUnread {
-			q.take(q.ofLinks[0])
+	added := q.all.PushBack(e)
+	if e.Kind != Notified {
+		q.linkEvents = append(q.linkEvents, added)
+		if len(q.linkEvents) > maxUnread {
+			q.take(q.linkEvents[0])
 		}
 	}
-	q.announce()
+	q.signal()
 }
 
+// take removes an event, which must be the oldest of its sort: of the notifications, or of the others.
 func (q *eventQueue) take(first *list.Element) Event {
 	e := q.all.Remove(first).(Event)
 	if e.Kind != Notified {
-		q.ofLinks = q.ofLinks[1:]
+		q.linkEvents = q.linkEvents[1:]
 	}
 	return e
 }
 
-func (q *eventQueue) announce() {
+func (q *eventQueue) signal() {
 	select {
-	case q.news <- struct{}{}:
+	case q.unread <- struct{}{}:
 	default:
 	}
 }
@@ -80,7 +81,7 @@ func (q *eventQueue) announce() {
 func (q *eventQueue) reserve() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.all.Len()-len(q.ofLinks)+q.reserved >= maxUnread {
+	if q.all.Len()-len(q.linkEvents)+q.reserved >= maxUnread {
 		return false
 	}
 	q.reserved++
@@ -93,7 +94,7 @@ func (q *eventQueue) unreserve() {
 	q.reserved--
 }
 
-func (q *eventQueue) close() { close(q.over) }
+func (q *eventQueue) close() { close(q.closed) }
 
 // next takes the oldest event, if there is one.
 func (q *eventQueue) next() (e Event, found bool) {
@@ -104,30 +105,30 @@ func (q *eventQueue) next() (e Event, found bool) {
 	}
 	e = q.take(q.all.Front())
 	if q.all.Len() > 0 {
-		q.announce()
+		q.signal()
 	}
 	return e, true
 }
 
-// NextEvent waits for the oldest event that has not been read. After [Agent.Close] it returns the rest, and then [ErrClosed].
+// NextEvent waits for the oldest unread event. After Close it returns the rest, and then [ErrClosed].
 func (a *Agent) NextEvent(ctx context.Context) (Event, error) {
 	if ctx == nil {
-		return Event{}, during(errNilContext, "NextEvent")
+		return Event{}, inCall(errNilContext, "NextEvent")
 	}
 	for {
-		over := operation.Ended(a.events.over) // read first, so that no event can come after the look below
+		over := operation.Ended(a.events.closed) // read first, so that no event can come after the call of next
 		e, found := a.events.next()
 		switch {
 		case found:
 			return e, nil
 		case over:
-			return Event{}, during(ErrClosed, "NextEvent")
+			return Event{}, inCall(ErrClosed, "NextEvent")
 		}
 		select {
-		case <-a.events.news:
-		case <-a.events.over:
+		case <-a.events.unread:
+		case <-a.events.closed:
 		case <-ctx.Done():
-			return Event{}, during(ctx.Err(), "NextEvent")
+			return Event{}, inCall(ctx.Err(), "NextEvent")
 		}
 	}
 }

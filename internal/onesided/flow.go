@@ -12,62 +12,68 @@ import (
 )
 
 const (
-	// confirmWait is how long an initiator that gives up waits for its target to say that it has too.
+	// confirmWait is how long an initiator that gives up waits for its target to say that it has stopped too.
 	confirmWait = 500 * time.Millisecond
-	// Up to this size, sending the data is quicker than the two more messages that an offer takes.
-	maxUnoffered = 64 << 10
+	// eagerLimit is the size up to which sending the data is quicker than the two more messages of a rendezvous.
+	eagerLimit = 64 << 10
 )
 
-// flow is one end of a transfer. Once it has been handed to its peer's driver, only that touches it.
+// flow is one end of one transfer. Once it has been posted to its link's progress thread, only that thread touches it,
+// but for the fields that say otherwise.
 type flow struct {
-	opening
-	peer    *peer
-	id      uint64
-	source  bool     // this end has the data
-	request *Request // nil at the target
+	openMessage // what the initiator has asked for
+	peer        *peer
+	id          uint64   // the same at both ends
+	source      bool     // this end has the data
+	request     *Request // nil at the target
 
 	region   *Region
-	grant    *Grant        // at the target
-	released chan struct{} // closed once the region is no longer touched
+	grant    *Grant        // that admitted it; nil at the initiator
+	released chan struct{} // closed once the flow no longer touches the region; any goroutine may wait for it
 
-	inRegion, inGrant node // guarded by the region's lock
-	inTurns           node
+	inRegion, inGrant flowNode // guarded by the region's lock
+	inScheduler       flowNode
 
 	pieces pieceList
-	listed int // pieces sent, or at the target checked
-	size   int
+	listed int // how many pieces the initiator has sent, or the target has checked
+	size   int // of all those, in bytes
 	stage  stage
-	next   cursor // to send, to receive or to read
-	landed int    // bytes at the destination
+	next   cursor // the next byte to send, to receive or to read
+	landed int    // how many bytes are in place, at the destination
 
-	reader   rma.Reader // while this end reads an offer
-	offered  bool
-	lent     int        // bytes that the other end reads for itself
-	gathered *gpu.Block // the next portion of a source on a device
+	rendezvous bool       // a descriptor has been sent or received
+	reader     rma.Reader // set while the destination reads the source's memory
+	readByPeer int        // at the source, how many bytes the destination reads for itself
+	gathered   *gpu.Block // the next chunk of a source on a GPU, in a bounce buffer
 
-	cause error // why the initiator gave up
-	stops []func() bool
+	cause error         // why the initiator gave up
+	stops []func() bool // cancel the callbacks of the request's context and of timers
 }
 
+// stage is how far a flow has got.
 type stage uint8
 
 const (
-	listing stage = iota
-	moving
-	waiting // for the other end's word
-	stopped // it has let go of its region
+	listing stage = iota // the list of pieces is on its way to the target
+	moving               // this end is sending, receiving or reading the data
+	waiting              // this end has done its part, and waits for a message from the other
+	stopped              // the flow has let go of its region
 )
 
-func (p *peer) newFlow(source bool, o opening) *flow {
-	f := &flow{peer: p, source: source, opening: o, released: make(chan struct{})}
-	f.inRegion.flow, f.inGrant.flow, f.inTurns.flow = f, f, f
+// atTarget reports whether the peer started the transfer.
+func (f *flow) atTarget() bool { return f.request == nil }
+
+func (p *peer) newFlow(source bool, o openMessage) *flow {
+	f := &flow{peer: p, source: source, openMessage: o, released: make(chan struct{})}
+	f.inRegion.flow, f.inGrant.flow, f.inScheduler.flow = f, f, f
 	return f
 }
 
+// initiate is the command that starts a flow at its initiator.
 func (f *flow) initiate() {
 	p := f.peer
-	if p.leaving && p.err == nil {
-		f.conclude(errLeaving)
+	if p.unlinking && p.err == nil {
+		f.endAtInitiator(errUnlinking)
 		return
 	}
 	f.id = p.newID()
@@ -75,16 +81,16 @@ func (f *flow) initiate() {
 	f.stops = append(f.stops, context.AfterFunc(f.request.ctx, func() {
 		p.post(func() { f.abort(f.request.ctx.Err()) })
 	}))
-	p.tell(openFrame, f.id, &f.opening)
+	p.queueFrame(openFrame, f.id, &f.openMessage)
 	if f.Pieces == 0 {
 		f.begin()
 	} else {
-		p.sending.join(f)
+		p.sending.add(f)
 	}
 }
 
-// open makes the target's end of a flow.
-func (p *peer) open(id uint64, o opening) {
+// open makes the target's end of a flow, or refuses the transfer.
+func (p *peer) open(id uint64, o openMessage) {
 	f := p.newFlow(!o.Push, o)
 	f.id = id
 	var err error
@@ -92,141 +98,161 @@ func (p *peer) open(id uint64, o opening) {
 	case r == nil:
 		err = ErrUnknownRegion
 	case r.ref.generation != o.Generation:
-		err = describe("the handle is stale: the name has been registered anew", ErrStale)
+		err = errorOfKind("the handle is stale: the name has been registered anew", ErrStale)
 	case o.Notify && !p.agent.events.reserve():
 		err = ErrBacklog
 	default:
-		if err = r.admit(f, o.Grant); err != nil && o.Notify {
+		err = r.admitPeer(f, o.Grant)
+		if err != nil && o.Notify {
 			p.agent.events.unreserve()
 		}
 	}
 	if err != nil {
-		p.tell(endFrame, id, outcomeOf(err))
+		p.queueFrame(endFrame, id, resultOf(err))
 		return
 	}
-	p.flows[id], f.pieces = f, newList(o.Pieces)
+	p.flows[id] = f
+	f.pieces = newList(o.Pieces)
 	f.checkList()
 }
 
-// checkList checks the pieces that have come since the last call, and begins once all have.
+// checkList checks against the grant the pieces that have come since the last call. It begins the flow once all have
+// come.
 func (f *flow) checkList() {
-	var open span // the last piece's, which most often has the next too
+	var open span // the granted span that had the last piece, which most often has the next too
 	for _, piece := range f.pieces[f.listed:] {
+		f.size += piece.Size
 		offset := piece.Dst
-		if f.size += piece.Size; f.source {
+		if f.source {
 			offset = piece.Src
 		}
 		if !open.covers(offset, piece.Size) {
 			open = f.grant.spanAt(offset)
 		}
 		if !open.covers(offset, piece.Size) {
-			f.answer(fmt.Errorf("%w: %d bytes at offset %d are not all open to this handle", ErrOutOfBounds, piece.Size, offset))
+			f.endAtTarget(fmt.Errorf("%w: %d bytes at offset %d are not all open to this handle", ErrOutOfBounds, piece.Size, offset))
 			return
 		}
 	}
-	if f.listed = len(f.pieces); f.listed == f.Pieces {
+	f.listed = len(f.pieces)
+	if f.listed == f.Pieces {
 		f.begin()
 	}
 }
 
-// begin starts the data on its way, once this end has sent or checked the whole list.
+// begin starts the data on its way, once this end has sent or checked the whole list. The source chooses between
+// eager data and a rendezvous. For device memory it tries a rendezvous at any size, since eager data needs a bounce
+// buffer.
 func (f *flow) begin() {
-	f.stage, f.next = moving, cursor{rest: f.pieces, left: f.size}
+	f.stage = moving
+	f.next = cursor{rest: f.pieces, left: f.size}
 	if !f.source {
 		f.land(0)
 		return
 	}
-	if f.size > maxUnoffered || f.region.mem.Device != nil && f.size > 0 {
-		if o := f.peer.route.rma().Export(f.region.mem, f.size/len(f.pieces)); o != nil {
-			f.offered, f.stage, f.lent = true, waiting, f.size
-			f.peer.tell(offerFrame, f.id, o)
+	if f.size > eagerLimit || f.region.mem.Device != nil && f.size > 0 {
+		if descriptor := f.peer.conn.rma().Export(f.region.mem, f.size/len(f.pieces)); descriptor != nil {
+			f.rendezvous = true
+			f.stage = waiting
+			f.readByPeer = f.size
+			f.peer.queueFrame(descriptorFrame, f.id, descriptor)
 			return
 		}
 	}
-	f.stream(0)
+	f.sendEager(0)
 }
 
-// stream has the source send the data from some byte on.
-func (f *flow) stream(from int) {
-	f.lent = from
-	if f.next.advance(from); f.next.atEnd() {
+// sendEager has the source send the data in frames, from a given byte on. The destination has read what lies before
+// that.
+func (f *flow) sendEager(from int) {
+	f.readByPeer = from
+	f.next.advance(from)
+	if f.next.atEnd() {
 		f.stage = waiting
 		return
 	}
 	f.stage = moving
-	f.peer.sending.join(f)
+	f.peer.sending.add(f)
 }
 
-// land counts bytes that have reached the destination.
+// land counts bytes that are in place at the destination, and tells the source once all are.
 func (f *flow) land(bytes int) {
-	if f.landed += bytes; f.landed < f.size {
+	f.landed += bytes
+	if f.landed < f.size {
 		return
 	}
-	if f.stage, f.reader = waiting, nil; f.request == nil && !f.offered {
-		f.answer(nil)
+	f.stage = waiting
+	f.reader = nil
+	if f.atTarget() && !f.rendezvous {
+		f.endAtTarget(nil)
 	} else {
-		f.peer.tell(haveFrame, f.id, nil)
+		f.peer.queueFrame(doneFrame, f.id, nil)
 	}
 }
 
-// vouch is the source's reply to a destination that has all: the region has been held throughout.
-func (f *flow) vouch() {
-	f.peer.bytesLent += uint64(f.lent)
-	if f.request == nil {
-		f.answer(nil)
+// confirm is the source's reply to a destination that has all the data. It says that the source has held its region
+// throughout, so that the data is good.
+func (f *flow) confirm() {
+	f.peer.bytesReadByPeer += uint64(f.readByPeer)
+	if f.atTarget() {
+		f.endAtTarget(nil)
 	} else {
-		f.peer.tell(sealFrame, f.id, nil)
+		f.peer.queueFrame(confirmFrame, f.id, nil)
 	}
 }
 
-// answer ends a flow at its target.
-func (f *flow) answer(err error) {
+// endAtTarget ends a flow at its target, and sends the result to the initiator.
+func (f *flow) endAtTarget(err error) {
 	p := f.peer
 	if err == nil && f.Notify { // before the region is let go, so that no note follows a Revoke
 		p.agent.events.add(Event{Kind: Notified, Peer: p.address, Region: f.Name, Note: f.Note})
 	}
 	f.release(err != nil)
 	delete(p.flows, f.id)
-	p.tell(endFrame, f.id, outcomeOf(err))
+	p.queueFrame(endFrame, f.id, resultOf(err))
 }
 
-// abort ends a flow for a reason of this end's.
+// abort ends a flow for a reason of this end's: a cancellation, a revocation or a GPU's failure. The region is free
+// on return. An initiator's request may end later, when the target has confirmed or confirmWait has passed.
 func (f *flow) abort(why error) {
 	p := f.peer
 	switch {
 	case f.stage == stopped:
-	case f.request == nil:
-		f.answer(why)
+	case f.atTarget():
+		f.endAtTarget(why)
 	default:
 		f.cause = why
 		f.release(true)
-		p.tell(abortFrame, f.id, nil)
+		p.queueFrame(abortFrame, f.id, nil)
 		if !f.Push && !f.Notify { // nothing can happen at the target
-			f.conclude(why)
+			f.endAtInitiator(why)
 			return
 		}
 		f.stops = append(f.stops, time.AfterFunc(confirmWait, func() {
-			p.post(func() { f.conclude(f.inDoubt(why)) })
+			p.post(func() { f.endAtInitiator(f.unconfirmed(why)) })
 		}).Stop)
 	}
 }
 
-func (f *flow) inDoubt(err error) error {
+// unconfirmed adds [ErrUnconfirmed] to the error of a push, whose data may still land at the target.
+func (f *flow) unconfirmed(err error) error {
 	if !f.Push {
 		return err
 	}
 	return fmt.Errorf("%w (%w)", err, ErrUnconfirmed)
 }
 
-// answered ends a flow at its initiator, with the target's word.
-func (f *flow) answered(err error) {
+// handleResult ends a flow at its initiator, with the result that the target has sent. If the initiator had given up, its
+// own reason takes the place of any error. A pull whose local region was revoked fails in any case.
+func (f *flow) handleResult(err error) {
 	if f.cause != nil && (err != nil || !f.Push && errors.Is(f.cause, ErrRevoked)) {
 		err = f.cause
 	}
-	f.conclude(err)
+	f.endAtInitiator(err)
 }
 
-func (f *flow) conclude(err error) {
+// endAtInitiator ends a flow at its initiator, and completes the request. Later calls do nothing.
+func (f *flow) endAtInitiator(err error) {
 	if operation.Ended(f.request.done) {
 		return
 	}
@@ -236,30 +262,34 @@ func (f *flow) conclude(err error) {
 		stop()
 	}
 	f.request.end(err)
-	f.peer.told = true
+	f.peer.wokeCaller = true
 }
 
-// release makes sure that nothing touches the region for this flow again. Early says that data may be on its way.
+// release makes sure that nothing touches the region for this flow again. Early says that data may still be on its
+// way.
 func (f *flow) release(early bool) {
 	if f.stage == stopped {
 		return
 	}
 	if early && f.source {
-		f.peer.route.ReleaseBuffers()
-		if f.offered {
+		f.peer.conn.ReleaseBuffers() // frames that it still has to send must not point into the region
+		if f.rendezvous {
 			f.region.interrupted.Store(true)
 		}
 	}
-	if f.request == nil && f.Notify {
+	if f.atTarget() && f.Notify {
 		f.peer.agent.events.unreserve()
 	}
-	f.leaveTurns()
-	f.peer.recall(f)
+	f.unschedule()
+	f.peer.cancelReads(f)
 	f.dropGathered()
-	if !early { // else a link may still be sending it
+	if !early { // otherwise the connection may still be sending the list
 		f.pieces.recycle()
 	}
-	f.stage, f.pieces, f.next, f.reader = stopped, nil, cursor{}, nil
-	f.region.takeBack(f)
+	f.stage = stopped
+	f.pieces = nil
+	f.next = cursor{}
+	f.reader = nil
+	f.region.removeFlow(f)
 	close(f.released)
 }

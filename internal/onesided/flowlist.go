@@ -2,51 +2,54 @@ package onesided
 
 import "iter"
 
-// chain is a list of flows, oldest first. Adding a flow and removing one take constant time and
-// allocate nothing. Unlike a map's, the cost of a walk does not depend on how long it has once been.
-type chain struct{ first, last *node }
+// flowList is an intrusive list of flows, oldest first. Adding a flow and removing one take constant time and allocate
+// nothing. Unlike a map's, the cost of a walk does not depend on how long the list has once been.
+type flowList struct{ first, last *flowNode }
 
-// node is a flow's place in one chain. Whatever guards the chain guards its nodes.
-type node struct {
+// flowNode is a flow's place in one list. Whatever guards the list guards its nodes.
+type flowNode struct {
 	flow           *flow
-	chain          *chain // nil while it is in none
-	previous, next *node
+	list           *flowList // nil while it is in none
+	previous, next *flowNode
 }
 
-// add moves a node to the end of the chain, from wherever it is.
-func (c *chain) add(n *node) {
+// add moves a node to the end of the list, from whichever list it is in.
+func (l *flowList) add(n *flowNode) {
 	n.remove()
-	n.chain, n.previous = c, c.last
-	if c.last == nil {
-		c.first = n
+	n.list = l
+	n.previous = l.last
+	if l.last == nil {
+		l.first = n
 	} else {
-		c.last.next = n
+		l.last.next = n
 	}
-	c.last = n
+	l.last = n
 }
 
-// remove takes a node out of its chain, if it is in one.
-func (n *node) remove() {
-	if n.chain == nil {
+// remove takes a node out of its list, if it is in one.
+func (n *flowNode) remove() {
+	if n.list == nil {
 		return
 	}
 	if n.previous == nil {
-		n.chain.first = n.next
+		n.list.first = n.next
 	} else {
 		n.previous.next = n.next
 	}
 	if n.next == nil {
-		n.chain.last = n.previous
+		n.list.last = n.previous
 	} else {
 		n.next.previous = n.previous
 	}
-	n.chain, n.previous, n.next = nil, nil, nil
+	n.list, n.previous, n.next = nil, nil, nil
 }
 
-func (c *chain) all() iter.Seq[*flow] {
+func (l *flowList) all() iter.Seq[*flow] {
 	return func(yield func(*flow) bool) {
-		for n := c.first; n != nil && yield(n.flow); {
-			n = n.next
+		for n := l.first; n != nil; n = n.next {
+			if !yield(n.flow) {
+				return
+			}
 		}
 	}
 }

@@ -9,6 +9,7 @@ import (
 )
 
 func FuzzMessages(f *testing.F) {
-	found := &reference{address: "127.0.0.1:7", name: "kv", size: 8, layout: Layout{1, 2, 4, 8, 4}}
-	wiretest.Fuzz(f, &card{Address: "127.0.0.1:7", Silence: time.Second}, new(proposal), &opening{Name: "kv", Note: []byte("n")}, new(rma.Descriptor), &outcome{Found: found}, new(text), found)
+	found := &regionRef{address: "127.0.0.1:7", name: "kv", size: 8, layout: Layout{1, 2, 4, 8, 4}}
+	wiretest.Fuzz(f, &agentInfo{Address: "127.0.0.1:7", Silence: time.Second}, new(proposal),
+		&openMessage{Name: "kv", Note: []byte("n")}, new(rma.Descriptor), &result{Found: found}, new(textMessage), found)
 }

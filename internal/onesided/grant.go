@@ -6,21 +6,21 @@ import (
 )
 
 // Grant opens some blocks of a region to whoever has its handle, until it is revoked.
-// Give each request's pages a grant of their own, in a [Private] region.
 type Grant struct {
 	region *Region
-	id     uint64
+	id     uint64 // unique in the region
 	access Access
-	spans  []span // in order, and apart
-	flows  chain  // that it has admitted; guarded by the region's lock
+	spans  []span   // the bytes that it opens: in order, and merged where they touch
+	flows  flowList // those that it has admitted; guarded by the region's lock
 }
 
+// span is the bytes of a region from start up to, but not including, end.
 type span struct{ start, end int }
 
 // Grant opens blocks, in all layers, for pulls or for pushes too. A [ReadOnly] region grants only pulls.
 func (r *Region) Grant(access Access, blocks []int) (*Grant, error) {
 	g, err := r.newGrant(access, blocks)
-	return g, during(err, "grant blocks of %q", r.ref.name)
+	return g, inCall(err, "grant blocks of %q", r.ref.name)
 }
 
 func (r *Region) newGrant(access Access, blocks []int) (*Grant, error) {
@@ -41,7 +41,8 @@ func (r *Region) newGrant(access Access, blocks []int) (*Grant, error) {
 		return nil, r.gone
 	}
 	r.lastGrant++
-	g.id, r.grants[r.lastGrant] = r.lastGrant, g
+	g.id = r.lastGrant
+	r.grants[g.id] = g
 	return g, nil
 }
 
@@ -59,17 +60,16 @@ func (l *Layout) spans(blocks []int) (spans []span) {
 	return spans
 }
 
-// Handle returns the handle through which a peer uses the grant. Blocks keep their numbers in the region.
+// Handle returns the handle through which a peer uses the grant.
 func (g *Grant) Handle() Handle {
 	h := g.region.Handle()
 	h.ref.grant = g.id
 	return h
 }
 
-// Revoke ends the grant and the transfers that use it, and needs nothing from any peer. Once it returns,
-// none of them changes a byte, and none that was reading succeeds. It may be repeated.
+// Revoke ends the grant and its flows, and returns once those have let go of the region.
 func (g *Grant) Revoke() {
-	g.region.withdraw(g, describe("its owner has revoked the grant", ErrRevoked))
+	g.region.revoke(g, errorOfKind("its owner has revoked the grant", ErrRevoked))
 }
 
 // spanAt returns the last span that starts at or before an offset, or an empty one.

@@ -7,16 +7,17 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// Handle names a peer's region, or a grant on it. It holds no secret, and may travel as text by any means.
-// It is good for one life of that agent, and one registration of that name.
-type Handle struct{ ref reference }
+// Handle names a region, or a grant on it, for one life of its agent and one registration of its name.
+type Handle struct{ ref regionRef }
 
-type reference struct {
-	address, name     string
-	incarnation       uint64
-	generation, grant uint64
-	size              int
-	layout            Layout
+// regionRef is the content of a Handle. It is a [wire.Message].
+type regionRef struct {
+	address, name string // of the agent, and of the region
+	incarnation   uint64 // tells the agent from an earlier or later one at its address
+	generation    uint64 // tells the region from an earlier or later one of its name
+	grant         uint64 // the id of a Grant, or defaultGrant
+	size          int
+	layout        Layout
 }
 
 // Peer returns the address of the region's agent.
@@ -33,10 +34,10 @@ func (h Handle) Layout() Layout { return h.ref.layout }
 
 func (h Handle) String() string { return fmt.Sprintf("%q at %s", h.ref.name, h.ref.address) }
 
-// handleFormat begins a handle's text.
+// handleFormat is the version number with which an encoded handle begins.
 const handleFormat = 1
 
-func (r *reference) Fields(c *wire.Codec) {
+func (r *regionRef) Fields(c *wire.Codec) {
 	format := handleFormat
 	wire.Number(c, &format)
 	c.String(&r.address)
@@ -49,7 +50,7 @@ func (r *reference) Fields(c *wire.Codec) {
 		wire.Number(c, number)
 	}
 	_, err := l.within(r.size)
-	c.Require(format == handleFormat && (err == nil || *r == reference{}))
+	c.Require(format == handleFormat && (err == nil || *r == regionRef{}))
 }
 
 // MarshalText implements [encoding.TextMarshaler].
@@ -59,9 +60,10 @@ func (h Handle) MarshalText() ([]byte, error) {
 
 // UnmarshalText implements [encoding.TextUnmarshaler].
 func (h *Handle) UnmarshalText(text []byte) error {
-	var ref reference
-	if data, err := base64.RawURLEncoding.AppendDecode(nil, text); err != nil || wire.Decode(data, &ref) != nil {
-		return during(invalid("this is not the text of a handle"), "UnmarshalText")
+	var ref regionRef
+	data, err := base64.RawURLEncoding.AppendDecode(nil, text)
+	if err != nil || wire.Decode(data, &ref) != nil {
+		return inCall(invalid("this is not the text of a handle"), "UnmarshalText")
 	}
 	h.ref = ref
 	return nil

@@ -41,7 +41,7 @@ func (l Layout) within(size int) (Layout, error) {
 	type axis struct{ count, stride int }
 	axes := []axis{{l.Blocks, l.BlockStride}, {l.Layers, l.LayerStride}}
 	slices.SortFunc(axes, func(a, b axis) int { return cmp.Compare(a.stride, b.stride) })
-	reach := l.BlockSize
+	reach := l.BlockSize // the bytes that the axes so far span
 	for _, a := range axes {
 		switch {
 		case a.count == 1:
@@ -57,6 +57,7 @@ func (l Layout) within(size int) (Layout, error) {
 
 func (l *Layout) offset(layer, block int) int { return layer*l.LayerStride + block*l.BlockStride }
 
+// blockMajor reports whether a block's layers lie closer together than a layer's blocks.
 func (l *Layout) blockMajor() bool { return l.BlockStride > l.LayerStride }
 
 // walk yields each pair of a layer and a block, layer by layer or block by block.
@@ -90,6 +91,7 @@ func (l *Layout) check(blocks []int) error {
 // pieces lists the bytes that the blocks stand for, in the order that lets most of them merge.
 func (b *Blocks) pieces(dst, src *Layout) (list pieceList, err error) {
 	layers := cmp.Or(b.Layers, src.Layers-b.FirstLayer)
+	common := min(dst.Layers, src.Layers)
 	switch {
 	case len(b.Dst) != len(b.Src):
 		return nil, invalid("%d destination blocks for %d source blocks", len(b.Dst), len(b.Src))
@@ -97,8 +99,8 @@ func (b *Blocks) pieces(dst, src *Layout) (list pieceList, err error) {
 		return nil, invalid("the destination's blocks have %d bytes, and the source's %d", dst.BlockSize, src.BlockSize)
 	case b.Layers == 0 && dst.Layers != src.Layers:
 		return nil, invalid("the destination has %d layers and the source %d: say how many are meant", dst.Layers, src.Layers)
-	case b.FirstLayer < 0 || layers < 1 || layers > min(dst.Layers, src.Layers)-b.FirstLayer:
-		return nil, fmt.Errorf("%w: %d layers from layer %d, of %d", ErrOutOfBounds, layers, b.FirstLayer, min(dst.Layers, src.Layers))
+	case b.FirstLayer < 0 || layers < 1 || layers > common-b.FirstLayer:
+		return nil, fmt.Errorf("%w: %d layers from layer %d, of %d", ErrOutOfBounds, layers, b.FirstLayer, common)
 	case len(b.Src) > MaxPieces/layers:
 		return nil, invalid("%d blocks in %d layers are more than the limit of %d pieces", len(b.Src), layers, MaxPieces)
 	}
@@ -110,12 +112,16 @@ func (b *Blocks) pieces(dst, src *Layout) (list pieceList, err error) {
 	}
 	list = newList(layers * len(b.Src))
 	for layer, i := range walk(layers, len(b.Src), dst.blockMajor() && src.blockMajor()) {
-		list.add(memory.Piece{Dst: dst.offset(b.FirstLayer+layer, b.Dst[i]), Src: src.offset(b.FirstLayer+layer, b.Src[i]), Size: src.BlockSize})
+		list.add(memory.Piece{
+			Dst:  dst.offset(b.FirstLayer+layer, b.Dst[i]),
+			Src:  src.offset(b.FirstLayer+layer, b.Src[i]),
+			Size: src.BlockSize,
+		})
 	}
 	return list, nil
 }
 
-// repeated finds a block that a list has twice, among that many.
+// repeated finds a block that is in a list twice. All blocks must be less than among.
 func repeated(blocks []int, among int) (block int, found bool) {
 	if among > 1024*len(blocks) { // a bitmap would cost more than the list
 		sorted := slices.Sorted(slices.Values(blocks))
@@ -136,6 +142,7 @@ func repeated(blocks []int, among int) (block int, found bool) {
 	return 0, false
 }
 
+// rangePieces checks ranges against the sizes of the two regions, and merges those that are neighbours.
 func rangePieces(ranges []memory.Piece, dstSize, srcSize int) (list pieceList, err error) {
 	if len(ranges) > MaxPieces {
 		return nil, invalid("%d ranges are more than the limit of %d", len(ranges), MaxPieces)
@@ -150,4 +157,5 @@ func rangePieces(ranges []memory.Piece, dstSize, srcSize int) (list pieceList, e
 	return list, nil
 }
 
+// fits reports whether size bytes at an offset lie within a region of a given size. It cannot overflow.
 func fits(offset, size, in int) bool { return offset >= 0 && size >= 0 && size <= in-offset }

@@ -8,11 +8,9 @@ import (
 	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
-// Link links to the agents at some addresses, all at once, and returns a result for each. Those
-// that are linked already are skipped. A link serves both ways. Each attempt ends with ctx, at once if nothing
-// listens there, and after 6 s at most.
+// Link links to the agents at some addresses, all at once, and returns a result for each.
 func (a *Agent) Link(ctx context.Context, addresses ...string) []error {
-	return each(addresses, func(address string) error { return during(a.link(ctx, address), "link to %s", address) })
+	return each(addresses, func(address string) error { return inCall(a.link(ctx, address), "link to %s", address) })
 }
 
 func (a *Agent) link(ctx context.Context, address string) error {
@@ -23,36 +21,35 @@ func (a *Agent) link(ctx context.Context, address string) error {
 	if err != nil || len(hosts) == 0 || number == 0 {
 		return cmp.Or(err, errIncomplete)
 	}
-	old, _ := a.at(address)
+	old, _ := a.peerAt(address)
 	if old != nil && old.usable() {
 		return nil
 	}
 	// A link that does not work just now may be to an agent that another has replaced, which only a dial can show.
 	err = a.dial(ctx, address)
-	if err != nil && old != nil && old.lasts(ctx) {
+	if err != nil && old != nil && old.survives(ctx) {
 		return nil
 	}
 	return err
 }
 
-// Unlink ends the links to some agents, and returns a result for each. Transfers in progress, in both
-// directions, finish first, and new ones are refused. If ctx ends meanwhile, the link is ended by
-// force. Either way it is gone on return. An agent that is not linked is skipped.
+// Unlink ends the links to some agents once their transfers have finished, or by force when ctx ends.
 func (a *Agent) Unlink(ctx context.Context, addresses ...string) []error {
 	return each(addresses, func(address string) (err error) {
-		if p, _ := a.at(address); ctx == nil {
+		p, _ := a.peerAt(address)
+		if ctx == nil {
 			err = errNilContext
 		} else if p != nil {
 			err = p.unlink(ctx, false)
 		}
-		return during(err, "unlink %s", address)
+		return inCall(err, "unlink %s", address)
 	})
 }
 
 // ForceUnlink ends the links to some agents at once, and fails their transfers. It needs nothing from them.
 func (a *Agent) ForceUnlink(addresses ...string) {
 	each(addresses, func(address string) error {
-		if p, _ := a.at(address); p != nil {
+		if p, _ := a.peerAt(address); p != nil {
 			p.drop(errForced)
 		}
 		return nil
@@ -69,15 +66,14 @@ type PeerStatus struct {
 // Peers describes the present links, sorted by address.
 func (a *Agent) Peers() (peers []PeerStatus) {
 	for _, p := range a.linked() {
-		d, remote := p.route.(*distant)
+		d, remote := p.conn.(*remoteConn)
 		peers = append(peers, PeerStatus{p.address, p.stats(), remote && d.lifeline.broken.Load()})
 	}
 	slices.SortFunc(peers, func(a, b PeerStatus) int { return cmp.Compare(a.Address, b.Address) })
 	return peers
 }
 
-// Stats sums all the links that the agent has had, whichever end asked for them. Each that was made
-// counts once more when it ends: as a success if both ends agreed, and otherwise as a failure.
+// Stats sums the counts of all links, past and present.
 func (a *Agent) Stats() link.Stats {
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -8,7 +8,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/rma"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/sys"
@@ -18,124 +17,129 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// nearby is the route to an agent on this host. Frames take a pair of rings. A Unix
-// socket beside them carries the descriptors of shareable memory, and shows the peer's death.
-type nearby struct {
+// localConn is the connection to an agent on this host. Frames go through a pair of rings in shared memory.
+// A Unix socket beside them carries the file descriptors of shareable memory, and its end shows the peer's death.
+type localConn struct {
 	transport.Vectored
-	segment *shm.Segment
-	domain  *rma.Local // owns the socket
-	err     error
+	segment *shm.Segment // holds the rings and the doorbells
+	domain  *rma.Local   // owns the socket
 }
 
-// joinNearby makes the route. The leader listens, for this once, and makes the rings.
-func (m *meeting) joinNearby(ctx context.Context, p *peer) (route, error) {
-	local, err := m.pair(ctx, p.number)
+// connectLocal makes the connection to a peer on this host.
+func (s *linkSetup) connectLocal(ctx context.Context, p *peer) (peerConn, error) {
+	unixConn, err := s.connectUnix(ctx, p.number)
 	if err != nil {
 		return nil, err
 	}
-	defer local.Close()
-	n := new(nearby)
-	err = socket.WithContext(ctx, local, func() error { return n.attach(local, p) })
+	defer unixConn.Close()
+	c := new(localConn)
+	err = socket.WithContext(ctx, unixConn, func() error { return c.attach(unixConn, p) })
 	if err == nil {
-		err = m.faults().RefuseShm()
+		err = s.faults().RefuseShm()
 	}
-	if err = m.agree(err); err != nil {
-		if n.segment != nil {
-			n.Close()
+	err = s.exchangeStatus(err)
+	if err != nil {
+		if c.segment != nil {
+			c.Close()
 		}
 		return nil, err
 	}
-	gate := &inject.Shm{Site: m.faults(), Wake: p.wake, Break: func() { n.err = inject.ErrInjected }}
-	n.Vectored = gate.Conn(n.Vectored.(*shm.Conn), 1-gate.Rank)
-	return n, nil
+	c.Vectored = withFaults(c.Vectored.(*shm.Conn), s.faults(), p.wake)
+	return c, nil
 }
 
-func (m *meeting) pair(ctx context.Context, number uint64) (local *net.UnixConn, err error) {
-	a := m.agent
-	name := fmt.Sprintf("@tutti-agent-%x-%d", min(a.card.Incarnation, m.theirs.Incarnation), number)
+// connectUnix connects the two agents by a Unix socket. The leader listens, at an abstract name that serves only this link.
+func (s *linkSetup) connectUnix(ctx context.Context, number uint64) (unixConn *net.UnixConn, err error) {
+	a := s.agent
+	name := fmt.Sprintf("@tutti-agent-%x-%d", min(a.info.Incarnation, s.theirs.Incarnation), number)
 	target := socket.Target{Secret: a.secret, Route: wire.Route{Purpose: wire.Segment, Token: number}}
-	if !a.leads(&m.theirs) {
-		if err = m.agree(nil); err != nil {
+	if !a.leads(&s.theirs) {
+		if err = s.exchangeStatus(nil); err != nil {
 			return nil, err
 		}
-		local, err = socket.DialUnix(ctx, name, target)
-		if err = m.agree(err); err != nil && local != nil {
-			_ = local.Close()
+		unixConn, err = socket.DialUnix(ctx, name, target)
+		err = s.exchangeStatus(err)
+		if err != nil && unixConn != nil {
+			_ = unixConn.Close()
 		}
-		return local, err
+		return unixConn, err
 	}
-	came := make(chan net.Conn)
-	door, err := socket.OpenAt("unix", name)
+	accepted := make(chan net.Conn)
+	listener, err := socket.OpenAt("unix", name)
 	if err == nil {
-		defer door.Close()
-		door.Handle(target.Route, a.secret, func(conn net.Conn, _ wire.Hello) {
+		defer listener.Close()
+		listener.Handle(target.Route, a.secret, func(conn net.Conn, _ wire.Hello) {
 			select {
-			case came <- conn:
+			case accepted <- conn:
 			case <-ctx.Done():
 				_ = conn.Close()
 			}
 		})
 	}
-	if err = m.agree(err); err == nil {
-		err = m.agree(nil)
+	err = s.exchangeStatus(err) // whether this end listens
+	if err == nil {
+		err = s.exchangeStatus(nil) // whether the other has dialed
 	}
 	if err != nil {
 		return nil, err
 	}
 	select {
-	case conn := <-came:
+	case conn := <-accepted:
 		return conn.(*net.UnixConn), nil
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
 }
 
-func (n *nearby) attach(local *net.UnixConn, p *peer) (err error) {
-	leads, values := p.agent.leads(&p.card), p.agent.values
+// attach maps the rings, which the leader makes and passes over the socket. It then keeps a duplicate of the socket.
+func (c *localConn) attach(unixConn *net.UnixConn, p *peer) (err error) {
+	values := p.agent.values
 	var descriptors shm.Descriptors
 	self := 0
-	if !leads {
+	if !p.agent.leads(&p.info) {
 		self = 1
-		descriptors, err = shm.Receive(local, 2, true)
-	} else if descriptors, err = shm.CreatePair(); err == nil {
-		err = descriptors.Send(local)
+		descriptors, err = shm.Receive(unixConn, 2, true)
+	} else {
+		descriptors, err = shm.CreatePair()
+		if err == nil {
+			err = descriptors.Send(unixConn)
+		}
 	}
 	defer descriptors.Close()
 	if err != nil {
 		return err
 	}
-	if n.segment, err = descriptors.MapPair(self); err != nil {
+	if c.segment, err = descriptors.MapPair(self); err != nil {
 		return err
 	}
-	n.Vectored = n.segment.Conn(1 - self)
-	fd, err := sys.Detach(local)
+	c.Vectored = c.segment.Conn(1 - self)
+	fd, err := sys.Detach(unixConn)
 	if err != nil {
 		return err
 	}
-	n.domain = rma.NewLocal(fd, values.IPC, func(reason error) {
+	c.domain = rma.NewLocal(fd, values.IPC, func(reason error) {
 		values.Log.Warn("tutti: device memory will be staged through the host", "agent", p.address, "reason", reason)
 	})
 	return nil
 }
 
-func (n *nearby) bell() transport.Doorbell { return n.segment.Doorbell() }
-func (n *nearby) rma() rma.Domain          { return n.domain }
-func (n *nearby) Interest() (int, int16)   { return n.domain.Socket(), unix.POLLIN }
-func (n *nearby) describe() link.Info      { return link.Info{State: link.Ready, Transport: "shm"} }
-func (n *nearby) inspect()                 { n.domain.Poll() }
-func (n *nearby) tick(bool)                { n.domain.Poll() }
+func (c *localConn) doorbell() transport.Doorbell { return c.segment.Doorbell() }
+func (c *localConn) rma() rma.Domain              { return c.domain }
+func (c *localConn) Interest() (int, int16)       { return c.domain.Socket(), unix.POLLIN }
+func (c *localConn) info() link.Info              { return link.Info{State: link.Ready, Transport: "shm"} }
+func (c *localConn) poll()                        { c.domain.Poll() }
+func (c *localConn) tick(bool)                    { c.domain.Poll() }
 
-func (n *nearby) Err() error {
-	err := n.err
-	if err == nil && n.domain.HungUp() {
-		err = errHungUp
+func (c *localConn) Err() error {
+	if c.domain.HungUp() {
+		return errors.Join(c.Vectored.Err(), errHungUp)
 	}
-	return errors.Join(n.Vectored.Err(), err)
+	return c.Vectored.Err()
 }
 
-func (n *nearby) Close() {
-	n.segment.Close()
-	if n.domain != nil {
-		n.domain.Close()
+func (c *localConn) Close() {
+	c.segment.Close()
+	if c.domain != nil {
+		c.domain.Close()
 	}
 }

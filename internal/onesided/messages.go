@@ -4,39 +4,41 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// The frames between two agents. A header's Seq is the number of the flow or lookup that it is about.
+// These are the frames between two agents. A header's Seq is the number of the flow or lookup that it is about.
 //
-// An initiator opens a flow and lists its pieces, all of which the target checks before a byte moves.
-// The source then sends the data, or offers it for the destination to read. What has been read is
-// good only if the source still held it afterwards, so the destination says that it has all, and the source agrees.
+// An initiator opens a flow and lists its pieces, all of which the target checks before a byte moves. The source then
+// sends the data (eager), or a descriptor with which the destination reads it (rendezvous). What has been read is good
+// only if the source still held it afterwards. So the destination says that it is done, and the source confirms.
+// In this table the initiator is on the left:
 //
-//	pull:          open, list →   ← data or offer   have →   ← end
-//	push, sent:    open, list, data →                        ← end
-//	push, offered: open, list, offer →     ← have   seal →   ← end
+//	pull:              open, list →               ← data or descriptor   done →      ← end
+//	push, eager:       open, list, data →                                            ← end
+//	push, rendezvous:  open, list, descriptor →   ← done                 confirm →   ← end
 //
 // The target may end a flow at any time, and does so when the initiator aborts it.
 const (
-	openFrame wire.Frame = iota + 1
-	listFrame
-	dataFrame
-	offerFrame
-	streamFrame // the destination cannot read after all, and asks for data from byte Count on
-	haveFrame
-	sealFrame
-	abortFrame
-	endFrame
+	openFrame       wire.Frame = iota + 1 // an openMessage
+	listFrame                             // the next pieces
+	dataFrame                             // the next chunk
+	descriptorFrame                       // an rma.Descriptor
+	fallbackFrame                         // the destination cannot read after all, and asks for eager data from byte Count on
+	doneFrame                             // the destination has all the data
+	confirmFrame                          // the source of a push has held its region throughout
+	abortFrame                            // the initiator has given up
+	endFrame                              // the target's result
 
-	lookupFrame
-	foundFrame
-	forgetFrame // the memory that was offered under the generation Seq is gone
-	beatFrame
-	leaveFrame // the sender will open no more flows; Count is 1 if its agent is closing
+	lookupFrame       // a region's name
+	lookupResultFrame // the result of the lookup
+	unmapFrame        // the receiver should unmap the memory that has the key Seq
+	heartbeatFrame
+	unlinkFrame // the sender will open no more flows; Count is 1 if its agent is closing
 )
 
 // maxControl bounds the payload of every frame but list and data.
 const maxControl = MaxNote + 2048
 
-type opening struct {
+// openMessage starts a transfer. Pieces is how many the list frames will bring.
+type openMessage struct {
 	Push              bool
 	Name              string
 	Generation, Grant uint64
@@ -45,7 +47,7 @@ type opening struct {
 	Note              []byte
 }
 
-func (o *opening) Fields(c *wire.Codec) {
+func (o *openMessage) Fields(c *wire.Codec) {
 	c.Bool(&o.Push)
 	c.String(&o.Name)
 	wire.Number(c, &o.Generation)
@@ -56,35 +58,35 @@ func (o *opening) Fields(c *wire.Codec) {
 	c.Require(o.Pieces >= 0 && o.Pieces <= MaxPieces && len(o.Name) <= maxName)
 }
 
-// outcome ends a flow or a lookup.
-type outcome struct {
-	Code  int // in refusals
-	Words string
-	Found *reference
+// result ends a flow or a lookup.
+type result struct {
+	Code    int        // an index into wireErrors, and 0 for success
+	Message string     // the error's message
+	Found   *regionRef // set by a lookup that succeeds
 }
 
-func outcomeOf(err error) *outcome {
+func resultOf(err error) *result {
 	if err == nil {
-		return new(outcome)
+		return new(result)
 	}
-	return &outcome{Code: refusalCode(err), Words: err.Error()}
+	return &result{Code: wireErrorCode(err), Message: err.Error()}
 }
 
-func (o *outcome) Fields(c *wire.Codec) {
+func (o *result) Fields(c *wire.Codec) {
 	wire.Number(c, &o.Code)
-	c.String(&o.Words)
+	c.String(&o.Message)
 	wire.Optional(c, &o.Found)
-	c.Require(o.Code >= 0 && o.Code < len(refusals))
+	c.Require(o.Code >= 0 && o.Code < len(wireErrors))
 }
 
-func (o *outcome) err() error {
+func (o *result) err() error {
 	if o.Code == 0 {
 		return nil
 	}
-	return describe(o.Words, refusals[o.Code])
+	return errorOfKind(o.Message, wireErrors[o.Code])
 }
 
-// text is a message of one string.
-type text string
+// textMessage is a message of one string.
+type textMessage string
 
-func (t *text) Fields(c *wire.Codec) { c.String((*string)(t)) }
+func (t *textMessage) Fields(c *wire.Codec) { c.String((*string)(t)) }

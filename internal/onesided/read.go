@@ -6,52 +6,58 @@ import (
 	"github.com/tutti-ccl/tutti/internal/rma"
 )
 
-// readings is the part of a peer's driver that takes up offers.
-type readings struct {
-	reading turns
+// readState is the part of a peer that reads the other agent's memory, in rendezvous.
+type readState struct {
+	reading scheduler     // the flows that have more to read
 	pending []pendingRead // oldest first
 }
 
+// pendingRead is a copy into a region that an adapter or a GPU has not finished.
 type pendingRead struct {
 	rma.Completion
 	flow *flow
 	size int
 }
 
+// maxPending bounds the reads in flight on one link, and so what a new transfer may find ahead of it.
 const maxPending = 16
 
-// take has the destination read an offer.
-func (f *flow) take(o *rma.Descriptor) {
-	if f.offered, f.reader = true, f.peer.route.rma().Map(o, f.region.mem); f.reader == nil {
+// startReading has the destination start to read the memory that a descriptor names.
+func (f *flow) startReading(descriptor *rma.Descriptor) {
+	f.rendezvous = true
+	f.reader = f.peer.conn.rma().Map(descriptor, f.region.mem)
+	if f.reader == nil {
 		f.fallBack()
 		return
 	}
-	f.peer.reading.join(f)
+	f.peer.reading.add(f)
 }
 
-// fallBack asks for the rest as frames, which outlive any path.
+// fallBack gives up reading, and asks for the rest as eager data. Frames survive any change of the link's path.
 func (f *flow) fallBack() {
-	f.leaveTurns()
-	f.peer.recall(f)
-	f.reader, f.next = nil, cursor{rest: f.pieces, left: f.size}
+	f.unschedule()
+	f.peer.cancelReads(f)
+	f.reader = nil
+	f.next = cursor{rest: f.pieces, left: f.size}
 	f.next.advance(f.landed)
-	f.peer.tellCount(streamFrame, f.id, f.landed)
+	f.peer.queueCount(fallbackFrame, f.id, f.landed)
 }
 
-// read reports whether any reading moved.
-func (p *peer) read() (moved bool) {
+// pollReads collects the reads that have completed, and starts one more. It reports whether it did either.
+func (p *peer) pollReads() (moved bool) {
 	for len(p.pending) > 0 {
 		oldest := p.pending[0]
 		done, err := oldest.Done()
 		if !done && err == nil {
 			break
 		}
-		moved, p.pending = true, slices.Delete(p.pending, 0, 1)
+		moved = true
+		p.pending = slices.Delete(p.pending, 0, 1)
 		switch f := oldest.flow; {
-		case done && f.reader != nil:
-			p.bytesRead += uint64(oldest.size)
-			fallthrough
 		case done:
+			if f.reader != nil { // otherwise it was a scatter of eager data, which is counted already
+				p.bytesRead += uint64(oldest.size)
+			}
 			f.land(oldest.size)
 		case f.region.mem.Device != nil:
 			f.abort(gpuFailed(err))
@@ -59,36 +65,38 @@ func (p *peer) read() (moved bool) {
 			f.fallBack()
 		}
 	}
-	return len(p.pending) < maxPending && p.reading.serve(p.readPortion) || moved
+	started := len(p.pending) < maxPending && p.reading.serve(p.readChunk)
+	return moved || started
 }
 
-// readPortion is a flow's turn.
-func (p *peer) readPortion(f *flow) (taken, again bool) {
+// readChunk is a flow's turn in the scheduler of reads.
+func (p *peer) readChunk(f *flow) (taken, again bool) {
 	bytes, count := f.reader.Limits()
-	pieces, size := f.next.ahead(&p.room, bytes, count)
-	switch started, r, err := f.reader.Read(pieces); {
+	pieces, size := f.next.nextChunk(&p.chunkBuffer, bytes, count)
+	started, completion, err := f.reader.Read(pieces)
+	switch {
 	case err != nil:
 		f.fallBack()
 		return true, false
 	case !started:
 		return false, true
-	case r != nil:
+	case completion != nil:
 		f.next.advance(size)
-		p.pending = append(p.pending, pendingRead{r, f, size})
+		p.pending = append(p.pending, pendingRead{completion, f, size})
 	default:
 		f.next.advance(size)
 		p.bytesRead += uint64(size)
 		f.land(size)
 	}
 	if f.next.atEnd() {
-		f.leaveTurns()
+		f.unschedule()
 		return true, false
 	}
 	return true, true
 }
 
-// recall returns once no read of a flow's can land any more.
-func (p *peer) recall(f *flow) {
+// cancelReads cancels a flow's pending reads, and returns once none of them can land any more.
+func (p *peer) cancelReads(f *flow) {
 	p.pending = slices.DeleteFunc(p.pending, func(r pendingRead) bool {
 		if r.flow == f {
 			r.Cancel()

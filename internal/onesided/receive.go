@@ -13,16 +13,17 @@ import (
 
 var errProtocol = errors.New("it broke the protocol")
 
-// inbox is the receiving half of a peer's driver.
+// inbox is the receiving half of a peer.
 type inbox struct {
-	scratch       []byte  // for a frame that is not a live flow's data
-	staging       staging // for one that is a device's
+	scratch       []byte       // takes any payload that is not a live flow's list or data
+	bounce        bounceBuffer // takes data for a region on a GPU
 	bytesReceived uint64
 }
 
-// receive takes what has come of the next frame, and reports whether anything had.
+// receive reads what has come of the next frame, and handles the frame if it is then complete. It reports whether
+// anything had come.
 func (p *peer) receive() bool {
-	header, size := p.route.Peek()
+	header, size := p.conn.Peek()
 	if header == nil || header.Frame == dataFrame && len(p.pending) >= 2*maxPending { // a GPU has fallen behind
 		return false
 	}
@@ -32,14 +33,15 @@ func (p *peer) receive() bool {
 	if f != nil && f.stage == stopped && h.Frame != endFrame {
 		f = nil
 	}
-	parts, err := p.roomFor(h.Frame, f, size)
+	parts, err := p.payloadBuffers(h.Frame, f, size)
 	defer clear(parts)
 	if err != nil {
 		p.fail(err)
 		return false
 	}
-	moved, done := p.route.ReadParts(parts)
-	if p.bytesReceived += uint64(moved); done {
+	moved, done := p.conn.ReadParts(parts)
+	p.bytesReceived += uint64(moved)
+	if done {
 		if err := p.handle(&h, f, size); err != nil {
 			p.fail(err)
 		}
@@ -50,12 +52,12 @@ func (p *peer) receive() bool {
 	return moved > 0 || done
 }
 
-// roomFor returns where a frame's payload goes. It is asked anew for each part that comes, so
-// that the rest of a frame is thrown away if its flow has been stopped in between.
-func (p *peer) roomFor(kind wire.Frame, f *flow, size int) ([][]byte, error) {
+// payloadBuffers returns where a frame's payload goes. It is asked again for each part that comes, so that the rest of a
+// frame is discarded if its flow has been stopped in between.
+func (p *peer) payloadBuffers(kind wire.Frame, f *flow, size int) ([][]byte, error) {
 	parts := p.parts[:0]
 	if kind == listFrame && f != nil {
-		if f.request != nil || f.stage != listing || size%pieceSize != 0 || size/pieceSize > f.Pieces-f.listed {
+		if !f.atTarget() || f.stage != listing || size%pieceSize != 0 || size/pieceSize > f.Pieces-f.listed {
 			return nil, fmt.Errorf("%w: a list came that was not due", errProtocol)
 		}
 		return append(parts, f.pieces[f.listed:][:size/pieceSize].bytes()), nil
@@ -68,15 +70,15 @@ func (p *peer) roomFor(kind wire.Frame, f *flow, size int) ([][]byte, error) {
 		return append(parts, p.scratch), nil
 	}
 	var due int
-	p.portion, due = f.next.ahead(&p.room, size, transport.MaxParts)
+	p.chunk, due = f.next.nextChunk(&p.chunkBuffer, size, transport.MaxParts)
 	if f.source || f.stage != moving || f.reader != nil || due != size {
 		return nil, fmt.Errorf("%w: %d bytes came that were not due", errProtocol, size)
 	}
 	if f.region.mem.Device != nil {
-		return p.roomInStaging(f, size)
+		return p.bouncePayload(f, size)
 	}
 	bytes := f.region.mem.View.Bytes()
-	for _, piece := range p.portion {
+	for _, piece := range p.chunk {
 		parts = append(parts, bytes[piece.Dst:][:piece.Size])
 	}
 	return parts, nil
@@ -85,32 +87,36 @@ func (p *peer) roomFor(kind wire.Frame, f *flow, size int) ([][]byte, error) {
 // handle acts on a frame that has been read. f is its flow, if that is live.
 func (p *peer) handle(h *wire.Header, f *flow, size int) (err error) {
 	switch h.Frame {
-	case beatFrame:
-	case leaveFrame:
-		p.peerLeaving, p.peerClosing = true, p.peerClosing || h.Count != 0
-		p.leave(false)
-	case forgetFrame:
-		p.route.rma().Unmap(h.Seq)
+	case heartbeatFrame:
+	case unlinkFrame:
+		p.peerUnlinking = true
+		p.peerClosing = p.peerClosing || h.Count != 0
+		p.beginUnlink(false)
+	case unmapFrame:
+		p.conn.rma().Unmap(h.Seq)
 	case lookupFrame:
-		var name text
-		if err = wire.Decode(p.scratch, &name); err == nil {
-			p.tell(foundFrame, h.Seq, p.agent.find(string(name)))
+		var name textMessage
+		err = wire.Decode(p.scratch, &name)
+		if err == nil {
+			p.queueFrame(lookupResultFrame, h.Seq, p.agent.answerLookup(string(name)))
 		}
-	case foundFrame:
-		var o outcome
-		if err = wire.Decode(p.scratch, &o); err == nil && p.lookups[h.Seq] != nil {
+	case lookupResultFrame:
+		var o result
+		err = wire.Decode(p.scratch, &o)
+		if err == nil && p.lookups[h.Seq] != nil {
 			p.lookups[h.Seq] <- &o
 			delete(p.lookups, h.Seq)
 		}
 	case openFrame:
-		var o opening
-		if err = wire.Decode(slices.Clone(p.scratch), &o); p.flows[h.Seq] != nil || h.Seq%2 == p.lastID%2 {
+		var o openMessage
+		err = wire.Decode(slices.Clone(p.scratch), &o) // a copy, since the note will point into it
+		if p.flows[h.Seq] != nil || h.Seq%2 == p.lastID%2 {
 			err = errors.New("it reused a number")
 		} else if err == nil {
 			p.open(h.Seq, o)
 		}
 	default:
-		if f != nil { // else it crossed with the flow's end
+		if f != nil { // otherwise the frame has crossed with the flow's end
 			err = f.handle(h, size)
 		}
 	}
@@ -120,8 +126,9 @@ func (p *peer) handle(h *wire.Header, f *flow, size int) (err error) {
 	return nil
 }
 
+// handle acts on a frame of this flow. A frame that is not due at the flow's stage breaks the protocol.
 func (f *flow) handle(h *wire.Header, size int) error {
-	payload, atTarget := f.peer.scratch, f.request == nil
+	payload := f.peer.scratch
 	switch kind := h.Frame; {
 	case kind == dataFrame && f.region.mem.Device != nil:
 		f.next.advance(size)
@@ -132,26 +139,27 @@ func (f *flow) handle(h *wire.Header, size int) error {
 	case kind == listFrame:
 		f.pieces = f.pieces[:f.listed+size/pieceSize]
 		f.checkList()
-	case kind == offerFrame && !f.source && f.stage == moving && !f.offered && f.landed == 0:
-		var o rma.Descriptor
+	case kind == descriptorFrame && !f.source && f.stage == moving && !f.rendezvous && f.landed == 0:
+		var descriptor rma.Descriptor
+		if err := wire.Decode(payload, &descriptor); err != nil {
+			return err
+		}
+		f.startReading(&descriptor)
+	case kind == fallbackFrame && f.source && f.rendezvous && f.stage == waiting && f.next.left == f.size &&
+		uint64(h.Count) < uint64(f.size):
+		f.sendEager(int(h.Count))
+	case kind == doneFrame && f.source && f.stage == waiting:
+		f.confirm()
+	case kind == confirmFrame && f.atTarget() && !f.source && f.stage == waiting:
+		f.endAtTarget(nil)
+	case kind == abortFrame && f.atTarget():
+		f.endAtTarget(errCancelled)
+	case kind == endFrame && !f.atTarget():
+		var o result
 		if err := wire.Decode(payload, &o); err != nil {
 			return err
 		}
-		f.take(&o)
-	case kind == streamFrame && f.source && f.offered && f.stage == waiting && f.next.left == f.size && uint64(h.Count) < uint64(f.size):
-		f.stream(int(h.Count))
-	case kind == haveFrame && f.source && f.stage == waiting:
-		f.vouch()
-	case kind == sealFrame && atTarget && !f.source && f.stage == waiting:
-		f.answer(nil)
-	case kind == abortFrame && atTarget:
-		f.answer(errCancelled)
-	case kind == endFrame && !atTarget:
-		var o outcome
-		if err := wire.Decode(payload, &o); err != nil {
-			return err
-		}
-		f.answered(o.err())
+		f.handleResult(o.err())
 	default:
 		return errors.New("it was not due")
 	}

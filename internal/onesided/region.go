@@ -12,16 +12,13 @@ import (
 	"github.com/tutti-ccl/tutti/internal/transport/network"
 )
 
-// Access is what peers may do. It does not bind a region's own agent.
+// Access is what peers may do.
 type Access int
 
-// The kinds of access.
+// The kinds of access, which package transfer documents.
 const (
-	// Private keeps peers out, but for those that hold a [Grant].
 	Private Access = iota
-	// ReadOnly allows pulls.
 	ReadOnly
-	// Writable allows pulls and pushes.
 	Writable
 )
 
@@ -30,32 +27,32 @@ const maxName = 255
 // Region is memory that an agent has registered. It is safe for concurrent use.
 type Region struct {
 	agent  *Agent
-	ref    reference
+	ref    regionRef
 	access Access
 	mem    *rma.Memory
 
 	releasing   sync.Once
-	interrupted atomic.Bool // a peer's reading of it has been cut short
+	interrupted atomic.Bool // a peer's read of it has been cut short, and may be in flight; set by any progress thread
 
-	mu        sync.Mutex
-	grants    map[uint64]*Grant // that are live
+	mu        sync.Mutex        // guards the rest
+	grants    map[uint64]*Grant // those that are not revoked, by id
 	lastGrant uint64
-	flows     chain // that may touch it
-	gone      error // why it is no longer registered
+	flows     flowList // all that may touch the memory
+	gone      error    // why it is no longer registered
 }
 
-// byName is the grant that a region's name stands for.
-const byName = 0
+// defaultGrant is the id of the grant that opens a whole region to whoever looks up its name. A Private region has none.
+const defaultGrant = 0
 
-// Register gives memory a name.
-func (a *Agent) Register(name string, view memory.View, access Access, layout Layout) (r *Region, err error) {
-	if r, err = a.newRegion(name, view, access, layout); err == nil {
-		if err = a.enter(r); err != nil {
-			r.mem.Release()
-		}
-	}
+// Register gives memory a name. The memory must stay valid until [Region.Deregister] or [Agent.Close].
+func (a *Agent) Register(name string, view memory.View, access Access, layout Layout) (*Region, error) {
+	r, err := a.newRegion(name, view, access, layout)
 	if err != nil {
-		return nil, during(err, "register %q", name)
+		return nil, inCall(err, "register %q", name)
+	}
+	if err := a.addRegion(r); err != nil {
+		r.mem.Release()
+		return nil, inCall(err, "register %q", name)
 	}
 	return r, nil
 }
@@ -80,7 +77,7 @@ func (a *Agent) newRegion(name string, view memory.View, access Access, layout L
 	}
 	if mem.Device == nil {
 		register := func(bytes []byte) (transport.Registration, error) {
-			return network.Register(a.values, a.card.Transports, bytes)
+			return network.Register(a.values, a.info.Transports, bytes)
 		}
 		if err := mem.Pin(register); err != nil {
 			a.values.Log.Info("tutti: a region will be copied through RDMA rings", "region", name, "reason", err)
@@ -88,16 +85,17 @@ func (a *Agent) newRegion(name string, view memory.View, access Access, layout L
 	}
 	r := &Region{
 		agent: a, access: access, mem: mem,
-		ref:    reference{a.card.Address, name, a.card.Incarnation, generation, byName, view.Size(), layout},
+		ref:    regionRef{a.info.Address, name, a.info.Incarnation, generation, defaultGrant, view.Size(), layout},
 		grants: make(map[uint64]*Grant),
 	}
 	if access != Private {
-		r.grants[byName] = &Grant{region: r, access: access, spans: []span{{0, view.Size()}}}
+		r.grants[defaultGrant] = &Grant{region: r, access: access, spans: []span{{0, view.Size()}}}
 	}
 	return r, nil
 }
 
-func (a *Agent) enter(r *Region) error {
+// addRegion publishes a region under its name.
+func (a *Agent) addRegion(r *Region) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	switch {
@@ -110,7 +108,7 @@ func (a *Agent) enter(r *Region) error {
 	return nil
 }
 
-// region returns the one that has a name now, or nil.
+// region returns the region that has a name, or nil.
 func (a *Agent) region(name string) *Region {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -120,14 +118,12 @@ func (a *Agent) region(name string) *Region {
 // Handle returns what [Agent.Lookup] gives a peer.
 func (r *Region) Handle() Handle { return Handle{r.ref} }
 
-// Revoke ends every transfer that uses the region, its own agent's too, and all handles and grants so far.
-// Its name stays closed to peers until it is registered anew. It needs nothing from any peer. Once it returns, no byte changes until the owner starts a pull or makes a
-// new grant, and no pull that was reading the region succeeds.
-func (r *Region) Revoke() { r.withdraw(nil, describe("its owner has revoked it", ErrRevoked)) }
+// Revoke ends all grants and all flows that use the region, and returns once those have let go of it.
+func (r *Region) Revoke() { r.revoke(nil, errorOfKind("its owner has revoked it", ErrRevoked)) }
 
 // Deregister is [Region.Revoke] for good. It frees the name, and the agent's hold on the memory.
 func (r *Region) Deregister() {
-	r.deregister(describe("its owner has deregistered it", ErrRevoked))
+	r.deregister(errorOfKind("its owner has deregistered it", ErrRevoked))
 }
 
 func (r *Region) deregister(why error) {
@@ -136,23 +132,23 @@ func (r *Region) deregister(why error) {
 		r.gone = why
 	}
 	r.mu.Unlock()
-	r.withdraw(nil, why)
+	r.revoke(nil, why)
 	r.releasing.Do(func() {
 		a := r.agent
 		a.mu.Lock()
 		delete(a.regions, r.ref.name)
 		a.mu.Unlock()
-		each(a.linked(), func(p *peer) error { p.forget(r); return nil })
+		each(a.linked(), func(p *peer) error { p.unexport(r); return nil })
 		r.mem.Release()
 	})
 }
 
-// withdraw ends one grant and its flows, or with nil everything, and waits until they have let go.
-// Only a peer's driver touches memory, and none ever waits for another process.
-func (r *Region) withdraw(only *Grant, why error) {
+// revoke ends one grant and its flows, or with nil all grants and flows, and waits until those have let go of the
+// region. The wait is short, because only progress threads touch the memory, and none ever waits for another process.
+func (r *Region) revoke(only *Grant, why error) {
 	ended := r.endGrants(only)
 	for _, f := range ended {
-		f.peer.post(func() { f.abort(why) }) // a driver that has stopped lets go by itself
+		f.peer.post(func() { f.abort(why) }) // a progress thread that has ended releases its flows by itself
 	}
 	for _, f := range ended {
 		<-f.released
@@ -171,54 +167,57 @@ func (r *Region) endGrants(only *Grant) []*flow {
 	return slices.Collect(r.flows.all())
 }
 
-// lend lets a flow of this agent's own use the region, if start reports that it has been handed over.
-func (r *Region) lend(f *flow, start func() bool) (started bool, err error) {
+// admitOwn lets a flow that this agent initiates use the region, if start reports that it has posted the flow.
+func (r *Region) admitOwn(f *flow, start func() bool) (started bool, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.gone != nil {
 		return false, fmt.Errorf("the local region %q: %w", r.ref.name, r.gone)
 	}
-	if started = start(); started { // under the lock, so that an abort comes after it
+	started = start() // under the lock, so that the abort of a revocation is posted after it
+	if started {
 		r.flows.add(&f.inRegion)
 	}
 	return started, nil
 }
 
-// admit lets a peer's flow use the region, under a grant.
-func (r *Region) admit(f *flow, grant uint64) error {
+// admitPeer lets a flow that a peer has initiated use the region, if the grant allows it.
+func (r *Region) admitPeer(f *flow, grant uint64) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	g, err := r.live(grant)
+	g, err := r.liveGrant(grant)
 	if err == nil && !f.source && g.access != Writable {
 		err = ErrReadOnly
 	}
 	if err == nil {
-		f.region, f.grant = r, g
+		f.region = r
+		f.grant = g
 		r.flows.add(&f.inRegion)
 		g.flows.add(&f.inGrant)
 	}
 	return err
 }
 
-func (r *Region) live(grant uint64) (*Grant, error) {
+// liveGrant returns a grant that has not been revoked. The caller holds the region's lock.
+func (r *Region) liveGrant(grant uint64) (*Grant, error) {
 	switch g := r.grants[grant]; {
 	case g != nil:
 		return g, nil
-	case grant == byName && r.access == Private:
-		return nil, describe("the region is private, and needs a grant", ErrUnknownRegion)
+	case grant == defaultGrant && r.access == Private:
+		return nil, errorOfKind("the region is private, and needs a grant", ErrUnknownRegion)
 	}
-	return nil, describe("its owner has revoked it", ErrRevoked)
+	return nil, errorOfKind("its owner has revoked it", ErrRevoked)
 }
 
-// offered says why a peer may not look the region up, if it may not.
-func (r *Region) offered() error {
+// checkLookup returns why a peer may not look the region up, or nil if it may.
+func (r *Region) checkLookup() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	_, err := r.live(byName)
+	_, err := r.liveGrant(defaultGrant)
 	return err
 }
 
-func (r *Region) takeBack(f *flow) {
+func (r *Region) removeFlow(f *flow) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	f.inRegion.remove()

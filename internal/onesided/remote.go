@@ -17,90 +17,102 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// distant is the route to an agent on another host: a link like a communicator's, between the ranks 0 and 1.
-type distant struct {
+// remoteConn is the connection to an agent on another host. It is a link like a communicator's,
+// between the ranks 0 and 1, so it recovers and fails over in the same way.
+type remoteConn struct {
 	link.Conn
-	set      *network.Links
-	ownBell  *shm.Doorbell
-	lifeline *lifeline
-	shut     func() // closes the door through which the peer dials
+	links         *network.Links // has just this one
+	ownDoorbell   *shm.Doorbell
+	lifeline      *lifeline
+	stopAccepting func() // closes the route on which the peer dials the link's connections
 }
 
 const (
-	replaySize = 64 << 10
-	ringSize   = 1 << 20
+	replaySize = 64 << 10 // for copies of the frames that the peer has not acknowledged
+	ringSize   = 1 << 20  // of a link's RDMA rings
 )
 
-// joinDistant makes the route. The end that asked for the link dials, since it is known to get through.
-func (m *meeting) joinDistant(ctx context.Context, p *peer) (route, error) {
-	a, site := m.agent, m.faults()
+// connectRemote makes the connection to a peer on another host. The end that asked for the link dials, since it is
+// known to get through.
+func (s *linkSetup) connectRemote(ctx context.Context, p *peer) (peerConn, error) {
+	a := s.agent
+	rank := s.rank()
 	bell, err := shm.NewDoorbell(true)
 	if err != nil {
-		return nil, m.agree(err)
+		return nil, s.exchangeStatus(err)
 	}
-	// The token is the same at both ends, and no other link of either agent has it: the leader's incarnation is random, and the number is its own.
-	door := wire.Route{Purpose: wire.Link, Token: min(a.card.Incarnation, p.card.Incarnation) + p.number}
-	ready, stall := make(chan transport.Conn, 1), a.values.Suspicion()/3
-	d := &distant{ownBell: bell, lifeline: newLifeline(p, door), shut: func() { a.port.Unhandle(door) }}
-	d.set = network.NewLinks(a.values, ringSize, link.Config{
-		Rank: site.Rank, Limit: func() time.Duration { return 2 * a.card.Silence }, Stall: stall, ReplaySize: replaySize, Log: a.values.Log.With("agent", p.address),
-		Allowed: func(int) kind.Set { return a.card.between(&p.card) },
-		Ready:   func(_ int, conn transport.Conn) { ready <- conn },
-		Wake:    func(int) { p.wake() },
-		Halted:  func() bool { return false },
+	// The token is the same at both ends, and no other link of either agent has it:
+	// the leader's incarnation is random, and the leader has chosen the link's number.
+	linkRoute := wire.Route{Purpose: wire.Link, Token: min(a.info.Incarnation, p.info.Incarnation) + p.number}
+	ready := make(chan transport.Conn, 1)
+	c := &remoteConn{
+		ownDoorbell:   bell,
+		lifeline:      newLifeline(p, linkRoute),
+		stopAccepting: func() { a.port.Unhandle(linkRoute) },
+	}
+	c.links = network.NewLinks(a.values, ringSize, link.Config{
+		Rank:       rank,
+		Limit:      func() time.Duration { return 2 * a.info.Silence }, // so that the heartbeats end a silent link first
+		Stall:      a.values.Suspicion() / 3,
+		ReplaySize: replaySize,
+		Log:        a.values.Log.With("agent", p.address),
+		Allowed:    func(int) kind.Set { return a.info.commonTransports(&p.info) },
+		Ready:      func(_ int, conn transport.Conn) { ready <- conn },
+		Wake:       func(int) { p.wake() },
+		Halted:     func() bool { return false },
 		Dial: func(ctx context.Context, _ int) (net.Conn, error) {
-			conn, err := socket.Dial(ctx, p.card.at, socket.Target{Secret: a.secret, Route: door, Retry: a.values.Retry()})
+			conn, err := socket.Dial(ctx, p.info.dialAt, socket.Target{Secret: a.secret, Route: linkRoute, Retry: a.values.Retry()})
 			if err == nil {
-				d.lifeline.mend()
+				c.lifeline.restore()
 			}
 			if errors.Is(err, wire.ErrUnauthenticated) {
-				d.lifeline.probe()
+				c.lifeline.probe()
 			}
 			return conn, err
 		},
 	})
-	a.port.Handle(door, a.secret, func(conn net.Conn, _ wire.Hello) {
-		d.lifeline.mend()
-		d.set.Accept(1-site.Rank, conn)
+	a.port.Handle(linkRoute, a.secret, func(conn net.Conn, _ wire.Hello) {
+		c.lifeline.restore()
+		c.links.Accept(1-rank, conn)
 	})
-	if err = m.agree(nil); err == nil {
-		if site.Rank == 0 {
-			stop := context.AfterFunc(ctx, d.set.Close)
-			err = d.set.Build([]int{1})[1]
+	err = s.exchangeStatus(nil) // both ends accept connections from here on
+	if err == nil {
+		if rank == 0 {
+			stop := context.AfterFunc(ctx, c.links.Close)
+			err = c.links.Build([]int{1})[1]
 			stop()
 		}
-		err = m.agree(err)
+		err = s.exchangeStatus(err)
 	}
 	if err == nil {
 		select {
 		case conn := <-ready:
-			d.Conn, m.lifeline = conn.(link.Conn), d.lifeline
-			return d, nil
+			c.Conn = conn.(link.Conn)
+			s.lifeline = c.lifeline
+			return c, nil
 		case <-ctx.Done():
 			err = ctx.Err()
 		}
 	}
-	d.Close()
+	c.Close()
 	return nil, err
 }
 
-func (d *distant) bell() transport.Doorbell { return d.ownBell }
-func (d *distant) describe() link.Info      { return d.Info() }
-func (d *distant) inspect()                 {}
-func (d *distant) Err() error               { return cmp.Or(d.lifeline.verdict(), d.Conn.Err()) }
-func (d *distant) rma() rma.Domain          { return rma.RDMA{Link: d.Conn} }
+func (c *remoteConn) doorbell() transport.Doorbell { return c.ownDoorbell }
+func (c *remoteConn) info() link.Info              { return c.Info() }
+func (c *remoteConn) poll()                        {}
+func (c *remoteConn) Err() error                   { return cmp.Or(c.lifeline.err(), c.Conn.Err()) }
+func (c *remoteConn) rma() rma.Domain              { return rma.RDMA{Link: c.Conn} }
 
-func (d *distant) tick(urgent bool) {
-	if urgent || d.lifeline.broken.Load() {
-		d.lifeline.probe()
+func (c *remoteConn) tick(urgent bool) {
+	if urgent || c.lifeline.broken.Load() {
+		c.lifeline.probe()
 	}
 }
 
-func (d *distant) Close() {
-	d.shut()
-	d.set.Close()
-	d.lifeline.close()
-	d.ownBell.Close()
+func (c *remoteConn) Close() {
+	c.stopAccepting()
+	c.links.Close()
+	c.lifeline.close()
+	c.ownDoorbell.Close()
 }
-
-var errNoTransport = errors.New("the two agents have no transport in common")

@@ -12,14 +12,14 @@ import (
 // MaxNote is the most bytes in a notification.
 const MaxNote = 16 << 10
 
-// Op is a transfer that has not been run. Making one checks and does nothing, and it may be run any number of times.
+// Op describes a transfer between a local region and a peer's.
 type Op struct {
 	Push   bool
 	Local  *Region
 	Remote Handle
 	Ranges []memory.Piece
-	Blocks *Blocks
-	Notify bool
+	Blocks *Blocks // if set, it takes the place of Ranges
+	Notify bool    // the target gets Note as an event
 	Note   []byte
 }
 
@@ -31,6 +31,7 @@ func (o Op) String() string {
 	return fmt.Sprint("pull from ", o.Remote)
 }
 
+// pieces checks a transfer's arguments, and returns what it moves.
 func (o *Op) pieces(a *Agent) (pieceList, error) {
 	switch {
 	case o.Local == nil || o.Local.agent != a:
@@ -52,25 +53,28 @@ func (o *Op) pieces(a *Agent) (pieceList, error) {
 
 // Request is a transfer that has been started. It is safe for concurrent use.
 type Request struct {
-	op     Op // without its lists
+	op     Op // only what names it in errors
 	ctx    context.Context
 	cancel context.CancelFunc
 	done   chan struct{}
-	err    error
+	err    error // written once, before done is closed
 }
 
-// Do runs a transfer. Success means that every byte is in place at its destination. A refusal writes
-// nothing. After any other error the destination may hold part of the data, and the agent stays usable.
+// Do runs a transfer, and returns its result.
 func (a *Agent) Do(ctx context.Context, op *Op) error {
 	r := a.Start(ctx, op)
 	<-r.done
 	return r.err
 }
 
-// Start is [Agent.Do] in the background. The end of ctx cancels the transfer. The lists and the
-// note may be changed at once. Transfers take turns, and end in no particular order.
+// Start starts a transfer, which the end of ctx cancels. It keeps no reference to op, to its lists or to its note.
 func (a *Agent) Start(ctx context.Context, op *Op) *Request {
-	r := &Request{op: Op{Push: op.Push, Remote: op.Remote}, ctx: context.Background(), cancel: func() {}, done: make(chan struct{})}
+	r := &Request{
+		op:     Op{Push: op.Push, Remote: op.Remote},
+		ctx:    context.Background(),
+		cancel: func() {},
+		done:   make(chan struct{}),
+	}
 	if ctx == nil {
 		r.end(errNilContext)
 		return r
@@ -82,6 +86,7 @@ func (a *Agent) Start(ctx context.Context, op *Op) *Request {
 	return r
 }
 
+// start makes the initiator's flow, and posts it to the link's progress thread.
 func (a *Agent) start(r *Request, op *Op) error {
 	pieces, err := op.pieces(a)
 	if err != nil {
@@ -94,23 +99,25 @@ func (a *Agent) start(r *Request, op *Op) error {
 	if err != nil {
 		return err
 	}
-	f := p.newFlow(op.Push, opening{
+	f := p.newFlow(op.Push, openMessage{
 		Push: op.Push, Name: op.Remote.ref.name, Generation: op.Remote.ref.generation, Grant: op.Remote.ref.grant,
 		Pieces: len(pieces), Notify: op.Notify, Note: slices.Clone(op.Note),
 	})
-	f.request, f.region, f.pieces = r, op.Local, pieces
+	f.request = r
+	f.region = op.Local
+	f.pieces = pieces
 	for _, piece := range pieces {
 		f.size += piece.Size
 	}
-	started, err := op.Local.lend(f, func() bool { return p.post(f.initiate) })
-	if !started && err == nil {
-		go func() { r.end(p.verdict()) }()
+	started, err := op.Local.admitOwn(f, func() bool { return p.post(f.initiate) })
+	if !started && err == nil { // the link is ending, and its cause may take a liveness probe to find
+		go func() { r.end(p.awaitEnd()) }()
 	}
 	return err
 }
 
 func (r *Request) end(err error) {
-	r.err = during(err, "%v", &r.op)
+	r.err = inCall(err, "%v", &r.op)
 	r.cancel()
 	close(r.done)
 }
@@ -118,24 +125,23 @@ func (r *Request) end(err error) {
 // Done is closed when the transfer has ended, and the local region is no longer used.
 func (r *Request) Done() <-chan struct{} { return r.done }
 
-// Wait returns the transfer's result, as often as it is called. If ctx ends first it returns ctx's error, and the transfer goes on.
+// Wait returns the transfer's result. If ctx ends first it returns ctx's error, and the transfer goes on.
 func (r *Request) Wait(ctx context.Context) error {
 	if ctx == nil {
-		return during(errNilContext, "Wait")
+		return inCall(errNilContext, "Wait")
 	}
 	select {
 	case <-r.done:
 	case <-ctx.Done():
 		if !operation.Ended(r.done) && r.ctx.Err() == nil {
-			return during(ctx.Err(), "wait for a %v", &r.op)
+			return inCall(ctx.Err(), "wait for a %v", &r.op)
 		}
 		<-r.done // it has been cancelled, and with the same context the caller expects its end
 	}
 	return r.err
 }
 
-// Cancel stops the transfer, and returns its result: nil if it was complete already. It waits half a
-// second at most for the peer to confirm that nothing more will land; see [ErrUnconfirmed].
+// Cancel stops the transfer, and returns its result.
 func (r *Request) Cancel() error {
 	r.cancel()
 	<-r.done

@@ -1,36 +1,37 @@
 package onesided
 
-// turns is the flows that have something to do. Each gets a portion in turn, and every other portion
-// goes to one that has had none, so that a small transfer waits for neither large ones nor their number.
+// scheduler shares a link among the flows that have something to send, or to read. Each gets one chunk in its turn, round
+// robin. Every other turn goes to a flow that has had none, so that a small transfer waits neither for large ones nor
+// for their number.
 //
-// A flow leaves as soon as it has nothing more to do here. A turn that moved nothing would
-// look like an idle link to the driver, which would go to sleep with work still waiting.
-type turns struct {
-	queues [2]chain // the new, and the rest
-	due    int
+// A flow leaves as soon as it has nothing more to do here. A turn that moved nothing would look like an idle link to
+// the progress thread, which would go to sleep with work still waiting.
+type scheduler struct {
+	queues [2]flowList // the flows that have had no turn, and the rest
+	due    int         // the queue that has the next turn
 }
 
-func (t *turns) join(f *flow) { t.queues[0].add(&f.inTurns) }
+func (s *scheduler) add(f *flow) { s.queues[0].add(&f.inScheduler) }
 
-// leaveTurns takes a flow out of whichever turns it is in.
-func (f *flow) leaveTurns() { f.inTurns.remove() }
+// unschedule takes a flow out of whichever scheduler it is in.
+func (f *flow) unschedule() { f.inScheduler.remove() }
 
-// serve gives the next flow a turn, and reports whether that was taken. The turn says so, and
-// whether the flow wants another. A flow that wants no other must have left, or joined anew.
-func (t *turns) serve(turn func(*flow) (taken, again bool)) bool {
-	if t.queues[t.due].first == nil {
-		t.due = 1 - t.due
+// serve gives the next flow a turn, and reports whether the flow took it, which it may lack the room to do. The turn
+// also says whether the flow wants another. One that does not must have been unscheduled, or added again.
+func (s *scheduler) serve(turn func(*flow) (taken, again bool)) bool {
+	if s.queues[s.due].first == nil {
+		s.due = 1 - s.due
 	}
-	next := t.queues[t.due].first
+	next := s.queues[s.due].first
 	if next == nil {
 		return false
 	}
 	taken, again := turn(next.flow)
 	if taken {
-		t.due = 1 - t.due
+		s.due = 1 - s.due
 	}
 	if taken && again {
-		t.queues[1].add(next)
+		s.queues[1].add(next)
 	}
 	return taken
 }

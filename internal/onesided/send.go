@@ -9,28 +9,31 @@ import (
 const (
 	// window bounds the bytes that a small transfer may find ahead of it, and that an abort has to copy.
 	window = 4 << 20
-	// framesPerPass keeps a driver from sending for long without listening.
+	// framesPerPass keeps the progress thread from sending for long without receiving, and the other way round.
 	framesPerPass = 4
 	// Frames cut blocks at whole pages, where copies are fastest.
 	pageSize = 4 << 10
 )
 
-// outbox is the sending half of a peer's driver.
+// outbox is the sending half of a peer.
 type outbox struct {
-	control []frame // go before any flow's
-	sending turns
+	control []frame   // wait to be sent, ahead of any list or data
+	sending scheduler // the flows that have a list or data to send
 
-	sent, released uint64      // frames
-	unreleased     []sentFrame // those in between
-	inFlight       int         // bytes in them
-	bytesSent      uint64
+	sent       uint64      // how many frames the connection has taken
+	released   uint64      // how many of their payloads it has let go of
+	unreleased []sentFrame // the frames in between, oldest first
+	inFlight   int         // the bytes in those
+	bytesSent  uint64
 }
 
+// sentFrame is a frame whose payload the connection may still read.
 type sentFrame struct {
 	size int
-	free func() // nil unless it lies in staging memory
+	free func() // nil unless the payload is in a bounce buffer
 }
 
+// frame is a control frame that waits to be sent.
 type frame struct {
 	header  wire.Header
 	payload []byte
@@ -41,8 +44,8 @@ func headerOf(kind wire.Frame, id uint64) (h wire.Header) {
 	return h
 }
 
-// tell queues a frame, whose message may be nil.
-func (p *peer) tell(kind wire.Frame, id uint64, message wire.Message) {
+// queueFrame queues a control frame, whose message may be nil.
+func (p *peer) queueFrame(kind wire.Frame, id uint64, message wire.Message) {
 	f := frame{header: headerOf(kind, id)}
 	if message != nil {
 		f.payload = wire.Encode(message)
@@ -50,17 +53,23 @@ func (p *peer) tell(kind wire.Frame, id uint64, message wire.Message) {
 	p.control = append(p.control, f)
 }
 
-func (p *peer) tellCount(kind wire.Frame, id uint64, count int) {
-	p.tell(kind, id, nil)
+// queueCount queues a control frame that has only a number, in its header.
+func (p *peer) queueCount(kind wire.Frame, id uint64, count int) {
+	p.queueFrame(kind, id, nil)
 	p.control[len(p.control)-1].header.Count = int64(count)
 }
 
-// transmit reports whether it sent anything.
+// transmit sends the control frames, and a few frames of flows. It reports whether it sent anything.
 func (p *peer) transmit() bool {
 	before := p.sent
 	p.flush()
-	for frames := 0; !p.settling && p.sendControl() && frames < framesPerPass && p.inFlight < window && p.sending.serve(p.sendPortion); {
-		frames++
+	for frames := 0; !p.draining; frames++ {
+		if !p.sendControl() || frames == framesPerPass || p.inFlight >= window {
+			break
+		}
+		if !p.sending.serve(p.sendNext) {
+			break
+		}
 	}
 	if p.sent != before {
 		p.flush()
@@ -68,22 +77,32 @@ func (p *peer) transmit() bool {
 	return p.sent != before
 }
 
+// flush has the connection write what it can, and accounts for the payloads that it has let go of.
 func (p *peer) flush() {
-	for released := p.route.Flush(); p.released < released && len(p.unreleased) > 0; p.released++ {
-		if free := p.unreleased[0].free; free != nil {
-			free()
+	released := p.conn.Flush()
+	for p.released < released && len(p.unreleased) > 0 {
+		oldest := p.unreleased[0]
+		if oldest.free != nil {
+			oldest.free()
 		}
-		p.inFlight, p.unreleased = p.inFlight-p.unreleased[0].size, p.unreleased[1:]
+		p.inFlight -= oldest.size
+		p.unreleased = p.unreleased[1:]
+		p.released++
 	}
 }
 
+// send hands one frame to the connection, and reports false if that has no room.
 func (p *peer) send(header wire.Header, size int, parts [][]byte) bool {
 	defer clear(parts)
 	sys.RaceRelease()
-	if p.outHeader = header; !p.route.SendParts(&p.outHeader, parts) {
+	p.outHeader = header
+	if !p.conn.SendParts(&p.outHeader, parts) {
 		return false
 	}
-	p.sent, p.unreleased, p.inFlight, p.bytesSent = p.sent+1, append(p.unreleased, sentFrame{size: size}), p.inFlight+size, p.bytesSent+uint64(size)
+	p.sent++
+	p.unreleased = append(p.unreleased, sentFrame{size: size})
+	p.inFlight += size
+	p.bytesSent += uint64(size)
 	return true
 }
 
@@ -91,16 +110,17 @@ func (p *peer) sendWhole(header wire.Header, payload []byte) bool {
 	return p.send(header, len(payload), append(p.parts[:0], payload))
 }
 
-// sendControl reports whether it sent all.
+// sendControl sends the queued control frames, and reports whether it sent all.
 func (p *peer) sendControl() bool {
 	for len(p.control) > 0 && p.sendWhole(p.control[0].header, p.control[0].payload) {
-		p.control[0], p.control = frame{}, p.control[1:]
+		p.control[0] = frame{}
+		p.control = p.control[1:]
 	}
 	return len(p.control) == 0
 }
 
-// sendPortion is a flow's turn.
-func (p *peer) sendPortion(f *flow) (taken, again bool) {
+// sendNext is a flow's turn in the scheduler of sends: one frame of its list, or of its data.
+func (p *peer) sendNext(f *flow) (taken, again bool) {
 	if f.stage == listing {
 		return p.sendList(f)
 	}
@@ -109,7 +129,7 @@ func (p *peer) sendPortion(f *flow) (taken, again bool) {
 
 func (p *peer) sendList(f *flow) (taken, again bool) {
 	list := f.pieces[f.listed:]
-	list = list[:min(len(list), p.route.MaxPayload()/pieceSize)]
+	list = list[:min(len(list), p.conn.MaxPayload()/pieceSize)]
 	if !p.sendWhole(headerOf(listFrame, f.id), list.bytes()) {
 		return false, true
 	}
@@ -117,14 +137,14 @@ func (p *peer) sendList(f *flow) (taken, again bool) {
 	if f.listed < f.Pieces {
 		return true, true
 	}
-	f.leaveTurns()
+	f.unschedule()
 	f.begin()
 	return true, false
 }
 
 func (p *peer) sendData(f *flow) (taken, again bool) {
 	var size int
-	p.portion, size = f.next.ahead(&p.room, p.route.MaxPayload()&^(pageSize-1), transport.MaxParts)
+	p.chunk, size = f.next.nextChunk(&p.chunkBuffer, p.conn.MaxPayload()&^(pageSize-1), transport.MaxParts)
 	send := p.sendInPlace
 	if f.region.mem.Device != nil {
 		send = p.sendGathered
@@ -136,14 +156,16 @@ func (p *peer) sendData(f *flow) (taken, again bool) {
 	if !f.next.atEnd() {
 		return true, true
 	}
-	f.leaveTurns()
+	f.unschedule()
 	f.stage = waiting
 	return true, false
 }
 
+// sendInPlace sends the chunk straight from a region in host memory.
 func (p *peer) sendInPlace(f *flow, size int) bool {
-	parts, bytes := p.parts[:0], f.region.mem.View.Bytes()
-	for _, piece := range p.portion {
+	parts := p.parts[:0]
+	bytes := f.region.mem.View.Bytes()
+	for _, piece := range p.chunk {
 		parts = append(parts, bytes[piece.Src:][:piece.Size])
 	}
 	return p.send(headerOf(dataFrame, f.id), size, parts)

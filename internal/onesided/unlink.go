@@ -13,63 +13,68 @@ import (
 	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
-// departure is how far a link is on its way out. Each end says that it will open no more flows. When both have, and
-// all flows have ended, each waits until the other has what it sent, and closes.
-type departure struct {
-	leaving, peerLeaving bool
-	peerClosing          bool
-	leftAt               time.Time
-	settling             bool // nothing more is sent
-	lost                 bool // the route broke, which may be the peer's death
+// unlinkState is how far a link has got in ending. Each end says that it will open no more flows. When both have said so
+// and all flows have ended, each waits until the other has received what it sent, and closes.
+type unlinkState struct {
+	unlinking, peerUnlinking bool      // this end, and the other, will open no more flows
+	peerClosing              bool      // the other agent is closing, so its handles become stale
+	unlinkBegan              time.Time // when this end began to unlink
+	draining                 bool      // all flows have ended, and nothing more is sent
+	lost                     bool      // the connection broke, which may be the peer's death
 }
 
-// inquestLimit bounds a dial that asks whether a peer is there. It is enough for a handshake between continents.
-const inquestLimit = 500 * time.Millisecond
+// probeTimeout bounds a liveness probe: a dial that asks whether a peer is there. It is enough for a handshake
+// between continents.
+const probeTimeout = 500 * time.Millisecond
 
 var (
-	errAgreed  = errors.New("both ends agreed")
-	errLeaving = fmt.Errorf("%w: the link is being unlinked", ErrNotLinked)
+	errAgreed    = errors.New("both ends agreed")
+	errUnlinking = fmt.Errorf("%w: the link is being unlinked", ErrNotLinked)
 	// errHungUp is the orderly end of a connection that carries no data, which no firewall forges.
 	errHungUp = errors.New("it closed its socket")
-	// errDisowned says that an agent answers at the peer's address, and does not know the link.
-	errDisowned = errors.New("it does not know the link")
-	errForced   = errors.New("it was unlinked by force")
+	// errUnknownLink says that an agent answers at the peer's address, and does not know the link.
+	errUnknownLink = errors.New("it does not know the link")
+	errForced      = errors.New("it was unlinked by force")
 )
 
-func (p *peer) leave(closing bool) {
+// beginUnlink tells the peer that this end will open no more flows. Closing says that the whole agent is closing.
+func (p *peer) beginUnlink(closing bool) {
 	switch {
 	case closing:
-		p.tellCount(leaveFrame, 0, 1)
-	case !p.leaving:
-		p.tell(leaveFrame, 0, nil)
+		p.queueCount(unlinkFrame, 0, 1)
+	case !p.unlinking:
+		p.queueFrame(unlinkFrame, 0, nil)
 	}
-	if !p.leaving {
-		p.leaving, p.leftAt = true, time.Now()
+	if !p.unlinking {
+		p.unlinking = true
+		p.unlinkBegan = time.Now()
 		p.ending.Store(true)
 	}
 }
 
-// review ends a link that has drained or broken. All that has come has been read.
-func (p *peer) review() {
-	drained := p.peerLeaving && len(p.flows) == 0
-	p.settling = p.settling || drained && len(p.lookups) == 0 && len(p.control) == 0
-	if p.settling && p.route.Drain() {
+// checkEnd ends a link that has drained or broken. It is called after a pass in which nothing came.
+func (p *peer) checkEnd() {
+	drained := p.peerUnlinking && len(p.flows) == 0
+	p.draining = p.draining || drained && len(p.lookups) == 0 && len(p.control) == 0
+	if p.draining && p.conn.Drain() {
 		p.fail(errAgreed)
-	} else if err := p.route.Err(); err != nil {
-		if header, _ := p.route.Peek(); header != nil {
-			return // it came just before the end
+	} else if err := p.conn.Err(); err != nil {
+		if header, _ := p.conn.Peek(); header != nil {
+			return // this frame came just before the end, and is handled first
 		}
-		if p.lost = !drained; drained {
+		p.lost = !drained
+		if drained {
 			err = errAgreed
 		}
 		p.fail(err)
 	}
 }
 
-// finish frees all that the link holds, and tells everyone who waits for it.
+// finish is the progress thread's last act. It frees all that the link holds, works out why it ended, and tells
+// everyone who waits for it.
 func (p *peer) finish() {
 	p.ending.Store(true)
-	p.leaving = true
+	p.unlinking = true
 	p.mailbox.Seal()
 	p.mailbox.Drain()
 	p.ticker.Stop()
@@ -77,18 +82,19 @@ func (p *peer) finish() {
 	for _, f := range flows { // first, since a Revoke may be waiting
 		f.release(true)
 	}
-	p.route.Close()
-	p.returnStaging()
-	if p.leftAt.IsZero() {
-		p.leftAt = time.Now()
+	p.conn.Close()
+	p.returnBounceBuffers()
+	if p.unlinkBegan.IsZero() {
+		p.unlinkBegan = time.Now()
 	}
 
 	gone := p.peerClosing
 	switch {
 	case errors.Is(p.err, errAgreed):
-	case p.lost && p.inquest():
-		p.cause, gone = describe(fmt.Sprintf("the agent at %s has died, so its handles are stale", p.address), ErrNotLinked, ErrStale), true
-	case p.lost && (errors.Is(p.err, errDisowned) || errors.Is(p.err, errHungUp)):
+	case p.lost && p.probeDeath():
+		p.cause = errorOfKind(fmt.Sprintf("the agent at %s has died, so its handles are stale", p.address), ErrNotLinked, ErrStale)
+		gone = true
+	case p.lost && (errors.Is(p.err, errUnknownLink) || errors.Is(p.err, errHungUp)):
 		p.cause = fmt.Errorf("%w: the agent at %s has dropped the link", ErrNotLinked, p.address)
 	case p.lost:
 		p.cause = fmt.Errorf("%w: the link to %s broke: %w", ErrNotLinked, p.address, p.err)
@@ -97,56 +103,57 @@ func (p *peer) finish() {
 	}
 	p.agent.remove(p, gone)
 	for _, f := range flows {
-		if f.request != nil {
-			f.conclude(f.inDoubt(cmp.Or(f.cause, p.ended())))
+		if !f.atTarget() {
+			f.endAtInitiator(f.unconfirmed(cmp.Or(f.cause, p.endError())))
 		}
 	}
 }
 
-// inquest reports whether the peer is known to be gone: another agent has its address, or it has
-// hung up and nothing listens there. A refusal alone proves nothing, since a firewall may have sent it.
-func (p *peer) inquest() bool {
-	ctx, cancel := context.WithTimeout(p.agent.life, inquestLimit)
+// probeDeath is a liveness probe. It reports whether the peer is known to be gone: another agent has its address, or it
+// has hung up and nothing listens there. A refusal alone proves nothing, since a firewall may have sent it.
+func (p *peer) probeDeath() bool {
+	ctx, cancel := context.WithTimeout(p.agent.life, probeTimeout)
 	defer cancel()
-	incarnation, err := p.successor(ctx)
+	incarnation, err := p.incarnationAtAddress(ctx)
 	if err != nil {
 		return socket.Refused(err) && errors.Is(p.err, errHungUp)
 	}
-	return incarnation != p.card.Incarnation
+	return incarnation != p.info.Incarnation
 }
 
-// successor returns the incarnation of the agent that is at the peer's address now, which may be the peer's own.
-func (p *peer) successor(ctx context.Context) (uint64, error) {
-	conn, theirs, err := p.agent.call(ctx, p.agent.wayTo(p.card.at[0]))
+// incarnationAtAddress returns the incarnation of the agent that answers at the peer's address, which may be the peer itself.
+func (p *peer) incarnationAtAddress(ctx context.Context) (uint64, error) {
+	conn, theirs, err := p.agent.connect(ctx, p.agent.candidate(p.info.dialAt[0]))
 	if err != nil {
 		return 0, err
 	}
 	_ = conn.Close()
-	if theirs.Incarnation == p.agent.card.Incarnation {
+	if theirs.Incarnation == p.agent.info.Incarnation {
 		return 0, errors.New("the address leads back to this agent")
 	}
 	return theirs.Incarnation, nil
 }
 
-// lasts reports whether a link is still there, after a wait in which a peer's death would have ended it.
-func (p *peer) lasts(ctx context.Context) bool {
+// survives reports whether a link is still there, after a wait in which a peer's death would have ended it.
+func (p *peer) survives(ctx context.Context) bool {
 	select {
 	case <-p.done:
 		return false
 	case <-ctx.Done():
 		return false
-	case <-time.After(inquestLimit):
+	case <-time.After(probeTimeout):
 		return !p.ending.Load()
 	}
 }
 
-// verdict waits for the link's end, and returns it as the error of whatever needed the link.
-func (p *peer) verdict() error {
+// awaitEnd waits for the link's end, and returns it as the error of whatever needed the link.
+func (p *peer) awaitEnd() error {
 	<-p.done
-	return p.ended()
+	return p.endError()
 }
 
-func (p *peer) ended() error {
+// endError returns the error for whatever needs a link that has ended.
+func (p *peer) endError() error {
 	switch {
 	case p.cause != nil:
 		return p.cause
@@ -157,12 +164,12 @@ func (p *peer) ended() error {
 }
 
 func staleAgent(address string) error {
-	return describe(fmt.Sprintf("the handle is stale: the agent that was at %s is gone", address), ErrStale, ErrNotLinked)
+	return errorOfKind(fmt.Sprintf("the handle is stale: the agent that was at %s is gone", address), ErrStale, ErrNotLinked)
 }
 
 // unlink ends the link by agreement, or by force once ctx ends.
 func (p *peer) unlink(ctx context.Context, closing bool) error {
-	p.post(func() { p.leave(closing) })
+	p.post(func() { p.beginUnlink(closing) })
 	select {
 	case <-p.done:
 	case <-ctx.Done():
@@ -171,25 +178,28 @@ func (p *peer) unlink(ctx context.Context, closing bool) error {
 	return p.cause
 }
 
+// drop ends the link by force, and waits for that.
 func (p *peer) drop(why error) {
 	p.post(func() { p.fail(why) })
 	<-p.done
 }
 
-// forget has the peer drop what it holds of a region that is being deregistered.
-func (p *peer) forget(r *Region) {
-	// A read that the peer began before it heard would break the link's path if the keys were gone. A round trip is after any such.
+// unexport has the peer unmap a region that is being deregistered. Once it returns, the region's memory may be
+// released.
+func (p *peer) unexport(r *Region) {
+	// An RDMA read that the peer began before it heard of the abort would break the link's path if the keys were gone.
+	// An empty lookup serves as a round trip, after which no such read is left. A stopped peer costs only the grace.
 	const grace = 100 * time.Millisecond
-	var answer chan *outcome
-	if r.mem.IsPinned() && p.route.describe().Transport == "rdma" && r.interrupted.Load() {
-		answer = make(chan *outcome, 1)
+	var answer chan *result
+	if r.mem.IsPinned() && p.conn.info().Transport == "rdma" && r.interrupted.Load() {
+		answer = make(chan *result, 1)
 	}
 	posted := p.post(func() {
-		if key, unmap := p.route.rma().Revoke(r.mem); unmap {
-			p.tell(forgetFrame, key, nil)
+		if key, unmap := p.conn.rma().Revoke(r.mem); unmap {
+			p.queueFrame(unmapFrame, key, nil)
 		}
 		if answer != nil {
-			p.ask("", answer)
+			p.sendLookup("", answer)
 		}
 	})
 	if posted && answer != nil {
@@ -200,12 +210,13 @@ func (p *peer) forget(r *Region) {
 	}
 }
 
-// usable reports whether the link works, as far as can be told without a word from the peer.
+// usable reports whether the link works, as far as can be told without a message from the peer.
 func (p *peer) usable() bool {
 	answer := make(chan bool, 1)
-	return p.post(func() {
-		p.route.inspect()
-		p.route.Peek()
-		answer <- p.err == nil && !p.leaving && p.route.Err() == nil && p.route.describe().State == link.Ready
-	}) && <-answer
+	posted := p.post(func() {
+		p.conn.poll()
+		p.conn.Peek() // which notices a connection that has broken
+		answer <- p.err == nil && !p.unlinking && p.conn.Err() == nil && p.conn.info().State == link.Ready
+	})
+	return posted && <-answer
 }
