@@ -1,4 +1,5 @@
-// Package elem names the element types and converts the narrow floats.
+// Package elem names the element types, and converts between float32 and the narrow floats, which are those of 8 and 16
+// bits. It keeps no state, and imports nothing of tutti's.
 package elem
 
 import "fmt"
@@ -55,7 +56,7 @@ func (t Type) Size() int { return types[t].size }
 // IsFloat reports whether t is a floating-point type.
 func (t Type) IsFloat() bool { return t >= Float32 }
 
-// IsNarrow reports whether t is a float that accumulates in float32.
+// IsNarrow reports whether t is a float of 8 or 16 bits. Reductions accumulate those in float32.
 func (t Type) IsNarrow() bool { return t >= Float16 }
 
 func (t Type) String() string {

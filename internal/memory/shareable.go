@@ -16,13 +16,16 @@ type Shareable struct {
 	Bytes []byte
 	FD    int
 
-	holders int // its maker until Free, and each Hold
+	// The lock of allocations guards these.
+	holders int // one for the caller of Alloc until it calls Free, and one for each Hold
 	freed   bool
 }
 
-var shareable struct {
+// allocations is the process's table of shareable memory.
+var allocations struct {
 	sync.Mutex
-	all []*Shareable // by falling address, since the kernel hands them out that way and most are then appended
+	// all is sorted by falling address. The kernel hands out addresses in that order, so most insertions are at the end.
+	all []*Shareable
 }
 
 // Alloc returns size bytes of zeroed, shareable memory.
@@ -36,30 +39,31 @@ func Alloc(size int) ([]byte, error) {
 		_ = unix.Close(fd)
 		return nil, err
 	}
-	shareable.Lock()
-	defer shareable.Unlock()
-	shareable.all = slices.Insert(shareable.all, placeOf(unsafe.Pointer(&bytes[0])), &Shareable{Bytes: bytes, FD: fd, holders: 1})
+	allocations.Lock()
+	defer allocations.Unlock()
+	s := &Shareable{Bytes: bytes, FD: fd, holders: 1}
+	allocations.all = slices.Insert(allocations.all, indexOf(unsafe.Pointer(&bytes[0])), s)
 	return bytes, nil
 }
 
-// placeOf returns the index of the nearest allocation that starts at or below an address, or their number if none does.
-func placeOf(address unsafe.Pointer) int {
-	return sort.Search(len(shareable.all), func(i int) bool { return shareable.all[i].Offset(address) >= 0 })
+// indexOf returns the index of the nearest allocation that starts at or below an address, or their number if none does.
+func indexOf(address unsafe.Pointer) int {
+	return sort.Search(len(allocations.all), func(i int) bool { return allocations.all[i].Offset(address) >= 0 })
 }
 
 // nearest returns the only allocation that an address can lie in, or nil.
 func nearest(address unsafe.Pointer) *Shareable {
-	i := placeOf(address)
-	if i == len(shareable.all) {
+	i := indexOf(address)
+	if i == len(allocations.all) {
 		return nil
 	}
-	return shareable.all[i]
+	return allocations.all[i]
 }
 
 // Free ends the allocation that starts at an address, once nothing holds it. It reports false if there is none.
 func Free(start unsafe.Pointer) bool {
-	shareable.Lock()
-	defer shareable.Unlock()
+	allocations.Lock()
+	defer allocations.Unlock()
 	s := nearest(start)
 	if s == nil || s.freed || s.Offset(start) != 0 {
 		return false
@@ -69,10 +73,11 @@ func Free(start unsafe.Pointer) bool {
 	return true
 }
 
-// Hold returns the allocation that a view lies in, or nil. It lasts until Release.
+// Hold returns the allocation in which a view lies, or nil. The allocation stays mapped until Release, even if it is
+// freed.
 func Hold(v View) *Shareable {
-	shareable.Lock()
-	defer shareable.Unlock()
+	allocations.Lock()
+	defer allocations.Unlock()
 	s := nearest(v.Data)
 	if s == nil || s.Offset(v.Data) > len(s.Bytes)-max(v.Size(), 1) {
 		return nil
@@ -81,22 +86,23 @@ func Hold(v View) *Shareable {
 	return s
 }
 
-// Offset returns how far an address is from the start.
+// Offset returns the distance in bytes from the start of the allocation to an address.
 func (s *Shareable) Offset(address unsafe.Pointer) int {
 	return int(uintptr(address) - uintptr(unsafe.Pointer(&s.Bytes[0])))
 }
 
 // Release undoes Hold.
 func (s *Shareable) Release() {
-	shareable.Lock()
-	defer shareable.Unlock()
+	allocations.Lock()
+	defer allocations.Unlock()
 	s.release()
 }
 
 func (s *Shareable) release() {
-	if s.holders--; s.holders == 0 {
-		i := placeOf(unsafe.Pointer(&s.Bytes[0]))
-		shareable.all = slices.Delete(shareable.all, i, i+1)
+	s.holders--
+	if s.holders == 0 {
+		i := indexOf(unsafe.Pointer(&s.Bytes[0]))
+		allocations.all = slices.Delete(allocations.all, i, i+1)
 		_ = unix.Munmap(s.Bytes)
 		_ = unix.Close(s.FD)
 	}

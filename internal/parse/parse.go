@@ -1,5 +1,5 @@
 // Package parse reads the values of settings and fault rules as people type them and editors save them.
-// It imports nothing of tutti's.
+// It keeps no state, and imports nothing of tutti's.
 package parse
 
 import (
@@ -18,7 +18,7 @@ func Trim(text string) string {
 	return strings.TrimFunc(text, func(r rune) bool { return unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) })
 }
 
-// Squeeze removes the differences of case and spacing.
+// Squeeze returns a text in lower case and without any spaces, so that texts which differ only in those compare equal.
 func Squeeze(text string) string { return strings.ToLower(strings.Join(strings.Fields(text), "")) }
 
 // Bool reads yes or no, in any of their usual spellings.
@@ -32,7 +32,7 @@ func Bool(text string) (bool, error) {
 	return false, errors.New("want one of 1, true, on, yes, 0, false, off, no")
 }
 
-// Duration reads Go's form of a duration, or a bare number of seconds.
+// Duration reads Go's form of a duration, or a bare number of seconds. It refuses one below least, and caps a huge one.
 func Duration(text string, least time.Duration) (time.Duration, error) {
 	const most = 10_000 * time.Hour // leaves room to add and multiply
 	text = Squeeze(text)

@@ -9,12 +9,12 @@ import (
 // copyBlock is what one turn of the vector loop copies.
 const copyBlock = 128
 
-// vectorCopy copies a multiple of copyBlock bytes. If stream is set, dst is
-// aligned to a cache line and is written past the cache.
-var vectorCopy func(dst, src *byte, size int, stream bool)
+// vectorCopy copies a multiple of copyBlock bytes. If nonTemporal is set, dst must be aligned to a cache line. The
+// variable is written only at start-up, and is nil if the processor has no vector kernels.
+var vectorCopy func(dst, src *byte, size int, nonTemporal bool)
 
-// Copy copies size bytes between buffers that do not overlap. Stream is as in Job.
-func Copy(dst, src unsafe.Pointer, size int, stream bool) {
+// Copy copies size bytes between buffers that do not overlap. It may use non-temporal stores if nonTemporal is set.
+func Copy(dst, src unsafe.Pointer, size int, nonTemporal bool) {
 	to, from := unsafe.Slice((*byte)(dst), size), unsafe.Slice((*byte)(src), size)
 	// From 2 KiB the runtime copies with REP MOVSB, which is slow on lines that another core holds.
 	if size < 2048 || vectorCopy == nil {
@@ -23,20 +23,28 @@ func Copy(dst, src unsafe.Pointer, size int, stream bool) {
 	}
 	head := copy(to[:-uintptr(dst)%64], from)
 	body := (size - head) &^ (copyBlock - 1)
-	vectorCopy(&to[head], &from[head], body, stream)
+	vectorCopy(&to[head], &from[head], body, nonTemporal)
 	copy(to[head+body:], from[head+body:])
 }
 
-// CopyTwice copies to dst past the cache, unless that is src, and in the same pass to echo. It uses the job only as room.
-func (j *Job) CopyTwice(dst, echo, src unsafe.Pointer, size int, streamEcho bool) {
-	if dst == src || vectorCopy == nil || uintptr(dst)%32 != 0 {
-		if Copy(echo, src, size, streamEcho); dst != src {
+// CopyTwice copies src to two destinations in one pass. It writes dst with non-temporal stores, or not at all if dst is
+// src. It writes second with such stores too if bothNonTemporal is set. The job serves only as working space, and must be
+// reset.
+func (j *Job) CopyTwice(dst, second, src unsafe.Pointer, size int, bothNonTemporal bool) {
+	if dst == src || vectorCopy == nil || uintptr(dst)%vectorAlignment != 0 {
+		Copy(second, src, size, bothNonTemporal)
+		if dst != src {
 			Copy(dst, src, size, true)
 		}
 		return
 	}
-	j.Op, j.Type, j.Size, j.Inputs = Sum, elem.Uint8, size, append(j.Inputs, src)
-	j.Out, j.SecondOut, j.NonTemporal, j.SecondNonTemporal = dst, echo, true, streamEcho
+	// The sum of one input is a copy, and a reduction kernel can write two outputs.
+	j.Op = Sum
+	j.Type = elem.Uint8
+	j.Size = size
+	j.Inputs = append(j.Inputs, src)
+	j.Out, j.SecondOut = dst, second
+	j.NonTemporal, j.SecondNonTemporal = true, bothNonTemporal
 	j.Run()
 	j.Reset()
 }

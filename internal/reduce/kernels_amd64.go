@@ -148,6 +148,6 @@ func maxBFloat16(job *[7]uint64, from int, to int) int
 
 func weightedBFloat16(job *[7]uint64, from int, to int) int
 
-func copyAVX2(dst *byte, src *byte, size int, stream bool)
+func copyAVX2(dst *byte, src *byte, size int, nonTemporal bool)
 
 func hasF16C() bool

@@ -45,14 +45,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -60,7 +60,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -68,7 +68,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -127,14 +127,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -142,7 +142,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -150,7 +150,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -209,14 +209,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -224,7 +224,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -232,7 +232,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -291,14 +291,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -306,7 +306,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -314,7 +314,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -373,14 +373,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -388,7 +388,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -396,7 +396,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -455,14 +455,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -470,7 +470,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -478,7 +478,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -537,14 +537,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -552,7 +552,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -560,7 +560,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -619,14 +619,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -634,7 +634,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -642,7 +642,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -701,14 +701,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -716,7 +716,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -724,7 +724,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -783,14 +783,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -798,7 +798,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -806,7 +806,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -865,14 +865,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -880,7 +880,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -888,7 +888,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -947,14 +947,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -962,7 +962,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -970,7 +970,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1029,14 +1029,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1044,7 +1044,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1052,7 +1052,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1111,14 +1111,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1126,7 +1126,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1134,7 +1134,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1193,14 +1193,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1208,7 +1208,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1216,7 +1216,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1275,14 +1275,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1290,7 +1290,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1298,7 +1298,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1357,14 +1357,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1372,7 +1372,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1380,7 +1380,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1439,14 +1439,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1454,7 +1454,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1462,7 +1462,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1521,14 +1521,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1536,7 +1536,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1544,7 +1544,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1603,14 +1603,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1618,7 +1618,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1626,7 +1626,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1685,14 +1685,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1700,7 +1700,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1708,7 +1708,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1767,14 +1767,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1782,7 +1782,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1790,7 +1790,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1849,14 +1849,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1864,7 +1864,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1872,7 +1872,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -1931,14 +1931,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -1946,7 +1946,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -1954,7 +1954,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2013,14 +2013,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2028,7 +2028,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2036,7 +2036,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2095,14 +2095,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2110,7 +2110,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2118,7 +2118,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2177,14 +2177,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2192,7 +2192,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2200,7 +2200,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2259,14 +2259,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2274,7 +2274,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2282,7 +2282,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2341,14 +2341,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2356,7 +2356,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2364,7 +2364,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2423,14 +2423,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2438,7 +2438,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2446,7 +2446,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2505,14 +2505,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2520,7 +2520,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2528,7 +2528,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2587,14 +2587,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2602,7 +2602,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2610,7 +2610,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2669,14 +2669,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2684,7 +2684,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2692,7 +2692,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2751,14 +2751,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2766,7 +2766,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2774,7 +2774,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2833,14 +2833,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2848,7 +2848,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2856,7 +2856,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2915,14 +2915,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -2930,7 +2930,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -2938,7 +2938,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -2997,14 +2997,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3012,7 +3012,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3020,7 +3020,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -3079,14 +3079,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3094,7 +3094,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3102,7 +3102,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -3161,14 +3161,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3176,7 +3176,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3184,7 +3184,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -3243,14 +3243,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3258,7 +3258,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3266,7 +3266,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -3325,14 +3325,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3340,7 +3340,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3348,7 +3348,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -3411,14 +3411,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3426,7 +3426,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3434,7 +3434,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -3497,14 +3497,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3512,7 +3512,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3520,7 +3520,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -3579,14 +3579,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3594,7 +3594,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3602,7 +3602,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -3661,14 +3661,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3676,7 +3676,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3684,7 +3684,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -3743,14 +3743,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3758,7 +3758,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3766,7 +3766,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -3825,14 +3825,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3840,7 +3840,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3848,7 +3848,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -3919,14 +3919,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -3934,7 +3934,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -3942,7 +3942,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -4019,14 +4019,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -4034,7 +4034,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -4042,7 +4042,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -4101,14 +4101,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -4116,7 +4116,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -4124,7 +4124,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -4183,14 +4183,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -4198,7 +4198,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -4206,7 +4206,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -4265,14 +4265,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -4280,7 +4280,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -4288,7 +4288,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -4362,14 +4362,14 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -4377,7 +4377,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -4385,7 +4385,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -4465,14 +4465,14 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -4480,7 +4480,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -4488,7 +4488,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -4570,14 +4570,14 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -4585,7 +4585,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -4593,7 +4593,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -4683,14 +4683,14 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -4698,7 +4698,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -4706,7 +4706,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -4796,14 +4796,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, R9
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y1, (R8)(CX*1)
 	VMOVNTDQ Y2, 32(R8)(CX*1)
 	VMOVNTDQ Y3, 64(R8)(CX*1)
 	VMOVNTDQ Y4, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y1, (R8)(CX*1)
 	VMOVDQU Y2, 32(R8)(CX*1)
 	VMOVDQU Y3, 64(R8)(CX*1)
@@ -4811,7 +4811,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, R9
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y1, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
 	VMOVDQU Y3, 64(DI)(CX*1)
@@ -4819,7 +4819,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y1, (DI)(CX*1)
 	VMOVNTDQ Y2, 32(DI)(CX*1)
 	VMOVNTDQ Y3, 64(DI)(CX*1)
@@ -4893,14 +4893,14 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -4908,7 +4908,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -4916,7 +4916,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -4996,14 +4996,14 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -5011,7 +5011,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -5019,7 +5019,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -5101,14 +5101,14 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -5116,7 +5116,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -5124,7 +5124,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -5214,14 +5214,14 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y1, 32(R8)(CX*1)
 	VMOVNTDQ Y2, 64(R8)(CX*1)
 	VMOVNTDQ Y3, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y1, 32(R8)(CX*1)
 	VMOVDQU Y2, 64(R8)(CX*1)
@@ -5229,7 +5229,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y1, 32(DI)(CX*1)
 	VMOVDQU Y2, 64(DI)(CX*1)
@@ -5237,7 +5237,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y1, 32(DI)(CX*1)
 	VMOVNTDQ Y2, 64(DI)(CX*1)
@@ -5321,14 +5321,14 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, R9
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y1, (R8)(CX*1)
 	VMOVNTDQ Y2, 32(R8)(CX*1)
 	VMOVNTDQ Y3, 64(R8)(CX*1)
 	VMOVNTDQ Y4, 96(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y1, (R8)(CX*1)
 	VMOVDQU Y2, 32(R8)(CX*1)
 	VMOVDQU Y3, 64(R8)(CX*1)
@@ -5336,7 +5336,7 @@ echo:
 
 out:
 	TESTQ   $0x00000001, R9
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y1, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
 	VMOVDQU Y3, 64(DI)(CX*1)
@@ -5344,7 +5344,7 @@ out:
 	ADDQ    $0x00000080, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y1, (DI)(CX*1)
 	VMOVNTDQ Y2, 32(DI)(CX*1)
 	VMOVNTDQ Y3, 64(DI)(CX*1)
@@ -5424,24 +5424,24 @@ canonical:
 	TESTQ       R8, R8
 	JZ          out
 	TESTQ       $0x00000002, AX
-	JZ          echo
+	JZ          second
 	VMOVNTDQ    Y8, (R8)(CX*1)
 	VMOVNTDQ    Y9, 32(R8)(CX*1)
 	JMP         out
 
-echo:
+second:
 	VMOVDQU Y8, (R8)(CX*1)
 	VMOVDQU Y9, 32(R8)(CX*1)
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y8, (DI)(CX*1)
 	VMOVDQU Y9, 32(DI)(CX*1)
 	ADDQ    $0x00000040, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y8, (DI)(CX*1)
 	VMOVNTDQ Y9, 32(DI)(CX*1)
 	ADDQ     $0x00000040, CX
@@ -5519,24 +5519,24 @@ canonical:
 	TESTQ       R8, R8
 	JZ          out
 	TESTQ       $0x00000002, AX
-	JZ          echo
+	JZ          second
 	VMOVNTDQ    Y8, (R8)(CX*1)
 	VMOVNTDQ    Y9, 32(R8)(CX*1)
 	JMP         out
 
-echo:
+second:
 	VMOVDQU Y8, (R8)(CX*1)
 	VMOVDQU Y9, 32(R8)(CX*1)
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y8, (DI)(CX*1)
 	VMOVDQU Y9, 32(DI)(CX*1)
 	ADDQ    $0x00000040, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y8, (DI)(CX*1)
 	VMOVNTDQ Y9, 32(DI)(CX*1)
 	ADDQ     $0x00000040, CX
@@ -5622,24 +5622,24 @@ canonical:
 	TESTQ       R8, R8
 	JZ          out
 	TESTQ       $0x00000002, AX
-	JZ          echo
+	JZ          second
 	VMOVNTDQ    Y9, (R8)(CX*1)
 	VMOVNTDQ    Y10, 32(R8)(CX*1)
 	JMP         out
 
-echo:
+second:
 	VMOVDQU Y9, (R8)(CX*1)
 	VMOVDQU Y10, 32(R8)(CX*1)
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y9, (DI)(CX*1)
 	VMOVDQU Y10, 32(DI)(CX*1)
 	ADDQ    $0x00000040, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y9, (DI)(CX*1)
 	VMOVNTDQ Y10, 32(DI)(CX*1)
 	ADDQ     $0x00000040, CX
@@ -5733,24 +5733,24 @@ canonical:
 	TESTQ       R8, R8
 	JZ          out
 	TESTQ       $0x00000002, AX
-	JZ          echo
+	JZ          second
 	VMOVNTDQ    Y10, (R8)(CX*1)
 	VMOVNTDQ    Y11, 32(R8)(CX*1)
 	JMP         out
 
-echo:
+second:
 	VMOVDQU Y10, (R8)(CX*1)
 	VMOVDQU Y11, 32(R8)(CX*1)
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y10, (DI)(CX*1)
 	VMOVDQU Y11, 32(DI)(CX*1)
 	ADDQ    $0x00000040, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y10, (DI)(CX*1)
 	VMOVNTDQ Y11, 32(DI)(CX*1)
 	ADDQ     $0x00000040, CX
@@ -5844,24 +5844,24 @@ finish:
 	TESTQ       R8, R8
 	JZ          out
 	TESTQ       $0x00000002, R9
-	JZ          echo
+	JZ          second
 	VMOVNTDQ    Y6, (R8)(CX*1)
 	VMOVNTDQ    Y7, 32(R8)(CX*1)
 	JMP         out
 
-echo:
+second:
 	VMOVDQU Y6, (R8)(CX*1)
 	VMOVDQU Y7, 32(R8)(CX*1)
 
 out:
 	TESTQ   $0x00000001, R9
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y6, (DI)(CX*1)
 	VMOVDQU Y7, 32(DI)(CX*1)
 	ADDQ    $0x00000040, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y6, (DI)(CX*1)
 	VMOVNTDQ Y7, 32(DI)(CX*1)
 	ADDQ     $0x00000040, CX
@@ -5957,24 +5957,24 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y2, 32(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y2, 32(R8)(CX*1)
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
 	ADDQ    $0x00000040, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y2, 32(DI)(CX*1)
 	ADDQ     $0x00000040, CX
@@ -6088,24 +6088,24 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y2, 32(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y2, 32(R8)(CX*1)
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
 	ADDQ    $0x00000040, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y2, 32(DI)(CX*1)
 	ADDQ     $0x00000040, CX
@@ -6209,24 +6209,24 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y2, 32(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y2, 32(R8)(CX*1)
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
 	ADDQ    $0x00000040, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y2, 32(DI)(CX*1)
 	ADDQ     $0x00000040, CX
@@ -6338,24 +6338,24 @@ canonical:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, AX
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y0, (R8)(CX*1)
 	VMOVNTDQ Y2, 32(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y0, (R8)(CX*1)
 	VMOVDQU Y2, 32(R8)(CX*1)
 
 out:
 	TESTQ   $0x00000001, AX
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y0, (DI)(CX*1)
 	VMOVDQU Y2, 32(DI)(CX*1)
 	ADDQ    $0x00000040, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y0, (DI)(CX*1)
 	VMOVNTDQ Y2, 32(DI)(CX*1)
 	ADDQ     $0x00000040, CX
@@ -6467,24 +6467,24 @@ finish:
 	TESTQ    R8, R8
 	JZ       out
 	TESTQ    $0x00000002, R9
-	JZ       echo
+	JZ       second
 	VMOVNTDQ Y1, (R8)(CX*1)
 	VMOVNTDQ Y3, 32(R8)(CX*1)
 	JMP      out
 
-echo:
+second:
 	VMOVDQU Y1, (R8)(CX*1)
 	VMOVDQU Y3, 32(R8)(CX*1)
 
 out:
 	TESTQ   $0x00000001, R9
-	JNZ     stream
+	JNZ     nontemporal
 	VMOVDQU Y1, (DI)(CX*1)
 	VMOVDQU Y3, 32(DI)(CX*1)
 	ADDQ    $0x00000040, CX
 	JMP     block
 
-stream:
+nontemporal:
 	VMOVNTDQ Y1, (DI)(CX*1)
 	VMOVNTDQ Y3, 32(DI)(CX*1)
 	ADDQ     $0x00000040, CX
@@ -6500,16 +6500,16 @@ return:
 	MOVQ CX, ret+24(FP)
 	RET
 
-// func copyAVX2(dst *byte, src *byte, size int, stream bool)
+// func copyAVX2(dst *byte, src *byte, size int, nonTemporal bool)
 // Requires: AVX, MMX+
 TEXT ·copyAVX2(SB), NOSPLIT, $0-25
 	MOVQ  dst+0(FP), AX
 	MOVQ  src+8(FP), CX
 	MOVQ  size+16(FP), DX
-	MOVB  stream+24(FP), BL
+	MOVB  nonTemporal+24(FP), BL
 	XORQ  SI, SI
 	TESTB BL, BL
-	JNZ   stream
+	JNZ   nontemporal
 
 cached:
 	VMOVDQU (CX)(SI*1), Y0
@@ -6526,7 +6526,7 @@ cached:
 	VZEROUPPER
 	RET
 
-stream:
+nontemporal:
 	VMOVDQU  (CX)(SI*1), Y0
 	VMOVDQU  32(CX)(SI*1), Y1
 	VMOVDQU  64(CX)(SI*1), Y2
@@ -6537,7 +6537,7 @@ stream:
 	VMOVNTDQ Y3, 96(AX)(SI*1)
 	ADDQ     $0x00000080, SI
 	CMPQ     SI, DX
-	JL       stream
+	JL       nontemporal
 	SFENCE
 	VZEROUPPER
 	RET

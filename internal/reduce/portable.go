@@ -209,7 +209,7 @@ func divide[T float](j *Job, sums []T, element func(input unsafe.Pointer, k int)
 	const headroom = 1 << 20 // above any total weight
 	divisor := T(j.divisor())
 	for k, sum := range sums {
-		if sum-sum == 0 {
+		if sum-sum == 0 { // the sum is finite
 			sums[k] = sum / divisor
 			continue
 		}

@@ -1,7 +1,3 @@
-// Package reduce combines any number of inputs, element by element, in one pass.
-//
-// Inputs are folded strictly from first to last, and narrow floats are rounded
-// once, at the end. The vector kernels and the portable ones give the same bits.
 package reduce
 
 import (
@@ -58,15 +54,15 @@ type Job struct {
 	Weights   []float64
 	Out       unsafe.Pointer
 	SecondOut unsafe.Pointer // a second output, or nil
-	// NonTemporal writes Out past the cache, and StreamEcho Echo.
+	// NonTemporal asks that Out be written with non-temporal stores, and SecondNonTemporal asks that for SecondOut.
 	NonTemporal, SecondNonTemporal bool
 
-	vector vectorJob // here, because on the stack it would escape
+	vector vectorJob // kept in the Job, because a local variable would escape to the heap
 }
 
-// Run does the job.
+// Run does the reduction. A vector kernel takes as much as it can, and a portable one takes the rest.
 func (j *Job) Run() {
-	if j.Size <= fewBytes && j.Op == Sum && j.SecondOut == nil && j.sumFew() {
+	if j.Size <= smallSum && j.Op == Sum && j.SecondOut == nil && j.sumSmall() {
 		return
 	}
 	vector := vectorKernels[j.Type][j.Op]
@@ -84,53 +80,13 @@ func (j *Job) Reset() {
 	for i := range j.Inputs {
 		j.Inputs[i] = nil
 	}
-	j.Inputs, j.Weights, j.Out, j.SecondOut = j.Inputs[:0], j.Weights[:0], nil, nil
-	j.vector.out, j.vector.echo = nil, nil
+	j.Inputs = j.Inputs[:0]
+	j.Weights = j.Weights[:0]
+	j.Out, j.SecondOut = nil, nil
+	j.vector.out, j.vector.secondOut = nil, nil
 }
 
-// vectorBlock is the number of bytes that vector kernels need at a time.
-const vectorBlock = 128
-
-// A vectorKernel reduces the bytes [from, to) of a job and returns where it
-// stopped. A weighted one stops early, before a result that is not finite.
-type vectorKernel func(job *[7]uint64, from, to int) int
-
-// vectorJob is the seven words of a Job that the assembly reads. gen/main.go has their offsets.
-type vectorJob struct {
-	inputs  *unsafe.Pointer
-	count   int
-	weights *float64
-	divisor float64
-	out     unsafe.Pointer
-	echo    unsafe.Pointer
-	stream  int
-}
-
-// vectorKernels is filled at start-up with what the processor can run.
-var vectorKernels [elem.Limit][Limit]vectorKernel
-
-func (j *Job) runVector(kernel vectorKernel) int {
-	j.vector = vectorJob{
-		inputs: unsafe.SliceData(j.Inputs), count: len(j.Inputs),
-		weights: unsafe.SliceData(j.Weights), divisor: j.divisor(),
-		out: j.Out, echo: j.SecondOut,
-	}
-	if j.NonTemporal && uintptr(j.Out)%32 == 0 {
-		j.vector.stream = 1
-	}
-	if j.SecondNonTemporal && uintptr(j.SecondOut)%32 == 0 {
-		j.vector.stream |= 2
-	}
-	words := (*[7]uint64)(unsafe.Pointer(&j.vector))
-	end := j.Size &^ (vectorBlock - 1)
-	for at := kernel(words, 0, end); at < end; {
-		next := at&^(vectorBlock-1) + vectorBlock
-		j.runPortable(at, next)
-		at = kernel(words, next, end)
-	}
-	return end
-}
-
+// divisor returns what a weighted sum is divided by: the total weight for Avg, and otherwise 1.
 func (j *Job) divisor() float64 {
 	if j.Op != Avg {
 		return 1
@@ -141,6 +97,3 @@ func (j *Job) divisor() float64 {
 	}
 	return total
 }
-
-// Vectorised reports whether this processor runs the vector kernels.
-func Vectorised() bool { return vectorCopy != nil }

@@ -34,7 +34,8 @@ func pointer[T any](s []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceDa
 func fill(random *rand.Rand, b []byte) {
 	edges := [][]byte{nil, {0, 0, 0x80, 0x7f, 0xff, 0x7c, 0xf0, 1}, {0, 0, 0, 0x80}, {0x3c, 0x3f, 0x40, 0xbf}}[random.IntN(4)]
 	for i := range b {
-		if b[i] = byte(random.Uint32()); edges != nil {
+		b[i] = byte(random.Uint32())
+		if edges != nil {
 			b[i] = edges[random.IntN(len(edges))]
 		}
 	}
@@ -59,13 +60,13 @@ func TestVectorKernelsMatchPortableOnes(t *testing.T) {
 						job.Inputs = append(job.Inputs, pointer(out))
 						job.Weights = append(job.Weights, float64(1+random.IntN(3)))
 					}
-					want, echo := make([]byte, size+1), guarded(t, size)
+					want, second := make([]byte, size+1), guarded(t, size)
 					job.Out = pointer(want)
 					job.runPortable(0, size)
-					job.Out, job.SecondOut = pointer(out), pointer(echo) // in place
+					job.Out, job.SecondOut = pointer(out), pointer(second) // in place
 					job.Run()
-					if !bytes.Equal(out, want[:size]) || !bytes.Equal(echo, out) {
-						t.Fatalf("%d bytes from %d inputs:\n got %x\necho %x\nwant %x", size, len(job.Inputs), out, echo, want[:size])
+					if !bytes.Equal(out, want[:size]) || !bytes.Equal(second, out) {
+						t.Fatalf("%d bytes from %d inputs:\n got %x\n 2nd %x\nwant %x", size, len(job.Inputs), out, second, want[:size])
 					}
 				}
 			})
@@ -97,7 +98,8 @@ func expect[T comparable](t *testing.T, op Op, typ elem.Type, want T, values ...
 		for i := range input {
 			input[i] = value
 		}
-		job.Inputs, job.Weights = append(job.Inputs, pointer(input)), append(job.Weights, 1)
+		job.Inputs = append(job.Inputs, pointer(input))
+		job.Weights = append(job.Weights, 1)
 	}
 	job.Run()
 	for i, got := range out {

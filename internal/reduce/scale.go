@@ -7,14 +7,16 @@ import (
 	"github.com/tutti-ccl/tutti/internal/elem"
 )
 
-// Scale multiplies count floats by a factor, as float64, and stores them as another type. A narrow one is rounded by way of float32.
+// Scale multiplies count floats by a factor in float64, and stores the products in the float type to. A narrow float is
+// rounded by way of float32.
 func Scale(dst unsafe.Pointer, to elem.Type, src unsafe.Pointer, from elem.Type, count int, factor float64) {
 	for i := range count {
 		storeFloat(unsafe.Add(dst, i*to.Size()), to, loadFloat(unsafe.Add(src, i*from.Size()), from)*factor)
 	}
 }
 
-// Value returns an element of any type. An unsigned one has its signed twin's value, which is the same as a factor, since integers wrap.
+// Value reads one element of any type, for use as a factor. It reads an unsigned integer as the signed one with the same
+// bits, which gives the same products, since integers wrap.
 func Value(at unsafe.Pointer, t elem.Type) float64 {
 	switch size := t.Size(); {
 	case t.IsFloat():

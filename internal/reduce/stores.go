@@ -2,48 +2,58 @@ package reduce
 
 import "time"
 
-// Stores chooses how to write memory that another core is about to read. Where the two share a cache, going through it
-// is half as fast again. Where they do not, going past it is twice as fast, since no line has to be taken from the other.
-// A hypervisor or the scheduler may change that at any time, so both ways are tried again and again.
+// Stores chooses between cached and non-temporal stores for memory that another core is about to read. If the two cores
+// share a cache, cached stores are about 1.5 times as fast. If they do not, non-temporal stores are twice as fast, since
+// no line has to be taken from the other core. A hypervisor or the scheduler may change which holds at any time, so both
+// ways are timed in repeated trials.
 //
-// Ranks that count the same portions try the same way at the same time, so each sees its effect on reading too.
+// The caller writes in portions, such as chunks or frames. Ranks that count the same portions try the same way at the
+// same time, so each also sees the effect on its reading. The zero value is ready for use.
 type Stores struct {
-	portion uint
-	past    bool // has proved better
-	spent   [2]time.Duration
-	work    [2]uint64
+	portion     uint // counts from the start of the latest trial
+	nonTemporal bool // won the latest trial
+
+	// These add up the present trial's timed portions, first with cached stores and then with non-temporal ones.
+	spent [2]time.Duration
+	work  [2]uint64
 }
 
-// MinPortion is the least size for which the choice matters.
+// MinPortion is the least size of a portion, in bytes, for which the choice matters.
 const MinPortion = 16 << 10
 
-// A trial has this many portions each way, of which the first half only put the memory in that way's state.
 const (
+	// trialPortions is the number of portions that a trial writes each way. The first half of them are not timed, since
+	// they only bring the memory into that way's steady state.
 	trialPortions = 16
-	trialEvery    = 32 * trialPortions
+	// trialEvery is the number of portions from one trial to the next. So only one portion in 32 goes the slower way.
+	trialEvery = 32 * trialPortions
 )
 
-// Choose says whether the present portion is to be streamed, and whether the time that it takes is wanted.
-func (s *Stores) Choose() (stream, timed bool) {
+// Choose says whether to write the present portion with non-temporal stores, and whether to report its time to Spent.
+func (s *Stores) Choose() (nonTemporal, timed bool) {
 	if s.portion >= 2*trialPortions {
-		return s.past, false
+		return s.nonTemporal, false
 	}
 	return s.portion >= trialPortions, s.portion%trialPortions >= trialPortions/2
 }
 
-// Spent adds to the time of the present portion. Ways are compared only if their work adds up to the same.
+// Spent adds to the time of the present portion. Work is any measure of what was done in that time. A trial counts only
+// if the work of its two ways adds up to the same.
 func (s *Stores) Spent(took time.Duration, work uint64) {
 	way := s.portion / trialPortions
-	s.spent[way], s.work[way] = s.spent[way]+took, s.work[way]+work
+	s.spent[way] += took
+	s.work[way] += work
 }
 
-// Next ends a portion.
+// Next ends the present portion. After the last portion of a trial, it picks the winner.
 func (s *Stores) Next() {
-	if s.portion = (s.portion + 1) % trialEvery; s.portion != 2*trialPortions {
+	s.portion = (s.portion + 1) % trialEvery
+	if s.portion != 2*trialPortions {
 		return
 	}
 	if s.work[0] == s.work[1] {
-		s.past = s.spent[1] < s.spent[0]*7/8
+		s.nonTemporal = s.spent[1] < s.spent[0]*7/8 // non-temporal stores must win clearly
 	}
-	s.spent, s.work = [2]time.Duration{}, [2]uint64{}
+	clear(s.spent[:])
+	clear(s.work[:])
 }

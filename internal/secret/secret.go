@@ -1,4 +1,4 @@
-// Package secret holds text that must never be printed. It imports nothing of tutti's.
+// Package secret holds text that must never be printed or logged. It keeps no state, and imports nothing of tutti's.
 package secret
 
 // Text is a secret. It is kept in a closure, because fmt and the encoders read unexported

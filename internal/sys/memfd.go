@@ -9,8 +9,8 @@ import (
 
 const sizeSeals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
 
-// NewMemory returns a descriptor for size bytes of zeroed memory. It has no
-// name in any file system, so it goes when its last holder does.
+// NewMemory returns a memfd with size bytes of zeroed memory, sealed at that size. The memory has no name in any file
+// system, so it is freed when its last descriptor and mapping are gone.
 func NewMemory(size int) (int, error) {
 	fd, err := unix.MemfdCreate("tutti", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {

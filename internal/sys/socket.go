@@ -1,6 +1,7 @@
 package sys
 
 import (
+	"fmt"
 	"io"
 	"syscall"
 	"unsafe"
@@ -8,12 +9,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Hushed reads and writes a socket in Go's poller, without telling the runtime of the system calls, which
-// cannot block. That would wake its monitor thread, and double the cost of a heartbeat to an idle process.
+// Hushed reads and writes a socket that is in Go's poller with raw system calls, which the runtime is not told of. That
+// is safe because they cannot block. Telling the runtime would wake its monitor thread, and double the cost of a
+// heartbeat to an idle process.
 type Hushed struct{ syscall.RawConn }
 
 func (h Hushed) Read(b []byte) (int, error) {
-	n, err := attempt(h.RawConn.Read, unix.SYS_RECVFROM, b, 0)
+	n, err := callWhenReady(h.RawConn.Read, unix.SYS_RECVFROM, b, 0)
 	if n == 0 && err == nil && len(b) > 0 {
 		err = io.EOF
 	}
@@ -22,12 +24,13 @@ func (h Hushed) Read(b []byte) (int, error) {
 
 func (h Hushed) Write(b []byte) (written int, err error) {
 	for n := 0; written < len(b) && err == nil; written += n {
-		n, err = attempt(h.RawConn.Write, unix.SYS_SENDTO, b[written:], unix.MSG_NOSIGNAL)
+		n, err = callWhenReady(h.RawConn.Write, unix.SYS_SENDTO, b[written:], unix.MSG_NOSIGNAL)
 	}
 	return written, err
 }
 
-func attempt(whenReady func(func(fd uintptr) bool) error, trap uintptr, b []byte, flags uintptr) (int, error) {
+// callWhenReady makes a recvfrom or sendto, and lets the poller's whenReady repeat it for as long as it would block.
+func callWhenReady(whenReady func(func(fd uintptr) bool) error, trap uintptr, b []byte, flags uintptr) (int, error) {
 	var n uintptr
 	var errno syscall.Errno
 	if err := whenReady(func(fd uintptr) bool {
@@ -44,14 +47,31 @@ func attempt(whenReady func(func(fd uintptr) bool) error, trap uintptr, b []byte
 
 // Retransmitting reports whether a connection's kernel is sending data again that has not been acknowledged.
 // A packet that this host's own firewall drops is retried as a probe.
-func Retransmitting(conn syscall.Conn) (so bool) {
+func Retransmitting(conn syscall.Conn) (retransmitting bool) {
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return false
 	}
 	_ = raw.Control(func(fd uintptr) { // which fails only if the connection is closed
 		info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
-		so = err == nil && (info.Retransmits > 0 || info.Probes > 0 && info.Snd_wnd > 0)
+		retransmitting = err == nil && (info.Retransmits > 0 || info.Probes > 0 && info.Snd_wnd > 0)
 	})
-	return so
+	return retransmitting
+}
+
+// Detach returns a duplicate of a socket's descriptor. The duplicate is not in Go's poller, which would wake a thread for
+// every packet.
+func Detach(socket syscall.Conn) (fd int, err error) {
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return -1, err
+	}
+	controlErr := raw.Control(func(own uintptr) { fd, err = unix.FcntlInt(own, unix.F_DUPFD_CLOEXEC, 0) })
+	if controlErr != nil {
+		return -1, controlErr
+	}
+	if err != nil {
+		return -1, fmt.Errorf("duplicate socket: %w", err)
+	}
+	return fd, nil
 }

@@ -22,14 +22,14 @@ const (
 	jobWeights
 	jobDivisor
 	jobOut
-	jobEcho
-	jobStream
+	jobSecondOut
+	jobNonTemporal
 )
 
-// Bits of its field stream.
+// The bits of vectorJob.nonTemporal.
 const (
-	streamOut = 1 << iota
-	streamEcho
+	outNonTemporal = 1 << iota
+	secondNonTemporal
 )
 
 const (
@@ -89,11 +89,14 @@ func kernel(name string, t elementType, op string) {
 		MOVQ(job.Offset(offset), r)
 		return r
 	}
-	inputs, count, out, echo, stream := field(jobInputs), field(jobCount), field(jobOut), field(jobEcho), field(jobStream)
+	inputs, count := field(jobInputs), field(jobCount)
+	out, second := field(jobOut), field(jobSecondOut)
+	nonTemporal := field(jobNonTemporal)
 	var weights reg.Register
 	var divisor vector
 	if op == weighted {
-		weights, divisor = field(jobWeights), t.broadcast(job.Offset(jobDivisor))
+		weights = field(jobWeights)
+		divisor = t.broadcast(job.Offset(jobDivisor))
 	}
 	combine := t.combiner(op)
 	input := GP64()
@@ -132,30 +135,30 @@ func kernel(name string, t elementType, op string) {
 		t.float.canonicalize(acc)
 	}
 	results := t.pack(acc)
-	TESTQ(echo, echo)
+	TESTQ(second, second)
 	JZ(LabelRef("out"))
-	TESTQ(U32(streamEcho), stream)
-	JZ(LabelRef("echo"))
-	storeAll(streamStore, results, Mem{Base: echo, Index: at, Scale: 1})
+	TESTQ(U32(secondNonTemporal), nonTemporal)
+	JZ(LabelRef("second"))
+	storeAll(nonTemporalStore, results, Mem{Base: second, Index: at, Scale: 1})
 	JMP(LabelRef("out"))
 
-	Label("echo")
-	storeAll(move, results, Mem{Base: echo, Index: at, Scale: 1})
+	Label("second")
+	storeAll(move, results, Mem{Base: second, Index: at, Scale: 1})
 
 	Label("out")
-	TESTQ(U32(streamOut), stream)
-	JNZ(LabelRef("stream"))
+	TESTQ(U32(outNonTemporal), nonTemporal)
+	JNZ(LabelRef("nontemporal"))
 	storeAll(move, results, Mem{Base: out, Index: at, Scale: 1})
 	ADDQ(U32(len(results)*vectorBytes), at)
 	JMP(LabelRef("block"))
 
-	Label("stream")
-	storeAll(streamStore, results, Mem{Base: out, Index: at, Scale: 1})
+	Label("nontemporal")
+	storeAll(nonTemporalStore, results, Mem{Base: out, Index: at, Scale: 1})
 	ADDQ(U32(len(results)*vectorBytes), at)
 	JMP(LabelRef("block"))
 
 	Label("done")
-	TESTQ(stream, stream)
+	TESTQ(nonTemporal, nonTemporal)
 	JZ(LabelRef("return"))
 	SFENCE()
 
@@ -165,8 +168,8 @@ func kernel(name string, t elementType, op string) {
 	RET()
 }
 
-func move(ops ...Op)        { VMOVDQU(ops[0], ops[1]) }
-func streamStore(ops ...Op) { VMOVNTDQ(ops[0], ops[1]) }
+func move(ops ...Op)             { VMOVDQU(ops[0], ops[1]) }
+func nonTemporalStore(ops ...Op) { VMOVNTDQ(ops[0], ops[1]) }
 
 func storeAll(store func(...Op), vectors []vector, to Mem) {
 	for i, v := range vectors {
@@ -174,14 +177,15 @@ func storeAll(store func(...Op), vectors []vector, to Mem) {
 	}
 }
 
+// copyKernel emits reduce.vectorCopy.
 func copyKernel() {
-	TEXT("copyAVX2", NOSPLIT, "func(dst, src *byte, size int, stream bool)")
+	TEXT("copyAVX2", NOSPLIT, "func(dst, src *byte, size int, nonTemporal bool)")
 	dst, src := Load(Param("dst"), GP64()), Load(Param("src"), GP64())
-	size, stream := Load(Param("size"), GP64()), Load(Param("stream"), GP8())
+	size, nonTemporal := Load(Param("size"), GP64()), Load(Param("nonTemporal"), GP8())
 	at := GP64()
 	XORQ(at, at)
-	TESTB(stream, stream)
-	JNZ(LabelRef("stream"))
+	TESTB(nonTemporal, nonTemporal)
+	JNZ(LabelRef("nontemporal"))
 	Label("cached")
 	storeAll(move, loadPlain(Mem{Base: src, Index: at, Scale: 1}), Mem{Base: dst, Index: at, Scale: 1})
 	ADDQ(U32(accumulators*vectorBytes), at)
@@ -190,16 +194,17 @@ func copyKernel() {
 	VZEROUPPER()
 	RET()
 
-	Label("stream")
-	storeAll(streamStore, loadPlain(Mem{Base: src, Index: at, Scale: 1}), Mem{Base: dst, Index: at, Scale: 1})
+	Label("nontemporal")
+	storeAll(nonTemporalStore, loadPlain(Mem{Base: src, Index: at, Scale: 1}), Mem{Base: dst, Index: at, Scale: 1})
 	ADDQ(U32(accumulators*vectorBytes), at)
 	CMPQ(at, size)
-	JL(LabelRef("stream"))
+	JL(LabelRef("nontemporal"))
 	SFENCE()
 	VZEROUPPER()
 	RET()
 }
 
+// hasF16C emits a test for the float16 conversions, which golang.org/x/sys/cpu does not report.
 func hasF16C() {
 	TEXT("hasF16C", NOSPLIT, "func() bool")
 	MOVL(U32(1), reg.EAX)

@@ -11,7 +11,7 @@ import (
 	"testing"
 )
 
-// Skip ends a test for want of something.
+// Skip skips the test because it needs something that is missing, or fails it if FAIL_ON_SKIP is set.
 func Skip(t testing.TB, what string) {
 	t.Helper()
 	if os.Getenv("FAIL_ON_SKIP") != "" {
@@ -56,13 +56,14 @@ func DefaultSettings() {
 	}
 }
 
-// Watch has a change below a directory outdate the cached result of a test, whose child processes read what is there.
+// Watch makes go test discard its cached result when anything below a directory changes. A test needs that if its child
+// processes read those files, since go test tracks only what the test process itself opens.
 func Watch(dir string) {
 	_ = filepath.WalkDir(dir, func(string, fs.DirEntry, error) error { return nil })
 }
 
-// Snapshot returns a repository of its own, with a checkout's files as they are now.
-// The same files give the same commit, so what is built from it comes from the cache.
+// Snapshot returns a new git repository that holds a checkout's files as they are now. The same files give the same
+// commit, so what is built from it comes from the build cache.
 func Snapshot(t testing.TB, checkout string) string {
 	t.Helper()
 	Program(t, "git")

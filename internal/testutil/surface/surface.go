@@ -38,6 +38,8 @@ func Check(t testing.TB, list string, present []string) {
 	}
 }
 
+// without returns the lines that are not among others, as one text.
 func without(lines, others []string) string {
-	return strings.Join(slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return slices.Contains(others, line) }), "\n")
+	rest := slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return slices.Contains(others, line) })
+	return strings.Join(rest, "\n")
 }

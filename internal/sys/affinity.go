@@ -10,7 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// moving is shared by threads that have narrowed their affinity for a moment, which Affinity must not see.
+// moving keeps Affinity from seeing the mask that move has narrowed for a moment. Each move holds it for reading, so that
+// many can run at once, and Affinity holds it for writing.
 var moving sync.RWMutex
 
 // Affinity returns the cores that this process may run on, one bit each.
@@ -40,23 +41,27 @@ func Core() int {
 	return int(core)
 }
 
-// LeaveCore moves this thread to another of the cores that it may use, and binds it to none.
+// LeaveCore moves this thread to another of the cores that it may use. The thread's affinity stays as it was.
 func LeaveCore() {
 	if core := Core(); core >= 0 {
 		move(func(to *unix.CPUSet) { to.Clear(core) })
 	}
 }
 
-// MoveTo moves this thread to a core, if it may use it, and binds it to none.
+// MoveTo moves this thread to a core, if it may use that core. The thread's affinity stays as it was.
 func MoveTo(core int) {
 	move(func(to *unix.CPUSet) {
 		allowed := to.IsSet(core)
-		if to.Zero(); allowed {
+		to.Zero()
+		if allowed {
 			to.Set(core)
 		}
 	})
 }
 
+// move makes the kernel migrate this thread, by narrowing its affinity, opening it wide and restoring it. So the thread
+// does not stay bound, and never ends on a core outside those that it was started on. A change of affinity from outside
+// at that very moment can be lost, which is why ranks should be bound when they are launched.
 func move(narrow func(*unix.CPUSet)) {
 	moving.RLock()
 	defer moving.RUnlock()
@@ -67,16 +72,19 @@ func move(narrow func(*unix.CPUSet)) {
 		return
 	}
 	to := allowed
-	if narrow(&to); unix.SchedSetaffinity(0, &to) != nil {
+	narrow(&to)
+	if unix.SchedSetaffinity(0, &to) != nil {
 		return
 	}
 	var now unix.CPUSet
 	if unix.SchedGetaffinity(0, &now) == nil && now != to {
 		return // someone bound the thread while it waited for its new core
 	}
-	// The kernel remembers what was asked for. So ask for all, unless the thread had fewer, to follow a cpuset that grows.
+	// The kernel remembers the mask that was asked for, and not the one that it granted. Asking for all cores therefore
+	// lets the thread follow a cpuset that grows. If that gives it more than it had, it was bound, and gets its old mask.
 	var all unix.CPUSet
-	if all.Fill(); unix.SchedSetaffinity(0, &all) != nil || unix.SchedGetaffinity(0, &all) != nil || all != allowed {
+	all.Fill()
+	if unix.SchedSetaffinity(0, &all) != nil || unix.SchedGetaffinity(0, &all) != nil || all != allowed {
 		_ = unix.SchedSetaffinity(0, &allowed) // it was valid a moment ago
 	}
 }

@@ -7,11 +7,12 @@ import (
 	"github.com/tutti-ccl/tutti/internal/elem"
 )
 
-// fewBytes is the size up to which setting up a kernel costs more than a plain sum.
-const fewBytes = 32
+// smallSum is the size in bytes up to which setting up a kernel costs more than a plain loop does.
+const smallSum = 32
 
-// sumFew sums a loss or a counter, or reports false if the type is not a usual one for that.
-func (j *Job) sumFew() bool {
+// sumSmall does a small sum, such as that of a loss or a counter. It reports false if the type is not a usual one for
+// that.
+func (j *Job) sumSmall() bool {
 	switch j.Type {
 	case elem.Float32:
 		sumEach(j, math.Float32frombits(elem.NaN32))

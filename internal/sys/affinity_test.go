@@ -25,7 +25,8 @@ func TestAMoveLeavesTheAffinityAsItWas(t *testing.T) {
 			MoveTo(core)
 			var got unix.CPUSet
 			if err := unix.SchedGetaffinity(0, &got); err != nil || got != want || !want.IsSet(Core()) {
-				t.Errorf("after a move to core %d, the thread is on %d and may use %d cores, want %d: %v", core, Core(), got.Count(), want.Count(), err)
+				t.Errorf("after a move to core %d, the thread is on %d and may use %d cores, want %d: %v",
+					core, Core(), got.Count(), want.Count(), err)
 			}
 		}
 	}
