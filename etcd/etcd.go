@@ -27,7 +27,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/socket"
 )
 
-func init() { directory.OpenEtcd = open }
+func init() { directory.RegisterEtcd(open) }
 
 // callLimit bounds one call, so that a caller can say what it is waiting for.
 const callLimit = 3 * time.Second

@@ -21,8 +21,9 @@ import (
 	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
-func init() { status.ServeMetrics = serve }
+func init() { status.RegisterMetricsServer(serve) }
 
+// descriptions lists every metric. It is complete once the package's variables are initialised.
 var descriptions []*prometheus.Desc
 
 func describe(name, help string, labels ...string) *prometheus.Desc {
@@ -33,7 +34,8 @@ func describe(name, help string, labels ...string) *prometheus.Desc {
 var (
 	operations = describe("operations_total", "Operations that have ended.", "operation", "outcome")
 	bytes      = describe("operation_bytes_total", "The larger buffer of each operation that succeeded.", "operation")
-	latency    = describe("operation_duration_seconds", "Times of operations that succeeded. Small ones in rapid succession are sampled.", "operation")
+	latency    = describe("operation_duration_seconds",
+		"Times of operations that succeeded. Small ones in rapid succession are sampled.", "operation")
 
 	linkBytes   = describe("link_bytes_total", "Bytes on links between hosts, with headers and what was sent again.", "direction")
 	linkChanges = describe("link_changes_total", "Links that were made or taken down.", "change", "outcome")
@@ -87,8 +89,10 @@ func (collector) Collect(into chan<- prometheus.Metric) {
 	}
 }
 
+// histogram converts the recorder's buckets to Prometheus's, which are cumulative.
 func histogram(c *recorder.Counts, operation string) prometheus.Metric {
-	buckets, below := make(map[float64]uint64), uint64(0)
+	buckets := make(map[float64]uint64)
+	var below uint64
 	for bucket := range recorder.Buckets {
 		below += c.Timed[bucket]
 		buckets[recorder.Bound(bucket).Seconds()] = below
@@ -96,7 +100,7 @@ func histogram(c *recorder.Counts, operation string) prometheus.Metric {
 	return prometheus.MustNewConstHistogram(latency, below+c.Timed[recorder.Buckets], c.Time.Seconds(), buckets, operation)
 }
 
-// serve takes the first free port from the one given, since all ranks of a host have the same setting.
+// serve starts an HTTP server on the first free port from the one given, since all ranks of a host have the same setting.
 func serve(address string) (string, error) {
 	const tries = 256
 	host, number, _ := net.SplitHostPort(address) // checked as a setting
@@ -108,10 +112,14 @@ func serve(address string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	registry, paths := prometheus.NewRegistry(), http.NewServeMux()
+	registry := prometheus.NewRegistry()
 	registry.MustRegister(Collector())
+	paths := http.NewServeMux()
 	paths.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
-	server := &http.Server{Handler: paths, MaxHeaderBytes: 16 << 10, ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 5 * time.Minute}
+	server := &http.Server{
+		Handler: paths, MaxHeaderBytes: 16 << 10,
+		ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 5 * time.Minute,
+	}
 	go func() { _ = server.Serve(listener) }() // for as long as the process lasts
 	return listener.Addr().String(), nil
 }

@@ -13,11 +13,13 @@ import (
 	"time"
 )
 
-// files is a directory with a file for each value. A posted one lives by being written again and again.
-type files string
+// fileStore is a Store in a directory of a file system, which may be NFS. It has a file for each value. A posted value
+// expires by its file's modification time, so a goroutine writes it again and again.
+type fileStore string
 
-// write has a file appear whole, and returns the time of the file system's clock. Place is os.Rename or os.Link.
-func (f files) write(name, content string, place func(from, to string) error) (now time.Time, err error) {
+// write makes a file appear whole, by giving a temporary file to place, which is os.Rename or os.Link. It returns the
+// time on the file system's clock.
+func (f fileStore) write(name, content string, place func(from, to string) error) (now time.Time, err error) {
 	if err := os.MkdirAll(string(f), 0o700); err != nil {
 		return now, err
 	}
@@ -25,7 +27,7 @@ func (f files) write(name, content string, place func(from, to string) error) (n
 	if err != nil {
 		return now, err
 	}
-	defer func() { _ = os.Remove(temporary.Name()) }() // unless it was renamed
+	defer func() { _ = os.Remove(temporary.Name()) }() // fails if the file was renamed
 	_, err = temporary.WriteString(content)
 	if err = errors.Join(err, temporary.Close()); err != nil {
 		return now, err
@@ -37,7 +39,7 @@ func (f files) write(name, content string, place func(from, to string) error) (n
 	return info.ModTime(), place(temporary.Name(), filepath.Join(string(f), name))
 }
 
-func (f files) Post(_ context.Context, topic, name, value string) (withdraw func(), err error) {
+func (f fileStore) Post(_ context.Context, topic, name, value string) (withdraw func(), err error) {
 	name = topic + "-" + name
 	if _, err := f.write(name, value, os.Rename); err != nil {
 		return nil, err
@@ -48,9 +50,9 @@ func (f files) Post(_ context.Context, topic, name, value string) (withdraw func
 		for {
 			select {
 			case <-time.After(Lifetime / 5):
-				_, _ = f.write(name, value, os.Rename) // the next may succeed
+				_, _ = f.write(name, value, os.Rename) // if this fails, the next write may succeed in time
 			case <-stop:
-				_ = os.Remove(filepath.Join(string(f), name)) // or it expires
+				_ = os.Remove(filepath.Join(string(f), name)) // if this fails, the file expires
 				return
 			}
 		}
@@ -62,14 +64,14 @@ func (f files) Post(_ context.Context, topic, name, value string) (withdraw func
 }
 
 // touch writes a file and removes it, which tells the server's time and empties NFS's cache of the directory.
-func (f files) touch() (now time.Time, err error) {
+func (f fileStore) touch() (now time.Time, err error) {
 	return f.write("", "", func(_, _ string) error { return nil })
 }
 
-func (f files) path(topic, name string) string { return filepath.Join(string(f), topic+"-"+name) }
+func (f fileStore) path(topic, name string) string { return filepath.Join(string(f), topic+"-"+name) }
 
-// List removes what has expired.
-func (f files) List(_ context.Context, topic string) (map[string]string, error) {
+// List also removes the files that have expired.
+func (f fileStore) List(_ context.Context, topic string) (map[string]string, error) {
 	now, err := f.touch()
 	if err != nil {
 		return nil, err
@@ -77,11 +79,11 @@ func (f files) List(_ context.Context, topic string) (map[string]string, error) 
 	names, err := f.names(topic)
 	values := make(map[string]string)
 	for _, name := range names {
-		value, info, bad := read(f.path(topic, name))
+		value, info, readErr := readFile(f.path(topic, name))
 		switch {
-		case isMissing(bad):
-		case bad != nil:
-			err = bad
+		case isMissing(readErr):
+		case readErr != nil:
+			err = readErr
 		case now.Sub(info.ModTime()) > Lifetime:
 			_ = os.Remove(f.path(topic, name))
 		default:
@@ -91,7 +93,7 @@ func (f files) List(_ context.Context, topic string) (map[string]string, error) 
 	return values, err
 }
 
-func (f files) names(topic string) (names []string, err error) {
+func (f fileStore) names(topic string) (names []string, err error) {
 	entries, err := os.ReadDir(string(f))
 	for _, entry := range entries {
 		name, ours := strings.CutPrefix(entry.Name(), topic+"-")
@@ -103,29 +105,29 @@ func (f files) names(topic string) (names []string, err error) {
 }
 
 // Put falls back on overwriting the file in place, which a full disk still allows. It pads the value with spaces then.
-func (f files) Put(_ context.Context, topic, name, value string) error {
+func (f fileStore) Put(_ context.Context, topic, name, value string) error {
 	_, err := f.write(topic+"-"+name, value, os.Rename)
 	if err == nil {
 		return nil
 	}
-	file, absent := os.OpenFile(f.path(topic, name), os.O_WRONLY, 0)
-	if absent != nil {
+	file, openErr := os.OpenFile(f.path(topic, name), os.O_WRONLY, 0)
+	if openErr != nil {
 		return err
 	}
 	_, err = fmt.Fprintf(file, "%-*s", MaxValue, value)
 	return errors.Join(err, file.Close())
 }
 
-func (f files) Get(_ context.Context, topic, name string) (string, error) {
-	value, _, err := read(f.path(topic, name))
+func (f fileStore) Get(_ context.Context, topic, name string) (string, error) {
+	value, _, err := readFile(f.path(topic, name))
 	if isMissing(err) {
 		return "", nil
 	}
 	return strings.TrimSpace(value), err
 }
 
-func (f files) Scan(ctx context.Context, topic string, wanted func(name string) bool) (map[string]string, error) {
-	_, _ = f.touch() // a full disk can still be read
+func (f fileStore) Scan(ctx context.Context, topic string, wanted func(name string) bool) (map[string]string, error) {
+	_, _ = f.touch() // fails on a full disk, which can still be read
 	names, err := f.names(topic)
 	if err != nil && !isMissing(err) {
 		return nil, err
@@ -146,7 +148,7 @@ func (f files) Scan(ctx context.Context, topic string, wanted func(name string) 
 	return values, nil
 }
 
-func (f files) Remove(_ context.Context, topic, name string) error {
+func (f fileStore) Remove(_ context.Context, topic, name string) error {
 	err := os.Remove(f.path(topic, name))
 	if isMissing(err) {
 		return nil
@@ -156,15 +158,15 @@ func (f files) Remove(_ context.Context, topic, name string) error {
 
 func isMissing(err error) bool { return errors.Is(err, fs.ErrNotExist) }
 
-func (files) Close() {}
+func (fileStore) Close() {}
 
-func read(path string) (string, fs.FileInfo, error) {
+func readFile(path string) (string, fs.FileInfo, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return "", nil, err
 	}
 	defer file.Close()
 	info, err := file.Stat()
-	content, bad := io.ReadAll(io.LimitReader(file, MaxValue+1))
-	return string(content), info, errors.Join(err, bad)
+	content, readErr := io.ReadAll(io.LimitReader(file, MaxValue+1))
+	return string(content), info, errors.Join(err, readErr)
 }

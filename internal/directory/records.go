@@ -11,7 +11,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/secret"
 )
 
-// recordVersion is that of a record's format. Records outlive their run, so a later release may find them.
+// recordVersion is the version of a record's format. Records outlive their run, so a later release may find them.
 const recordVersion = 1
 
 var errVersion = errors.New("another release of tutti wrote it")
@@ -29,7 +29,7 @@ const (
 
 // Record is what a member of an elastic group says of itself. It never expires, since its process may only be paused.
 type Record struct {
-	Name       string   `json:"-"` // in the store
+	Name       string   `json:"-"` // the name under which the store has it
 	Version    int      `json:"version"`
 	Token      uint64   `json:"token"` // random, and new for each Open
 	Phase      Phase    `json:"phase"`
@@ -61,9 +61,10 @@ type Records struct {
 	isLocal     bool   // the secret is the directory's own
 }
 
+// localSuffix ends the names of the records whose writers took their secret from the directory.
 const localSuffix = ".local"
 
-// OpenRecords does not wait for a server. Call UseSecret next.
+// OpenRecords returns the records of a job, without waiting for a server. The caller must call UseSecret next.
 func OpenRecords(at *url.URL, job string, needsTLS bool) (*Records, error) {
 	store, err := openStore(at, needsTLS)
 	return &Records{store: store, topic: "member-" + fingerprint(secret.Text{}, job)}, err
@@ -71,7 +72,8 @@ func OpenRecords(at *url.URL, job string, needsTLS bool) (*Records, error) {
 
 // UseSecret says which secret the job has, and whether that came from the directory.
 func (r *Records) UseSecret(key secret.Text, fromDirectory bool) {
-	r.fingerprint, r.isLocal = fingerprint(key, "elastic"), fromDirectory
+	r.fingerprint = fingerprint(key, "elastic")
+	r.isLocal = fromDirectory
 }
 
 // NameFor returns the name for a new record.
@@ -102,7 +104,7 @@ func (r *Records) Put(ctx context.Context, record Record) error {
 	}
 }
 
-// Get returns the zero Record if there is none of that name.
+// Get returns the record of that name, or the zero Record if there is none.
 func (r *Records) Get(ctx context.Context, name string) (Record, error) {
 	value, err := r.store.Get(ctx, r.topic, name)
 	if err != nil || value == "" {
@@ -111,7 +113,7 @@ func (r *Records) Get(ctx context.Context, name string) (Record, error) {
 	return r.decode(name, value)
 }
 
-// All fails if any record makes no sense, since that one may stand for a living member.
+// All returns the job's records. It fails if it cannot parse one, since that one may stand for a living member.
 func (r *Records) All(ctx context.Context) ([]Record, error) {
 	values, err := r.store.Scan(ctx, r.topic, r.isOurs)
 	if err != nil {
@@ -128,12 +130,12 @@ func (r *Records) All(ctx context.Context) ([]Record, error) {
 	return all, nil
 }
 
-// Remove succeeds too if there is no such record.
+// Remove deletes a record. It succeeds too if there is none of that name.
 func (r *Records) Remove(ctx context.Context, name string) error {
 	return r.store.Remove(ctx, r.topic, name)
 }
 
-// Close leaves the records as they are.
+// Close releases the store, and leaves the records in it.
 func (r *Records) Close() { r.store.Close() }
 
 func (r *Records) decode(name, value string) (Record, error) {
@@ -145,7 +147,8 @@ func (r *Records) decode(name, value string) (Record, error) {
 		err = errors.New("it has no phase")
 	}
 	if err != nil {
-		return Record{}, fmt.Errorf("cannot read the record %s-%s: %w; remove it if its job is over, or set TUTTI_JOB to a new name", r.topic, name, err)
+		return Record{}, fmt.Errorf("cannot read the record %s-%s: %w; remove it if its job is over, or set TUTTI_JOB to a new name",
+			r.topic, name, err)
 	}
 	return record, nil
 }

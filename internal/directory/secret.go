@@ -19,13 +19,14 @@ import (
 
 const secretName = "secret"
 
-// SecretIn returns the secret that a directory holds, which the first to ask makes. Only its user can read it.
+// SecretIn returns the secret that a directory holds. The first process to ask makes it, in a file that only its user can
+// read.
 func SecretIn(directory string) (secret.Text, error) {
 	key, err := readSecret(directory)
 	if !isMissing(err) {
 		return key, err
 	}
-	_, err = files(directory).write(secretName, rand.Text(), os.Link)
+	_, err = fileStore(directory).write(secretName, rand.Text(), os.Link)
 	if err != nil && !errors.Is(err, fs.ErrExist) {
 		return secret.Text{}, fmt.Errorf("cannot leave a secret in the directory: %w", err)
 	}
@@ -38,14 +39,14 @@ func RestoreSecret(directory string, key secret.Text) error {
 	if err == nil && found.Reveal() == key.Reveal() {
 		return nil
 	}
-	_, err = files(directory).write(secretName, key.Reveal(), os.Rename)
+	_, err = fileStore(directory).write(secretName, key.Reveal(), os.Rename)
 	return err
 }
 
 // readSecret gives the same secret however an editor has saved the file.
 func readSecret(directory string) (secret.Text, error) {
 	path := filepath.Join(directory, secretName)
-	content, info, err := read(path)
+	content, info, err := readFile(path)
 	if err != nil {
 		return secret.Text{}, err
 	}

@@ -11,11 +11,12 @@ import (
 	"github.com/tutti-ccl/tutti/internal/parse"
 )
 
-// Parse returns the place that a rendezvous names, or nil if it is no URL.
-// The result is the same however the text is spaced, and whatever the case of all but its paths.
+// Parse returns the store that the value of TUTTI_RENDEZVOUS names, or nil if the value is no URL. The result is the same
+// however the text is spaced, and whatever the case of all but its paths.
 func Parse(text string) (*url.URL, error) {
 	scheme, rest, isURL := strings.Cut(text, "://")
-	scheme, rest = parse.Squeeze(scheme), parse.Trim(rest)
+	scheme = parse.Squeeze(scheme)
+	rest = parse.Trim(rest)
 	switch {
 	case !isURL:
 		return nil, nil
@@ -42,7 +43,8 @@ func parseEtcdOptions(query string) (url.Values, error) {
 	if err != nil {
 		return nil, err
 	}
-	options, turnedOff := url.Values{}, false
+	options := url.Values{}
+	turnedOff := false
 	for name, values := range given {
 		name, value := parse.Squeeze(name), parse.Trim(values[0])
 		switch {

@@ -1,7 +1,6 @@
 package launcher
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -33,8 +32,8 @@ func find(getenv func(string) string, ancestry func() []process) (*Place, error)
 
 // nesting is what a process can see of the launchers whose variables it has.
 type nesting struct {
-	get  environment
-	line []process // the process and its ancestors
+	get       environment
+	ancestors []process // the process and its ancestors
 }
 
 // place chooses among launchers, and a script if one has set torchrun's variables.
@@ -47,9 +46,9 @@ func (n nesting) place(present []*launcher, scripted bool) (*Place, error) {
 	if n.distance(script) > n.distance(nearest[0]) {
 		return n.inheriting(launched), err
 	}
-	own, bad := script.read(n.get)
-	if bad != nil {
-		return nil, bad
+	own, scriptErr := script.read(n.get)
+	if scriptErr != nil {
+		return nil, scriptErr
 	}
 	if n.distance(script) < n.distance(nearest[0]) {
 		if err == nil && (own.Size == launched.Size || own.Size < 0) {
@@ -79,17 +78,20 @@ func (n nesting) place(present []*launcher, scripted bool) (*Place, error) {
 func (n nesting) distance(l *launcher) int {
 	names := append([]string{l.rank, l.size}, l.job...)
 	// Programs often choose MASTER_PORT themselves, and leave the rank as it came.
-	return carriers(n.line, n.get, slices.DeleteFunc(names, func(name string) bool { return name == "MASTER_PORT" })...)
+	return inheritanceDepth(n.ancestors, n.get, slices.DeleteFunc(names, func(name string) bool { return name == "MASTER_PORT" })...)
 }
 
 // nearest returns the launchers whose variables were set last. Several sets arrive together where a daemon,
 // such as Slurm's, starts a rank with an environment that was sent to it. The daemon's name then decides.
 func (n nesting) nearest(present []*launcher) []*launcher {
-	least := n.distance(slices.MinFunc(present, func(a, b *launcher) int { return cmp.Compare(n.distance(a), n.distance(b)) }))
+	least := n.distance(present[0])
+	for _, l := range present[1:] {
+		least = min(least, n.distance(l))
+	}
 	nearest := slices.DeleteFunc(slices.Clone(present), func(l *launcher) bool { return n.distance(l) > least })
 	parent := max(least, 1)
 	for _, l := range nearest {
-		if parent < len(n.line) && n.line[parent].isNamed(l.daemons) {
+		if parent < len(n.ancestors) && n.ancestors[parent].isNamed(l.daemons) {
 			return []*launcher{l}
 		}
 	}
@@ -132,7 +134,7 @@ func (n nesting) passedOn(l *launcher) bool {
 	if distance == 0 {
 		return false
 	}
-	started := n.line[distance-1]
+	started := n.ancestors[distance-1]
 	return !slices.ContainsFunc([]string{"RANK=", "WORLD_SIZE=", "LOCAL_RANK=", "MASTER_ADDR="}, func(variable string) bool {
 		return started.position(variable) > started.position(l.prefix)
 	})
@@ -157,5 +159,6 @@ func (n nesting) unclear(a, b *launcher) error {
 	claim := func(l *launcher) string {
 		return fmt.Sprintf("%s's %s=%s and %s=%s", l.name, l.rank, n.get(l.rank), l.size, n.get(l.size))
 	}
-	return fmt.Errorf("%w, which has both %s, and %s: unset the pair that does not apply, or set TUTTI_RANK and TUTTI_SIZE", ErrUnclear, claim(a), claim(b))
+	return fmt.Errorf("%w, which has both %s, and %s: unset the pair that does not apply, or set TUTTI_RANK and TUTTI_SIZE",
+		ErrUnclear, claim(a), claim(b))
 }

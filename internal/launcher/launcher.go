@@ -1,5 +1,7 @@
 // Package launcher reads what schedulers and launchers tell a process of its job.
-// Where launchers are nested, it finds the one that started the process. It keeps no state.
+// Where launchers are nested, it finds the one that started the process, by following their variables up the process tree.
+//
+// The package keeps no state, and reads only the environment and /proc. Of tutti's packages, it imports only sys.
 package launcher
 
 import (
@@ -17,36 +19,36 @@ type Place struct {
 	Launcher   string
 	Rank, Size int    // Size is -1 if the launcher does not say
 	LocalRank  int    // the rank among those on this host, or -1 if the launcher does not say
-	OneHost    bool   // all ranks are on this one
-	Host       string // rank 0's, if the launcher names it
+	OneHost    bool   // all ranks are on this host
+	Host       string // rank 0's host, if the launcher names it
 	Job        string // tells the job from others, and is the same on all its hosts; it may be empty
 	JobAtHost  string // Job without the name of rank 0's host, which ranks may spell differently
 	Attempt    string // tells the job from others on this host, and from its own earlier attempts
 	Unique     bool   // no other running job has this Job, or with OneHost this Job and Attempt on this host
 }
 
-// launcher describes the variables and processes of one.
+// launcher describes the variables and processes of one kind of launcher.
 type launcher struct {
 	name                 string
-	rank, size           string
-	signs                []string // one of these variables must be set too
+	rank, size           string   // these and the following are names of variables
+	markers              []string // one of these variables must be set too
 	localRank, localSize string
-	job, attempt         []string
-	prefix               string   // of variables that it appends to those that it passes on
-	daemons              []string // how the names of the processes begin that start its ranks
-	finish               func(*Place, environment)
+	job, attempt         []string                  // their values make up Place.Job and Place.Attempt
+	prefix               string                    // begins the variables that the launcher appends to those that it passes on
+	daemons              []string                  // prefixes of the names of the processes that start its ranks
+	finish               func(*Place, environment) // adds what is particular to the launcher
 }
 
 var (
 	torchrun = &launcher{
-		name: "torchrun", rank: "RANK", size: "WORLD_SIZE", signs: []string{"TORCHELASTIC_RUN_ID"},
+		name: "torchrun", rank: "RANK", size: "WORLD_SIZE", markers: []string{"TORCHELASTIC_RUN_ID"},
 		localRank: "LOCAL_RANK", localSize: "LOCAL_WORLD_SIZE",
 		job: []string{"MASTER_PORT", "TORCHELASTIC_RUN_ID"}, attempt: []string{"TORCHELASTIC_RESTART_COUNT"},
 		daemons: []string{"pt_elastic", "torchrun"}, finish: finishTorchrun,
 	}
 	// script stands for anything else that sets torchrun's variables. Unlike a launcher, it may replace itself with the rank.
 	script = &launcher{
-		name: "torchrun", rank: "RANK", size: "WORLD_SIZE", signs: []string{"LOCAL_RANK", "MASTER_ADDR", "WORLD_SIZE"},
+		name: "torchrun", rank: "RANK", size: "WORLD_SIZE", markers: []string{"LOCAL_RANK", "MASTER_ADDR", "WORLD_SIZE"},
 		localRank: "LOCAL_RANK", localSize: "LOCAL_WORLD_SIZE",
 		job: []string{"MASTER_PORT"}, finish: finishTorchrun,
 		attempt: []string{"SLURM_JOB_ID"}, // since jobs that share a node often have the same port in their scripts
@@ -60,13 +62,13 @@ var (
 		prefix:  "OMPI_COMM_WORLD_", daemons: []string{"mpirun", "mpiexec", "orte", "prte"}, finish: finishOpenMPI,
 	}
 	mpich = &launcher{
-		name: "MPICH", rank: "PMI_RANK", size: "PMI_SIZE", signs: []string{"MPI_LOCALNRANKS"},
+		name: "MPICH", rank: "PMI_RANK", size: "PMI_SIZE", markers: []string{"MPI_LOCALNRANKS"},
 		localRank: "MPI_LOCALRANKID", localSize: "MPI_LOCALNRANKS",
 		prefix: "PMI_", daemons: hydraProxies, finish: finishMPICH,
 	}
 	slurm = &launcher{
 		name: "Slurm", rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS",
-		signs:     []string{"SLURM_STEP_NUM_TASKS"}, // a batch script has a rank too, but is no step
+		markers:   []string{"SLURM_STEP_NUM_TASKS"}, // a batch script has a rank too, but is no step
 		localRank: "SLURM_LOCALID",
 		job:       []string{"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"},
 		prefix:    "SLURM_STEP_", daemons: []string{"slurmstepd"}, finish: finishSlurm,
@@ -77,6 +79,7 @@ var (
 // environment returns a variable's value, without space around it.
 type environment func(name string) string
 
+// join returns the values of some variables as one text.
 func (get environment) join(names ...string) (text string) {
 	for _, name := range names {
 		text += get(name) + "/"
@@ -86,29 +89,33 @@ func (get environment) join(names ...string) (text string) {
 
 // isIn reports whether the launcher's variables are set.
 func (l *launcher) isIn(get environment) bool {
-	signed := l.signs == nil
-	for _, sign := range l.signs {
-		signed = signed || get(sign) != ""
+	marked := l.markers == nil
+	for _, marker := range l.markers {
+		marked = marked || get(marker) != ""
 	}
-	return signed && get(l.rank) != ""
+	return marked && get(l.rank) != ""
 }
 
+// read returns the place that the launcher's variables describe.
 func (l *launcher) read(get environment) (_ *Place, err error) {
 	number := func(name string) int {
 		if name == "" || get(name) == "" {
 			return -1
 		}
-		n, bad := strconv.ParseUint(get(name), 10, 31)
-		if bad != nil {
+		n, parseErr := strconv.ParseUint(get(name), 10, 31)
+		if parseErr != nil {
 			err = fmt.Errorf("%s's %s is %q: want a number", l.name, name, get(name))
 		}
 		return int(n)
 	}
-	p := &Place{Launcher: l.name, Rank: number(l.rank), Size: number(l.size), Job: get.join(l.job...), Attempt: get.join(l.attempt...)}
+	p := &Place{
+		Launcher: l.name, Rank: number(l.rank), Size: number(l.size),
+		Job: get.join(l.job...), Attempt: get.join(l.attempt...),
+	}
 	p.JobAtHost = p.Job
 	p.OneHost = p.Size > 0 && number(l.localSize) == p.Size
 	p.LocalRank = -1
-	if local, bad := strconv.Atoi(get(l.localRank)); bad == nil { // it is only a hint, and PyTorch programs set it to -1
+	if local, parseErr := strconv.Atoi(get(l.localRank)); parseErr == nil { // it is only a hint, and PyTorch programs set it to -1
 		p.LocalRank = local
 	}
 	l.finish(p, get)

@@ -37,9 +37,9 @@ func finishMPICH(p *Place, get environment) {
 
 // findProxy fails if the proxy is outside this process's PID namespace.
 func findProxy(get environment) (proxy process, found bool) {
-	line := ancestry()
-	if i := slices.IndexFunc(line, func(p process) bool { return p.isNamed(hydraProxies) }); i >= 0 {
-		return line[i], true
+	ancestors := ancestry()
+	if i := slices.IndexFunc(ancestors, func(p process) bool { return p.isNamed(hydraProxies) }); i >= 0 {
+		return ancestors[i], true
 	}
 	// A process whose parent has ended still has its socket to the proxy.
 	if fd, err := strconv.Atoi(get("PMI_FD")); err == nil {
@@ -49,9 +49,9 @@ func findProxy(get environment) (proxy process, found bool) {
 		}
 	}
 	// Otherwise it is whatever set the variables. Process 1 may only have adopted this one.
-	setter := max(carriers(line, get, "PMI_RANK", "PMI_SIZE"), 1)
-	if setter >= len(line) || line[setter].id == "1" {
+	setter := max(inheritanceDepth(ancestors, get, "PMI_RANK", "PMI_SIZE"), 1)
+	if setter >= len(ancestors) || ancestors[setter].id == "1" {
 		return proxy, false
 	}
-	return line[setter], true
+	return ancestors[setter], true
 }

@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// process is what /proc shows of one.
+// process is what /proc shows of a process.
 type process struct {
 	id, parent string
 	name       string
@@ -19,16 +19,16 @@ type process struct {
 const maxAncestors = 128
 
 // ancestry returns this process, its parent and so on, as far as they can be seen.
-func ancestry() (line []process) {
-	for id := "self"; len(line) < maxAncestors; {
+func ancestry() (ancestors []process) {
+	for id := "self"; len(ancestors) < maxAncestors; {
 		p, err := readProcess(id)
 		if err != nil {
 			break
 		}
-		line = append(line, p)
+		ancestors = append(ancestors, p)
 		id = p.parent
 	}
-	return line
+	return ancestors
 }
 
 func readProcess(id string) (process, error) {
@@ -80,11 +80,11 @@ func (p process) getenv(name string) string {
 	return strings.TrimSpace(p.variables[i][len(name)+1:])
 }
 
-// carriers returns how many processes of an ancestry the present values of some variables have come down through.
-// It is 0 if this process has set them itself. The count goes to the farthest that has them, since a
-// process in between may have overwritten what /proc shows, as setproctitle does.
-func carriers(line []process, get environment, names ...string) int {
-	for i, p := range slices.Backward(line) {
+// inheritanceDepth returns the number of processes, starting with this one, through which the present values of some
+// variables have been inherited. It is 0 if this process has set them itself. The count goes to the farthest ancestor
+// that has them, since a process in between may have overwritten what /proc shows, as setproctitle does.
+func inheritanceDepth(ancestors []process, get environment, names ...string) int {
+	for i, p := range slices.Backward(ancestors) {
 		if environment(p.getenv).join(names...) == get.join(names...) {
 			return i + 1
 		}

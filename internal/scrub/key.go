@@ -35,7 +35,8 @@ func (f field) explicit() bool { return f.separator == '=' || f.separator == ':'
 func (sc *scanner) fieldAt(i int) (f field) {
 	gap := blanks
 	if q, ok := sc.quoteAt(i); ok {
-		f.keyQuote, gap = q, whitespace // JSON may break its lines anywhere
+		f.keyQuote = q
+		gap = whitespace // JSON may break its lines anywhere
 		i += q.width()
 	}
 	if sc.at(i) == ']' && sc.at(sc.skip(i+1, blanks)) == '=' { // env["TOKEN"] = v
@@ -53,7 +54,8 @@ func (sc *scanner) fieldAt(i int) (f field) {
 	if oneOf(sc.at(i), "=>") && oneOf(sc.at(i+1), blanks+quoteMarks) { // :=, == and =>
 		i++
 	}
-	f.separator, f.value = c, sc.skip(i, gap)
+	f.separator = c
+	f.value = sc.skip(i, gap)
 	if below := sc.skip(f.value, whitespace); c == ':' && oneOf(sc.at(below-1), blanks) {
 		f.value = below // indented under its key, as in YAML
 	}
@@ -74,7 +76,8 @@ func (sc *scanner) fieldOf(key string) (field, bool) {
 
 // secretKeyAt returns the secret key that starts at i, if "=" or ":" follows it.
 func (sc *scanner) secretKeyAt(i int) (key string, separator byte) {
-	if key = sc.nameAt(i); isSecret(key) {
+	key = sc.nameAt(i)
+	if isSecret(key) {
 		if f := sc.fieldAt(i + len(key)); f.explicit() {
 			return key, f.separator
 		}

@@ -105,7 +105,8 @@ func (sc *scanner) directoryGoesOn(i int, escapes bool) bool {
 		if name == "" || isSecret(name) {
 			return false
 		}
-		if i = sc.skip(start+len(name), ")"); sc.at(i) != ' ' {
+		i = sc.skip(start+len(name), ")")
+		if sc.at(i) != ' ' {
 			_, isQuote := sc.quoteAt(i)
 			return sc.at(i) == '\\' && !isQuote && (!escapes || !sc.escapedBreakAt(i))
 		}

@@ -1,4 +1,7 @@
 // Package scrub makes diagnostics safe to paste, by taking paths and secrets out of them.
+//
+// A scanner makes one pass over the text. The files key.go and secret.go recognise secrets, path.go recognises paths,
+// and quote.go and word.go find where a value ends. The package keeps no state, and imports nothing of tutti's.
 package scrub
 
 import "strings"
@@ -64,5 +67,6 @@ func (sc *scanner) step() (key string) {
 func (sc *scanner) replace(from, to int, mark string) {
 	sc.out.WriteString(sc.text[sc.copied:from])
 	sc.out.WriteString(mark)
-	sc.copied, sc.pos = to, to
+	sc.copied = to
+	sc.pos = to
 }

@@ -102,7 +102,8 @@ func (sc *scanner) collection(key string) {
 			sc.pos++
 		case oneOf(c, ")]}"):
 			sc.pos++
-			if depth--; depth == 0 {
+			depth--
+			if depth == 0 {
 				return
 			}
 		case c == '\n' && !multiline:

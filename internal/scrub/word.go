@@ -39,16 +39,19 @@ func (sc *scanner) wordEnd(start int, kind wordKind) (end int, key string) {
 			}
 		case isQuote && oneOf(sc.at(i-1), "=:"+openingBrackets): // bad token lib="a b"
 			if closer, ok := sc.closerOf(q, next); ok {
-				end, next = closer+q.width(), closer+q.width()
+				next = closer + q.width()
+				end = next
 				if key := sc.quotedKey(closer, end); key != "" {
 					return end, key
 				}
 			}
 		case oneOf(c, openingBrackets):
-			end, depth = next, depth+1
+			end = next
+			depth++
 		case oneOf(c, closingBrackets):
 			if depth > 0 {
-				end, depth = next, depth-1
+				end = next
+				depth--
 			}
 		case isQuote, oneOf(c, ".:"), kind == pathWord && oneOf(c, "!?"):
 			// Part of the value only if more follows.

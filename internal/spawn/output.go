@@ -18,9 +18,9 @@ const longestLine = 1 << 20
 // output merges the ranks' output, a whole line at a time.
 type output struct {
 	stdout, stderr io.Writer
-	writing        sync.Mutex
+	writing        sync.Mutex // guards stdout and stderr
 	relays         sync.WaitGroup
-	pipes          []*os.File
+	pipes          []*os.File // the ends that the relays read; only the supervisor's goroutine uses the list
 }
 
 // open returns a rank's standard output and error, for the caller to close once the rank has them.
@@ -45,7 +45,7 @@ func (o *output) pipe(tag string, to io.Writer) (*os.File, error) {
 
 func (o *output) relay(tag string, to io.Writer, from *os.File) {
 	defer from.Close()
-	lines := bufio.NewScanner(remains{from})
+	lines := bufio.NewScanner(drainingReader{from})
 	lines.Buffer(nil, 2*longestLine)
 	lines.Split(splitLines)
 	line := []byte(tag)
@@ -83,10 +83,11 @@ func (o *output) write(to io.Writer, line []byte) {
 	_, _ = to.Write(line) // the ranks must not block because no one listens
 }
 
-// remains reads a pipe, and past its deadline only what is in it already.
-type remains struct{ *os.File }
+// drainingReader reads a pipe. Once the pipe's deadline has passed, it returns what the pipe still holds, and then
+// io.EOF.
+type drainingReader struct{ *os.File }
 
-func (r remains) Read(b []byte) (int, error) {
+func (r drainingReader) Read(b []byte) (int, error) {
 	n, err := r.File.Read(b)
 	if !errors.Is(err, os.ErrDeadlineExceeded) {
 		return n, err

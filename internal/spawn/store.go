@@ -11,7 +11,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/tcpstore"
 )
 
-// serveStore starts the store at which PyTorch's ranks meet. The launcher serves it so that it outlives every rank.
+// serveStore starts the store for PyTorch's rendezvous. The launcher serves it so that it outlives every rank.
 func serveStore(out *output) (*tcpstore.Server, error) {
 	warn := func(err error) { out.write(out.stderr, fmt.Appendf(nil, "tutti: the store for PyTorch: %v\n", err)) }
 	return tcpstore.Listen(tcpstore.Config{Admit: isUserOfJob, Warn: warn})

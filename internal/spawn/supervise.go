@@ -22,12 +22,13 @@ const (
 	reportGrace    = time.Second
 	terminateGrace = 3 * time.Second
 
-	// A rank that fails by itself this often in a row, each time this soon, is not replaced again.
-	maxStrikes = 3
-	probation  = time.Minute
+	// A quick failure is one in which a rank fails by itself within this time of its start. After several in a row
+	// the rank is not replaced again, since its program is likely at fault.
+	maxQuickFailures = 3
+	quickFailure     = time.Minute
 )
 
-// supervisor is a running job.
+// supervisor is the state of a running job. It belongs to the goroutine that called Job.Run.
 type supervisor struct {
 	Job
 	group       *group
@@ -37,14 +38,15 @@ type supervisor struct {
 	doors       []string // by rank, if the job is elastic
 	exits       chan exit
 
-	running  int
-	strikes  []int
-	stopping bool
+	running       int
+	quickFailures []int // in a row, by rank
+	stopping      bool  // a signal to end has been passed on, so no rank is replaced
 
 	announcement *socket.Port // nil unless the last rank to exit succeeded
-	toldOver     atomic.Bool  // a newcomer found no member, and heard the announcement
+	endWasHeard  atomic.Bool  // set by the announcement's goroutine: a newcomer found no member, and heard it
 }
 
+// exit reports that a rank's process has ended.
 type exit struct {
 	rank        int
 	err         error
@@ -52,6 +54,7 @@ type exit struct {
 	replacement bool
 }
 
+// start starts the process of a rank, or a newcomer that replaces it.
 func (s *supervisor) start(rank int, replacement bool) error {
 	tag := ""
 	if s.Tagged {
@@ -73,8 +76,8 @@ func (s *supervisor) start(rank int, replacement bool) error {
 	}
 	cmd.Env = withTorchrunRank(cmd.Env, rank, replacement)
 	cmd.Stdout, cmd.Stderr = stdout, stderr
-	if _, err := unix.IoctlGetTermios(0, unix.TCGETS); rank == 0 && err != nil {
-		cmd.Stdin = os.Stdin // but not a terminal, which would stop a reader in the background
+	if rank == 0 && !stdinIsTerminal() { // a terminal would stop a reader that is not in its foreground group
+		cmd.Stdin = os.Stdin
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pgid: s.group.id(), Pdeathsig: syscall.SIGKILL}
 	if err := cmd.Start(); err != nil {
@@ -86,6 +89,12 @@ func (s *supervisor) start(rank int, replacement bool) error {
 	return nil
 }
 
+func stdinIsTerminal() bool {
+	_, err := unix.IoctlGetTermios(0, unix.TCGETS)
+	return err == nil
+}
+
+// supervise handles exits and signals until no rank runs, and returns the job's result.
 func (s *supervisor) supervise(signals <-chan os.Signal) error {
 	var result error
 	var terminate, kill <-chan time.Time
@@ -94,16 +103,17 @@ func (s *supervisor) supervise(signals <-chan os.Signal) error {
 		case e := <-s.exits:
 			s.running--
 			switch {
-			case e.replacement && s.toldOver.Load(): // it came too late, which says nothing of the job
+			case e.replacement && s.endWasHeard.Load(): // it came too late, which says nothing of the job
 			case s.Elastic && e.err == nil:
 				result = nil
 				s.announceEnd(e.rank)
 			case s.Elastic:
 				result = exitFailure(e)
 				s.retractEnd()
-				s.carryOn(e)
+				s.handleFailure(e)
 			case e.err != nil && result == nil:
-				result, terminate = exitFailure(e), time.After(reportGrace)
+				result = exitFailure(e)
+				terminate = time.After(reportGrace)
 			}
 		case signal := <-signals:
 			s.forward(signal.(syscall.Signal))
@@ -121,11 +131,12 @@ func (s *supervisor) supervise(signals <-chan os.Signal) error {
 func (s *supervisor) announceEnd(rank int) {
 	if s.announcement == nil {
 		// If a child of the rank's still holds its door, the next rank's will do.
-		s.announcement, _ = ending.Announce(s.doors[rank], s.name, func() { s.toldOver.Store(true) })
+		s.announcement, _ = ending.Announce(s.doors[rank], s.name, func() { s.endWasHeard.Store(true) })
 	}
 }
 
-// retractEnd follows a failure, after which a group that has no member may have died and not finished.
+// retractEnd stops announcing that the job is over. After a failure, a group that has no member may have died and not
+// finished.
 func (s *supervisor) retractEnd() {
 	if s.announcement != nil {
 		s.announcement.Close()
@@ -134,7 +145,8 @@ func (s *supervisor) retractEnd() {
 }
 
 func (s *supervisor) forward(signal syscall.Signal) {
-	switch s.group.signal(signal); signal {
+	s.group.signal(signal)
+	switch signal {
 	case syscall.SIGTSTP:
 		_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
 	case syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT:
@@ -142,18 +154,19 @@ func (s *supervisor) forward(signal syscall.Signal) {
 	}
 }
 
-// carryOn reports the failure of one rank of an elastic job, and replaces it if that can help.
-func (s *supervisor) carryOn(e exit) {
+// handleFailure reports the failure of one rank of an elastic job, and replaces it if that can help.
+func (s *supervisor) handleFailure(e exit) {
 	if s.running == 0 || s.stopping {
 		return
 	}
 	f := exitFailure(e)
 	killed := f.Code == 128+int(syscall.SIGKILL) || f.Code == 128+int(syscall.SIGTERM)
-	if s.strikes[e.rank]++; killed || e.lived > probation {
-		s.strikes[e.rank] = 0
+	s.quickFailures[e.rank]++
+	if killed || e.lived > quickFailure {
+		s.quickFailures[e.rank] = 0
 	}
 	next := "the others go on"
-	if s.Respawn && s.strikes[e.rank] < maxStrikes && !s.toldOver.Load() {
+	if s.Respawn && s.quickFailures[e.rank] < maxQuickFailures && !s.endWasHeard.Load() {
 		next = "it is replaced"
 		if err := s.start(e.rank, true); err != nil {
 			next = "it cannot be replaced: " + err.Error()

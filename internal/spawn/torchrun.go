@@ -39,7 +39,7 @@ func withTorchrunJob(environment []string, ranks int, runID string, storePort in
 // withTorchrunRank adds the variables that differ from rank to rank.
 //
 // A replacement gets LOCAL_RANK, by which programs choose their GPU. It gets no RANK, because it has none until it has joined.
-// With one, InitFromEnv and init_process_group would wait for a meeting that ended long ago.
+// With one, InitFromEnv and init_process_group would wait for a rendezvous that ended long ago.
 func withTorchrunRank(environment []string, rank int, replacement bool) []string {
 	number := strconv.Itoa(rank)
 	environment = append(environment, "LOCAL_RANK="+number)

@@ -17,7 +17,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/recorder"
 )
 
-// Event is one of the Trace Event Format's, which Perfetto opens. Its times are microseconds of the host's wall clock.
+// Event is an event in the Trace Event Format, which Perfetto opens. Its times are microseconds of the host's wall clock.
 type Event struct {
 	Name     string         `json:"name"`
 	Phase    string         `json:"ph"`
@@ -30,48 +30,54 @@ type Event struct {
 	Args     map[string]any `json:"args,omitempty"`
 }
 
-// Trace gives a rank the history of some entries, of which those that are pending come last.
+// Trace sets r.History from the entries of the rank's flight recorder. The pending entries must come last.
 func (r *Rank) Trace(communicator string, entries []recorder.Entry) {
 	// A float64 cannot hold the nanoseconds since 1970, and rounding could make slices overlap.
 	now := recorder.Now()
 	offset := now.Time().UnixMicro() - int64(now)/1e3
 	micro := func(m recorder.Timestamp) float64 { return float64(offset + int64(m)/1e3) }
+	title := fmt.Sprintf("%s: rank %d on %s", communicator, r.Rank, r.Host)
 	r.History = []Event{
-		{Name: "process_name", Phase: "M", Args: map[string]any{"name": fmt.Sprintf("%s: rank %d on %s", communicator, r.Rank, r.Host)}},
+		{Name: "process_name", Phase: "M", Args: map[string]any{"name": title}},
 		{Name: "process_sort_index", Phase: "M", Args: map[string]any{"sort_index": r.Rank}},
 	}
-	last := now
+	last := now // an operation that was not timed is shown at the end of the last one that was
 	if i := slices.IndexFunc(entries, func(e recorder.Entry) bool { return e.Began != 0 }); i >= 0 {
 		last = entries[i].Began
 	}
 	for _, e := range entries {
-		event := Event{Name: e.Kind.String(), Phase: "X", Category: "collective", At: micro(e.Began), Args: map[string]any{"call": e.String()}}
-		switch end := cmp.Or(e.Ended, now); {
-		case e.Failed:
-			event.Args["failure"] = r.Detail
-			fallthrough
-		case e.Began != 0:
-			if event.Duration, last = micro(end)-event.At, end; e.Ended == 0 {
-				event.Args["pending"] = true
-			}
-		default:
-			event.At, event.Args["timed"] = micro(last), false
+		args := map[string]any{"call": e.String()}
+		if e.Failed {
+			args["failure"] = r.Detail
 		}
-		if e.Kind.PointToPoint() { // messages overlap, which only a pair of events may
-			event.Category, event.Phase, event.Args["peer"] = "message", "b", e.Peer
-			if e.Peer < 0 { // no message has matched this receive from any rank
-				event.Args["peer"] = "any"
+		began := last
+		if e.Failed || e.Began != 0 {
+			began = e.Began
+			last = cmp.Or(e.Ended, now)
+			if e.Ended == 0 {
+				args["pending"] = true
 			}
-			event.ID = fmt.Sprintf("%s/%d/%d", communicator, r.Rank, len(r.History))
-			r.History = append(r.History, event)
-			event.Phase, event.At, event.Args = "e", event.At+event.Duration, nil
-			r.History[len(r.History)-1].Duration, event.Duration = 0, 0
+		} else {
+			args["timed"] = false
 		}
-		r.History = append(r.History, event)
+		name, from, to := e.Kind.String(), micro(began), micro(last)
+		if !e.Kind.PointToPoint() {
+			r.History = append(r.History, Event{Name: name, Phase: "X", Category: "collective", At: from, Duration: to - from, Args: args})
+			continue
+		}
+		args["peer"] = e.Peer
+		if e.Peer < 0 { // no message has matched this receive from any rank
+			args["peer"] = "any"
+		}
+		// Messages overlap, which the format allows only for pairs of a beginning and an end.
+		id := fmt.Sprintf("%s/%d/%d", communicator, r.Rank, len(r.History))
+		r.History = append(r.History,
+			Event{Name: name, Phase: "b", Category: "message", ID: id, At: from, Args: args},
+			Event{Name: name, Phase: "e", Category: "message", ID: id, At: to})
 	}
 }
 
-// encode writes a rank's events, each after a comma, as those of a process.
+// encode writes a rank's events, each after a comma, under the given process number.
 func (r *Rank) encode(into *bytes.Buffer, process int) {
 	for _, event := range r.History {
 		event.Process, event.Thread = process, process
@@ -97,8 +103,8 @@ func WriteTrace(w io.Writer, communicators []Communicator) error {
 	return err
 }
 
-// AddTo adds a rank's history to the trace in a file, which its other ranks may be adding to as well. None can
-// count on another after a failure, so each takes the lock and writes over the closing bracket.
+// AddTo adds a rank's history to the trace in a file, to which the other ranks may be adding as well. After a failure no
+// rank can count on another to finish the file, so each locks it, writes over the closing bracket, and adds a new one.
 func (r *Rank) AddTo(path string) (err error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err

@@ -15,6 +15,7 @@ type request struct {
 	number    int64
 }
 
+// operation is the type of a request. Its values are those of PyTorch's QueryType.
 type operation byte
 
 const (
@@ -84,7 +85,8 @@ func parse(buffer []byte) (request, []byte, error) {
 	case opMultiSet:
 		p.list(p.keyAndValue)
 	default:
-		p.err = fmt.Errorf("request type %d is unknown, and may be from a PyTorch that is newer than this tutti: use torchrun, or upgrade tutti", p.operation)
+		p.err = fmt.Errorf("request type %d is unknown, and may be from a PyTorch that is newer than this tutti: "+
+			"use torchrun, or upgrade tutti", p.operation)
 	}
 	return p.request, p.rest, p.err
 }

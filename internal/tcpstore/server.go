@@ -38,7 +38,7 @@ type Server struct {
 const (
 	// readSize is the most that is read from one client in a round.
 	readSize = 1 << 20
-	// maxWarnings keeps strangers from filling the job's output.
+	// maxWarnings keeps other users' connections from filling the job's output.
 	maxWarnings = 32
 )
 

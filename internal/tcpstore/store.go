@@ -28,7 +28,10 @@ type session struct {
 }
 
 func newStore(replied func(*session)) *store {
-	return &store{values: map[string][]byte{}, queues: map[string][][]byte{}, waiters: map[string][]*session{}, gloo: generations{}, replied: replied}
+	return &store{
+		values: map[string][]byte{}, queues: map[string][][]byte{}, waiters: map[string][]*session{},
+		gloo: generations{}, replied: replied,
+	}
 }
 
 // execute carries out a request. The protocol has no reply for an error, so the caller must close the connection after one.

@@ -1,4 +1,3 @@
-// Package spawn starts the ranks of a job on this machine, and sees that none outlives it.
 package spawn
 
 import (
@@ -14,31 +13,30 @@ import (
 	"strings"
 	"syscall"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
-// Job is what to run.
+// Job describes a program, and how to run it as ranks.
 type Job struct {
 	Ranks          int
 	Command        []string
 	Tagged         bool // begin each line of output with its rank
 	Elastic        bool // a failure leaves the other ranks running
-	Respawn        bool // and is replaced by a newcomer
+	Respawn        bool // a rank of an elastic job that fails is replaced by a newcomer
 	Stdout, Stderr io.Writer
 }
 
-// Failure is a rank that did not exit with 0.
+// Failure reports a rank that could not be started, or did not exit with 0.
 type Failure struct {
 	Rank int
-	Code int // as a shell would give it
+	Code int // the exit code, as a shell would give it
 	Err  error
 }
 
 func (f *Failure) Error() string { return fmt.Sprintf("rank %d: %v", f.Rank, f.Err) }
 
-// Run runs the job to its end. It returns a *Failure if a rank failed; in an elastic job, if the last to end did.
+// Run runs the job to its end. It returns a *Failure if a rank failed. In an elastic job only the last rank to end
+// counts.
 func (j Job) Run() error {
 	// The kernel kills a child when the thread that started it ends.
 	runtime.LockOSThread()
@@ -52,7 +50,7 @@ func (j Job) Run() error {
 		}
 	}
 	defer signal.Stop(signals)
-	ports := make([]string, 1)
+	ports := make([]string, 1) // the rendezvous, and then each rank's door if the job is elastic
 	if j.Elastic {
 		ports = make([]string, 1+j.Ranks)
 	}
@@ -77,20 +75,11 @@ func (j Job) Run() error {
 	}
 	defer group.end()
 
-	s := &supervisor{Job: j, group: group, out: out, doors: ports[1:], exits: make(chan exit, j.Ranks), strikes: make([]int, j.Ranks)}
-	s.environment = append(os.Environ(),
-		settings.Size.Variable+"="+strconv.Itoa(j.Ranks), settings.Rendezvous.Variable+"="+ports[0],
-		settings.Interfaces.Variable+"=lo", settings.Advertised.Variable+"=",
-		settings.Join.Variable+"="+strings.Join(s.doors, ","), settings.Door.Variable+"=")
-	if os.Getenv(settings.Secret.Variable)+os.Getenv(settings.SecretFile.Variable) == "" {
-		s.environment = append(s.environment, settings.Secret.Variable+"="+rand.Text())
+	s := &supervisor{
+		Job: j, group: group, out: out, doors: ports[1:],
+		exits: make(chan exit, j.Ranks), quickFailures: make([]int, j.Ranks),
 	}
-	s.name = strings.TrimSpace(os.Getenv(settings.Job.Variable))
-	if s.name == "" {
-		s.name = rand.Text()
-		s.environment = append(s.environment, settings.Job.Variable+"="+s.name)
-	}
-	s.environment = withTorchrunJob(s.environment, j.Ranks, s.name, store.Port())
+	s.setEnvironment(ports[0], store.Port())
 	defer s.retractEnd()
 	for rank := range j.Ranks {
 		if err := s.start(rank, false); err != nil {
@@ -98,6 +87,27 @@ func (j Job) Run() error {
 		}
 	}
 	return s.supervise(signals)
+}
+
+// setEnvironment makes the environment that all ranks share. It invents a secret and a name for a job that has none.
+func (s *supervisor) setEnvironment(rendezvous string, storePort int) {
+	s.environment = os.Environ()
+	set := func(variable, value string) { s.environment = append(s.environment, variable+"="+value) }
+	set(settings.Size.Variable, strconv.Itoa(s.Ranks))
+	set(settings.Rendezvous.Variable, rendezvous)
+	set(settings.Interfaces.Variable, "lo")
+	set(settings.Advertised.Variable, "")
+	set(settings.Join.Variable, strings.Join(s.doors, ","))
+	set(settings.Door.Variable, "")
+	if os.Getenv(settings.Secret.Variable)+os.Getenv(settings.SecretFile.Variable) == "" {
+		set(settings.Secret.Variable, rand.Text())
+	}
+	s.name = strings.TrimSpace(os.Getenv(settings.Job.Variable))
+	if s.name == "" {
+		s.name = rand.Text()
+		set(settings.Job.Variable, s.name)
+	}
+	s.environment = withTorchrunJob(s.environment, s.Ranks, s.name, storePort)
 }
 
 func exitFailure(e exit) *Failure {
@@ -117,26 +127,4 @@ func startFailure(rank int, err error) *Failure {
 		return &Failure{Rank: rank, Code: 127, Err: err}
 	}
 	return &Failure{Rank: rank, Code: 126, Err: err}
-}
-
-// ReservePort binds a loopback port without listening. Rank 0 can then listen
-// there, and the kernel gives the number to no one else meanwhile.
-func ReservePort() (address string, release func(), err error) {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return "", nil, err
-	}
-	release = func() { _ = unix.Close(fd) }
-	var bound unix.Sockaddr
-	if err = unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}); err == nil {
-		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
-	}
-	if err == nil {
-		bound, err = unix.Getsockname(fd)
-	}
-	if err != nil {
-		release()
-		return "", nil, err
-	}
-	return "127.0.0.1:" + strconv.Itoa(bound.(*unix.SockaddrInet4).Port), release, nil
 }

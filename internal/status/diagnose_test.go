@@ -15,6 +15,7 @@ func TestDiagnosisPassesOverRanksThatMerelyWait(t *testing.T) {
 	with := func(peer int, sends bool) Rank {
 		return Rank{State: Busy, Collectives: 4, Pending: []Pending{{Peer: &peer, Sends: sends, Seconds: 2}}}
 	}
+	inSubgroup := Rank{State: Idle, Collectives: 4, Elsewhere: &Elsewhere{Pending: Pending{Seconds: 1}}}
 	for name, c := range map[string]struct {
 		ranks []Rank
 		want  *Stall
@@ -25,12 +26,13 @@ func TestDiagnosisPassesOverRanksThatMerelyWait(t *testing.T) {
 		"one is late for an earlier one": {[]Rank{in(6), in(5), idle(4)}, &Stall{Ranks: []int{2}, Waiting: 2, Seconds: 1}},
 		"one is stopped":                 {[]Rank{in(5), {State: Silent}, in(5)}, &Stall{Ranks: []int{1}, Waiting: 2, Seconds: 1}},
 		"a chain of messages":            {[]Rank{with(1, false), with(2, false), idle(4), idle(4)}, &Stall{Ranks: []int{2}, Waiting: 2, Seconds: 2}},
-		"one waits in a subgroup":        {[]Rank{in(5), idle(4), {State: Idle, Collectives: 4, Elsewhere: &Elsewhere{Pending: Pending{Seconds: 1}}}}, &Stall{Ranks: []int{1}, Waiting: 1, Seconds: 1}},
+		"one waits in a subgroup":        {[]Rank{in(5), idle(4), inSubgroup}, &Stall{Ranks: []int{1}, Waiting: 1, Seconds: 1}},
 		"two receives":                   {[]Rank{with(1, false), with(0, false)}, &Stall{Ranks: []int{0, 1}, Waiting: 2, Seconds: 2, Cycle: true}},
 		"a receive for a collective":     {[]Rank{in(5), with(0, false), in(5)}, &Stall{Ranks: []int{1}, Waiting: 3, Seconds: 2, Cycle: true}},
 	} {
 		job := Communicator{Ranks: c.ranks}
-		if job.Diagnose(); !reflect.DeepEqual(job.Stall, c.want) {
+		job.Diagnose()
+		if !reflect.DeepEqual(job.Stall, c.want) {
 			t.Errorf("%s: got %+v, want %+v", name, job.Stall, c.want)
 		}
 	}
