@@ -10,16 +10,16 @@
 
 #include "shim.h"
 
-enum { BRAND = 7632244 };  // port.Brand
+enum { FORK_MARK = 7632244 };  // forkMark in internal/socket
 
-static void close_if_branded(int fd) {
+static void close_if_marked(int fd) {
   struct timeval timeout;
   socklen_t size = sizeof timeout;
-  if (getsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, &size) == 0 && timeout.tv_sec == BRAND) close(fd);
+  if (getsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, &size) == 0 && timeout.tv_sec == FORK_MARK) close(fd);
 }
 
 // This runs in the child of a program with threads, and so makes only system calls.
-void close_branded_sockets(void) {
+void close_marked_sockets(void) {
   const int directory = open("/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (directory < 0) return;
   _Alignas(struct dirent64) char entries[4096];
@@ -27,7 +27,7 @@ void close_branded_sockets(void) {
     for (const char *at = entries; at < entries + size; at += ((const struct dirent64 *)at)->d_reclen) {
       int fd = 0;
       for (const char *digit = ((const struct dirent64 *)at)->d_name; *digit >= '0' && *digit <= '9'; digit++) fd = 10 * fd + *digit - '0';
-      close_if_branded(fd);
+      close_if_marked(fd);
     }
   }
   close(directory);

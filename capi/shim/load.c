@@ -33,7 +33,7 @@ static void after_fork(void) {
 
 static void in_child(void) {
   after_fork();
-  if (core && !forked) close_branded_sockets();
+  if (core && !forked) close_marked_sockets();
   forked = core;
 }
 

@@ -28,7 +28,7 @@ ncclResult_t absence(const char *function);
 // conclude makes what the core has left in self the last error.
 ncclResult_t conclude(const char *function, ncclResult_t result);
 
-void close_branded_sockets(void);
+void close_marked_sockets(void);
 
 // CORE calls a function of the core's, with the types that cgo has declared for it.
 #define CORE(name, ...) CORE_AS(__func__, name, __VA_ARGS__)

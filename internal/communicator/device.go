@@ -53,7 +53,7 @@ func (c *Communicator) executorConfig() exec.Config {
 		config.PeerInfos = append(config.PeerInfos, c.peers[rank].GPU)
 	}
 	if c.segment != nil {
-		config.SharedState, config.Release = c.segment.Notices, c.segment.Close
+		config.SharedState, config.Release = c.segment.GPUState, c.segment.Close
 	}
 	return config
 }

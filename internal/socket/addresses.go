@@ -45,7 +45,8 @@ func LocalAddresses(names []string) ([]netip.Addr, error) {
 		}
 		assigned, _ := i.Addrs() // an interface may vanish at any time
 		for _, a := range assigned {
-			if prefix, err := netip.ParsePrefix(a.String()); err == nil && (prefix.Addr().Is4() || !prefix.Addr().IsLinkLocalUnicast()) {
+			prefix, err := netip.ParsePrefix(a.String())
+			if err == nil && (prefix.Addr().Is4() || !prefix.Addr().IsLinkLocalUnicast()) {
 				addresses = append(addresses, prefix.Addr())
 			}
 		}

@@ -51,8 +51,9 @@ func connect(ctx context.Context, network, address string, retry time.Duration) 
 	return conn, err
 }
 
-// Grace returns the time to add to a silence limit between hosts, so that an outage of four fifths of the limit does no harm.
-// After a cable has been out, the kernel asks for the peer's link address only once a second. A fifth of a long limit covers that.
+// Grace returns the time to add to a silence limit between hosts, so that an outage of four fifths of
+// the limit does no harm. After a cable has been out, the kernel asks for the peer's link address only once
+// a second. A fifth of a long limit covers that.
 func Grace(limit time.Duration) time.Duration {
 	const resolution = 1200 * time.Millisecond // that second, and a handshake
 	return min(max(resolution-limit/5, 0), limit/2)

@@ -20,7 +20,7 @@ const stagger = 150 * time.Millisecond
 // commit tells an acceptor that, of the connections that raced, this is the one.
 var commit = []byte{1}
 
-// Target is whom to reach, and as whom.
+// Target says which process and route a dial must reach, and which rank is dialing.
 type Target struct {
 	Secret      wire.Secret
 	Route       wire.Route
@@ -74,11 +74,11 @@ func Refused(err error) bool {
 // Dial returns a connection through the first address at which the target
 // proves itself. An address that fails, or is slow, lets the next one start.
 func Dial(ctx context.Context, addresses []netip.AddrPort, target Target) (net.Conn, error) {
-	ways := make([]Candidate, len(addresses))
+	candidates := make([]Candidate, len(addresses))
 	for i, address := range addresses {
-		ways[i] = Candidate{address, target}
+		candidates[i] = Candidate{address, target}
 	}
-	return DialAny(ctx, ways)
+	return DialAny(ctx, candidates)
 }
 
 // Candidate is an address, and whom to expect there.
@@ -88,7 +88,7 @@ type Candidate struct {
 }
 
 // DialAny is Dial for any one of several targets.
-func DialAny(ctx context.Context, ways []Candidate) (net.Conn, error) {
+func DialAny(ctx context.Context, candidates []Candidate) (net.Conn, error) {
 	type result struct {
 		index int
 		conn  net.Conn
@@ -96,15 +96,16 @@ func DialAny(ctx context.Context, ways []Candidate) (net.Conn, error) {
 	}
 	racing, stop := context.WithCancel(ctx)
 	defer stop()
-	results := make(chan result, len(ways))
-	attempts := make(DialError, 0, len(ways))
+	results := make(chan result, len(candidates))
+	attempts := make(DialError, 0, len(candidates))
 	var winner net.Conn
 	for ended := 0; ; {
 		var turn <-chan time.Time
-		if index := len(attempts); index < len(ways) && winner == nil {
-			attempts, turn = append(attempts, Attempt{Address: ways[index].Address}), time.After(stagger)
+		if index := len(attempts); index < len(candidates) && winner == nil {
+			attempts = append(attempts, Attempt{Address: candidates[index].Address})
+			turn = time.After(stagger)
 			go func() {
-				conn, err := introduce(racing, "tcp", ways[index].Address.String(), ways[index].Target)
+				conn, err := dialAndAuthenticate(racing, "tcp", candidates[index].Address.String(), candidates[index].Target)
 				results <- result{index, conn, err}
 			}()
 		}
@@ -121,7 +122,8 @@ func DialAny(ctx context.Context, ways []Candidate) (net.Conn, error) {
 					stop()
 				}
 			}
-			if attempts[r.index].Err = brief(r.err); r.conn != nil && r.conn != winner {
+			attempts[r.index].Err = brief(r.err)
+			if r.conn != nil && r.conn != winner {
 				_ = r.conn.Close()
 			}
 		}
@@ -139,17 +141,17 @@ func Retry(ctx context.Context, dial func() (net.Conn, error)) (net.Conn, error)
 
 // RetryUntil calls dial until it succeeds, fails with an error that is final, or ctx ends.
 func RetryUntil(ctx context.Context, final func(error) bool, dial func() (net.Conn, error)) (net.Conn, error) {
-	var telling error
+	var reported error
 	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
 		conn, err := dial()
 		if err == nil || final(err) {
 			return conn, err
 		}
-		if telling == nil || ctx.Err() == nil {
-			telling = err // an attempt that was cut short says less
+		if reported == nil || ctx.Err() == nil {
+			reported = err // an attempt that was cut short says less
 		}
 		if !Sleep(ctx, pause) {
-			return nil, telling
+			return nil, reported
 		}
 	}
 }
@@ -166,7 +168,7 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 
 // DialUnix reaches a target at a Unix address.
 func DialUnix(ctx context.Context, address string, target Target) (*net.UnixConn, error) {
-	conn, err := introduce(ctx, "unix", address, target)
+	conn, err := dialAndAuthenticate(ctx, "unix", address, target)
 	if err != nil {
 		return nil, err
 	}
@@ -191,7 +193,8 @@ func WithContext(ctx context.Context, conn net.Conn, use func() error) error {
 
 var errNoAnswer = errors.New("no answer")
 
-func introduce(ctx context.Context, network, address string, target Target) (net.Conn, error) {
+// dialAndAuthenticate connects to one address, and runs the handshake and TLS. The acceptor then waits for commit.
+func dialAndAuthenticate(ctx context.Context, network, address string, target Target) (net.Conn, error) {
 	conn, err := connect(ctx, network, address, cmp.Or(target.Retry, defaultRetry))
 	if err != nil {
 		NoteShortage(err)

@@ -82,11 +82,11 @@ func silent(t *testing.T) netip.AddrPort {
 }
 
 func TestDialFallsThroughToTheMember(t *testing.T) {
-	expectAnswer(t, target, "member", refusing(t), silent(t), serving(t, wire.Key{9}.Secret(), "stranger"), serving(t, target.Secret, "member"))
+	expectAnswer(t, target, "member", refusing(t), silent(t), serving(t, wire.Key{9}.Secret(), "outsider"), serving(t, target.Secret, "member"))
 }
 
 func TestDialErrorListsEveryAddress(t *testing.T) {
-	addresses := []netip.AddrPort{refusing(t), serving(t, wire.Key{9}.Secret(), "stranger"), silent(t)}
+	addresses := []netip.AddrPort{refusing(t), serving(t, wire.Key{9}.Secret(), "outsider"), silent(t)}
 	_, err := Dial(within(t, time.Second), addresses, target)
 	for i, cause := range []error{syscall.ECONNREFUSED, wire.ErrUnauthenticated, errNoAnswer} {
 		if want := addresses[i].String() + " (" + cause.Error() + ")"; !errors.Is(err, cause) || !strings.Contains(err.Error(), want) {

@@ -15,6 +15,7 @@ import (
 // Range is the numbers that a port may have. The zero Range leaves it to the kernel.
 type Range struct{ First, Last uint16 }
 
+// shared holds the ports that Open has made, by their addresses and range.
 var shared = struct {
 	sync.Mutex
 	ports map[string]*Port
@@ -34,7 +35,8 @@ func Open(addresses []netip.Addr, numbers Range) (*Port, error) {
 		return nil, err
 	}
 	p := serve(listeners...)
-	p.key, shared.ports[key] = key, p
+	p.key = key
+	shared.ports[key] = p
 	return p, nil
 }
 
@@ -62,10 +64,10 @@ func (p *Port) Number() uint16 { return number(p.listeners[0]) }
 func number(listener net.Listener) uint16 { return listener.Addr().(*net.TCPAddr).AddrPort().Port() }
 
 // Listen returns a plain listener, which a forked child does not keep.
-func Listen(network, address string) (net.Listener, error) { return listen(network, address, brand) }
+func Listen(network, address string) (net.Listener, error) { return listen(network, address, mark) }
 
 func listen(network, address string, control func(_, _ string, _ syscall.RawConn) error) (net.Listener, error) {
-	config := net.ListenConfig{KeepAlive: -1, Control: control} // heartbeats do that job
+	config := net.ListenConfig{KeepAlive: -1, Control: control} // heartbeats take the place of keep-alives
 	config.SetMultipathTCP(false)
 	return config.Listen(context.Background(), network, address)
 }
@@ -84,6 +86,7 @@ func listenInRange(addresses []netip.Addr, numbers Range) (listeners []net.Liste
 	return nil, fmt.Errorf("no free port from %d to %d: %w", numbers.First, numbers.Last, err)
 }
 
+// listenOnAll listens on one port number at every address. If that is 0, the kernel chooses it for the first.
 func listenOnAll(addresses []netip.Addr, port uint16) (listeners []net.Listener, err error) {
 	if len(addresses) == 0 {
 		listener, err := listen("tcp", ":"+strconv.Itoa(int(port)), prepare)
@@ -94,9 +97,11 @@ func listenOnAll(addresses []netip.Addr, port uint16) (listeners []net.Listener,
 			continue // two interfaces may have the same address
 		}
 		var listener net.Listener
-		switch listener, err = listen("tcp", netip.AddrPortFrom(address, port).String(), prepare); {
+		listener, err = listen("tcp", netip.AddrPortFrom(address, port).String(), prepare)
+		switch {
 		case err == nil:
-			listeners, port = append(listeners, listener), number(listener)
+			listeners = append(listeners, listener)
+			port = number(listener)
 		case errors.Is(err, syscall.EADDRNOTAVAIL): // a tentative IPv6 address; the others will do
 		default:
 			for _, listener := range listeners {

@@ -1,5 +1,3 @@
-// Package socket makes and takes authenticated connections. A process has one
-// TCP port, which all its ranks share, and each connection names its route.
 package socket
 
 import (
@@ -14,23 +12,25 @@ import (
 )
 
 const (
-	// handshakeLimit and maxStrangers bound what connections that prove nothing can hold.
+	// handshakeLimit and maxPending bound what connections that prove nothing can hold.
 	handshakeLimit = 10 * time.Second
-	maxStrangers   = 384
-	// handshakeGrace is how long such a connection keeps its descriptor when there are no more. A member needs far less.
+	maxPending     = 384
+	// handshakeGrace is how long such a connection keeps its descriptor when the process is out of them.
+	// A member of the job needs far less.
 	handshakeGrace = 250 * time.Millisecond
 )
 
 // Handler takes over a connection, on a goroutine of the connection's own.
 type Handler func(conn net.Conn, hello wire.Hello)
 
-type door struct {
+// endpoint is what a route leads to.
+type endpoint struct {
 	secret  wire.Secret
 	handler Handler
 }
 
-// stranger is a connection that has yet to prove anything.
-type stranger struct {
+// pendingConn is a connection that has yet to prove its secret.
+type pendingConn struct {
 	net.Conn
 	came time.Time
 }
@@ -40,16 +40,16 @@ type Port struct {
 	listeners []net.Listener
 	accepting sync.WaitGroup
 
-	mu        sync.Mutex
-	doors     map[wire.Route]door
-	strangers list.List // of stranger, oldest first
+	mu      sync.Mutex
+	routes  map[wire.Route]endpoint // guarded by mu
+	pending list.List               // of pendingConn, oldest first; guarded by mu
 
 	key   string // in shared, if it is there
 	users int    // guarded by shared's lock
 }
 
 func serve(listeners ...net.Listener) *Port {
-	p := &Port{listeners: listeners, doors: make(map[wire.Route]door), users: 1}
+	p := &Port{listeners: listeners, routes: make(map[wire.Route]endpoint), users: 1}
 	for _, listener := range listeners {
 		p.accepting.Go(func() { p.accept(listener) })
 	}
@@ -60,16 +60,17 @@ func serve(listeners ...net.Listener) *Port {
 func (p *Port) Handle(route wire.Route, secret wire.Secret, handler Handler) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.doors[route] = door{secret, handler}
+	p.routes[route] = endpoint{secret, handler}
 }
 
 // Unhandle closes a route. A connection that is under way may still reach its handler.
 func (p *Port) Unhandle(route wire.Route) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	delete(p.doors, route)
+	delete(p.routes, route)
 }
 
+// accept takes a listener's connections. When too many are pending, or descriptors run out, it drops the oldest pending one.
 func (p *Port) accept(listener net.Listener) {
 	for {
 		conn, err := listener.Accept()
@@ -78,13 +79,13 @@ func (p *Port) accept(listener net.Listener) {
 		}
 		NoteShortage(err)
 		p.mu.Lock()
-		if oldest := p.strangers.Front(); oldest != nil {
-			if p.strangers.Len() >= maxStrangers || err != nil && time.Since(oldest.Value.(stranger).came) > handshakeGrace {
-				_ = p.strangers.Remove(oldest).(stranger).Close() // a member would try again
+		if oldest := p.pending.Front(); oldest != nil {
+			if p.pending.Len() >= maxPending || err != nil && time.Since(oldest.Value.(pendingConn).came) > handshakeGrace {
+				_ = p.pending.Remove(oldest).(pendingConn).Close() // a member would try again
 			}
 		}
 		if err == nil {
-			go p.admit(conn, p.strangers.PushBack(stranger{conn, time.Now()}))
+			go p.admit(conn, p.pending.PushBack(pendingConn{conn, time.Now()}))
 		}
 		p.mu.Unlock()
 		if err != nil {
@@ -93,22 +94,23 @@ func (p *Port) accept(listener net.Listener) {
 	}
 }
 
+// admit authenticates a connection, waits until its dialer commits to it, and runs its handler.
 func (p *Port) admit(conn net.Conn, entry *list.Element) {
-	brandAccepted(conn)
+	markAccepted(conn)
 	paceIfRemote(conn)
 	_ = conn.SetDeadline(time.Now().Add(handshakeLimit))
-	var chosen door
+	var chosen endpoint
 	hello, err := wire.Admit(conn, func(route wire.Route) (wire.Secret, bool) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		if route.Purpose == wire.ChildRendezvous || route.Purpose == wire.Lifeline {
-			route.Epoch = 0 // one door serves all children, or all lifelines
+			route.Epoch = 0 // one handler serves all children, or all lifelines
 		}
-		chosen = p.doors[route]
+		chosen = p.routes[route]
 		return chosen.secret, chosen.handler != nil
 	})
 	p.mu.Lock()
-	p.strangers.Remove(entry)
+	p.pending.Remove(entry)
 	p.mu.Unlock()
 	if err == nil {
 		conn, err = startTLS(conn, chosen.secret, false)
@@ -127,7 +129,8 @@ func (p *Port) admit(conn net.Conn, entry *list.Element) {
 func (p *Port) Close() {
 	shared.Lock()
 	defer shared.Unlock()
-	if p.users--; p.users > 0 {
+	p.users--
+	if p.users > 0 {
 		return
 	}
 	delete(shared.ports, p.key)
@@ -137,7 +140,7 @@ func (p *Port) Close() {
 	p.accepting.Wait()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for entry := p.strangers.Front(); entry != nil; entry = entry.Next() {
-		_ = entry.Value.(stranger).Close()
+	for entry := p.pending.Front(); entry != nil; entry = entry.Next() {
+		_ = entry.Value.(pendingConn).Close()
 	}
 }

@@ -64,10 +64,10 @@ func TestPortHasOneNumberOnAllAddressesEvenRepeatedOnes(t *testing.T) {
 	}
 }
 
-func TestIdleStrangersAreDroppedAndKeepNoMemberOut(t *testing.T) {
+func TestUnauthenticatedConnectionsAreDroppedAndKeepNoMemberOut(t *testing.T) {
 	at := serving(t, target.Secret, "member")
 	var idle []net.Conn
-	for range maxStrangers + 1 {
+	for range maxPending + 1 {
 		conn, err := net.Dial("tcp", at.String())
 		check(t, err)
 		t.Cleanup(func() { _ = conn.Close() })
@@ -76,7 +76,7 @@ func TestIdleStrangersAreDroppedAndKeepNoMemberOut(t *testing.T) {
 	expectAnswer(t, target, "member", at)
 	check(t, idle[0].SetDeadline(time.Now().Add(handshakeLimit/2)))
 	if _, err := io.ReadAll(idle[0]); errors.Is(err, os.ErrDeadlineExceeded) {
-		t.Error("the oldest stranger still has its connection")
+		t.Error("the oldest unauthenticated connection is still open")
 	}
 }
 

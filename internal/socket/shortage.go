@@ -17,6 +17,7 @@ const (
 	shortageGap = 500 * time.Millisecond
 )
 
+// shortage is this process's latest spell without descriptors.
 var shortage struct {
 	sync.Mutex
 	began, latest time.Time

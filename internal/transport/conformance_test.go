@@ -93,7 +93,7 @@ func TestReleasedPayloadMayBeOverwritten(t *testing.T) {
 	})
 }
 
-func TestSettleThenCloseLosesNothing(t *testing.T) {
+func TestDrainThenCloseLosesNothing(t *testing.T) {
 	eachPair(t, true, func(t *testing.T, a, b transport.Conn) {
 		f := &flow{from: a, to: b, sizes: append(randomSizes(4, 100, min(4<<10, a.MaxPayload())), a.MaxPayload(), 3)}
 		check(t, repeat(func() bool { return f.sent == len(f.sizes) }, f.push, f.pull))

@@ -29,8 +29,8 @@ var pairs = []struct {
 	{name: "shm on the heap", open: heapPair}, // where the race detector sees it
 	{name: "shm mapped", open: func(t *testing.T) (a, b transport.Conn) { return mappedPair(t, 2) }},
 	{name: "shm with small rings", open: func(t *testing.T) (a, b transport.Conn) { return mappedPair(t, 100) }},
-	{name: "shm with loans", open: func(*testing.T) (a, b transport.Conn) { return lendingPair(false) }},
-	{name: "shm with loans in pieces", open: func(*testing.T) (a, b transport.Conn) { return lendingPair(true) }},
+	{name: "shm with single copy", open: func(*testing.T) (a, b transport.Conn) { return singleCopyPair(false) }},
+	{name: "shm with single copy refused", open: func(*testing.T) (a, b transport.Conn) { return singleCopyPair(true) }},
 	{name: "loopback", oneEnd: true, open: func(*testing.T) (a, b transport.Conn) { c := shm.Loopback(); return c, c }},
 	{name: "tcp", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10, 0, false) }},
 	{name: "tls", open: func(t *testing.T) (a, b transport.Conn) { return tcpPair(t, 512<<10, 0, true) }},
@@ -67,11 +67,12 @@ func heapPair(*testing.T) (a, b transport.Conn) {
 	return shm.View(memory, 2, 0, nil).Conn(1), shm.View(memory, 2, 1, nil).Conn(0)
 }
 
-func lendingPair(refused bool) (a, b transport.Conn) {
+func singleCopyPair(refused bool) (a, b transport.Conn) {
 	memory := make([]byte, shm.Size(2))
 	end := func(self int) transport.Conn {
 		c := shm.View(memory, 2, self, nil).Conn(1 - self)
-		if c.EnableSingleCopy(); refused {
+		c.EnableSingleCopy()
+		if refused {
 			c.Revoke()
 		}
 		return c
@@ -102,7 +103,7 @@ func mappedPair(t *testing.T, ranks int) (a, b transport.Conn) {
 	return end(0, ranks-1), end(ranks-1, 0)
 }
 
-func tcpPair(t *testing.T, replaySize, socketBuffer int, sealed bool) (a, b transport.Conn) {
+func tcpPair(t *testing.T, replaySize, socketBuffer int, encrypted bool) (a, b transport.Conn) {
 	shrink := func(_, _ string, raw syscall.RawConn) (err error) {
 		if socketBuffer == 0 {
 			return nil
@@ -124,7 +125,7 @@ func tcpPair(t *testing.T, replaySize, socketBuffer int, sealed bool) (a, b tran
 	end := func(conn net.Conn, dialed bool) transport.Conn {
 		framed := tcp.New(replaySize)
 		var err error
-		if sealed {
+		if encrypted {
 			conn, err = wire.StartTLS(conn, wire.SecretOf("a secret"), dialed)
 		}
 		if err := errors.Join(err, framed.Resume(conn, nil, tcp.Position{})); err != nil {

@@ -11,7 +11,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
-// MaxMessage bounds a control message. The largest is the roster of a whole job.
+// MaxMessage bounds a control message. The largest is the peer table of a whole job.
 const MaxMessage = 16 << 20
 
 // ErrMalformed reports a message that does not decode.
@@ -52,7 +52,7 @@ func Read(r io.Reader, m Message) error {
 	if size > MaxMessage {
 		return fmt.Errorf("%w: %d bytes long", ErrMalformed, size)
 	}
-	// Memory is taken as the bytes come, not on the length's word.
+	// Memory is taken as the bytes come, so a false length costs nothing.
 	data, err := io.ReadAll(io.LimitReader(r, int64(size)))
 	if err != nil {
 		return err
@@ -73,7 +73,8 @@ func Encode(m Message) []byte {
 // Decode undoes Encode.
 func Decode(data []byte, m Message) error {
 	c := Codec{data: data, decoding: true}
-	if m.Fields(&c); c.failed || len(c.data) > 0 {
+	m.Fields(&c)
+	if c.failed || len(c.data) > 0 {
 		return ErrMalformed
 	}
 	return nil
@@ -90,7 +91,8 @@ func Number[T ~int | ~int32 | ~int64 | ~uint8 | ~uint16 | ~uint64](c *Codec, v *
 	}
 	value, n := binary.Uvarint(c.data)
 	c.Require(n > 0 && uint64(T(value)) == value)
-	*v, c.data = T(value), c.data[max(n, 0):]
+	*v = T(value)
+	c.data = c.data[max(n, 0):]
 }
 
 // Bool codes a boolean.
@@ -99,14 +101,16 @@ func (c *Codec) Bool(v *bool) {
 	if *v {
 		bit = 1
 	}
-	if Number(c, &bit); c.decoding {
+	Number(c, &bit)
+	if c.decoding {
 		*v = bit != 0
 	}
 }
 
 // length codes the length of something that takes at least a byte per item.
 func (c *Codec) length(n int) int {
-	if Number(c, &n); c.decoding && (n < 0 || n > min(len(c.data), math.MaxInt32)) {
+	Number(c, &n)
+	if c.decoding && (n < 0 || n > min(len(c.data), math.MaxInt32)) {
 		c.failed = true
 		return 0
 	}
@@ -115,8 +119,10 @@ func (c *Codec) length(n int) int {
 
 // Bytes codes a byte string. A decoded one shares the message's memory.
 func (c *Codec) Bytes(v *[]byte) {
-	if n := c.length(len(*v)); c.decoding {
-		*v, c.data = slices.Clip(c.data[:n]), c.data[n:]
+	n := c.length(len(*v))
+	if c.decoding {
+		*v = slices.Clip(c.data[:n])
+		c.data = c.data[n:]
 	} else {
 		c.data = append(c.data, *v...)
 	}
@@ -125,7 +131,8 @@ func (c *Codec) Bytes(v *[]byte) {
 // String codes a string.
 func (c *Codec) String(v *string) {
 	b := []byte(*v)
-	if c.Bytes(&b); c.decoding {
+	c.Bytes(&b)
+	if c.decoding {
 		*v = string(b)
 	}
 }
@@ -150,8 +157,10 @@ func Optional[T any, P interface {
 	Message
 }](c *Codec, v *P) {
 	present := *v != nil
-	if c.Bool(&present); c.decoding {
-		if *v = nil; present {
+	c.Bool(&present)
+	if c.decoding {
+		*v = nil
+		if present {
 			*v = new(T)
 		}
 	}
@@ -160,7 +169,7 @@ func Optional[T any, P interface {
 	}
 }
 
-// Record codes a call.
+// Record codes the record of an operation.
 func Record(c *Codec, r *operation.Record) {
 	Number(c, &r.Kind)
 	Number(c, &r.Type)

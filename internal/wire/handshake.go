@@ -13,15 +13,15 @@ import (
 	"github.com/tutti-ccl/tutti/internal/secret"
 )
 
-// The handshake has three messages of fixed size, so nothing is allocated on a
-// stranger's word:
+// The handshake has three messages of fixed size, so an unauthenticated
+// peer cannot make this end allocate:
 //
 //	acceptor: greeting (magic, version, nonce)
 //	dialer:   greeting, Hello, proof
 //	acceptor: incarnation, proof
 //
 // A proof is an HMAC, under the job's secret, of all that came before it. The
-// dialer proves itself first, so a stranger that dials gets nothing to guess the secret from.
+// dialer proves itself first, so an outsider that dials gets nothing to guess the secret from.
 // If the secret asks for it, TLS follows.
 
 // Key is what a handshake proves. It can be printed, so it is kept only inside a Secret or an ID.
@@ -58,10 +58,10 @@ type Incarnation uint64
 // Self is this process's incarnation.
 var Self = Incarnation(Random() | 1)
 
-// The answers to a dialer that is refused. A process's own is odd.
+// The answers to a dialer that is refused. A process's incarnation is odd, and so is neither.
 const (
-	nobody       Incarnation = 0
-	otherwiseTLS Incarnation = 2
+	refused    Incarnation = 0
+	refusedTLS Incarnation = 2
 )
 
 // Random returns 64 unpredictable bits.
@@ -132,37 +132,37 @@ func (e IncompatibleError) Error() string {
 // transcript is a handshake in progress.
 type transcript struct {
 	conn io.ReadWriter
-	said []byte
-	sent int // how much of said has been exchanged
+	data []byte // all that either end has sent or queued
+	sent int    // how much of that has been exchanged
 }
 
-func (t *transcript) say(v any) { t.said, _ = binary.Append(t.said, binary.LittleEndian, v) }
+func (t *transcript) queue(v any) { t.data, _ = binary.Append(t.data, binary.LittleEndian, v) }
 
 func (t *transcript) flush() error {
-	_, err := t.conn.Write(t.said[t.sent:])
-	t.sent = len(t.said)
+	_, err := t.conn.Write(t.data[t.sent:])
+	t.sent = len(t.data)
 	return err
 }
 
-func (t *transcript) hear(v any) error {
-	heard := make([]byte, binary.Size(v))
-	if _, err := io.ReadFull(t.conn, heard); err != nil {
+func (t *transcript) receive(v any) error {
+	received := make([]byte, binary.Size(v))
+	if _, err := io.ReadFull(t.conn, received); err != nil {
 		return err
 	}
-	t.said = append(t.said, heard...)
-	t.sent = len(t.said)
-	return binary.Read(bytes.NewReader(heard), binary.LittleEndian, v)
+	t.data = append(t.data, received...)
+	t.sent = len(t.data)
+	return binary.Read(bytes.NewReader(received), binary.LittleEndian, v)
 }
 
 func (t *transcript) greet() {
 	g := greeting{Magic: magic, Version: Version}
 	_, _ = rand.Read(g.Nonce[:])
-	t.say(g)
+	t.queue(g)
 }
 
-func (t *transcript) hearGreeting() error {
+func (t *transcript) receiveGreeting() error {
 	var g greeting
-	switch err := t.hear(&g); {
+	switch err := t.receive(&g); {
 	case err != nil:
 		return err
 	case g.Magic != magic:
@@ -175,14 +175,14 @@ func (t *transcript) hearGreeting() error {
 
 func (t *transcript) proof(secret Secret) []byte {
 	mac := hmac.New(sha256.New, secret.reveal())
-	mac.Write(t.said)
+	mac.Write(t.data)
 	return mac.Sum(nil)
 }
 
-func (t *transcript) hearProof(secret Secret) error {
+func (t *transcript) receiveProof(secret Secret) error {
 	want := t.proof(secret)
 	var got [sha256.Size]byte
-	if err := t.hear(&got); err != nil {
+	if err := t.receive(&got); err != nil {
 		return err
 	}
 	if !hmac.Equal(got[:], want) {
@@ -194,26 +194,26 @@ func (t *transcript) hearProof(secret Secret) error {
 // Introduce runs the dialer's side of the handshake, and returns who answered.
 func Introduce(conn io.ReadWriter, secret Secret, to Route, from int) (Incarnation, error) {
 	t := transcript{conn: conn}
-	if err := t.hearGreeting(); err != nil {
+	if err := t.receiveGreeting(); err != nil {
 		return 0, err
 	}
 	t.greet()
-	t.say(Hello{To: to, From: int32(from), Incarnation: Self, TLS: secret.TLS})
-	t.say(t.proof(secret))
+	t.queue(Hello{To: to, From: int32(from), Incarnation: Self, TLS: secret.TLS})
+	t.queue(t.proof(secret))
 	if err := t.flush(); err != nil {
 		return 0, err
 	}
 	var answered Incarnation
-	if err := t.hear(&answered); err != nil {
+	if err := t.receive(&answered); err != nil {
 		return 0, err
 	}
 	switch answered {
-	case nobody:
+	case refused:
 		return 0, ErrUnauthenticated
-	case otherwiseTLS:
+	case refusedTLS:
 		return 0, IncompatibleError{TLS: true}
 	}
-	return answered, t.hearProof(secret)
+	return answered, t.receiveProof(secret)
 }
 
 // Admit runs the acceptor's side. secretOf reports false for an unknown route.
@@ -224,23 +224,23 @@ func Admit(conn io.ReadWriter, secretOf func(Route) (Secret, bool)) (Hello, erro
 	if err := t.flush(); err != nil {
 		return hello, err
 	}
-	if err := t.hearGreeting(); err != nil {
+	if err := t.receiveGreeting(); err != nil {
 		return hello, err
 	}
-	if err := t.hear(&hello); err != nil {
+	if err := t.receive(&hello); err != nil {
 		return hello, err
 	}
 	secret, known := secretOf(hello.To)
-	if err := t.hearProof(secret); err != nil || !known {
+	if err := t.receiveProof(secret); err != nil || !known {
 		// Unlike a broken connection, this tells the dialer not to try again.
-		t.say(nobody)
+		t.queue(refused)
 		return hello, errors.Join(ErrUnauthenticated, t.flush())
 	}
 	if hello.TLS != secret.TLS {
-		t.say(otherwiseTLS)
+		t.queue(refusedTLS)
 		return hello, errors.Join(IncompatibleError{TLS: true}, t.flush())
 	}
-	t.say(Self)
-	t.say(t.proof(secret))
+	t.queue(Self)
+	t.queue(t.proof(secret))
 	return hello, t.flush()
 }

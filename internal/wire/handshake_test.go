@@ -66,7 +66,7 @@ func TestMembersMeetWithoutSendingTheSecret(t *testing.T) {
 	}
 }
 
-func TestStrangerIsRefusedAndGetsNoProof(t *testing.T) {
+func TestOutsiderIsRefusedAndGetsNoProof(t *testing.T) {
 	otherEpoch := jobRoute
 	otherEpoch.Epoch++
 	for name, m := range map[string]*meeting{
@@ -117,11 +117,11 @@ func TestRecordedOrForeignWordsOpenNeitherEnd(t *testing.T) {
 func FuzzNoBytesGetThroughTheHandshake(f *testing.F) {
 	f.Add(slices.Concat(magic[:], binary.LittleEndian.AppendUint16(nil, Version), bytes.Repeat([]byte{1}, 120)))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		stranger := func() io.ReadWriter {
+		outsider := func() io.ReadWriter {
 			return bufio.NewReadWriter(bufio.NewReader(bytes.NewReader(data)), bufio.NewWriter(io.Discard))
 		}
-		_, admitted := Admit(stranger(), func(Route) (Secret, bool) { return jobSecret, true })
-		if _, introduced := Introduce(stranger(), jobSecret, Route{}, 0); admitted == nil || introduced == nil {
+		_, admitted := Admit(outsider(), func(Route) (Secret, bool) { return jobSecret, true })
+		if _, introduced := Introduce(outsider(), jobSecret, Route{}, 0); admitted == nil || introduced == nil {
 			t.Error("they did")
 		}
 	})

@@ -1,5 +1,3 @@
-// Package wire defines what ranks say to each other: frame headers, the
-// encoding of control messages, and the handshake that opens every connection.
 package wire
 
 import "github.com/tutti-ccl/tutti/internal/operation"
@@ -11,17 +9,17 @@ const Version = 4
 // Frame says what a frame on a link is for.
 type Frame uint64
 
-// A message is one Eager frame, or an Offer that is answered by Accept and
-// followed by Data, unless the Offer has carried it.
+// A point-to-point message is one Eager frame, or goes by rendezvous: an RTS (request to send) is answered
+// by a CTS (clear to send) and followed by Data, unless the RTS has carried the message.
 const (
 	Eager  Frame = iota + 1 // a whole message, paid for with credit
 	RTS                     // announces a message, and carries it only if it is small and tagged
-	CTS                     // asks for the offer whose number is Seq
-	Data                    // the next part of the oldest accepted message
+	CTS                     // asks for the message whose RTS had the number Seq
+	Data                    // the next part of the oldest message that has had its CTS
 	Credit                  // returns Count bytes of credit
 )
 
-// Signature goes with every piece of data, so that its receiver can check the call.
+// Signature is the call signature that goes with every piece of data, so that its receiver can detect a mismatch.
 type Signature struct {
 	operation.Record
 	Factor float64 // the sender's factor in a ScaledSum

@@ -11,23 +11,24 @@ import (
 	"net"
 )
 
-// TLSConn is a connection under TLS 1.3. Both ends have the one key pair that their secret stands for, and trust no other.
+// TLSConn is a connection under TLS 1.3.
+// Both ends have the one key pair that is derived from their secret, and trust no other.
 type TLSConn struct {
 	net.Conn                  // the socket, for its addresses and deadlines
-	session  func() *tls.Conn // a function hides the session's keys from whatever prints a Sealed
-	under    *carrier
+	session  func() *tls.Conn // a function hides the session's keys from whatever prints a TLSConn
+	under    *redirectable
 }
 
-// carrier is a socket whose reading and writing can be handed over.
-type carrier struct {
+// redirectable is a socket whose reading and writing can be handed over.
+type redirectable struct {
 	net.Conn
 	stream io.ReadWriter
 }
 
-func (c *carrier) Read(b []byte) (int, error)  { return c.stream.Read(b) }
-func (c *carrier) Write(b []byte) (int, error) { return c.stream.Write(b) }
+func (c *redirectable) Read(b []byte) (int, error)  { return c.stream.Read(b) }
+func (c *redirectable) Write(b []byte) (int, error) { return c.stream.Write(b) }
 
-// StartTLS runs TLS's handshake on a connection that has had tutti's.
+// StartTLS runs TLS's handshake on a connection that has passed tutti's own.
 func StartTLS(conn net.Conn, secret Secret, dialed bool) (*TLSConn, error) {
 	seed, err := hkdf.Key(sha256.New, secret.reveal(), nil, "tutti TLS key", ed25519.SeedSize)
 	if err != nil {
@@ -51,7 +52,7 @@ func StartTLS(conn net.Conn, secret Secret, dialed bool) (*TLSConn, error) {
 		},
 		SessionTicketsDisabled: true, DynamicRecordSizingDisabled: true,
 	}
-	s := &TLSConn{Conn: conn, under: &carrier{conn, conn}}
+	s := &TLSConn{Conn: conn, under: &redirectable{conn, conn}}
 	session := tls.Server(s.under, config)
 	if dialed {
 		session = tls.Client(s.under, config)
@@ -66,7 +67,7 @@ func (s *TLSConn) Write(b []byte) (int, error) { return s.session().Write(b) }
 // Close closes the socket, and sends no alert: the session may live on, and every protocol here has its own ending.
 func (s *TLSConn) Close() error { return s.Conn.Close() }
 
-// Socket returns the connection that it was made on.
+// Socket returns the connection under the session.
 func (s *TLSConn) Socket() net.Conn { return s.Conn }
 
 // MoveTo has the session's records go through another stream from now on.

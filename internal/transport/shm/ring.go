@@ -19,15 +19,16 @@ type cell struct {
 }
 
 const (
-	cellSize    = int(unsafe.Sizeof(cell{}))
-	cellAlign   = 64
+	cellSize  = int(unsafe.Sizeof(cell{}))
+	cellAlign = 64
+	// After a payload of up to this size, the sender asks early for the cache lines of its next frame.
 	reserveUpTo = 4 << 10
 
-	markWrap  = 1 // the next frame is at the start of the ring
-	markFrame = 2
-	markLoan  = 3
-	markPiece = 4 // of the loan before it
-	markBits  = 3
+	markWrap       = 1 // the next frame is at the start of the ring
+	markFrame      = 2 // the payload follows
+	markDescriptor = 3 // a descriptor follows, which opens a single-copy rendezvous
+	markFragment   = 4 // part of the payload of the descriptor before it follows
+	markBits       = 3 // that a mark takes, below the size
 )
 
 var errCorrupt = errors.New("the peer wrote a frame that does not fit its ring")
@@ -35,18 +36,18 @@ var errCorrupt = errors.New("the peer wrote a frame that does not fit its ring")
 // ring is a queue of frames from one rank to another. Its size is a power of two.
 type ring struct {
 	data     []byte // written by the sender
-	receiver *receipt
+	receiver *receiverState
 	position uint64 // this end's; it only rises
 }
 
-// receipt is written by a ring's receiver.
-type receipt struct {
+// receiverState is written by a ring's receiver.
+type receiverState struct {
 	consumed atomic.Uint64 // its position
-	refused  atomic.Uint64 // its position after the last loan that it could not read
+	refused  atomic.Uint64 // its position after the last descriptor whose payload it could not read
 }
 
 func ringOver(memory []byte) ring {
-	return ring{receiver: (*receipt)(unsafe.Pointer(&memory[0])), data: memory[line:]}
+	return ring{receiver: (*receiverState)(unsafe.Pointer(&memory[0])), data: memory[line:]}
 }
 
 func (r *ring) offset(position uint64) int { return int(position) & (len(r.data) - 1) }
@@ -59,10 +60,11 @@ func (r *ring) payload(position uint64, size int) []byte {
 	return r.data[r.offset(position)+lead(size):][:size]
 }
 
-// startOf is safe on an empty tail too. A pointer that was moved there would be past its ring, which the collector does not allow.
+// startOf returns the address of a slice, and is safe on an empty one at the end of a ring.
+// Pointer arithmetic would point past the ring there, which the garbage collector does not allow.
 func startOf(b []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(b)) }
 
-// lead is what comes before a payload. A large one starts on a cache line.
+// lead returns the bytes between the start of a frame and its payload. A large payload starts on a cache line.
 func lead(size int) int {
 	if size >= 2048 {
 		return cellAlign
@@ -70,43 +72,45 @@ func lead(size int) int {
 	return cellSize
 }
 
+// footprint returns the bytes that a frame with a payload of that size takes in a ring.
 func footprint(size int) int { return (lead(size) + size + cellAlign - 1) &^ (cellAlign - 1) }
 
-// Conn implements transport.Conn over a pair of rings.
+// Conn implements transport.Vectored and transport.SingleCopier over a pair of rings.
 type Conn struct {
-	out, in ring
-	limit   uint64 // out is known to be free up to here
-	sent    uint64
-	peeked  wire.Header
-	size    int       // of its payload
-	bell    *Doorbell // the peer's
-	self    int
-	err     error
-	stores  reduce.Stores
-	lending
-	borrowing
+	out, in  ring
+	limit    uint64 // out is known to be free up to here
+	sent     uint64 // frames
+	peeked   wire.Header
+	size     int       // of its payload
+	doorbell *Doorbell // the peer's
+	self     int
+	err      error
+	stores   reduce.Stores // chooses between ordinary and non-temporal stores
+	singleCopySender
+	singleCopyReceiver
 }
 
 // Conn returns the connection to another rank. There must be only one for each.
 func (s *Segment) Conn(peer int) *Conn {
-	ranks, regionSize := len(s.regions), len(s.memory)/len(s.regions)
+	ranks := len(s.regions)
+	regionSize := len(s.memory) / ranks
 	between := func(from, to int) ring {
 		size := (regionSize - regionHead) / ranks
 		return ringOver(s.memory[from*regionSize+regionHead+to*size:][:size])
 	}
-	return &Conn{out: between(s.self, peer), in: between(peer, s.self), bell: &s.bells[peer], self: s.self}
+	return &Conn{out: between(s.self, peer), in: between(peer, s.self), doorbell: &s.doorbells[peer], self: s.self}
 }
 
 // Loopback returns a connection that receives what it sends.
 func Loopback() *Conn {
 	r := ringOver(make([]byte, line+maxRing))
-	return &Conn{out: r, in: r, bell: &Doorbell{word: new(atomic.Uint32)}}
+	return &Conn{out: r, in: r, doorbell: &Doorbell{word: new(atomic.Uint32)}}
 }
 
 // MaxPayload implements transport.Conn.
 func (c *Conn) MaxPayload() int {
-	if c.lends {
-		return maxLoan
+	if c.singleCopy {
+		return maxSingleCopy
 	}
 	return c.ringPayload()
 }
@@ -116,21 +120,21 @@ func (c *Conn) ringPayload() int { return payloadIn(len(c.out.data)) }
 // payloadIn lets four frames into a ring, so that both ends can copy at once.
 func payloadIn(ring int) int { return ring/4 - 2*cellAlign }
 
-// MaxCopied returns the size up to which no payload between that many ranks is lent.
-func MaxCopied(ranks int) int { return min(payloadIn(ringSize(ranks)), minLoan-1) }
+// MaxCopied returns the size up to which every payload between that many ranks is copied through the ring in one frame.
+func MaxCopied(ranks int) int { return min(payloadIn(ringSize(ranks)), minSingleCopy-1) }
 
 // Send implements transport.Conn.
 func (c *Conn) Send(header *wire.Header, payload []byte) bool {
-	if c.lent != nil {
+	if c.exposed != nil {
 		return false
 	}
-	if c.lends && (len(payload) >= minLoan && c.pledge.Load() != 0 || len(payload) > c.ringPayload()) {
-		return c.count(c.lend(header, payload))
+	if c.singleCopy && (len(payload) >= minSingleCopy && c.cookie.Load() != 0 || len(payload) > c.ringPayload()) {
+		return c.count(c.sendDescriptor(header, payload))
 	}
 	return c.count(c.write(markFrame, header, [][]byte{payload}, false))
 }
 
-// SendParts implements transport.Scatterer, for a connection that does not lend.
+// SendParts implements transport.Vectored, for a connection without single copy.
 func (c *Conn) SendParts(header *wire.Header, parts [][]byte) bool {
 	return c.count(c.write(markFrame, header, parts, true))
 }
@@ -142,26 +146,31 @@ func (c *Conn) count(sent bool) bool {
 	return sent
 }
 
-// bulky reports whether a frame in parts is likely to be one of many, which are best stored past the cache. Between
-// cores that share none, that is four times as fast, since no line has to be taken from the other.
+// bulky reports whether a frame in parts is likely to be one of many, which are best copied with non-temporal stores.
+// Between cores that share no cache, that is four times as fast, since no line has to be taken from the other.
 func (c *Conn) bulky(payload int) bool { return payload > c.ringPayload()/2 }
 
+// write puts a frame in the ring, or reports false if there is no room. Only with mayStream does it choose
+// non-temporal stores by size. Otherwise it chooses by trial, since either kind can be twice as fast as the other.
 func (c *Conn) write(mark uint64, header *wire.Header, parts [][]byte, mayStream bool) bool {
-	r, payload := &c.out, 0
+	r := &c.out
+	payload := 0
 	for _, part := range parts {
 		payload += len(part)
 	}
-	start, size := r.position, footprint(payload)
+	start := r.position
+	size := footprint(payload)
 	if left := len(r.data) - r.offset(start); size > left {
 		start += uint64(left)
 	}
 	end := start + uint64(size)
 	if end+cellAlign > c.limit {
-		if c.limit = r.receiver.consumed.Load() + uint64(len(r.data)); end+cellAlign > c.limit {
+		c.limit = r.receiver.consumed.Load() + uint64(len(r.data))
+		if end+cellAlign > c.limit {
 			return false
 		}
 	}
-	// Old payload where the next mark will be must not pass for one.
+	// Clear the place of the next mark, so that old payload there cannot pass for one.
 	*(*uint64)(unsafe.Pointer(r.cell(end))) = 0
 	if room := r.payload(start, payload); payload < reduce.MinPortion || mayStream {
 		gather(room, parts, mayStream && c.bulky(payload))
@@ -177,7 +186,7 @@ func (c *Conn) write(mark uint64, header *wire.Header, parts [][]byte, mayStream
 	if next := r.offset(end) + cellAlign; payload <= reserveUpTo && next+size <= len(r.data) {
 		sys.Reserve(unsafe.Pointer(&r.data[next]), size) // the next frame is likely the same size
 	}
-	c.bell.ringFrom(c.self)
+	c.doorbell.ringFrom(c.self)
 	return true
 }
 
@@ -188,7 +197,7 @@ func gather(room []byte, parts [][]byte, stream bool) {
 	}
 }
 
-// store gathers in whichever way has proved faster.
+// store gathers parts with whichever kind of stores has proved faster.
 func (c *Conn) store(room []byte, parts [][]byte) {
 	defer c.stores.Next()
 	stream, timed := c.stores.Choose()
@@ -203,7 +212,7 @@ func (c *Conn) store(room []byte, parts [][]byte) {
 
 // Flush implements transport.Conn.
 func (c *Conn) Flush() uint64 {
-	if !c.repaid() {
+	if !c.finishRendezvous() {
 		return c.sent - 1
 	}
 	return c.sent
@@ -211,23 +220,24 @@ func (c *Conn) Flush() uint64 {
 
 // Peek implements transport.Conn.
 func (c *Conn) Peek() (*wire.Header, int) {
-	if c.borrowed.size > 0 {
+	if c.incoming.size > 0 {
 		return &c.peeked, c.size
 	}
 	mark, size := c.next()
-	for ; mark == markPiece; mark, size = c.next() {
-		c.consume(size) // its loan was read after all
+	for ; mark == markFragment; mark, size = c.next() {
+		c.consume(size) // the payload was read from the sender's memory after all
 	}
 	if mark == 0 {
 		return nil, 0
 	}
-	if mark == markLoan {
-		l := *(*loan)(startOf(c.in.payload(c.in.position, loanSize)))
-		if l.size == 0 || l.size > maxLoan {
+	if mark == markDescriptor {
+		d := *(*descriptor)(startOf(c.in.payload(c.in.position, descriptorSize)))
+		if d.size == 0 || d.size > maxSingleCopy {
 			c.err = errCorrupt
 			return nil, 0
 		}
-		c.borrowed, size = l, int(l.size)
+		c.incoming = d
+		size = int(d.size)
 	}
 	c.peeked, c.size = c.in.cell(c.in.position).header, size
 	return &c.peeked, size
@@ -236,7 +246,8 @@ func (c *Conn) Peek() (*wire.Header, int) {
 // next returns the mark of the next frame in the ring and the size of what it holds, or 0 if there is none.
 func (c *Conn) next() (mark uint64, size int) {
 	r := &c.in
-	if mark = r.cell(r.position).mark.Load(); mark == markWrap {
+	mark = r.cell(r.position).mark.Load()
+	if mark == markWrap {
 		r.position += uint64(len(r.data) - r.offset(r.position))
 		mark = r.cell(r.position).mark.Load()
 	}
@@ -244,7 +255,8 @@ func (c *Conn) next() (mark uint64, size int) {
 		return 0, 0
 	}
 	mark, size = mark&(1<<markBits-1), int(mark>>markBits)
-	if mark < markFrame || mark > markPiece || mark == markLoan && size != loanSize || size > c.ringPayload() || r.offset(r.position)+footprint(size) > len(r.data) {
+	if mark < markFrame || mark > markFragment || mark == markDescriptor && size != descriptorSize ||
+		size > c.ringPayload() || r.offset(r.position)+footprint(size) > len(r.data) {
 		c.err = errCorrupt
 		return 0, 0
 	}
@@ -254,14 +266,15 @@ func (c *Conn) next() (mark uint64, size int) {
 // Read implements transport.Conn.
 func (c *Conn) Read(dst []byte) (int, bool) { return c.read([][]byte{dst}, false) }
 
-// ReadParts implements transport.Scatterer.
+// ReadParts implements transport.Vectored.
 func (c *Conn) ReadParts(parts [][]byte) (int, bool) { return c.read(parts, c.bulky(c.size)) }
 
 func (c *Conn) read(parts [][]byte, stream bool) (int, bool) {
-	if c.borrowed.size > 0 {
-		return c.borrow(parts)
+	if c.incoming.size > 0 {
+		return c.readRendezvous(parts)
 	}
-	r, moved := &c.in, 0
+	r := &c.in
+	moved := 0
 	for _, part := range parts {
 		reduce.Copy(startOf(part), startOf(r.payload(r.position, c.size)[moved:]), len(part), stream)
 		moved += len(part)
@@ -270,17 +283,18 @@ func (c *Conn) read(parts [][]byte, stream bool) (int, bool) {
 	return moved, true
 }
 
+// consume gives the room of the next frame back to the sender.
 func (c *Conn) consume(size int) {
 	c.in.position += uint64(footprint(size))
 	c.in.receiver.consumed.Store(c.in.position)
-	c.bell.ringFrom(c.self)
+	c.doorbell.ringFrom(c.self)
 }
 
-// ReleaseBuffers implements transport.Scatterer. SendParts borrows nothing.
+// ReleaseBuffers implements transport.Vectored. SendParts copies its payload at once.
 func (c *Conn) ReleaseBuffers() {}
 
 // Drain implements transport.Conn. The peer's own mapping keeps the ring alive.
-func (c *Conn) Drain() bool { return c.repaid() }
+func (c *Conn) Drain() bool { return c.finishRendezvous() }
 
 // Err implements transport.Conn.
 func (c *Conn) Err() error { return c.err }

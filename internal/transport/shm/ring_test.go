@@ -9,11 +9,11 @@ import (
 
 func TestCorruptMarkGivesAnError(t *testing.T) {
 	for name, test := range map[string]struct{ position, mark uint64 }{
-		"too large":       {0, markFrame | uint64(Loopback().MaxPayload()+1)<<markBits},
-		"a short loan":    {0, markLoan},
-		"huge":            {0, 1<<64 - 1},
-		"endless wrap":    {0, markWrap},
-		"overruns a ring": {maxRing - cellAlign, markFrame | cellAlign<<markBits},
+		"too large":          {0, markFrame | uint64(Loopback().MaxPayload()+1)<<markBits},
+		"a short descriptor": {0, markDescriptor},
+		"huge":               {0, 1<<64 - 1},
+		"endless wrap":       {0, markWrap},
+		"overruns a ring":    {maxRing - cellAlign, markFrame | cellAlign<<markBits},
 	} {
 		c := Loopback()
 		c.in.position = test.position

@@ -16,8 +16,8 @@ import (
 // and counts those in flight against a limit, so each batch is confirmed.
 const fdBatch = 32
 
-// Descriptors are what a process needs to map a segment: the memory, and then
-// the ranks' events if they have any.
+// Descriptors are the file descriptors that a process needs to map a segment: the memfd, and then
+// the ranks' eventfds if they have any.
 type Descriptors []int
 
 // Create makes a segment for that many ranks. Sockets says whether they will also wait for sockets.
@@ -98,7 +98,7 @@ func receiveBatch(conn *net.UnixConn) ([]int, error) {
 	return fds, err
 }
 
-// DescriptorsIn returns those that came with a message on a Unix socket.
+// DescriptorsIn returns the file descriptors that came with a message on a Unix socket.
 func DescriptorsIn(control []byte) (d Descriptors) {
 	if messages, _ := unix.ParseSocketControlMessage(control); len(messages) == 1 {
 		d, _ = unix.ParseUnixRights(&messages[0])

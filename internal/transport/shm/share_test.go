@@ -43,7 +43,7 @@ func pass(t *testing.T, d Descriptors, ranks int) (Descriptors, error) {
 		conn, err := net.FileConn(file)
 		check(t, err)
 		check(t, file.Close())
-		check(t, conn.SetDeadline(time.Now().Add(patience)))
+		check(t, conn.SetDeadline(time.Now().Add(testLimit)))
 		ends[i] = conn.(*net.UnixConn)
 	}
 	sent := make(chan error, 1)
@@ -56,7 +56,7 @@ func pass(t *testing.T, d Descriptors, ranks int) (Descriptors, error) {
 	return got, err
 }
 
-func TestPassedDescriptorsGiveTheSameSegmentAndBells(t *testing.T) {
+func TestPassedDescriptorsGiveTheSameSegmentAndDoorbells(t *testing.T) {
 	for _, ranks := range []int{2, fdBatch - 1, fdBatch, 2*fdBatch + 5} {
 		d := create(t, ranks, true)
 		got, err := pass(t, d, ranks)

@@ -150,7 +150,7 @@ func TestDrainWaitsForThePeersAcknowledgement(t *testing.T) {
 	p.expect(1, 0, "last")
 	p.expect(2, 0, "")
 	if c.Peek(); c.Drain() {
-		t.Fatal("settled with nothing acknowledged")
+		t.Fatal("drained with nothing acknowledged")
 	}
 	p.write(frame(prefix{ack: 2}, ""))
 	until(t, func() bool { c.Peek(); return c.Drain() })

@@ -10,7 +10,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-const patience = 30 * time.Second
+const testLimit = 30 * time.Second
 
 // onHeap returns every rank's view of memory that the race detector watches.
 func onHeap(ranks int) (views []*Segment) {
@@ -47,11 +47,11 @@ func TestSlotIsNotFreeWhileARankMayReadIt(t *testing.T) {
 }
 
 func TestPassedFreesExactlyTheEarlierRoundsSlots(t *testing.T) {
-	board := onHeap(2)[0].Staging()
-	board.Passed(20)
-	board.Passed(3) // old news takes nothing back
-	_, last := board.Claim(20 + transport.Slots - 1)
-	_, beyond := board.Claim(20 + transport.Slots)
+	staging := onHeap(2)[0].Staging()
+	staging.Passed(20)
+	staging.Passed(3) // old news takes nothing back
+	_, last := staging.Claim(20 + transport.Slots - 1)
+	_, beyond := staging.Claim(20 + transport.Slots)
 	if !last || beyond {
 		t.Errorf("the slots of rounds 19 and 20 are free: %v and %v; want only the first", last, beyond)
 	}
@@ -59,35 +59,35 @@ func TestPassedFreesExactlyTheEarlierRoundsSlots(t *testing.T) {
 
 func TestReadersSeeEveryRoundOfAWriterThatRunsAhead(t *testing.T) {
 	const rounds = 50 * transport.Slots
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(testLimit)
 	until := func(done func() bool) {
 		for ; !done(); runtime.Gosched() {
 			if time.Now().After(deadline) {
-				t.Error("the board is stuck")
+				t.Error("the staging buffer is stuck")
 				runtime.Goexit()
 			}
 		}
 	}
 	var ranks sync.WaitGroup
 	for rank, view := range onHeap(3) {
-		board := view.Staging()
+		staging := view.Staging()
 		ranks.Go(func() {
 			for round := range uint64(rounds) {
 				for phase := range transport.Phases {
 					value := round*transport.Phases + uint64(phase)
-					inSlot := &(*[transport.SlotSize / 8]uint64)(board.Slot(0, round))[phase*(transport.SlotSize/8-1)/(transport.Phases-1)]
-					inline := &(*[transport.InlineSize / 8]uint64)(board.Inline(0, round, phase))[transport.InlineSize/8-1]
+					inSlot := &(*[transport.SlotSize / 8]uint64)(staging.Slot(0, round))[phase*(transport.SlotSize/8-1)/(transport.Phases-1)]
+					inline := &(*[transport.InlineSize / 8]uint64)(staging.Inline(0, round, phase))[transport.InlineSize/8-1]
 					if rank == 0 {
-						until(func() bool { _, free := board.Claim(round); return free })
+						until(func() bool { _, free := staging.Claim(round); return free })
 						*inSlot, *inline = value, value
-						board.Publish(round, phase, &wire.Signature{Factor: float64(value)})
+						staging.Publish(round, phase, &wire.Signature{Factor: float64(value)})
 					}
-					until(func() bool { return board.Published(0, round, phase) != nil })
-					if stamp := board.Published(0, round, phase); *inSlot != value || *inline != value || stamp.Factor != float64(value) {
-						t.Errorf("rank %d read %d, %d and %v, want %d", rank, *inSlot, *inline, stamp.Factor, value)
+					until(func() bool { return staging.Published(0, round, phase) != nil })
+					if signature := staging.Published(0, round, phase); *inSlot != value || *inline != value || signature.Factor != float64(value) {
+						t.Errorf("rank %d read %d, %d and %v, want %d", rank, *inSlot, *inline, signature.Factor, value)
 					}
 				}
-				board.Finish(round)
+				staging.Finish(round)
 			}
 		})
 	}

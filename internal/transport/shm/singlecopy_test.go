@@ -13,12 +13,12 @@ import (
 
 func sevens(size int) []byte { return bytes.Repeat([]byte{7}, size) }
 
-// lent returns two ends, between which a loan is open.
-func lent(t *testing.T, size int) (from, to *Conn, payload []byte) {
+// openRendezvous returns two ends, between which a rendezvous is open.
+func openRendezvous(t *testing.T, size int) (from, to *Conn, payload []byte) {
 	memory := make([]byte, Size(2))
 	from, to, payload = View(memory, 2, 0, nil).Conn(1), View(memory, 2, 1, nil).Conn(0), sevens(size)
 	if from.EnableSingleCopy(); !from.Send(new(wire.Header), payload) {
-		t.Fatal("the loan was not sent")
+		t.Fatal("the descriptor was not sent")
 	}
 	if _, peeked := to.Peek(); peeked != size {
 		t.Fatalf("the frame has %d bytes", peeked)
@@ -34,7 +34,7 @@ func mustRead(t *testing.T, c *Conn, size int) {
 	}
 }
 
-func needLoans(t *testing.T) {
+func needSingleCopy(t *testing.T) {
 	if _, _, errno := unix.Syscall6(unix.SYS_PROCESS_VM_READV, uintptr(unix.Getpid()), 0, 0, 0, 0, 0); errno == unix.ENOSYS {
 		t.Skip("an emulator has no process_vm_readv")
 	} else if errno != 0 {
@@ -42,46 +42,46 @@ func needLoans(t *testing.T) {
 	}
 }
 
-func TestALoanIsReadWithoutItsSenderAndOnlyThenReleased(t *testing.T) {
-	needLoans(t)
-	from, to, _ := lent(t, maxLoan)
-	if from.since = (time.Time{}); from.Flush() != 0 {
+func TestAPayloadIsReadWithoutItsSenderAndOnlyThenReleased(t *testing.T) {
+	needSingleCopy(t)
+	from, to, _ := openRendezvous(t, maxSingleCopy)
+	if from.exposedAt = (time.Time{}); from.Flush() != 0 {
 		t.Fatal("it was released unread")
 	}
-	if mustRead(t, to, maxLoan); from.Flush() != 1 {
+	if mustRead(t, to, maxSingleCopy); from.Flush() != 1 {
 		t.Error("it was not released")
 	}
 }
 
-func TestARecalledLoanIsNeverRead(t *testing.T) {
-	from, to, payload := lent(t, minLoan)
+func TestARevokedPayloadIsNeverRead(t *testing.T) {
+	from, to, payload := openRendezvous(t, minSingleCopy)
 	from.Revoke()
 	clear(payload)
 	for range 2 {
-		if _, done := to.Read(make([]byte, minLoan)); done {
+		if _, done := to.Read(make([]byte, minSingleCopy)); done {
 			t.Fatal("a buffer was read after its owner had taken it back")
 		}
 	}
 }
 
-func TestALoanThatFitsTheRingNeedsNoReader(t *testing.T) {
-	from, to, payload := lent(t, 100<<10)
-	if from.since = (time.Time{}); from.Flush() != 1 {
+func TestAPayloadThatFitsTheRingNeedsNoReader(t *testing.T) {
+	from, to, payload := openRendezvous(t, 100<<10)
+	if from.exposedAt = (time.Time{}); from.Flush() != 1 {
 		t.Fatal("it was not released")
 	}
 	clear(payload)
-	if mustRead(t, to, len(payload)); from.pledge.Load() == 0 {
-		t.Error("the sender has stopped lending")
+	if mustRead(t, to, len(payload)); from.cookie.Load() == 0 {
+		t.Error("the sender has given up single copy")
 	}
 }
 
 func TestPiecesThatCrossAReadAreDropped(t *testing.T) {
-	needLoans(t)
-	from, to, _ := lent(t, minLoan)
-	mustRead(t, to, minLoan)
-	from.piecemeal = true // as if it had looked just before
+	needSingleCopy(t)
+	from, to, _ := openRendezvous(t, minSingleCopy)
+	mustRead(t, to, minSingleCopy)
+	from.inFragments = true // as if it had looked just before
 	if from.Flush() != 1 || !from.Send(new(wire.Header), sevens(3)) {
-		t.Fatal("the loan is still open")
+		t.Fatal("the rendezvous is still open")
 	}
 	if _, size := to.Peek(); size != 3 {
 		t.Fatalf("the next frame has %d bytes", size)
@@ -89,14 +89,14 @@ func TestPiecesThatCrossAReadAreDropped(t *testing.T) {
 }
 
 func TestMemoryThatCannotBeReadComesInPieces(t *testing.T) {
-	from, to, _ := lent(t, maxLoan)
-	to.borrowed.data = 8
-	got := make([]byte, maxLoan)
+	from, to, _ := openRendezvous(t, maxSingleCopy)
+	to.incoming.data = 8
+	got := make([]byte, maxSingleCopy)
 	for done, turns := false, 0; !done && turns < 1000; turns++ {
 		_, done = to.Read(got)
 		from.Flush()
 	}
-	if !bytes.Equal(got, sevens(maxLoan)) || from.Flush() != 1 || from.pledge.Load() != 0 {
-		t.Error("the payload is wrong, or the sender would lend again")
+	if !bytes.Equal(got, sevens(maxSingleCopy)) || from.Flush() != 1 || from.cookie.Load() != 0 {
+		t.Error("the payload is wrong, or the sender would try single copy again")
 	}
 }

@@ -13,29 +13,30 @@ import (
 const (
 	noEvent sys.Event = -1
 
+	// The values of a doorbellWord.
 	awake     = 0
 	forAnyone = forRank + transport.Anyone
-	forRank   = 2 // plus the rank
+	forRank   = 2 // plus the rank whose news the owner sleeps for
 )
 
-// bellWord is set by its owner before sleeping, and cleared by whoever wakes it.
-type bellWord struct {
+// doorbellWord is set by its owner before sleeping, and cleared by whoever wakes it.
+type doorbellWord struct {
 	atomic.Uint32
 	_ [line - 4]byte
 }
 
-// Doorbell implements transport.Bell. Ringing a rank that is awake costs one load.
+// Doorbell implements transport.Doorbell. Ringing a rank that is awake costs one load.
 //
 // A rank with only local peers sleeps on a futex. One that also has sockets
-// sleeps in poll, where an event stands in for the futex.
+// sleeps in poll, where an eventfd stands in for the futex.
 type Doorbell struct {
 	word  *atomic.Uint32
-	event sys.Event
-	armed uint32
-	fds   []unix.PollFd
+	event sys.Event     // noEvent if the owner sleeps on the futex
+	armed uint32        // what Arm stored; only the owner uses it
+	fds   []unix.PollFd // likewise
 }
 
-// NewDoorbell returns a bell for a rank that shares no segment. Close releases it.
+// NewDoorbell returns a doorbell for a rank that shares no segment. Close releases it.
 func NewDoorbell(sockets bool) (*Doorbell, error) {
 	b := &Doorbell{word: new(atomic.Uint32), event: noEvent}
 	var err error
@@ -45,23 +46,23 @@ func NewDoorbell(sockets bool) (*Doorbell, error) {
 	return b, err
 }
 
-// Close releases a bell that NewBell made.
+// Close releases a doorbell that NewDoorbell made.
 func (b *Doorbell) Close() {
 	if b.event != noEvent {
 		b.event.Close()
 	}
 }
 
-// Arm implements transport.Bell.
+// Arm implements transport.Doorbell.
 func (b *Doorbell) Arm(from int) {
 	b.armed = uint32(forRank + from)
 	b.word.Store(b.armed)
 }
 
-// Disarm implements transport.Bell.
+// Disarm implements transport.Doorbell.
 func (b *Doorbell) Disarm() { b.word.Store(awake) }
 
-// Sleep implements transport.Bell.
+// Sleep implements transport.Doorbell.
 func (b *Doorbell) Sleep(limit time.Duration, sockets []unix.PollFd) {
 	if b.event == noEvent {
 		sys.FutexWait(b.word, b.armed, limit)
@@ -74,7 +75,7 @@ func (b *Doorbell) Sleep(limit time.Duration, sockets []unix.PollFd) {
 	}
 }
 
-// Ring implements transport.Bell.
+// Ring implements transport.Doorbell.
 func (b *Doorbell) Ring() {
 	if b.word.Load() != awake {
 		b.wake()

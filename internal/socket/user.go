@@ -11,7 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A local socket has a name and no file, so nothing is left of it. The kernel vouches for the user at either end.
+// This file serves processes of the same user on this machine, with no secret: the kernel vouches for the user at either end.
+// The sockets are abstract Unix ones, which have a name and no file, and so leave nothing behind.
 
 // ErrOtherUser reports a local socket that another user holds.
 var ErrOtherUser = errors.New("it belongs to another user")
@@ -65,7 +66,8 @@ func checkUser(conn net.Conn) error {
 		return err
 	}
 	var peer *unix.Ucred
-	if bad := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) }); bad != nil || err != nil {
+	bad := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if bad != nil || err != nil {
 		return errors.Join(bad, err)
 	}
 	if int(peer.Uid) != os.Geteuid() {

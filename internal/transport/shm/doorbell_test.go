@@ -25,10 +25,11 @@ func inBothModes(t *testing.T, test func(t *testing.T, views []*Segment)) {
 }
 
 // await waits as the engine does, and reports false if a wake-up was lost.
-func await(bell *Doorbell, from int, done func() bool) bool {
-	defer bell.Disarm()
-	for began := time.Now(); time.Since(began) < patience; bell.Sleep(patience, nil) {
-		if bell.Arm(from); done() {
+func await(doorbell *Doorbell, from int, done func() bool) bool {
+	defer doorbell.Disarm()
+	for began := time.Now(); time.Since(began) < testLimit; doorbell.Sleep(testLimit, nil) {
+		doorbell.Arm(from)
+		if done() {
 			return true
 		}
 	}
@@ -59,57 +60,59 @@ func TestNoWakeUpIsLost(t *testing.T) {
 
 func TestOnlyAwaitedNewsEndsASleep(t *testing.T) {
 	inBothModes(t, func(t *testing.T, views []*Segment) {
-		bell := views[0].Doorbell()
+		doorbell := views[0].Doorbell()
 		views[0].Conn(1).Send(new(wire.Header), nil)
-		conn, board := views[1].Conn(0), views[1].Staging()
+		conn, staging := views[1].Conn(0), views[1].Staging()
 		for name, news := range map[string]func(){
 			"Send":    func() { conn.Send(new(wire.Header), nil) },
 			"Read":    func() { conn.Read(nil) },
-			"Publish": func() { board.Publish(0, 0, new(wire.Signature)) },
-			"Finish":  func() { board.Finish(0) },
+			"Publish": func() { staging.Publish(0, 0, new(wire.Signature)) },
+			"Finish":  func() { staging.Finish(0) },
 		} {
 			for _, from := range []int{transport.Anyone, 1} {
-				bell.Arm(from)
+				doorbell.Arm(from)
 				news()
-				expectWaking(t, bell, nil, name)
+				expectWaking(t, doorbell, nil, name)
 			}
-			bell.Arm(2)
-			if news(); bell.word.Load() == awake {
+			doorbell.Arm(2)
+			news()
+			if doorbell.word.Load() == awake {
 				t.Errorf("rank 1's %s woke a rank that waits for rank 2", name)
 			}
 			var ringing sync.WaitGroup
-			ringing.Go(bell.Ring)
-			expectWaking(t, bell, nil, "Ring")
+			ringing.Go(doorbell.Ring)
+			expectWaking(t, doorbell, nil, "Ring")
 			ringing.Wait()
 		}
 	})
 }
 
-func expectWaking(t *testing.T, bell *Doorbell, sockets []unix.PollFd, cause string) {
+func expectWaking(t *testing.T, doorbell *Doorbell, sockets []unix.PollFd, cause string) {
 	t.Helper()
 	began := time.Now()
-	if bell.Sleep(patience, sockets); time.Since(began) >= patience {
+	doorbell.Sleep(testLimit, sockets)
+	if time.Since(began) >= testLimit {
 		t.Fatalf("%s did not end the sleep", cause)
 	}
-	bell.Disarm()
+	doorbell.Disarm()
 }
 
 func TestReadySocketEndsASleepAndAnOldRingDoesNot(t *testing.T) {
-	bell, err := NewDoorbell(true)
+	doorbell, err := NewDoorbell(true)
 	check(t, err)
-	defer bell.Close()
+	defer doorbell.Close()
 	r, w, err := os.Pipe()
 	check(t, err)
 	defer r.Close()
 	check(t, w.Close())
 
-	bell.Arm(transport.Anyone)
-	expectWaking(t, bell, []unix.PollFd{{Fd: int32(r.Fd()), Events: unix.POLLIN}}, "a ready descriptor")
-	bell.Arm(transport.Anyone)
-	bell.Ring()
-	expectWaking(t, bell, nil, "Ring")
-	bell.Ring()
-	if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(bell.event), Events: unix.POLLIN}}, 0); n > 0 {
+	doorbell.Arm(transport.Anyone)
+	expectWaking(t, doorbell, []unix.PollFd{{Fd: int32(r.Fd()), Events: unix.POLLIN}}, "a ready descriptor")
+	doorbell.Arm(transport.Anyone)
+	doorbell.Ring()
+	expectWaking(t, doorbell, nil, "Ring")
+	doorbell.Ring()
+	if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(doorbell.event), Events: unix.POLLIN}}, 0); n > 0 {
 		t.Error("the event is still raised, so the next sleep would end at once")
 	}
 }
