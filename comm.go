@@ -32,7 +32,7 @@ func (c *Comm) PreviousRanks() []int { return c.runtime().PreviousRanks() }
 // If any argument is bad, nothing is run and the communicator stays usable.
 func (c *Comm) Do(ctx context.Context, ops ...Op) error {
 	_, err := c.runtime().Submit(ctx, descriptors(ops), communicator.SubmitOptions{Wait: communicator.UntilDone})
-	return err
+	return public(err)
 }
 
 // Start is [Comm.Do] in the background. ctx governs the operations. Their
@@ -45,7 +45,7 @@ func (c *Comm) Start(ctx context.Context, ops ...Op) *Request {
 func (c *Comm) Check(ops ...Op) error { return c.runtime().Check(descriptors(ops)) }
 
 // Err returns why the communicator failed, else [ErrClosed] if it is closed, else nil.
-func (c *Comm) Err() error { return c.runtime().Err() }
+func (c *Comm) Err() error { return public(c.runtime().Err()) }
 
 // Close leaves the communicator and frees all that it holds. It needs no call
 // by a peer, and peers still finish the operations that this rank has finished.
@@ -58,7 +58,7 @@ func (c *Comm) Err() error { return c.runtime().Err() }
 //
 // It returns an error if it cut something short, if it let go of a CUDA stream that a failure held, or
 // for a mismatch that no call has reported, as may happen to a rank that only sent. Later calls return nil.
-func (c *Comm) Close() error { return c.runtime().Close() }
+func (c *Comm) Close() error { return public(c.runtime().Close()) }
 
 // Abort is [Comm.Revoke] and then [Comm.Close]. When it returns, this rank's
 // operations have ended, with [ErrAborted] if they were unfinished.
@@ -78,4 +78,6 @@ func (r *Request) Done() <-chan struct{} { return (*communicator.Request)(r).Don
 
 // Wait returns the operations' result, as often as it is called. If ctx ends
 // first it returns a [*WaitError] and the operations go on.
-func (r *Request) Wait(ctx context.Context) error { return (*communicator.Request)(r).Wait(ctx) }
+func (r *Request) Wait(ctx context.Context) error {
+	return public((*communicator.Request)(r).Wait(ctx))
+}

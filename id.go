@@ -23,7 +23,7 @@ import (
 type ID [128]byte
 
 // NewID makes an ID for [Init]. This process, which need not be a rank, then
-// serves the ranks' first meeting in the background. It may exit once any rank's
+// serves the ranks' rendezvous in the background. It may exit once any rank's
 // Init has returned. An ID that no rank uses expires.
 func NewID(opts ...Option) (ID, error) {
 	id, err := communicator.NewID(createOptions(opts))

@@ -19,10 +19,10 @@ func Init(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 // TUTTI_RANK and TUTTI_SIZE give its place without one, or in spite of one.
 //
 // If the launcher says that all ranks are on one host, nothing need be set, and only this user's processes can join.
-// Otherwise the error says what to set. Rank 0 serves the first meeting, and the others keep trying
+// Otherwise the error says what to set. Rank 0 serves the first rendezvous, and the others keep trying
 // to reach it until ctx ends. Ranks may call it again, one call at a time, for another communicator.
 func InitFromEnv(ctx context.Context, opts ...Option) (*Comm, error) {
 	return asComm(communicator.InitFromEnv(ctx, createOptions(opts)))
 }
 
-func asComm(c *communicator.Communicator, err error) (*Comm, error) { return (*Comm)(c), err }
+func asComm(c *communicator.Communicator, err error) (*Comm, error) { return (*Comm)(c), public(err) }

@@ -19,7 +19,10 @@ import (
 //
 // A call whose ctx ends fails c, but has voted. The next call waits for that
 // same answer, and must pass the same value.
-func (c *Comm) Agree(ctx context.Context, ok bool) (bool, error) { return c.runtime().Agree(ctx, ok) }
+func (c *Comm) Agree(ctx context.Context, ok bool) (bool, error) {
+	all, err := c.runtime().Agree(ctx, ok)
+	return all, public(err)
+}
 
 // Repair returns a communicator of the ranks of c that are still there, in their
 // order; see [Comm.PreviousRanks]. It waits for every rank to call it that has not
@@ -36,7 +39,7 @@ func (c *Comm) Repair(ctx context.Context, opts ...Option) (*Comm, error) {
 
 // GrowID makes an ID for one [Comm.Grow], which the application carries to the
 // newcomers. It is local, and any member may call it. This rank then serves their
-// meeting, so the ID lasts until it is used or expires, or c is closed.
+// rendezvous, so the ID lasts until it is used or expires, or c is closed.
 func (c *Comm) GrowID() (ID, error) {
 	id, err := c.runtime().GrowID()
 	return ID(id), err

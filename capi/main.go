@@ -79,7 +79,7 @@ func resultOf(err error) C.ncclResult_t {
 		return C.ncclInternalError
 	case is(tutti.ErrInvalidArgument) || is(transfer.ErrOutOfBounds):
 		return C.ncclInvalidArgument
-	case errors.As(err, new(*tutti.PeerError)) || is(tutti.ErrEvicted):
+	case blamesPeer(err) || is(tutti.ErrEvicted):
 		return C.ncclRemoteError
 	case is(context.DeadlineExceeded):
 		return C.ncclTimeout
@@ -91,6 +91,11 @@ func resultOf(err error) C.ncclResult_t {
 		return C.ncclRemoteError
 	}
 	return C.ncclSystemError
+}
+
+// blamesPeer reports whether an error names a peer. Those of package elastic have come through the Go API, and so have its type.
+func blamesPeer(err error) bool {
+	return errors.As(err, new(*failure.PeerError)) || errors.As(err, new(*tutti.PeerError))
 }
 
 func reasonOf(err error) (reason C.int) {

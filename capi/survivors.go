@@ -7,7 +7,7 @@ import (
 	"errors"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/failure"
 )
 
 //export coreAgree
@@ -52,10 +52,10 @@ func (c *comm) failedRanks() []int {
 		return c.leftOut
 	}
 	err := c.inner.Err()
-	if wait, ok := errors.AsType[*tutti.WaitError](err); ok && len(wait.Absent) > 0 {
+	if wait, ok := errors.AsType[*failure.WaitError](err); ok && len(wait.Absent) > 0 {
 		return wait.Absent
 	}
-	if peer, ok := errors.AsType[*tutti.PeerError](err); ok {
+	if peer, ok := errors.AsType[*failure.PeerError](err); ok {
 		return []int{peer.Rank}
 	}
 	return nil

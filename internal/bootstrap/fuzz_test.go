@@ -10,6 +10,10 @@ import (
 )
 
 func FuzzMessages(f *testing.F) {
-	card, notice := topo.PeerInfo{Name: "a", Addresses: []netip.AddrPort{netip.MustParseAddrPort("[::1]:7")}}, &failure.Notice{Cause: failure.Died, Absent: []int{1}}
-	wiretest.Fuzz(f, &registration{SlotAmong(make([]int, 20), 0), 1, []entry{{17, card}}}, &update{Withdrawal: &withdrawal{Parent: notice}}, &answer{topo.PeerTable{card}, AbortError{Notice: notice}, "an obstacle"})
+	info := topo.PeerInfo{Name: "a", Addresses: []netip.AddrPort{netip.MustParseAddrPort("[::1]:7")}}
+	notice := &failure.Notice{Cause: failure.Died, Absent: []int{1}}
+	wiretest.Fuzz(f,
+		&registration{SlotAmong(make([]int, 20), 0), 1, []entry{{17, info}}},
+		&update{Withdrawal: &withdrawal{Parent: notice}},
+		&answer{topo.PeerTable{info}, AbortError{Notice: notice}, "an obstacle"})
 }

@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
-	"slices"
+	"sync"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/failure"
@@ -13,67 +13,61 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// The ranks of a child meet in a tree, so that none has to hear from all. A hub
-// is a rank whose number ends in zeros, in base fanIn, and serves those that differ from
-// it only there. It relays their registrations to the hub above, and the answer back.
-
-const fanIn = 16
-
-// relayDelay is how long a hub waits for more registrations. Those that it holds count as absent if a rank gives up.
+// relayDelay is how long a relay waits for more registrations, so as to send them together.
+// It is short because those that the relay still holds count as absent if a rank gives up.
 const relayDelay = 50 * time.Millisecond
 
-// span returns how many ranks, from a rank on, register through it.
-func span(rank, size int) int {
-	ranks := 1
-	for rank%(ranks*fanIn) == 0 && rank+ranks < size {
-		ranks *= fanIn
-	}
-	return min(ranks, size-rank)
-}
-
-func hubAbove(rank int) int {
-	unit := fanIn
-	for rank%unit == 0 {
-		unit *= fanIn
-	}
-	return rank - rank%unit
-}
-
-// comers returns how many ranks and relays register at a hub, itself included.
-func comers(hub, size int) (count int) {
-	for rank := hub + 1; rank < hub+span(hub, size); rank += span(rank, size) {
-		count++
-	}
-	return count + 1
-}
-
-// SlotAmong returns the seat of one of some ranks, which are to make a child in that order.
-func SlotAmong(members []int, self int) Slot {
-	s := Slot{Rank: slices.Index(members, self), Size: len(members), InTree: true}
-	if s.Hub = s.Rank; s.Rank > 0 && span(s.Rank, s.Size) == 1 {
-		s.Hub = hubAbove(s.Rank)
-	}
-	for hub := s.Hub; hub > 0; {
-		hub = hubAbove(hub)
-		s.Above = append(s.Above, members[hub])
-	}
-	return s
-}
-
-// relay is what a hub has yet to pass up. Its Server's lock guards it.
+// relay is a tree node's client of its tree parent. The node's Server hands it what the subtree sends, and it hands back the answer.
 type relay struct {
-	pending      update
-	filled, ripe chan struct{}
+	slot    Slot // the node's own, at its tree parent
+	silence time.Duration
+	dial    func(context.Context) (net.Conn, error) // reaches the tree parent
+	deliver func(*answer)                           // may be called more than once, and the first call counts
+
+	mu      sync.Mutex
+	pending update // what has yet to be sent; mu guards it
+
+	queued chan struct{} // has a value when something is pending
+	flush  chan struct{} // has a value when there is no more to wait for
 }
 
-// pass queues an update. Last says that there is nothing to wait for.
-func (r *relay) pass(u update, last bool) {
-	if r.pending.Entries = append(r.pending.Entries, u.Entries...); r.pending.Withdrawal == nil {
-		r.pending.Withdrawal = u.Withdrawal
+// newRelay returns the relay of the node at which first has registered.
+func newRelay(first *registration, dial func(context.Context) (net.Conn, error), deliver func(*answer)) *relay {
+	slot := first.Slot
+	slot.Rank, slot.Node, slot.Ancestors = first.Node, treeParent(first.Node), first.Ancestors[1:]
+	return &relay{
+		slot: slot, silence: first.Silence, dial: dial, deliver: deliver,
+		queued: make(chan struct{}, 1), flush: make(chan struct{}, 1),
 	}
-	if signal(r.filled); last {
-		signal(r.ripe)
+}
+
+// forwardEntries queues entries for the tree parent. complete says that the whole subtree has come.
+func (r *relay) forwardEntries(entries []entry, complete bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.pending.Entries = append(r.pending.Entries, entries...)
+	signal(r.queued)
+	if complete {
+		signal(r.flush)
 	}
+}
+
+// forwardWithdrawal sends a withdrawal to the tree parent. If that does not answer before
+// the rank that withdrew would stop listening, the relay answers in its place, and names it as absent.
+func (r *relay) forwardWithdrawal(w *withdrawal) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.pending.Withdrawal == nil {
+		r.pending.Withdrawal = w
+	}
+	signal(r.queued)
+	signal(r.flush)
+
+	abort := AbortError{Notice: w.Parent, OfParent: true}
+	if w.Parent == nil {
+		abort = AbortError{Notice: &failure.Notice{Cause: w.Cause, Rank: w.Rank, Detail: w.Detail, Absent: []int{r.slot.Node}}}
+	}
+	time.AfterFunc(withdrawalWait/2, func() { r.deliver(&answer{AbortError: abort}) })
 }
 
 func signal(c chan<- struct{}) {
@@ -83,73 +77,56 @@ func signal(c chan<- struct{}) {
 	}
 }
 
-// startRelay makes a new server a hub below another, which dial reaches.
-func (s *Server) startRelay(first *registration, dial func(context.Context) (net.Conn, error)) {
-	s.relay = &relay{filled: make(chan struct{}, 1), ripe: make(chan struct{}, 1)}
-	ctx, cancel := context.WithCancel(context.Background())
-	s.serving.Go(func() {
-		<-s.decided
-		cancel()
-	})
-	s.serving.Go(func() {
-		var roster topo.PeerTable
-		conn, err := dial(ctx)
-		if err == nil {
-			up := registration{Slot: first.Slot, Silence: first.Silence}
-			up.Rank, up.Hub, up.Above = first.Hub, hubAbove(first.Hub), first.Above[1:]
-			s.serving.Go(func() { s.passUp(conn, &up) })
-			wait := waitFor(first.Silence)
-			wait.Dial = dial
-			err = socket.WithContext(ctx, conn, func() (err error) {
-				roster, err = awaitRoster(conn, up.Slot, wait)
-				return err
-			})
-			_ = conn.Close()
-		}
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		verdict := answer{Roster: roster} // with neither that nor a refusal, the ranks find the rendezvous gone
-		if refusal, ok := errors.AsType[*AbortError](err); ok {
-			verdict.AbortError = *refusal
-		}
-		s.decide(&verdict)
-		s.closeIfAllTold()
-	})
-}
-
-// giveUpRelay answers for a hub above that has not answered a withdrawal.
-func (s *Server) giveUpRelay(w *withdrawal) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	refusal := AbortError{Notice: w.Parent, OfParent: true}
-	if w.Parent == nil {
-		refusal = AbortError{Notice: &failure.Notice{Cause: w.Cause, Rank: w.Rank, Detail: w.Detail, Absent: []int{hubAbove(s.first.Hub)}}}
+// run registers at the tree parent, and delivers its answer. ctx must end once any answer has been delivered.
+func (r *relay) run(ctx context.Context) {
+	var sending sync.WaitGroup
+	defer sending.Wait()
+	var peers topo.PeerTable
+	conn, err := r.dial(ctx)
+	if err == nil {
+		sending.Go(func() { r.send(ctx, conn) })
+		wait := quietWait(r.silence)
+		wait.Dial = r.dial
+		err = socket.WithContext(ctx, conn, func() (err error) {
+			peers, err = awaitPeers(conn, r.slot, wait)
+			return err
+		})
+		_ = conn.Close()
 	}
-	s.decide(&answer{AbortError: refusal})
-	s.closeIfAllTold()
+	final := answer{Peers: peers} // if it stays empty, the subtree's ranks find the rendezvous gone
+	if abort, ok := errors.AsType[*AbortError](err); ok {
+		final.AbortError = *abort
+	}
+	r.deliver(&final)
 }
 
-func (s *Server) passUp(conn net.Conn, up *registration) {
-	for {
+// send writes what is pending, first as a registration and then as updates. It ignores errors, which the reader meets too.
+func (r *relay) send(ctx context.Context, conn net.Conn) {
+	for registered := false; ; registered = true {
 		select {
-		case <-s.relay.filled:
-		case <-s.decided:
+		case <-r.queued:
+		case <-ctx.Done():
 			return
 		}
 		select {
-		case <-s.relay.ripe:
+		case <-r.flush:
 		case <-time.After(relayDelay):
 		}
-		s.mu.Lock()
-		u := s.relay.pending
-		s.relay.pending = update{}
-		s.mu.Unlock()
-		if up != nil {
-			up.Entries, u.Entries = u.Entries, nil
-			_ = wire.Write(conn, up) // the reader will find it broken too
+		u := r.takePending()
+		if !registered {
+			_ = wire.Write(conn, &registration{Slot: r.slot, Silence: r.silence, Entries: u.Entries})
+			u.Entries = nil
 		}
-		if up = nil; u.Entries != nil || u.Withdrawal != nil {
+		if u.Entries != nil || u.Withdrawal != nil {
 			_ = wire.Write(conn, &u)
 		}
 	}
+}
+
+func (r *relay) takePending() update {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	u := r.pending
+	r.pending = update{}
+	return u
 }

@@ -1,6 +1,7 @@
 package bootstrap
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"slices"
@@ -17,34 +18,41 @@ import (
 // linger is how long a failed rendezvous stays to tell late ranks why.
 const linger = time.Second
 
-// Server is a rendezvous. It serves one communicator, and has no part in it afterwards.
+// Server is the rendezvous of one communicator, or one node of such a rendezvous that is a tree.
+// It collects registrations, and gives all who register the same final answer.
 type Server struct {
-	mu       sync.Mutex
-	first    registration
-	cards    map[int]topo.PeerInfo
-	seated   map[int]bool  // the ranks and relays that have come to a hub, or missed it
-	attempt  uint64        // the highest of theirs
-	expected int           // connections, by the largest size that anyone gave
-	came     int           // connections that registered
-	verdict  []byte        // the final answer, encoded
-	decided  chan struct{} // closed once there is a verdict
-	closing  bool
-	isHub    bool   // and so, after a failure, stays until every rank has been told
-	relay    *relay // nil unless there is a hub above
-	timer    *time.Timer
-	serving  sync.WaitGroup
-	done     chan struct{}
+	// A tree node has no time limit, and after a failure it stays until all of its ranks have been told.
+	// It can afford that, since it lasts no longer than the parent communicator.
+	inTree bool
+	// relay is nil if the server decides by itself. It is set before the first registration is entered.
+	relay *relay
+
+	mu         sync.Mutex // guards the fields down to expiry
+	first      registration
+	peers      map[int]topo.PeerInfo
+	registered int          // connections that have registered
+	expected   int          // connections in all, by the largest size that anyone gave
+	visited    map[int]bool // the ranks and relays that have come to a tree node, or have missed it
+	attempt    uint64       // the highest Slot.Attempt among them
+	final      []byte       // the final answer, encoded; nil until the server has decided, and then it never changes
+	closing    bool
+	expiry     *time.Timer
+
+	decided     context.Context // ends once final is set
+	markDecided context.CancelFunc
+	serving     sync.WaitGroup // counts the connections, the relay, and the server itself until it closes
+	done        chan struct{}
 }
 
-// NewServer returns a rendezvous that ends by itself if no rank comes within
-// lifetime. Once it has answered all who came, it calls cleanUp.
-func NewServer(lifetime time.Duration, cleanUp func()) *Server {
-	s := &Server{cards: make(map[int]topo.PeerInfo), seated: make(map[int]bool), decided: make(chan struct{}), done: make(chan struct{})}
-	s.serving.Add(1) // until it closes
+// newServer returns a server that closes if no rank comes within lifetime. Once it has closed and answered all who came, it calls cleanUp.
+func newServer(lifetime time.Duration, inTree bool, cleanUp func()) *Server {
+	s := &Server{inTree: inTree, peers: make(map[int]topo.PeerInfo), visited: make(map[int]bool), done: make(chan struct{})}
+	s.decided, s.markDecided = context.WithCancel(context.Background())
+	s.serving.Add(1)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.timer = time.AfterFunc(lifetime, s.Close)
-	stopWatching := socket.AfterShortage(s.runOut)
+	s.expiry = time.AfterFunc(lifetime, s.Close)
+	stopWatching := socket.AfterShortage(s.reportShortage)
 	go func() {
 		s.serving.Wait()
 		stopWatching()
@@ -54,120 +62,40 @@ func NewServer(lifetime time.Duration, cleanUp func()) *Server {
 	return s
 }
 
-// runOut tells the ranks that have come that this process cannot take the rest. That frees the descriptors
-// with which to tell those too. A hub need not, since it is a rank and gives up as one.
-func (s *Server) runOut(cause error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.isHub || s.came == 0 || s.verdict != nil {
-		return
-	}
-	s.timer.Reset(linger)
-	s.decide(&answer{Obstacle: fmt.Sprintf("the process that serves it needs a file descriptor for each of %d ranks: %v", s.expected, cause)})
+// serveOn runs a rendezvous on a route of a port. When the rendezvous is over it gives up the caller's use of the port.
+func serveOn(port *socket.Port, route wire.Route, secret wire.Secret, lifetime time.Duration) *Server {
+	s := newServer(lifetime, false, func() {
+		port.Unhandle(route)
+		port.Close()
+	})
+	port.Handle(route, secret, func(conn net.Conn, _ wire.Hello) {
+		defer conn.Close()
+		if r, ok := readRegistration(conn); ok && s.enter(r) {
+			s.serve(conn, r)
+		}
+	})
+	return s
+}
+
+func readRegistration(conn net.Conn) (r *registration, ok bool) {
+	r = new(registration)
+	return r, wire.Read(silenceReader{conn, quietWait(time.Minute)}, r) == nil
 }
 
 // Done is closed once the rendezvous is over and cleaned up.
 func (s *Server) Done() <-chan struct{} { return s.done }
 
 // Decided reports whether the rendezvous has its answer, after which it soon ends by itself.
-func (s *Server) Decided() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.verdict != nil
-}
+func (s *Server) Decided() bool { return s.decided.Err() != nil }
 
 // Close ends the rendezvous, and drops the ranks that still wait.
 func (s *Server) Close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.close()
+	s.closeLocked()
 }
 
-func (s *Server) close() {
-	if s.closing {
-		return
-	}
-	s.closing = true
-	s.timer.Stop()
-	s.decide(new(answer))
-	s.serving.Done()
-}
-
-func (s *Server) decide(a *answer) {
-	if s.verdict == nil {
-		s.verdict = wire.Append(nil, a)
-		close(s.decided)
-	}
-}
-
-// Serve is the socket.Handler of the rendezvous.
-func (s *Server) Serve(conn net.Conn, _ wire.Hello) {
-	receive(conn, func(r *registration) *Server {
-		if s.enter(r) {
-			return s
-		}
-		return nil
-	})
-}
-
-// receive reads a registration, and answers it from the server that enter has entered it at, if any.
-func receive(conn net.Conn, enter func(*registration) *Server) {
-	defer conn.Close()
-	var r registration
-	if wire.Read(patient{conn, waitFor(time.Minute)}, &r) != nil {
-		return
-	}
-	if s := enter(&r); s != nil {
-		s.answer(conn, &r)
-	}
-}
-
-// seats reports whether a hub's rendezvous is the one for a registration. One that
-// has failed is not, if the rank has since failed too, for want of reaching it.
-func (s *Server) seats(r *registration) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.seated[r.Rank] {
-		return false
-	}
-	if s.seated[r.Rank] = true; s.verdict != nil && s.attempt < r.Attempt {
-		s.came++
-		s.closeIfAllTold()
-		return false
-	}
-	return true
-}
-
-func (s *Server) answer(conn net.Conn, r *registration) {
-	defer s.serving.Done()
-	_ = conn.SetReadDeadline(time.Time{})
-	go func() {
-		for {
-			var u update
-			if wire.Read(conn, &u) != nil {
-				u = update{Withdrawal: &withdrawal{Rank: r.Rank, Cause: failure.Died}}
-			}
-			if s.update(&u); u.Withdrawal != nil {
-				return
-			}
-		}
-	}()
-
-	beat := time.NewTicker(liveness.HeartbeatInterval(r.Silence))
-	defer beat.Stop()
-	for {
-		select {
-		case <-beat.C:
-			_ = conn.SetWriteDeadline(time.Now().Add(r.Silence))
-			_ = wire.Write(conn, new(answer))
-		case <-s.decided:
-			_ = conn.SetWriteDeadline(time.Now().Add(r.Silence + time.Duration(len(s.verdict)*r.Size)*10*time.Nanosecond))
-			_, _ = conn.Write(s.verdict)
-			return
-		}
-	}
-}
-
+// enter takes a registration, unless the server is closing. If it returns true, serve must follow.
 func (s *Server) enter(r *registration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -175,93 +103,148 @@ func (s *Server) enter(r *registration) bool {
 		return false
 	}
 	s.serving.Add(1)
-	if s.came++; s.came == 1 {
+	s.registered++
+	if s.registered == 1 {
 		s.first = *r
-		s.timer.Stop()
+		s.expiry.Stop()
 	}
-	if s.seated[r.Rank], s.attempt = true, max(s.attempt, r.Attempt); s.isHub {
-		s.expected = comers(r.Hub, r.Size)
+	s.visited[r.Rank] = true
+	s.attempt = max(s.attempt, r.Attempt)
+	if s.inTree {
+		s.expected = connectionsAt(r.Node, r.Size)
 	} else {
 		s.expected = max(s.expected, r.Size)
 	}
 	if r.Size != s.first.Size {
 		s.conflict(r.Entries[0], "differing size: rank %d on %s gave size %d, rank %d on %s gave size %d",
-			s.first.Rank, s.first.Entries[0].Card.Name, s.first.Size, r.Rank, r.Entries[0].Card.Name, r.Size)
+			s.first.Rank, s.first.Entries[0].Info.Name, s.first.Size, r.Rank, r.Entries[0].Info.Name, r.Size)
 	}
 	s.add(r.Entries)
 	s.closeIfAllTold()
 	return true
 }
 
-func (s *Server) closeIfAllTold() {
-	if s.verdict != nil && s.came >= s.expected {
-		s.close()
-	}
-}
+// serve reads a connection's updates and sends it heartbeats, until it can send the final answer.
+func (s *Server) serve(conn net.Conn, r *registration) {
+	defer s.serving.Done()
+	_ = conn.SetReadDeadline(time.Time{})
+	go s.readUpdates(conn, r.Rank)
 
-func (s *Server) conflict(e entry, format string, args ...any) {
-	s.refuse(AbortError{Notice: &failure.Notice{Cause: failure.Mismatched, Rank: e.Rank, Detail: fmt.Sprintf(format, args...)}, Name: e.Card.Name})
-}
-
-func (s *Server) add(entries []entry) {
-	for _, e := range entries {
-		if earlier, taken := s.cards[e.Rank]; taken {
-			s.conflict(e, "duplicate rank %d: it was given on %s and again on %s", e.Rank, earlier.Name, e.Card.Name)
-		} else if e.Rank >= 0 && e.Rank < s.first.Size {
-			s.cards[e.Rank] = e.Card
+	heartbeat := time.NewTicker(liveness.HeartbeatInterval(r.Silence))
+	defer heartbeat.Stop()
+	for {
+		select {
+		case <-heartbeat.C:
+			_ = conn.SetWriteDeadline(time.Now().Add(r.Silence))
+			_ = wire.Write(conn, new(answer))
+		case <-s.decided.Done():
+			// All ranks get the peer table at once, so the deadline allows for all the copies at 100 MB/s.
+			sending := time.Duration(len(s.final)*r.Size) * 10 * time.Nanosecond
+			_ = conn.SetWriteDeadline(time.Now().Add(r.Silence + sending))
+			_, _ = conn.Write(s.final)
+			return
 		}
 	}
-	if s.relay != nil {
-		s.relay.pass(update{Entries: entries}, len(s.cards) == span(s.first.Hub, s.first.Size))
-	} else if len(s.cards) == s.first.Size {
-		roster := make(topo.PeerTable, len(s.cards))
-		for rank, card := range s.cards {
-			roster[rank] = card
+}
+
+// readUpdates takes a connection's updates up to a withdrawal. A connection that ends counts as the death of its rank.
+func (s *Server) readUpdates(conn net.Conn, rank int) {
+	for {
+		var u update
+		if wire.Read(conn, &u) != nil {
+			u = update{Withdrawal: &withdrawal{Rank: rank, Cause: failure.Died}}
 		}
-		s.decide(&answer{Roster: roster})
+		s.update(&u)
+		if u.Withdrawal != nil {
+			return
+		}
 	}
 }
 
-// update takes more entries, or notes that a rank has withdrawn or died. Both only matter before the verdict.
+// update takes more entries, or a withdrawal. Neither matters once the server has decided.
 func (s *Server) update(u *update) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.verdict != nil {
+	if s.final != nil {
 		return
 	}
-	switch s.add(u.Entries); {
-	case u.Withdrawal == nil || s.verdict != nil:
+	s.add(u.Entries)
+	switch {
+	case u.Withdrawal == nil || s.final != nil:
 	case s.relay != nil:
-		s.relay.pass(update{Withdrawal: u.Withdrawal}, true)
-		time.AfterFunc(withdrawalWait/2, func() { s.giveUpRelay(u.Withdrawal) })
+		s.relay.forwardWithdrawal(u.Withdrawal)
 	default:
-		s.leave(u.Withdrawal)
+		s.withdraw(u.Withdrawal)
 	}
-	if s.isHub {
+	if s.inTree {
 		s.closeIfAllTold()
 	}
 }
 
-func (s *Server) leave(w *withdrawal) {
+// deliver takes the final answer from the relay.
+func (s *Server) deliver(a *answer) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.decide(a)
+	s.closeIfAllTold()
+}
+
+// reportShortage tells the ranks that have come that this process has no file descriptors for the rest. That frees
+// the descriptors with which to tell those too. A tree node need not, since it is a rank and gives up as one.
+func (s *Server) reportShortage(cause error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.inTree || s.registered == 0 || s.final != nil {
+		return
+	}
+	s.expiry.Reset(linger)
+	obstacle := fmt.Sprintf("the process that serves it needs a file descriptor for each of %d ranks: %v", s.expected, cause)
+	s.decide(&answer{Obstacle: obstacle})
+}
+
+// The caller of each method below holds mu.
+
+// add enters rows in the peer table. A server that has no relay decides when the table is full.
+func (s *Server) add(entries []entry) {
+	for _, e := range entries {
+		if earlier, taken := s.peers[e.Rank]; taken {
+			s.conflict(e, "duplicate rank %d: it was given on %s and again on %s", e.Rank, earlier.Name, e.Info.Name)
+		} else if e.Rank >= 0 && e.Rank < s.first.Size {
+			s.peers[e.Rank] = e.Info
+		}
+	}
+	if s.relay != nil {
+		s.relay.forwardEntries(entries, len(s.peers) == subtreeSize(s.first.Node, s.first.Size))
+	} else if len(s.peers) == s.first.Size {
+		table := make(topo.PeerTable, len(s.peers))
+		for rank, info := range s.peers {
+			table[rank] = info
+		}
+		s.decide(&answer{Peers: table})
+	}
+}
+
+// withdraw fails the rendezvous because a rank has given up or died.
+func (s *Server) withdraw(w *withdrawal) {
 	if w.Parent != nil {
-		s.refuse(AbortError{Notice: w.Parent, Name: s.cards[w.Parent.Rank].Name, OfParent: true})
+		s.abort(AbortError{Notice: w.Parent, Name: s.peers[w.Parent.Rank].Name, OfParent: true})
 		return
 	}
 	notice := &failure.Notice{Cause: w.Cause, Rank: w.Rank, Detail: w.Detail}
 	if w.Cause != failure.Silent {
 		notice.Absent = s.absent()
 	}
-	s.refuse(AbortError{Notice: notice, Name: s.cards[w.Rank].Name})
-	if w.Cause != failure.Died && w.Cause != failure.OutOfDescriptors && !s.isHub {
-		s.close() // the rest have had their time
+	s.abort(AbortError{Notice: notice, Name: s.peers[w.Rank].Name})
+	if w.Cause != failure.Died && w.Cause != failure.OutOfDescriptors && !s.inTree {
+		s.closeLocked() // a rank has tired of waiting, so the rest have had their time
 	}
 }
 
-// absent lists the ranks that have not come. A hub that has relayed nothing stands for its ranks, who may be waiting for it.
+// absent lists the ranks that have not come. A tree node that has relayed nothing stands for its subtree, which may be waiting for it.
 func (s *Server) absent() (ranks []int) {
 	all := topo.AllRanks(s.first.Size)
 	came := func(rank int) bool {
-		_, came := s.cards[rank]
+		_, came := s.peers[rank]
 		return came
 	}
 	for rank := 0; rank < len(all); rank++ {
@@ -269,16 +252,46 @@ func (s *Server) absent() (ranks []int) {
 			continue
 		}
 		ranks = append(ranks, rank)
-		if end := rank + span(rank, s.first.Size); s.isHub && !slices.ContainsFunc(all[rank:end], came) {
+		if end := rank + subtreeSize(rank, s.first.Size); s.inTree && !slices.ContainsFunc(all[rank:end], came) {
 			rank = end - 1
 		}
 	}
 	return ranks
 }
 
-func (s *Server) refuse(refusal AbortError) {
-	if s.verdict == nil && !s.isHub {
-		s.timer.Reset(linger)
+// conflict fails the rendezvous because an entry does not fit the others.
+func (s *Server) conflict(e entry, format string, args ...any) {
+	notice := &failure.Notice{Cause: failure.Mismatched, Rank: e.Rank, Detail: fmt.Sprintf(format, args...)}
+	s.abort(AbortError{Notice: notice, Name: e.Info.Name})
+}
+
+func (s *Server) abort(reason AbortError) {
+	if s.final == nil && !s.inTree {
+		s.expiry.Reset(linger)
 	}
-	s.decide(&answer{AbortError: refusal})
+	s.decide(&answer{AbortError: reason})
+}
+
+// decide sets the final answer, unless there is one.
+func (s *Server) decide(a *answer) {
+	if s.final == nil {
+		s.final = wire.Append(nil, a)
+		s.markDecided()
+	}
+}
+
+func (s *Server) closeIfAllTold() {
+	if s.final != nil && s.registered >= s.expected {
+		s.closeLocked()
+	}
+}
+
+func (s *Server) closeLocked() {
+	if s.closing {
+		return
+	}
+	s.closing = true
+	s.expiry.Stop()
+	s.decide(new(answer))
+	s.serving.Done()
 }

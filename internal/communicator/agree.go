@@ -14,26 +14,15 @@ import (
 	"github.com/tutti-ccl/tutti/internal/recorder"
 )
 
-// agreeing is a rank's place among its communicator's agreements.
+// agreeing is how far a rank has got in its communicator's series of agreements.
 type agreeing struct {
-	turn     sync.Mutex // held during a call
-	answered uint64
-	voted    bool // in the next one, by a call that gave up
-	vote     bool
+	mu       sync.Mutex // is held for the whole of a call, and guards the rest
+	answered uint64     // the agreements whose outcome a call has returned
+	voted    bool       // a call has voted in the next agreement, and then given up
+	vote     bool       // that call's vote
 }
 
-// Agree reports whether every member passed true. All that get an answer get the
-// same one, whoever dies meanwhile. It works if c has failed, and a member that
-// has died, closed, gone silent or called [Comm.Repair] counts as false.
-// While c works, it has its place among the collectives: a rank that is in another
-// one gets [failure.ErrMismatch], and can then come here.
-//
-// It needs more than half of the members that have neither closed nor died; of
-// exactly half, the side with the lowest such rank. A minority waits until ctx
-// ends, or returns [failure.ErrEvicted] on learning that it was repaired away.
-//
-// A call whose ctx ends fails c, but has voted. The next call waits for that
-// same answer, and must pass the same value.
+// Agree reports whether every member passed true. The votes go through the monitor, so it works if c has failed.
 func (c *Communicator) Agree(ctx context.Context, ok bool) (bool, error) {
 	if ctx == nil {
 		return false, failure.Invalid("Agree", errNilContext)
@@ -41,20 +30,21 @@ func (c *Communicator) Agree(ctx context.Context, ok bool) (bool, error) {
 	ctx, done := c.whileOpen(ctx)
 	defer done()
 	a := &c.agreeing
-	if !a.turn.TryLock() {
-		return false, c.errorContext("Agree").local(fmt.Errorf("%w: another call of Agree is in progress", failure.ErrInvalidUsage))
+	if !a.mu.TryLock() {
+		return false, c.usageError("Agree", "another call of Agree is in progress")
 	}
-	defer a.turn.Unlock()
-	if err := c.standing("Agree"); err != nil {
+	defer a.mu.Unlock()
+	if err := c.checkMayVote("Agree"); err != nil {
 		return false, err
 	}
 	if a.voted && a.vote != ok {
 		return false, failure.Invalid("Agree", fmt.Errorf("the last call voted %v and gave up, so this one must too", a.vote))
 	}
 	if !a.voted {
-		place := engine.NewRequest()
-		place.Add().Kind = operation.Agree
-		c.engine.Start(context.Background(), place)
+		// The agreement takes a place in the call history, so that a rank which is in another collective finds a mismatch.
+		placeholder := engine.NewRequest()
+		placeholder.Add().Kind = operation.Agree
+		c.engine.Start(context.Background(), placeholder)
 	}
 	c.agreeingSince.Store(int64(recorder.Now()))
 	defer c.agreeingSince.Store(0)
@@ -62,33 +52,35 @@ func (c *Communicator) Agree(ctx context.Context, ok bool) (bool, error) {
 	if !outcome.Yes || err != nil {
 		c.syncFailure()
 	}
-	if a.voted, a.vote = err != nil, ok; err != nil {
+	a.voted, a.vote = err != nil, ok
+	if err != nil {
 		return false, c.undecided("Agree", member.Agreement, err)
 	}
 	a.answered++
 	return outcome.Yes, nil
 }
 
-// standing says why this rank may take no part in a decision, if it may not.
-func (c *Communicator) standing(where string) error {
+// checkMayVote returns why this rank may take no part in an agreement or a repair, or nil if it may.
+func (c *Communicator) checkMayVote(call string) error {
 	switch {
 	case c.open.Err() != nil:
 		return c.closedError()
 	case c.inDoubt.Load():
-		return c.errorContext(where).local(fmt.Errorf("%w: it lost touch while a new communicator was being made, which the others may have", failure.ErrEvicted))
+		const reason = "it lost touch while a new communicator was being made, which the others may have"
+		return c.errorContext(call).local(fmt.Errorf("%w: %s", failure.ErrEvicted, reason))
 	}
 	return nil
 }
 
-// undecided explains the error of a wait for a decision.
-func (c *Communicator) undecided(where string, topic member.Topic, err error) error {
+// undecided returns the caller's error for a wait that ended without a decision. If the caller gave up, it fails the communicator.
+func (c *Communicator) undecided(call string, topic member.Topic, err error) error {
 	switch {
 	case c.open.Err() != nil:
 		return c.closedError()
 	case errors.Is(err, monitor.ErrEvicted):
-		return c.errorContext(where).local(failure.ErrEvicted)
+		return c.errorContext(call).local(failure.ErrEvicted)
 	}
 	absent := c.monitor.Absent(topic)
 	c.fail(&failure.Notice{Cause: failure.CauseOf(err), Rank: c.rank, Absent: absent})
-	return c.errorContext(where).local(&failure.WaitError{Absent: absent, Err: err}, absent...)
+	return c.errorContext(call).local(&failure.WaitError{Absent: absent, Err: err}, absent...)
 }

@@ -17,7 +17,7 @@ func (c *Communicator) Close() (err error) {
 		before := c.engine.Failure()
 		c.writeTrace()
 		c.beginClose()
-		c.offers.withdrawAll()
+		c.growing.closeIDs()
 		c.repairing.discard()
 		heldStreams := c.stop()
 		if notice := c.failureAtClose(before, heldStreams); notice != nil {

@@ -35,7 +35,7 @@ type Communicator struct {
 	topology   *topo.Topology
 	secret     wire.Secret
 	token      uint64 // tells this rank's routes from those of other communicators on the process's port
-	listener   *listener
+	listener   *bootstrap.Listener
 	loopback   bool // all ranks are on this machine
 	locality   socket.Locality
 
@@ -64,7 +64,7 @@ type Communicator struct {
 	// Agreements and children, each with its own lock: agree.go, repair.go, grow.go, shrink.go and child.go.
 	agreeing        agreeing
 	repairing       repairing
-	offers          offers
+	growing         growing
 	shrinks         sync.Map // holds a *shrinkQueue for each list of members
 	childRendezvous bootstrap.ChildRendezvous
 	inDoubt         atomic.Bool // a creation sets it if the other ranks may have a child that this rank gave up on

@@ -12,7 +12,7 @@
 // Every operation enters by [Communicator.Submit]. Every communicator is made by the one sequence in create.go,
 // whether the call is Init, Join, Grow, Shrink, Split or Repair, and is taken apart by the one in close.go.
 //
-// The package may import any internal package but the front ends' helpers, and no internal package imports it.
+// The package may import the internal packages that it wires together, and none of them imports it.
 //
 // The goroutine that creates a Communicator is the only writer of its wiring, which never changes once the
 // communicator has been returned. Connections that peers make before then wait for monitorReady or engineReady.

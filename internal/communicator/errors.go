@@ -8,36 +8,59 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 var errNilContext = errors.New("the context is nil")
 
-// errorContext is where a failure is seen from.
+// errorContext is where a failure is seen from: on which rank, and in which call.
+// All ranks get the same failure.Notice, and each turns it into its own error by way of this.
 type errorContext struct {
-	rank   int
-	hostOf func(rank int) string // empty if unknown
-	op     string
-	seq    uint64
-	ended  error // the error of the operation's own context
+	rank  int
+	op    string // the call or operation, or empty if there is none
+	seq   uint64 // the operation's number, or 0
+	ended error  // the error of the call's own context, if that has ended
+
+	peers topo.PeerTable // names the ranks' hosts; nil if the rank has no communicator yet
+	// extraHost is the host of one rank that may not be in peers, or empty.
+	extraRank int
+	extraHost string
 }
 
-func (v errorContext) during(r operation.Record) errorContext {
+// errorContext returns the context for this rank's errors in a call, whose name may be empty.
+func (c *Communicator) errorContext(call string) errorContext {
+	return errorContext{rank: c.rank, op: call, peers: c.peers}
+}
+
+// during returns the context for an error in an operation, if the record is of one.
+func (e errorContext) during(r operation.Record) errorContext {
 	if r.Kind != operation.None {
-		v.op, v.seq = r.Kind.String(), r.Seq
+		e.op, e.seq = r.Kind.String(), r.Seq
 	}
-	return v
+	return e
 }
 
-// local reports an error that is not laid at a peer's door, and where the ranks that it names are.
-func (v errorContext) local(err error, named ...int) error {
+// hostOf returns the name of a rank's host, or "" if that is unknown.
+func (e errorContext) hostOf(rank int) string {
+	switch {
+	case rank >= 0 && rank < len(e.peers):
+		return e.peers[rank].Name
+	case rank == e.extraRank:
+		return e.extraHost
+	}
+	return ""
+}
+
+// local returns an error that blames no peer. It adds the hosts of the first few ranks that err names.
+func (e errorContext) local(err error, named ...int) error {
 	const shown = 4
-	where := fmt.Sprintf("rank %d", v.rank)
-	if v.op != "" {
-		where = failure.OperationName(v.op, v.seq) + " on " + where
+	where := fmt.Sprintf("rank %d", e.rank)
+	if e.op != "" {
+		where = failure.OperationName(e.op, e.seq) + " on " + where
 	}
 	var hosts []string
 	for _, rank := range named[:min(len(named), shown)] {
-		if host := v.hostOf(rank); host != "" {
+		if host := e.hostOf(rank); host != "" {
 			hosts = append(hosts, fmt.Sprintf("rank %d is on %s", rank, host))
 		}
 	}
@@ -47,25 +70,24 @@ func (v errorContext) local(err error, named ...int) error {
 	return fmt.Errorf("tutti: %s: %w", where, err)
 }
 
-// explain turns a failure into this rank's error.
-func (v errorContext) explain(n *failure.Notice) error {
-	own := n.Rank == v.rank
+// explain turns a failure into this rank's error, which is a *failure.PeerError if another rank is to blame.
+func (e errorContext) explain(n *failure.Notice) error {
+	own := n.Rank == e.rank
 	var cause error
 	switch n.Cause {
 	case failure.Mismatched:
-		return v.local(fmt.Errorf("%w: %s", failure.ErrMismatch, n.Detail), n.Other, n.Rank)
+		return e.local(fmt.Errorf("%w: %s", failure.ErrMismatch, n.Detail), n.Other, n.Rank)
 	case failure.Cancelled, failure.TimedOut:
 		wait := &failure.WaitError{Absent: append([]int(nil), n.Absent...), Err: context.DeadlineExceeded}
-		switch {
-		case v.ended != nil:
-			wait.Err, own = v.ended, true
-		case n.Cause == failure.Cancelled:
+		if e.ended != nil {
+			wait.Err = e.ended
+			return e.local(wait, n.Absent...)
+		}
+		if n.Cause == failure.Cancelled {
 			wait.Err = context.Canceled
 		}
-		if own && v.ended == nil {
-			return v.local(fmt.Errorf("a call on this rank gave up: %w", wait), n.Absent...)
-		} else if own {
-			return v.local(wait, n.Absent...)
+		if own {
+			return e.local(fmt.Errorf("a call on this rank gave up: %w", wait), n.Absent...)
 		}
 		cause = fmt.Errorf("it gave up: %w", wait)
 	case failure.Aborted:
@@ -78,6 +100,8 @@ func (v errorContext) explain(n *failure.Notice) error {
 		cause = failure.ErrGPU
 	case failure.OutOfDescriptors:
 		cause = errors.New("it is out of file descriptors")
+
+	// The rest is what other ranks say of a rank, so it is a PeerError even on that rank.
 	case failure.Died:
 		cause, own = errors.New("it died"), false
 	case failure.Silent:
@@ -89,28 +113,9 @@ func (v errorContext) explain(n *failure.Notice) error {
 		cause = fmt.Errorf("%w: %s", cause, n.Detail)
 	}
 	if own {
-		return v.local(cause)
+		return e.local(cause)
 	}
-	return &failure.PeerError{Rank: n.Rank, Host: v.hostOf(n.Rank), Op: v.op, Seq: v.seq, Err: cause}
-}
-
-// renamed lays the error of an operation that the library ran at the door of the call that the user made.
-func renamed(err error, where string) error {
-	if peer, ok := errors.AsType[*failure.PeerError](err); ok {
-		peer.Op, peer.Seq = where, 0
-		return err
-	}
-	return fmt.Errorf("tutti: %s begins with an AllGather: %w", where, err)
-}
-
-// errorContext returns the context for this rank's errors in a call, whose name may be empty.
-func (c *Communicator) errorContext(call string) errorContext {
-	return errorContext{rank: c.rank, op: call, hostOf: func(rank int) string {
-		if rank < 0 || rank >= len(c.peers) {
-			return ""
-		}
-		return c.peers[rank].Name
-	}}
+	return &failure.PeerError{Rank: n.Rank, Host: e.hostOf(n.Rank), Op: e.op, Seq: e.seq, Err: cause}
 }
 
 // closedError is the error of a call that comes after Close or Abort.
@@ -119,4 +124,14 @@ func (c *Communicator) closedError() error {
 		return c.errorContext("").local(failure.ErrAborted)
 	}
 	return c.errorContext("").local(failure.ErrClosed)
+}
+
+// usageError is the error of a call that cannot work as the program has made it.
+func (c *Communicator) usageError(call, detail string) error {
+	return c.errorContext(call).local(fmt.Errorf("%w: %s", failure.ErrInvalidUsage, detail))
+}
+
+// mismatchError is the error of a call whose arguments differ from those of another rank.
+func (c *Communicator) mismatchError(call string, other int, format string, args ...any) error {
+	return c.errorContext(call).local(fmt.Errorf("%w: %s", failure.ErrMismatch, fmt.Sprintf(format, args...)), other)
 }

@@ -9,204 +9,178 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/bootstrap"
-	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/monitor"
 	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
-// offers is the IDs that a rank has made with GrowID.
-type offers struct {
-	mu   sync.Mutex
-	list []offer // oldest first
-
-	growing []*growth // the calls of Grow that are in progress, oldest first
-}
-
-// growth is a call of Grow. Two that met at one rendezvous could each get a mixture of the other's ranks.
-type growth struct {
-	chosen chan struct{} // closed once token is set, or never will be
-	token  uint64        // of its ID
-}
-
-type offer struct {
-	id     func() ID // a function hides its secret from whatever prints a Comm
-	made   time.Time
-	server *bootstrap.Server
-}
-
-// GrowID makes an ID for one [Comm.Grow], which the application carries to the
-// newcomers. It is local, and any member may call it. This rank then serves their
-// meeting, so the ID lasts until it is used or expires, or c is closed.
-func (c *Communicator) GrowID() (ID, error) {
-	own := &c.offers
-	own.mu.Lock()
-	defer own.mu.Unlock()
+// GrowID starts a rendezvous for one Grow in this process, and returns its ID.
+func (c *Communicator) GrowID() (bootstrap.ID, error) {
+	g := &c.growing
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	if c.open.Err() != nil {
-		return ID{}, c.closedError()
+		return bootstrap.ID{}, c.closedError()
 	}
-	id, server, err := invite(c.settings, c.size, false)
+	id, server, err := bootstrap.NewID(c.settings, c.size, false)
 	if err != nil {
-		return ID{}, c.errorContext("GrowID").local(err)
+		return bootstrap.ID{}, c.errorContext("GrowID").local(err)
 	}
-	own.list = append(slices.DeleteFunc(own.list, offer.spent), offer{func() ID { return id }, time.Now(), server})
+	g.ids = append(slices.DeleteFunc(g.ids, growID.spent), growID{func() bootstrap.ID { return id }, time.Now(), server})
 	return id, nil
 }
 
-func (o offer) spent() bool { return o.server.Decided() }
-
-func (own *offers) last() (last offer) {
-	own.mu.Lock()
-	defer own.mu.Unlock()
-	if own.list = slices.DeleteFunc(own.list, offer.spent); len(own.list) > 0 {
-		last = own.list[len(own.list)-1]
-	}
-	return last
-}
-
-// enter notes a call of Grow until leave is called, and returns those that came before it.
-func (own *offers) enter(g *growth) (earlier []*growth, leave func()) {
-	own.mu.Lock()
-	defer own.mu.Unlock()
-	earlier = slices.Clone(own.growing)
-	own.growing = append(own.growing, g)
-	return earlier, func() {
-		own.mu.Lock()
-		defer own.mu.Unlock()
-		own.growing = slices.DeleteFunc(own.growing, func(other *growth) bool { return other == g })
-	}
-}
-
-// withdraw ends the wait of newcomers for whom no Grow can come any more.
-func (own *offers) withdraw(id ID) {
-	own.mu.Lock()
-	defer own.mu.Unlock()
-	for _, o := range own.list {
-		if o.id() == id && !o.spent() {
-			o.server.Close()
-		}
-	}
-}
-
-func (own *offers) withdrawAll() {
-	own.mu.Lock()
-	offers := own.list
-	own.list = nil
-	own.mu.Unlock()
-	for _, o := range offers {
-		o.server.Close()
-		<-o.server.Done()
-	}
-}
-
-// Grow returns a communicator of size ranks, in which the members of c keep their
-// ranks, and newcomers that call [Join] have the rest. Every member calls it, in
-// its place among the collectives, with the ID from [Comm.GrowID] or with the
-// zero ID. If all give the zero ID, it is the newest unused one that any made.
-//
-// All ranks get the new communicator, or none. c stays usable, also if a
-// newcomer fails to come, and may be closed before or after its child.
-func (c *Communicator) Grow(ctx context.Context, id ID, size int, options CreateOptions) (*Communicator, error) {
-	values, err := c.prepare(ctx, "Grow", options, c.checkGrowth(id, size))
+// Grow returns a communicator of size ranks: the members of c, and newcomers that call Join.
+// The members first agree on an ID by a collective, and then register at its rendezvous as the newcomers do.
+func (c *Communicator) Grow(ctx context.Context, id bootstrap.ID, size int, options CreateOptions) (*Communicator, error) {
+	values, err := c.prepareChild(ctx, "Grow", options, c.checkGrow(id, size))
 	if err != nil {
 		return nil, err
 	}
-	defer c.regroup("Grow", nil)()
-	g := &growth{chosen: make(chan struct{})}
-	earlier, leave := c.offers.enter(g)
+	defer c.showRegrouping("Grow", nil)()
+	call := &growCall{chosen: make(chan struct{})}
+	earlier, leave := c.growing.enter(call)
 	defer leave()
-	id, nonce, err := c.agreeOnID(ctx, g, id, size, options)
+	id, nonce, err := c.agreeOnID(ctx, call, id, size, options)
 	if err != nil {
 		return nil, err
 	}
 	for _, other := range earlier {
-		<-other.chosen // soon, since its wishes were gathered before this call's
-		if other.token == g.token {
-			return nil, c.errorContext("Grow").local(fmt.Errorf("%w: an earlier Grow is using the ID: give each call its own", failure.ErrInvalidUsage))
+		<-other.chosen // soon, since its arguments were gathered before this call's
+		if other.token == call.token {
+			return nil, c.usageError("Grow", "an earlier Grow is using the ID: give each call its own")
 		}
 	}
-	at, _, _ := meetingOf(id, values, c.rank) // the rank that gave it has checked it
+	defer c.growing.closeID(id) // this rank may fail before it gets as far as its own rendezvous
 	members := topo.AllRanks(c.size)
-	defer c.offers.withdraw(id) // this rank may fail before it gets as far as its own rendezvous
-	return birth{
-		call: "Grow", values: values, Slot: bootstrap.Slot{Rank: c.rank, Size: size}, meeting: at,
-		parent: c, previous: members, reliance: monitor.ChildConditions{Members: members, Child: nonce, Healthy: true},
-	}.run(ctx)
+	cr := creation{
+		call: "Grow", settings: values, slot: bootstrap.Slot{Rank: c.rank, Size: size}, rendezvous: id.Rendezvous(values, c.rank),
+		parent: c, previous: members, conditions: monitor.ChildConditions{Members: members, Child: nonce, Healthy: true},
+	}
+	return cr.run(ctx)
 }
 
-// agreeOnID returns the ID that all members grow with, and a number that tells this call from all others.
-func (c *Communicator) agreeOnID(ctx context.Context, g *growth, given ID, size int, options CreateOptions) (id ID, nonce uint64, err error) {
-	defer close(g.chosen)
-	own := wish{Size: int64(size), ID: given, Given: given != ID{}}
-	last := c.offers.last()
-	if !own.Given && last.server != nil {
-		own.ID, own.Made = last.id(), last.made.UnixNano()
-	}
-	wishes, err := c.gatherWishes(ctx, "Grow", own, options)
-	if err != nil {
-		c.offers.withdrawAll()
-		return ID{}, 0, err
-	}
-	id, err = c.chooseID(wishes)
-	if err != nil {
-		return ID{}, 0, err
-	}
-	invitation, _, _ := OpenID(id) // the rank that gave it has checked it
-	g.token = invitation.Token
-	return id, wishes[0].Nonce, nil
-}
-
-func (c *Communicator) checkGrowth(id ID, size int) error {
+func (c *Communicator) checkGrow(id bootstrap.ID, size int) error {
 	if size <= c.size || size > topo.MaxRanks {
 		return fmt.Errorf("size %d is not above the present %d, and at most %d", size, c.size, topo.MaxRanks)
 	}
-	if id == (ID{}) {
+	if id == (bootstrap.ID{}) {
 		return nil
 	}
-	inv, _, err := OpenID(id)
-	if err == nil && int(inv.Members) != c.size {
+	err := id.Check()
+	if err == nil && id.Members() != c.size {
 		return errors.New("the ID is not from this communicator's GrowID")
 	}
 	return err
 }
 
-func (c *Communicator) chooseID(wishes []wish) (ID, error) {
+// agreeOnID returns the ID that all members grow with, and a number that tells this call from all others.
+// The ID needs no check, since the rank that gave it has checked it.
+func (c *Communicator) agreeOnID(
+	ctx context.Context, call *growCall, given bootstrap.ID, size int, options CreateOptions,
+) (id bootstrap.ID, nonce uint64, err error) {
+	defer close(call.chosen)
+	own := childArguments{Size: int64(size), ID: given, Given: given != bootstrap.ID{}}
+	if newest, ok := c.growing.newestID(); ok && !own.Given {
+		own.ID, own.Made = newest.id(), newest.made.UnixNano()
+	}
+	all, err := c.gatherArguments(ctx, "Grow", own, options)
+	if err != nil {
+		c.growing.closeIDs()
+		return bootstrap.ID{}, 0, err
+	}
+	id, err = c.chooseID(all)
+	if err != nil {
+		return bootstrap.ID{}, 0, err
+	}
+	call.token = id.Token()
+	return id, all[0].Nonce, nil
+}
+
+// chooseID returns the ID that any member gave, or else the newest that any has made.
+func (c *Communicator) chooseID(all []childArguments) (bootstrap.ID, error) {
+	var none bootstrap.ID
 	chosen := 0
-	for rank, w := range wishes {
-		switch best := wishes[chosen]; {
-		case w.Size != best.Size:
-			return ID{}, c.differs("Grow", rank, fmt.Sprintf("rank %d gave size %d, rank %d gave size %d", chosen, best.Size, rank, w.Size))
-		case w.Given && best.Given && w.ID != best.ID:
-			return ID{}, c.differs("Grow", rank, fmt.Sprintf("rank %d gave %v, rank %d gave %v", chosen, best.ID, rank, w.ID))
-		case !best.Given && (w.Given || w.Made > best.Made):
+	for rank, a := range all {
+		switch best := all[chosen]; {
+		case a.Size != best.Size:
+			return none, c.mismatchError("Grow", rank, "rank %d gave size %d, rank %d gave size %d", chosen, best.Size, rank, a.Size)
+		case a.Given && best.Given && a.ID != best.ID:
+			return none, c.mismatchError("Grow", rank, "rank %d gave %v, rank %d gave %v", chosen, best.ID, rank, a.ID)
+		case !best.Given && (a.Given || a.Made > best.Made):
 			chosen = rank
 		}
 	}
-	if wishes[chosen].ID == (ID{}) {
-		return ID{}, c.errorContext("Grow").local(fmt.Errorf("%w: no member gave an ID, or has an unused one from GrowID", failure.ErrInvalidUsage))
+	if all[chosen].ID == none {
+		return none, c.usageError("Grow", "no member gave an ID, or has an unused one from GrowID")
 	}
-	return wishes[chosen].ID, nil
+	return all[chosen].ID, nil
 }
 
-// Join is a newcomer's side of [Comm.Grow]. Its rank is from the old size up to the new.
-func Join(ctx context.Context, id ID, size, rank int, options CreateOptions) (*Communicator, error) {
-	values, err := options.load("Join", nil)
-	if err != nil {
-		return nil, err
+// growing is a rank's IDs from GrowID, and its calls of Grow.
+type growing struct {
+	mu    sync.Mutex  // guards both lists
+	ids   []growID    // oldest first
+	calls []*growCall // those in progress, oldest first
+}
+
+// growID is an ID whose rendezvous this rank serves.
+type growID struct {
+	id     func() bootstrap.ID // a function hides the secret from whatever prints a communicator
+	made   time.Time
+	server *bootstrap.Server
+}
+
+func (g growID) spent() bool { return g.server.Decided() }
+
+// growCall is a call of Grow. Two calls must not share an ID, or each could get a mixture of the other's ranks.
+type growCall struct {
+	chosen chan struct{} // the call closes it once it has set token, or never will
+	token  uint64        // of its ID
+}
+
+// newestID returns the last unused ID that this rank has made, if there is one.
+func (g *growing) newestID() (_ growID, ok bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.ids = slices.DeleteFunc(g.ids, growID.spent)
+	if len(g.ids) == 0 {
+		return growID{}, false
 	}
-	at, members, err := meetingOf(id, values, rank)
-	switch {
-	case err != nil:
-	case members == 0:
-		err = errors.New("an ID from NewID is for Init")
-	case size <= members:
-		err = fmt.Errorf("size %d is not above the present %d", size, members)
-	case rank < members || rank >= size:
-		err = fmt.Errorf("a newcomer's rank is from %d to %d, not %d", members, size-1, rank)
-	default:
-		err = checkPlace(ctx, size, rank)
+	return g.ids[len(g.ids)-1], true
+}
+
+// enter notes a call until leave is called, and returns the calls that came before it.
+func (g *growing) enter(call *growCall) (earlier []*growCall, leave func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	earlier = slices.Clone(g.calls)
+	g.calls = append(g.calls, call)
+	return earlier, func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.calls = slices.DeleteFunc(g.calls, func(other *growCall) bool { return other == call })
 	}
-	if err != nil {
-		return nil, failure.Invalid("Join", err)
+}
+
+// closeID ends an ID's rendezvous if this rank serves it, so that newcomers do not wait for a Grow that cannot come any more.
+func (g *growing) closeID(id bootstrap.ID) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, own := range g.ids {
+		if own.id() == id && !own.spent() {
+			own.server.Close()
+		}
 	}
-	return birth{call: "Join", options: options, values: values, Slot: bootstrap.Slot{Rank: rank, Size: size}, meeting: at, previous: topo.AllRanks(members)}.run(ctx)
+}
+
+// closeIDs ends every rendezvous that this rank serves for a Grow, and waits until they are over.
+func (g *growing) closeIDs() {
+	g.mu.Lock()
+	ids := g.ids
+	g.ids = nil
+	g.mu.Unlock()
+	for _, own := range ids {
+		own.server.Close()
+		<-own.server.Done()
+	}
 }

@@ -1,69 +1,129 @@
 package communicator
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"net"
-	"net/netip"
-	"slices"
-	"time"
 
 	"github.com/tutti-ccl/tutti/internal/bootstrap"
 	"github.com/tutti-ccl/tutti/internal/failure"
-	"github.com/tutti-ccl/tutti/internal/settings"
-	"github.com/tutti-ccl/tutti/internal/socket"
+	"github.com/tutti-ccl/tutti/internal/launcher"
 	"github.com/tutti-ccl/tutti/internal/topo"
-	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// Init joins the communicator of size ranks that id stands for, and returns when
-// all have. ctx governs only Init. If any rank gives up, dies, or gives a rank
-// that is taken or a different size, Init fails on all that have come.
-func Init(ctx context.Context, id ID, size, rank int, options CreateOptions) (*Communicator, error) {
-	values, err := options.load("Init", nil)
+// This file has the calls of a rank that has no parent communicator.
+
+// NewID starts a rendezvous for Init in this process, and returns its ID.
+func NewID(options CreateOptions) (bootstrap.ID, error) {
+	values, err := options.load("NewID", nil)
+	if err != nil {
+		return bootstrap.ID{}, err
+	}
+	id, _, err := bootstrap.NewID(values, 0, false)
+	if err != nil {
+		return bootstrap.ID{}, fmt.Errorf("tutti: NewID: %w", err)
+	}
+	return id, nil
+}
+
+// Init makes a communicator of the ranks that come to an ID's rendezvous.
+func Init(ctx context.Context, id bootstrap.ID, size, rank int, options CreateOptions) (*Communicator, error) {
+	const call = "Init"
+	values, err := options.load(call, nil)
 	if err != nil {
 		return nil, err
 	}
-	at, members, err := meetingOf(id, values, rank)
-	if err == nil && members > 0 {
-		err = errors.New("an ID from GrowID is for Join")
+	idErr := id.Check()
+	if idErr == nil && id.Members() > 0 {
+		idErr = errors.New("an ID from GrowID is for Join")
 	}
-	if err = errors.Join(checkPlace(ctx, size, rank), err); err != nil {
-		return nil, failure.Invalid("Init", err)
+	if err := errors.Join(checkRank(ctx, size, rank), idErr); err != nil {
+		return nil, failure.Invalid(call, err)
 	}
-	return birth{call: "Init", options: options, values: values, Slot: bootstrap.Slot{Rank: rank, Size: size}, meeting: at}.run(ctx)
+	if err := options.reportValidated(); err != nil {
+		return nil, err
+	}
+	cr := creation{call: call, settings: values, slot: bootstrap.Slot{Rank: rank, Size: size}, rendezvous: id.Rendezvous(values, rank)}
+	return cr.run(ctx)
 }
 
-// meeting returns the way to an ID's rendezvous, and the size of the communicator that it is to grow.
-func meetingOf(id ID, values *settings.Values, rank int) (at meeting, members int, err error) {
-	inv, addresses, err := OpenID(id)
-	target := socket.Target{Secret: inv.secret(), Route: wire.Route{Token: inv.Token, Purpose: wire.Rendezvous}, From: rank, Retry: values.Retry()}
-	return meeting{
-		secret:   inv.secret(),
-		loopback: !slices.ContainsFunc(addresses, func(a netip.AddrPort) bool { return !a.Addr().IsLoopback() }),
-		dial: func(ctx context.Context) (net.Conn, error) {
-			// The maker listened before the ID existed, so a refusal is final. It may be paused, though.
-			ctx, cancel := context.WithTimeout(ctx, values.Silence+values.Suspicion())
-			defer cancel()
-			warning := time.AfterFunc(values.Suspicion(), func() {
-				if values.Silence > values.Suspicion() {
-					values.Log.Warn("tutti: the maker of the ID does not answer: it is paused or out of reach", "rank", rank, "addresses", addresses, "fails_after", values.Silence)
-				}
-			})
-			defer warning.Stop()
-			own, _ := socket.LocalAddresses(nil) // it only improves the order
-			ordered := socket.Locality{Own: own}.Order(addresses, inv.Network == thisNetwork())
-			conn, err := socket.Retry(ctx, func() (net.Conn, error) { return socket.Dial(ctx, ordered, target) })
-			if socket.Refused(err) {
-				err = fmt.Errorf("the ID has been used or has expired, or its maker has exited: %w", err)
-			}
-			return conn, err
-		},
-	}, int(inv.Members), err
+// InitFromEnv is Init with the rank, the size and the rendezvous taken from the launcher and the settings.
+func InitFromEnv(ctx context.Context, options CreateOptions) (*Communicator, error) {
+	const call = "InitFromEnv"
+	misused := func(err error) error { return fmt.Errorf("tutti: %s: %w: %w", call, failure.ErrInvalidUsage, err) }
+	values, err := options.load(call, nil)
+	if err != nil {
+		return nil, err
+	}
+	place, err := values.Place()
+	if errors.Is(err, launcher.ErrUnclear) {
+		return nil, misused(err)
+	}
+	if err != nil {
+		return nil, failure.Invalid(call, err)
+	}
+	if place.Rank >= 0 && place.Size >= 0 { // if not, ChooseBackend says what to set
+		if err := checkRank(ctx, place.Size, place.Rank); err != nil {
+			return nil, failure.Invalid(call, fmt.Errorf("from %s: %w", cmp.Or(place.Launcher, "TUTTI_RANK and TUTTI_SIZE"), err))
+		}
+	}
+	backend, err := bootstrap.ChooseBackend(values, place)
+	if err != nil {
+		return nil, misused(err)
+	}
+	defer backend.Close()
+	if place.Rank == 0 {
+		stop, err := backend.Serve(ctx)
+		if err != nil {
+			return nil, fmt.Errorf("tutti: %s: rank 0 cannot listen at %v: %w", call, backend, cmp.Or(bootstrap.DescriptorShortage(err), err))
+		}
+		defer stop()
+	}
+	rendezvous, err := backend.Find(ctx)
+	if err != nil {
+		return nil, errorContext{rank: place.Rank, op: call}.local(err)
+	}
+	if err := options.reportValidated(); err != nil {
+		return nil, err
+	}
+	cr := creation{call: call, settings: values, slot: bootstrap.Slot{Rank: place.Rank, Size: place.Size}, rendezvous: rendezvous}
+	return cr.run(ctx)
 }
 
-func checkPlace(ctx context.Context, size, rank int) error {
+// Join is a newcomer's side of Grow.
+func Join(ctx context.Context, id bootstrap.ID, size, rank int, options CreateOptions) (*Communicator, error) {
+	const call = "Join"
+	values, err := options.load(call, nil)
+	if err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(id.Check(), checkNewcomer(id.Members(), size, rank), checkRank(ctx, size, rank)); err != nil {
+		return nil, failure.Invalid(call, err)
+	}
+	if err := options.reportValidated(); err != nil {
+		return nil, err
+	}
+	cr := creation{
+		call: call, settings: values, slot: bootstrap.Slot{Rank: rank, Size: size}, rendezvous: id.Rendezvous(values, rank),
+		previous: topo.AllRanks(id.Members()),
+	}
+	return cr.run(ctx)
+}
+
+func checkNewcomer(members, size, rank int) error {
+	switch {
+	case members == 0:
+		return errors.New("an ID from NewID is for Init")
+	case size <= members:
+		return fmt.Errorf("size %d is not above the present %d", size, members)
+	case rank < members || rank >= size:
+		return fmt.Errorf("a newcomer's rank is from %d to %d, not %d", members, size-1, rank)
+	}
+	return nil
+}
+
+func checkRank(ctx context.Context, size, rank int) error {
 	switch {
 	case ctx == nil:
 		return errNilContext

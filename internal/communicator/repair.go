@@ -15,43 +15,38 @@ import (
 	"github.com/tutti-ccl/tutti/internal/socket"
 )
 
-// repairing is a communicator's repair. It runs in the background, because the
-// others count on a rank that has voted, even if its caller has stopped waiting.
+// repairing is a communicator's repair. It runs on a goroutine of its own, because the
+// other ranks count on a rank that has voted, even if its caller has stopped waiting.
 type repairing struct {
-	turn     sync.Mutex    // held during a call, and guards the rest
-	ended    chan struct{} // nil unless a repair is running, or its result is still to be taken
-	attempts uint64        // the rest is the background's until it has ended
+	mu    sync.Mutex    // is held for the whole of a call, and guards ended
+	ended chan struct{} // nil unless a repair is running, or its result is still to be taken
+
+	// The repair's goroutine owns these until it closes ended.
+	attempts uint64
 	child    *Communicator
 	err      error
 }
 
-// Repair returns a communicator of the ranks of c that are still there, in their
-// order; see [Comm.PreviousRanks]. It waits for every rank to call it that has not
-// died, closed or gone silent, and starts over if more do meanwhile. It fails c,
-// if nothing has, so that ranks which wait in an operation come too. It lets go of this rank's held CUDA streams.
-//
-// It needs a majority as [Comm.Agree] does, so at most one side of a partition
-// goes on. A rank that was left out gets [failure.ErrEvicted], and so does one that runs out of file descriptors.
-//
-// If ctx ends the repair goes on. Call Repair again to wait for it, or close c.
+// Repair fails c, unless it has failed, and returns a communicator of the ranks that are still there.
+// If ctx ends the repair goes on, and the next call waits for the same one.
 func (c *Communicator) Repair(ctx context.Context, options CreateOptions) (*Communicator, error) {
-	values, err := c.prepare(ctx, "Repair", options, nil)
+	values, err := c.prepareChild(ctx, "Repair", options, nil)
 	if err != nil {
 		return nil, err
 	}
 	values.AssumeRepairable()
 	c.releaseStreams() // even if this rank can take no part
-	defer c.regroup("Repair", nil)()
+	defer c.showRegrouping("Repair", nil)()
 	r := &c.repairing
-	if !r.turn.TryLock() {
-		return nil, errors.Join(c.standing("Repair"), c.errorContext("Repair").local(fmt.Errorf("%w: another call of Repair is in progress", failure.ErrInvalidUsage)))
+	if !r.mu.TryLock() {
+		return nil, errors.Join(c.checkMayVote("Repair"), c.usageError("Repair", "another call of Repair is in progress"))
 	}
-	defer r.turn.Unlock()
-	if err := c.standing("Repair"); err != nil {
+	defer r.mu.Unlock()
+	if err := c.checkMayVote("Repair"); err != nil {
 		return nil, err
 	}
 	if r.ended == nil {
-		c.fail(&failure.Notice{Cause: failure.Repairing, Rank: c.rank})
+		c.fail(&failure.Notice{Cause: failure.Repairing, Rank: c.rank}) // so that ranks which wait in an operation come too
 		ended := make(chan struct{})
 		r.ended = ended
 		go func() {
@@ -67,6 +62,7 @@ func (c *Communicator) Repair(ctx context.Context, options CreateOptions) (*Comm
 	}
 }
 
+// take returns the result of a repair that has ended, and forgets it. The caller holds mu.
 func (r *repairing) take() (*Communicator, error) {
 	child := r.child
 	r.ended, r.child = nil, nil
@@ -75,16 +71,18 @@ func (r *repairing) take() (*Communicator, error) {
 
 // discard waits for a repair whose communicator is closing, and closes a child that no one took.
 func (r *repairing) discard() {
-	r.turn.Lock()
-	defer r.turn.Unlock()
-	if r.ended != nil {
-		<-r.ended
-		if child, err := r.take(); err == nil {
-			_ = child.Close() // it was never used
-		}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.ended == nil {
+		return
+	}
+	<-r.ended
+	if child, err := r.take(); err == nil {
+		_ = child.Close() // it was never used
 	}
 }
 
+// repair has the ranks agree on who is still there, and makes a child of those. It starts over whenever one of them fails meanwhile.
 func (c *Communicator) repair(values *settings.Values) (*Communicator, error) {
 	ctx, cancel := context.WithCancelCause(c.open)
 	defer cancel(nil)
@@ -93,7 +91,8 @@ func (c *Communicator) repair(values *settings.Values) (*Communicator, error) {
 			cancel(monitor.ErrEvicted)
 		}
 	}()
-	for accused := member.Set(""); ; {
+	var accused member.Set
+	for {
 		c.repairing.attempts++
 		attempt := c.repairing.attempts
 		outcome, err := c.monitor.Decide(ctx, member.Repair, attempt, true, accused)
@@ -103,10 +102,9 @@ func (c *Communicator) repair(values *settings.Values) (*Communicator, error) {
 		if err != nil {
 			return nil, c.undecided("Repair", member.Repair, err)
 		}
-		members := slices.Collect(outcome.Members.All())
-		b := c.childOf(members, "Repair", values, attempt)
-		b.reliance.Repair = attempt
-		child, err := b.attempt(ctx)
+		cr := c.childOf(slices.Collect(outcome.Members.All()), "Repair", values, attempt)
+		cr.conditions.Repair = attempt
+		child, err := cr.attempt(ctx)
 		if err == nil {
 			return child, nil
 		}
@@ -114,13 +112,13 @@ func (c *Communicator) repair(values *settings.Values) (*Communicator, error) {
 			c.monitor.Leave() // so that the others go on without this rank
 			return nil, c.errorContext("Repair").local(fmt.Errorf("%w: %w", failure.ErrEvicted, err))
 		}
-		// Two ranks that cannot reach each other both seem fine to the rest, so one has to be named.
+		// Two ranks that cannot reach each other both seem fine to the rest, so the next vote has to accuse one.
 		accused = ""
-		if refusal, ok := errors.AsType[*bootstrap.AbortError](err); ok {
-			if notice := b.inParent(refusal); notice.Cause == failure.Silent || notice.Cause == failure.Unreachable {
+		if abort, ok := errors.AsType[*bootstrap.AbortError](err); ok {
+			if notice := cr.inParent(abort); notice.Cause == failure.Silent || notice.Cause == failure.Unreachable {
 				accused = accused.With(notice.Rank)
 			}
-		} else if _, lost := errors.AsType[*lostMeeting](err); !lost {
+		} else if _, lost := errors.AsType[*lostRendezvousError](err); !lost {
 			return nil, c.errorContext("Repair").local(err)
 		}
 	}

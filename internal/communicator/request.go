@@ -15,10 +15,10 @@ import (
 // tutti.Request is defined by this type, so it must have no exported or embedded field.
 type Request struct {
 	comm   *Communicator
-	ctx    context.Context    // governs the operations
-	cancel context.CancelFunc // nil unless ctx is the request's own
-	inner  *engine.Request    // nil if the request was made by AsRequest
-	err    error              // the result, if inner is nil
+	ctx    context.Context     // governs the operations
+	cancel *context.CancelFunc // nil unless ctx is the request's own; a pointer keeps tutti.Request comparable
+	inner  *engine.Request     // nil if the request was made by AsRequest
+	err    error               // the result, if inner is nil
 }
 
 // AsRequest turns what Submit returns into a request, for a caller that wants one even if the result is known.
@@ -31,9 +31,8 @@ func AsRequest(r *Request, err error) *Request {
 
 // newCancellableRequest returns a request with a context of its own, which has a deadline unless timeout is 0.
 func (c *Communicator) newCancellableRequest(timeout time.Duration) *Request {
-	r := &Request{comm: c}
-	r.ctx, r.cancel = Cancellable(timeout)
-	return r
+	ctx, cancel := Cancellable(timeout)
+	return &Request{comm: c, ctx: ctx, cancel: &cancel}
 }
 
 // Cancellable returns a new context that ends when it is cancelled, or after a timeout unless that is 0.
@@ -48,7 +47,7 @@ func Cancellable(timeout time.Duration) (context.Context, context.CancelFunc) {
 // are still in progress that fails the communicator. Once they have ended it only frees the context.
 func (r *Request) Cancel() {
 	if r.cancel != nil {
-		r.cancel()
+		(*r.cancel)()
 	}
 }
 

@@ -15,18 +15,18 @@ import (
 // children that were made, since all ranks get a child or none does, whereas a rank may fail alone any number of times.
 type shrinkQueue struct {
 	mu   sync.Mutex
-	last *shrinkTurn // nil unless a call is in progress
+	last *shrinkTurn // nil unless a call is in progress; mu guards it
 
 	// The call whose turn it is reads and writes these.
-	made     uint64
-	attempts uint64 // to make the next child
+	made     uint64 // children so far
+	attempts uint64 // this rank's tries to make the next child
 }
 
 // shrinkTurn is one call's place in the queue.
 type shrinkTurn struct {
-	before *shrinkTurn
+	before *shrinkTurn   // nil if no call was in progress when this one came
 	ended  chan struct{} // closed once this call and all before it have ended
-	failed bool          // set before that
+	failed bool          // the call failed; set before ended is closed
 }
 
 var errEarlierShrink = errors.New("an earlier Shrink with the same list failed while this one waited for it: call both again")
@@ -63,7 +63,8 @@ func (q *shrinkQueue) leave(t *shrinkTurn, failed bool) {
 		if q.last == t {
 			q.last = nil
 		}
-		t.before, t.failed = nil, failed
+		t.before = nil
+		t.failed = failed
 		close(t.ended)
 	}
 	if t.before == nil || operation.Ended(t.before.ended) {

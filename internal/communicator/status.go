@@ -19,7 +19,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// name is the same on all of a communicator's ranks.
+// name identifies the communicator in logs and reports. It is the same on all ranks.
 func (c *Communicator) name() string { return fmt.Sprintf("%08x", uint32(c.peers[0].Token)) }
 
 // registerStatus lets the rank be seen by "tutti status", and counted in metrics.
@@ -42,10 +42,12 @@ func (c *Communicator) unregisterStatus() {
 	}
 }
 
+// survey asks every rank for its report.
 func (c *Communicator) survey(history bool) status.Communicator {
 	survey := status.Communicator{ID: c.name()}
 	for rank := range c.peers {
-		survey.Ranks = append(survey.Ranks, status.Rank{Rank: rank, Host: c.peers[rank].Name, Address: c.peers[rank].Addresses[0].String()})
+		peer := &c.peers[rank]
+		survey.Ranks = append(survey.Ranks, status.Rank{Rank: rank, Host: peer.Name, Address: peer.Addresses[0].String()})
 	}
 	survey.Survey(history, func(ctx context.Context, rank int) (net.Conn, error) {
 		return c.dial(ctx, rank, wire.Report, 0, netip.AddrPort{})
@@ -66,35 +68,38 @@ func (c *Communicator) answerSurvey(conn net.Conn, _ wire.Hello) {
 // pending returns the operations in progress, and puts those that have ended in history unless that is nil.
 func (c *Communicator) pending(history *[]recorder.Entry) (entries []recorder.Entry) {
 	c.engine.Inspect(func(j *recorder.Recorder, pending []recorder.Entry) {
-		if entries = pending; history != nil {
+		entries = pending
+		if history != nil {
 			*history = j.Entries()
 		}
 	})
-	if since := c.agreeingSince.Load(); since != 0 { // for which the engine only keeps a place
-		entries = append(entries, recorder.Entry{Record: operation.Record{Call: operation.Call{Kind: operation.Agree}, Seq: c.history.Latest()}, Began: recorder.Timestamp(since)})
+	if since := c.agreeingSince.Load(); since != 0 { // an Agree waits in the monitor, and the engine does not count it as pending
+		record := operation.Record{Call: operation.Call{Kind: operation.Agree}, Seq: c.history.Latest()}
+		entries = append(entries, recorder.Entry{Record: record, Began: recorder.Timestamp(since)})
 	}
 	return entries
 }
 
-// regrouping is a call that waits for other ranks outside the engine.
+// regrouping is a Grow, Shrink or Repair, which waits for other ranks outside the engine.
 type regrouping struct {
 	call     string
 	excluded []int
 	began    time.Time
 }
 
-// regroup shows such a call until it is over.
-func (c *Communicator) regroup(call string, excluded []int) (over func()) {
+// showRegrouping has status reports show such a call until it is over.
+func (c *Communicator) showRegrouping(call string, excluded []int) (over func()) {
 	r := &regrouping{call, slices.Sorted(slices.Values(excluded)), time.Now()}
 	c.regrouping.Store(r)
 	return func() { c.regrouping.CompareAndSwap(r, nil) }
 }
 
-// mostShown bounds the pending operations in a report.
-const mostShown = 64
+// maxPendingShown bounds the pending operations in a report.
+const maxPendingShown = 64
 
+// describe returns what this rank is waiting in: some pending operations, and any Grow, Shrink or Repair.
 func (c *Communicator) describe(pending []recorder.Entry) (described []status.Pending) {
-	for _, e := range pending[:min(len(pending), mostShown)] {
+	for _, e := range pending[:min(len(pending), maxPendingShown)] {
 		p := status.Pending{Operation: e.String(), Collective: e.Seq}
 		if e.Began != 0 {
 			p.Seconds = time.Duration(recorder.Now() - e.Began).Seconds()
@@ -102,30 +107,40 @@ func (c *Communicator) describe(pending []recorder.Entry) (described []status.Pe
 		if e.Seq == 0 {
 			p.Operation = strings.TrimSuffix(p.Operation, "#0") + "behind its GPU's stream"
 		} else if e.Kind.PointToPoint() {
-			p.Collective, p.Peer, p.Sends, p.Tag = 0, new(int(e.Peer)), e.Kind == operation.Send, e.Digest
+			p.Collective = 0
+			p.Peer = new(int(e.Peer))
+			p.Sends = e.Kind == operation.Send
+			p.Tag = e.Digest
 		}
 		if e.Peer == engine.AnySource {
-			p.Operation, p.Peer = p.Operation+" from any rank", nil
+			p.Operation += " from any rank"
+			p.Peer = nil
 		}
 		described = append(described, p)
 	}
 	if r := c.regrouping.Load(); r != nil {
-		described = append(described, status.Pending{Operation: r.call, Regroups: true, Excluded: r.excluded, Seconds: time.Since(r.began).Seconds()})
+		seconds := time.Since(r.began).Seconds()
+		described = append(described, status.Pending{Operation: r.call, Regroups: true, Excluded: r.excluded, Seconds: seconds})
 	}
 	return described
 }
 
+// Report returns what this rank tells "tutti status". withHistory adds a trace of its last operations.
 func (c *Communicator) Report(withHistory bool) status.Rank {
 	var history []recorder.Entry
 	pending := c.pending(&history)
 	r := status.Rank{
-		Rank: c.rank, Host: c.peers[c.rank].Name, Process: os.Getpid(), State: status.Busy, Collectives: c.history.Latest(), Pending: c.describe(pending),
+		Rank: c.rank, Host: c.peers[c.rank].Name, Process: os.Getpid(), State: status.Busy,
+		Collectives: c.history.Latest(), Pending: c.describe(pending),
 	}
 	for _, l := range c.links.Infos() {
-		r.Links = append(r.Links, status.Link{Peer: l.Peer, State: l.State.String(), Transport: l.Transport, Rails: l.Rails, Recoveries: l.Recoveries})
+		r.Links = append(r.Links, status.Link{
+			Peer: l.Peer, State: l.State.String(), Transport: l.Transport, Rails: l.Rails, Recoveries: l.Recoveries,
+		})
 	}
 	for _, s := range c.monitor.Suspects() {
-		r.Suspects = append(r.Suspects, status.Suspect{Rank: s.Rank, Seconds: s.Silent.Seconds(), Limit: c.monitor.SilenceLimit().Seconds()})
+		limit := c.monitor.SilenceLimit()
+		r.Suspects = append(r.Suspects, status.Suspect{Rank: s.Rank, Seconds: s.Silent.Seconds(), Limit: limit.Seconds()})
 	}
 	if notice := c.engine.Failure(); notice != nil {
 		r.State, r.Detail = status.Failed, c.errorContext("").explain(notice).Error()
@@ -133,7 +148,7 @@ func (c *Communicator) Report(withHistory bool) status.Rank {
 		r.State, r.Elsewhere = status.Idle, status.Beside(c.name())
 	}
 	if withHistory {
-		r.Trace(c.name(), slices.Concat(history, pending[:min(len(pending), mostShown)]))
+		r.Trace(c.name(), slices.Concat(history, pending[:min(len(pending), maxPendingShown)]))
 	}
 	return r
 }
@@ -145,15 +160,18 @@ func (c *Communicator) writeTrace() {
 		return
 	}
 	c.traceOnce.Do(func() {
-		report, path := c.Report(true), filepath.Join(c.settings.Traces, "tutti-"+c.name()+".json")
+		report := c.Report(true)
+		path := filepath.Join(c.settings.Traces, "tutti-"+c.name()+".json")
 		if err := report.AddTo(path); err != nil {
 			c.settings.Log.Warn("tutti: cannot write the trace of a failure", "rank", c.rank, "error", err)
 		}
 	})
 }
 
+// The methods below let tests wait for a state that the API does not show.
+
 // Address returns where this rank listens.
-func (c *Communicator) Address() netip.AddrPort { return c.listener.addresses[0] }
+func (c *Communicator) Address() netip.AddrPort { return c.listener.Addresses[0] }
 
 // Gathered returns how many ranks wait at this one to make a child.
 func (c *Communicator) Gathered() int { return c.childRendezvous.Gathered() }

@@ -15,7 +15,7 @@ var (
 	ErrEvicted         = errors.New("evicted from the group")
 )
 
-// PeerError says which rank failed a communicator, and how.
+// PeerError says which rank failed a communicator, and how. Package tutti converts it to its own type of that name.
 type PeerError struct {
 	Rank int
 	Host string
@@ -39,6 +39,7 @@ func (e *PeerError) Unwrap() error { return e.Err }
 
 // WaitError says which ranks had not arrived when a context ended. If the
 // context was a peer's, it comes within a [PeerError] that names that peer.
+// Package tutti converts it to its own type of that name.
 type WaitError struct {
 	Absent []int
 	Err    error // the context's error

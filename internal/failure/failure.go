@@ -1,4 +1,6 @@
-// Package failure describes, as data that can travel, why a communicator failed.
+// Package failure says why a communicator failed: as a [Notice], which travels between ranks, and as the errors that callers get.
+//
+// It has no state and no goroutine. It may import only operation, socket, wire and what lies below them.
 package failure
 
 import (
@@ -64,7 +66,7 @@ func (n *Notice) Fields(c *wire.Codec) {
 func Mismatch(rank, peer int, d operation.Difference) *Notice {
 	detail := fmt.Sprintf("rank %d called %v, rank %d called %v", rank, d.Ours, peer, d.Theirs)
 	switch {
-	case d.Ours.Call != d.Theirs.Call || d.Ours.Seq != d.Theirs.Seq:
+	case d.Ours.Call != d.Theirs.Call || d.Ours.Seq != d.Theirs.Seq: // the two calls show the difference
 	case d.Earlier:
 		detail += ", but an earlier call or a per-rank count differs"
 	default:
