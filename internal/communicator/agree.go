@@ -42,9 +42,9 @@ func (c *Communicator) Agree(ctx context.Context, ok bool) (bool, error) {
 	}
 	if !a.voted {
 		// The agreement takes a place in the call history, so that a rank which is in another collective finds a mismatch.
-		placeholder := engine.NewRequest()
-		placeholder.Add().Kind = operation.Agree
-		c.engine.Start(context.Background(), placeholder)
+		placeholder := make([]operation.Checked, 1)
+		placeholder[0].Kind = operation.Agree
+		c.engine.Start(context.Background(), engine.NewRequest(placeholder), 0)
 	}
 	c.agreeingSince.Store(int64(recorder.Now()))
 	defer c.agreeingSince.Store(0)

@@ -142,11 +142,11 @@ func (c *Communicator) enqueue(ctx context.Context, request *engine.Request, ops
 		return refusedByGPU(err)
 	}
 	if !useGPU { // no stream orders host memory, so the call itself must wait
-		c.engine.Start(ctx, request)
+		c.engine.Start(ctx, request, 0)
 		<-request.Done()
 		return nil
 	}
-	return refusedByGPU(c.gpu.Enqueue(ctx, queueing, request, buffers, func() { c.engine.Start(ctx, request) }))
+	return refusedByGPU(c.gpu.Enqueue(ctx, queueing, request, buffers, func() { c.engine.Start(ctx, request, 0) }))
 }
 
 // refusedByGPU turns an error from the device path, if there is one, into the error for a bad argument.

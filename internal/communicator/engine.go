@@ -9,6 +9,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/monitor"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/progress"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
@@ -19,12 +20,14 @@ import (
 func (c *Communicator) startEngine(tuning algo.Tuning, staging transport.Staging, doorbell transport.Doorbell) {
 	c.planner = algo.NewPlanner(c.topology, c.rank, tuning)
 	config := engine.Config{
-		World: engineWorld{c}, Rank: c.rank, Size: c.size, History: &c.history,
-		Host: c.topology.HostOf(c.rank), Staging: staging, Doorbell: doorbell, Patience: c.waitPolicy(),
+		Rank: c.rank, Size: c.size, History: &c.history,
+		Planner: enginePlanner{c}, Monitor: engineMonitor{c}, Connect: c.connect,
+		Host: c.topology.HostOf(c.rank), Staging: staging, Doorbell: doorbell,
+		System: progress.OS{}, WaitPolicy: c.waitPolicy(),
 		CloseLimit: c.settings.Suspicion(), DeliveryLimit: min(c.settings.Silence, settings.RepairableSilence),
 	}
 	if len(config.Host) > 1 {
-		config.Passed = shm.MaxCopied(len(config.Host))
+		config.MaxFastMessage = shm.MaxCopied(len(config.Host))
 	}
 	c.engine = engine.New(config)
 }
@@ -36,41 +39,57 @@ func (c *Communicator) stopEngine() {
 	}
 }
 
+// The numbers of the wait policy. The yield times are promised in docs/promises.md.
+const (
+	spinsOnOneHost   = 200 // some microseconds, in which a peer that has a CPU of its own usually arrives
+	spinsAcrossHosts = 50  // fewer, because each may make a system call
+
+	minYield               = 200 * time.Microsecond
+	maxYield               = 4 * time.Millisecond
+	maxYieldOversubscribed = 2 * time.Millisecond
+)
+
 // waitPolicy says how long the progress thread spins and yields before it sleeps.
-func (c *Communicator) waitPolicy() engine.Patience {
-	p := engine.Patience{Spins: 200, Least: 200 * time.Microsecond, Most: 4 * time.Millisecond}
+func (c *Communicator) waitPolicy() progress.Policy {
+	policy := progress.Policy{Spins: spinsOnOneHost, MinYield: minYield, MaxYield: maxYield}
 	if len(c.topology.Hosts) > 1 {
-		p.Spins = 50 // each may be a system call
+		policy.Spins = spinsAcrossHosts
 	}
 	for rank := range c.peers {
-		p.Goroutine = p.Goroutine || rank != c.rank && c.peers[rank].Incarnation == wire.Self
-	}
-	if c.peers.Oversubscribed(c.rank) {
-		p.Spins, p.Most = 0, 2*time.Millisecond // the peer may well need this very core
-		if c.peers[c.rank].Quota > 0 {
-			p.Most = p.Least // or the time that yielding uses up
-		}
-		if core, sharers, among := c.peers.PreferredCPU(c.rank); among > 0 && !p.Goroutine {
-			p.Home = &engine.Home{Core: core, Sharers: sharers, Among: among}
+		if rank != c.rank && c.peers[rank].Incarnation == wire.Self {
+			policy.PeerInProcess = true
 		}
 	}
-	return p
+	if !c.peers.Oversubscribed(c.rank) {
+		return policy
+	}
+	policy.Spins = 0 // the peer may well need this very CPU
+	policy.MaxYield = maxYieldOversubscribed
+	if c.peers[c.rank].Quota > 0 {
+		policy.MaxYield = minYield // yielding uses up the cgroup's quota, which the peer may need
+	}
+	if cpu, sharers, among := c.peers.PreferredCPU(c.rank); among > 0 && !policy.PeerInProcess {
+		policy.Preferred = &progress.PreferredCPU{CPU: cpu, Sharers: sharers, Among: among}
+	}
+	return policy
 }
 
-// engineWorld is the engine's view of the rest of the communicator. It implements engine.World.
-type engineWorld struct{ c *Communicator }
+// enginePlanner implements engine.Planner. It logs each plan that package algo chooses.
+type enginePlanner struct{ c *Communicator }
 
-func (w engineWorld) Plan(shape *operation.Shape) *plan.Plan {
-	p := w.c.planner.Plan(shape)
-	w.c.settings.Log.Debug("tutti: planned", "rank", w.c.rank, "operation", shape.Kind, "type", shape.Type,
-		"count", shape.Count, "algorithm", p.Algorithm, "rounds", p.Rounds)
-	return p
+func (p enginePlanner) Plan(shape *operation.Shape) *plan.Plan {
+	chosen := p.c.planner.Plan(shape)
+	p.c.settings.Log.Debug("tutti: planned", "rank", p.c.rank, "operation", shape.Kind, "type", shape.Type,
+		"count", shape.Count, "algorithm", chosen.Algorithm, "rounds", chosen.Rounds)
+	return chosen
 }
 
-func (w engineWorld) Connect(peers []int)            { w.c.connect(peers) }
-func (w engineWorld) Share(notice *failure.Notice)   { w.c.monitor.Broadcast(notice) }
-func (w engineWorld) CheckMismatch() *failure.Notice { return w.c.monitor.CheckMismatch() }
+// engineMonitor implements engine.Monitor.
+type engineMonitor struct{ c *Communicator }
 
-func (w engineWorld) Stragglers(seq uint64) []int {
-	return w.c.monitor.Stragglers(seq, monitor.StragglerQueryLimit)
+func (m engineMonitor) Broadcast(notice *failure.Notice) { m.c.monitor.Broadcast(notice) }
+func (m engineMonitor) CheckMismatch() *failure.Notice   { return m.c.monitor.CheckMismatch() }
+
+func (m engineMonitor) Stragglers(seq uint64) []int {
+	return m.c.monitor.Stragglers(seq, monitor.StragglerQueryLimit)
 }

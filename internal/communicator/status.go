@@ -11,7 +11,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/member"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/recorder"
@@ -112,7 +111,7 @@ func (c *Communicator) describe(pending []recorder.Entry) (described []status.Pe
 			p.Sends = e.Kind == operation.Send
 			p.Tag = e.Digest
 		}
-		if e.Peer == engine.AnySource {
+		if e.Peer == operation.AnySource {
 			p.Operation += " from any rank"
 			p.Peer = nil
 		}

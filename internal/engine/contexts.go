@@ -1,59 +1,74 @@
 package engine
 
-import "context"
+import (
+	"context"
 
-// The driver learns in two ways that a request's context has ended. It polls the contexts of the newest
-// requests in each review, which allocates nothing. It watches all others, so that their end wakes it.
+	"github.com/tutti-ccl/tutti/internal/progress"
+)
 
-// mostPolled bounds a review at a few microseconds. It is more than the calls
-// that a program is likely to make at once, so that Do need not allocate a watch.
-const mostPolled = 256
+// The progress thread learns in two ways that a request's context has ended. It polls the contexts of the newest
+// requests in each review, which allocates nothing. It watches all the others, so that their end wakes it.
 
-// contextWatch wakes the driver when a context ends. Requests that share a context share its watch.
+// maxPolled bounds a review at a few microseconds. It is more than the calls that a program
+// is likely to make at once, so that a blocking call need not allocate a watch.
+const maxPolled = 256
+
+// contextWatches has a watch for each context that is being watched.
+type contextWatches struct {
+	byDone map[<-chan struct{}]*contextWatch
+	ended  bool // one of them has ended since the last review
+}
+
+// contextWatch wakes the progress thread when a context ends. Requests that share a context share its watch.
 type contextWatch struct {
 	done     <-chan struct{}
 	requests int
 	stop     func() bool
 }
 
-// watchContexts watches the contexts of the oldest requests, until at most that many are left to poll.
-func (e *Engine) watchContexts(left int) {
-	for e.requests.polled > left {
-		r := e.requests.markWatched()
-		if r.ctx.Done() != nil {
-			r.watch = e.watchFor(r.ctx)
-			r.watch.requests++
+// watch has the end of a request's context post a command to a thread.
+func (c *contextWatches) watch(r *Request, thread *progress.Thread) {
+	done := r.ctx.Done()
+	if done == nil {
+		return
+	}
+	w := c.byDone[done]
+	if w == nil {
+		w = &contextWatch{done: done}
+		w.stop = context.AfterFunc(r.ctx, func() {
+			thread.Post(progress.Func(func() { c.ended = c.ended || w.requests > 0 }))
+		})
+		if c.byDone == nil {
+			c.byDone = make(map[<-chan struct{}]*contextWatch)
 		}
+		c.byDone[done] = w
 	}
+	w.requests++
+	r.watch = w
 }
 
-func (e *Engine) watchFor(ctx context.Context) *contextWatch {
-	if w := e.watches[ctx.Done()]; w != nil {
-		return w
-	}
-	w := &contextWatch{done: ctx.Done()}
-	w.stop = context.AfterFunc(ctx, func() {
-		e.post(letter{run: func() { e.contextEnded = e.contextEnded || w.requests > 0 }})
-	})
-	e.watches[w.done] = w
-	return w
-}
-
-func (e *Engine) unwatch(r *Request) {
+func (c *contextWatches) unwatch(r *Request) {
 	w := r.watch
 	r.watch = nil
 	w.requests--
 	if w.requests == 0 {
 		w.stop()
-		delete(e.watches, w.done)
+		delete(c.byDone, w.done)
 	}
 }
 
-// firstToPoll returns the request from which on a review must poll contexts. After a watched context has ended, that is all of them.
-func (e *Engine) firstToPoll() *Request {
-	if e.contextEnded {
-		e.contextEnded = false
-		return e.requests.first
+// watchAllBut watches the contexts of the oldest requests, until at most that many are left to poll.
+func (rs *requests) watchAllBut(polled int) {
+	for rs.list.polled > polled {
+		rs.contexts.watch(rs.list.markWatched(), rs.thread)
 	}
-	return e.requests.unwatched
+}
+
+// firstToPoll returns the request from which on a review must poll contexts. After a watched context has ended, that is the oldest.
+func (rs *requests) firstToPoll() *Request {
+	if rs.contexts.ended {
+		rs.contexts.ended = false
+		return rs.list.first
+	}
+	return rs.list.unwatched
 }

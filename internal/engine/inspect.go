@@ -1,51 +1,100 @@
 package engine
 
 import (
-	"time"
+	"context"
+	"slices"
 
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/recorder"
 )
 
-// Inspect shows look the journal, and the operations that have begun and not ended, from any goroutine.
-// A collective with no number is waiting for its GPU.
-func (e *Engine) Inspect(look func(j *recorder.Recorder, pending []recorder.Entry)) {
-	seen := make(chan struct{})
-	if e.post(letter{run: func() {
-		defer close(seen)
+// query has the progress thread call f, and waits for that. It reports false, without calling f, if the engine has closed.
+func (e *Engine) query(f func()) bool {
+	answered := make(chan struct{})
+	posted := e.post(func() {
+		defer close(answered)
+		f()
+	})
+	if posted {
+		<-answered
+	}
+	return posted
+}
+
+// Inspect calls look with the flight recorder, and with the operations that have begun and not ended.
+// A collective that has no number is waiting for its GPU. The recorder is valid only during the call.
+func (e *Engine) Inspect(look func(flight *recorder.Recorder, pending []recorder.Entry)) {
+	open := e.query(func() {
 		var pending []recorder.Entry
 		for op := range e.underWay {
 			pending = append(pending, recorder.Entry{Record: op.record(), Began: op.began, Peer: int32(op.Peer)})
 		}
-		look(&e.journal, pending)
-	}}) {
-		<-seen
-		return
+		look(&e.requests.recorder, pending)
+	})
+	if !open {
+		look(&e.requests.recorder, nil) // nothing writes it once the mailbox is sealed
 	}
-	look(&e.journal, nil) // nothing writes it once the mailbox is sealed
 }
 
+// underWay yields the unfinished messages and the running collective.
 func (e *Engine) underWay(yield func(*pendingOp) bool) {
-	for r := e.requests.first; r != nil; r = r.newer {
-		for i := range r.operations {
-			if op := &r.operations[i]; !op.done && (op.Kind.PointToPoint() || op == e.running.op) && !yield(op) {
-				return
-			}
+	for op := range e.requests.unfinished {
+		if (op.Kind.PointToPoint() || op == e.collectives.running) && !yield(op) {
+			return
 		}
 	}
 }
 
-// timeWaiters gives the operations that were not being timed a beginning. It visits each request only once.
-func (e *Engine) timeWaiters(idleSince time.Time) {
-	began := recorder.At(idleSince)
-	if op := e.running.op; op != nil && op.began == 0 {
-		op.began = began
-	}
-	for r := e.requests.untimed; r != nil; r = r.newer {
-		for i := range r.operations {
-			if op := &r.operations[i]; op.Kind.PointToPoint() && op.began == 0 {
-				op.began = began
-			}
+// Awaited returns the number of the collective that holds up a started request, or 0, and the peers of the request's
+// unfinished messages. A receive from any source waits for all the ranks that could send.
+func (e *Engine) Awaited(r *Request) (seq uint64, peers []int) {
+	e.query(func() { seq, peers = e.awaited(r) })
+	return seq, slices.Clone(peers)
+}
+
+// awaited is Awaited on the progress thread. The caller may append to the list, but not change it.
+func (e *Engine) awaited(r *Request) (seq uint64, peers []int) {
+	hasWildcard := false
+	for i := range r.operations {
+		switch op := &r.operations[i]; {
+		case op.done:
+		case !op.Kind.PointToPoint():
+			seq = max(e.collectives.history.Latest(), 1)
+		case op.Peer == operation.AnySource:
+			hasWildcard = true
+		default:
+			peers = append(peers, op.Peer)
 		}
 	}
-	e.requests.untimed = nil
+	if hasWildcard {
+		peers = append(e.endpoint.PossibleSenders(), peers...)
+	}
+	return seq, peers
+}
+
+// Pending notes the requests that have been made so far, and does not wait. The function that it returns
+// waits until those have ended, and reports false if its context did first.
+func (e *Engine) Pending() (wait func(ctx context.Context) bool) {
+	counted := make(chan chan struct{}, 1)
+	posted := e.post(func() {
+		ends := make(chan struct{}, e.requests.list.count)
+		for r := e.requests.list.first; r != nil; r = r.newer {
+			r.listeners = append(r.listeners, ends)
+		}
+		counted <- ends
+	})
+	return func(ctx context.Context) bool {
+		if !posted {
+			return true
+		}
+		ends := <-counted
+		for range cap(ends) {
+			select {
+			case <-ends:
+			case <-ctx.Done():
+				return false
+			}
+		}
+		return true
+	}
 }

@@ -8,25 +8,30 @@ import (
 // maxCachedSteps bounds the cache's memory, at some 200 bytes a step.
 const maxCachedSteps = 8192
 
+// cachedPlan is a plan with the shape that it was made for.
 type cachedPlan struct {
 	*plan.Plan
 	shape       operation.Shape
 	fingerprint uint64
 }
 
+// planCache keeps the plans of recent collectives, so that a repeated one neither plans nor allocates.
 type planCache struct {
+	planner Planner
+
 	byHash map[uint64]*cachedPlan
 	recent [16]*cachedPlan // spares the map, whose lookup would show in a small call
-	steps  int
+	steps  int             // in all the plans of byHash, with one more for each plan
 }
 
 // recentFor returns where the last plan of a call is, unless another has taken its place.
 func (c *planCache) recentFor(of *operation.Call) **cachedPlan {
 	key := uint64(of.Count)<<24 + uint64(of.Root)<<12 + uint64(of.Kind)<<8 + uint64(of.Type)<<4 + uint64(of.Op)
-	return &c.recent[key*0x9e3779b97f4a7c15>>60]
+	return &c.recent[key*0x9e3779b97f4a7c15>>60] // Fibonacci hashing
 }
 
-func (c *planCache) get(shape *operation.Shape, world World) *cachedPlan {
+// get returns the plan of a shape, and has it made if need be.
+func (c *planCache) get(shape *operation.Shape) *cachedPlan {
 	recent := c.recentFor(&shape.Call)
 	if *recent != nil && (*recent).shape.Equal(shape) {
 		return *recent
@@ -34,17 +39,11 @@ func (c *planCache) get(shape *operation.Shape, world World) *cachedPlan {
 	hash := shape.Hash()
 	cached := c.byHash[hash]
 	if cached == nil || !cached.shape.Equal(shape) {
-		cached = newCachedPlan(shape, world)
+		cached = &cachedPlan{shape: shape.Clone(), fingerprint: shape.Fingerprint()}
+		cached.Plan = c.planner.Plan(&cached.shape)
 		c.add(hash, cached)
 	}
 	*recent = cached
-	return cached
-}
-
-func newCachedPlan(shape *operation.Shape, world World) *cachedPlan {
-	cached := &cachedPlan{shape: shape.Clone()}
-	cached.Plan = world.Plan(&cached.shape)
-	cached.fingerprint = shape.Fingerprint()
 	return cached
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/bits"
 	"slices"
 	"sync"
 
@@ -13,36 +14,38 @@ import (
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
-// side is a buffer that has been checked.
+// side is what Check has learnt of one of an operation's two buffers. All its numbers count elements.
 type side struct {
 	Role
 	start, count int // of this rank's block
-	total        int // elements in all blocks
+	total        int // in all the blocks of a vector kind
 }
 
 // Check says what is wrong with op on rank own of size ranks. If nothing is, it fills in checked, which must be zero.
+//
+// It is the one argument checker, and runs before the fast paths too, where a whole AllReduce takes some 200 ns.
+// So an operation on whole buffers passes with no further call, and only AllToAll, which has no whole buffer, needs a division.
 func (op *Op) Check(own, size int, checked *Checked) error {
 	kind := op.Kind
-	switch {
-	case kind == None:
-		return errors.New("use a function such as AllReduce to make an Op")
-	case op.Rank < 0 || op.Rank >= size:
-		return fmt.Errorf("rank %d is not in this communicator of %d", op.Rank, size)
-	case op.Tag < 0:
-		return fmt.Errorf("tag %d is negative", op.Tag)
-	case op.AnySource && op.Dst.Device != 0:
-		return errors.New("a receive from any rank takes only host memory: name the peer, or receive on the host and copy")
+	if kind == None || uint(op.Rank) >= uint(size) || op.Tag < 0 || op.AnySource && op.Dst.Device != 0 {
+		return op.envelopeError(size)
 	}
-	var dst, src side
-	dst.Role, src.Role = op.Roles(own)
-	if err := dst.check(op, own, size, &op.Dst, &op.DstBlocks); err != nil {
-		return fmt.Errorf("dst: %w", err)
+	dstRole, srcRole := op.Roles(own)
+	dst, src := side{Role: dstRole}, side{Role: srcRole}
+	if !dst.takeWhole(&op.Dst) {
+		if err := dst.check(op, own, size, &op.Dst, &op.DstBlocks, op.Src.Length); err != nil {
+			return fmt.Errorf("dst: %w", err)
+		}
 	}
-	if err := src.check(op, own, size, &op.Src, &op.SrcBlocks); err != nil {
-		return fmt.Errorf("src: %w", err)
+	if !src.takeWhole(&op.Src) {
+		if err := src.check(op, own, size, &op.Src, &op.SrcBlocks, dst.count); err != nil {
+			return fmt.Errorf("src: %w", err)
+		}
 	}
 
-	checked.Kind, checked.Bytes = kind, max(op.Dst.Size(), op.Src.Size())
+	dstBytes, srcBytes := op.Dst.Size(), op.Src.Size()
+	checked.Kind = kind
+	checked.Bytes = max(dstBytes, srcBytes)
 	if dst.Role != Unused {
 		checked.Type, checked.Count, checked.Out = op.Dst.Type, int64(dst.count), op.Dst.Data
 	}
@@ -50,11 +53,18 @@ func (op *Op) Check(own, size int, checked *Checked) error {
 		checked.Type, checked.Count, checked.In = op.Src.Type, int64(src.count), op.Src.Data
 	}
 	if dst.Role != Unused && src.Role != Unused {
-		checked.InPlace = Overlap(&op.Dst, &op.Src)
-		if err := checkPair(op, &dst, &src, checked.InPlace); err != nil {
-			return err
+		if op.Dst.Type != op.Src.Type || dst.count != src.count {
+			return op.pairError(&dst, &src)
+		}
+		checked.InPlace = overlap(op.Dst.Data, dstBytes, op.Src.Data, srcBytes)
+		sameWhole := dst.Role|src.Role == Whole && op.Dst.Data == op.Src.Data
+		if checked.InPlace && !sameWhole {
+			if err := op.checkInPlace(&dst, &src); err != nil {
+				return err
+			}
 		}
 	}
+
 	if kind.PointToPoint() {
 		checked.Peer, checked.Tag = op.Rank, op.Tag
 	} else {
@@ -64,35 +74,61 @@ func (op *Op) Check(own, size int, checked *Checked) error {
 		checked.Peer, checked.Source = AnySource, op.Source
 	}
 	if kind.Vector() {
-		describeBlocks(op, &dst, &src, checked)
+		op.describeBlocks(&dst, &src, checked)
 	}
 	if kind.Reduces() {
 		checked.Op, checked.Factor = op.Reduction.Decode()
-		return checkReduction(checked.Op, checked.Factor, checked.Type)
+		if checked.Op == reduce.ScaledSum || !checked.Op.Accepts(checked.Type) {
+			return checkReduction(checked.Op, checked.Factor, checked.Type)
+		}
 	}
 	return nil
 }
 
-func (s *side) check(op *Op, own, size int, b *memory.View, blocks *Layout) error {
+// envelopeError says which of an operation's kind, rank and tag is bad.
+func (op *Op) envelopeError(size int) error {
 	switch {
-	case s.Role == Unused:
+	case op.Kind == None:
+		return errors.New("use a function such as AllReduce to make an Op")
+	case op.Rank < 0 || op.Rank >= size:
+		return fmt.Errorf("rank %d is not in this communicator of %d", op.Rank, size)
+	case op.Tag < 0:
+		return fmt.Errorf("tag %d is negative", op.Tag)
+	}
+	return errors.New("a receive from any rank takes only host memory: name the peer, or receive on the host and copy")
+}
+
+// takeWhole accepts a buffer that is unused, or is valid and one block. It reports false for any other.
+func (s *side) takeWhole(b *memory.View) bool {
+	if s.Role == Whole && b.Type != elem.None && b.Valid() {
+		s.count = b.Length
+		return true
+	}
+	return s.Role == Unused
+}
+
+// check handles a buffer that takeWhole has not accepted. If its blocks have the likely count, that spares a division.
+func (s *side) check(op *Op, own, size int, b *memory.View, blocks *Layout, likely int) error {
+	overflow, product := bits.Mul64(uint64(likely), uint64(size))
+	switch {
 	case b.Type == elem.None:
 		return errors.New("the zero Buffer has no type")
 	case !b.Valid():
 		return fmt.Errorf("%d elements at address %p", b.Length, b.Data)
-	case s.Role == Whole:
-		s.count = b.Length
 	case op.Kind.Vector():
 		return s.checkBlocks(own, size, b.Length, blocks, b == &op.Dst)
-	case b.Length%size != 0:
-		return fmt.Errorf("%d elements do not divide among %d ranks", b.Length, size)
-	default:
+	case overflow == 0 && product == uint64(b.Length):
+		s.count = likely
+	case b.Length%size == 0:
 		s.count = b.Length / size
-		s.start = s.count * own
+	default:
+		return fmt.Errorf("%d elements do not divide among %d ranks", b.Length, size)
 	}
+	s.start = s.count * own
 	return nil
 }
 
+// checkBlocks checks that the blocks of a vector kind fit in their buffer, and that those which are written do not overlap.
 func (s *side) checkBlocks(own, size, length int, blocks *Layout, isDst bool) error {
 	if len(blocks.Counts) != size || blocks.Offsets != nil && len(blocks.Offsets) != size {
 		return fmt.Errorf("%d counts and %d offsets for %d ranks", len(blocks.Counts), len(blocks.Offsets), size)
@@ -109,7 +145,9 @@ func (s *side) checkBlocks(own, size, length int, blocks *Layout, isDst bool) er
 		if rank == own {
 			s.start, s.count = start, count
 		}
-		end, inOrder, s.total = start+count, inOrder && start >= end, s.total+count
+		inOrder = inOrder && start >= end
+		end = start + count
+		s.total += count
 	}
 	if isDst && !inOrder {
 		return checkDisjoint(blocks)
@@ -117,6 +155,7 @@ func (s *side) checkBlocks(own, size, length int, blocks *Layout, isDst bool) er
 	return nil
 }
 
+// rankLists lets checkDisjoint sort without allocating.
 var rankLists = sync.Pool{New: func() any { return new([]int) }}
 
 func checkDisjoint(blocks *Layout) error {
@@ -138,24 +177,26 @@ func checkDisjoint(blocks *Layout) error {
 	return nil
 }
 
-func checkPair(op *Op, dst, src *side, overlaps bool) error {
+// pairError says how an operation's two buffers disagree.
+func (op *Op) pairError(dst, src *side) error {
 	if op.Dst.Type != op.Src.Type {
 		return fmt.Errorf("dst is %v and src is %v", op.Dst.Type, op.Src.Type)
 	}
-	if dst.count != src.count {
-		return fmt.Errorf("this rank's part has %d elements in dst (of length %d) and %d in src (of length %d)",
-			dst.count, op.Dst.Length, src.count, op.Src.Length)
-	}
-	if !overlaps {
-		return nil
-	}
+	return fmt.Errorf("this rank's part has %d elements in dst (of length %d) and %d in src (of length %d)",
+		dst.count, op.Dst.Length, src.count, op.Src.Length)
+}
+
+// checkInPlace checks that two buffers which overlap have this rank's block at the same address.
+func (op *Op) checkInPlace(dst, src *side) error {
 	to, from, size := uintptr(op.Dst.Data), uintptr(op.Src.Data), op.Dst.Type.Size()
 	inPlace := to+uintptr(dst.start*size) == from+uintptr(src.start*size)
-	if inPlace && op.Kind == AllToAllV {
-		inPlace = to == from && op.DstBlocks.Equal(&op.SrcBlocks)
-	}
-	if inPlace && op.Kind == ReduceScatterV && op.SrcBlocks.Offsets != nil {
-		return checkDisjoint(&op.SrcBlocks) // one of them is written
+	if inPlace && op.Kind.Vector() && src.Role == Blocked {
+		switch {
+		case dst.Role == Blocked: // each block is both read and written
+			inPlace = to == from && op.DstBlocks.Equal(&op.SrcBlocks)
+		case op.Kind.Reduces() && op.SrcBlocks.Offsets != nil: // the result overwrites one of the source's blocks
+			return checkDisjoint(&op.SrcBlocks)
+		}
 	}
 	if !inPlace {
 		return errors.New("dst and src overlap, but not as in an in-place call")
@@ -163,16 +204,19 @@ func checkPair(op *Op, dst, src *side, overlaps bool) error {
 	return nil
 }
 
-// describeBlocks gives a V form its layouts, and the count on which all ranks agree.
-func describeBlocks(op *Op, dst, src *side, checked *Checked) {
+// describeBlocks gives a vector kind its layouts, and the count on which all ranks agree.
+func (op *Op) describeBlocks(dst, src *side, checked *Checked) {
 	if dst.Role == Blocked {
 		checked.Dst = op.DstBlocks
 	}
 	if src.Role == Blocked {
 		checked.Src = op.SrcBlocks
 	}
-	if checked.Count = int64(dst.total + src.total); op.Kind.Pairwise() {
-		checked.Count, checked.Own = 0, max(dst.count, src.count)
+	if op.Kind.Pairwise() {
+		checked.Count = 0
+		checked.Own = max(dst.count, src.count)
+	} else {
+		checked.Count = int64(dst.total + src.total)
 	}
 }
 
@@ -181,7 +225,7 @@ func checkReduction(op reduce.Op, factor float64, typ elem.Type) error {
 	case !op.Accepts(typ):
 		return fmt.Errorf("the reduction %v does not apply to %v", op, typ)
 	case op != reduce.ScaledSum:
-	case factor-factor != 0:
+	case math.IsNaN(factor) || math.IsInf(factor, 0):
 		return errors.New("the reduction is unknown, or a ScaledSum whose factor is not finite")
 	case !typ.IsFloat() && (factor != math.Trunc(factor) || math.Abs(factor) > 1<<53):
 		return fmt.Errorf("a ScaledSum of %v needs a whole factor within ±2^53, not %g", typ, factor)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"sync"
+	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/memory"
 )
@@ -14,19 +15,21 @@ type span struct {
 	use        int
 }
 
-// The flags of a use.
+// The flags of a use, and the number of their combinations.
 const (
 	written = 1 << iota
 	byMessage
 	uses
 )
 
+// spanLists lets Disjoint sort many spans without allocating.
 var spanLists = sync.Pool{New: func() any { return new([]span) }}
 
 // Disjoint reports whether two or more valid operations of one rank can progress together. Collectives run
 // one after another, but a message runs alongside everything.
 func Disjoint(ops []Op, rank int) bool {
-	if a, b := &ops[0], &ops[1]; len(ops) == 2 && a.Kind.PointToPoint() && b.Kind.PointToPoint() { // the usual pair, where sorting would show
+	a, b := &ops[0], &ops[1]
+	if len(ops) == 2 && a.Kind.PointToPoint() && b.Kind.PointToPoint() { // the usual pair, for which sorting would be slow
 		return !Overlap(&a.Dst, &b.Dst) && !Overlap(&a.Dst, &b.Src) && !Overlap(&a.Src, &b.Dst)
 	}
 	var few [8]span
@@ -52,7 +55,7 @@ func Disjoint(ops []Op, rank int) bool {
 		add(&op.Dst, dst, use|written)
 	}
 	slices.SortFunc(spans, func(a, b span) int { return cmp.Compare(a.start, b.start) })
-	var reached [uses]uintptr
+	var reached [uses]uintptr // for each use, the highest end of the spans so far
 	for _, s := range spans {
 		for use, end := range reached {
 			if use|s.use == written|byMessage && end > s.start {
@@ -65,6 +68,8 @@ func Disjoint(ops []Op, rank int) bool {
 }
 
 // Overlap reports whether two buffers have a byte in common.
-func Overlap(a, b *memory.View) bool {
-	return max(uintptr(a.Data), uintptr(b.Data)) < min(uintptr(a.Data)+uintptr(a.Size()), uintptr(b.Data)+uintptr(b.Size()))
+func Overlap(a, b *memory.View) bool { return overlap(a.Data, a.Size(), b.Data, b.Size()) }
+
+func overlap(a unsafe.Pointer, aSize int, b unsafe.Pointer, bSize int) bool {
+	return max(uintptr(a), uintptr(b)) < min(uintptr(a)+uintptr(aSize), uintptr(b)+uintptr(bSize))
 }

@@ -8,6 +8,8 @@
 //     takes the role itself, and a background goroutine takes it when there is work and no caller. The engine uses this.
 //   - A goroutine that never gives up the role needs only a Mailbox, a [Pacer] and [Sleep]. One-sided transfers use these.
 //
+// While nobody drives a Thread, its [Sweeper] sees to it that the sockets are still read.
+//
 // Three invariants keep a wake-up from being lost:
 //
 //  1. A waker makes its work visible and then rings the doorbell. A sleeper arms the doorbell and then looks for

@@ -5,6 +5,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
@@ -13,6 +15,7 @@ type System interface {
 	Clock
 	Scheduler
 	CPUs
+	Poller
 }
 
 // Clock tells the time and runs timers.
@@ -62,6 +65,24 @@ type CPUs interface {
 	LeaveCPU()
 }
 
+// Poller shows which descriptors are ready.
+type Poller interface {
+	// Poll fills in which of fds are ready, without waiting.
+	Poll(fds []unix.PollFd)
+	// NewWatch returns a Watch that calls ready, on another goroutine. That function must not block for long.
+	NewWatch(ready func()) Watch
+}
+
+// Watch waits for descriptors to be ready, with no goroutine or timer of its own. One goroutine at a time may use it.
+type Watch interface {
+	// Arm asks for a call when any of fds is ready, or is so already. Each makes one call at most, and negative ones
+	// are left out. If they cannot all be watched, it reports false and watches none.
+	Arm(fds []unix.PollFd) bool
+	// Disarm undoes Arm. A call that was on its way may still come.
+	Disarm()
+	Close()
+}
+
 // OS is the [System] of the operating system and the Go runtime.
 type OS struct{}
 
@@ -97,6 +118,12 @@ func (OS) MoveToCPU(cpu int) { sys.MoveTo(cpu) }
 
 // LeaveCPU implements [CPUs].
 func (OS) LeaveCPU() { sys.LeaveCore() }
+
+// Poll implements [Poller].
+func (OS) Poll(fds []unix.PollFd) { sys.Poll(fds, 0) }
+
+// NewWatch implements [Poller].
+func (OS) NewWatch(ready func()) Watch { return processEpoll.newWatch(ready) }
 
 type channelSignal chan struct{}
 

@@ -1,0 +1,163 @@
+package engine
+
+import (
+	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/recorder"
+	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/transport"
+)
+
+// collectives runs the collectives one at a time, in the order submitted. It gives each its place in the call
+// history, finds its plan, and hands that to the interpreter.
+type collectives struct {
+	requests *requests
+	health   *health
+	history  *operation.History
+
+	first, last *pendingOp // the queue of those that wait their turn
+	running     *pendingOp // the interpreter has its plan, unless its program is between parts
+	interpreter interpreter
+	plans       planCache
+}
+
+func (c *collectives) add(op *pendingOp) {
+	if c.first == nil {
+		c.first = op
+	} else {
+		c.last.next = op
+	}
+	c.last = op
+}
+
+// advance runs steps until one blocks or a tick ends, and reports whether anything moved.
+func (c *collectives) advance() (moved bool) {
+	if c.health.halted() || c.running == nil && c.first == nil {
+		return false
+	}
+	if c.running == nil {
+		c.beginNext()
+		moved = true
+	}
+	if !c.interpreter.loaded() {
+		return c.nextPart() || moved
+	}
+	ran, ended := c.interpreter.advance()
+	switch op := c.running; {
+	case !ended:
+	case op.inPart:
+		op.inPart = false
+	default:
+		c.finish()
+	}
+	return ran || moved
+}
+
+func (c *collectives) beginNext() {
+	op := c.first
+	c.first, op.next = op.next, nil
+	c.running = op
+	op.began = c.requests.recorder.Begin(op.Bytes)
+	if op.Program == nil {
+		cached := c.plans.get(&op.Shape)
+		c.sign(&cached.shape.Call, cached.fingerprint, op.Factor)
+		c.load(cached.Plan)
+	}
+}
+
+// sign gives a collective its place in the call history, and gives the interpreter its call signature.
+func (c *collectives) sign(call *operation.Call, fingerprint uint64, factor float64) {
+	signature := &c.interpreter.signature
+	signature.Call = *call
+	signature.Factor = factor
+	c.history.Append(&signature.Record, fingerprint)
+}
+
+// load starts a plan for the running collective, which has been signed.
+func (c *collectives) load(p *plan.Plan) {
+	c.running.seq = c.interpreter.signature.Seq
+	c.interpreter.load(&c.running.Op, p)
+}
+
+// nextPart moves the running collective's program on, and reports whether it could.
+func (c *collectives) nextPart() bool {
+	op := c.running
+	switch turn := op.nextTurn(c.health); {
+	case turn.Done:
+		c.finish()
+	case turn.Part != nil:
+		if op.seq == 0 { // a rank has arrived only once its stream has
+			c.sign(&op.Call, op.Fingerprint(), op.Factor)
+		}
+		op.Out, op.In = turn.Part.Out, turn.Part.In
+		c.load(c.plans.get(&turn.Part.Shape).Plan)
+	default:
+		return false
+	}
+	return true
+}
+
+func (c *collectives) finish() {
+	op := c.running
+	c.running = nil
+	c.requests.finish(op)
+}
+
+// blockedOn returns the index within the host of the one rank that the running collective waits for, or transport.Anyone.
+func (c *collectives) blockedOn() int {
+	if !c.interpreter.loaded() {
+		return transport.Anyone
+	}
+	return c.interpreter.blockedOn
+}
+
+// dropAll forgets every collective, without ending its request.
+func (c *collectives) dropAll() {
+	c.first, c.last, c.running = nil, nil, nil
+	c.interpreter.unload()
+}
+
+// free lets go of all memory, since a closed communicator may stay reachable.
+func (c *collectives) free() {
+	c.interpreter = interpreter{}
+	c.plans = planCache{}
+}
+
+// oneShotPlan returns a plan if ops are one collective that can take the fast path, and otherwise nil.
+// The collective must have been planned lately, so that the fast path never plans.
+func (c *collectives) oneShotPlan(ops []operation.Checked) *cachedPlan {
+	op := &ops[0]
+	if len(ops) > 1 || op.Op == reduce.ScaledSum { // the fast path gathers no factors
+		return nil
+	}
+	cached := *c.plans.recentFor(&op.Call)
+	if cached == nil || cached.OneShot == nil || cached.shape.Call != op.Call || !c.interpreter.claimFor(cached.OneShot) {
+		return nil
+	}
+	return cached
+}
+
+// runOneShot runs a collective on the fast path. Unless it has finished, the caller must resume it.
+func (c *collectives) runOneShot(op *operation.Checked, cached *cachedPlan, waits bool) (began recorder.Timestamp, finished bool) {
+	began = c.requests.recorder.Begin(op.Bytes)
+	c.sign(&cached.shape.Call, cached.fingerprint, 0)
+	finished = c.interpreter.oneShot(cached.OneShot, op.Out, op.In, waits)
+	if finished {
+		c.requests.recorder.End(&c.interpreter.signature.Record, 0, op.Bytes, began)
+	}
+	return began, finished
+}
+
+// lateOneShot is a collective that has published on the fast path, and has found that a peer is late or differs.
+type lateOneShot struct {
+	plan  *plan.Plan
+	began recorder.Timestamp
+}
+
+// resume has the interpreter run the rest of a late collective's plan.
+func (c *collectives) resume(op *pendingOp, late *lateOneShot) {
+	op.began = late.began
+	c.running = op
+	c.load(late.plan)
+	c.interpreter.skipPublish()
+}

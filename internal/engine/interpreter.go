@@ -1,0 +1,313 @@
+package engine
+
+import (
+	"slices"
+	"time"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti/internal/engine/p2p"
+	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/progress"
+	"github.com/tutti-ccl/tutti/internal/recorder"
+	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
+
+// interpreter runs one plan at a time, over the staging buffer and the endpoint. It knows nothing of requests or their
+// order. Package plan explains rounds and ticks. A step that must wait returns at once, and a later advance tries it again.
+type interpreter struct {
+	rank, size int
+	host       []int // the ranks that share staging
+	cpuSharers []int // the other ranks that prefer this rank's CPU
+	staging    transport.Staging
+	endpoint   *p2p.Endpoint
+	health     *health
+	thread     *progress.Thread
+	system     progress.System
+
+	// What it runs. The signature goes with all that the plan sends or publishes, and is set before load.
+	signature wire.Signature
+	op        *Op
+	plan      *plan.Plan // nil between plans
+
+	// How far it has got.
+	tick, step int
+	seen       int    // how much of a waiting step's list is behind it
+	blockedOn  int    // the index in host of the rank that the step waits for, or transport.Anyone
+	base       uint64 // the staging buffer's round for round 0 of this plan, or of the next
+
+	// Memory that each plan uses in turn.
+	transfers []p2p.Message // for each round in progress
+	scratch   []byte
+	factors   factors
+	job       reduce.Job
+	stores    reduce.Stores // decides by trial whether the staging buffer is written past the cache
+}
+
+// factors holds each rank's factor in a ScaledSum, which comes with that rank's call signature. It implements p2p.Owner.
+type factors []float64
+
+func (f *factors) Matched(rank int, sent *wire.Signature) { (*f)[rank] = sent.Factor }
+func (f *factors) Completed()                             {}
+
+func (it *interpreter) loaded() bool { return it.plan != nil }
+
+// load starts a plan on an operation's buffers.
+func (it *interpreter) load(op *Op, p *plan.Plan) {
+	it.op, it.plan = op, p
+	it.tick, it.step = 0, 0
+	it.blockedOn = transport.Anyone
+
+	if need := p.Transfers * p.Depth; need > len(it.transfers) {
+		it.transfers = make([]p2p.Message, need)
+	}
+	if need := p.Scratch * p.Depth; need > len(it.scratch) {
+		it.scratch = make([]byte, min(max(need, 2*len(it.scratch)), plan.ScratchSize))
+	}
+	if it.signature.Op == reduce.ScaledSum {
+		it.factors = slices.Grow(it.factors[:0], it.size)[:it.size]
+		it.factors[it.rank] = op.Factor
+	}
+	it.endpoint.Link(p.Peers)
+}
+
+func (it *interpreter) unload() { it.op, it.plan = nil, nil }
+
+// advance runs steps until one blocks or a tick ends. It reports whether any ran, and whether the plan has ended.
+func (it *interpreter) advance() (moved, ended bool) {
+	p := it.plan
+	if program := it.op.Program; program != nil && it.step == 0 && !program.Ready((it.tick+1)*p.Stride) {
+		return false, false
+	}
+	for ; it.step < len(p.Steps); it.step++ {
+		step := &p.Steps[it.step]
+		if round := it.tick - step.Lag; round >= 0 && round < p.Rounds && !it.perform(step, round) {
+			return moved, false
+		}
+		moved = true
+	}
+	if round := it.tick - p.Depth + 1; round >= 0 && !it.retire(round) {
+		return moved, false
+	}
+	it.tick++
+	it.step = 0
+	if it.tick < p.Rounds+p.Depth-1 {
+		return true, false
+	}
+	if p.UsesStaging {
+		it.base = it.stagingRound(p.Rounds)
+	}
+	it.unload()
+	return true, true
+}
+
+// retire gives up a round's slot and scratch space, or reports false if one of its transfers is still pending.
+func (it *interpreter) retire(round int) bool {
+	for ; it.seen < it.plan.Transfers; it.seen++ {
+		if it.transfer(round, it.seen).Pending() {
+			return false
+		}
+	}
+	it.seen = 0
+	if it.plan.UsesStaging {
+		it.staging.Finish(it.stagingRound(round+1) - 1)
+	}
+	if it.triesStores() {
+		it.stores.Next()
+	}
+	if it.op.Program != nil {
+		it.op.Program.Produced((round + 1) * it.plan.Stride)
+	}
+	return true
+}
+
+func (it *interpreter) stagingRound(round int) uint64 { return it.plan.StagingRound(it.base, round) }
+
+// inFlight returns which of the rounds in progress a round is. The first rounds need no division.
+func (it *interpreter) inFlight(round int) int {
+	if round < it.plan.Depth {
+		return round
+	}
+	return round % it.plan.Depth
+}
+
+func (it *interpreter) transfer(round, number int) *p2p.Message {
+	return &it.transfers[it.inFlight(round)*it.plan.Transfers+number]
+}
+
+// perform runs a step, or reports false if it must wait.
+func (it *interpreter) perform(step *plan.Step, round int) bool {
+	switch step.Action {
+	case plan.Copy, plan.Reduce:
+		if size := it.plan.Size(step, round); size > 0 {
+			it.compute(step, round, size)
+		}
+	case plan.Send, plan.Recv:
+		if size := it.plan.Size(step, round); size > 0 || round == 0 {
+			it.startTransfer(step, round, size)
+		}
+	case plan.Wait:
+		for ; it.seen < len(step.List); it.seen++ {
+			if it.transfer(round, step.List[it.seen]).Pending() {
+				return false
+			}
+		}
+	case plan.Claim:
+		if reader, free := it.staging.Claim(it.stagingRound(round)); !free {
+			it.blockedOn = reader
+			return false
+		}
+	case plan.Publish:
+		it.staging.Publish(it.stagingRound(round), step.Phase, &it.signature)
+	case plan.Await:
+		if !it.await(step, round) {
+			return false
+		}
+	}
+	it.seen = 0
+	it.blockedOn = transport.Anyone
+	return !it.health.halted()
+}
+
+// await reports whether all the ranks of a step have published, for the same call as this rank's.
+func (it *interpreter) await(step *plan.Step, round int) bool {
+	for ; it.seen < len(step.List); it.seen++ {
+		owner := step.List[it.seen]
+		theirs := it.staging.Published(owner, it.stagingRound(round), step.Phase)
+		if theirs == nil {
+			it.blockedOn = owner
+			return false
+		}
+		if theirs.Record != it.signature.Record {
+			it.health.mismatch(it.host[owner], it.signature.Record, theirs.Record)
+			return false
+		}
+		if it.signature.Op == reduce.ScaledSum {
+			it.factors.Matched(it.host[owner], theirs)
+		}
+	}
+	return true
+}
+
+func (it *interpreter) startTransfer(step *plan.Step, round, size int) {
+	m := it.transfer(round, step.Transfer)
+	m.Header.Signature = it.signature
+	if it.signature.Kind.Pairwise() {
+		m.Header.Count = int64(step.Left / it.signature.Type.Size())
+	}
+	m.NonTemporal = it.op.Bytes >= plan.NonTemporalFrom
+	m.Owner = nil
+	if it.signature.Op == reduce.ScaledSum {
+		m.Owner = &it.factors
+	}
+	if step.Action == plan.Send {
+		m.Data = it.bytes(&step.From, round, size)
+		it.endpoint.Send(step.Peer, m)
+	} else {
+		m.Data = it.bytes(&step.To, round, size)
+		it.endpoint.Recv(step.Peer, m)
+	}
+}
+
+// compute runs a step that copies or reduces, and times it if the choice of stores is on trial.
+func (it *interpreter) compute(step *plan.Step, round, size int) {
+	// Before a step of this size it is worth a system call to have messages on their way while the rank is busy.
+	const transmitFrom = 4 << 10
+	if size >= transmitFrom && it.endpoint.Busy() {
+		it.endpoint.Transmit()
+	}
+	var nonTemporalStaging, timed bool
+	if it.triesStores() {
+		nonTemporalStaging, timed = it.stores.Choose()
+	}
+	var began recorder.Timestamp
+	if timed {
+		began = recorder.Now()
+	}
+	if step.Action == plan.Copy {
+		it.copy(step, round, size, nonTemporalStaging)
+	} else {
+		it.reduce(step, round, size, nonTemporalStaging)
+	}
+	if timed {
+		sort := operation.Mix(uint64(it.signature.Kind)<<8|uint64(step.Action), uint64(size))
+		it.stores.Spent(time.Duration(recorder.Now()-began), sort)
+	}
+}
+
+// triesStores reports whether the plan moves enough through the staging buffer, and only through that, for the kind
+// of store to matter. What another core is about to read can move twice as fast through the cache as past it, or the reverse.
+func (it *interpreter) triesStores() bool {
+	return it.plan.UsesStaging && it.plan.Transfers == 0 && it.plan.Stride >= reduce.MinPortion
+}
+
+// storesNonTemporal reports whether a step writes its To past the cache.
+func storesNonTemporal(step *plan.Step, nonTemporalStaging bool) bool {
+	return step.NonTemporal || nonTemporalStaging && step.To.Space == plan.Slot
+}
+
+func (it *interpreter) copy(step *plan.Step, round, size int, nonTemporalStaging bool) {
+	to, from := it.address(&step.To, round), it.address(&step.From, round)
+	switch {
+	case step.AlsoTo.Space != plan.Nowhere:
+		it.job.CopyTwice(to, it.address(&step.AlsoTo, round), from, size, nonTemporalStaging)
+	case from != to:
+		reduce.Copy(to, from, size, storesNonTemporal(step, nonTemporalStaging))
+	}
+}
+
+func (it *interpreter) reduce(step *plan.Step, round, size int, nonTemporalStaging bool) {
+	job := &it.job
+	job.Op, job.Type = it.signature.Op, it.signature.Type
+	job.Out, job.Size = it.address(&step.To, round), size
+	job.NonTemporal = storesNonTemporal(step, nonTemporalStaging)
+	job.SecondNonTemporal = nonTemporalStaging
+	if step.AlsoTo.Space != plan.Nowhere {
+		job.SecondOut = it.address(&step.AlsoTo, round)
+	}
+	for i := range step.Inputs {
+		input := &step.Inputs[i]
+		job.Inputs = append(job.Inputs, it.address(&input.Place, round))
+		if job.Op.Weighted() {
+			job.Weights = append(job.Weights, it.weight(input))
+		}
+	}
+	job.Run()
+	job.Reset()
+}
+
+// weight makes an average of averages count each by its number of ranks, and applies each factor of a ScaledSum once.
+func (it *interpreter) weight(input *plan.Input) float64 {
+	switch {
+	case it.signature.Op == reduce.Avg:
+		return float64(input.Ranks)
+	case input.Origin == plan.Partial:
+		return 1
+	}
+	return it.factors[input.Origin]
+}
+
+// bytes returns the memory at a place. A place with no bytes need not have an address.
+func (it *interpreter) bytes(place *plan.Place, round, size int) []byte {
+	if size == 0 {
+		return nil
+	}
+	return unsafe.Slice((*byte)(it.address(place, round)), size)
+}
+
+func (it *interpreter) address(place *plan.Place, round int) unsafe.Pointer {
+	switch place.Space {
+	case plan.Src:
+		return unsafe.Add(it.op.In, place.Offset+round*it.plan.Stride)
+	case plan.Dst:
+		return unsafe.Add(it.op.Out, place.Offset+round*it.plan.Stride)
+	case plan.Scratch:
+		return unsafe.Pointer(&it.scratch[it.inFlight(round)*it.plan.Scratch+place.Offset])
+	case plan.Slot:
+		return unsafe.Add(it.staging.Slot(place.Owner, it.stagingRound(round)), place.Offset)
+	default:
+		return unsafe.Add(it.staging.Inline(place.Owner, it.stagingRound(round), place.Phase), place.Offset)
+	}
+}

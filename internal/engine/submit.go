@@ -1,0 +1,169 @@
+package engine
+
+import (
+	"context"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/operation"
+)
+
+// UntilDone is the wait of a blocking call.
+const UntilDone time.Duration = -1
+
+// Options says how Submit runs operations.
+type Options struct {
+	// Wait is how long the caller makes progress on the operations itself, before it leaves them to the background.
+	// With 0, a fast path looks for each peer just once.
+	Wait time.Duration
+
+	// NewContext, if it is set, is called if and only if the operations need a request. It returns the request's context,
+	// and Submit's own then governs only the fast paths. So a caller need make nothing for an operation that they finish.
+	NewContext func() context.Context
+}
+
+// Submit runs operations on host memory. It tries the fast paths, and makes a request of whatever they leave,
+// since for a small operation a request costs more than the operation does. It does not keep ops.
+//
+// A blocking call returns no request, and returns an outcome unless it has succeeded. Any other call returns no
+// outcome, and returns a request unless a fast path has finished it.
+func (e *Engine) Submit(ctx context.Context, ops []operation.Checked, options Options) (*Request, *Outcome) {
+	if n := len(ops); n == 0 || n > 2 || !e.thread.TryAcquire() {
+		return e.submitRequest(ctx, ops, options, nil)
+	}
+	if e.undisturbed() && ctx.Err() == nil {
+		waits := options.Wait != 0
+		if ops[0].Kind.PointToPoint() {
+			ops = e.messages.runFast(ops, waits)
+		} else if cached := e.collectives.oneShotPlan(ops); cached != nil {
+			began, finished := e.collectives.runOneShot(&ops[0], cached, waits)
+			if !finished {
+				return e.submitRequest(ctx, ops, options, &lateOneShot{plan: cached.Plan, began: began})
+			}
+			ops = nil
+		}
+	}
+	e.release()
+	if len(ops) == 0 {
+		return nil, nil
+	}
+	return e.submitRequest(ctx, ops, options, nil)
+}
+
+// undisturbed reports whether a fast path may run: nothing could come before its operations, and nothing has gone wrong.
+func (e *Engine) undisturbed() bool {
+	return e.requests.idle() && !e.thread.HasCommands() && e.Failure() == nil && !e.health.halted() && !e.closing.begun()
+}
+
+// submitRequest is the general path of Submit. If late is set, the caller holds the progress lock, and the
+// operation is a collective that has begun on the fast path.
+func (e *Engine) submitRequest(ctx context.Context, ops []operation.Checked, options Options, late *lateOneShot) (*Request, *Outcome) {
+	var r *Request
+	if options.Wait == UntilDone {
+		r = e.reuseRequest(ops)
+	} else {
+		r = NewRequest(ops)
+	}
+	if options.NewContext != nil {
+		ctx = options.NewContext()
+	}
+
+	if late == nil {
+		e.Start(ctx, r, options.Wait)
+	} else {
+		r.ctx = ctx
+		e.enter(r)
+		e.collectives.resume(&r.operations[0], late)
+		e.driveFor(r, options.Wait)
+		e.release()
+	}
+
+	if options.Wait == UntilDone {
+		return nil, e.recycle(r)
+	}
+	return r, nil
+}
+
+// Start runs a request, and makes progress on it for up to wait. It is for a caller that must have the
+// request before it runs, to give it an OnEnd or to give its operations programs.
+func (e *Engine) Start(ctx context.Context, r *Request, wait time.Duration) {
+	r.ctx = ctx
+	if wait == 0 || !e.thread.TryAcquire() {
+		e.handOver(r, wait == UntilDone)
+		return
+	}
+	e.thread.RunCommands() // what this goroutine has submitted earlier goes first
+	if e.closing.begun() {
+		r.refuse()
+	} else {
+		e.admit(r)
+	}
+	e.driveFor(r, wait)
+	e.release()
+}
+
+// handOver leaves a request to whichever goroutine is the progress thread.
+func (e *Engine) handOver(r *Request, blocks bool) {
+	r.engine = e
+	r.callerBlocked = blocks
+	if !e.thread.Submit((*admission)(r)) {
+		r.engine = nil
+		r.refuse()
+	}
+	if blocks {
+		<-r.done
+	}
+}
+
+// admission is a request as a command. The conversion allocates nothing, as a closure would.
+type admission Request
+
+// Run implements progress.Command.
+func (a *admission) Run() {
+	e := a.engine
+	a.engine = nil
+	e.admit((*Request)(a))
+}
+
+// admit gives each operation of a request its place in the order.
+func (e *Engine) admit(r *Request) {
+	e.enter(r)
+	switch err := r.ctx.Err(); {
+	case err != nil && r.left > 0:
+		e.fail(e.health.contextEnded(err))
+	case e.Failure() != nil:
+		e.abandon()
+	case r.left == 0:
+		e.requests.retire(r)
+	default:
+		operations := r.operations // the last one to start may end the request
+		for i := range operations {
+			if op := &operations[i]; op.Kind.PointToPoint() {
+				e.messages.add(op)
+			} else {
+				e.collectives.add(op)
+			}
+		}
+	}
+}
+
+// enter counts a request as in progress.
+func (e *Engine) enter(r *Request) {
+	e.sweeper.Use()
+	e.requests.add(r)
+}
+
+// driveFor makes progress until a request has ended, for up to wait.
+func (e *Engine) driveFor(r *Request, wait time.Duration) {
+	switch {
+	case r.ended:
+	case wait == UntilDone:
+		e.thread.Drive(func() bool { return r.ended })
+	case wait > 0:
+		over := false
+		timer := e.clock.AfterFunc(wait, func() { e.post(func() { over = true }) })
+		e.thread.Drive(func() bool { return r.ended || over })
+		timer.Stop()
+	}
+}
+
+func (e *Engine) release() { e.thread.Release(e.requests.idle()) }
