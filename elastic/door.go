@@ -214,8 +214,7 @@ func (d *door) waiting() []*newcomer {
 	return slices.Clone(d.waitList)
 }
 
-// assign sends a newcomer its rank assignment. It has giveUp called if the newcomer then hangs up without having
-// joined.
+// assign sends a newcomer its rank assignment. It has giveUp called if the newcomer then hangs up without having joined.
 func (d *door) assign(n *newcomer, reply joinReply, giveUp func()) {
 	d.remove(n)
 	n.finalReply <- reply

@@ -200,8 +200,8 @@ func (s *search) requestAtRegistered(ctx context.Context, seen directoryView) er
 }
 
 // requestOrGiveUp is requestJoin for a process that has no record of a living member to go by. It ends the search
-// once the doors have failed for long enough. holderMayLive says that a member with the state is known, and may only
-// be paused.
+// once the doors have failed for long enough.
+// holderMayLive says that a member with the state is known, and may only be paused.
 func (s *search) requestOrGiveUp(ctx context.Context, doors []string, holderMayLive bool) error {
 	err := s.requestJoin(ctx, doors)
 	noAnswer, ok := errors.AsType[noAnswerError](err)

@@ -16,8 +16,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// doorTimeout is how long either end of a join request waits for the other's next message. The newcomer then only
-// tries again.
+// doorTimeout is how long either end of a join request waits for the other's next message.
+// The newcomer then only tries again.
 func doorTimeout(values *settings.Values) time.Duration { return 2 * values.Suspicion() }
 
 // noAnswerError says that no member was reached at any door.
@@ -28,8 +28,7 @@ type noAnswerError struct {
 
 func (e noAnswerError) Unwrap() error { return e.error }
 
-// isLocalRefusal reports whether all doors are on this host and all have refused. No firewall between hosts can forge
-// that.
+// isLocalRefusal reports whether all doors are on this host and all have refused. No firewall between hosts can forge that.
 func (e noAnswerError) isLocalRefusal() bool {
 	if !socket.Refused(e.error) {
 		return false

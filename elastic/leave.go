@@ -62,8 +62,7 @@ func wasInterrupted(ctx context.Context) bool {
 	return ctx.Err() != nil && !errors.Is(ctx.Err(), context.Cause(ctx))
 }
 
-// isPanicking reports whether the caller runs in a deferred call during a panic. Unlike recover, it lets the panic go
-// on.
+// isPanicking reports whether the caller runs in a deferred call during a panic. Unlike recover, it lets the panic go on.
 func isPanicking() bool {
 	var callers [32]uintptr // a deferred function is seldom more than a few calls away
 	frames := runtime.CallersFrames(callers[:runtime.Callers(0, callers[:])])

@@ -102,8 +102,7 @@ func (g *Group) markBroken() {
 	}
 }
 
-// prepareStep returns when the group is repaired, has admitted the newcomers that it has room for, and is large
-// enough.
+// prepareStep returns when the group is repaired, has admitted the newcomers that it has room for, and is large enough.
 func (g *Group) prepareStep(ctx context.Context) error {
 	for {
 		if err := g.ensureSynced(ctx); err != nil {
@@ -197,8 +196,8 @@ func (g *Group) rejoin(ctx context.Context) error {
 	return g.join(ctx)
 }
 
-// switchTo replaces the communicator, and closes the old one in the background. The new one, which may be nil, needs
-// a state sync.
+// switchTo replaces the communicator, and closes the old one in the background.
+// The new one, which may be nil, needs a state sync.
 func (g *Group) switchTo(next *tutti.Comm) {
 	if g.comm != nil {
 		old := g.comm

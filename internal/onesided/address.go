@@ -75,8 +75,7 @@ func bridgesLast(ips []netip.Addr) []netip.Addr {
 	return append(sorted, behind...)
 }
 
-// bridgeAddresses returns the addresses of this host's bridges. An interface that cannot be queried counts as no
-// bridge.
+// bridgeAddresses returns the addresses of this host's bridges. An interface that cannot be queried counts as no bridge.
 func bridgeAddresses() []netip.Addr {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {

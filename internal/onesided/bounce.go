@@ -13,8 +13,7 @@ import (
 
 func gpuFailed(err error) error { return fmt.Errorf("the GPU failed: %w", err) }
 
-// packed returns a copy of the pieces whose destinations, or else whose sources, lie end to end as in a bounce
-// buffer.
+// packed returns a copy of the pieces whose destinations, or else whose sources, lie end to end as in a bounce buffer.
 func (l pieceList) packed(destinations bool) pieceList {
 	l = slices.Clone(l)
 	at := 0
@@ -29,8 +28,8 @@ func (l pieceList) packed(destinations bool) pieceList {
 	return l
 }
 
-// sendGathered sends the chunk from a bounce buffer. If the connection has no room, the flow keeps the buffer for its
-// next turn.
+// sendGathered sends the chunk from a bounce buffer.
+// If the connection has no room, the flow keeps the buffer for its next turn.
 func (p *peer) sendGathered(f *flow, size int) bool {
 	if f.gathered == nil {
 		if err := f.gather(size); err != nil {

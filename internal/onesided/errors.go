@@ -24,8 +24,7 @@ var (
 // errCancelled is the target's answer to an abort.
 var errCancelled = errors.New("cancelled")
 
-// wireErrors are the errors that a peer can be told of. Each travels as its index, so the order is part of the wire
-// format.
+// wireErrors are the errors that a peer can be told of. Each travels as its index, so the order is part of the wire format.
 var wireErrors = []error{
 	nil, ErrUnknownRegion, ErrOutOfBounds, ErrReadOnly, ErrRevoked, ErrStale, ErrBacklog, errCancelled, errPeerFailed,
 }

@@ -116,8 +116,7 @@ func (p *peer) open(id uint64, o openMessage) {
 	f.checkList()
 }
 
-// checkList checks against the grant the pieces that have come since the last call. It begins the flow once all have
-// come.
+// checkList checks against the grant the pieces that have come since the last call. It begins the flow once all have come.
 func (f *flow) checkList() {
 	var open span // the granted span that had the last piece, which most often has the next too
 	for _, piece := range f.pieces[f.listed:] {
@@ -141,8 +140,7 @@ func (f *flow) checkList() {
 }
 
 // begin starts the data on its way, once this end has sent or checked the whole list. The source chooses between
-// eager data and a rendezvous. For device memory it tries a rendezvous at any size, since eager data needs a bounce
-// buffer.
+// eager data and a rendezvous. For device memory it tries a rendezvous at any size, since eager data needs a bounce buffer.
 func (f *flow) begin() {
 	f.stage = moving
 	f.next = cursor{rest: f.pieces, left: f.size}
@@ -162,8 +160,7 @@ func (f *flow) begin() {
 	f.sendEager(0)
 }
 
-// sendEager has the source send the data in frames, from a given byte on. The destination has read what lies before
-// that.
+// sendEager has the source send the data in frames, from a given byte on. The destination has read what lies before that.
 func (f *flow) sendEager(from int) {
 	f.readByPeer = from
 	f.next.advance(from)
@@ -265,8 +262,7 @@ func (f *flow) endAtInitiator(err error) {
 	f.peer.wokeCaller = true
 }
 
-// release makes sure that nothing touches the region for this flow again. Early says that data may still be on its
-// way.
+// release makes sure that nothing touches the region for this flow again. Early says that data may still be on its way.
 func (f *flow) release(early bool) {
 	if f.stage == stopped {
 		return

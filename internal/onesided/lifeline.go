@@ -65,8 +65,8 @@ func (l *lifeline) start(conn net.Conn, cut bool) {
 	})
 }
 
-// runWith runs a function that will close a connection, in the background. If the lifeline has closed, it just closes the
-// connection.
+// runWith runs a function that will close a connection, in the background.
+// If the lifeline has closed, it just closes the connection.
 func (l *lifeline) runWith(conn net.Conn, use func()) {
 	if !l.spawn(use) {
 		_ = conn.Close()

@@ -18,7 +18,7 @@ import (
 // Only the link's progress thread uses it, except that any goroutine may call info.
 type peerConn interface {
 	transport.Vectored
-	// Interest returns the descriptor and the events that should end a sleep.
+	// Interest returns the file descriptor and the events that should end a sleep.
 	Interest() (fd int, events int16)
 	// doorbell returns the doorbell on which the progress thread sleeps.
 	doorbell() transport.Doorbell
@@ -47,10 +47,10 @@ type peer struct {
 	reached atomic.Bool // a dial to or from the peer has succeeded; set by any goroutine, and cleared at each tick
 
 	// The progress thread writes these for other goroutines to read.
-	ending atomic.Bool                                              // the link takes no more transfers
-	counts struct{ sent, received, read, readByPeer atomic.Uint64 } // copies of the byte counts
-	done   chan struct{}                                            // closed once the link has ended and has left the peer table
-	cause  error                                                    // why it ended, to be read after done; nil if both ends agreed
+	ending atomic.Bool // the link takes no more transfers
+	counts byteCounts
+	done   chan struct{} // closed once the link has ended and has left the peer table
+	cause  error         // why it ended, to be read after done; nil if both ends agreed
 
 	// The rest belongs to the progress thread.
 	outbox
@@ -71,6 +71,9 @@ type peer struct {
 	chunkBuffer pieceList // memory for those of a frame or a read
 	parts       [transport.MaxParts][]byte
 }
+
+// byteCounts has copies of the progress thread's counts, as of its last pass.
+type byteCounts struct{ sent, received, read, readByPeer atomic.Uint64 }
 
 const (
 	// yieldTime is how long a progress thread stays awake after its last work, since more is likely to follow.
@@ -184,8 +187,7 @@ func (p *peer) lastPass() (wakeups progress.Wakeups, idle bool) {
 // fail has the progress thread end the link. The first error stays.
 func (p *peer) fail(err error) { p.err = cmp.Or(p.err, err) }
 
-// stats describes the link, with the bytes that were read in rendezvous added to those of frames. Any goroutine may
-// call it.
+// stats describes the link, with the bytes that were read in rendezvous added to those of frames. Any goroutine may call it.
 func (p *peer) stats() link.Info {
 	info := p.conn.info()
 	info.Link = p.setupTiming

@@ -62,8 +62,8 @@ func (a *Agent) addAddress(p *peer, address string) {
 	}
 }
 
-// remove takes a link that has ended out of the table, and reports it to the application. Gone says that its agent
-// will not be back.
+// remove takes a link that has ended out of the table, and reports it to the application.
+// Gone says that its agent will not be back.
 func (a *Agent) remove(p *peer, gone bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -154,8 +154,7 @@ func (a *Agent) lockSetup(ctx context.Context, incarnation uint64) (release func
 	}
 }
 
-// currentPeer returns the link to a peer, or nil if there is none. If the link is ending, it waits for that and returns
-// nil.
+// currentPeer returns the link to a peer, or nil if there is none. If the link is ending, it waits for that and returns nil.
 func (a *Agent) currentPeer(ctx context.Context, incarnation uint64) (*peer, error) {
 	a.mu.Lock()
 	p := a.peers[incarnation]

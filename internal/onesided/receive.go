@@ -20,8 +20,8 @@ type inbox struct {
 	bytesReceived uint64
 }
 
-// receive reads what has come of the next frame, and handles the frame if it is then complete. It reports whether
-// anything had come.
+// receive reads what has come of the next frame, and handles the frame if it is then complete.
+// It reports whether anything had come.
 func (p *peer) receive() bool {
 	header, size := p.conn.Peek()
 	if header == nil || header.Frame == dataFrame && len(p.pending) >= 2*maxPending { // a GPU has fallen behind

@@ -23,8 +23,8 @@ type unlinkState struct {
 	lost                     bool      // the connection broke, which may be the peer's death
 }
 
-// probeTimeout bounds a liveness probe: a dial that asks whether a peer is there. It is enough for a handshake
-// between continents.
+// probeTimeout bounds a liveness probe: a dial that asks whether a peer is there.
+// It is enough for a handshake between continents.
 const probeTimeout = 500 * time.Millisecond
 
 var (
@@ -184,14 +184,13 @@ func (p *peer) drop(why error) {
 	<-p.done
 }
 
-// unexport has the peer unmap a region that is being deregistered. Once it returns, the region's memory may be
-// released.
+// unexport has the peer unmap a region that is being deregistered. Once it returns, the region's memory may be released.
 func (p *peer) unexport(r *Region) {
 	// An RDMA read that the peer began before it heard of the abort would break the link's path if the keys were gone.
 	// An empty lookup serves as a round trip, after which no such read is left. A stopped peer costs only the grace.
 	const grace = 100 * time.Millisecond
 	var answer chan *result
-	if r.mem.IsPinned() && p.conn.info().Transport == "rdma" && r.interrupted.Load() {
+	if r.mem.IsPinned() && len(p.conn.info().Rails) > 0 && r.interrupted.Load() {
 		answer = make(chan *result, 1)
 	}
 	posted := p.post(func() {

@@ -39,7 +39,7 @@ func NewLocal(socket int, cudaIPC bool, ipcRefused func(reason error)) *Local {
 	}
 }
 
-// Socket returns the descriptor that becomes readable when [Local.Poll] has work to do.
+// Socket returns the file descriptor that becomes readable when [Local.Poll] has work to do.
 func (d *Local) Socket() int { return d.socket }
 
 // HungUp reports whether Poll has found the socket closed: the peer has died, or has closed its Domain.
