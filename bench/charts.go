@@ -40,7 +40,8 @@ var (
 
 // drawCharts writes ratios.svg, and allreduce.svg if any table is of that.
 func drawCharts(dir string, tables []*table) error {
-	if tables = races(tables); tables == nil {
+	tables = races(tables)
+	if tables == nil {
 		return errors.New("-charts needs a collective that a peer has run too")
 	}
 	plot.DefaultFont = font.Font{Typeface: "Liberation", Variant: "Sans"}
@@ -58,12 +59,15 @@ func drawCharts(dir string, tables []*table) error {
 	rows := 0
 	for _, transport := range []string{"shm", "tcp"} {
 		if some := slices.DeleteFunc(slices.Clone(tables), func(t *table) bool { return t.Work.Transport != transport }); len(some) > 0 {
-			maps, rows = append(maps, ratioPanel(some)), max(rows, len(some))
+			maps = append(maps, ratioPanel(some))
+			rows = max(rows, len(some))
 		}
 	}
+	const speedCaption = "AllReduce: speed, with the fastest peer at each size as 1. Higher is better."
+	const ratioCaption = "The fastest peer's time over tutti's. In orange, tutti loses."
 	return errors.Join(
-		save(filepath.Join(dir, "allreduce.svg"), "AllReduce: speed, with the fastest peer at each size as 1. Higher is better.", libraries, 150, speeds),
-		save(filepath.Join(dir, "ratios.svg"), "The fastest peer's time over tutti's. In orange, tutti loses.", nil, vg.Length(45+17*rows), maps))
+		save(filepath.Join(dir, "allreduce.svg"), speedCaption, libraries, 150, speeds),
+		save(filepath.Join(dir, "ratios.svg"), ratioCaption, nil, vg.Length(45+17*rows), maps))
 }
 
 // save lays out panels, two to a row.
@@ -71,7 +75,10 @@ func save(path, caption string, legend []library, panelHeight vg.Length, panels 
 	if panels == nil {
 		return nil
 	}
-	tiles := draw.Tiles{Cols: min(len(panels), 2), Rows: (len(panels) + 1) / 2, PadTop: captionHeight, PadBottom: 6, PadLeft: 6, PadRight: 6, PadX: 12, PadY: 10}
+	tiles := draw.Tiles{
+		Cols: min(len(panels), 2), Rows: (len(panels) + 1) / 2,
+		PadTop: captionHeight, PadBottom: 6, PadLeft: 6, PadRight: 6, PadX: 12, PadY: 10,
+	}
 	svg := vgsvg.New(chartWidth, captionHeight+panelHeight*vg.Length(tiles.Rows))
 	canvas := draw.New(svg)
 	canvas.SetColor(color.White) // for pages that are dark
@@ -100,13 +107,20 @@ func save(path, caption string, legend []library, panelHeight vg.Length, panels 
 }
 
 func centred(size vg.Length) text.Style {
-	return text.Style{Color: color.Black, Font: font.From(plot.DefaultFont, size), XAlign: text.XCenter, YAlign: text.YCenter, Handler: plot.DefaultTextHandler}
+	return text.Style{
+		Color: color.Black, Font: font.From(plot.DefaultFont, size),
+		XAlign: text.XCenter, YAlign: text.YCenter, Handler: plot.DefaultTextHandler,
+	}
 }
 
 func newPanel(title string, sizes []int, more ...string) *plot.Plot {
 	p := plot.New()
-	p.Title.Text, p.Title.Padding, p.BackgroundColor = title, 4, nil
-	p.Title.TextStyle.Font.Size, p.X.Tick.Label.Font.Size, p.Y.Tick.Label.Font.Size = 10, 8, 8
+	p.BackgroundColor = nil
+	p.Title.Text = title
+	p.Title.Padding = 4
+	p.Title.TextStyle.Font.Size = 10
+	p.X.Tick.Label.Font.Size = 8
+	p.Y.Tick.Label.Font.Size = 8
 	var names []string
 	for _, size := range sizes {
 		names = append(names, sizeName(size))
@@ -134,7 +148,9 @@ func speedPanel(t *table) (*plot.Plot, error) {
 		if err != nil {
 			return nil, err
 		}
-		bars.Color, bars.LineStyle.Width, bars.Offset = library.color, 0, barWidth*(vg.Length(i)-1.5)
+		bars.Color = library.color
+		bars.LineStyle.Width = 0
+		bars.Offset = barWidth * (vg.Length(i) - 1.5)
 		p.Add(bars)
 	}
 	p.Add(painter(func(c draw.Canvas, p *plot.Plot) {
@@ -157,7 +173,9 @@ func ratioPanel(tables []*table) *plot.Plot {
 		names = append(names, fmt.Sprintf("%s, %d ", titles[t.Work.Collective], t.Work.Ranks))
 	}
 	p.NominalY(names...)
-	p.X.Tick.Label.Font.Size, p.X.Padding, p.Y.Padding, p.Y.Min, p.Y.Max = 7, 2, 0, -0.5, float64(len(tables))-0.5
+	p.X.Tick.Label.Font.Size = 7
+	p.X.Padding, p.Y.Padding = 2, 0
+	p.Y.Min, p.Y.Max = -0.5, float64(len(tables))-0.5
 	p.Add(painter(func(c draw.Canvas, p *plot.Plot) {
 		x, y := p.Transforms(&c)
 		for row, t := range tables {
@@ -174,7 +192,8 @@ func ratioPanel(tables []*table) *plot.Plot {
 	return p
 }
 
-// shade deepens with a lead up to fourfold. Even a slight loss shows.
+// shade returns the colour for a ratio. Blue deepens with tutti's lead, up to fourfold. Even a slight loss shows as
+// orange.
 func shade(ratio float64) color.Color {
 	full, depth := blue, 0.04+0.56*min(math.Log2(ratio)/2, 1)
 	if ratio < 0.995 {

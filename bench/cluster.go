@@ -28,7 +28,8 @@ func hostAddress(host int) string { return fmt.Sprint("198.51.100.", host+1) }
 // start runs a command until close, or until this process dies. It is the first of a PID namespace, so its children end with it.
 func (c *cluster) start(namespaces uintptr, words ...string) (pid string, err error) {
 	cmd := exec.Command(words[0], words[1:]...)
-	cmd.Stderr, cmd.SysProcAttr = os.Stderr, &syscall.SysProcAttr{Cloneflags: namespaces | syscall.CLONE_NEWPID, Pdeathsig: syscall.SIGKILL}
+	cmd.Stderr = os.Stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: namespaces | syscall.CLONE_NEWPID, Pdeathsig: syscall.SIGKILL}
 	if err := cmd.Start(); err != nil {
 		return "", err
 	}
@@ -38,10 +39,12 @@ func (c *cluster) start(namespaces uintptr, words ...string) (pid string, err er
 
 func (c *cluster) close() {
 	for _, p := range c.processes {
-		_, _ = p.Process.Kill(), p.Wait()
+		_ = p.Process.Kill()
+		_ = p.Wait()
 	}
 }
 
+// within returns the command that runs a line in the network namespace of a process.
 func within(pid, line string) []string {
 	return strings.Fields("nsenter --net --target " + pid + " " + line)
 }
@@ -75,14 +78,19 @@ func (c *cluster) addHost(hub string, delayed bool) error {
 	c.hosts = append(c.hosts, host)
 	wire := []string{"ip link add " + port + " type veth peer name " + hostDevice + " netns " + host}
 	if delayed {
-		wire = []string{"ip tuntap add " + port + " mode tap", "ip tuntap add " + hostDevice + " mode tap", "ip link set " + hostDevice + " netns " + host}
+		wire = []string{
+			"ip tuntap add " + port + " mode tap",
+			"ip tuntap add " + hostDevice + " mode tap",
+			"ip link set " + hostDevice + " netns " + host,
+		}
 	}
 	// The bucket holds 2 ms of traffic, so that a late timer costs no bandwidth, and the queue 20 ms.
 	shape := fmt.Sprintf(" root tbf rate %.0f burst 256k latency 20ms", linkRate)
 	if err := runWithin(hub, append(wire, "tc qdisc add dev "+port+shape, "ip link set "+port+" master hub up")...); err != nil {
 		return err
 	}
-	err = runWithin(host, "tc qdisc add dev "+hostDevice+shape, "ip address add "+address+"/24 dev "+hostDevice, "ip link set lo up", "ip link set "+hostDevice+" up")
+	err = runWithin(host, "tc qdisc add dev "+hostDevice+shape, "ip address add "+address+"/24 dev "+hostDevice,
+		"ip link set lo up", "ip link set "+hostDevice+" up")
 	if err == nil && delayed {
 		// wirefilter stands in for netem, which not every kernel has. A frame is delayed once, on its way to the bridge.
 		_, err = c.start(0, slices.Concat([]string{"dpipe"}, within(host, "vde_plug tap://"+hostDevice),

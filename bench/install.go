@@ -74,7 +74,8 @@ var installers = map[string]func() error{
 	"c": func() error {
 		lib := cached("c", "lib")
 		return errors.Join(command("make", "-sC", "..", "lib", "BUILD="+cached("c")),
-			command("gcc", "-O2", "-Wall", "-o", cached("c-bench"), "peers/tutti.c", "-I"+cached("c", "include"), "-L"+lib, "-Wl,-rpath,"+lib, "-ltutti"))
+			command("gcc", "-O2", "-Wall", "-o", cached("c-bench"), "peers/tutti.c",
+				"-I"+cached("c", "include"), "-L"+lib, "-Wl,-rpath,"+lib, "-ltutti"))
 	},
 }
 
@@ -96,7 +97,8 @@ func (e environment) install() error {
 	if _, err := os.Stat(cached(e.name, e.proof)); err == nil {
 		return nil
 	}
-	return command("micromamba", "create", "--yes", "--quiet", "--prefix", cached(e.name), "--override-channels", "--channel", "conda-forge", e.pkg)
+	return command("micromamba", "create", "--yes", "--quiet", "--prefix", cached(e.name),
+		"--override-channels", "--channel", "conda-forge", e.pkg)
 }
 
 func installForCollectives() error {

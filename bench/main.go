@@ -32,7 +32,11 @@ func (w work) String() string { return fmt.Sprintf("%s:%s:%d", w.Collective, w.T
 
 var (
 	workList = flag.String("work", "allreduce:shm:2,allreduce:shm:8,allreduce:tcp:2,recover:shm:4,grow:shm:4,transfer",
-		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv, and recover and grow time changes of membership, which recover:hosts:4 does between two network namespaces; c is allreduce from Go and from C; torch, ddp and redo go through PyTorch; launch times the start of a job. These stand alone: all (every collective, on both transports), transfer, memory (against a copy), shaped and delayed (on slow links), and limits (those three and launch:shm:64)")
+		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv, "+
+			"and recover and grow time changes of membership, which recover:hosts:4 does between two network namespaces; "+
+			"c is allreduce from Go and from C; torch, ddp and redo go through PyTorch; launch times the start of a job. "+
+			"These stand alone: all (every collective, on both transports), transfer, memory (against a copy), "+
+			"shaped and delayed (on slow links), and limits (those three and launch:shm:64)")
 	sizeList  = flag.String("sizes", "8,1024,32768,1048576,16777216,134217728", "sizes in bytes")
 	repeats   = flag.Int("repeats", 9, "turns for each contender")
 	duration  = flag.Duration("duration", 100*time.Millisecond, "about how long to time each size in a turn")
@@ -109,6 +113,7 @@ func report(t *table) error {
 	return nil
 }
 
+// conclude prints the summary of all tables, and draws the charts if they are wanted.
 func conclude(tables []*table) error {
 	if !*asJSON {
 		printSummary(tables)
@@ -141,6 +146,7 @@ func parseWork(list string) (works []work, err error) {
 	return works, nil
 }
 
+// race gives every contender its turns at some work, and returns their times.
 func race(w work) (*table, error) {
 	t := &table{Work: w, Microseconds: make(map[string][][]float64)}
 	var hosts cluster

@@ -87,7 +87,8 @@ func geometricMean(values []float64) float64 {
 
 // printSummary writes Markdown, with one row of ratios for each table.
 func printSummary(tables []*table) {
-	if tables = races(tables); len(tables) < 2 {
+	tables = races(tables)
+	if len(tables) < 2 {
 		return
 	}
 	fmt.Print("\n| fastest peer's median over tutti's | ranks |")

@@ -28,13 +28,15 @@ func TestSavedRunsAreJoinedAndDrawn(t *testing.T) {
 	path := filepath.Join(dir, "run.json")
 	check(os.WriteFile(path, file.Bytes(), 0o644))
 	tables, err := load(path)
-	if check(err); len(tables) != len(allWorks()) {
+	check(err)
+	if len(tables) != len(allWorks()) {
 		t.Errorf("%d tables, want one for each work", len(tables))
 	}
 	check(drawCharts(dir, tables))
 	for _, name := range []string{"allreduce.svg", "ratios.svg"} {
 		chart, err := os.ReadFile(filepath.Join(dir, name))
-		if check(err); !bytes.Contains(chart, []byte(">1.75<")) {
+		check(err)
+		if !bytes.Contains(chart, []byte(">1.75<")) {
 			t.Errorf("%s does not show the later run's ratio", name)
 		}
 	}

@@ -15,10 +15,12 @@ type table struct {
 	Microseconds map[string][][]float64 // by contender, size and repeat
 }
 
+// add records one turn of a contender.
 func (t *table) add(name string, results []result) error {
 	var sizes []int
 	for _, r := range results {
-		if sizes = append(sizes, r.Bytes); r.Wrong > 0 {
+		sizes = append(sizes, r.Bytes)
+		if r.Wrong > 0 {
 			return fmt.Errorf("%d wrong values at %d bytes", r.Wrong, r.Bytes)
 		}
 	}
@@ -29,7 +31,8 @@ func (t *table) add(name string, results []result) error {
 		return fmt.Errorf("it timed the sizes %v, and %s timed %v", sizes, us, t.Bytes)
 	}
 	if t.Microseconds[name] == nil {
-		t.Names, t.Microseconds[name] = append(t.Names, name), make([][]float64, len(sizes))
+		t.Names = append(t.Names, name)
+		t.Microseconds[name] = make([][]float64, len(sizes))
 	}
 	for i, r := range results {
 		t.Microseconds[name][i] = append(t.Microseconds[name][i], r.Microseconds)
@@ -61,7 +64,7 @@ func (t *table) overFake(size int) float64 {
 	return median(t.Microseconds[us][size]) / median(t.Microseconds[fake][size])
 }
 
-// print writes Markdown.
+// print writes the table as Markdown.
 func (t *table) print() {
 	switch t.Work.Collective {
 	case "transfer":

@@ -18,10 +18,12 @@ const (
 var transferWorks = []work{{"transfer", "shm", 2}, {"transfer", "tcp", 2}}
 
 func transferContenders(transport string) []contender {
-	block, blocks, least := strconv.Itoa(transferBlock), strconv.Itoa(transferBlocks), (4 * *duration).String()
+	block, blocks := strconv.Itoa(transferBlock), strconv.Itoa(transferBlocks)
+	least := (4 * *duration).String()
 	ours := func(name string, flags ...string) contender {
 		return contender{name: us + " " + name, environment: []string{"TUTTI_IFACE=lo"}, command: append([]string{
-			cached("tutti"), "bench", "transfer", "--block", block, "--blocks", blocks, "--transport", transport, "--duration", least, "--json",
+			cached("tutti"), "bench", "transfer", "--block", block, "--blocks", blocks,
+			"--transport", transport, "--duration", least, "--json",
 		}, flags...)}
 	}
 	plain := func(name string, parts int) contender {

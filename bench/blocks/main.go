@@ -34,7 +34,9 @@ func main() {
 	if len(os.Args) != 5 {
 		log.Fatal("usage: blocks PARTS BLOCK BLOCKS DURATION")
 	}
-	size, count, least := must(strconv.Atoi(os.Args[2])), must(strconv.Atoi(os.Args[3])), must(time.ParseDuration(os.Args[4]))
+	size := must(strconv.Atoi(os.Args[2]))
+	count := must(strconv.Atoi(os.Args[3]))
+	least := must(time.ParseDuration(os.Args[4]))
 	random := rand.New(rand.NewPCG(1, 2))
 	shuffled := func() (blocks [][]byte) {
 		cache := make([]byte, size*count)

@@ -39,7 +39,9 @@ func main() {
 		data := []float32{1, 1}
 		must(0, c.Do(ctx, tutti.AllReduce(data, data, tutti.Sum)))
 		now := time.Now()
-		size, seconds = 8, slowest(c, now.Sub(time.Unix(0, must(strconv.ParseInt(os.Getenv("LAUNCHED_AT"), 10, 64)))))
+		launched := time.Unix(0, must(strconv.ParseInt(os.Getenv("LAUNCHED_AT"), 10, 64)))
+		size = 8
+		seconds = slowest(c, now.Sub(launched))
 		if data[0] != float32(c.Size()) {
 			wrong++
 		}

@@ -98,7 +98,8 @@ func grow() error {
 		}
 		text, _ := id.MarshalText() // cannot fail
 		newcomer := exec.Command("/proc/self/exe", "join")
-		newcomer.Stdin, newcomer.Stderr = strings.NewReader(fmt.Sprintln(c.Size(), string(text))), os.Stderr
+		newcomer.Stdin = strings.NewReader(fmt.Sprintln(c.Size(), string(text)))
+		newcomer.Stderr = os.Stderr
 		if err := newcomer.Start(); err != nil {
 			return err
 		}

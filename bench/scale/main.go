@@ -80,7 +80,8 @@ func main() {
 		}, func() error { return nil }))
 	}
 	if rank == 1 {
-		fmt.Printf("| %d | %s | %.2f s | %d | %.2f s | %.2f s | %d | %.1f MiB |\n", size, os.Getenv("TUTTI_TRANSPORT"), started.Seconds(), lost,
+		fmt.Printf("| %d | %s | %.2f s | %d | %.2f s | %.2f s | %d | %.1f MiB |\n",
+			size, os.Getenv("TUTTI_TRANSPORT"), started.Seconds(), lost,
 			repaired.Sub(killed).Seconds(), regrown.Sub(killed).Seconds(), most[0], float64(most[1])/1024)
 	}
 	must(group.Close())

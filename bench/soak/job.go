@@ -58,10 +58,11 @@ func (j *job) start() error {
 	}
 	j.doors = addresses[1:]
 	j.environment = append(slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "TUTTI_") }),
-		"TUTTI_IFACE=lo", "TUTTI_LOG=off", "TUTTI_SECRET="+rand.Text(), "TUTTI_JOIN="+strings.Join(j.doors[:elders], ","),
+		"TUTTI_IFACE=lo", "TUTTI_LOG=off", "TUTTI_SECRET="+rand.Text(), "TUTTI_JOIN="+strings.Join(j.doors[:survivors], ","),
 		fmt.Sprint("TUTTI_TLS=", *useTLS), fmt.Sprint("TUTTI_SILENCE_LIMIT=", silenceLimit))
 	for slot := range workers {
-		err := j.spawn(slot, fmt.Sprint("TUTTI_RANK=", slot), fmt.Sprint("TUTTI_SIZE=", workers), "TUTTI_RENDEZVOUS="+addresses[0], "TUTTI_DOOR="+j.doors[slot])
+		err := j.spawn(slot, fmt.Sprint("TUTTI_RANK=", slot), fmt.Sprint("TUTTI_SIZE=", workers),
+			"TUTTI_RENDEZVOUS="+addresses[0], "TUTTI_DOOR="+j.doors[slot])
 		if err != nil {
 			return err
 		}
@@ -78,7 +79,8 @@ func (j *job) replace(slot int) error {
 func (j *job) spawn(slot int, environment ...string) error {
 	p := &process{Cmd: exec.Command("/proc/self/exe", "-worker", fmt.Sprint("-seed=", *seed)), slot: slot}
 	p.Env = slices.Concat(j.environment, environment, []string{fmt.Sprint("TUTTI_HOST_ID=host", slot%hosts)})
-	p.Stderr, p.SysProcAttr = os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	p.Stderr = os.Stderr
+	p.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	output, err := p.StdoutPipe()
 	if err == nil {
 		p.orders, err = p.StdinPipe()
@@ -106,7 +108,7 @@ func (j *job) spawn(slot int, environment ...string) error {
 
 var errTimeUp = errors.New("time is up")
 
-// until takes reports until done says so.
+// until takes reports until done returns true. It returns errTimeUp if that takes longer than limit.
 func (j *job) until(limit time.Duration, done func() bool) error {
 	for timeUp := time.After(limit); !done(); {
 		select {
@@ -121,6 +123,7 @@ func (j *job) until(limit time.Duration, done func() bool) error {
 	return nil
 }
 
+// listen takes reports for some time.
 func (j *job) listen(d time.Duration) error {
 	if err := j.until(d, func() bool { return false }); !errors.Is(err, errTimeUp) {
 		return err
@@ -128,7 +131,7 @@ func (j *job) listen(d time.Duration) error {
 	return nil
 }
 
-// await is until for what must happen. At a hang it has every worker print its stacks.
+// await takes reports until done holds for every worker. If the job hangs instead, it has every worker print its stacks.
 func (j *job) await(what string, done func(*process) bool) error {
 	err := j.until(hangLimit, func() bool { return !slices.ContainsFunc(j.workers[:], func(p *process) bool { return !done(p) }) })
 	if !errors.Is(err, errTimeUp) {
@@ -141,7 +144,7 @@ func (j *job) await(what string, done func(*process) bool) error {
 	return fmt.Errorf("hang: the workers did not %s within %v", what, hangLimit)
 }
 
-// heal waits for every worker to make steps in a whole group. A first report may be from before the last blow.
+// heal waits for every worker to make steps in a whole group. A first report may be from before the last disruption.
 func (j *job) heal() error {
 	for _, p := range j.workers {
 		p.steady = 0
@@ -158,11 +161,13 @@ func (j *job) finish() error {
 	return j.await("exit", func(p *process) bool { return p.orders == nil })
 }
 
+// take accounts for one report, and fails if it shows something that must not happen.
 func (j *job) take(r report) error {
 	p := r.from
 	if r.exited {
 		killed := p.ProcessState.Sys().(syscall.WaitStatus).Signal() == syscall.SIGKILL
-		if p.orders = nil; !p.released || !killed && !p.ProcessState.Success() {
+		p.orders = nil
+		if !p.released || !killed && !p.ProcessState.Success() {
 			return fmt.Errorf("it ended with %v", p.ProcessState)
 		}
 		return nil
@@ -171,12 +176,14 @@ func (j *job) take(r report) error {
 		j.counts[name] += count
 	}
 	j.slowestStep = max(j.slowestStep, r.SlowestStep)
-	if p.steady++; r.Size < workers || r.Error != "" {
-		if p.steady = 0; j.strict {
+	p.steady++
+	if r.Size < workers || r.Error != "" {
+		p.steady = 0
+		if j.strict {
 			return fmt.Errorf("in a calm it has a group of %d, and the error %q", r.Size, r.Error)
 		}
 	}
-	if j.strict && p.slot < elders {
+	if j.strict && p.slot < survivors {
 		j.samples[len(j.samples)-1].add(p.slot, r.Usage)
 	}
 	return nil

@@ -6,7 +6,7 @@
 // communicator. In a calm the group is whole, and no call may fail. Faults that links recover from strike in both.
 // It fails on a hang, a wrong value, an unexpected error, or growth in a worker that is never killed.
 //
-// The seed fixes every step's work and the order of the blows, though not where in a step they land.
+// The seed fixes every step's work and the order of the disruptions, though not where in a step they land.
 package main
 
 import (
@@ -23,7 +23,7 @@ import (
 const (
 	workers      = 7
 	hosts        = 3
-	elders       = hosts // the first workers, one on each host, are never killed
+	survivors    = hosts // the first workers, one on each host, are never killed
 	silenceLimit = 3 * time.Second
 	hangLimit    = time.Minute
 	stormLength  = 10 * time.Second
@@ -32,14 +32,15 @@ const (
 
 var (
 	duration = flag.Duration("duration", time.Minute, "how long to go on, rounded up to the end of a calm")
-	seed     = flag.Uint64("seed", 0, "chooses the work and the blows; 0 picks one")
+	seed     = flag.Uint64("seed", 0, "chooses the work and the disruptions; 0 picks one")
 	useTLS   = flag.Bool("tls", false, "encrypt every connection")
 	asWorker = flag.Bool("worker", false, "set by this command for its workers")
 )
 
 func main() {
 	log.SetFlags(log.Ltime)
-	if flag.Parse(); *asWorker {
+	flag.Parse()
+	if *asWorker {
 		work()
 		return
 	}
@@ -73,17 +74,19 @@ func (j *job) soak(random *rand.Rand) error {
 			return j.finish()
 		}
 		for began := time.Now(); time.Since(began) < stormLength; {
-			if err := j.strike(random); err != nil {
+			if err := j.disrupt(random); err != nil {
 				return err
 			}
 		}
 	}
 }
 
-// strike deals one blow, and often leaves too little time to recover before the next.
-func (j *job) strike(random *rand.Rand) error {
+// disrupt stops a worker, resets its shared memory or kills some. It often leaves too little time to recover before the
+// next.
+func (j *job) disrupt(random *rand.Rand) error {
 	upTo := func(most time.Duration) time.Duration { return time.Duration(random.Int64N(int64(most))) }
-	switch victim := random.IntN(workers); random.IntN(6) {
+	victim := random.IntN(workers)
+	switch random.IntN(6) {
 	case 0:
 		j.counts["stops"]++
 		j.signal(victim, syscall.SIGSTOP)
@@ -93,9 +96,9 @@ func (j *job) strike(random *rand.Rand) error {
 		j.counts["shared-memory resets"]++
 		j.workers[victim].order(orderReset)
 	default:
-		for _, mortal := range random.Perm(workers - elders)[:1+random.IntN(2)] {
+		for _, i := range random.Perm(workers - survivors)[:1+random.IntN(2)] {
 			j.counts["kills"]++
-			if err := j.replace(elders + mortal); err != nil {
+			if err := j.replace(survivors + i); err != nil {
 				return err
 			}
 		}
@@ -103,12 +106,13 @@ func (j *job) strike(random *rand.Rand) error {
 	return j.listen(upTo(2 * time.Second))
 }
 
-// calm waits for the group to be whole, demands that it stay so, and samples what the elders hold.
+// calm waits for the group to be whole, demands that it stay so, and samples what the survivors hold.
 func (j *job) calm() error {
 	if err := j.heal(); err != nil {
 		return err
 	}
-	j.strict, j.samples = true, append(j.samples, sample{at: time.Since(j.began)})
+	j.samples = append(j.samples, sample{at: time.Since(j.began)})
+	j.strict = true
 	defer func() { j.strict = false }()
 	if err := j.listen(calmLength); err != nil {
 		return err

@@ -141,31 +141,39 @@ func newTrial[E tutti.Element](c *tutti.Comm, random *rand.Rand, convert func(fl
 	var even, v func(dst, src tutti.Buffer) tutti.Op
 	var more []tutti.Op
 	type buffer = tutti.Buffer
-	kind := pick(random, "AllReduce", "AllReduce in place", "Reduce", "Broadcast", "ReduceScatter", "AllGather", "Gather", "Scatter", "AllToAll", "Send/Recv", "Barrier")
+	kind := pick(random, "AllReduce", "AllReduce in place", "Reduce", "Broadcast", "ReduceScatter",
+		"AllGather", "Gather", "Scatter", "AllToAll", "Send/Recv", "Barrier")
 	switch kind {
 	case "AllReduce", "AllReduce in place":
-		src, want = in.block(rank, 0, count), in.reduced(0, count)
+		src = in.block(rank, 0, count)
+		want = in.reduced(0, count)
 		even = func(d, s buffer) tutti.Op { return tutti.AllReduce(d, s, in.reduction) }
 	case "Reduce":
-		src, want = in.block(rank, 0, count), in.reduced(0, count)
+		src = in.block(rank, 0, count)
+		want = in.reduced(0, count)
 		even = func(d, s buffer) tutti.Op { return tutti.Reduce(d, s, in.reduction, root) }
 	case "Broadcast":
-		src, want = in.block(rank, 0, count), in.block(root, 0, count)
+		src = in.block(rank, 0, count)
+		want = in.block(root, 0, count)
 		even = func(d, s buffer) tutti.Op { return tutti.Broadcast(d, s, root) }
 	case "ReduceScatter":
-		src, want = in.each(func(to int) []E { return in.block(rank, to, counts[to]) }), in.reduced(rank, counts[rank])
+		src = in.each(func(to int) []E { return in.block(rank, to, counts[to]) })
+		want = in.reduced(rank, counts[rank])
 		even = func(d, s buffer) tutti.Op { return tutti.ReduceScatter(d, s, in.reduction) }
 		v = func(d, s buffer) tutti.Op { return tutti.ReduceScatterV(d, s, counts, nil, in.reduction) }
 	case "AllGather":
-		src, want = in.block(rank, 0, counts[rank]), in.each(func(from int) []E { return in.block(from, 0, counts[from]) })
+		src = in.block(rank, 0, counts[rank])
+		want = in.each(func(from int) []E { return in.block(from, 0, counts[from]) })
 		even = tutti.AllGather[buffer]
 		v = func(d, s buffer) tutti.Op { return tutti.AllGatherV(d, s, counts, nil) }
 	case "Gather":
-		src, want = in.block(rank, 0, counts[rank]), in.each(func(from int) []E { return in.block(from, 0, counts[from]) })
+		src = in.block(rank, 0, counts[rank])
+		want = in.each(func(from int) []E { return in.block(from, 0, counts[from]) })
 		even = func(d, s buffer) tutti.Op { return tutti.Gather(d, s, root) }
 		v = func(d, s buffer) tutti.Op { return tutti.GatherV(d, s, counts, nil, root) }
 	case "Scatter":
-		src, want = in.each(func(to int) []E { return in.block(rank, to, counts[to]) }), in.block(root, rank, counts[rank])
+		src = in.each(func(to int) []E { return in.block(rank, to, counts[to]) })
+		want = in.block(root, rank, counts[rank])
 		even = func(d, s buffer) tutti.Op { return tutti.Scatter(d, s, root) }
 		v = func(d, s buffer) tutti.Op { return tutti.ScatterV(d, s, counts, nil, root) }
 	case "AllToAll":
@@ -176,7 +184,8 @@ func newTrial[E tutti.Element](c *tutti.Comm, random *rand.Rand, convert func(fl
 		v = func(d, s buffer) tutti.Op { return tutti.AllToAllV(d, s, counts, nil, counts, nil) }
 	case "Send/Recv":
 		from := (rank + ranks - shift) % ranks
-		src, want = in.block(rank, 0, count), in.block(from, 0, count)
+		src = in.block(rank, 0, count)
+		want = in.block(from, 0, count)
 		even = func(d, _ buffer) tutti.Op { return tutti.Recv(d, from, tag) }
 		more = []tutti.Op{tutti.Send(tutti.BufferOf(src), (rank+shift)%ranks, tag)}
 	case "Barrier":
@@ -192,7 +201,8 @@ func newTrial[E tutti.Element](c *tutti.Comm, random *rand.Rand, convert func(fl
 	}
 	op := even
 	if uneven && v != nil {
-		op, kind = v, kind+"V"
+		op = v
+		kind += "V"
 	}
 	return trial{append(more, op(tutti.BufferOf(dst), tutti.BufferOf(src))), func() error {
 		what := fmt.Sprintf("%s of %T with %v and root %d, on rank %d of %d", kind, dst, in.reduction, root, rank, ranks)

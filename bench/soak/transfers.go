@@ -20,10 +20,10 @@ const (
 
 var errTransfer = errors.New("a transfer failed")
 
-// cache is a worker's agent, with pages that it lends and pages for its own transfers.
+// cache is a worker's agent, with pages that it grants and pages for its own transfers.
 type cache struct {
-	agent     *transfer.Agent
-	lent, own pages
+	agent        *transfer.Agent
+	granted, own pages
 }
 
 type pages struct {
@@ -35,7 +35,8 @@ func newCache(faults *fault.Set) *cache {
 	agent, err := transfer.Listen("127.0.0.1:0", tutti.WithFaults(faults))
 	must(err)
 	register := func(name string, data []byte) pages {
-		region, err := agent.RegisterCache(name, tutti.BufferOf(data), transfer.Private, transfer.Layout{Layers: 1, Blocks: blocks, BlockSize: blockSize})
+		layout := transfer.Layout{Layers: 1, Blocks: blocks, BlockSize: blockSize}
+		region, err := agent.RegisterCache(name, tutti.BufferOf(data), transfer.Private, layout)
 		must(err)
 		return pages{region, data}
 	}
@@ -47,7 +48,7 @@ func newCache(faults *fault.Set) *cache {
 	// On one host pulls then map their source, and pushes go through rings.
 	shareable, err := transfer.Alloc[byte](blocks * blockSize)
 	must(err)
-	return &cache{agent, register("lent", shareable), register("own", make([]byte, blocks*blockSize))}
+	return &cache{agent, register("granted", shareable), register("own", make([]byte, blocks*blockSize))}
 }
 
 func noise(salt uint64, rank, block int) []byte {
@@ -70,26 +71,28 @@ func (p pages) check(what string, list []int, salt uint64, rank int) {
 	}
 }
 
-// transfer has each rank lend some pages to another, which pulls them and then pushes new contents.
+// transfer has each rank grant some pages to another, which pulls them and then pushes new contents.
 func (w *worker) transfer(ctx context.Context, c *tutti.Comm, random *rand.Rand) error {
 	if c.Size() < 3 {
 		return nil
 	}
-	agent, lent, own := w.cache.agent, w.cache.lent, w.cache.own
-	shift, count := 1+random.IntN((c.Size()-1)/2), 1+random.IntN(blocks) // no two ranks lend to each other, so either may unlink
-	lender, borrower := (c.Rank()+shift)%c.Size(), (c.Rank()+c.Size()-shift)%c.Size()
+	agent, granted, own := w.cache.agent, w.cache.granted, w.cache.own
+	shift := 1 + random.IntN((c.Size()-1)/2) // no two ranks grant to each other, so either may unlink
+	count := 1 + random.IntN(blocks)
+	grantor, grantee := (c.Rank()+shift)%c.Size(), (c.Rank()+c.Size()-shift)%c.Size()
 	theirs, ours := random.Perm(blocks)[:count], random.Perm(blocks)[:count]
-	pulled, pushed, unlink := random.Uint64(), random.Uint64(), random.IntN(2) == 0
+	pulled, pushed := random.Uint64(), random.Uint64()
+	unlink := random.IntN(2) == 0
 
-	lent.fill(theirs, pulled, c.Rank())
-	grant, err := lent.Grant(transfer.Writable, theirs)
+	granted.fill(theirs, pulled, c.Rank())
+	grant, err := granted.Grant(transfer.Writable, theirs)
 	must(err)
 	defer grant.Revoke()
 	text, err := grant.Handle().MarshalText()
 	must(err)
 	received := make([]byte, 1024)
 	text = append(text, make([]byte, len(received)-len(text))...)
-	if err := c.Do(ctx, tutti.Send(text, borrower, 0), tutti.Recv(received, lender, 0)); err != nil {
+	if err := c.Do(ctx, tutti.Send(text, grantee, 0), tutti.Recv(received, grantor, 0)); err != nil {
 		return err
 	}
 	var handle transfer.Handle
@@ -105,15 +108,16 @@ func (w *worker) transfer(ctx context.Context, c *tutti.Comm, random *rand.Rand)
 	}
 	if failure == nil {
 		w.report.Counts["pulls"]++
-		own.check("a pull", ours, pulled, lender)
+		own.check("a pull", ours, pulled, grantor)
 		own.fill(ours, pushed, c.Rank())
-		failure = agent.Start(ctx, transfer.PushBlocks(handle, own.Region, transfer.Blocks{Dst: theirs, Src: ours}).Notify([]byte("done"))).Wait(ctx)
+		push := transfer.PushBlocks(handle, own.Region, transfer.Blocks{Dst: theirs, Src: ours})
+		failure = agent.Start(ctx, push.Notify([]byte("done"))).Wait(ctx)
 	}
 	w.disarm()
 	all, err := c.Agree(ctx, failure == nil)
 	if all {
 		w.report.Counts["pushes"]++
-		lent.check("a push", theirs, pushed, borrower)
+		granted.check("a push", theirs, pushed, grantee)
 	}
 	if all && unlink {
 		failure = errors.Join(agent.Unlink(ctx, handle.Peer())...)

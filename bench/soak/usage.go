@@ -46,18 +46,18 @@ func resident() int {
 	return pages * os.Getpagesize() >> 10
 }
 
-// sample is the least that each elder held during one calm. A leak raises that, and work in progress does not.
+// sample is the least that each survivor held during one calm. A leak raises that, and work in progress does not.
 type sample struct {
 	at    time.Duration
-	least [elders]usage
+	least [survivors]usage
 }
 
-func (s *sample) add(elder int, u usage) {
-	if s.least[elder] == (usage{}) {
-		s.least[elder] = u
+func (s *sample) add(survivor int, u usage) {
+	if s.least[survivor] == (usage{}) {
+		s.least[survivor] = u
 	}
 	for i := range u {
-		s.least[elder][i] = min(s.least[elder][i], u[i])
+		s.least[survivor][i] = min(s.least[survivor][i], u[i])
 	}
 }
 
@@ -68,18 +68,18 @@ func (j *job) checkLevel() error {
 		fmt.Println("\nThe run was too short to judge growth.")
 		return nil
 	}
-	for elder := range elders {
+	for survivor := range survivors {
 		for i, g := range gauges {
 			median := func(samples []sample) int {
 				var values []int
 				for _, s := range samples {
-					values = append(values, s.least[elder][i])
+					values = append(values, s.least[survivor][i])
 				}
 				slices.Sort(values)
 				return values[len(values)/2]
 			}
 			if early, late := median(j.samples[:third]), median(j.samples[len(j.samples)-third:]); late > early+g.slack {
-				return fmt.Errorf("worker %d grew from %d to %d in %s", elder, early, late, g.name)
+				return fmt.Errorf("worker %d grew from %d to %d in %s", survivor, early, late, g.name)
 			}
 		}
 	}
@@ -93,7 +93,8 @@ func (j *job) printSummary() {
 	for _, name := range slices.Sorted(maps.Keys(j.counts)) {
 		fmt.Printf("| %s | %d |\n", name, j.counts[name])
 	}
-	fmt.Printf("\nThe slowest step took %v, stops included. The most that a worker which is never killed held:\n\n| after |", j.slowestStep.Round(time.Millisecond))
+	fmt.Printf("\nThe slowest step took %v, stops included. The most that a worker which is never killed held:\n\n| after |",
+		j.slowestStep.Round(time.Millisecond))
 	rule := "| ---: |"
 	for _, g := range gauges {
 		fmt.Printf(" %s |", g.name)

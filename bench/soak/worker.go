@@ -83,7 +83,8 @@ func work() {
 		w.report.Counts["steps"]++
 		w.report.SlowestStep = max(w.report.SlowestStep, time.Since(began))
 		if time.Since(reported) > reportInterval || w.state.Finished {
-			w.report.Usage, reported = measure(), time.Now()
+			w.report.Usage = measure()
+			reported = time.Now()
 			must(json.NewEncoder(os.Stdout).Encode(w.report))
 			w.report = report{Size: workers, Counts: make(map[string]int)}
 		}
@@ -100,7 +101,8 @@ func (w *worker) tolerate(err error) error {
 	if errors.Is(err, tutti.ErrMismatch) || !byPeer && !errors.Is(err, tutti.ErrEvicted) && !errors.Is(err, errTransfer) {
 		must(fmt.Errorf("unexpected error in step %d: %w", w.state.Steps, err))
 	}
-	if w.report.Counts["calls failed in storms"]++; w.report.Error == "" {
+	w.report.Counts["calls failed in storms"]++
+	if w.report.Error == "" {
 		w.report.Error = fmt.Sprintf("step %d: %v", w.state.Steps, err)
 	}
 	return err
@@ -125,7 +127,8 @@ func (w *worker) step(ctx context.Context, c *tutti.Comm) error {
 	}
 	w.next = history{w.state.Steps + 1, w.state.Digest*31 + uint64(c.Size()), most[2] == 1}
 
-	switch random := rand.New(rand.NewPCG(*seed, w.next.Steps)); random.IntN(10) {
+	random := rand.New(rand.NewPCG(*seed, w.next.Steps))
+	switch random.IntN(10) {
 	case 0:
 		return w.inChild(ctx, c, random)
 	case 1:
@@ -149,7 +152,8 @@ func (w *worker) inChild(ctx context.Context, c *tutti.Comm, random *rand.Rand) 
 	}
 	var child *tutti.Comm
 	var err error
-	if order := random.Perm(c.Size()); random.IntN(2) == 0 {
+	order := random.Perm(c.Size())
+	if random.IntN(2) == 0 {
 		w.report.Counts["Split"]++
 		child, err = c.Split(ctx, order[c.Rank()]%3+tutti.NoColor, order[c.Rank()], options...)
 	} else if exclude := order[:random.IntN(c.Size())]; !slices.Contains(exclude, c.Rank()) {
@@ -179,7 +183,8 @@ func (w *worker) armSome(c *tutti.Comm, random *rand.Rand) {
 	case 4, 5:
 		rules[0] = fault.Delay(pick(random, fault.TCP, fault.Shm), time.Millisecond).Probability(0.2, random.Uint64()).Times(20)
 	case 6:
-		rules[0] = fault.Stall(pick(random, fault.TCP, fault.Shm), time.Duration(1+random.IntN(50))*time.Millisecond).Nth(1 + random.IntN(10))
+		transport := pick(random, fault.TCP, fault.Shm)
+		rules[0] = fault.Stall(transport, time.Duration(1+random.IntN(50))*time.Millisecond).Nth(1 + random.IntN(10))
 	default:
 		return
 	}

@@ -33,6 +33,7 @@ type report struct {
 	Results    []result `json:"results"`
 }
 
+// result is the measurement of one size. Its two bandwidths are the algbw and busbw of nccl-tests.
 type result struct {
 	Bytes         int     `json:"bytes"`
 	Count         int     `json:"count"`
@@ -57,7 +58,11 @@ Under "tutti run", or when mpirun, srun or torchrun starts several, this command
 and rank 0 reports. Otherwise it starts its own ranks.`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			b, err := newBench(append(args, "allreduce")[0], flags)
+			name := "allreduce"
+			if len(args) > 0 {
+				name = args[0]
+			}
+			b, err := newBench(name, flags)
 			if err != nil {
 				return err
 			}
@@ -75,11 +80,12 @@ and rank 0 reports. Otherwise it starts its own ranks.`,
 	return cmd
 }
 
+// names lists the keys of a table, for a message.
 func names[V any](table map[string]V) string {
 	return strings.Join(slices.Sorted(maps.Keys(table)), ", ")
 }
 
-// lookUp accepts AllReduce, all_reduce and all-reduce alike.
+// lookUp returns the key and value that a name has in a table. It accepts AllReduce, all_reduce and all-reduce alike.
 func lookUp[V any](table map[string]V, what, name string) (string, V, error) {
 	key := strings.ToLower(strings.NewReplacer("_", "", "-", "", "/", "", " ", "").Replace(name))
 	value, ok := table[key]
@@ -89,6 +95,7 @@ func lookUp[V any](table map[string]V, what, name string) (string, V, error) {
 	return key, value, nil
 }
 
+// bench is one run of the benchmark of a collective.
 type bench struct {
 	benchFlags
 	report     report
@@ -125,11 +132,15 @@ func newBench(name string, flags benchFlags) (b *bench, err error) {
 	return b, cmp.Or(flags.check(), checkRanks(flags.ranks))
 }
 
+// runRank measures every size as one rank. Rank 0 prints the results.
 func (b *bench) runRank(ctx context.Context, c *tutti.Comm, ranksGiven bool) (err error) {
-	if b.comm, b.report.Device = c, "cpu"; b.device != nil {
+	b.comm = c
+	b.report.Ranks = c.Size()
+	b.report.Device = "cpu"
+	if b.device != nil {
 		b.report.Device = b.device.Report().Facts.Device
 	}
-	if b.report.Ranks = b.comm.Size(); ranksGiven && b.ranks != b.comm.Size() {
+	if ranksGiven && b.ranks != b.comm.Size() {
 		return fmt.Errorf("-n is %d, but the launcher started %d ranks", b.ranks, b.comm.Size())
 	}
 
@@ -144,7 +155,8 @@ func (b *bench) runRank(ctx context.Context, c *tutti.Comm, ranksGiven bool) (er
 		if err != nil {
 			return err
 		}
-		b.report.Results, wrong = append(b.report.Results, r), wrong+r.Wrong
+		b.report.Results = append(b.report.Results, r)
+		wrong += r.Wrong
 		if prints && !b.json {
 			fmt.Printf("%12d %12d %12.2f %12.2f %12.2f %7d\n", r.Bytes, r.Count, r.Microseconds, r.AlgorithmGBps, r.BusGBps, r.Wrong)
 		}

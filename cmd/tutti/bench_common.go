@@ -19,15 +19,15 @@ import (
 	"github.com/tutti-ccl/tutti/internal/spawn"
 )
 
-// commonFlags are those of every benchmark.
+// commonFlags holds the flags that all benchmarks have, and what follows from them.
 type commonFlags struct {
 	transport  string
 	duration   time.Duration
 	json       bool
 	deviceName string
 	device     *cuda.Device     // nil for the host
-	values     *settings.Values // in a rank
-	place      launcher.Place
+	values     *settings.Values // set only in a process that is a rank
+	place      launcher.Place   // likewise
 }
 
 func (c *commonFlags) addTo(cmd *cobra.Command) {
@@ -59,6 +59,7 @@ func (c *commonFlags) options() []tutti.Option {
 	return options
 }
 
+// openDevice opens the GPU that --device asks for. Unless it names one, the ranks of a host take the GPUs in turn.
 func (c *commonFlags) openDevice() (err error) {
 	kind, number, chosen := strings.Cut(c.deviceName, ":")
 	if kind == "cpu" {
@@ -76,8 +77,8 @@ func (c *commonFlags) openDevice() (err error) {
 	return err
 }
 
-// asRanks runs a rank if a launcher has started this process, and otherwise starts that many.
-// A launcher of one process, such as the srun of an interactive shell, only says where to run them.
+// asRanks calls rank if a launcher has started this process as one of several. Otherwise it starts this command again as
+// that many ranks. A launcher of one process, such as the srun of an interactive shell, only says where to run them.
 func (c *commonFlags) asRanks(ctx context.Context, ranks int, rank func(context.Context, *tutti.Comm) error) error {
 	values, err := settings.Load(nil)
 	if err != nil {
@@ -92,9 +93,11 @@ func (c *commonFlags) asRanks(ctx context.Context, ranks int, rank func(context.
 		if err != nil {
 			return err
 		}
-		return spawn.Job{Ranks: ranks, Command: append([]string{self}, os.Args[1:]...), Stdout: os.Stdout, Stderr: os.Stderr}.Run()
+		command := append([]string{self}, os.Args[1:]...)
+		return spawn.Job{Ranks: ranks, Command: command, Stdout: os.Stdout, Stderr: os.Stderr}.Run()
 	}
-	c.values, c.place = values, place
+	c.values = values
+	c.place = place
 	if err := c.openDevice(); err != nil {
 		return err
 	}

@@ -25,6 +25,7 @@ import (
 	"github.com/tutti-ccl/tutti/transfer"
 )
 
+// transferBench is one run of the benchmark of a transfer.
 type transferBench struct {
 	block           string
 	shareable, push bool
@@ -32,6 +33,7 @@ type transferBench struct {
 	report          transferReport
 }
 
+// transferReport is the output of bench transfer.
 type transferReport struct {
 	Block          int     `json:"block"`
 	Blocks         int     `json:"blocks"`
@@ -49,8 +51,10 @@ func transferCommand(common *commonFlags) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "transfer",
 		Short: "Time a transfer of shuffled blocks between two processes, and check it",
-		Long:  "Time a transfer of shuffled blocks between two processes, and check it.\n\nUnder a launcher of several processes this command is one of two ranks. Otherwise it starts both.",
-		Args:  cobra.NoArgs,
+		Long: `Time a transfer of shuffled blocks between two processes, and check it.
+
+Under a launcher of several processes this command is one of two ranks. Otherwise it starts both.`,
+		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := b.check(); err != nil {
 				return err
@@ -69,7 +73,8 @@ func transferCommand(common *commonFlags) *cobra.Command {
 
 func (b *transferBench) check() (err error) {
 	r := &b.report
-	switch r.Block, err = settings.ParseSize(b.block); {
+	r.Block, err = settings.ParseSize(b.block)
+	switch {
 	case err != nil:
 		return fmt.Errorf("--block is %q: %w", b.block, err)
 	case r.Block < 1 || r.Blocks < 1 || r.Blocks > transfer.MaxPieces:
@@ -81,10 +86,11 @@ func (b *transferBench) check() (err error) {
 	case r.Block > physicalMemory()/2/r.Blocks:
 		return errors.New("two caches of that size do not fit in this machine's memory")
 	}
-	r.Direction, r.Memory = "pull", "ordinary"
+	r.Direction = "pull"
 	if b.push {
 		r.Direction = "push"
 	}
+	r.Memory = "ordinary"
 	if b.shareable {
 		r.Memory = "shareable"
 	}
@@ -117,7 +123,8 @@ func (b *transferBench) run(ctx context.Context, c *tutti.Comm) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, agent.Close()) }()
-	region, err := agent.RegisterCache("cache", typed[byte](memory), transfer.Writable, transfer.Layout{Layers: 1, Blocks: r.Blocks, BlockSize: r.Block})
+	layout := transfer.Layout{Layers: 1, Blocks: r.Blocks, BlockSize: r.Block}
+	region, err := agent.RegisterCache("cache", typed[byte](memory), transfer.Writable, layout)
 	if err != nil {
 		return err
 	}
@@ -131,9 +138,11 @@ func (b *transferBench) run(ctx context.Context, c *tutti.Comm) (err error) {
 	r.Transport = agent.Peers()[0].Transport
 	random := rand.New(rand.NewPCG(1, 2))
 	blocks := transfer.Blocks{Dst: random.Perm(r.Blocks), Src: random.Perm(r.Blocks)}
-	op, starts := transfer.PullBlocks(region, theirs, blocks), c.Rank() == 0
+	op := transfer.PullBlocks(region, theirs, blocks)
+	initiator := 0
 	if b.push {
-		op, starts = transfer.PushBlocks(theirs, region, blocks), c.Rank() == 1
+		op = transfer.PushBlocks(theirs, region, blocks)
+		initiator = 1
 	}
 	seconds := []float64{0}
 	for round, least := range []time.Duration{0, b.common.duration} { // the first touches every page
@@ -141,7 +150,8 @@ func (b *transferBench) run(ctx context.Context, c *tutti.Comm) (err error) {
 			fillBlocks(cache, r.Block, round)
 			err = memory.upload()
 		}
-		if err = cmp.Or(err, c.Do(ctx, tutti.Barrier())); err == nil && starts {
+		err = cmp.Or(err, c.Do(ctx, tutti.Barrier()))
+		if err == nil && c.Rank() == initiator {
 			seconds[0], err = repeatFor(least, r.InFlight, func() error { return agent.Do(ctx, op) })
 		}
 		if err == nil {
@@ -157,7 +167,9 @@ func (b *transferBench) run(ctx context.Context, c *tutti.Comm) (err error) {
 	if err = memory.download(); err != nil || c.Rank() != 0 {
 		return err
 	}
-	r.Microseconds, r.BytesPerSecond, r.Wrong = seconds[0]*1e6, float64(len(cache))/seconds[0], wrongBlocks(cache, r.Block, blocks)
+	r.Microseconds = seconds[0] * 1e6
+	r.BytesPerSecond = float64(len(cache)) / seconds[0]
+	r.Wrong = wrongBlocks(cache, r.Block, blocks)
 	return b.print()
 }
 
@@ -174,7 +186,7 @@ func (b *transferBench) listen(ctx context.Context, c *tutti.Comm) (*transfer.Ag
 	return transfer.Listen(b.agentAddress(), options...)
 }
 
-// agentAddress stays on loopback if the ranks have met there, or at a socket of their host's.
+// agentAddress returns where the agent listens. That is loopback if the ranks' rendezvous was there, or at a Unix socket.
 func (b *transferBench) agentAddress() string {
 	values := b.common.values
 	host, _, _ := net.SplitHostPort(values.Rendezvous)
@@ -189,6 +201,7 @@ func (b *transferBench) agentAddress() string {
 	return ":0"
 }
 
+// swapHandles sends this rank's handle to the other rank, and returns the other's.
 func swapHandles(ctx context.Context, c *tutti.Comm, own transfer.Handle) (theirs transfer.Handle, err error) {
 	out, _ := own.MarshalText()
 	length := []int{0}
@@ -206,12 +219,16 @@ func swapHandles(ctx context.Context, c *tutti.Comm, own transfer.Handle) (their
 func repeatFor(least time.Duration, goroutines int, call func() error) (float64, error) {
 	var calls atomic.Int64
 	var running sync.WaitGroup
-	began, errs := time.Now(), make([]error, goroutines)
+	began := time.Now()
+	errs := make([]error, goroutines)
 	for i := range errs {
 		running.Go(func() {
-			for more := true; more; more = errs[i] == nil && time.Since(began) < least {
+			for {
 				errs[i] = call()
 				calls.Add(1)
+				if errs[i] != nil || time.Since(began) >= least {
+					return
+				}
 			}
 		})
 	}
@@ -219,7 +236,7 @@ func repeatFor(least time.Duration, goroutines int, call func() error) (float64,
 	return time.Since(began).Seconds() / float64(calls.Load()), cmp.Or(errs...)
 }
 
-// fillBlock tells every block, place in it and round from the others.
+// fillBlock writes a pattern that differs for every block, position and round.
 func fillBlock(bytes []byte, block, round int) {
 	var word [8]byte
 	for value := uint64(block*2+round+1) * 0x9e3779b97f4a7c15; len(bytes) > 0; value += 0x0101010101010103 {
@@ -237,7 +254,8 @@ func fillBlocks(cache []byte, size, round int) {
 func wrongBlocks(cache []byte, size int, blocks transfer.Blocks) (wrong int) {
 	want := make([]byte, size)
 	for i, block := range blocks.Dst {
-		if fillBlock(want, blocks.Src[i], 1); !bytes.Equal(cache[block*size:][:size], want) {
+		fillBlock(want, blocks.Src[i], 1)
+		if !bytes.Equal(cache[block*size:][:size], want) {
 			wrong++
 		}
 	}

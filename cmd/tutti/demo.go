@@ -23,14 +23,14 @@ import (
 )
 
 const (
-	stepsBetween = 80
+	stepsBetween = 80 // two events
 	demoLimit    = 2 * time.Minute
-	// rounding allows for sums in another order, which training then carries along.
-	rounding = 1e-9
+	// tolerance allows for sums in another order, which training then carries along.
+	tolerance = 1e-9
 )
 
-// moment is a line of the timeline.
-type moment struct {
+// timelineEntry is a line of the timeline.
+type timelineEntry struct {
 	Seconds      float64 `json:"seconds"`
 	Step         uint64  `json:"step"`
 	Workers      int     `json:"workers"`
@@ -39,6 +39,7 @@ type moment struct {
 	Milliseconds float64 `json:"milliseconds,omitempty"` // that the event took
 }
 
+// worker is a process that trains. It takes orders on its standard input, and writes updates to its standard output.
 type worker struct {
 	name   string
 	cmd    *exec.Cmd
@@ -50,19 +51,19 @@ type demo struct {
 	ctx         context.Context
 	err         error
 	environment []string
-	workers     []*worker // by rank, but for newcomers
-	started     []*worker
-	news        chan news
+	workers     []*worker // the present ones, in the order of their start
+	started     []*worker // all that there have been
+	updates     chan update
 	doors       []string
 
 	began    time.Time
-	now      moment
-	timeline []moment
+	now      timelineEntry
+	timeline []timelineEntry
 	asJSON   bool
 }
 
 func demoCommand() *cobra.Command {
-	d := &demo{news: make(chan news, 1024)}
+	d := &demo{updates: make(chan update, 1024)}
 	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Train a small model while its workers die, join and leave",
@@ -92,7 +93,8 @@ func (d *demo) run(ctx context.Context) error {
 			_ = w.cmd.Wait() // how it ended is known from what it said
 		}
 	}()
-	d.ctx, d.began = ctx, time.Now()
+	d.ctx = ctx
+	d.began = time.Now()
 	d.environment = append(os.Environ(), settings.Secret.Variable+"="+rand.Text(), settings.Interfaces.Variable+"=lo",
 		settings.Advertised.Variable+"=", settings.Door.Variable+"=", settings.Rank.Variable+"=",
 		settings.Size.Variable+"=4", settings.Rendezvous.Variable+"="+rendezvous)
@@ -106,6 +108,7 @@ func (d *demo) run(ctx context.Context) error {
 	return d.err
 }
 
+// perform is the demo's script.
 func (d *demo) perform() {
 	for rank, name := range []string{"a", "b", "c", "d"} {
 		d.start(name, fmt.Sprint(settings.Rank.Variable, "=", rank))
@@ -115,7 +118,7 @@ func (d *demo) perform() {
 	d.note("four workers train", 0)
 
 	d.train(stepsBetween)
-	killed := d.dismiss(0, func(w *worker) error { return w.cmd.Process.Kill() })
+	killed := d.remove(0, func(w *worker) error { return w.cmd.Process.Kill() })
 	whole, _ := d.awaitChange()
 	d.note("rank 0 is killed; from SIGKILL until the rest are ready again:", whole.Sub(killed))
 
@@ -123,7 +126,7 @@ func (d *demo) perform() {
 	d.join("two more join; the others pause for", "f", "g")
 
 	d.train(stepsBetween)
-	d.dismiss(1, func(w *worker) error { return w.tell(orderLeave) })
+	d.remove(1, func(w *worker) error { return w.tell(orderLeave) })
 	_, pause := d.awaitChange()
 	d.note("one leaves; the others pause for", pause)
 
@@ -141,10 +144,13 @@ func (d *demo) start(name, setting string) {
 		return
 	}
 	w := &worker{name: name, cmd: exec.CommandContext(d.ctx, "/proc/self/exe", workerName, name)}
-	w.cmd.Args[0], w.cmd.Env, w.cmd.Stderr = os.Args[0], append(slices.Clip(d.environment), setting), os.Stderr
+	w.cmd.Args[0] = os.Args[0]
+	w.cmd.Env = append(slices.Clip(d.environment), setting)
+	w.cmd.Stderr = os.Stderr
 	w.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	var said io.Reader
-	if w.orders, d.err = w.cmd.StdinPipe(); d.err == nil {
+	w.orders, d.err = w.cmd.StdinPipe()
+	if d.err == nil {
 		said, d.err = w.cmd.StdoutPipe()
 	}
 	if d.err == nil {
@@ -153,13 +159,14 @@ func (d *demo) start(name, setting string) {
 	if d.err != nil {
 		return
 	}
-	d.workers, d.started = append(d.workers, w), append(d.started, w)
+	d.workers = append(d.workers, w)
+	d.started = append(d.started, w)
 	go func() {
 		for lines, more := json.NewDecoder(said), true; more; {
-			n := news{Worker: name} // with no time, if it has exited
-			more = lines.Decode(&n) == nil
+			u := update{Worker: name} // with no time, if it has exited
+			more = lines.Decode(&u) == nil
 			select {
-			case d.news <- n:
+			case d.updates <- u:
 			case <-d.ctx.Done():
 				return
 			}
@@ -167,7 +174,8 @@ func (d *demo) start(name, setting string) {
 	}()
 }
 
-func (d *demo) dismiss(rank int, how func(*worker) error) time.Time {
+// remove ends a worker in the given way, and returns the time just before.
+func (d *demo) remove(rank int, how func(*worker) error) time.Time {
 	now := time.Now()
 	if d.err == nil {
 		d.err = how(d.workers[rank])
@@ -185,23 +193,23 @@ func (d *demo) join(event string, names ...string) {
 	d.note(event, pause)
 }
 
-// await returns the first wanted news from each present worker.
-func (d *demo) await(wanted func(news) bool) (heard []news) {
+// await returns the first wanted update from each present worker.
+func (d *demo) await(wanted func(update) bool) (heard []update) {
 	for d.err == nil && len(heard) < len(d.workers) {
 		select {
 		case <-d.ctx.Done():
 			d.err = fmt.Errorf("the demo did not end within %v", demoLimit)
-		case n := <-d.news:
-			present := slices.ContainsFunc(d.workers, func(w *worker) bool { return w.name == n.Worker })
-			if n.Loss > 0 && n.Step > d.now.Step {
-				d.now.Step, d.now.Loss = n.Step, n.Loss
+		case u := <-d.updates:
+			present := slices.ContainsFunc(d.workers, func(w *worker) bool { return w.name == u.Worker })
+			if u.Loss > 0 && u.Step > d.now.Step {
+				d.now.Step, d.now.Loss = u.Step, u.Loss
 			}
 			switch {
-			case !present || slices.ContainsFunc(heard, func(h news) bool { return h.Worker == n.Worker }):
-			case n.At.IsZero():
-				d.err = fmt.Errorf("worker %s failed", n.Worker)
-			case wanted(n):
-				heard = append(heard, n)
+			case !present || slices.ContainsFunc(heard, func(h update) bool { return h.Worker == u.Worker }):
+			case u.At.IsZero():
+				d.err = fmt.Errorf("worker %s failed", u.Worker)
+			case wanted(u):
+				heard = append(heard, u)
 			}
 		}
 	}
@@ -210,35 +218,43 @@ func (d *demo) await(wanted func(news) bool) (heard []news) {
 
 func (d *demo) train(steps uint64) {
 	until := d.now.Step + steps
-	d.await(func(n news) bool { return n.Step >= until })
+	d.await(func(u update) bool { return u.Step >= until })
 }
 
 // awaitChange returns when the last worker saw the group as it now is, and the longest pause among all but the newcomers.
 func (d *demo) awaitChange(newcomers ...string) (at time.Time, pause time.Duration) {
 	pauses := make(map[string]time.Duration) // newcomers may come in one by one
-	for _, n := range d.await(func(n news) bool {
-		if n.Change != nil && !slices.Contains(newcomers, n.Worker) {
-			pauses[n.Worker] += n.Change.Took
+	changes := d.await(func(u update) bool {
+		if u.Change != nil && !slices.Contains(newcomers, u.Worker) {
+			pauses[u.Worker] += u.Change.Took
 		}
-		return n.Change != nil && len(n.Change.Members) == len(d.workers)
-	}) {
-		if pause, d.doors = max(pause, pauses[n.Worker]), nil; n.At.After(at) {
-			at = n.At
+		return u.Change != nil && len(u.Change.Members) == len(d.workers)
+	})
+	for _, u := range changes {
+		pause = max(pause, pauses[u.Worker])
+		if u.At.After(at) {
+			at = u.At
 		}
-		for _, member := range n.Change.Members {
+		d.doors = nil
+		for _, member := range u.Change.Members {
 			d.doors = append(d.doors, member.Door)
 		}
 	}
 	return at, pause
 }
 
+// note adds an event to the timeline, and prints it unless JSON is wanted.
 func (d *demo) note(event string, took time.Duration) {
 	if d.err != nil {
 		return
 	}
 	m := d.now
-	m.Seconds, m.Workers, m.Event, m.Milliseconds = time.Since(d.began).Seconds(), len(d.workers), event, took.Seconds()*1e3
-	if d.timeline = append(d.timeline, m); took > 0 {
+	m.Seconds = time.Since(d.began).Seconds()
+	m.Workers = len(d.workers)
+	m.Event = event
+	m.Milliseconds = took.Seconds() * 1e3
+	d.timeline = append(d.timeline, m)
+	if took > 0 {
 		event += fmt.Sprintf(" %.1f ms", m.Milliseconds)
 	}
 	if !d.asJSON {
@@ -250,7 +266,7 @@ func (d *demo) finish() {
 	if d.err == nil {
 		d.err = d.workers[0].tell(orderFinish)
 	}
-	results := d.await(func(n news) bool { return n.Weights != nil })
+	results := d.await(func(u update) bool { return u.Weights != nil })
 	if d.err != nil {
 		return
 	}
@@ -260,7 +276,7 @@ func (d *demo) finish() {
 }
 
 // compare returns how far the workers' weights are from those that one process gets.
-func compare(results []news) (distance float64, err error) {
+func compare(results []update) (distance float64, err error) {
 	first, alone := results[0], newModel()
 	for _, r := range results {
 		if r.Step != first.Step || !slices.Equal(r.Weights, first.Weights) {
@@ -273,7 +289,7 @@ func compare(results []news) (distance float64, err error) {
 	for i, w := range alone.Weights {
 		distance = max(distance, math.Abs(w-first.Weights[i]))
 	}
-	if !(distance <= rounding) {
+	if !(distance <= tolerance) {
 		return 0, fmt.Errorf("the weights are %g away from an undisturbed run's", distance)
 	}
 	return distance, nil

@@ -22,8 +22,8 @@ const (
 	orderFinish = "finish"
 )
 
-// news is a line from a worker to the demo.
-type news struct {
+// update is a line from a worker to the demo.
+type update struct {
 	Worker  string
 	At      time.Time
 	Step    uint64
@@ -39,6 +39,7 @@ func workerCommand() *cobra.Command {
 	}
 }
 
+// work trains in an elastic group, until this worker is told to leave or any worker is told to finish.
 func work(ctx context.Context, name string) error {
 	orders := make(chan string, 1)
 	go func() {
@@ -46,13 +47,15 @@ func work(ctx context.Context, name string) error {
 		_, _ = fmt.Scan(&order)
 		orders <- order
 	}()
-	tell := func(n news) {
-		n.Worker, n.At = name, time.Now()
-		_ = json.NewEncoder(os.Stdout).Encode(n) // the demo would miss it
+	tell := func(u update) {
+		u.Worker = name
+		u.At = time.Now()
+		_ = json.NewEncoder(os.Stdout).Encode(u) // the demo notices a failure
 	}
 
 	m := newModel()
-	group, err := elastic.Open(ctx, elastic.Config{State: m, Name: name, OnChange: func(c elastic.Change) { tell(news{Change: &c}) }})
+	onChange := func(c elastic.Change) { tell(update{Change: &c}) }
+	group, err := elastic.Open(ctx, elastic.Config{State: m, Name: name, OnChange: onChange})
 	if err != nil {
 		return err
 	}
@@ -61,7 +64,8 @@ func work(ctx context.Context, name string) error {
 	var order string
 	finish := []uint8{0}
 	compute := func(ctx context.Context, c *tutti.Comm) error {
-		if finish[0] = 0; order == orderFinish {
+		finish[0] = 0
+		if order == orderFinish {
 			finish[0] = 1
 		}
 		g = m.share(group.Steps(), c.Rank(), c.Size())
@@ -82,8 +86,8 @@ func work(ctx context.Context, name string) error {
 		if err := group.Step(ctx, compute, apply); err != nil {
 			return err
 		}
-		tell(news{Step: group.Steps(), Loss: g[weights]})
+		tell(update{Step: group.Steps(), Loss: g[weights]})
 	}
-	tell(news{Step: group.Steps(), Weights: m.Weights[:]})
+	tell(update{Step: group.Steps(), Weights: m.Weights[:]})
 	return group.Finish()
 }

@@ -89,8 +89,8 @@ It sends nothing. Paths and secrets are left out, so the output is safe to paste
 
 func (d *diagnosis) print() {
 	gpu := finding{Name: "cuda", Usable: d.CUDA.Fallback == nil, Remedy: d.CUDA.Remedy}
-	if facts := d.CUDA.Facts; gpu.Usable {
-		gpu.Details = []string{fmt.Sprintf("%s, sm_%d", facts.Device, facts.Capability)}
+	if gpu.Usable {
+		gpu.Details = []string{fmt.Sprintf("%s, sm_%d", d.CUDA.Facts.Device, d.CUDA.Facts.Capability)}
 	} else {
 		gpu.Details = []string{fmt.Sprintf("%s: %s", d.CUDA.Fallback.Reason, d.CUDA.Fallback.Detail)}
 	}
@@ -104,7 +104,10 @@ func (d *diagnosis) print() {
 			if f.Remedy != "" {
 				lines = append(slices.Clip(lines), "remedy: "+f.Remedy)
 			}
-			verdict := map[bool]string{true: "yes", false: "no"}[f.Usable]
+			verdict := "no"
+			if f.Usable {
+				verdict = "yes"
+			}
 			fmt.Printf("  %-10s %-4s %s\n", f.Name, verdict, strings.Join(lines, "\n"+strings.Repeat(" ", 18)))
 		}
 	}

@@ -40,7 +40,8 @@ func gpuVerdict(t *testing.T, encoded []byte) (backend, reason string) {
 			Remedy   string
 		}
 	}
-	if check(t, json.Unmarshal(encoded, &got)); got.CUDA.Remedy == "" {
+	check(t, json.Unmarshal(encoded, &got))
+	if got.CUDA.Remedy == "" {
 		t.Errorf("%s has no remedy", encoded)
 	}
 	return got.CUDA.Backend, got.CUDA.Fallback.Reason
@@ -53,7 +54,8 @@ func TestWithoutAGPUDoctorAndBenchSayWhy(t *testing.T) {
 	if backend != "cpu" || reason != "driver_runtime_failure" && reason != "device_unavailable" || !strings.Contains(complaint, reason) {
 		t.Errorf("got %s%s", encoded, complaint)
 	}
-	if _, complaint = invoke(t, 1, "bench", "--device", "cuda"); !strings.Contains(complaint, reason) {
+	_, complaint = invoke(t, 1, "bench", "--device", "cuda")
+	if !strings.Contains(complaint, reason) {
 		t.Errorf("got %s", complaint)
 	}
 }

@@ -11,11 +11,12 @@ import (
 func TestTheDemoTellsItsStoryAndLearns(t *testing.T) {
 	t.Parallel()
 	stdout, stderr := invoke(t, 0, "demo", "--json")
-	var told struct{ Timeline []moment }
+	var told struct{ Timeline []timelineEntry }
 	check(t, json.Unmarshal([]byte(stdout), &told))
 	var sizes []int
 	for i, m := range told.Timeline {
-		if sizes = append(sizes, m.Workers); (m.Milliseconds > 0) != (i >= 1 && i <= 4) {
+		sizes = append(sizes, m.Workers)
+		if (m.Milliseconds > 0) != (i >= 1 && i <= 4) {
 			t.Errorf("%+v: each change, and nothing else, should be timed", m)
 		}
 	}
@@ -25,14 +26,14 @@ func TestTheDemoTellsItsStoryAndLearns(t *testing.T) {
 }
 
 func TestTheDemoFailsOnWeightsThatDiffer(t *testing.T) {
-	after := func(steps ...uint64) news {
+	after := func(steps ...uint64) update {
 		m := newModel()
 		for _, step := range steps {
 			m.descend(new(m.share(step, 0, 1)))
 		}
-		return news{Step: 2, Weights: m.Weights[:]}
+		return update{Step: 2, Weights: m.Weights[:]}
 	}
-	for want, results := range map[string][]news{
+	for want, results := range map[string][]update{
 		"":                  {after(0, 1), after(0, 1)},
 		"different weights": {after(0, 1), after(0, 0)},
 		"away from":         {after(0, 1, 1), after(0, 1, 1)},

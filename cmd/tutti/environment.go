@@ -7,8 +7,9 @@ import (
 	"github.com/tutti-ccl/tutti/internal/settings"
 )
 
-// The command passes its environment on to ranks, and a shell between the two would drop a variable whose name
-// has a byte-order mark. So it gives such variables their clean names. One that is unclear is left for the ranks to refuse.
+// init gives the TUTTI_ variables their clean names. The command passes its environment on to ranks, and a shell between
+// the two would drop a variable whose name has a byte-order mark. A variable with conflicting values is left for the
+// ranks to refuse.
 func init() {
 	environment := settings.ReadEnvironment()
 	for _, entry := range environment {

@@ -1,4 +1,8 @@
-// Command tutti starts jobs on one machine, measures collectives, shows what a job is doing, and shows a job outliving its workers.
+// Command tutti starts jobs on one machine (run), measures collectives and transfers (bench), checks a machine (doctor),
+// shows what a job is doing (status), and shows a job outliving its workers (demo).
+//
+// Each subcommand is in the files that begin with its name. The subcommands that need ranks start this same program
+// again.
 package main
 
 import (

@@ -13,7 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
-const patience = time.Minute
+const hangLimit = time.Minute
 
 // built is the command, built as a user would build it.
 var built string
@@ -49,10 +49,10 @@ func check(t *testing.T, err error) {
 
 // command returns a command that is killed if it hangs or outlives the test.
 func command(t *testing.T, name string, args ...string) *exec.Cmd {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), hangLimit)
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, name, args...)
-	cmd.WaitDelay = patience
+	cmd.WaitDelay = hangLimit
 	return cmd
 }
 

@@ -32,7 +32,8 @@ of the last to end. With --respawn as well, a failed rank is replaced by a proce
 that joins through package elastic. It has that rank's LOCAL_RANK, and no RANK.
 One that comes too late is told that the job is over.`,
 		RunE: func(_ *cobra.Command, args []string) error {
-			if job.Command = args; len(args) == 0 {
+			job.Command = args
+			if len(args) == 0 {
 				return errors.New("run needs a command, as in: tutti run -n 4 -- ./program")
 			}
 			if err := checkRanks(job.Ranks); err != nil {

@@ -191,7 +191,7 @@ func TestNoProcessOutlivesTheLauncher(t *testing.T) {
 }
 
 func exits(pidfd int) bool {
-	for began := time.Now(); time.Since(began) < patience/4; { // a signal may cut a poll short
+	for began := time.Now(); time.Since(began) < hangLimit/4; { // a signal may cut a poll short
 		if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 1000); n > 0 {
 			return true
 		}

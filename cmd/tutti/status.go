@@ -40,7 +40,11 @@ TUTTI_SECRET or TUTTI_SECRET_FILE. On a host of the job, and as its user, give
 a rank's process ID instead, or nothing for all ranks there.`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			for member, first := append(args, "")[0], true; ; first = false {
+			member := ""
+			if len(args) > 0 {
+				member = args[0]
+			}
+			for first := true; ; first = false {
 				err := flags.show(cmd.Context(), member)
 				if !flags.watch || first && err != nil {
 					return err
@@ -58,6 +62,8 @@ a rank's process ID instead, or nothing for all ranks there.`,
 	return cmd
 }
 
+// askMember gets surveys from the member that the command's argument names: a process ID, an address, or nothing for this
+// host.
 func askMember(ctx context.Context, member string, history bool) ([]status.Communicator, error) {
 	if process, err := strconv.Atoi(member); member == "" || err == nil && process > 0 {
 		return status.AskLocally(ctx, process, history)
@@ -70,7 +76,7 @@ func askMember(ctx context.Context, member string, history bool) ([]status.Commu
 		return nil, err
 	}
 	found, err := status.Ask(ctx, member, values.Key(), history)
-	if errors.As(err, new(wire.IncompatibleError)) && !values.TLS { // an asker need not know that the job encrypts
+	if errors.As(err, new(wire.IncompatibleError)) && !values.TLS { // the user need not know that the job encrypts
 		values.TLS = true
 		return status.Ask(ctx, member, values.Key(), history)
 	}
@@ -94,14 +100,17 @@ func (f statusFlags) show(ctx context.Context, member string) error {
 	for _, c := range found {
 		for i := range c.Ranks {
 			r := &c.Ranks[i]
-			r.History, r.Pending, r.Links = nil, append([]status.Pending{}, r.Pending...), append([]status.Link{}, r.Links...)
+			r.History = nil
+			// JSON shows an empty list as [], and a nil one as null.
+			r.Pending = append([]status.Pending{}, r.Pending...)
+			r.Links = append([]status.Link{}, r.Links...)
 		}
 	}
 	if f.json {
 		return json.NewEncoder(os.Stdout).Encode(map[string]any{"communicators": append([]status.Communicator{}, found...)})
 	}
 	if _, err := unix.IoctlGetTermios(1, unix.TCGETS); f.watch && err == nil {
-		fmt.Print("\x1b[H\x1b[2J")
+		fmt.Print("\x1b[H\x1b[2J") // clears the terminal
 	}
 	if len(found) == 0 {
 		fmt.Println("That process is in no communicator at the moment.")
@@ -116,7 +125,8 @@ func printCommunicator(w io.Writer, c *status.Communicator) {
 	var text strings.Builder
 	fmt.Fprintf(&text, "Communicator %s, of size %d. %s\n", c.ID, len(c.Ranks), verdict(c))
 	for _, s := range c.Suspects() {
-		fmt.Fprintf(&text, "SUSPECTED: rank %d on %s has been silent for %.1f s, and fails after %.0f s.\n", s.Rank, c.Ranks[s.Rank].Host, s.Seconds, s.Limit)
+		fmt.Fprintf(&text, "SUSPECTED: rank %d on %s has been silent for %.1f s, and fails after %.0f s.\n",
+			s.Rank, c.Ranks[s.Rank].Host, s.Seconds, s.Limit)
 	}
 	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	_, _ = io.WriteString(table, "RANK\tHOST\tADDRESS\tPID\tSTATE\tLINKS\tOPERATION\n")
@@ -125,12 +135,13 @@ func printCommunicator(w io.Writer, c *status.Communicator) {
 		if r.Process != 0 {
 			process = strconv.Itoa(r.Process)
 		}
-		_, _ = fmt.Fprintf(table, "%d\t%s\t%s\t%s\t%s\t%s\t%s\n", r.Rank, r.Host, r.Address, process, r.State, linksOf(&r), doing(&r))
+		_, _ = fmt.Fprintf(table, "%d\t%s\t%s\t%s\t%s\t%s\t%s\n", r.Rank, r.Host, r.Address, process, r.State, linksOf(&r), activityOf(&r))
 	}
 	_ = table.Flush()
 	_, _ = fmt.Fprintln(w, text.String())
 }
 
+// verdict says in a sentence or two whom the ranks are waiting for.
 func verdict(c *status.Communicator) string {
 	s := c.Stall
 	if s == nil {
@@ -157,6 +168,7 @@ func verdict(c *status.Communicator) string {
 	return text
 }
 
+// linksOf counts a rank's links by transport and state.
 func linksOf(r *status.Rank) string {
 	counts := make(map[string]int)
 	for _, l := range r.Links {
@@ -169,14 +181,17 @@ func linksOf(r *status.Rank) string {
 	return cmp.Or(strings.Join(kinds, ", "), "-")
 }
 
-func doing(r *status.Rank) string {
+// activityOf says what a rank is doing.
+func activityOf(r *status.Rank) string {
 	var parts []string
 	if len(r.Pending) > 0 {
-		p, with := r.Pending[0], ""
+		p := r.Pending[0]
+		with := ""
 		if p.Peer != nil {
 			with = fmt.Sprint(" with rank ", *p.Peer)
 		}
-		if parts = append(parts, fmt.Sprintf("%s%s, for %.1f s", p.Operation, with, p.Seconds)); len(r.Pending) > 1 {
+		parts = append(parts, fmt.Sprintf("%s%s, for %.1f s", p.Operation, with, p.Seconds))
+		if len(r.Pending) > 1 {
 			parts = append(parts, fmt.Sprint("and ", len(r.Pending)-1, " more"))
 		}
 	} else if e := r.Elsewhere; e != nil {

@@ -52,7 +52,8 @@ func (sc *scanner) step() (key string) {
 	if sc.pathAt(start) {
 		return sc.barePath()
 	}
-	if key = sc.nameAt(start); key != "" {
+	key = sc.nameAt(start)
+	if key != "" {
 		sc.pos += len(key)
 		return key
 	}

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const patience = time.Minute
+const hangLimit = time.Minute
 
 func check(t *testing.T, err error) {
 	t.Helper()
@@ -74,7 +74,7 @@ func (s *testServer) warnsOf(text string) {
 				return
 			}
 			others = append(others, warning)
-		case <-time.After(patience):
+		case <-time.After(hangLimit):
 			s.t.Fatalf("got the warnings %q, want %q", others, text)
 		}
 	}
@@ -89,7 +89,7 @@ func (s *testServer) dial() testClient {
 	conn, err := net.Dial("tcp", fmt.Sprint("127.0.0.1:", s.Port()))
 	check(s.t, err)
 	s.t.Cleanup(func() { _ = conn.Close() })
-	check(s.t, conn.SetDeadline(time.Now().Add(patience)))
+	check(s.t, conn.SetDeadline(time.Now().Add(hangLimit)))
 	return testClient{conn, s.t}
 }
 

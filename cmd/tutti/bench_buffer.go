@@ -7,10 +7,10 @@ import (
 	"github.com/tutti-ccl/tutti/cuda"
 )
 
-// buffer is bytes that a benchmark fills and checks on the host, and that may have their place on a device.
+// buffer is memory that a benchmark fills and checks on the host. With a device, the operations use a copy there.
 type buffer struct {
 	host     []byte
-	device   *cuda.Device // nil if that is their place
+	device   *cuda.Device // nil if the operations use host itself
 	onDevice tutti.Buffer
 }
 
@@ -25,6 +25,7 @@ func newBuffer(device *cuda.Device, host []byte) (b *buffer, err error) {
 	return b, b.upload()
 }
 
+// typed returns the memory that the operations use, as elements of type E.
 func typed[E tutti.Element](b *buffer) tutti.Buffer {
 	var element E
 	length := len(b.host) / int(unsafe.Sizeof(element))

@@ -18,11 +18,12 @@ type trial struct {
 	*bench
 	count    int // elements in a block
 	dst, src []byte
-	buffers  [2]*buffer   // for those
+	buffers  [2]*buffer   // of dst and src
 	ops      [][]tutti.Op // by root
-	calls    int
+	calls    int          // in the latest batch
 }
 
+// measure times the collective at one size, and checks its result.
 func (b *bench) measure(ctx context.Context, size int) (_ result, err error) {
 	runtime.GC() // the last size's buffers should not be collected on this one's time
 	t := b.newTrial(size)
@@ -46,7 +47,8 @@ func (b *bench) measure(ctx context.Context, size int) (_ result, err error) {
 	if err = t.buffers[0].upload(); err == nil {
 		seconds, err = t.time(ctx, calls)
 	}
-	if err = cmp.Or(err, t.buffers[0].download()); err != nil {
+	err = cmp.Or(err, t.buffers[0].download())
+	if err != nil {
 		return result{}, err
 	}
 	wrong := []int{t.wrong()}
@@ -70,7 +72,8 @@ func (b *bench) newTrial(size int) *trial {
 	if size > 0 {
 		t.count = max(t.count, 1)
 	}
-	t.dst, t.src = make([]byte, dstBlocks*t.count*b.element.size), make([]byte, srcBlocks*t.count*b.element.size)
+	t.dst = make([]byte, dstBlocks*t.count*b.element.size)
+	t.src = make([]byte, srcBlocks*t.count*b.element.size)
 	for i := range srcBlocks {
 		pattern := t.pattern(func(position int) int { return t.input(rank, i, position) })
 		for block := t.block(t.src, i); len(block) > 0; {
@@ -119,6 +122,7 @@ func (t *trial) input(rank, block, position int) int {
 	return value
 }
 
+// pattern returns one period of a block's elements.
 func (t *trial) pattern(value func(position int) int) (pattern []byte) {
 	for position := range period {
 		pattern = t.element.append(pattern, value(position))

@@ -18,8 +18,13 @@ import (
 	"github.com/tutti-ccl/tutti/rdma"
 )
 
+// diagnose examines the machine under some settings, and the GPU with the given ordinal.
 func diagnose(values *settings.Values, ordinal int) diagnosis {
-	d := diagnosis{CPU: examineCPU(), CUDA: gpuReport{Report: cuda.Assess(cuda.Probe(ordinal))}, Interfaces: examineInterfaces(values)}
+	d := diagnosis{
+		CPU:        examineCPU(),
+		CUDA:       gpuReport{Report: cuda.Assess(cuda.Probe(ordinal))},
+		Interfaces: examineInterfaces(values),
+	}
 	if d.CUDA.Fallback != nil {
 		d.CUDA.Remedy = gpuRemedies[d.CUDA.Fallback.Reason]
 	}
@@ -47,8 +52,9 @@ func diagnose(values *settings.Values, ordinal int) diagnosis {
 }
 
 var gpuRemedies = map[cuda.Reason]string{
-	cuda.FeatureNotBuilt:                 "build without the tag nocuda",
-	cuda.DriverRuntimeFailure:            "install NVIDIA's driver, 525 or later, and check that nvidia-smi works; a container needs the GPU passed in",
+	cuda.FeatureNotBuilt: "build without the tag nocuda",
+	cuda.DriverRuntimeFailure: "install NVIDIA's driver, 525 or later, and check that nvidia-smi works; " +
+		"a container needs the GPU passed in",
 	cuda.DeviceUnavailable:               "check CUDA_VISIBLE_DEVICES, and that nvidia-smi lists the GPU",
 	cuda.UnsupportedHardware:             "use a newer GPU",
 	cuda.KernelSpecializationUnavailable: "update the driver to 525 or later, and check that the GPU has free memory",
@@ -87,11 +93,15 @@ func examineShm() finding {
 func examineRDMA() finding {
 	ports, err := rdma.Probe()
 	if err != nil {
-		return found("rdma", false, "if there is an adapter, install libibverbs and its provider, load ib_uverbs, and check TUTTI_RDMA_DEVICES", err.Error())
+		const remedy = "if there is an adapter, install libibverbs and its provider, load ib_uverbs, and check TUTTI_RDMA_DEVICES"
+		return found("rdma", false, remedy, err.Error())
 	}
 	var details []string
 	for rail, p := range ports {
-		kind := map[bool]string{true: "RoCE", false: "InfiniBand"}[p.RoCE]
+		kind := "InfiniBand"
+		if p.RoCE {
+			kind = "RoCE"
+		}
 		line := fmt.Sprintf("rail %d is %s: %s, %d Gbit/s, GID %d is %v", rail, p.Name, kind, p.Gbps, p.GIDIndex, p.GID)
 		if p.Err != nil {
 			line += "; unusable: " + p.Err.Error()
@@ -110,11 +120,11 @@ func examineTCP(values *settings.Values) finding {
 	return found("tcp", true, "", fmt.Sprint("on ", addresses))
 }
 
-// examineInterfaces lists those that TUTTI_IFACE names, or else all that are up.
+// examineInterfaces examines the interfaces that TUTTI_IFACE names, or else all that are up.
 func examineInterfaces(values *settings.Values) (findings []finding) {
 	names := values.Interfaces
 	if len(names) == 0 {
-		all, _ := net.Interfaces() // examineTCP reports that
+		all, _ := net.Interfaces() // examineTCP reports a failure
 		for _, i := range all {
 			if i.Flags&net.FlagUp != 0 {
 				names = append(names, i.Name)
@@ -127,7 +137,8 @@ func examineInterfaces(values *settings.Values) (findings []finding) {
 		if err != nil {
 			detail = "it is missing or down, or has no usable address"
 		}
-		findings = append(findings, found(name, err == nil, "give it an address if peers should use it, or leave it out of TUTTI_IFACE", detail))
+		const remedy = "give it an address if peers should use it, or leave it out of TUTTI_IFACE"
+		findings = append(findings, found(name, err == nil, remedy, detail))
 	}
 	return findings
 }

@@ -9,7 +9,7 @@ import (
 // place is a block of one rank's destination.
 type place struct{ rank, ranks, root, block int }
 
-// collective is what bench needs to know to run and check one.
+// collective is what bench needs to know to run a collective and check its result.
 type collective struct {
 	ops func(dst, src tutti.Buffer, root int, c *tutti.Comm) []tutti.Op
 	// source returns the rank and the block of its source that a place gets. It is nil if there is no data.
@@ -17,10 +17,12 @@ type collective struct {
 	// busFactor is how many times the size a rank must send, which makes bandwidths comparable between rank counts.
 	busFactor func(ranks float64) float64
 
-	dstBlocked, srcBlocked  bool
-	reduces, rooted, toRoot bool
+	dstBlocked, srcBlocked bool // the buffer has a block for each rank
+	reduces, rooted        bool
+	toRoot                 bool // only the root gets a result
 }
 
+// blocks returns the number of blocks in each buffer.
 func (c collective) blocks(ranks int) (dst, src int) {
 	dst, src = 1, 1
 	if c.dstBlocked {
@@ -38,6 +40,7 @@ func fromRoot(p place) (int, int)    { return p.root, 0 }
 func fromItsRank(p place) (int, int) { return p.block, 0 }
 func ownOfRoot(p place) (int, int)   { return p.root, p.rank }
 
+// single adapts the constructor of one operation to collective.ops.
 func single(op func(dst, src tutti.Buffer, root int) tutti.Op) func(tutti.Buffer, tutti.Buffer, int, *tutti.Comm) []tutti.Op {
 	return func(dst, src tutti.Buffer, root int, _ *tutti.Comm) []tutti.Op { return []tutti.Op{op(dst, src, root)} }
 }
@@ -64,8 +67,14 @@ var collectives = map[string]collective{
 		ops:    single(func(dst, src tutti.Buffer, _ int) tutti.Op { return tutti.AllToAll(dst, src) }),
 		source: func(p place) (int, int) { return p.block, p.rank }, dstBlocked: true, srcBlocked: true, busFactor: allButOwn,
 	},
-	"gather":  {ops: single(tutti.Gather[tutti.Buffer]), source: fromItsRank, dstBlocked: true, rooted: true, toRoot: true, busFactor: allButOwn},
-	"scatter": {ops: single(tutti.Scatter[tutti.Buffer]), source: ownOfRoot, srcBlocked: true, rooted: true, busFactor: allButOwn},
+	"gather": {
+		ops:    single(tutti.Gather[tutti.Buffer]),
+		source: fromItsRank, dstBlocked: true, rooted: true, toRoot: true, busFactor: allButOwn,
+	},
+	"scatter": {
+		ops:    single(tutti.Scatter[tutti.Buffer]),
+		source: ownOfRoot, srcBlocked: true, rooted: true, busFactor: allButOwn,
+	},
 	"sendrecv": {
 		ops: func(dst, src tutti.Buffer, _ int, c *tutti.Comm) []tutti.Op {
 			return []tutti.Op{tutti.Send(src, (c.Rank()+1)%c.Size(), 0), tutti.Recv(dst, (c.Rank()+c.Size()-1)%c.Size(), 0)}
