@@ -3,19 +3,16 @@ package algo
 import (
 	"cmp"
 
-	"github.com/tutti-ccl/tutti/internal/algo/names"
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // This file chooses the algorithm for a collective. The table collectives lists the candidates for each kind, and
-// selectAlgorithm takes the one with the lowest cost, unless the user has forced one or a special case applies.
-
-// Names lists the algorithms that a user can force.
-var Names = names.All
+// selectAlgorithm takes the one with the lowest cost, unless the user has forced one or a special case applies. Both special
+// cases are for a lone host: a tiny call is a one-shot exchange (exchange.go), and a medium one may go by single copy.
 
 // algorithm is one way to do a collective.
 type algorithm struct {
-	name  string                     // one of Names
+	name  string                     // one of names.All
 	cost  func(*builder) nanoseconds // estimates the time of a call
 	build func(*builder)             // adds this rank's steps to the plan
 	suits func(*builder) bool        // reports whether the algorithm can do a call; nil if it can do any

@@ -4,12 +4,13 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/tutti-ccl/tutti/internal/algo/names"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
 func TestTheTableHasEveryCollectiveAndEveryName(t *testing.T) {
-	unused := slices.Clone(Names)
+	unused := slices.Clone(names.All)
 	for kind := range operation.Limit {
 		candidates := collectives[kind].algorithms
 		if kind == operation.None || kind.PointToPoint() {
@@ -19,7 +20,7 @@ func TestTheTableHasEveryCollectiveAndEveryName(t *testing.T) {
 			t.Errorf(`%v needs a row in select.go that starts with a "direct" algorithm for every call`, kind)
 		}
 		for _, a := range candidates {
-			if !slices.Contains(Names, a.name) {
+			if !slices.Contains(names.All, a.name) {
 				t.Errorf("a user cannot force %s on %v", a.name, kind)
 			}
 			unused = slices.DeleteFunc(unused, func(name string) bool { return name == a.name })

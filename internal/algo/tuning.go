@@ -9,7 +9,7 @@ import (
 
 // Tuning holds the settings that shape plans. It is the same on every rank.
 type Tuning struct {
-	Algorithm    string // one of Names, which is forced on the collectives that have it; or empty
+	Algorithm    string // one of names.All, which is forced on the collectives that have it; or empty
 	ChunkSize    int    // an upper bound in bytes, or 0
 	Reproducible bool   // every reduction combines the ranks' inputs in one step, in rank order
 	SingleCopy   bool   // the ranks of a host can read large messages from each other's buffers

@@ -7,79 +7,86 @@ import (
 	"slices"
 )
 
-// RanksPerCore returns the greatest number of ranks to a core on any machine.
-func (r PeerTable) RanksPerCore() int {
+// RanksPerCore returns the greatest number of ranks per core on any machine, rounded up.
+func (t PeerTable) RanksPerCore() int {
 	most := 1
-	for _, ranks := range r.crowding() {
+	for _, ranks := range t.ranksPerCoreByMachine() {
 		most = max(most, ranks)
 	}
 	return most
 }
 
-// Oversubscribed reports whether the ranks on a rank's machine outnumber the cores that they may use.
-func (r PeerTable) Oversubscribed(rank int) bool { return r.crowding()[r[rank].Machine] > 1 }
-
-// crowding returns each machine's ranks per core, rounded up, in its tightest spot.
-func (r PeerTable) crowding() map[uint64]int {
-	// A pool is some ranks and what they share: a machine, an affinity or a quota.
-	type pool struct {
-		machine, quotaGroup uint64
-		affinity            string
-	}
-	ranks, millicores := make(map[pool]int), make(map[pool]int)
-	cores := make(map[uint64]*big.Int)
-	for rank := range r {
-		card := &r[rank]
-		if cores[card.Machine] == nil {
-			cores[card.Machine] = new(big.Int)
-		}
-		all := cores[card.Machine].Or(cores[card.Machine], new(big.Int).SetBytes(card.Cores))
-		for _, shared := range [...]struct {
-			pool
-			capacity int
-		}{
-			{pool{machine: card.Machine}, 1000 * countCPUs(all.Bytes())},
-			{pool{machine: card.Machine, affinity: string(card.Cores)}, 1000 * countCPUs(card.Cores)},
-			{pool{machine: card.Machine, quotaGroup: card.QuotaGroup + 1}, card.Quota},
-		} {
-			if p := shared.pool; shared.capacity > 0 {
-				ranks[p], millicores[p] = ranks[p]+1, shared.capacity
-			}
-		}
-	}
-	crowding := make(map[uint64]int)
-	for p, n := range ranks {
-		crowding[p.machine] = max(crowding[p.machine], (1000*n+millicores[p]-1)/millicores[p])
-	}
-	return crowding
+// Oversubscribed reports whether some ranks on a rank's machine outnumber the cores that they may use.
+func (t PeerTable) Oversubscribed(rank int) bool {
+	return t.ranksPerCoreByMachine()[t[rank].Machine] > 1
 }
 
-// PreferredCPU spreads the ranks that have the same cores as this one over them, in turn, so that the next rank can run while one does. It returns
-// this one's core, the others that get it, and how many were spread: none, if there are cores enough for all.
-func (r PeerTable) PreferredCPU(rank int) (core int, sharers []int, among int) {
-	var rivals, cores []int
-	for other := range r {
-		if r[other].Machine == r[rank].Machine && bytes.Equal(r[other].Cores, r[rank].Cores) {
-			rivals = append(rivals, other)
+// ranksPerCoreByMachine returns the ranks per core, rounded up, in the most oversubscribed pool of each machine.
+// A pool is some ranks and the CPU time that they share: the whole machine, one affinity mask, or one cgroup's quota.
+func (t PeerTable) ranksPerCoreByMachine() map[uint64]int {
+	type pool struct {
+		machine    uint64
+		affinity   string
+		quotaGroup uint64 // one more than PeerInfo.QuotaGroup, or 0 in a pool of another sort
+	}
+	ranks := make(map[pool]int)
+	millicores := make(map[pool]int)
+	join := func(p pool, capacity int) {
+		if capacity > 0 {
+			ranks[p]++
+			millicores[p] = capacity
 		}
 	}
-	affinity := new(big.Int).SetBytes(r[rank].Cores)
+	unions := make(map[uint64]*big.Int) // of the affinity masks so far, by machine
+	for rank := range t {
+		peer := &t[rank]
+		if unions[peer.Machine] == nil {
+			unions[peer.Machine] = new(big.Int)
+		}
+		union := unions[peer.Machine]
+		union.Or(union, new(big.Int).SetBytes(peer.Cores))
+		join(pool{machine: peer.Machine}, 1000*countCPUs(union.Bytes()))
+		join(pool{machine: peer.Machine, affinity: string(peer.Cores)}, 1000*countCPUs(peer.Cores))
+		join(pool{machine: peer.Machine, quotaGroup: peer.QuotaGroup + 1}, peer.Quota)
+	}
+	most := make(map[uint64]int)
+	for p, n := range ranks {
+		most[p.machine] = max(most[p.machine], (1000*n+millicores[p]-1)/millicores[p])
+	}
+	return most
+}
+
+// PreferredCPU assigns a core to a rank that is oversubscribed. The ranks of a machine that have the same affinity take its
+// cores in turn, so that consecutive ranks can run at the same time. An even spread matters, because a core with one rank
+// too many slows every call by a fifth or more.
+//
+// It returns this rank's core, the other ranks that get the same core, and the number of ranks that were assigned cores.
+// That number is 0 if there are cores enough for all, and the rank then has no preferred CPU.
+func (t PeerTable) PreferredCPU(rank int) (core int, sharers []int, among int) {
+	var peers, cores []int
+	for other := range t {
+		if t[other].Machine == t[rank].Machine && bytes.Equal(t[other].Cores, t[rank].Cores) {
+			peers = append(peers, other)
+		}
+	}
+	affinity := new(big.Int).SetBytes(t[rank].Cores)
 	for core := range affinity.BitLen() {
 		if affinity.Bit(core) == 1 {
 			cores = append(cores, core)
 		}
 	}
-	if len(cores) == 0 || len(rivals) <= len(cores) {
+	if len(cores) == 0 || len(peers) <= len(cores) {
 		return 0, nil, 0
 	}
-	turn := slices.Index(rivals, rank) % len(cores)
-	for i := turn; i < len(rivals); i += len(cores) {
-		if rivals[i] != rank {
-			sharers = append(sharers, rivals[i])
+	turn := slices.Index(peers, rank) % len(cores)
+	for i := turn; i < len(peers); i += len(cores) {
+		if peers[i] != rank {
+			sharers = append(sharers, peers[i])
 		}
 	}
-	first := int(uint32(r[rivals[0]].Incarnation)) // at random, or all jobs would put their spare ranks on the same cores
-	return cores[(first+turn)%len(cores)], sharers, len(rivals)
+	// The turns start at a random core. Otherwise all jobs would put their extra ranks on the same cores.
+	first := int(uint32(t[peers[0]].Incarnation))
+	return cores[(first+turn)%len(cores)], sharers, len(peers)
 }
 
 // countCPUs returns the number of CPUs in an affinity mask.

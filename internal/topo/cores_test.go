@@ -9,10 +9,10 @@ func on(machine uint64, cores byte, quota int) PeerInfo {
 	return PeerInfo{Machine: machine, Cores: []byte{cores}, Quota: quota}
 }
 
-func TestCrowdingFollowsAffinityAndQuota(t *testing.T) {
+func TestOversubscriptionFollowsAffinityAndQuota(t *testing.T) {
 	for name, c := range map[string]struct {
-		roster PeerTable
-		want   []bool
+		peers PeerTable
+		want  []bool
 	}{
 		"a core each":        {PeerTable{on(1, 0b11, 0), on(1, 0b11, 0)}, []bool{false, false}},
 		"bound apart":        {PeerTable{on(1, 0b01, 0), on(1, 0b10, 0)}, []bool{false, false}},
@@ -21,26 +21,27 @@ func TestCrowdingFollowsAffinityAndQuota(t *testing.T) {
 		"on another machine": {PeerTable{on(1, 1, 0), on(1, 1, 0), on(2, 1, 0)}, []bool{true, true, false}},
 	} {
 		for rank, want := range c.want {
-			if c.roster.Oversubscribed(rank) != want {
-				t.Errorf("%s: rank %d is crowded: %v", name, rank, !want)
+			if c.peers.Oversubscribed(rank) != want {
+				t.Errorf("%s: rank %d is oversubscribed: %v", name, rank, !want)
 			}
 		}
 	}
 }
 
-func TestOnlyRanksThatOutnumberTheirCoresGetHomes(t *testing.T) {
-	roster := PeerTable{
+func TestOnlyRanksThatOutnumberTheirCoresGetPreferredCPUs(t *testing.T) {
+	peers := PeerTable{
 		on(1, 0b1010, 0), on(2, 0b1010, 0), on(1, 0b1010, 0), on(1, 0b0101, 0), on(1, 0b1010, 0),
 		on(3, 0xff, 500), on(3, 0xff, 500), on(4, 0, 0),
 	}
-	roster[0].Incarnation = 7 // so the second core comes first
-	homes := map[int]struct {
+	peers[0].Incarnation = 7 // so the second core comes first
+	preferred := map[int]struct {
 		core, among int
 		sharers     []int
 	}{0: {3, 3, []int{4}}, 2: {1, 3, nil}, 4: {3, 3, []int{0}}}
-	for rank := range roster {
-		want := homes[rank]
-		if core, sharers, among := roster.PreferredCPU(rank); core != want.core || among != want.among || !slices.Equal(sharers, want.sharers) {
+	for rank := range peers {
+		want := preferred[rank]
+		core, sharers, among := peers.PreferredCPU(rank)
+		if core != want.core || among != want.among || !slices.Equal(sharers, want.sharers) {
 			t.Errorf("rank %d has core %d with %v, among %d; want %+v", rank, core, sharers, among, want)
 		}
 	}
