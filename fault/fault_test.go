@@ -72,7 +72,8 @@ func TestRulesChooseTheirCallsAndCountTheirHits(t *testing.T) {
 		if got := struck(&set, 4, 5); !slices.Equal(got, want) || set.Hits(rule) != len(want) {
 			t.Errorf("%v struck %v with %d hits, want %v", rule, got, set.Hits(rule), want)
 		}
-		if set.Disarm(); struck(&set, 4, 5) != nil || set.Hits(rule) != len(want) {
+		set.Disarm()
+		if struck(&set, 4, 5) != nil || set.Hits(rule) != len(want) {
 			t.Errorf("%v struck, or lost its count, once disarmed", rule)
 		}
 	}

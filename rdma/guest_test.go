@@ -42,7 +42,8 @@ func TestOnSoftRoCE(t *testing.T) {
 		run = append(run, program)
 	}
 	output, err := exec.Command("./guest.sh", run...).CombinedOutput()
-	if t.Logf("%s", output); err != nil || !strings.Contains(string(output), "rail 1 is rxe1a:1: RoCE") {
+	t.Logf("%s", output)
+	if err != nil || !strings.Contains(string(output), "rail 1 is rxe1a:1: RoCE") {
 		t.Fatal("the guest failed:", err)
 	}
 }

@@ -104,7 +104,8 @@ func (g group) path() string {
 func (g group) mustTake(t testing.TB, path string) {
 	t.Helper()
 	for ctx := bounded(t); ; {
-		if must(t, g.sum(ctx, 100_000)...); g.path() == path {
+		must(t, g.sum(ctx, 100_000)...)
+		if g.path() == path {
 			return
 		}
 	}
@@ -127,7 +128,8 @@ func TestInGuestEveryCollectiveAndAGrowAndShrink(t *testing.T) {
 			input := func(rank, i int) int { return (rank + 1) * (i + 7) }
 			all, dst, counts := values(3*n, func(i int) int { return input(rank, i) }), make([]int, 3*n), []int{n, n, n}
 			run := func(length int, want func(int) int, ops ...tutti.Op) {
-				if clear(dst); err == nil {
+				clear(dst)
+				if err == nil {
 					if err = c.Do(ctx, ops...); err == nil && !slices.Equal(dst[:length], values(length, want)) {
 						err = fmt.Errorf("rank %d has a wrong result from %+v", rank, ops[0])
 					}
@@ -167,7 +169,8 @@ func TestInGuestRailsGoDownOneAfterTheOtherAndComeBack(t *testing.T) {
 		}
 		setLink(t, step[0], "down")
 		defer setLink(t, step[0], "up")
-		if must(t, <-ended...); g.path() != step[1] {
+		must(t, <-ended...)
+		if g.path() != step[1] {
 			t.Fatalf("with %s down, the sum ended on %s", step[0], g.path())
 		}
 	}
@@ -194,7 +197,8 @@ func TestInGuestAThousandFaultsThatLeaveAPathLeaveResultsExact(t *testing.T) {
 		}
 	}
 	for _, rule := range rules {
-		if t.Logf("%v: %d", rule, faults.Hits(rule)); faults.Hits(rule) == 0 {
+		t.Logf("%v: %d", rule, faults.Hits(rule))
+		if faults.Hits(rule) == 0 {
 			t.Error("it never struck")
 		}
 	}
@@ -233,7 +237,8 @@ func TestInGuestAWaitingRankSleepsAndLinksLeaveNothingBehind(t *testing.T) {
 		time.Sleep(2 * time.Second)
 		must(t, unix.Getrusage(unix.RUSAGE_SELF, &usage[1]), g[1].Do(ctx, tutti.Barrier()), waiting.Wait(ctx))
 		used := time.Duration(usage[1].Utime.Nano() + usage[1].Stime.Nano() - usage[0].Utime.Nano() - usage[0].Stime.Nano())
-		if t.Log(used); used > 1900*time.Millisecond { // spinning would take 2 s; emulation makes even wake-ups dear
+		t.Log(used)
+		if used > 1900*time.Millisecond { // spinning would take 2 s; emulation makes even wake-ups dear
 			t.Errorf("two ranks used %v in a wait of 2 s", used)
 		}
 	})
@@ -247,7 +252,8 @@ func TestInGuestALowMemlockLimitMeansTCPAndSaysWhy(t *testing.T) {
 	must(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 64 << 10, Max: 64 << 10}), syscall.Setuid(1000))
 	start(t, 2, tutti.WithTransports("rdma", "tcp")).mustTake(t, "tcp")
 	ports, err := rdma.Probe()
-	if must(t, err); ports[0].Err == nil || !strings.Contains(ports[0].Err.Error(), "memlock limit of 64 KiB") {
+	must(t, err)
+	if ports[0].Err == nil || !strings.Contains(ports[0].Err.Error(), "memlock limit of 64 KiB") {
 		t.Errorf("got %+v", ports)
 	}
 	id, err := tutti.NewID()

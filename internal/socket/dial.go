@@ -117,7 +117,8 @@ func DialAny(ctx context.Context, candidates []Candidate) (net.Conn, error) {
 		case r := <-results:
 			ended++
 			if r.err == nil && winner == nil {
-				if _, r.err = r.conn.Write(commit); r.err == nil {
+				_, r.err = r.conn.Write(commit)
+				if r.err == nil {
 					winner = r.conn
 					stop()
 				}

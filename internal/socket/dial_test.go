@@ -137,12 +137,14 @@ func TestPersistStopsAtSuccessGoneOrTheDeadline(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		calls := 0
 		_, err := Retry(ctx, func() (net.Conn, error) {
-			if calls++; calls == len(test.results) {
+			calls++
+			if calls == len(test.results) {
 				cancel()
 			}
 			return nil, test.results[calls-1]
 		})
-		if cancel(); !errors.Is(err, test.want) {
+		cancel()
+		if !errors.Is(err, test.want) {
 			t.Errorf("after %v: got %v, want %v", test.results, err, test.want)
 		}
 	}

@@ -36,7 +36,8 @@ func TestNeitherEndOfALocalConnectionHasBBR(t *testing.T) {
 	check(t, err)
 	defer conn.Close()
 	accepted, err := io.ReadAll(conn)
-	if check(t, err); congestionOf(conn) != want || string(accepted) != want {
+	check(t, err)
+	if congestionOf(conn) != want || string(accepted) != want {
 		t.Errorf("the dialer has %s and the listener %s, want %s", congestionOf(conn), accepted, want)
 	}
 }

@@ -91,7 +91,8 @@ func (f *flow) pull() error {
 		f.dst, f.moved = make([]byte, size), 0
 	}
 	moved, done := f.to.Read(f.dst)
-	if f.moved += moved; !done {
+	f.moved += moved
+	if !done {
 		return f.to.Err()
 	}
 	if f.moved != size || !bytes.Equal(f.dst, payloadOf(f.read, size)) {

@@ -20,8 +20,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
-// driver is a row of the table: how to find and configure a transport that runs beside TCP.
-type driver struct {
+// row says how to find and configure a transport that runs beside TCP.
+type row struct {
 	// detect says why this process cannot use the transport, or returns nil. It is enough that the hardware
 	// is there, since a port that is down may come up. With verify set, the transport must work now.
 	detect func(values *settings.Values, verify bool) error
@@ -36,7 +36,7 @@ type parameters struct {
 	faults     inject.Site
 }
 
-var drivers = map[kind.Kind]driver{
+var table = map[kind.Kind]row{
 	kind.RDMA: {
 		detect: func(values *settings.Values, verify bool) error {
 			if err := RDMAPorts(values).Present(); err != nil || !verify {
@@ -60,7 +60,7 @@ func RDMAPorts(values *settings.Values) verbs.Choice {
 func Detect(values *settings.Values, verify bool) (available kind.Set, missing []kind.Missing) {
 	available = values.Transports.Without(kind.Shm)
 	for _, k := range available.Bypasses().Kinds() {
-		if err := drivers[k].detect(values, verify); err != nil {
+		if err := table[k].detect(values, verify); err != nil {
 			available = available.Without(k)
 			missing = append(missing, kind.Missing{Kind: k, Reason: err.Error()})
 		}
@@ -72,7 +72,7 @@ func Detect(values *settings.Values, verify bool) (available kind.Set, missing [
 // It returns nil and no error if none can.
 func Register(values *settings.Values, available kind.Set, bytes []byte) (transport.Registration, error) {
 	for _, k := range available.Bypasses().Kinds() {
-		if registrar, ok := drivers[k].provider(values, parameters{}).(transport.Registrar); ok {
+		if registrar, ok := table[k].provider(values, parameters{}).(transport.Registrar); ok {
 			return registrar.Register(bytes)
 		}
 	}
@@ -90,7 +90,7 @@ type Links struct {
 func NewLinks(values *settings.Values, bufferSize int, config link.Config) *Links {
 	faults := inject.Site{Set: values.Faults, Rank: config.Rank, Log: values.Log}
 	for _, k := range values.Transports.Bypasses().Kinds() {
-		config.Providers = append(config.Providers, drivers[k].provider(values, parameters{bufferSize, config.Stall, faults}))
+		config.Providers = append(config.Providers, table[k].provider(values, parameters{bufferSize, config.Stall, faults}))
 	}
 	set := link.NewSet(faults.Links(config))
 	return &Links{set, faults.Accept(set.Accept)}

@@ -17,7 +17,8 @@ func sevens(size int) []byte { return bytes.Repeat([]byte{7}, size) }
 func openRendezvous(t *testing.T, size int) (from, to *Conn, payload []byte) {
 	memory := make([]byte, Size(2))
 	from, to, payload = View(memory, 2, 0, nil).Conn(1), View(memory, 2, 1, nil).Conn(0), sevens(size)
-	if from.EnableSingleCopy(); !from.Send(new(wire.Header), payload) {
+	from.EnableSingleCopy()
+	if !from.Send(new(wire.Header), payload) {
 		t.Fatal("the descriptor was not sent")
 	}
 	if _, peeked := to.Peek(); peeked != size {
@@ -48,7 +49,8 @@ func TestAPayloadIsReadWithoutItsSenderAndOnlyThenReleased(t *testing.T) {
 	if from.exposedAt = (time.Time{}); from.Flush() != 0 {
 		t.Fatal("it was released unread")
 	}
-	if mustRead(t, to, maxSingleCopy); from.Flush() != 1 {
+	mustRead(t, to, maxSingleCopy)
+	if from.Flush() != 1 {
 		t.Error("it was not released")
 	}
 }
@@ -70,7 +72,8 @@ func TestAPayloadThatFitsTheRingNeedsNoReader(t *testing.T) {
 		t.Fatal("it was not released")
 	}
 	clear(payload)
-	if mustRead(t, to, len(payload)); from.cookie.Load() == 0 {
+	mustRead(t, to, len(payload))
+	if from.cookie.Load() == 0 {
 		t.Error("the sender has given up single copy")
 	}
 }

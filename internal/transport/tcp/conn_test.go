@@ -149,7 +149,8 @@ func TestDrainWaitsForThePeersAcknowledgement(t *testing.T) {
 	c.Drain()
 	p.expect(1, 0, "last")
 	p.expect(2, 0, "")
-	if c.Peek(); c.Drain() {
+	c.Peek()
+	if c.Drain() {
 		t.Fatal("drained with nothing acknowledged")
 	}
 	p.write(frame(prefix{ack: 2}, ""))

@@ -38,7 +38,8 @@ func TestPortsAndGIDsAreChosenFromSysfs(t *testing.T) {
 		ports, err := choice.portsIn(sysfs, devices)
 		var got []string
 		for _, p := range ports {
-			if got = append(got, fmt.Sprint(p.Name, "/", p.GIDIndex)); p.Gbps != 200 || p.lid != 31 {
+			got = append(got, fmt.Sprint(p.Name, "/", p.GIDIndex))
+			if p.Gbps != 200 || p.lid != 31 {
 				t.Errorf("got %+v", p)
 			}
 		}

@@ -54,7 +54,8 @@ func (r *rail) open(operations func() (*Operations, error), incoming, outgoing [
 	d := r.device
 	for i, ring := range [][]byte{incoming, outgoing} {
 		access := [...]uintptr{accessLocalWrite | accessRemoteWrite, 0}[i]
-		if r.regions[i], err = create("ibv_reg_mr", d.domain, addressOf(&ring[0]), uintptr(len(ring)), access); err != nil {
+		r.regions[i], err = create("ibv_reg_mr", d.domain, addressOf(&ring[0]), uintptr(len(ring)), access)
+		if err != nil {
 			return withMemlock(err)
 		}
 	}
@@ -233,7 +234,8 @@ func (r *rail) flush(confirmed bool) error {
 // reap empties the completion queue, and calls arrived for each of the peer's writes.
 func (r *rail) reap(arrived func(immediate uint32, length int) error) (err error) {
 	for n := batch; n == batch; {
-		if n = r.operations.Poll(&r.Frame, r.queue, r.completions[:]); n < 0 {
+		n = r.operations.Poll(&r.Frame, r.queue, r.completions[:])
+		if n < 0 {
 			return r.named(errors.New("polling for completions failed"))
 		}
 		for i := range n {

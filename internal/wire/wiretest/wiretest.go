@@ -25,7 +25,8 @@ func Fuzz(f *testing.F, examples ...wire.Message) {
 		for _, m := range examples {
 			fresh := func() wire.Message { return reflect.New(reflect.TypeOf(m).Elem()).Interface().(wire.Message) }
 			first, second := fresh(), fresh()
-			if _ = wire.Read(bytes.NewReader(data), fresh()); wire.Decode(data, first) != nil {
+			_ = wire.Read(bytes.NewReader(data), fresh())
+			if wire.Decode(data, first) != nil {
 				continue
 			}
 			if err := wire.Decode(wire.Encode(first), second); err != nil || !bytes.Equal(wire.Encode(first), wire.Encode(second)) {
