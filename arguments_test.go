@@ -10,7 +10,7 @@ import (
 
 func TestABadArgumentIsRefusedLocallyAndHasNoEffect(t *testing.T) {
 	ctx, g, x := bounded(t), layout("aa").start(t), floats(8)
-	for range 2 { // so that the bad calls resemble one that has a short way
+	for range 2 { // so that the bad calls resemble one that has a fast path
 		must(t, g.each(func(c *tutti.Comm) error { return c.Do(ctx, allReduce(4, tutti.Sum)) })...)
 	}
 	bad := map[string]tutti.Op{

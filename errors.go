@@ -46,8 +46,9 @@ func (e *WaitError) Error() string { return (*failure.WaitError)(e).Error() }
 
 func (e *WaitError) Unwrap() error { return e.Err }
 
-// public returns an error of the runtime's with this package's PeerError and WaitError in place of the runtime's own, at any depth.
-// The runtime cannot import this package, and aliases would take the two types out of its documentation and its API record.
+// public returns an error of the runtime's with this package's PeerError and WaitError in
+// place of the runtime's own, at any depth. The runtime cannot import this package, and
+// aliases would take the two types out of its documentation and its API record.
 func public(err error) error {
 	if err == nil {
 		return nil

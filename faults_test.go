@@ -46,7 +46,8 @@ func TestASilentConnectionIsReplaced(t *testing.T) {
 		g, _ := layout("ab").startFaulty(t, 3*time.Second, fault.Stall(fault.TCP, 0).Rank(0).Nth(1))
 		ctx, sent, got := bounded(t), message(0, 1, 0, size), make([]byte, size)
 		sending := g[0].Start(ctx, tutti.Send(sent, 1, 0))
-		if must(t, g[1].Do(ctx, tutti.Recv(got, 0, 0)), sending.Wait(ctx)); !bytes.Equal(got, sent) || g[0].Links()[0].Stats.Recoveries == 0 {
+		must(t, g[1].Do(ctx, tutti.Recv(got, 0, 0)), sending.Wait(ctx))
+		if !bytes.Equal(got, sent) || g[0].Links()[0].Stats.Recoveries == 0 {
 			t.Errorf("%d bytes came wrong, or with no recovery: %+v", size, g[0].Links())
 		}
 	}
@@ -62,7 +63,8 @@ func TestWhatARankSentBeforeClosingSurvivesAResetAtAnyFrame(t *testing.T) {
 		}
 		must(t, g[0].Close())
 		for i := range messages {
-			if must(t, g[1].Do(ctx, tutti.Recv(got, 0, 0))); !bytes.Equal(got, message(0, 1, i, len(got))) {
+			must(t, g[1].Do(ctx, tutti.Recv(got, 0, 0)))
+			if !bytes.Equal(got, message(0, 1, i, len(got))) {
 				t.Fatalf("message %d is wrong after a reset at frame %d", i, nth)
 			}
 		}
@@ -83,7 +85,8 @@ func TestFaultsThatLeaveNoPathAreTypedErrorsOnAllRanks(t *testing.T) {
 		g.mustWork(t)
 		must(t, faults.Arm(c.rules...))
 		for rank, err := range g.each(func(c *tutti.Comm) error { return errors.Join(sum(ctx, c, 100), sum(ctx, c, 100)) }) {
-			if expect(t, err, err, "cannot be reached"); !errors.As(err, new(*tutti.PeerError)) {
+			expect(t, err, err, "cannot be reached")
+			if !errors.As(err, new(*tutti.PeerError)) {
 				t.Errorf("%v: rank %d got %v", c.rules, rank, err)
 			}
 		}
@@ -92,7 +95,8 @@ func TestFaultsThatLeaveNoPathAreTypedErrorsOnAllRanks(t *testing.T) {
 
 func TestAHostThatIsRefusedSharedMemoryUsesTCP(t *testing.T) {
 	g, _ := layout("aaa").startFaulty(t, 20*time.Second, fault.Refuse(fault.Shm).Rank(2))
-	if g.mustWork(t); len(g[0].Links()) == 0 {
+	g.mustWork(t)
+	if len(g[0].Links()) == 0 {
 		t.Error("no link was made")
 	}
 }
@@ -123,7 +127,8 @@ func TestAFailedCommunicatorLeavesItsLinksAlone(t *testing.T) {
 	expect(t, sum(within(t, 0), g[0], 1), context.DeadlineExceeded)
 	blames(t, sum(bounded(t), g[1], 1), 0)
 	before := g[1].Links()[0].Stats.Recoveries
-	if time.Sleep(time.Second); g[1].Links()[0].Stats.Recoveries > before+1 {
+	time.Sleep(time.Second)
+	if g[1].Links()[0].Stats.Recoveries > before+1 {
 		t.Errorf("got %+v", g[1].Links())
 	}
 }

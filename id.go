@@ -39,7 +39,8 @@ func (id ID) MarshalText() ([]byte, error) {
 func (id *ID) UnmarshalText(text []byte) error {
 	trimmed := parse.Trim(string(text))
 	if strings.HasPrefix(trimmed, bootstrap.RedactedIDPrefix) {
-		return failure.Invalid("UnmarshalText", errors.New("this ID was printed or put in JSON, which leaves out its secret: send the result of ID.MarshalText, or the ID's bytes"))
+		return failure.Invalid("UnmarshalText", errors.New("this ID was printed or put in JSON, which leaves out its secret: "+
+			"send the result of ID.MarshalText, or the ID's bytes"))
 	}
 	raw, err := base64.RawURLEncoding.DecodeString(trimmed)
 	if err != nil || len(raw) != len(id) {

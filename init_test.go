@@ -18,7 +18,8 @@ func TestIDHasATextFormAndHidesItsSecret(t *testing.T) {
 	id := newID(t, tutti.WithIDLifetime(time.Millisecond))
 	text, err := id.MarshalText()
 	var back tutti.ID
-	if must(t, err, back.UnmarshalText(append(text, '\n'))); back != id {
+	must(t, err, back.UnmarshalText(append(text, '\n')))
+	if back != id {
 		t.Error("the text form does not give the ID back")
 	}
 	expect(t, back.UnmarshalText(text[1:]), tutti.ErrInvalidArgument)
@@ -35,7 +36,8 @@ func TestIDHasATextFormAndHidesItsSecret(t *testing.T) {
 		fmt.Fprintf(&shown, "%v %+v %#v %s %x %d %v", id, &id, id, id, id, id, struct{ ID tutti.ID }{id})
 		return shown.String()
 	}
-	if clear(back[8:]); show(id) != show(back) {
+	clear(back[8:])
+	if show(id) != show(back) {
 		t.Errorf("more than the first 8 bytes show in %s", show(id))
 	}
 	if shown := fmt.Sprintf("%+v", tutti.WithSecret("hunter2")); strings.Contains(shown, "hunter2") {
@@ -60,7 +62,8 @@ func TestInitRefusesBadArgumentsAndTheIDStillServes(t *testing.T) {
 	g, err := layout("ab").init(ctx, id)
 	must(t, err)
 	g.mustWork(t)
-	if _, err = tutti.Init(ctx, id, 2, 0); err == nil || !strings.Contains(err.Error(), "has been used") {
+	_, err = tutti.Init(ctx, id, 2, 0)
+	if err == nil || !strings.Contains(err.Error(), "has been used") {
 		t.Errorf("a second use of the ID gave %v", err)
 	}
 	must(t, g.each((*tutti.Comm).Close)...)

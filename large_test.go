@@ -63,14 +63,15 @@ func TestALargeGroupSplitsAndRepairs(t *testing.T) {
 		}
 	}
 	repaired := slices.DeleteFunc(slices.Clone(g), gone).children(t, func(c *tutti.Comm) (*tutti.Comm, error) { return c.Repair(ctx) })
-	if repaired.mustWork(t); repaired[0].Size() != len(g)-3 {
+	repaired.mustWork(t)
+	if repaired[0].Size() != len(g)-3 {
 		t.Errorf("%d ranks go on", repaired[0].Size())
 	}
 }
 
 func TestALargeGroupNamesExactlyTheAbsent(t *testing.T) {
 	g := large.start(t)
-	absent := []int{16, 21, 35} // a hub, one of its ranks, and one of another's
+	absent := []int{16, 21, 35} // a tree node, one of its ranks, and one of another's
 	present := slices.DeleteFunc(slices.Clone(g), func(c *tutti.Comm) bool { return slices.Contains(absent, c.Rank()) })
 	shrink := func(ctx context.Context) func(*tutti.Comm) error {
 		return func(c *tutti.Comm) error {

@@ -63,7 +63,8 @@ func TestAFloodOfUnwantedMessagesBlocksNothingElse(t *testing.T) {
 		must(t, g[1].Do(ctx, tutti.Recv([]int{0}, 0, 1)), last.Wait(ctx))
 		got := make([]byte, size)
 		for i := range messages {
-			if must(t, g[1].Do(ctx, tutti.Recv(got, 0, 0))); !bytes.Equal(got, message(0, 1, i, size)) {
+			must(t, g[1].Do(ctx, tutti.Recv(got, 0, 0)))
+			if !bytes.Equal(got, message(0, 1, i, size)) {
 				t.Fatalf("%s: message %d is wrong", l, i)
 			}
 		}

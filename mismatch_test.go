@@ -33,7 +33,7 @@ func TestMismatchedCallsFailEveryRankAndShowBoth(t *testing.T) {
 		"type": {ops: func() (_, _ tutti.Op) {
 			return allReduce(4, tutti.Sum), tutti.AllReduce(make([]int32, 4), make([]int32, 4), tutti.Sum)
 		}, words: []string{"float32", "int32"}},
-		"board and link": {ops: func() (_, _ tutti.Op) {
+		"staging buffer and link": {ops: func() (_, _ tutti.Op) {
 			return allReduce(4, tutti.Sum), tutti.AllToAll(floats(4), floats(4))
 		}, words: []string{"AllReduce", "AllToAll"}},
 		"per-rank counts": {ops: func() (_, _ tutti.Op) {
@@ -61,7 +61,7 @@ func TestMismatchedCallsFailEveryRankAndShowBoth(t *testing.T) {
 					t.Parallel()
 					g := l.start(t)
 					ctx := within(t, mismatchLimit)
-					// Both are planned already, so a call that has a short way takes it.
+					// Both are planned already, so a call that has a fast path takes it.
 					must(t, g.each(func(c *tutti.Comm) error { return c.Do(ctx, allReduce(4, tutti.Sum), allReduce(4, tutti.Max)) })...)
 					var ops [2]tutti.Op
 					ops[0], ops[1] = c.ops()

@@ -21,22 +21,31 @@ func descriptors(ops []Op) []operation.Op { return operation.Descriptors(ops) }
 
 // AllReduce combines every rank's src into every rank's dst.
 func AllReduce[D Data](dst, src D, r Reduction) Op {
-	return Op(operation.Op{Kind: operation.AllReduce, Dst: view(dst), Src: view(src), Reduction: operation.Reduction(r)}.Opaque())
+	return Op(operation.Op{
+		Kind: operation.AllReduce, Dst: view(dst), Src: view(src), Reduction: operation.Reduction(r),
+	}.Opaque())
 }
 
 // Reduce combines every rank's src into the root's dst. Elsewhere dst is ignored.
 func Reduce[D Data](dst, src D, r Reduction, root int) Op {
-	return Op(operation.Op{Kind: operation.Reduce, Dst: view(dst), Src: view(src), Reduction: operation.Reduction(r), Rank: root}.Opaque())
+	return Op(operation.Op{
+		Kind: operation.Reduce, Dst: view(dst), Src: view(src), Reduction: operation.Reduction(r), Rank: root,
+	}.Opaque())
 }
 
 // ReduceScatter combines block i of every rank's src into the dst of rank i.
 func ReduceScatter[D Data](dst, src D, r Reduction) Op {
-	return Op(operation.Op{Kind: operation.ReduceScatter, Dst: view(dst), Src: view(src), Reduction: operation.Reduction(r)}.Opaque())
+	return Op(operation.Op{
+		Kind: operation.ReduceScatter, Dst: view(dst), Src: view(src), Reduction: operation.Reduction(r),
+	}.Opaque())
 }
 
 // ReduceScatterV is [ReduceScatter] with blocks of any length. All ranks give the same counts.
 func ReduceScatterV[D Data](dst, src D, counts, offsets []int, r Reduction) Op {
-	return Op(operation.Op{Kind: operation.ReduceScatterV, Dst: view(dst), Src: view(src), SrcBlocks: layout(counts, offsets), Reduction: operation.Reduction(r)}.Opaque())
+	return Op(operation.Op{
+		Kind: operation.ReduceScatterV, Dst: view(dst), Src: view(src), SrcBlocks: layout(counts, offsets),
+		Reduction: operation.Reduction(r),
+	}.Opaque())
 }
 
 // Broadcast copies the root's src to every rank's dst. Elsewhere src is ignored.
@@ -51,7 +60,9 @@ func AllGather[D Data](dst, src D) Op {
 
 // AllGatherV is [AllGather] with blocks of any length. All ranks give the same counts.
 func AllGatherV[D Data](dst, src D, counts, offsets []int) Op {
-	return Op(operation.Op{Kind: operation.AllGatherV, Dst: view(dst), Src: view(src), DstBlocks: layout(counts, offsets)}.Opaque())
+	return Op(operation.Op{
+		Kind: operation.AllGatherV, Dst: view(dst), Src: view(src), DstBlocks: layout(counts, offsets),
+	}.Opaque())
 }
 
 // AllToAll copies block j of the src of rank i to block i of the dst of rank j.
@@ -75,7 +86,9 @@ func Gather[D Data](dst, src D, root int) Op {
 
 // GatherV is [Gather] with blocks of any length. Only the root's counts and offsets are read.
 func GatherV[D Data](dst, src D, counts, offsets []int, root int) Op {
-	return Op(operation.Op{Kind: operation.GatherV, Dst: view(dst), Src: view(src), DstBlocks: layout(counts, offsets), Rank: root}.Opaque())
+	return Op(operation.Op{
+		Kind: operation.GatherV, Dst: view(dst), Src: view(src), DstBlocks: layout(counts, offsets), Rank: root,
+	}.Opaque())
 }
 
 // Scatter copies block i of the root's src to the dst of rank i. Elsewhere src is ignored.
@@ -85,7 +98,9 @@ func Scatter[D Data](dst, src D, root int) Op {
 
 // ScatterV is [Scatter] with blocks of any length. Only the root's counts and offsets are read.
 func ScatterV[D Data](dst, src D, counts, offsets []int, root int) Op {
-	return Op(operation.Op{Kind: operation.ScatterV, Dst: view(dst), Src: view(src), SrcBlocks: layout(counts, offsets), Rank: root}.Opaque())
+	return Op(operation.Op{
+		Kind: operation.ScatterV, Dst: view(dst), Src: view(src), SrcBlocks: layout(counts, offsets), Rank: root,
+	}.Opaque())
 }
 
 // Send sends src to a peer, which may be this rank. Messages to one peer with

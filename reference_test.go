@@ -154,7 +154,8 @@ func (t elementType) reduceFloats(r tutti.Reduction, inputs [][]byte) (result, m
 		case tutti.Avg:
 			x /= float64(len(inputs))
 		}
-		switch magnitude += math.Abs(x); {
+		magnitude += math.Abs(x)
+		switch {
 		case rank == 0:
 			result = x
 		case r == tutti.Prod:

@@ -47,13 +47,15 @@ func TestATLSJobOutlivesResetsAWrongSecretAndAReplay(t *testing.T) {
 		io.Writer
 	}{conn, io.MultiWriter(conn, &said)}, right, status.Route, 0)
 	must(t, err)
-	if _, err = wire.StartTLS(conn, wrong, true); !errors.Is(err, wire.ErrUnauthenticated) { // as one who had relayed that handshake would try
+	_, err = wire.StartTLS(conn, wrong, true)
+	if !errors.Is(err, wire.ErrUnauthenticated) { // as one who had relayed that handshake would try
 		t.Errorf("TLS with another key gave %v", err)
 	}
 	conn = dial()
 	_, err = conn.Write(said.Bytes())
 	answer, _ := io.ReadAll(conn)
-	if must(t, err); len(answer) != 32 || !bytes.HasSuffix(answer, make([]byte, 8)) {
+	must(t, err)
+	if len(answer) != 32 || !bytes.HasSuffix(answer, make([]byte, 8)) {
 		t.Errorf("a replay got %x, want a greeting and a refusal", answer)
 	}
 

@@ -13,6 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/transfer"
 )
 
+// agent is what a tuttiAgent_t stands for.
 type agent struct {
 	*transfer.Agent
 	regions handleSet
@@ -124,7 +125,7 @@ func coreNextEvent(self *C.caller, handle C.uintptr_t, into *C.tuttiEvent_t, mil
 		if into == nil {
 			return errNullOutput
 		}
-		ctx, cancel := waiting(milliseconds)
+		ctx, cancel := waitContext(milliseconds)
 		defer cancel()
 		e, err := a.NextEvent(ctx)
 		if errors.Is(err, context.DeadlineExceeded) {

@@ -17,11 +17,11 @@ type batch struct {
 	comm *comm
 	ops  []ncclOp
 
-	fences   []gpu.Fence // for which its pinned buffers wait
-	unfenced error       // why a fence is missing
+	fences   []gpu.Fence // the points in their streams for which its pinned buffers wait
+	fenceErr error       // why a fence is missing
 }
 
-// submission is operations that have been started together.
+// submission is the operations of one call of Submit.
 type submission struct {
 	*communicator.Request
 	comm     *comm
@@ -53,7 +53,8 @@ func (b *batch) takeMessages() (messages []ncclOp) {
 	return messages
 }
 
-// start hands a batch to its communicator. reports says that the caller's own call returns an error that arises meanwhile.
+// start hands a batch to its communicator.
+// reports says that the caller's own call returns an error that arises meanwhile.
 func (b *batch) start(self *C.caller, reports bool) *submission {
 	ctx, cancel := cancellable(self)
 	var ops []operation.Op
@@ -71,13 +72,13 @@ func (b *batch) start(self *C.caller, reports bool) *submission {
 	if s.onDevice {
 		options.Queueing = &gpu.Queueing{Stream: streams[0], Others: streams[1:], Factors: factors, Reports: reports}
 	}
-	// Start blocks while a stream is full, and an abort from another thread must see that it has something to cut short.
+	// Submit blocks while a stream is full, and an abort from another thread must see that it has something to cut short.
 	b.comm.calls.Add(1)
 	defer b.comm.calls.Add(-1)
 	if b.awaitFences(ctx) != nil {
 		cancel() // so that the operations fail, and do not run on data that is not there yet
 	}
-	started, err := b.comm.inner.Submit(ctx, ops, options)
+	started, err := b.comm.runtime.Submit(ctx, ops, options)
 	s.Request = communicator.AsRequest(started, err)
 	if err != nil { // a bad argument has no effect
 		cancel()
@@ -89,6 +90,7 @@ func (b *batch) start(self *C.caller, reports bool) *submission {
 
 func (s *submission) unfinished() bool { return !operation.Ended(s.Done()) }
 
+// failedOnAStream reports whether the operations have failed, and so may be holding their stream.
 func (s *submission) failedOnAStream() bool {
 	return s.onDevice && operation.Ended(s.Done()) && s.Wait(context.Background()) != nil
 }
@@ -96,7 +98,7 @@ func (s *submission) failedOnAStream() bool {
 // result waits for operations on host memory. Of those on a stream, it returns only what has gone wrong already.
 func (s *submission) result() error {
 	if s.onDevice && !operation.Ended(s.Done()) {
-		return s.comm.explain(s.comm.inner.Err())
+		return s.comm.explain(s.comm.runtime.Err())
 	}
 	return s.comm.explain(s.Wait(context.Background()))
 }

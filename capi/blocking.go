@@ -7,7 +7,8 @@ import (
 	"unsafe"
 )
 
-// chosenBlocking returns whether a communicator is to block, and whether anyone has said. As in NCCL, NCCL_COMM_BLOCKING wins over the config.
+// chosenBlocking returns whether a communicator is to block, and whether anyone
+// has said. As in NCCL, NCCL_COMM_BLOCKING wins over the config.
 func chosenBlocking(config *C.ncclConfig_t) (blocking, chosen bool, err error) {
 	blocking, chosen, err = configuredBlocking(config)
 	forced := ncclNumber("NCCL_COMM_BLOCKING", -1)
@@ -32,7 +33,8 @@ func configuredBlocking(config *C.ncclConfig_t) (blocking, chosen bool, err erro
 	return config.blocking == 1, true, nil
 }
 
-// settleBlocking returns whether the new communicator blocks, and sets whether the call that makes it waits. The rules are NCCL's.
+// settleBlocking returns whether the new communicator blocks, and sets
+// whether the call that makes it waits. The rules are NCCL's.
 func (n *creation) settleBlocking() (blocking bool, err error) {
 	blocking, chosen, err := chosenBlocking(n.config)
 	if !chosen {

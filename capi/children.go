@@ -15,13 +15,15 @@ import (
 )
 
 // derive runs a call from C that makes a child. prepare says how, or why not.
-func derive(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, config *C.ncclConfig_t, prepare func(*creation) error) C.ncclResult_t {
+func derive(
+	self *C.caller, handle C.uintptr_t, out *C.uintptr_t, config *C.ncclConfig_t, prepare func(*creation) error,
+) C.ncclResult_t {
 	return produce(self, out, func() error {
 		parent, err := comms.get(handle)
 		if err != nil {
 			return err
 		}
-		switch state := parent.standing(); {
+		switch state := parent.whyUnusable(); {
 		case errors.Is(state, errInProgress):
 			return invalid("the communicator is still being made")
 		case state != nil && !errors.Is(state, errRevoked):
@@ -30,7 +32,7 @@ func derive(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, config *C.nccl
 		if self.group != 0 && groupOf(self).isEnding(parent) {
 			return errFinalized
 		}
-		return prepare(&creation{place: parent.place, parent: parent, config: config})
+		return prepare(&creation{location: parent.location, parent: parent, config: config})
 	})
 }
 
@@ -40,11 +42,13 @@ func coreSplit(self *C.caller, handle C.uintptr_t, color, key C.int, out *C.uint
 		if color < C.NCCL_SPLIT_NOCOLOR {
 			return invalid("the color is %d", color)
 		}
-		from, revoked := n.parent.inner, n.parent.revoked()
+		from := n.parent.runtime
+		revoked := n.parent.revoked()
 		n.ordered, n.occupies = true, true
 		n.run = func(ctx context.Context, o communicator.CreateOptions) (_ *communicator.Communicator, err error) {
-			if revoked { // it can exchange nothing, so a sound copy of it does
-				if from, err = from.Shrink(ctx, nil, o); err != nil {
+			if revoked { // a revoked communicator can run no collective, so a fresh copy of it is split
+				from, err = from.Shrink(ctx, nil, o)
+				if err != nil {
 					return nil, err
 				}
 				defer from.Close()
@@ -59,7 +63,9 @@ func coreSplit(self *C.caller, handle C.uintptr_t, color, key C.int, out *C.uint
 }
 
 //export coreShrink
-func coreShrink(self *C.caller, handle C.uintptr_t, excluded *C.int, count C.int, out *C.uintptr_t, config *C.ncclConfig_t, flags C.int) C.ncclResult_t {
+func coreShrink(
+	self *C.caller, handle C.uintptr_t, excluded *C.int, count C.int, out *C.uintptr_t, config *C.ncclConfig_t, flags C.int,
+) C.ncclResult_t {
 	return derive(self, handle, out, config, func(n *creation) error {
 		if count < 0 || count > 0 && excluded == nil || flags&^C.NCCL_SHRINK_ABORT != 0 {
 			return invalid("%d ranks at %p, with flags %d", count, excluded, flags)
@@ -74,7 +80,7 @@ func coreShrink(self *C.caller, handle C.uintptr_t, excluded *C.int, count C.int
 			options = append(options, tutti.WithAbort())
 		}
 		n.run = func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
-			child, err := n.parent.inner.Shrink(ctx, ranks, withSettings(o, options))
+			child, err := n.parent.runtime.Shrink(ctx, ranks, withSettings(o, options))
 			if err == nil {
 				n.parent.noteShrunk(flags == C.NCCL_SHRINK_ABORT)
 			}
@@ -85,7 +91,9 @@ func coreShrink(self *C.caller, handle C.uintptr_t, excluded *C.int, count C.int
 }
 
 //export coreGrow
-func coreGrow(self *C.caller, handle C.uintptr_t, size C.int, given *C.ncclUniqueId, rank C.int, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
+func coreGrow(
+	self *C.caller, handle C.uintptr_t, size C.int, given *C.ncclUniqueId, rank C.int, out *C.uintptr_t, config *C.ncclConfig_t,
+) C.ncclResult_t {
 	var id bootstrap.ID
 	if given != nil {
 		id = *idAt(given)
@@ -95,14 +103,14 @@ func coreGrow(self *C.caller, handle C.uintptr_t, size C.int, given *C.ncclUniqu
 			if given == nil {
 				return invalid("the communicator and the ID are both NULL")
 			}
-			at, options, err := setting(deviceOf(self))
+			at, options, err := newRankOptions(deviceOf(self))
 			if err != nil {
 				return err
 			}
 			join := func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
 				return communicator.Join(ctx, id, int(size), int(rank), withSettings(o, options))
 			}
-			return (&creation{place: at, config: config, run: join}).create(self, out)
+			return (&creation{location: at, config: config, run: join}).create(self, out)
 		})
 	}
 	return derive(self, handle, out, config, func(n *creation) error {
@@ -111,7 +119,7 @@ func coreGrow(self *C.caller, handle C.uintptr_t, size C.int, given *C.ncclUniqu
 		}
 		n.ordered = true
 		n.run = func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
-			return n.parent.inner.Grow(ctx, id, int(size), o)
+			return n.parent.runtime.Grow(ctx, id, int(size), o)
 		}
 		return n.create(self, out)
 	})
@@ -123,19 +131,20 @@ func coreRepair(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, config *C.
 		parent := n.parent
 		n.occupies = true
 		n.run = func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
-			child, err := parent.inner.Repair(ctx, o)
+			child, err := parent.runtime.Repair(ctx, o)
 			if err != nil {
 				return nil, err
 			}
-			kept, leftOut := child.PreviousRanks(), []int{}
-			for rank := range parent.inner.Size() {
+			kept := child.PreviousRanks()
+			evicted := []int{} // not nil, even if it stays empty
+			for rank := range parent.runtime.Size() {
 				if _, found := slices.BinarySearch(kept, rank); !found {
-					leftOut = append(leftOut, rank)
+					evicted = append(evicted, rank)
 				}
 			}
 			parent.mu.Lock()
 			defer parent.mu.Unlock()
-			parent.leftOut = leftOut
+			parent.evicted = evicted
 			return child, nil
 		}
 		return n.create(self, out)

@@ -17,34 +17,34 @@ import (
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
-// comm is what an ncclComm_t stands for. It exists from the call that begins to make it.
+// comm is what an ncclComm_t stands for. It exists from the call that
+// begins to make it, so that another thread can abort that call.
 type comm struct {
-	place
+	// These are set before the program gets the handle.
+	location
 	blocking bool
-	occupies bool // its parent, until it has been made
-	lent     bool // by an elastic group, which will end it
+	occupies bool        // a parent that does not block is in progress until this has been made
+	elastic  bool        // it belongs to an elastic group, which will end it
+	group    C.uintptr_t // the handle of the group at whose end it is made, or 0
 
-	group C.uintptr_t // the handle of the group at whose end it is made, or 0
+	cancelCreation context.CancelFunc
+	created        chan struct{}              // the creation's goroutine closes it once it has set the next two
+	runtime        *communicator.Communicator // nil if it could not be made
+	createErr      error
 
-	made   chan struct{}              // closed once the next two are set
-	inner  *communicator.Communicator // nil if it could not be made
-	unmade error
-	giveUp context.CancelFunc
+	// usable spares a call the lock. It is set, under mu, while the communicator has been made and takes operations.
+	usable    atomic.Bool
+	calls     atomic.Int32               // counts the calls from C that are blocked in an operation
+	suspended atomic.Pointer[gpu.Spares] // the memory that ncclCommSuspend released; nil unless it is suspended
 
-	// usable spares a call the lock. It is set while the communicator is made and in service.
-	usable atomic.Bool
-	calls  atomic.Int32 // that are blocked in an operation
-
-	givenBack atomic.Pointer[gpu.Spares] // by ncclCommSuspend; nil unless it is suspended
-
-	mu         sync.Mutex
+	mu         sync.Mutex      // guards the rest
 	ended      error           // why it takes no more operations
-	finalizing <-chan struct{} // closed when what was queued has ended
-	children   []*comm         // that may not have been made
-	queued     []*submission   // that may not have ended
-	leftOut    []int           // by a repair
-	mayHold    bool            // an operation on a stream has failed, and is no longer among those queued
-	handled    bool            // a Shrink has dealt with its failure, and no operation has been called since
+	finalizing <-chan struct{} // closed when what was queued before ncclCommFinalize has ended
+	children   []*comm         // those that may still be in the making
+	queued     []*submission   // those that nobody waits for, and that may not have ended
+	evicted    []int           // the ranks that a repair left out; nil until there has been one
+	mayHold    bool            // an operation on a stream has failed, and has been dropped from queued
+	handled    bool            // a Shrink has dealt with the failure, and no operation has been called since
 	reductions map[C.ncclRedOp_t]*preMulSum
 }
 
@@ -53,17 +53,17 @@ var (
 
 	errRevoked   = misused("the communicator has been revoked")
 	errFinalized = misused("the communicator has been finalized")
-	exiting      atomic.Bool
+	exiting      atomic.Bool // coreExit sets it
 )
 
 // await returns once the communicator has been made.
 func (c *comm) await() error {
-	<-c.made
-	return c.unmade
+	<-c.created
+	return c.createErr
 }
 
-// patiently waits for something, until the thread's deadline.
-func patiently(self *C.caller, done <-chan struct{}, what string) error {
+// awaitUntilDeadline waits for done, unless that is nil, until the thread's deadline.
+func awaitUntilDeadline(self *C.caller, done <-chan struct{}, what string) error {
 	if done == nil || operation.Ended(done) {
 		return nil
 	}
@@ -82,14 +82,14 @@ func (c *comm) ready(self *C.caller) error {
 	if c.group != 0 && c.group == self.group {
 		return invalid("the communicator is made only when its group ends: use it after ncclGroupEnd")
 	}
-	if err := patiently(self, c.made, "the communicator to be made"); err != nil {
+	if err := awaitUntilDeadline(self, c.created, "the communicator to be made"); err != nil {
 		return err
 	}
-	return c.unmade
+	return c.createErr
 }
 
-// inService returns once an operation can take its place.
-func (c *comm) inService(self *C.caller) error {
+// awaitUsable waits until the communicator has been made, and returns an error if it takes no operations.
+func (c *comm) awaitUsable(self *C.caller) error {
 	if c.usable.Load() {
 		return nil
 	}
@@ -103,7 +103,7 @@ func (c *comm) inService(self *C.caller) error {
 	return c.ended
 }
 
-// explain gives an operation's error the cause that package tutti cannot know.
+// explain gives an operation's error the cause that the runtime cannot know: a call of ncclCommRevoke.
 func (c *comm) explain(err error) error {
 	if err != nil && c.revoked() {
 		return errRevoked
@@ -111,11 +111,12 @@ func (c *comm) explain(err error) error {
 	return err
 }
 
-// retire keeps further operations out, and returns why they were before, if they were.
+// retire refuses further operations with an error. It returns the error with which they were refused before, if any.
 func (c *comm) retire(why error) (before error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if before = c.ended; before == nil || errors.Is(why, errRevoked) {
+	before = c.ended
+	if before == nil || errors.Is(why, errRevoked) {
 		c.ended = why
 	}
 	c.usable.Store(false)
@@ -129,15 +130,16 @@ func (c *comm) revoked() bool {
 }
 
 // remember keeps an operation that nobody waits for, so that Finalize and Destroy can.
-func (c *comm) remember(f *submission) {
+func (c *comm) remember(s *submission) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for len(c.queued) > 0 && operation.Ended(c.queued[0].Done()) {
 		c.mayHold = c.mayHold || c.queued[0].failedOnAStream()
 		c.queued[0].cancel()
-		c.queued[0], c.queued = nil, c.queued[1:]
+		c.queued[0] = nil
+		c.queued = c.queued[1:]
 	}
-	c.queued = append(c.queued, f)
+	c.queued = append(c.queued, s)
 	c.handled = false
 }
 
@@ -160,8 +162,9 @@ func (c *comm) noteHold() {
 func (c *comm) noteShrunk(aborted bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	holds := !aborted && (c.mayHold || slices.ContainsFunc(c.queued, (*submission).failedOnAStream) || c.hasRequest((*submission).failedOnAStream))
-	c.handled = !holds && c.inner.Err() != nil
+	failed := (*submission).failedOnAStream
+	holds := !aborted && (c.mayHold || slices.ContainsFunc(c.queued, failed) || c.hasRequest(failed))
+	c.handled = !holds && c.runtime.Err() != nil
 }
 
 // failure returns the communicator's failure, unless a Shrink has dealt with it.
@@ -171,12 +174,12 @@ func (c *comm) failure() error {
 	if c.handled {
 		return nil
 	}
-	return c.inner.Err()
+	return c.runtime.Err()
 }
 
 // reasonToStop returns what tells a wait for the GPU to give up.
 func (c *comm) reasonToStop(ctx context.Context) func() error {
-	return func() error { return cmp.Or(ctx.Err(), c.inner.Err()) }
+	return func() error { return cmp.Or(ctx.Err(), c.runtime.Err()) }
 }
 
 //export coreQuery
@@ -188,7 +191,18 @@ func coreQuery(self *C.caller, handle C.uintptr_t, what C.int, answer *C.int) C.
 		if err := c.ready(self); err != nil {
 			return err
 		}
-		*answer = C.int([...]int{C.SIZE: c.inner.Size(), C.RANK: c.inner.Rank(), C.DEVICE: c.ordinal}[what])
+		*answer = C.int([...]int{C.SIZE: c.runtime.Size(), C.RANK: c.runtime.Rank(), C.DEVICE: c.ordinal}[what])
+		return nil
+	})
+}
+
+//export coreIdentity
+func coreIdentity(self *C.caller, handle C.uintptr_t, identity *C.uint64_t) C.ncclResult_t {
+	return with(self, &comms, handle, func(c *comm) error {
+		if err := c.ready(self); err != nil {
+			return err
+		}
+		*identity = C.uint64_t(c.runtime.Hash())
 		return nil
 	})
 }
@@ -199,21 +213,22 @@ func coreState(self *C.caller, handle C.uintptr_t, state *C.ncclResult_t) C.nccl
 		if state == nil {
 			return errNullOutput
 		}
-		*state = tell(self, c.state())
+		*state = reportError(self, c.state())
 		return nil
 	})
 }
 
-func occupying(child *comm) bool { return child.occupies && !operation.Ended(child.made) }
+// occupying reports whether a child keeps its parent in progress.
+func occupying(child *comm) bool { return child.occupies && !operation.Ended(child.created) }
 
-// standing says why the communicator takes no operations, if it takes none.
-func (c *comm) standing() error {
-	if !operation.Ended(c.made) {
+// whyUnusable says why the communicator takes no operations, if it takes none.
+func (c *comm) whyUnusable() error {
+	if !operation.Ended(c.created) {
 		return errInProgress
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return cmp.Or(c.unmade, c.ended)
+	return cmp.Or(c.createErr, c.ended)
 }
 
 // busy reports whether a call on the communicator is going on in the background. The caller holds mu.
@@ -221,19 +236,21 @@ func (c *comm) busy() bool {
 	return c.finalizing != nil && !operation.Ended(c.finalizing) || slices.ContainsFunc(c.children, occupying)
 }
 
+// state returns what ncclCommGetAsyncError reports.
 func (c *comm) state() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
-	case !operation.Ended(c.made) || !c.blocking && c.busy():
+	case !operation.Ended(c.created) || !c.blocking && c.busy():
 		return errInProgress
-	case c.unmade != nil:
-		return c.unmade
+	case c.createErr != nil:
+		return c.createErr
 	case errors.Is(c.ended, errRevoked) || c.handled:
-		return nil // it has come to rest, as was asked
+		return nil // the failure is one that the program asked for, or has dealt with
 	}
-	if err := c.inner.Err(); !exiting.Load() { // a watchdog that is still running must not take that for a failure
-		return err
+	err := c.runtime.Err()
+	if exiting.Load() { // coreExit has closed it, which a watchdog that is still running must not take for a failure
+		return nil
 	}
-	return nil
+	return err
 }

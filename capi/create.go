@@ -19,14 +19,14 @@ import (
 // creation is a call that makes a communicator. It runs on a goroutine of its own, which stops once
 // the arguments have been checked, until the call is started or dropped. In a group that is at the group's end.
 type creation struct {
-	place
+	location
 	parent *comm // nil if it has none
 	config *C.ncclConfig_t
-	// ordered says that it takes a place among its parent's calls.
+	// ordered says that the call takes a place among its parent's calls.
 	ordered bool
 	// occupies says that a parent that does not block is in progress meanwhile. NCCL has its callers wait on that.
 	occupies bool
-	// pending is what a call that does not wait returns.
+	// pending is what the call returns if it does not wait: errInProgress or nil.
 	pending error
 	run     createFunc
 
@@ -34,9 +34,10 @@ type creation struct {
 	comm     *comm
 	waits    bool          // the call, or its group's end, returns only when the communicator has been made
 	released chan struct{} // closed when the call is started or dropped
-	dropped  bool          // set before that
+	dropped  bool          // set before released is closed
 	placed   chan struct{} // closed when it has its place among its parent's calls
 
+	// create sets these.
 	handle C.uintptr_t
 	out    *C.uintptr_t // where the program has the handle, or nil if the rank is to get no communicator
 }
@@ -61,9 +62,14 @@ func (n *creation) check(self *C.caller) error {
 		return err
 	}
 	ctx, cancel := cancellable(self)
-	c := &comm{place: n.place, blocking: blocking, occupies: n.occupies, made: make(chan struct{}), giveUp: cancel}
+	c := &comm{
+		location: n.location, blocking: blocking, occupies: n.occupies,
+		created: make(chan struct{}), cancelCreation: cancel,
+	}
 	checked := make(chan struct{})
-	n.comm, n.released, n.placed = c, make(chan struct{}), make(chan struct{})
+	n.comm = c
+	n.released = make(chan struct{})
+	n.placed = make(chan struct{})
 	markPlaced := sync.OnceFunc(func() { close(n.placed) })
 	hold := sync.OnceValue(func() error {
 		close(checked)
@@ -71,22 +77,22 @@ func (n *creation) check(self *C.caller) error {
 	})
 	options := communicator.CreateOptions{OnValidated: hold, OnPlaced: markPlaced}
 	go func() {
-		defer close(c.made)
+		defer close(c.created)
 		defer cancel()
-		c.unmade = guarded(func() (err error) {
-			c.inner, err = n.run(ctx, options)
+		c.createErr = guarded(func() (err error) {
+			c.runtime, err = n.run(ctx, options)
 			return err
 		})
-		if c.unmade != nil {
+		if c.createErr != nil {
 			settleGPUs()
 		}
 	}()
 	select {
 	case <-checked:
-	case <-c.made:
+	case <-c.created:
 	}
 	if !operation.Ended(checked) {
-		return c.unmade
+		return c.createErr
 	}
 	return nil
 }
@@ -115,7 +121,7 @@ func (n *creation) start() {
 	}
 	select {
 	case <-n.placed:
-	case <-n.comm.made:
+	case <-n.comm.created:
 	}
 }
 
@@ -136,6 +142,7 @@ func (n *creation) finish() error {
 	return err
 }
 
+// revokeHandle destroys the handle of a call that has failed, and clears the program's copy unless the program has changed it.
 func (n *creation) revokeHandle() {
 	if n.out == nil {
 		return
@@ -148,7 +155,7 @@ func (n *creation) revokeHandle() {
 func (c *comm) adopt(child *comm) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.children = append(slices.DeleteFunc(c.children, func(c *comm) bool { return operation.Ended(c.made) }), child)
+	c.children = append(slices.DeleteFunc(c.children, func(c *comm) bool { return operation.Ended(c.created) }), child)
 }
 
 // begin starts a creation in the background, whether or not the thread is in a group.
@@ -173,7 +180,8 @@ func (n *creation) create(self *C.caller, out *C.uintptr_t) error {
 		n.comm.group = self.group
 	}
 	if out != nil {
-		n.out, n.handle = out, comms.add(n.comm)
+		n.out = out
+		n.handle = comms.add(n.comm)
 		atomic.StoreUintptr((*uintptr)(unsafe.Pointer(out)), uintptr(n.handle))
 	}
 	if self.depth > 0 {

@@ -16,26 +16,27 @@ import (
 	"github.com/tutti-ccl/tutti/internal/communicator"
 )
 
-// member runs package elastic's loop in the background, and hands each of its callbacks to the program as a task.
+// elasticMember runs package elastic's loop in the background, and hands each of its callbacks to the program as a task.
 // So a binding needs no callbacks of its own, and can stop waiting.
-type member struct {
-	place
-	life    context.Context
-	leave   context.CancelFunc
-	work    context.Context // ends with life, or earlier if the program suspends; after that its only task is to save
-	stop    context.CancelCauseFunc
-	tasks   chan C.tuttiTask_t
-	answers chan answer
-	ended   *request
+type elasticMember struct {
+	location
+	lifetime context.Context
+	leave    context.CancelFunc
+	work     context.Context // ends with lifetime, or earlier if the program suspends; after that its only task is to save
+	stop     context.CancelCauseFunc
+	tasks    chan C.tuttiTask_t
+	answers  chan answer
+	ended    *request
 
-	// These belong to the loop.
-	group *elastic.Group
-	lent  *communicator.Communicator
-	loan  C.uintptr_t // its handle
+	// These belong to the loop's goroutine.
+	group   *elastic.Group
+	current *communicator.Communicator // the group's communicator in the last step
+	handle  C.uintptr_t                // the program's handle for that
 
-	owed atomic.Int64 // the kind of task that the program has, or 0
+	pendingTask atomic.Int64 // the kind of task that the program has taken and not finished, or 0; its calls write it
 }
 
+// answer is what the program gives back for a task.
 type answer struct {
 	state []byte
 	err   error
@@ -44,18 +45,18 @@ type answer struct {
 
 var errLeft = misused("this member has left its group")
 
-var members = table[member]{what: "group"}
+var members = table[elasticMember]{what: "group"}
 
 //export coreOpenElastic
 func coreOpenElastic(self *C.caller, out *C.uintptr_t, name *C.char, minSize, maxSize C.int) C.ncclResult_t {
 	return produce(self, out, func() error {
-		at, options, err := setting(deviceOf(self))
+		at, options, err := newRankOptions(deviceOf(self))
 		if err != nil {
 			return err
 		}
-		m := &member{place: at, tasks: make(chan C.tuttiTask_t), answers: make(chan answer, 1)}
-		m.life, m.leave = context.WithCancel(context.Background())
-		m.work, m.stop = context.WithCancelCause(m.life)
+		m := &elasticMember{location: at, tasks: make(chan C.tuttiTask_t), answers: make(chan answer, 1)}
+		m.lifetime, m.leave = context.WithCancel(context.Background())
+		m.work, m.stop = context.WithCancelCause(m.lifetime)
 		config := elastic.Config{State: m, MinSize: int(minSize), MaxSize: int(maxSize), Name: C.GoString(name), OnChange: m.report}
 		m.ended = inBackground(func() error { return m.run(config, options) }, m.leave)
 		*out = members.add(m)
@@ -63,11 +64,13 @@ func coreOpenElastic(self *C.caller, out *C.uintptr_t, name *C.char, minSize, ma
 	})
 }
 
-func (m *member) run(config elastic.Config, options []tutti.Option) (err error) {
-	if m.group, err = elastic.Open(m.work, config, options...); err != nil {
+// run is the loop.
+func (m *elasticMember) run(config elastic.Config, options []tutti.Option) (err error) {
+	m.group, err = elastic.Open(m.work, config, options...)
+	if err != nil {
 		return err
 	}
-	defer m.endLoan()
+	defer m.dropHandle()
 	defer m.group.Close()
 	for {
 		a := m.ask(C.tuttiBetweenSteps, nil)
@@ -86,10 +89,10 @@ func (m *member) run(config elastic.Config, options []tutti.Option) (err error) 
 }
 
 // ask has the program do a task.
-func (m *member) ask(kind C.tuttiTaskKind_t, data []byte) answer {
+func (m *elasticMember) ask(kind C.tuttiTaskKind_t, data []byte) answer {
 	wanted := m.work
 	if kind == C.tuttiSave {
-		wanted = m.life
+		wanted = m.lifetime
 	}
 	if wanted.Err() != nil {
 		return answer{err: context.Cause(wanted)}
@@ -105,7 +108,7 @@ func (m *member) ask(kind C.tuttiTaskKind_t, data []byte) answer {
 		task.steps = C.uint64_t(m.group.Steps())
 	}
 	if kind == C.tuttiCompute {
-		*(*C.uintptr_t)(unsafe.Pointer(&task.comm)) = m.loan
+		*(*C.uintptr_t)(unsafe.Pointer(&task.comm)) = m.handle
 	}
 	select {
 	case m.tasks <- task:
@@ -124,31 +127,33 @@ func (m *member) ask(kind C.tuttiTaskKind_t, data []byte) answer {
 	}
 }
 
-func (m *member) compute(_ context.Context, current *tutti.Comm) error {
-	inner := (*communicator.Communicator)(current)
-	if inner != m.lent {
-		m.endLoan()
-		c := &comm{place: m.place, blocking: true, lent: true, inner: inner, made: make(chan struct{})}
-		close(c.made)
-		m.lent, m.loan = inner, comms.add(c)
+// compute has the program do a step, with a handle that lasts for as long as the group keeps the communicator.
+func (m *elasticMember) compute(_ context.Context, current *tutti.Comm) error {
+	next := (*communicator.Communicator)(current)
+	if next != m.current {
+		m.dropHandle()
+		c := &comm{location: m.location, blocking: true, elastic: true, runtime: next, created: make(chan struct{})}
+		close(c.created)
+		m.current = next
+		m.handle = comms.add(c)
 	}
 	return m.ask(C.tuttiCompute, nil).err
 }
 
-func (m *member) endLoan() {
-	if c, err := comms.get(m.loan); err == nil {
-		c.forget(m.loan)
+func (m *elasticMember) dropHandle() {
+	if c, err := comms.get(m.handle); err == nil {
+		c.forget(m.handle)
 	}
 }
 
-func (m *member) MarshalBinary() ([]byte, error) {
+func (m *elasticMember) MarshalBinary() ([]byte, error) {
 	a := m.ask(C.tuttiSave, nil)
 	return a.state, a.err
 }
 
-func (m *member) UnmarshalBinary(state []byte) error { return m.ask(C.tuttiLoad, state).err }
+func (m *elasticMember) UnmarshalBinary(state []byte) error { return m.ask(C.tuttiLoad, state).err }
 
-func (m *member) report(change elastic.Change) {
+func (m *elasticMember) report(change elastic.Change) {
 	names := func(members []elastic.Member) []string {
 		list := []string{}
 		for _, each := range members {
@@ -157,25 +162,26 @@ func (m *member) report(change elastic.Change) {
 		return list
 	}
 	text, _ := json.Marshal(map[string]any{
-		"steps": change.Steps, "members": names(change.Members), "joined": names(change.Joined), "left": names(change.Left), "took": change.Took.Seconds(),
+		"steps": change.Steps, "members": names(change.Members),
+		"joined": names(change.Joined), "left": names(change.Left), "took": change.Took.Seconds(),
 	})
 	m.ask(C.tuttiChanged, text)
 }
 
 //export coreNextTask
 func coreNextTask(self *C.caller, handle C.uintptr_t, into *C.tuttiTask_t, milliseconds C.int64_t) C.ncclResult_t {
-	return with(self, &members, handle, func(m *member) error {
+	return with(self, &members, handle, func(m *elasticMember) error {
 		if into == nil {
 			return errNullOutput
 		}
-		if m.owed.Load() != 0 {
+		if m.pendingTask.Load() != 0 {
 			return misused("the last task has not been finished")
 		}
-		ctx, cancel := waiting(milliseconds)
+		ctx, cancel := waitContext(milliseconds)
 		defer cancel()
 		select {
 		case *into = <-m.tasks:
-			m.owed.Store(int64(into.kind))
+			m.pendingTask.Store(int64(into.kind))
 			return nil
 		case <-m.ended.done:
 			if err := m.ended.result(); err != nil {
@@ -190,11 +196,11 @@ func coreNextTask(self *C.caller, handle C.uintptr_t, into *C.tuttiTask_t, milli
 
 //export coreFinishTask
 func coreFinishTask(self *C.caller, handle C.uintptr_t, failure *C.char, state unsafe.Pointer, size C.size_t) C.ncclResult_t {
-	return with(self, &members, handle, func(m *member) error {
+	return with(self, &members, handle, func(m *elasticMember) error {
 		if size > maxCount || size > 0 && state == nil {
 			return invalid("a state of %d bytes at %p", uint64(size), state)
 		}
-		if m.owed.Swap(0) == 0 {
+		if m.pendingTask.Swap(0) == 0 {
 			return misused("there is no task to finish")
 		}
 		a := answer{state: unsafe.Slice((*byte)(state), size)}
@@ -208,8 +214,8 @@ func coreFinishTask(self *C.caller, handle C.uintptr_t, failure *C.char, state u
 
 //export coreLeaveElastic
 func coreLeaveElastic(self *C.caller, handle C.uintptr_t, jobIsOver C.int) C.ncclResult_t {
-	return with(self, &members, handle, func(m *member) error {
-		if !m.owed.CompareAndSwap(C.tuttiBetweenSteps, 0) {
+	return with(self, &members, handle, func(m *elasticMember) error {
+		if !m.pendingTask.CompareAndSwap(C.tuttiBetweenSteps, 0) {
 			return misused("a member can leave only while its task is tuttiBetweenSteps")
 		}
 		a := answer{leave: (*elastic.Group).Close}
@@ -223,9 +229,9 @@ func coreLeaveElastic(self *C.caller, handle C.uintptr_t, jobIsOver C.int) C.ncc
 
 //export coreSuspendElastic
 func coreSuspendElastic(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
-	return with(self, &members, handle, func(m *member) error {
+	return with(self, &members, handle, func(m *elasticMember) error {
 		m.stop(errLeft)
-		if m.owed.Swap(0) == C.tuttiSave { // the loop has stopped waiting for any other kind
+		if m.pendingTask.Swap(0) == C.tuttiSave { // the loop has stopped waiting for any other kind
 			m.answers <- answer{err: errLeft}
 		}
 		return nil

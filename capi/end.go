@@ -20,8 +20,8 @@ func coreExit() {
 	gpu.ExpectExit()
 	var closing sync.WaitGroup
 	for _, c := range comms.all {
-		if operation.Ended(c.made) && c.inner != nil {
-			closing.Go(func() { _ = guarded(c.inner.Close) })
+		if operation.Ended(c.created) && c.runtime != nil {
+			closing.Go(func() { _ = guarded(c.runtime.Close) })
 		}
 	}
 	closing.Wait()
@@ -47,7 +47,7 @@ func coreEnd(self *C.caller, handle C.uintptr_t, how C.int) C.ncclResult_t {
 	}
 	return with(self, &comms, handle, func(c *comm) error {
 		switch {
-		case c.lent:
+		case c.elastic:
 			return misused("the communicator belongs to its elastic group")
 		case how == C.FINALIZE:
 			return c.afterGroup(self, c.finalize)
@@ -62,20 +62,26 @@ func coreEnd(self *C.caller, handle C.uintptr_t, how C.int) C.ncclResult_t {
 	})
 }
 
+// destroy is ncclCommDestroy, or ncclCommAbort.
 func (c *comm) destroy(handle C.uintptr_t, abort bool) error {
 	defer settleGPUs()
 	defer c.forget(handle) // last, so that another thread can still abort it
-	c.giveUp()
+	c.cancelCreation()
 	if c.await() != nil {
 		return nil
 	}
 	_ = c.retire(errFinalized)
 	// With nothing to cut short or let go of, an abort is a close, which lets peers finish what this rank has.
-	if abort && (c.calls.Load() > 0 || len(c.unfinished()) > 0 || c.hasRequest((*submission).unfinished) || c.inner.Err() != nil) {
-		c.inner.Abort()
+	if abort && (c.hasWork() || c.runtime.Err() != nil) {
+		c.runtime.Abort()
 	}
 	c.drain()
-	return c.inner.Close()
+	return c.runtime.Close()
+}
+
+// hasWork reports whether any operation or child is in progress.
+func (c *comm) hasWork() bool {
+	return c.calls.Load() > 0 || len(c.unfinished()) > 0 || c.hasRequest((*submission).unfinished)
 }
 
 // forget ends a communicator's handle, and all that goes with it.
@@ -84,30 +90,32 @@ func (c *comm) forget(handle C.uintptr_t) {
 	registrations.dropAll(func(r *registration) bool { return r.comm == c })
 }
 
-// unfinished returns the ends of the operations and children that nobody may be waiting for.
+// unfinished returns a channel for the end of each of the operations and children that nobody may be waiting for.
 func (c *comm) unfinished() (ends []<-chan struct{}) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, f := range c.queued {
-		ends = append(ends, f.Done())
+	for _, s := range c.queued {
+		ends = append(ends, s.Done())
 	}
 	for _, child := range c.children {
-		ends = append(ends, child.made)
+		ends = append(ends, child.created)
 	}
 	return slices.DeleteFunc(ends, operation.Ended)
 }
 
+// drain waits for the operations and children that nobody may be waiting for.
 func (c *comm) drain() {
 	for _, end := range c.unfinished() {
 		<-end
 	}
 }
 
+// finalize refuses further operations, and waits for those that are queued if the communicator blocks.
 func (c *comm) finalize(self *C.caller) error {
 	if err := c.ready(self); err != nil {
 		return err
 	}
-	c.wake()
+	c.endSuspension()
 	if err := c.retire(errFinalized); err != nil {
 		return err
 	}
@@ -122,20 +130,20 @@ func (c *comm) finalize(self *C.caller) error {
 	if !c.blocking {
 		return errInProgress
 	}
-	return cmp.Or(patiently(self, drained, "the operations that are queued"), c.failure())
+	return cmp.Or(awaitUntilDeadline(self, drained, "the operations that are queued"), c.failure())
 }
 
 // revoke fails the communicator on every rank and leaves it open for its children.
 func (c *comm) revoke() {
-	c.giveUp()
+	c.cancelCreation()
 	if c.await() != nil {
 		return
 	}
 	_ = c.retire(errRevoked)
-	c.inner.Revoke()
+	c.runtime.Revoke()
 	c.mu.Lock()
 	for _, child := range c.children {
-		child.giveUp()
+		child.cancelCreation()
 	}
 	c.mu.Unlock()
 	c.drain()

@@ -58,8 +58,8 @@ var (
 	warnedOfNumbers sync.Map // by name
 )
 
-// ncclNumber reads a variable that NCCL takes as an integer. Like NCCL it ignores what follows the number, and runs with any value.
-// The usual words for a switch count as 0 and 1.
+// ncclNumber reads a variable that NCCL takes as an integer. Like NCCL it ignores what follows the
+// number, and runs with any value. The usual words for a switch count as 0 and 1.
 func ncclNumber(name string, unset int) int {
 	text := ncclVariable(name)
 	if text == "" {
@@ -70,7 +70,8 @@ func ncclNumber(name string, unset int) int {
 		return int(number)
 	}
 	if _, before := warnedOfNumbers.LoadOrStore(name, true); !before {
-		slog.Warn("tutti: ignoring a variable, from the environment or from nccl.conf, that is not a whole number", "name", name, "value", text)
+		slog.Warn("tutti: ignoring a variable, from the environment or from nccl.conf, that is not a whole number",
+			"name", name, "value", text)
 	}
 	return unset
 }
@@ -174,17 +175,22 @@ func choose(filter string, names []string) string {
 	filter, excludes := strings.CutPrefix(filter, "^")
 	filter, exact := strings.CutPrefix(filter, "=")
 	entries := strings.FieldsFunc(filter, func(r rune) bool { return r == ',' || r == ' ' })
-	place := func(name string) int {
+	position := func(name string) int {
 		device, port, _ := strings.Cut(name, ":")
 		return slices.IndexFunc(entries, func(entry string) bool {
 			wanted := append(strings.Split(entry, ":"), "")
 			return (device == wanted[0] || !exact && strings.HasPrefix(device, wanted[0])) && (wanted[1] == "" || wanted[1] == port)
 		})
 	}
-	names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return place(name) >= 0 == excludes })
+	names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return position(name) >= 0 == excludes })
 	// Loopback, which an exclusion seldom names, serves only if nothing else does.
-	rank := func(name string) int { return place(name) + map[bool]int{true: 1}[excludes && name == "lo"] }
-	slices.SortStableFunc(names, func(a, b string) int { return rank(a) - rank(b) })
+	order := func(name string) int {
+		if excludes && name == "lo" {
+			return position(name) + 1
+		}
+		return position(name)
+	}
+	slices.SortStableFunc(names, func(a, b string) int { return order(a) - order(b) })
 	return strings.Join(names, ",")
 }
 

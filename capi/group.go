@@ -10,7 +10,8 @@ import (
 	"slices"
 )
 
-// group is the calls of one thread since its outermost ncclGroupStart. They have been checked, and have no effect until the group ends.
+// group is the calls of one thread since its outermost ncclGroupStart. They
+// have been checked, and have no effect until the group ends.
 type group struct {
 	steps []step
 	ends  []deferredEnd
@@ -74,7 +75,7 @@ func (g *group) add(c *comm, o *ncclOp) error {
 	if g.isEnding(c) {
 		return errFinalized
 	}
-	err := c.inner.Check(o.alone())
+	err := c.runtime.Check(o.alone())
 	if err != nil {
 		return err
 	}
@@ -90,7 +91,8 @@ func (g *group) add(c *comm, o *ncclOp) error {
 	return nil
 }
 
-// start begins the steps. Only the last may leave an error to the caller and hold no stream, since a later step would use what it left.
+// start begins the steps. Only the last may leave an error to the caller and
+// hold no stream, since a later step would use what it left.
 func (g *group) start(self *C.caller, reports bool) (submissions []*submission, creations []*creation) {
 	steps := g.inStartingOrder()
 	for i, s := range steps {
@@ -127,8 +129,8 @@ func (g *group) inStartingOrder() []step {
 // end runs the group. Any failure counts for more than a call that is still in progress.
 func (g *group) end(self *C.caller) (err error) {
 	submissions, creations := g.start(self, true)
-	for _, f := range submissions {
-		err = cmp.Or(err, f.result())
+	for _, s := range submissions {
+		err = cmp.Or(err, s.result())
 	}
 	var pending error
 	for _, n := range creations {
@@ -147,8 +149,8 @@ func (g *group) endInBackground(self *C.caller) *request {
 	submissions, creations := g.start(self, false)
 	thread := *self // the thread may have exited before the request ends
 	wait := func() (err error) {
-		for _, f := range submissions {
-			err = cmp.Or(err, f.Wait(context.Background()))
+		for _, s := range submissions {
+			err = cmp.Or(err, s.Wait(context.Background()))
 		}
 		for _, n := range creations {
 			err = cmp.Or(err, n.comm.await())
@@ -157,11 +159,11 @@ func (g *group) endInBackground(self *C.caller) *request {
 		return cmp.Or(err, failed)
 	}
 	cancel := func() {
-		for _, f := range submissions {
-			f.cancel()
+		for _, s := range submissions {
+			s.cancel()
 		}
 		for _, n := range creations {
-			n.comm.giveUp()
+			n.comm.cancelCreation()
 		}
 	}
 	return inBackground(wait, cancel)
@@ -197,7 +199,8 @@ func (g *group) uses(c *comm) bool {
 	})
 }
 
-// afterGroup finalizes or destroys a communicator, by calling end. If the thread's open group uses the communicator, that waits for the group's end.
+// afterGroup finalizes or destroys a communicator, by calling end. If the thread's
+// open group uses the communicator, that waits for the group's end.
 func (c *comm) afterGroup(self *C.caller, end func(*C.caller) error) error {
 	if self.group == 0 || !groupOf(self).uses(c) {
 		return end(self)

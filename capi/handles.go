@@ -10,9 +10,9 @@ import (
 
 // table holds what C has handles for. No handle is given twice, so one that has been destroyed is an error and no more.
 type table[T any] struct {
-	what   string
-	items  sync.Map                     // of entries
-	recent [64]atomic.Pointer[entry[T]] // spares most calls the map
+	what   string                       // the name of an item, for errors
+	items  sync.Map                     // maps a handle to its *entry[T]
+	recent [64]atomic.Pointer[entry[T]] // a cache that spares most calls the map
 }
 
 type entry[T any] struct {

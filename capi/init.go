@@ -17,13 +17,13 @@ import (
 
 func idAt(id *C.ncclUniqueId) *bootstrap.ID { return (*bootstrap.ID)(unsafe.Pointer(id)) }
 
-// setting returns where a new rank of the calling thread is, and its options.
-func setting(ordinal int) (place, []tutti.Option, error) {
+// newRankOptions returns the location and the options of a new rank on a GPU, or on the host.
+func newRankOptions(ordinal int) (location, []tutti.Option, error) {
 	options, err := environment()
 	if err != nil {
-		return place{}, nil, err
+		return location{}, nil, err
 	}
-	at, err := placeOn(ordinal)
+	at, err := locationOf(ordinal)
 	return at, append(options, cuda.WithDevice(at.device)), err
 }
 
@@ -57,7 +57,7 @@ func coreGrowID(self *C.caller, handle C.uintptr_t, id *C.ncclUniqueId) C.ncclRe
 		if err := c.ready(self); err != nil {
 			return err
 		}
-		*idAt(id), err = c.inner.GrowID()
+		*idAt(id), err = c.runtime.GrowID()
 		return err
 	})
 }
@@ -65,20 +65,22 @@ func coreGrowID(self *C.caller, handle C.uintptr_t, id *C.ncclUniqueId) C.ncclRe
 // coreInit takes the first of the IDs: one rendezvous serves any size.
 //
 //export coreInit
-func coreInit(self *C.caller, out *C.uintptr_t, size, rank, idCount C.int, ids *C.ncclUniqueId, config *C.ncclConfig_t) C.ncclResult_t {
+func coreInit(
+	self *C.caller, out *C.uintptr_t, size, rank, idCount C.int, ids *C.ncclUniqueId, config *C.ncclConfig_t,
+) C.ncclResult_t {
 	return produce(self, out, func() error {
 		if size < 1 || rank < 0 || rank >= size || ids == nil || idCount < 1 || idCount > size {
 			return invalid("rank %d of %d, with %d IDs at %p", rank, size, idCount, ids)
 		}
-		at, options, err := setting(deviceOf(self))
+		at, options, err := newRankOptions(deviceOf(self))
 		if err != nil {
 			return err
 		}
-		run, err := joining{id: *idAt(ids), size: int(size), rank: int(rank), options: options}.prepare()
+		run, err := initRankCall{id: *idAt(ids), size: int(size), rank: int(rank), options: options}.prepare()
 		if err != nil {
 			return err
 		}
-		n := creation{place: at, config: config, pending: errInProgress, run: run}
+		n := creation{location: at, config: config, pending: errInProgress, run: run}
 		return n.create(self, out)
 	})
 }
@@ -86,14 +88,14 @@ func coreInit(self *C.caller, out *C.uintptr_t, size, rank, idCount C.int, ids *
 //export coreInitFromEnv
 func coreInitFromEnv(self *C.caller, out *C.uintptr_t, config *C.ncclConfig_t) C.ncclResult_t {
 	return produce(self, out, func() error {
-		at, options, err := setting(deviceOf(self))
+		at, options, err := newRankOptions(deviceOf(self))
 		if err != nil {
 			return err
 		}
 		run := func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
 			return communicator.InitFromEnv(ctx, withSettings(o, options))
 		}
-		return (&creation{place: at, config: config, pending: errInProgress, run: run}).create(self, out)
+		return (&creation{location: at, config: config, pending: errInProgress, run: run}).create(self, out)
 	})
 }
 
@@ -111,15 +113,15 @@ func coreInitAll(self *C.caller, out *C.uintptr_t, size C.int, devices *C.int) C
 		made, err := initAll(self, int(size), devices)
 		for _, c := range made {
 			if err != nil {
-				c.giveUp()
+				c.cancelCreation()
 			}
 			err = cmp.Or(err, c.await())
 		}
 		for rank, c := range made {
 			if err == nil {
 				handles[rank] = comms.add(c)
-			} else if c.inner != nil {
-				c.inner.Abort()
+			} else if c.runtime != nil {
+				c.runtime.Abort()
 			}
 		}
 		if err != nil {
@@ -129,6 +131,7 @@ func coreInitAll(self *C.caller, out *C.uintptr_t, size C.int, devices *C.int) C
 	})
 }
 
+// initAll begins to make every rank of a communicator. It returns those that it has begun, even with an error.
 func initAll(self *C.caller, size int, devices *C.int) (made []*comm, err error) {
 	var id bootstrap.ID
 	for rank := range size {
@@ -139,7 +142,7 @@ func initAll(self *C.caller, size int, devices *C.int) (made []*comm, err error)
 		if gpus := cuda.Count(); ordinal < 0 || gpus > 0 && ordinal >= gpus {
 			return made, invalid("there is no GPU %d", ordinal)
 		}
-		at, options, err := setting(ordinal)
+		at, options, err := newRankOptions(ordinal)
 		if err == nil && rank == 0 {
 			id, err = communicator.NewID(withSettings(communicator.CreateOptions{}, options))
 		}
@@ -149,7 +152,7 @@ func initAll(self *C.caller, size int, devices *C.int) (made []*comm, err error)
 		run := func(ctx context.Context, o communicator.CreateOptions) (*communicator.Communicator, error) {
 			return communicator.Init(ctx, id, size, rank, withSettings(o, options))
 		}
-		c, err := (&creation{place: at, run: run}).begin(self)
+		c, err := (&creation{location: at, run: run}).begin(self)
 		if err != nil {
 			return made, err
 		}

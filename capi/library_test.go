@@ -66,7 +66,8 @@ func install(t *testing.T) {
 	}
 	need.Watch(".")
 	var err error
-	if prefix, err = os.MkdirTemp("", "tutti"); err != nil {
+	prefix, err = os.MkdirTemp("", "tutti")
+	if err != nil {
 		t.Fatal(err)
 	}
 	run(t, "make", "-C", "..", "install", "PREFIX="+prefix, "BUILD="+prefix+"/build")

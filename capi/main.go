@@ -1,5 +1,3 @@
-// Command capi is the core of the C library: "make lib" builds it as a shared object, which the shim in shim/
-// loads on first use. Each function here is named core…, takes its thread's state, and returns an ncclResult_t.
 package main
 
 // #include "core.h"
@@ -45,9 +43,10 @@ func serve(self *C.caller, call func() error) C.ncclResult_t {
 	if err == nil {
 		return C.ncclSuccess
 	}
-	return tell(self, err)
+	return reportError(self, err)
 }
 
+// guarded turns a panic into an error, since the library must not end its host program.
 func guarded(call func() error) (err error) {
 	defer func() {
 		if cause := recover(); cause != nil {
@@ -57,8 +56,8 @@ func guarded(call func() error) (err error) {
 	return call()
 }
 
-// tell leaves an error for the shim, and returns its code.
-func tell(self *C.caller, err error) C.ncclResult_t {
+// reportError leaves an error for the shim, and returns its code.
+func reportError(self *C.caller, err error) C.ncclResult_t {
 	result := resultOf(err)
 	if result != C.ncclSuccess && result != C.ncclInProgress {
 		putString(&self.error[0], len(self.error), err.Error())
@@ -68,6 +67,7 @@ func tell(self *C.caller, err error) C.ncclResult_t {
 	return result
 }
 
+// resultOf returns the NCCL result code of an error. An error of several kinds gets the code of the first that matches.
 func resultOf(err error) C.ncclResult_t {
 	is := func(kind error) bool { return errors.Is(err, kind) }
 	switch {
@@ -83,7 +83,8 @@ func resultOf(err error) C.ncclResult_t {
 		return C.ncclRemoteError
 	case is(context.DeadlineExceeded):
 		return C.ncclTimeout
-	case is(tutti.ErrInvalidUsage) || is(tutti.ErrMismatch) || is(tutti.ErrAborted) || is(tutti.ErrClosed) || is(transfer.ErrClosed) || is(context.Canceled):
+	case is(tutti.ErrInvalidUsage) || is(tutti.ErrMismatch) || is(tutti.ErrAborted) || is(tutti.ErrClosed) ||
+		is(transfer.ErrClosed) || is(context.Canceled):
 		return C.ncclInvalidUsage
 	case errors.As(err, new(*cuda.Error)) || is(failure.ErrGPU):
 		return C.ncclUnhandledCudaError
@@ -98,10 +99,12 @@ func blamesPeer(err error) bool {
 	return errors.As(err, new(*failure.PeerError)) || errors.As(err, new(*tutti.PeerError))
 }
 
+// reasonOf returns the finer code that tutti.h adds to a result.
 func reasonOf(err error) (reason C.int) {
 	for code, kind := range []error{
-		C.tuttiUnknownRegion: transfer.ErrUnknownRegion, C.tuttiOutOfBounds: transfer.ErrOutOfBounds, C.tuttiNotWritable: transfer.ErrReadOnly,
-		C.tuttiRevoked: transfer.ErrRevoked, C.tuttiStale: transfer.ErrStale, C.tuttiBacklog: transfer.ErrBacklog,
+		C.tuttiUnknownRegion: transfer.ErrUnknownRegion, C.tuttiOutOfBounds: transfer.ErrOutOfBounds,
+		C.tuttiNotWritable: transfer.ErrReadOnly,
+		C.tuttiRevoked:     transfer.ErrRevoked, C.tuttiStale: transfer.ErrStale, C.tuttiBacklog: transfer.ErrBacklog,
 		C.tuttiNotLinked: transfer.ErrNotLinked, C.tuttiCancelled: context.Canceled,
 		C.tuttiJobOver: elastic.ErrJobOver, C.tuttiSuperseded: elastic.ErrSuperseded,
 	} {
@@ -115,7 +118,7 @@ func reasonOf(err error) (reason C.int) {
 	return reason
 }
 
-// putString cuts a string short if it must.
+// putString copies text to a C string, and cuts it short if it must.
 func putString(into *C.char, room int, text string) {
 	bytes := unsafe.Slice((*byte)(unsafe.Pointer(into)), room)
 	bytes[copy(bytes[:room-1], text)] = 0
@@ -138,8 +141,8 @@ func cancellable(self *C.caller) (context.Context, context.CancelFunc) {
 	return communicator.Cancellable(duration(self.timeout))
 }
 
-// waiting returns a context for a wait of some milliseconds, or with -1 of any length.
-func waiting(milliseconds C.int64_t) (context.Context, context.CancelFunc) {
+// waitContext returns a context for a wait of some milliseconds, or with -1 of any length.
+func waitContext(milliseconds C.int64_t) (context.Context, context.CancelFunc) {
 	if milliseconds < 0 {
 		return context.WithCancel(context.Background())
 	}

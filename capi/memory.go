@@ -12,6 +12,7 @@ import (
 	"github.com/tutti-ccl/tutti/transfer"
 )
 
+// allocation is a buffer from ncclMemAlloc.
 type allocation struct {
 	device *cuda.Device
 	buffer tutti.Buffer
@@ -22,7 +23,7 @@ var allocations sync.Map // by address
 //export coreAlloc
 func coreAlloc(self *C.caller, out *C.uintptr_t, size C.size_t) C.ncclResult_t {
 	return produce(self, out, func() error {
-		at, err := placeOn(cuda.Current())
+		at, err := locationOf(cuda.Current())
 		if err != nil || size == 0 {
 			return err
 		}
@@ -48,7 +49,8 @@ func coreFree(self *C.caller, address C.uintptr_t) C.ncclResult_t {
 	})
 }
 
-// registration holds no resource: a buffer is mapped when it is first used, and stays so until it is freed.
+// registration is what ncclCommRegister or ncclCommWindowRegister returns.
+// It holds no resource: a buffer is mapped when it is first used, and stays so until it is freed.
 type registration struct {
 	comm *comm
 	// Only a window has these.

@@ -47,7 +47,7 @@ func elementType(datatype C.int) (elem.Type, error) {
 //export coreOperate
 func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 	return with(self, &comms, given.comm, func(c *comm) error {
-		if err := c.inService(self); err != nil {
+		if err := c.awaitUsable(self); err != nil {
 			return err
 		}
 		var o ncclOp
@@ -69,7 +69,7 @@ func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 		defer cancel()
 		c.calls.Add(1)
 		defer c.calls.Add(-1)
-		_, err := c.inner.Submit(ctx, o.alone(), communicator.SubmitOptions{Wait: communicator.UntilDone})
+		_, err := c.runtime.Submit(ctx, o.alone(), communicator.SubmitOptions{Wait: communicator.UntilDone})
 		return c.explain(err)
 	})
 }
@@ -80,7 +80,7 @@ func (o *ncclOp) alone() []operation.Op { return unsafe.Slice(&o.op, 1) }
 // runOnStream runs an operation that is in the order of its stream, as a batch of one.
 func (c *comm) runOnStream(self *C.caller, o *ncclOp) error {
 	if o.pinned { // a bad argument must be refused before the wait for the stream
-		if err := c.inner.Check(o.alone()); err != nil {
+		if err := c.runtime.Check(o.alone()); err != nil {
 			return err
 		}
 	}
@@ -97,11 +97,11 @@ func isEmpty(given *C.operation) bool {
 
 // skip checks an empty operation and does not run it. As in NCCL, other ranks need not call it.
 func (c *comm) skip(o *ncclOp) error {
-	err := c.inner.Check(o.alone())
+	err := c.runtime.Check(o.alone())
 	if err != nil {
 		return err
 	}
-	return c.explain(c.inner.Err())
+	return c.explain(c.runtime.Err())
 }
 
 // translate fills in o, which must be zero.
@@ -152,7 +152,7 @@ func (c *comm) translate(given *C.operation, o *ncclOp) error {
 
 // measure turns the call's count, which both buffers have as their length, into the lengths that their roles imply.
 func (c *comm) measure(given *C.operation, op *operation.Op) error {
-	own := c.inner.Rank()
+	own := c.runtime.Rank()
 	dst, src := op.Roles(own)
 	if err := c.measureBuffer(op.Kind, dst, &op.Dst, &op.DstBlocks, given.dst_counts, given.dst_offsets); err != nil {
 		return err
@@ -179,7 +179,7 @@ func (c *comm) measureBuffer(
 		buffer.Data, buffer.Length = nil, 0
 	case role == operation.Whole:
 	case !kind.Vector():
-		buffer.Length *= c.inner.Size()
+		buffer.Length *= c.runtime.Size()
 	case counts == nil:
 		return invalid("the counts are NULL")
 	default:
@@ -195,7 +195,7 @@ func (c *comm) readLayout(counts, offsets *C.size_t) operation.Layout {
 		if list == nil {
 			return nil
 		}
-		return slices.Clone(integers(list, c.inner.Size()))
+		return slices.Clone(integers(list, c.runtime.Size()))
 	}
 	return operation.Layout{Counts: read(counts), Offsets: read(offsets)}
 }

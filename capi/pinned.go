@@ -11,7 +11,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
-// notePinned finds out whether an operation on host memory must wait for its stream. NCCL takes pinned memory, in stream order like any other.
+// notePinned finds out whether an operation on host memory must wait for its
+// stream. NCCL takes pinned memory, in stream order like any other.
 func (c *comm) notePinned(given *C.operation, o *ncclOp) error {
 	if !o.onHost || c.ordinal < 0 {
 		return nil
@@ -41,7 +42,7 @@ func (b *batch) fence() {
 		fenced = append(fenced, o.stream)
 		f, err := b.comm.gpu().NewFence(o.stream)
 		if err != nil {
-			b.unfenced = err
+			b.fenceErr = err
 			return
 		}
 		b.fences = append(b.fences, f)
@@ -49,7 +50,7 @@ func (b *batch) fence() {
 }
 
 func (b *batch) awaitFences(ctx context.Context) error {
-	err := b.unfenced
+	err := b.fenceErr
 	for _, f := range b.fences {
 		err = cmp.Or(err, f.Wait(b.comm.reasonToStop(ctx)))
 	}

@@ -57,7 +57,9 @@ func (c *comm) reduction(op C.ncclRedOp_t, typ elem.Type) (r operation.Reduction
 }
 
 //export coreCreateReduction
-func coreCreateReduction(self *C.caller, handle C.uintptr_t, op *C.ncclRedOp_t, scalar unsafe.Pointer, datatype, residence C.int) C.ncclResult_t {
+func coreCreateReduction(
+	self *C.caller, handle C.uintptr_t, op *C.ncclRedOp_t, scalar unsafe.Pointer, datatype, residence C.int,
+) C.ncclResult_t {
 	return with(self, &comms, handle, func(c *comm) error {
 		typ, err := elementType(datatype)
 		made := &preMulSum{typ: typ}

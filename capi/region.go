@@ -16,12 +16,14 @@ import (
 	"github.com/tutti-ccl/tutti/transfer"
 )
 
+// region is what a tuttiRegion_t stands for.
 type region struct {
 	*transfer.Region
 	agent  *agent
 	grants handleSet
 }
 
+// grant is what a tuttiGrant_t stands for.
 type grant struct {
 	*transfer.Grant
 	region *region
@@ -88,7 +90,10 @@ func bufferAt(memory unsafe.Pointer, size int) (tutti.Buffer, error) {
 }
 
 //export coreRegister
-func coreRegister(self *C.caller, out *C.uintptr_t, agent C.uintptr_t, name *C.char, memory unsafe.Pointer, size C.size_t, access C.int, l *C.tuttiLayout_t) C.ncclResult_t {
+func coreRegister(
+	self *C.caller, out *C.uintptr_t, agent C.uintptr_t, name *C.char,
+	memory unsafe.Pointer, size C.size_t, access C.int, l *C.tuttiLayout_t,
+) C.ncclResult_t {
 	return produce(self, out, func() error {
 		a, err := agents.get(agent)
 		if err != nil {
@@ -100,7 +105,10 @@ func coreRegister(self *C.caller, out *C.uintptr_t, agent C.uintptr_t, name *C.c
 		}
 		layout := transfer.Layout{Layers: 1, Blocks: 1, BlockSize: int(size)}
 		if l != nil {
-			layout = transfer.Layout{Layers: int(l.layers), Blocks: int(l.blocks), BlockSize: int(l.blockSize), LayerStride: int(l.layerStride), BlockStride: int(l.blockStride)}
+			layout = transfer.Layout{
+				Layers: int(l.layers), Blocks: int(l.blocks), BlockSize: int(l.blockSize),
+				LayerStride: int(l.layerStride), BlockStride: int(l.blockStride),
+			}
 		}
 		r, err := a.RegisterCache(C.GoString(name), buffer, transfer.Access(access), layout)
 		if err == nil {
@@ -152,7 +160,9 @@ func dropRegion(handle C.uintptr_t) {
 }
 
 //export coreGrant
-func coreGrant(self *C.caller, out *C.uintptr_t, into *C.tuttiHandle_t, handle C.uintptr_t, access C.int, blocks *C.size_t, count C.size_t) C.ncclResult_t {
+func coreGrant(
+	self *C.caller, out *C.uintptr_t, into *C.tuttiHandle_t, handle C.uintptr_t, access C.int, blocks *C.size_t, count C.size_t,
+) C.ncclResult_t {
 	return produce(self, out, func() error {
 		r, err := regions.get(handle)
 		switch {
@@ -193,18 +203,24 @@ func coreHandleInfo(self *C.caller, from *C.tuttiHandle_t, peer *C.char, size *C
 		if err != nil || size == nil {
 			return cmp.Or(err, errNullOutput)
 		}
-		if *size = C.size_t(h.Size()); peer != nil {
+		*size = C.size_t(h.Size())
+		if peer != nil {
 			putString(peer, C.TUTTI_ADDRESS_BYTES, h.Peer())
 		}
-		if l := h.Layout(); layout != nil {
-			*layout = C.tuttiLayout_t{C.size_t(l.Layers), C.size_t(l.Blocks), C.size_t(l.BlockSize), C.size_t(l.LayerStride), C.size_t(l.BlockStride)}
+		if layout != nil {
+			l := h.Layout()
+			*layout = C.tuttiLayout_t{
+				C.size_t(l.Layers), C.size_t(l.Blocks), C.size_t(l.BlockSize), C.size_t(l.LayerStride), C.size_t(l.BlockStride),
+			}
 		}
 		return nil
 	})
 }
 
 //export coreTransfer
-func coreTransfer(self *C.caller, push C.int, local C.uintptr_t, remote *C.tuttiHandle_t, what *C.tuttiTransfer_t, out *C.uintptr_t) C.ncclResult_t {
+func coreTransfer(
+	self *C.caller, push C.int, local C.uintptr_t, remote *C.tuttiHandle_t, what *C.tuttiTransfer_t, out *C.uintptr_t,
+) C.ncclResult_t {
 	if out != nil {
 		*out = 0
 	}
@@ -235,17 +251,25 @@ func transferOf(push bool, local *transfer.Region, remote *C.tuttiHandle_t, what
 	case what == nil || what.count > 0 && what.ranges == nil && (what.dstBlocks == nil || what.srcBlocks == nil):
 		return op, invalid("the transfer, or one of its lists, is NULL")
 	case what.count > transfer.MaxPieces || what.noteSize > transfer.MaxNote:
-		return op, invalid("%d pieces and a note of %d bytes; the limits are %d and %d", uint64(what.count), uint64(what.noteSize), transfer.MaxPieces, transfer.MaxNote)
+		return op, invalid("%d pieces and a note of %d bytes; the limits are %d and %d",
+			uint64(what.count), uint64(what.noteSize), transfer.MaxPieces, transfer.MaxNote)
 	case what.ranges != nil || what.count == 0:
 		ranges := unsafe.Slice((*transfer.Range)(unsafe.Pointer(what.ranges)), what.count)
-		if op = transfer.Pull(local, h, ranges...); push {
+		if push {
 			op = transfer.Push(h, local, ranges...)
+		} else {
+			op = transfer.Pull(local, h, ranges...)
 		}
 	default:
 		count := int(what.count)
-		blocks := transfer.Blocks{Dst: integers(what.dstBlocks, count), Src: integers(what.srcBlocks, count), FirstLayer: int(what.firstLayer), Layers: int(what.layers)}
-		if op = transfer.PullBlocks(local, h, blocks); push {
+		blocks := transfer.Blocks{
+			Dst: integers(what.dstBlocks, count), Src: integers(what.srcBlocks, count),
+			FirstLayer: int(what.firstLayer), Layers: int(what.layers),
+		}
+		if push {
 			op = transfer.PushBlocks(h, local, blocks)
+		} else {
+			op = transfer.PullBlocks(local, h, blocks)
 		}
 	}
 	if what.note != nil {

@@ -30,7 +30,7 @@ func inBackground(wait func() error, cancel func()) *request {
 func coreWait(self *C.caller, handle C.uintptr_t, milliseconds C.int64_t) C.ncclResult_t {
 	return with(self, &requests, handle, func(r *request) error {
 		if !operation.Ended(r.done) && milliseconds != 0 {
-			ctx, cancel := waiting(milliseconds)
+			ctx, cancel := waitContext(milliseconds)
 			defer cancel()
 			select {
 			case <-r.done:

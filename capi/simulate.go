@@ -37,7 +37,7 @@ func (g *group) estimate() (longest time.Duration, hasOperations bool, err error
 		}
 		c := s.batch.comm
 		for _, o := range s.batch.ops {
-			took, err := c.inner.Estimate(&o.op)
+			took, err := c.runtime.Estimate(&o.op)
 			if err != nil {
 				return 0, false, err
 			}

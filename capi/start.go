@@ -15,7 +15,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
-// This file has the calls that start operations and return a request if those have not ended: tuttiStart, tuttiEnqueue and tuttiRecvAny.
+// This file has the calls that start operations and return a request if those
+// have not ended: tuttiStart, tuttiEnqueue and tuttiRecvAny.
 
 //export coreStart
 func coreStart(
@@ -97,7 +98,7 @@ func starting(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, start func(*
 		if err != nil {
 			return err
 		}
-		err = c.inService(self)
+		err = c.awaitUsable(self)
 		if err != nil {
 			return err
 		}
@@ -107,10 +108,11 @@ func starting(self *C.caller, handle C.uintptr_t, out *C.uintptr_t, start func(*
 	})
 }
 
-// submit starts operations under the thread's timeout. It returns their result if they have ended, and otherwise puts a request in out.
+// submit starts operations under the thread's timeout. It returns their
+// result if they have ended, and otherwise puts a request in out.
 func (c *comm) submit(self *C.caller, ops []operation.Op, options communicator.SubmitOptions, out *C.uintptr_t) error {
 	options.OwnContext, options.Timeout = true, duration(self.timeout)
-	started, err := c.inner.Submit(context.Background(), ops, options)
+	started, err := c.runtime.Submit(context.Background(), ops, options)
 	if started == nil {
 		return err
 	}

@@ -19,28 +19,28 @@ func coreSuspend(self *C.caller, handle C.uintptr_t, flags C.int) C.ncclResult_t
 		if err := c.ready(self); err != nil || flags&C.NCCL_SUSPEND_MEM == 0 {
 			return err
 		}
-		if err := c.inner.Err(); err != nil {
+		if err := c.runtime.Err(); err != nil {
 			return err
 		}
 		if err := c.retire(errSuspended); err != nil {
 			return err
 		}
-		spares, err := c.giveMemoryBack(self)
-		c.givenBack.Store(&spares)
+		spares, err := c.releaseMemory(self)
+		c.suspended.Store(&spares)
 		if err != nil {
-			c.wake()
+			c.endSuspension()
 		}
 		return err
 	})
 }
 
-func (c *comm) giveMemoryBack(self *C.caller) (gpu.Spares, error) {
+func (c *comm) releaseMemory(self *C.caller) (gpu.Spares, error) {
 	for _, end := range c.unfinished() {
-		if err := patiently(self, end, "the operations that are queued"); err != nil {
+		if err := awaitUntilDeadline(self, end, "the operations that are queued"); err != nil {
 			return nil, err
 		}
 	}
-	if err := c.inner.Err(); err != nil || c.gpu() == nil {
+	if err := c.runtime.Err(); err != nil || c.gpu() == nil {
 		return nil, err
 	}
 	ctx, cancel := contextOf(self)
@@ -51,7 +51,7 @@ func (c *comm) giveMemoryBack(self *C.caller) (gpu.Spares, error) {
 //export coreResume
 func coreResume(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 	return with(self, &comms, handle, func(c *comm) error {
-		spares := c.givenBack.Load()
+		spares := c.suspended.Load()
 		if spares == nil {
 			return misused("the communicator is not suspended")
 		}
@@ -60,14 +60,14 @@ func coreResume(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 				return fmt.Errorf("%w: %w", failure.ErrGPU, err)
 			}
 		}
-		c.wake()
+		c.endSuspension()
 		return nil
 	})
 }
 
-// wake puts a communicator that is suspended back in service.
-func (c *comm) wake() {
-	c.givenBack.Store(nil)
+// endSuspension puts a communicator that is suspended back in service.
+func (c *comm) endSuspension() {
+	c.suspended.Store(nil)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if errors.Is(c.ended, errSuspended) {
@@ -88,7 +88,7 @@ func coreMemStats(self *C.caller, handle C.uintptr_t, stat C.ncclCommMemStat_t, 
 		if device := c.gpu(); device != nil {
 			spare, kept = device.Usage()
 		}
-		spares := c.givenBack.Load()
+		spares := c.suspended.Load()
 		if spares != nil { // as in NCCL, the figures stay those from before
 			spare = spares.Bytes()
 		}

@@ -22,8 +22,9 @@ type unhonoured struct {
 
 var off = []string{"0"}
 
-// unhonouredVariables leaves out those that only tune NCCL: its algorithms, buffers, threads, timeouts and picture of the topology.
-// It also leaves out those that turn off what tutti never uses, such as NVLS, GPUDirect RDMA and the cuMem allocator.
+// unhonouredVariables leaves out those that only tune NCCL: its algorithms, buffers,
+// threads, timeouts and picture of the topology. It also leaves out those that turn off
+// what tutti never uses, such as NVLS, GPUDirect RDMA and the cuMem allocator.
 var unhonouredVariables = []unhonoured{
 	// Paths within a host.
 	{name: "NCCL_P2P_LEVEL", harmless: []string{"loc", "0", "sys", "4", "5"}, instead: settings.IPC},

@@ -10,16 +10,16 @@ import (
 
 // A window is a registration that remembers its buffer. Operations need no window, so registering one involves no other rank.
 
-// windowMark is set in a window's handle. NCCL's handle is an address on the GPU, which kernels that use its device API read.
+// windowTag is set in a window's handle. NCCL's handle is an address on the GPU, which kernels that use its device API read.
 // No address has this bit, so such a kernel faults, and cannot take other memory for a window.
-const windowMark = 1 << 62
+const windowTag = 1 << 62
 
 // windowOf returns the registration that a window's handle stands for.
 func windowOf(handle C.uintptr_t) (*registration, error) {
 	if handle == 0 {
 		return nil, invalid("the window is NULL")
 	}
-	w, err := registrations.get(handle ^ windowMark)
+	w, err := registrations.get(handle ^ windowTag)
 	if err != nil || !w.isWindow() {
 		return nil, invalid("the window has been deregistered, or never was one")
 	}
@@ -45,7 +45,7 @@ func coreRegisterWindow(self *C.caller, handle, buffer C.uintptr_t, size C.size_
 		if buffer == 0 || size == 0 {
 			return invalid("a window of %d bytes at %#x", size, buffer)
 		}
-		*out = registrations.add(&registration{comm: c, buffer: buffer, size: size}) | windowMark
+		*out = registrations.add(&registration{comm: c, buffer: buffer, size: size}) | windowTag
 		return nil
 	})
 }
@@ -59,7 +59,7 @@ func coreDeregisterWindow(self *C.caller, handle, window C.uintptr_t) C.ncclResu
 		if _, err := c.window(window); err != nil {
 			return err
 		}
-		_, err := registrations.take(window ^ windowMark)
+		_, err := registrations.take(window ^ windowTag)
 		return err
 	})
 }
@@ -88,7 +88,8 @@ func (r *registration) address(offset C.size_t) (C.uintptr_t, error) {
 }
 
 var warnOfPeerAddress = sync.OnceFunc(func() {
-	slog.Warn("tutti: a peer's window has no address here: collectives on symmetric memory work, but a kernel that reads or writes a peer's buffer will fail with an illegal address")
+	slog.Warn("tutti: a peer's window has no address here: collectives on symmetric memory work, " +
+		"but a kernel that reads or writes a peer's buffer will fail with an illegal address")
 })
 
 // corePeerAddress gives NULL for any other rank, as NCCL does for one that is out of reach.
@@ -104,10 +105,10 @@ func corePeerAddress(self *C.caller, window C.uintptr_t, offset C.size_t, peer C
 		if err := w.comm.ready(self); err != nil {
 			return err
 		}
-		switch inner := w.comm.inner; {
-		case peer < 0 || int(peer) >= inner.Size():
-			return invalid("peer %d is not from 0 to %d", peer, inner.Size()-1)
-		case int(peer) != inner.Rank():
+		switch c := w.comm.runtime; {
+		case peer < 0 || int(peer) >= c.Size():
+			return invalid("peer %d is not from 0 to %d", peer, c.Size()-1)
+		case int(peer) != c.Rank():
 			warnOfPeerAddress()
 			return nil
 		}

@@ -86,7 +86,8 @@ func (c client) checkNamed(where string) error {
 
 const anotherJob = "is it given twice, or is another job there?"
 
-var errDuplicateServer = errors.New("another rank 0 with this secret and job name waits there; " + anotherJob + " TUTTI_JOB tells jobs apart")
+var errDuplicateServer = errors.New("another rank 0 with this secret and job name waits there; " +
+	anotherJob + " TUTTI_JOB tells jobs apart")
 
 // serveOn runs the job's rendezvous on a port, and then gives up the caller's use of the port.
 func (c client) serveOn(ctx context.Context, port *socket.Port, route wire.Route) (stop func()) {
@@ -146,7 +147,8 @@ func isPermanent(err error) bool {
 	return errors.As(err, new(wire.IncompatibleError)) || errors.Is(err, socket.ErrOtherUser) || directory.Hopeless(err)
 }
 
-// DescriptorShortage returns an error that names the limit if a back end has failed for want of file descriptors, and otherwise nil.
+// DescriptorShortage returns an error that names the limit if a back end
+// has failed for want of file descriptors, and otherwise nil.
 func DescriptorShortage(cause error) error {
 	if socket.OutOfDescriptors(cause) {
 		return socket.Shortage(cause)

@@ -72,8 +72,8 @@ func (c *ChildRendezvous) open(epoch uint64) (s *Server) {
 	return s
 }
 
-// isFor reports whether a registration belongs at this node, and notes that its rank has been here.
-// A node that has failed is not for a rank on a later attempt: that rank has failed too, without reaching it, and so counts as told.
+// isFor reports whether a registration belongs at this node, and notes that its rank has been here. A node that has failed
+// is not for a rank on a later attempt: that rank has failed too, without reaching it, and so counts as told.
 func (n treeNode) isFor(r *registration) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()

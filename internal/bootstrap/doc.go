@@ -13,6 +13,7 @@
 // a rank that gives up or dies before the decision ends the rendezvous for all. Getting the peer table does
 // not mean that the communicator exists: the ranks agree on that afterwards, in package monitor.
 //
-// A Server has a goroutine for each connection, and one lock for its state. All else runs on the goroutine that makes the communicator.
-// The package may import settings, topo, socket, package shm and what lies below them, but neither the engine nor the monitor.
+// A Server has a goroutine for each connection, and one lock for its state. All else runs on the
+// goroutine that makes the communicator. The package may import settings, topo, socket, package
+// shm and what lies below them, but neither the engine nor the monitor.
 package bootstrap

@@ -10,8 +10,8 @@ import (
 )
 
 // A rank sends the rendezvous a registration, and waits. While other ranks are missing it hears empty answers, which serve
-// as heartbeats, and then the peer table or why there is none. To give up it sends a withdrawal, which ends the rendezvous for all.
-// A relay speaks the same protocol to its tree parent, on behalf of all the ranks below it.
+// as heartbeats, and then the peer table or why there is none. To give up it sends a withdrawal, which ends the rendezvous
+// for all. A relay speaks the same protocol to its tree parent, on behalf of all the ranks below it.
 
 // Slot is a rank's place at a rendezvous.
 type Slot struct {

@@ -17,7 +17,8 @@ import (
 // It is short because those that the relay still holds count as absent if a rank gives up.
 const relayDelay = 50 * time.Millisecond
 
-// relay is a tree node's client of its tree parent. The node's Server hands it what the subtree sends, and it hands back the answer.
+// relay is a tree node's client of its tree parent. The node's Server hands
+// it what the subtree sends, and it hands back the answer.
 type relay struct {
 	slot    Slot // the node's own, at its tree parent
 	silence time.Duration

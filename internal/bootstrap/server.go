@@ -44,7 +44,8 @@ type Server struct {
 	done        chan struct{}
 }
 
-// newServer returns a server that closes if no rank comes within lifetime. Once it has closed and answered all who came, it calls cleanUp.
+// newServer returns a server that closes if no rank comes within lifetime.
+// Once it has closed and answered all who came, it calls cleanUp.
 func newServer(lifetime time.Duration, inTree bool, cleanUp func()) *Server {
 	s := &Server{inTree: inTree, peers: make(map[int]topo.PeerInfo), visited: make(map[int]bool), done: make(chan struct{})}
 	s.decided, s.markDecided = context.WithCancel(context.Background())
@@ -240,7 +241,8 @@ func (s *Server) withdraw(w *withdrawal) {
 	}
 }
 
-// absent lists the ranks that have not come. A tree node that has relayed nothing stands for its subtree, which may be waiting for it.
+// absent lists the ranks that have not come. A tree node that has relayed
+// nothing stands for its subtree, which may be waiting for it.
 func (s *Server) absent() (ranks []int) {
 	all := topo.AllRanks(s.first.Size)
 	came := func(rank int) bool {

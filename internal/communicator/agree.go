@@ -72,7 +72,8 @@ func (c *Communicator) checkMayVote(call string) error {
 	return nil
 }
 
-// undecided returns the caller's error for a wait that ended without a decision. If the caller gave up, it fails the communicator.
+// undecided returns the caller's error for a wait that ended without a
+// decision. If the caller gave up, it fails the communicator.
 func (c *Communicator) undecided(call string, topic member.Topic, err error) error {
 	switch {
 	case c.open.Err() != nil:

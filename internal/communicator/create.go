@@ -143,7 +143,8 @@ func (c *Communicator) describeSelf(inParent *topo.PeerInfo) (topo.PeerInfo, err
 	self.Transports, self.Missing = detectTransports(values)
 	sharesMemory := values.Transports.Has(kind.Shm)
 	if self.Transports == 0 && !sharesMemory {
-		return self, fmt.Errorf("%w: TUTTI_TRANSPORT allows only %v, but %s", failure.ErrInvalidUsage, values.Transports, self.Missing[0].Reason)
+		return self, fmt.Errorf("%w: TUTTI_TRANSPORT allows only %v, but %s",
+			failure.ErrInvalidUsage, values.Transports, self.Missing[0].Reason)
 	}
 	if values.Device != nil && values.IPC && sharesMemory {
 		self.GPU = values.Device.(*gpu.Device).Card(values.Log)

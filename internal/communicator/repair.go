@@ -82,7 +82,8 @@ func (r *repairing) discard() {
 	}
 }
 
-// repair has the ranks agree on who is still there, and makes a child of those. It starts over whenever one of them fails meanwhile.
+// repair has the ranks agree on who is still there, and makes a child of
+// those. It starts over whenever one of them fails meanwhile.
 func (c *Communicator) repair(values *settings.Values) (*Communicator, error) {
 	ctx, cancel := context.WithCancelCause(c.open)
 	defer cancel(nil)

@@ -11,8 +11,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
-// Request is the operations of one call of Submit. It is safe for concurrent use, since no field changes once Submit has returned.
-// tutti.Request is defined by this type, so it must have no exported or embedded field.
+// Request is the operations of one call of Submit. It is safe for concurrent use, since no field changes once Submit
+// has returned. tutti.Request is defined by this type, so it must have no exported or embedded field.
 type Request struct {
 	comm   *Communicator
 	ctx    context.Context     // governs the operations

@@ -8,5 +8,5 @@
 //     the data as the call's signature, and stays in the rank's [History].
 //
 // What each kind of operation does with its buffers is written once, in the table in kind.go.
-// The package does no I/O and starts no goroutine.
+// The package does no I/O and starts no goroutine. It may import only elem, memory and reduce.
 package operation

@@ -3,44 +3,44 @@ package operation
 import "sync"
 
 const (
-	// HistoryLength is the number of collectives that a Ledger keeps.
+	// HistoryLength is the number of collectives that a History keeps.
 	HistoryLength = 1024
-	// MaxLead is how many a rank may get ahead of one that it sends to. Two ranks
-	// can compare ledgers only within Remembered, even down a deep tree of senders.
+	// MaxLead is how many collectives a rank may get ahead of one that it sends to. Two ranks can compare
+	// their histories only while they are within HistoryLength of each other, even down a deep tree of senders.
 	MaxLead = HistoryLength / 8
 )
 
-// History numbers one rank's collectives and remembers the last of them. It is
-// safe for concurrent use.
+// History numbers one rank's collectives and remembers the last of them. Neighbours compare their histories
+// to find a mismatch between ranks that exchange no data. It is safe for concurrent use.
 type History struct {
-	mu      sync.Mutex
+	mu      sync.Mutex // guards the rest
 	latest  uint64
 	records [HistoryLength]Record
 }
 
 // Append enters the next collective, and fills in its Seq and Digest.
-func (l *History) Append(r *Record, fingerprint uint64) {
-	l.mu.Lock()
-	r.Digest = Mix(l.records[l.latest%HistoryLength].Digest, fingerprint)
-	l.latest++
-	r.Seq = l.latest
-	l.records[l.latest%HistoryLength] = *r
-	l.mu.Unlock()
+func (h *History) Append(r *Record, fingerprint uint64) {
+	h.mu.Lock()
+	r.Digest = Mix(h.records[h.latest%HistoryLength].Digest, fingerprint)
+	h.latest++
+	r.Seq = h.latest
+	h.records[h.latest%HistoryLength] = *r
+	h.mu.Unlock()
 }
 
 // Latest returns the number of the last collective, or 0 before the first.
-func (l *History) Latest() uint64 {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.latest
+func (h *History) Latest() uint64 {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.latest
 }
 
 // Recent appends up to n of the last records to list, oldest first.
-func (l *History) Recent(list []Record, n int) []Record {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for seq := l.latest - min(l.latest, uint64(n), HistoryLength) + 1; seq <= l.latest; seq++ {
-		list = append(list, l.records[seq%HistoryLength])
+func (h *History) Recent(list []Record, n int) []Record {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for seq := h.latest - min(h.latest, uint64(n), HistoryLength) + 1; seq <= h.latest; seq++ {
+		list = append(list, h.records[seq%HistoryLength])
 	}
 	return list
 }
@@ -54,12 +54,12 @@ type Difference struct {
 }
 
 // Compare looks for a difference from another rank's records, given oldest first.
-func (l *History) Compare(theirs []Record) (Difference, bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+func (h *History) Compare(theirs []Record) (Difference, bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	agreed := uint64(0)
 	for _, their := range theirs {
-		our := l.records[their.Seq%HistoryLength]
+		our := h.records[their.Seq%HistoryLength]
 		switch {
 		case our.Seq != their.Seq:
 		case our == their:

@@ -2,17 +2,17 @@ package operation
 
 import "testing"
 
-func ledgerOf(counts ...int64) *History {
-	l := new(History)
+func historyOf(counts ...int64) *History {
+	h := new(History)
 	for _, count := range counts {
 		r := Record{Call: Call{Kind: AllReduce, Count: count}}
-		l.Append(&r, r.Fingerprint(nil))
+		h.Append(&r, r.Fingerprint(nil))
 	}
-	return l
+	return h
 }
 
 func TestCompareFindsTheFirstDifference(t *testing.T) {
-	ours, theirs := ledgerOf(1, 2, 3, 4), ledgerOf(1, 9, 3)
+	ours, theirs := historyOf(1, 2, 3, 4), historyOf(1, 9, 3)
 	if d, ok := ours.Compare(theirs.Recent(nil, HistoryLength)); !ok || d.Earlier || d.Ours.Count != 2 || d.Theirs.Count != 9 {
 		t.Errorf("whole history: %+v, %v", d, ok)
 	}
@@ -22,8 +22,8 @@ func TestCompareFindsTheFirstDifference(t *testing.T) {
 }
 
 func TestBeingAheadIsNoDifference(t *testing.T) {
-	far := ledgerOf(make([]int64, 3*HistoryLength)...)
-	for _, near := range []*History{ledgerOf(), ledgerOf(0, 0), ledgerOf(make([]int64, 3*HistoryLength-5)...)} {
+	far := historyOf(make([]int64, 3*HistoryLength)...)
+	for _, near := range []*History{historyOf(), historyOf(0, 0), historyOf(make([]int64, 3*HistoryLength-5)...)} {
 		_, forward := near.Compare(far.Recent(nil, HistoryLength))
 		_, backward := far.Compare(near.Recent(nil, HistoryLength))
 		if forward || backward {

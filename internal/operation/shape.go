@@ -1,8 +1,6 @@
 package operation
 
-import (
-	"slices"
-)
+import "slices"
 
 // Layout cuts a buffer into one block per rank, in elements. Without Offsets the
 // blocks lie end to end; without Counts each has the call's Count.
@@ -13,7 +11,7 @@ func (l *Layout) Equal(other *Layout) bool {
 	return slices.Equal(l.Counts, other.Counts) && slices.Equal(l.Offsets, other.Offsets)
 }
 
-// Shape is a collective without its buffers.
+// Shape is a collective without its buffers. It is all that a plan depends on, and so is the key of the plan cache.
 type Shape struct {
 	Call
 	Src, Dst Layout

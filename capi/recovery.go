@@ -16,13 +16,14 @@ func coreAgree(self *C.caller, handle C.uintptr_t, ok C.int, all *C.int) C.ncclR
 		if all == nil {
 			return errNullOutput
 		}
-		if err := c.inService(self); err != nil && !errors.Is(err, errRevoked) {
+		if err := c.awaitUsable(self); err != nil && !errors.Is(err, errRevoked) {
 			return err
 		}
 		ctx, cancel := contextOf(self)
 		defer cancel()
-		agreed, err := c.inner.Agree(ctx, ok != 0)
-		if *all = 0; agreed {
+		agreed, err := c.runtime.Agree(ctx, ok != 0)
+		*all = 0
+		if agreed {
 			*all = 1
 		}
 		return err
@@ -45,13 +46,14 @@ func coreFailedRanks(self *C.caller, handle C.uintptr_t, ranks, count *C.int) C.
 	})
 }
 
+// failedRanks returns the ranks that a repair has evicted, or else those that the failure names.
 func (c *comm) failedRanks() []int {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.leftOut != nil {
-		return c.leftOut
+	if c.evicted != nil {
+		return c.evicted
 	}
-	err := c.inner.Err()
+	err := c.runtime.Err()
 	if wait, ok := errors.AsType[*failure.WaitError](err); ok && len(wait.Absent) > 0 {
 		return wait.Absent
 	}
@@ -70,7 +72,7 @@ func corePreviousRanks(self *C.caller, handle C.uintptr_t, ranks *C.int) C.ncclR
 		if err := c.ready(self); err != nil {
 			return err
 		}
-		putRanks(ranks, c.inner.PreviousRanks())
+		putRanks(ranks, c.runtime.PreviousRanks())
 		return nil
 	})
 }

@@ -14,10 +14,10 @@ import (
 	"github.com/tutti-ccl/tutti/internal/memory"
 )
 
-// place is the GPU of a rank, or the host.
-type place struct {
-	device  *cuda.Device
-	ordinal int // -1 for the host
+// location is the GPU of a rank, or the host.
+type location struct {
+	device  *cuda.Device // nil if the program asked for no GPU; on the host otherwise, it knows why there is none
+	ordinal int          // -1 for the host
 }
 
 // deviceOf returns the ordinal on which a thread makes things, or -1 for the host.
@@ -28,30 +28,33 @@ func deviceOf(self *C.caller) int {
 	return int(self.device)
 }
 
-// placeOn falls back to the host only where the program can have no GPU either. Otherwise it would take device pointers for host memory.
-func placeOn(ordinal int) (place, error) {
+// locationOf opens a GPU. It falls back to the host only where the program can have no
+// GPU either. Otherwise it would take device pointers for host memory.
+func locationOf(ordinal int) (location, error) {
 	if ordinal == C.TUTTI_NO_DEVICE {
-		return place{nil, -1}, nil
+		return location{nil, -1}, nil
 	}
 	device, err := cuda.Open(ordinal, cuda.PreferGPU)
 	if err != nil {
-		return place{}, err
+		return location{}, err
 	}
 	report := device.Report()
 	switch {
 	case report.Fallback == nil:
-		p := place{device, ordinal}
+		p := location{device, ordinal}
 		p.gpu().OnHold(watchForExit)
 		return p, nil
-	case cuda.Absent(), !report.Facts.DevicePresent && slices.Contains(environ(), "CUDA_VISIBLE_DEVICES="): // which a broken driver does not read
-		return place{device, -1}, nil
+	case cuda.Absent(), !report.Facts.DevicePresent && slices.Contains(environ(), "CUDA_VISIBLE_DEVICES="):
+		// The variable is tested here too, because a broken driver does not read it.
+		return location{device, -1}, nil
 	default:
-		return place{}, fmt.Errorf("GPU %d cannot be used (for host memory alone, set CUDA_VISIBLE_DEVICES= or call tuttiSetDevice): %w", ordinal, report.Fallback)
+		return location{}, fmt.Errorf("GPU %d cannot be used (for host memory alone, set CUDA_VISIBLE_DEVICES= or call tuttiSetDevice): %w",
+			ordinal, report.Fallback)
 	}
 }
 
-// gpu returns nil for the host.
-func (p place) gpu() *gpu.Device {
+// gpu returns the device, or nil for the host.
+func (p location) gpu() *gpu.Device {
 	if p.ordinal < 0 {
 		return nil
 	}
