@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/tutti-ccl/tutti/internal/communicator"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // Comm is one rank's end of a communicator. It is safe for concurrent use:
@@ -31,18 +32,19 @@ func (c *Comm) PreviousRanks() []int { return c.runtime().PreviousRanks() }
 //
 // If any argument is bad, nothing is run and the communicator stays usable.
 func (c *Comm) Do(ctx context.Context, ops ...Op) error {
-	_, err := c.runtime().Submit(ctx, descriptors(ops), communicator.SubmitOptions{Wait: communicator.UntilDone})
+	_, err := c.runtime().Submit(ctx, operation.Descriptors(ops), communicator.SubmitOptions{Wait: communicator.UntilDone})
 	return public(err)
 }
 
 // Start is [Comm.Do] in the background. ctx governs the operations. Their
 // buffers must be left alone until the request is done.
 func (c *Comm) Start(ctx context.Context, ops ...Op) *Request {
-	return (*Request)(communicator.AsRequest(c.runtime().Submit(ctx, descriptors(ops), communicator.SubmitOptions{})))
+	started, err := c.runtime().Submit(ctx, operation.Descriptors(ops), communicator.SubmitOptions{})
+	return (*Request)(communicator.AsRequest(started, err))
 }
 
 // Check returns the error with which [Comm.Do] would refuse operations for their arguments, and runs nothing.
-func (c *Comm) Check(ops ...Op) error { return c.runtime().Check(descriptors(ops)) }
+func (c *Comm) Check(ops ...Op) error { return c.runtime().Check(operation.Descriptors(ops)) }
 
 // Err returns why the communicator failed, else [ErrClosed] if it is closed, else nil.
 func (c *Comm) Err() error { return public(c.runtime().Err()) }

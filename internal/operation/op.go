@@ -23,14 +23,16 @@ type Op struct {
 	DstBlocks, SrcBlocks Layout // used only by vector kinds
 }
 
-// Opaque is an Op whose fields are hidden, so that tutti.Op can be defined by it.
-type Opaque struct{ op Op }
-
-// Opaque hides an Op's fields.
-func (op Op) Opaque() Opaque { return Opaque{op} }
-
-// Descriptors views a list of tutti.Op as the descriptors that they hide. It copies nothing.
-func Descriptors[O ~struct{ op Op }](ops []O) []Op { return *(*[]Op)(unsafe.Pointer(&ops)) }
+// Descriptors views a list of tutti.Op as the descriptors that they wrap. It copies nothing.
+//
+// O must be tutti.Op, which this package cannot name. That type is a struct of its own, and is not defined by
+// one here as tutti.Buffer is, because the conversion would cost each constructor two more copies of the descriptor.
+func Descriptors[O any](ops []O) []Op {
+	if unsafe.Sizeof(ops[0]) != unsafe.Sizeof(Op{}) { // the compiler settles this
+		panic("operation: Descriptors takes only tutti.Op")
+	}
+	return *(*[]Op)(unsafe.Pointer(&ops))
+}
 
 // Roles returns what the operation does with its buffers on one rank.
 func (op *Op) Roles(rank int) (dst, src Role) { return op.Kind.Roles(op.Rank == rank) }
