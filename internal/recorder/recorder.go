@@ -1,4 +1,3 @@
-// Package recorder keeps a rank's last operations, and counts all of them.
 package recorder
 
 import (
@@ -8,12 +7,12 @@ import (
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
-const (
-	// Kept is how many operations a journal remembers.
-	Kept = 512
+// Kept is how many operations a Recorder remembers.
+const Kept = 512
 
-	// Reading the clock twice would be a quarter of a small AllReduce. So while operations
-	// come less than rapid apart, one in stride is timed, and any that is large or has to sleep.
+// Reading the clock twice would be a quarter of a small AllReduce. So while operations come less than rapid
+// apart, only one in stride is timed, and any that has at least large bytes or has to sleep.
+const (
 	rapid  = Timestamp(10 * time.Microsecond)
 	stride = 32
 	large  = 64 << 10
@@ -22,18 +21,19 @@ const (
 // Timestamp is a time on this process's steady clock. Zero is one that was not read.
 type Timestamp int64
 
+// origin lies in the past, so that no reading is zero.
 var origin = time.Now().Add(-time.Second)
 
 // Now reads the clock.
 func Now() Timestamp { return Timestamp(time.Since(origin)) }
 
-// At converts a time.
+// At returns the timestamp of a time that came from [time.Now].
 func At(t time.Time) Timestamp { return Timestamp(t.Sub(origin)) }
 
-// Time converts back, to what the wall clock would say now of it.
-func (m Timestamp) Time() time.Time { return time.Now().Add(time.Duration(m - Now())) }
+// Time returns the wall-clock time of a timestamp, going by how the wall clock is set at present.
+func (t Timestamp) Time() time.Time { return time.Now().Add(time.Duration(t - Now())) }
 
-// Entry is an operation.
+// Entry is one operation. Its timestamps are zero if it was not timed.
 type Entry struct {
 	operation.Record
 	Began, Ended Timestamp
@@ -51,87 +51,102 @@ func bucketOf(took time.Duration) int {
 	return min((bits.Len64(uint64(max(took-1, 0)/time.Microsecond))+1)/2, Buckets)
 }
 
-// Counts are those of one kind of operation.
+// Counts sums up the operations of one kind.
 type Counts struct {
 	Done, Failed, Bytes uint64
-	Timed               [Buckets + 1]uint64
-	Time                time.Duration // of those
+	Timed               [Buckets + 1]uint64 // a histogram of those that were timed
+	Time                time.Duration       // that the timed ones took
 }
 
-// Totals has them for each kind.
+// Totals has the counts of each kind.
 type Totals [operation.Limit]Counts
 
-// Add counts what others have.
+// Add adds other totals to t.
 func (t *Totals) Add(other *Totals) {
 	for kind := range t {
 		own, their := &t[kind], &other[kind]
-		own.Done, own.Failed, own.Bytes, own.Time = own.Done+their.Done, own.Failed+their.Failed, own.Bytes+their.Bytes, own.Time+their.Time
+		own.Done += their.Done
+		own.Failed += their.Failed
+		own.Bytes += their.Bytes
+		own.Time += their.Time
 		for bucket, count := range their.Timed {
 			own.Timed[bucket] += count
 		}
 	}
 }
 
-// Recorder is for one goroutine at a time.
+// Recorder is one rank's flight recorder. The zero value is ready for use, by one goroutine at a time.
 type Recorder struct {
-	Totals         Totals
-	count          uint64
-	skip, skipping int
-	lastRead       Timestamp
-	entries        [Kept]Entry
+	Totals Totals
+
+	count    uint64    // operations entered so far
+	skipping int       // how many operations the last reading of the clock chose not to time
+	skip     int       // how many of those are still to come
+	lastRead Timestamp // that reading
+	entries  [Kept]Entry
 }
 
 // Begin returns when an operation of some bytes begins, or zero if it is not to be timed.
-func (j *Recorder) Begin(bytes int) Timestamp {
-	if j.skip > 0 && bytes < large {
-		j.skip--
+func (r *Recorder) Begin(bytes int) Timestamp {
+	if r.skip > 0 && bytes < large {
+		r.skip--
 		return 0
 	}
-	return j.read()
+	return r.readClock()
 }
 
-func (j *Recorder) read() Timestamp {
-	now, since := Now(), Timestamp(1+j.skipping-j.skip)
-	if j.skipping = 0; now-j.lastRead < since*rapid {
-		j.skipping = stride - 1
+// readClock returns the time, and decides from the recent pace how many operations go untimed next.
+func (r *Recorder) readClock() Timestamp {
+	now := Now()
+	begunSince := Timestamp(1 + r.skipping - r.skip)
+	r.skipping = 0
+	if now-r.lastRead < begunSince*rapid {
+		r.skipping = stride - 1
 	}
-	j.skip, j.lastRead = j.skipping, now
+	r.skip = r.skipping
+	r.lastRead = now
 	return now
 }
 
-// End enters an operation that has succeeded.
-func (j *Recorder) End(r *operation.Record, peer, bytes int, began Timestamp) {
-	e, counts := j.enter(r, peer, began), &j.Totals[r.Kind]
+// End enters an operation that has succeeded. began is zero if it was not timed.
+func (r *Recorder) End(record *operation.Record, peer, bytes int, began Timestamp) {
+	entry, counts := r.enter(record, peer, began), &r.Totals[record.Kind]
 	counts.Done++
-	if counts.Bytes += uint64(bytes); began == 0 {
+	counts.Bytes += uint64(bytes)
+	if began == 0 {
 		return
 	}
-	e.Ended = Now()
-	took := time.Duration(e.Ended - began)
+	entry.Ended = Now()
+	took := time.Duration(entry.Ended - began)
 	counts.Timed[bucketOf(took)]++
 	counts.Time += took
 }
 
-// Fail enters one that has not.
-func (j *Recorder) Fail(r *operation.Record, peer int, began Timestamp) {
-	e := j.enter(r, peer, began)
-	if e.Failed, e.Ended = true, Now(); began == 0 {
-		e.Began = e.Ended
+// Fail enters an operation that has failed. One that was not timed seems to have begun as it ended.
+func (r *Recorder) Fail(record *operation.Record, peer int, began Timestamp) {
+	entry := r.enter(record, peer, began)
+	entry.Failed = true
+	entry.Ended = Now()
+	if began == 0 {
+		entry.Began = entry.Ended
 	}
-	j.Totals[r.Kind].Failed++
+	r.Totals[record.Kind].Failed++
 }
 
-func (j *Recorder) enter(r *operation.Record, peer int, began Timestamp) *Entry {
-	e := &j.entries[j.count%Kept]
-	e.Record, e.Began, e.Ended, e.Peer, e.Failed = *r, began, 0, int32(peer), false
-	j.count++
-	return e
+func (r *Recorder) enter(record *operation.Record, peer int, began Timestamp) *Entry {
+	entry := &r.entries[r.count%Kept]
+	entry.Record = *record
+	entry.Began, entry.Ended = began, 0
+	entry.Peer = int32(peer)
+	entry.Failed = false
+	r.count++
+	return entry
 }
 
-// Entries returns those that it has, in the order in which they ended.
-func (j *Recorder) Entries() (entries []Entry) {
-	for i := j.count - min(j.count, Kept); i < j.count; i++ {
-		entries = append(entries, j.entries[i%Kept])
+// Entries returns the operations that the recorder remembers, in the order in which they ended.
+func (r *Recorder) Entries() (entries []Entry) {
+	for i := r.count - min(r.count, Kept); i < r.count; i++ {
+		entries = append(entries, r.entries[i%Kept])
 	}
 	return entries
 }

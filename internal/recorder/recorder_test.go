@@ -8,12 +8,12 @@ import (
 )
 
 func TestItCountsAllKeepsTheLastAndTimesWhatIsSlowOrLarge(t *testing.T) {
-	var j Recorder
+	var r Recorder
 	record := operation.Record{Call: operation.Call{Kind: operation.AllReduce}}
 	enter := func(bytes int) (timed bool) {
-		began := j.Begin(bytes)
+		began := r.Begin(bytes)
 		record.Seq++
-		j.End(&record, 0, bytes, began)
+		r.End(&record, 0, bytes, began)
 		return began != 0
 	}
 	skipped := 0
@@ -26,11 +26,12 @@ func TestItCountsAllKeepsTheLastAndTimesWhatIsSlowOrLarge(t *testing.T) {
 		t.Error("a large one was not timed")
 	}
 	for i := range 2 * stride {
-		if time.Sleep(100 * time.Microsecond); !enter(0) && i >= stride {
+		time.Sleep(100 * time.Microsecond)
+		if !enter(0) && i >= stride {
 			t.Error("one that came slowly was not timed")
 		}
 	}
-	counts, entries := j.Totals[operation.AllReduce], j.Entries()
+	counts, entries := r.Totals[operation.AllReduce], r.Entries()
 	if skipped < 5000 || counts.Done != record.Seq || counts.Bytes != 80_000+large || len(entries) != Kept || entries[Kept-1].Seq != record.Seq {
 		t.Errorf("got %d skipped, %+v, and %d entries", skipped, counts, len(entries))
 	}
@@ -44,10 +45,10 @@ func TestATimeFallsInTheFirstBucketThatHoldsIt(t *testing.T) {
 	}
 }
 
-// BenchmarkEntry is all that the journal adds to a small operation.
+// BenchmarkEntry is all that the flight recorder adds to a small operation.
 func BenchmarkEntry(b *testing.B) {
-	j, record := new(Recorder), operation.Record{Call: operation.Call{Kind: operation.AllReduce}}
+	r, record := new(Recorder), operation.Record{Call: operation.Call{Kind: operation.AllReduce}}
 	for b.Loop() {
-		j.End(&record, 0, 8, j.Begin(8))
+		r.End(&record, 0, 8, r.Begin(8))
 	}
 }
