@@ -57,8 +57,7 @@ func (t PeerTable) ranksPerCoreByMachine() map[uint64]int {
 }
 
 // PreferredCPU assigns a core to a rank that is oversubscribed. The ranks of a machine that have the same affinity take its
-// cores in turn, so that consecutive ranks can run at the same time. An even spread matters, because a core with one rank
-// too many slows every call by a fifth or more.
+// cores in turn, so that consecutive ranks can run at the same time. Package progress moves the ranks to their cores.
 //
 // It returns this rank's core, the other ranks that get the same core, and the number of ranks that were assigned cores.
 // That number is 0 if there are cores enough for all, and the rank then has no preferred CPU.
