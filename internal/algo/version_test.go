@@ -26,7 +26,7 @@ func visible(hash uint64, p *plan.Plan) uint64 {
 
 // Builds that plan differently must refuse each other at once, and not fail in some later call.
 func TestPlansChangeOnlyWithTheWireVersion(t *testing.T) {
-	recorded := map[int]uint64{3: 0x8afbe740b4e245d4, 4: 0x8afbe740b4e245d4}
+	recorded := map[int]uint64{3: 0x8afbe740b4e245d4, 4: 0x8afbe740b4e245d4, 5: 0x8afbe740b4e245d4}
 	var hash uint64
 	random := rand.New(rand.NewPCG(3, 0))
 	for _, n := range []int{2, 4, 9, 70} {

@@ -35,7 +35,7 @@ func (c *Communicator) Close() (err error) {
 func (c *Communicator) stop() (heldStreams bool) {
 	c.stopEngine()
 	c.unregisterStatus()
-	evictionNotice := c.stopMonitor()
+	leftTombstone := c.stopMonitor()
 	c.endLifetime()
 	c.stopLinks()
 	if c.listener != nil {
@@ -43,7 +43,7 @@ func (c *Communicator) stop() (heldStreams bool) {
 		c.listener.Unhandle(c.route(wire.ChildRendezvous))
 		c.childRendezvous.Close()
 	}
-	c.closeMonitorRoutes(evictionNotice)
+	c.closeMonitorRoutes(leftTombstone)
 	heldStreams = c.stopDevice()
 	c.stopSharedMemory()
 	return heldStreams

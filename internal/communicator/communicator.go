@@ -12,6 +12,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/gpu/exec"
 	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/liveness"
 	"github.com/tutti-ccl/tutti/internal/monitor"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/settings"
@@ -41,6 +42,7 @@ type Communicator struct {
 
 	// Failure detection: monitor.go.
 	monitor      *monitor.Monitor
+	endpoint     *liveness.Endpoint
 	monitorReady chan struct{} // closed once monitor is set
 	tombstones   *tombstones
 

@@ -1,45 +1,24 @@
-// Package member decides who is in a communicator: which ranks are silent, dead
-// or gone, and what the rest agree on.
+// Package member is the agreement protocol. It decides which ranks of a communicator are silent, dead or gone,
+// and what the others agree on. docs/agreement.md explains the protocol and argues that it is safe.
 //
-// A Machine is one rank's part. It has no I/O, clock or goroutine: its owner feeds it
-// messages, the time, and what happens to its connections. The owner sends its Message to each
-// neighbour at every Tick and whenever the neighbour is Owed one. Messages may be lost,
-// delayed, repeated or reordered. Each holds all that its sender knows.
+// A [Machine] is one rank's part. It has no I/O, clock or goroutine, so the same code runs in a job, where
+// package monitor owns it, and under the seeded simulator in this package's tests. The owner must:
 //
-// # Why there is only one outcome
+//   - pass every message to [Machine.Receive], and every change in the contact with a neighbour to [Machine.Observe];
+//   - send [Machine.Message] to a neighbour at once when [Machine.Owed] rises, and within a tick after any other change;
+//   - send it again if it may have been lost;
+//   - revoke the lifelines that [Machine.ToRevoke] yields;
+//   - call [Machine.Tick] at every interval while [Machine.NeedsTick] is true.
 //
-// A decision is made by Paxos, with every rank an acceptor and a learner, and with the sets of
-// promises and acceptances in the gossip. When all have voted there is only one possible value,
-// which needs no leader: that is ballot 0.
+// Messages may be lost, delayed, repeated or reordered, because each one holds all that its sender knows.
 //
-// A quorum is a majority of the ranks that are not known to be gone, so that one rank of four
-// goes on when three are killed. Plain Paxos does not allow that: two quorums, counted by ranks
-// that know of different deaths, need not meet. Two invariants make it safe.
+// # Invariants
 //
-//  1. A rank that is taken for gone takes no further step. It has either said goodbye, or its
-//     process has ended.
+// A decision is made by Paxos. A quorum is a majority of the ranks that are not known to be gone, which plain
+// Paxos does not allow. Two invariants make it safe, and death.go keeps them.
+//
+//  1. A rank that is taken for gone takes no further step.
 //  2. Whoever takes a rank for gone knows every promise and acceptance that the rank has made.
 //
-// If two quorums do not meet, one of them holds a rank that the other's counter takes for gone, and
-// so knows the last word of. Either the later leader then knows the earlier proposal, and repeats
-// it; or the earlier learner knows of the later ballot, and does not decide.
-//
-// A goodbye meets both invariants, since it is a message. A death meets them through the lifeline, a
-// connection between two neighbours that carries no data.
-//
-// For the first invariant, a rank is dead only when its lifeline has reached an orderly end and its port
-// refuses connections. A firewall can forge a refusal or a reset, so neither proves anything alone. The
-// orderly end comes from the rank's own kernel, and only when its process ends: a rank that
-// lets go of a lifeline first revokes it, by writing the one byte that a lifeline ever carries.
-// A proxy is the exception, since its own kernel ends the connections that it holds. So the two ends compare the
-// addresses that they see, and a lifeline on which those differ proves nothing. The refusal keeps a proxy that merely drops
-// a connection from failing the job.
-//
-// For the second, a rank makes no promise or acceptance until every neighbour at the other end of one of
-// its lifelines has heard of the ballot or the proposal. If such a neighbour is silent, the rank revokes
-// the lifeline first. The byte is ahead of the end in the same stream, so the neighbour cannot miss it, and
-// can no longer declare the rank dead. A new lifeline counts only after a message that names it, which brings all
-// that the rank did before. News of a death then travels with all that its witness knew.
-//
-// None of this depends on time. The silence limit decides only how long ranks wait for each other.
+// Neither depends on time. The silence limit decides only how long ranks wait for each other.
 package member

@@ -44,13 +44,13 @@ func TestTheSimulatorCatchesPlantedFaults(t *testing.T) {
 			m.isQuorum = func(ranks Set) bool { return m.majority(ranks) || 2*ranks.Count() >= m.Size }
 		},
 		"the silent count as gone": func(m *Machine) {
-			m.isQuorum = func(ranks Set) bool { return m.majority(ranks.Union(setWhere(m.Size, m.Lost))) }
+			m.isQuorum = func(ranks Set) bool { return m.majority(ranks.Union(setWhere(m.Size, m.Unresponsive))) }
 		},
 		"a refusal alone is a death": func(m *Machine) {
-			m.provesDeath = func(n *neighbour) bool { return n.refused && n.held != 0 || n.hungUpAndRefused() }
+			m.provesDeath = func(n *neighbour) bool { return n.Refused && n.Theirs.Number != 0 || n.hungUpAndRefused() }
 		},
 		"a lifeline counts after it was revoked": func(m *Machine) {
-			m.provesDeath = func(n *neighbour) bool { return n.refused && n.confirmed != 0 }
+			m.provesDeath = func(n *neighbour) bool { return n.Refused && n.confirmed.Number != 0 }
 		},
 		"a lifeline counts through a proxy": func(m *Machine) {
 			m.isDirect = func(*neighbour) bool { return true }
@@ -94,20 +94,20 @@ func TestWatchingIsMutualAndOfLogarithmicDegree(t *testing.T) {
 	}
 }
 
-func TestExactlyOneOfAnyTwoRanksDialsTheirLifeline(t *testing.T) {
+func TestOneOfAnyTwoRanksDialsTheOther(t *testing.T) {
 	all := machines(21)
 	for _, a := range all {
 		for _, b := range all[:a.Rank] {
-			if a.DialsLifeline(b.Rank) == b.DialsLifeline(a.Rank) {
-				t.Errorf("ranks %d and %d both dial, or neither does", a.Rank, b.Rank)
+			if !a.DialsFirst(b.Rank) && !b.DialsFirst(a.Rank) {
+				t.Errorf("neither of ranks %d and %d dials", a.Rank, b.Rank)
 			}
 		}
 	}
 }
 
 func TestMessagesSurviveTheWire(t *testing.T) {
-	sent := Message{Lifeline: 1, Path: 2, state: state{facts: facts{left: "a", dead: "b", excluded: "j", repairing: "c"}, doubts: []doubt{{3, 4}}}}
-	sent.polls[Repair] = poll{5, 6, "d", open{"e", true, "f", 7, "g", 8, Outcome{true, "h"}, "i"}}
+	sent := Message{Lifeline: Lifeline{1, 2}, state: state{facts: facts{left: "a", dead: "b", excluded: "j", repairing: "c"}, suspicions: []suspicion{{3, 4}}}}
+	sent.logs[Repair] = log{5, 6, "d", instance{"e", true, "f", 7, "g", 8, Outcome{true, "h"}, "i"}}
 	var got Message
 	if err := wire.Read(bytes.NewReader(wire.Append(nil, &sent)), &got); err != nil || !reflect.DeepEqual(got, sent) {
 		t.Errorf("got %+v, %v", got, err)
@@ -119,6 +119,8 @@ func TestFoundersSettleTheFirstAgreementWithoutSilentNewcomers(t *testing.T) {
 	m.Founders = 1
 	m.Vote(1, Agreement, 1, true, "")
 	for now := interval; now < 5*silence; now += interval {
+		m.Observe(now, 1, Contact{Quiet: now})
+		m.Observe(now, 2, Contact{Quiet: now})
 		m.Tick(now)
 		m.Vote(now, Agreement, 2, true, "")
 	}

@@ -9,7 +9,7 @@ import (
 )
 
 // lockstep runs a machine for each rank, and delivers each round's messages in the next. No
-// time passes but a moment for each round, so nothing is left to heartbeats.
+// time passes but a moment for each round, so nothing is left to ticks.
 type lockstep struct {
 	now      time.Duration
 	machines []*Machine
@@ -31,7 +31,7 @@ func newLockstep(size int) *lockstep {
 	for rank := range size {
 		m := New(Config{Rank: rank, Size: size, Silence: silence, Interval: interval}, l.now)
 		for neighbour := range m.Watched() {
-			m.LifelineOpened(neighbour, 1, 0)
+			m.Observe(l.now, neighbour, Contact{Own: Lifeline{Number: 1}, Theirs: Lifeline{Number: 1}})
 		}
 		l.machines = append(l.machines, m)
 	}
@@ -42,8 +42,9 @@ func (l *lockstep) collect(m *Machine, mail []envelope) []envelope {
 	told := append(l.told[m.Rank], make([]uint64, len(m.neighbours)-len(l.told[m.Rank]))...)
 	var message *Message
 	for i, n := range m.neighbours {
-		if !m.Gone(n.rank) && !n.refused && (m.Owed(n.rank) > told[i] || slices.Contains(l.answers[m.Rank], n.rank)) {
-			if told[i] = m.version; message == nil {
+		if !m.Gone(n.rank) && !n.Refused && (m.Owed(n.rank) > told[i] || slices.Contains(l.answers[m.Rank], n.rank)) {
+			told[i] = m.version
+			if message == nil {
 				message = new(m.Message(n.rank))
 			}
 			mail = append(mail, envelope{m.Rank, n.rank, message})
@@ -66,8 +67,9 @@ func (l *lockstep) settle() {
 			return
 		}
 		for _, e := range mail {
-			if l.sent[e.from]++; l.killed.Has(e.to) {
-				l.machines[e.from].Refused(l.now, e.to)
+			l.sent[e.from]++
+			if l.killed.Has(e.to) {
+				l.findDead(e.from, e.to)
 				continue
 			}
 			l.received[e.to]++
@@ -78,6 +80,14 @@ func (l *lockstep) settle() {
 	}
 }
 
+// findDead has a rank find that another's port refuses, and that its lifeline has ended if it had one.
+func (l *lockstep) findDead(finder, dead int) {
+	m := l.machines[finder]
+	contact := m.neighbour(dead).Contact
+	contact.Refused, contact.Ended = true, contact.Theirs.Number != 0
+	m.Observe(l.now, dead, contact)
+}
+
 // kill has the neighbours of some ranks find them gone, as they would through their broken connections.
 func (l *lockstep) kill(ranks ...int) {
 	for _, rank := range ranks {
@@ -85,8 +95,7 @@ func (l *lockstep) kill(ranks ...int) {
 	}
 	for _, rank := range ranks {
 		for neighbour := range l.machines[rank].Watched() {
-			l.machines[neighbour].LifelineEnded(l.now, rank)
-			l.machines[neighbour].Refused(l.now, rank)
+			l.findDead(neighbour, rank)
 		}
 	}
 }

@@ -11,7 +11,7 @@ import (
 const (
 	interval = 10 * time.Millisecond
 	silence  = 6 * interval
-	// Faults strike until healing, and after it the ranks get until giveUp to finish.
+	// Faults occur until healing, and after it the ranks get until giveUp to finish.
 	healing = 5 * silence
 	giveUp  = healing + 40*silence
 )
@@ -60,22 +60,24 @@ type world struct {
 	yes, voted map[call]Set
 	outcomes   map[call]Outcome
 	violation  error
-	// mayBuryTheLiving lets a planted fault run on until it gives two outcomes.
-	mayBuryTheLiving bool
+	// allowFalseDeaths lets a planted fault declare a living rank dead, and run on until it gives two outcomes.
+	allowFalseDeaths bool
 }
 
 type simulated struct {
 	*Machine
 	*world
-	exited      bool
-	pausedUntil time.Duration
-	announced   uint64
-	told        map[int]uint64 // the last version sent to each neighbour
-	flushing    bool
-	lifelines   map[int]*socket // this rank's end of each
-	dialed      uint64          // how many lifelines it has dialed
-	next        int             // in the script
-	waiting     bool
+	exited        bool
+	pausedUntil   time.Duration
+	announced     uint64
+	told          map[int]uint64 // the last version sent to each neighbour
+	flushing      bool
+	ticking       bool // a tick is scheduled
+	peers         map[int]*peer
+	lastHeartbeat time.Duration
+	dialed        uint64 // how many lifelines it has dialed
+	next          int    // in the script
+	waiting       bool
 }
 
 func (w *world) after(delay time.Duration, run func()) {
@@ -114,47 +116,45 @@ func (r *simulated) act(delay time.Duration, run func(now time.Duration)) {
 }
 
 func (r *simulated) send(now time.Duration, to int) {
-	peer, message, delay, loss := r.ranks[to], r.Message(to), time.Millisecond, 0.0
-	if now < healing {
-		delay, loss = r.delay, r.loss
-	}
-	switch {
-	case r.forges(r.Rank, to):
-		r.act(r.upTo(delay), func(now time.Duration) { r.Refused(now, to) })
-		r.resetLifeline(to)
-	case r.cut(r.Rank, to) || r.chance(loss):
-	case !peer.exited:
-		peer.act(r.upTo(delay), func(now time.Duration) {
-			if peer.Receive(now, r.Rank, &message) {
-				peer.send(now, r.Rank)
-			}
-		})
-	case !r.cut(to, r.Rank):
-		r.act(r.upTo(delay), func(now time.Duration) { r.Refused(now, to) })
-	}
+	receiver, message := r.ranks[to], r.Message(to)
+	r.told[to] = r.version
+	r.peer(to).resend = !r.transmit(now, to, func(now time.Duration) {
+		if receiver.Receive(now, r.Rank, &message) {
+			receiver.send(now, r.Rank)
+		}
+	})
 }
 
-// tell sends to the neighbours that are owed something, or to all.
+// tell sends to the neighbours that are owed something, or to all that lack the latest version.
 func (r *simulated) tell(now time.Duration, all bool) {
 	r.announced, r.flushing = r.version, false
 	for _, n := range r.neighbours {
-		if !r.dead.Has(n.rank) && (all || r.Owed(n.rank) > r.told[n.rank]) {
-			r.told[n.rank] = r.version
+		if !r.dead.Has(n.rank) && (all && r.told[n.rank] < r.version || r.Owed(n.rank) > r.told[n.rank]) {
 			r.send(now, n.rank)
 		}
 	}
 }
 
+// needsTick reports whether the rank is busy. An idle one gets no ticks, and must make progress all the same.
+func (r *simulated) needsTick() bool {
+	return r.NeedsTick() || slices.ContainsFunc(r.neighbours, func(n *neighbour) bool {
+		return !r.dead.Has(n.rank) && r.told[n.rank] < r.version
+	})
+}
+
 func (r *simulated) tick(now time.Duration) {
+	r.ticking = false
+	for _, n := range r.neighbours {
+		r.observe(now, n.rank)
+	}
 	r.Tick(now)
-	r.dialLifelines()
 	r.tell(now, true)
-	r.act(interval, r.tick)
 }
 
 func (r *simulated) vote(now time.Duration) {
 	c, yes, accused := r.script[r.next], r.chance(0.97), Set("")
-	if r.voted[c] = r.voted[c].With(r.Rank); yes {
+	r.voted[c] = r.voted[c].With(r.Rank)
+	if yes {
 		r.yes[c] = r.yes[c].With(r.Rank)
 	}
 	if c.topic == Repair && !r.onlyKills && r.chance(0.05) {
@@ -169,16 +169,15 @@ func (r *simulated) finished() bool { return r.next == len(r.script) }
 // follow checks what the rank has decided, and moves its program on.
 func (r *simulated) follow(now time.Duration) {
 	for _, rank := range slices.Collect(r.ToRevoke()) {
-		r.revoke(rank)
-		r.LifelineLost(now, rank)
+		r.revoke(now, rank)
 	}
 	for t := range topics {
-		if p := &r.polls[t]; p.decided > 0 {
+		if p := &r.logs[t]; p.decided > 0 {
 			r.check(call{t, p.decided}, Outcome{p.lastYes == p.decided, p.members})
 		}
 	}
 	for rank := range r.dead.All() {
-		if !r.ranks[rank].exited && !r.mayBuryTheLiving {
+		if !r.ranks[rank].exited && !r.allowFalseDeaths {
 			r.violate("rank %d takes rank %d for dead, and it is alive", r.Rank, rank)
 		}
 	}
@@ -197,6 +196,10 @@ func (r *simulated) follow(now time.Duration) {
 		case r.chance(0.5):
 			r.leave(now)
 		}
+	}
+	if !r.ticking && r.needsTick() {
+		r.ticking = true
+		r.act(interval, r.tick)
 	}
 	if r.announced != r.version && !r.flushing {
 		r.flushing = true
@@ -228,7 +231,7 @@ func (r *simulated) check(c call, got Outcome) {
 
 func newWorld(seed uint64, plant func(*Machine)) *world {
 	w := &world{
-		random: rand.New(rand.NewPCG(seed, 0)), now: 1, delay: time.Millisecond, mayBuryTheLiving: plant != nil,
+		random: rand.New(rand.NewPCG(seed, 0)), now: 1, delay: time.Millisecond, allowFalseDeaths: plant != nil,
 		cutUntil: map[[2]int]time.Duration{}, forgeUntil: map[[2]int]time.Duration{},
 		yes: map[call]Set{}, voted: map[call]Set{}, outcomes: map[call]Outcome{},
 	}
@@ -248,17 +251,18 @@ func newWorld(seed uint64, plant func(*Machine)) *world {
 	}
 	for rank := range size {
 		config := Config{Rank: rank, Size: size, Silence: silence, Interval: interval, Strict: strict, Founders: founders}
-		r := &simulated{Machine: New(config, w.now), world: w, told: map[int]uint64{}, lifelines: map[int]*socket{}}
-		if w.ranks = append(w.ranks, r); plant != nil {
+		r := &simulated{Machine: New(config, w.now), world: w, told: map[int]uint64{}, peers: map[int]*peer{}}
+		w.ranks = append(w.ranks, r)
+		if plant != nil {
 			plant(r.Machine)
 		}
 		if founders == 0 && w.chance(0.05) { // its operation failed, and it goes straight to the repair
 			r.next = slices.Index(w.script, call{Repair, 1})
 		}
-		r.act(w.upTo(time.Millisecond), r.tick)
+		r.act(w.upTo(time.Millisecond), r.heartbeat)
 		r.act(interval+w.upTo(2*silence), r.vote)
 	}
-	w.after(interval*3/2, w.planFaults) // once the ranks are acquainted
+	w.after(interval*3/2, w.planFaults) // once the ranks have their lifelines
 	return w
 }
 
@@ -267,11 +271,11 @@ func (w *world) planFaults() {
 		w.loss, w.delay = []float64{0, 0.05, 0.4}[w.random.IntN(3)], []time.Duration{time.Millisecond, interval, silence}[w.random.IntN(3)]
 	}
 	for range w.random.IntN(len(w.ranks) + 3) {
-		w.after(w.upTo(healing-silence), w.strike)
+		w.after(w.upTo(healing-silence), w.injectFault)
 	}
 }
 
-func (w *world) strike() {
+func (w *world) injectFault() {
 	r, until := w.ranks[w.random.IntN(len(w.ranks))], min(healing, w.now+w.upTo(4*silence))
 	switch kind := w.random.IntN(8); {
 	case w.onlyKills || kind < 2:

@@ -11,63 +11,76 @@ import (
 	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
-// Creation is the number of the agreement that makes a communicator.
+// Creation is the number of a communicator's first agreement, which decides whether it comes into being.
 const Creation = 1
 
 // ErrEvicted says that the other ranks go on without this one.
 var ErrEvicted = errors.New("evicted")
 
-func (m *Monitor) assembled() bool {
+// created reports whether the agreement on the creation has been made, whatever its outcome.
+func (m *Monitor) created() bool {
 	_, decided := m.machine.Outcome(member.Agreement, Creation)
 	return decided
 }
 
-// AgreeOnCreation has the ranks agree that all are ready, so that each gets the
-// communicator or none does. It returns those that said they were detached.
+// AgreeOnCreation has the ranks agree that all are ready, so that each gets the communicator or none does.
+// detached says that this rank could not map its host's shared memory. On success it returns all such ranks.
 //
-// A rank that has voted yes cannot tell a later failure's outcome by itself. It
-// waits for that as long as doubt, even beyond ctx; or, if that is 0, until ctx ends.
-func (m *Monitor) AgreeOnCreation(ctx context.Context, detached bool, doubt time.Duration) (detachedRanks []int, notice *failure.Notice, inDoubt bool) {
+// A rank that has voted yes cannot tell by itself whether a later failure came in time to change the outcome. It waits
+// for the outcome as long as patience, even beyond ctx, or until ctx ends if patience is 0. inDoubt says that it did not come.
+func (m *Monitor) AgreeOnCreation(ctx context.Context, detached bool, patience time.Duration) (detachedRanks []int, notice *failure.Notice, inDoubt bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	failed := func() bool { return m.state.Failure != nil }
-	settled := func() bool { return m.assembled() || m.machine.Doomed() }
-	giveUp := func() {
-		if failed() {
-			return
-		}
-		absent := slices.DeleteFunc(m.absentFrom(member.Agreement), func(rank int) bool { return rank == m.Rank })
-		notice := failure.GaveUp(ctx, m.Rank)
-		notice.Absent = absent
-		m.fail(notice)
-	}
-	if !m.await(ctx, func() bool { return failed() || m.acquainted() }) {
-		giveUp()
+	settled := func() bool { return m.created() || m.machine.Vetoed() }
+	if !m.await(ctx, func() bool { return failed() || m.inContact() }) {
+		m.giveUpCreation(ctx)
 	}
 	if detached {
 		m.state.Detached = m.state.Detached.With(m.Rank)
 	}
-	m.ready = true
+	m.voted = true
 	m.vote(member.Agreement, Creation, !failed(), "")
 	if !m.await(ctx, func() bool { return settled() || failed() }) {
-		giveUp()
+		m.giveUpCreation(ctx)
 	}
-	if doubt > 0 {
-		m.awaitFor(doubt, settled)
+	if patience > 0 {
+		m.awaitFor(patience, settled)
 	} else {
 		m.await(ctx, settled)
 	}
 	if outcome, _ := m.machine.Outcome(member.Agreement, Creation); !outcome.Yes {
-		giveUp() // in case the cause has not come yet
+		m.giveUpCreation(ctx) // in case the cause has not come yet
 		return nil, m.state.Failure, !settled()
 	}
-	m.spread(spreadLimit) // in case this process exits at once
+	m.flush(flushLimit) // in case this process exits at once
 	return slices.Collect(m.state.Detached.All()), nil, false
+}
+
+// inContact reports whether this rank has verified the addresses that it is to verify, and would see any neighbour die.
+func (m *Monitor) inContact() bool {
+	for _, n := range m.neighbours {
+		if n.awaitsDial() {
+			return false
+		}
+	}
+	return m.machine.HasAllLifelines()
+}
+
+// giveUpCreation fails the communicator because ctx has ended, unless it has failed already.
+func (m *Monitor) giveUpCreation(ctx context.Context) {
+	if m.state.Failure != nil {
+		return
+	}
+	absent := slices.DeleteFunc(m.absentFrom(member.Agreement), func(rank int) bool { return rank == m.Rank })
+	notice := failure.GaveUp(ctx, m.Rank)
+	notice.Absent = absent
+	m.fail(notice)
 }
 
 func (m *Monitor) vote(t member.Topic, number uint64, yes bool, accused member.Set) {
 	m.machine.Vote(sys.Uptime(), t, number, yes, accused)
-	m.note()
+	m.afterEvent()
 }
 
 // Decide votes, unless this rank has already, and waits for the outcome. Its error is ErrEvicted or that of ctx.
@@ -77,22 +90,23 @@ func (m *Monitor) Decide(ctx context.Context, t member.Topic, number uint64, yes
 	if m.departed(m.Rank) {
 		return outcome, ErrEvicted
 	}
-	m.own().repairable.Store(true)
+	m.own().markRepairable()
 	m.updateLimit()
 	if t == member.Repair {
-		m.awaitPardon(ctx)
+		m.awaitReinstatement(ctx)
 	}
 	m.vote(t, number, yes, accused)
-	if !m.await(ctx, func() (decided bool) {
+	ended := m.await(ctx, func() (decided bool) {
 		outcome, decided = m.machine.Outcome(t, number)
 		return decided || m.machine.Evicted(m.Rank)
-	}) {
+	})
+	switch {
+	case !ended:
 		return outcome, ctx.Err()
-	}
-	if m.machine.Evicted(m.Rank) {
+	case m.machine.Evicted(m.Rank):
 		return outcome, ErrEvicted
 	}
-	m.spread(spreadLimit) // in case this process exits at once, and leaves the rest too few
+	m.flush(flushLimit) // in case this process exits at once, and leaves the rest too few
 	return outcome, nil
 }
 
@@ -105,7 +119,8 @@ func (m *Monitor) Absent(t member.Topic) []int {
 
 func (m *Monitor) absentFrom(t member.Topic) []int {
 	if m.size() > member.Clique {
-		m.rollCall(m.History.Latest(), StragglerQueryLimit) // votes go only towards the leader, but the answers bring them here
+		// Votes go only towards the leader, but the answers to a query bring them here.
+		m.stragglers(m.History.Latest(), StragglerQueryLimit)
 	}
 	return m.machine.Absent(t)
 }

@@ -10,5 +10,5 @@ import (
 
 func FuzzMessages(f *testing.F) {
 	notice := &failure.Notice{Cause: failure.Died, Absent: []int{1}}
-	wiretest.Fuzz(f, &heartbeat{State: &state{Failure: notice}, Calls: make([]operation.Record, 2)})
+	wiretest.Fuzz(f, &message{State: state{Failure: notice}, Calls: make([]operation.Record, 2)})
 }

@@ -8,12 +8,12 @@ import (
 
 func TestGossipMergesInAnyOrder(t *testing.T) {
 	states := []state{
-		{Detached: "\x01", Roll: rollCall{Number: 1, Seq: 4, Answered: "\x07", Arrived: "\x07"}},
-		{Vanished: "\x00\x02", Roll: rollCall{Number: 2, Seq: 9, Answered: "\x01", Arrived: "\x01"}},
-		{Detached: "\x04", Roll: rollCall{Number: 2, Seq: 8, Answered: "\x02"}},
-		{Roll: rollCall{Number: 2, Seq: 8, Answered: "\x04", Arrived: "\x04"}},
+		{Detached: "\x01", Query: stragglerQuery{Number: 1, Seq: 4, Answered: "\x07", Arrived: "\x07"}},
+		{Vanished: "\x00\x02", Query: stragglerQuery{Number: 2, Seq: 9, Answered: "\x01", Arrived: "\x01"}},
+		{Detached: "\x04", Query: stragglerQuery{Number: 2, Seq: 8, Answered: "\x02"}},
+		{Query: stragglerQuery{Number: 2, Seq: 8, Answered: "\x04", Arrived: "\x04"}},
 	}
-	want := state{Detached: "\x05", Vanished: "\x00\x02", Roll: rollCall{Number: 2, Seq: 8, Answered: "\x06", Arrived: "\x04"}}
+	want := state{Detached: "\x05", Vanished: "\x00\x02", Query: stragglerQuery{Number: 2, Seq: 8, Answered: "\x06", Arrived: "\x04"}}
 	for start := range 2 * len(states) {
 		if start == len(states) {
 			slices.Reverse(states)

@@ -13,9 +13,10 @@ const (
 // History numbers one rank's collectives and remembers the last of them. Neighbours compare their histories
 // to find a mismatch between ranks that exchange no data. It is safe for concurrent use.
 type History struct {
-	mu      sync.Mutex // guards the rest
-	latest  uint64
-	records [HistoryLength]Record
+	mu       sync.Mutex // guards the rest
+	latest   uint64
+	onAppend func() // nil unless OnNextAppend has been called since the last Append
+	records  [HistoryLength]Record
 }
 
 // Append enters the next collective, and fills in its Seq and Digest.
@@ -25,7 +26,19 @@ func (h *History) Append(r *Record, fingerprint uint64) {
 	h.latest++
 	r.Seq = h.latest
 	h.records[h.latest%HistoryLength] = *r
+	if h.onAppend != nil {
+		h.onAppend()
+		h.onAppend = nil
+	}
 	h.mu.Unlock()
+}
+
+// OnNextAppend has the next Append call a function, which must not block or use the History.
+// It lets the monitor of an idle communicator do without a timer.
+func (h *History) OnNextAppend(call func()) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.onAppend = call
 }
 
 // Latest returns the number of the last collective, or 0 before the first.

@@ -9,12 +9,23 @@ import (
 	"github.com/tutti-ccl/tutti/internal/member"
 )
 
-// ChildConditions is what ranks count on while they meet to make a child of this communicator.
+// Until the ranks of a child communicator have met, they have no monitor of their own. So only the parent's can tell them that a rank will never come.
+
+// ChildConditions is what must hold for the ranks of a child to meet.
 type ChildConditions struct {
-	Members []int  // each of whom will come
-	Child   uint64 // tells this child, and this attempt to make it, from others
-	Healthy bool   // the communicator does not fail, which may keep one from coming
-	Repair  uint64 // no rank moves on from this repair, if it is one
+	Members []int  // the parent's ranks that must come
+	Child   uint64 // tells this child, and this attempt to make it, from all others
+	Healthy bool   // the parent must not fail, because that may keep a member from coming
+	Repair  uint64 // unless it is 0, no rank must move on from the repair with this number
+}
+
+// shortage is the latest report of a rank that lacks the file descriptors to make a child. It goes
+// by way of the parent, because the rank may be unable to reach the child's rendezvous.
+type shortage struct {
+	Number uint64 // counts the reports
+	Child  uint64 // as in ChildConditions
+	Rank   int
+	Detail string // empty if the report has been withdrawn
 }
 
 // ReportShortage tells the ranks that are making a child that this one is out of descriptors.
@@ -23,7 +34,7 @@ func (m *Monitor) ReportShortage(child uint64, cause error) {
 	defer m.mu.Unlock()
 	m.state.Shortage = shortage{Number: m.state.Shortage.Number + 1, Child: child, Rank: m.Rank, Detail: cause.Error()}
 	m.changed()
-	m.spread(spreadLimit)
+	m.flush(flushLimit)
 }
 
 // ForgetShortage withdraws the latest report, once a child has been made after all.
@@ -57,13 +68,14 @@ func (m *Monitor) AwaitAbortReason(ctx context.Context, r ChildConditions) (noti
 	began := time.Now()
 	m.await(ctx, func() bool {
 		// A rank that was silent before may be just coming back.
-		notice = m.letdown(r, time.Since(began) > m.Limits.Suspicion)
+		notice = m.abortReason(r, time.Since(began) > m.Limits.Suspicion)
 		return notice != nil
 	})
 	return notice
 }
 
-func (m *Monitor) letdown(r ChildConditions, silenceCounts bool) *failure.Notice {
+// abortReason returns which condition no longer holds, or nil if all do.
+func (m *Monitor) abortReason(r ChildConditions, silenceCounts bool) *failure.Notice {
 	if notice := m.shortageOf(r.Child); notice != nil {
 		return notice
 	}
@@ -74,7 +86,7 @@ func (m *Monitor) letdown(r ChildConditions, silenceCounts bool) *failure.Notice
 	if r.Repair > 0 && m.machine.Beyond(member.Repair, r.Repair) {
 		return &failure.Notice{Cause: failure.Repairing, Rank: m.Rank}
 	}
-	// Ranks may close because of another's fate, so that comes first.
+	// Ranks may close because another has died or is silent, so that is looked for first.
 	closed := slices.IndexFunc(r.Members, m.departed)
 	for _, rank := range r.Members {
 		notice := &failure.Notice{Rank: rank}
@@ -86,7 +98,7 @@ func (m *Monitor) letdown(r ChildConditions, silenceCounts bool) *failure.Notice
 			notice.Cause = failure.Died
 		case r.Repair > 0 && m.machine.Evicted(rank), r.Repair == 0 && m.machine.Repairing(rank) && !m.machine.Repairing(m.Rank):
 			notice.Cause = failure.Repairing
-		case (silenceCounts || closed >= 0) && m.machine.Lost(rank), closed >= 0 && named && known.Cause == failure.Silent:
+		case (silenceCounts || closed >= 0) && m.machine.Unresponsive(rank), closed >= 0 && named && known.Cause == failure.Silent:
 			notice.Cause = failure.Silent
 		default:
 			continue

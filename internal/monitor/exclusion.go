@@ -8,10 +8,10 @@ import (
 )
 
 // Ranks that Shrink has left out must not repair the parent and go on too. But a program may also shrink to make
-// a subgroup, and keep the parent. So the excluded are evicted when the parent fails or closes, and pardoned
+// a subgroup, and keep the parent. So the excluded are evicted when the parent fails or closes, and reinstated
 // if those who shrank it begin another collective first. All ranks hear at once that the question is open.
 
-// exclusion is the ranks that were left out after one collective. A later one replaces it, and a pardon has no ranks.
+// exclusion is the ranks that were left out after one collective. A later one replaces it, and one that reinstates them has no ranks.
 type exclusion struct {
 	After uint64 // the number of that collective
 	Ranks member.Set
@@ -38,10 +38,10 @@ func (m *Monitor) Exclude(ranks []int) {
 	m.state.Exclusion.merge(&m.excluded)
 	m.settleExclusion(m.state.Failure != nil)
 	m.changed()
-	m.spread(spreadLimit) // in case this process exits at once
+	m.flush(flushLimit) // in case this process exits at once
 }
 
-// settleExclusion pardons the ranks that this one has left out, or else evicts them if the communicator is over.
+// settleExclusion reinstates the ranks that this one has left out, or else evicts them if the communicator is over.
 func (m *Monitor) settleExclusion(over bool) {
 	switch latest := m.History.Latest(); {
 	case m.excluded.Ranks == "":
@@ -54,13 +54,14 @@ func (m *Monitor) settleExclusion(over bool) {
 	}
 }
 
-// awaitPardon is for a rank that is about to vote in a repair. If it was left out and hears no pardon, it counts itself evicted.
-func (m *Monitor) awaitPardon(ctx context.Context) {
+// awaitReinstatement is for a rank that is about to vote in a repair. If it was left out and does not
+// hear that it has been reinstated, it counts itself evicted.
+func (m *Monitor) awaitReinstatement(ctx context.Context) {
 	settled := func() bool { return !m.state.Exclusion.Ranks.Has(m.Rank) || m.machine.Evicted(m.Rank) }
 	limited, cancel := context.WithTimeout(ctx, m.Limits.Suspicion)
 	defer cancel()
 	if !m.await(limited, settled) && ctx.Err() == nil {
 		m.machine.Exclude(sys.Uptime(), member.Set("").With(m.Rank))
-		m.note()
+		m.afterEvent()
 	}
 }

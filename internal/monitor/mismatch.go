@@ -1,0 +1,64 @@
+package monitor
+
+import (
+	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/operation"
+)
+
+// The engine compares the signature on all data that it receives. That misses ranks which exchange nothing, such as two that
+// each wait for the other. So a rank also sends its latest collective to its neighbours, within a tick, and they compare it with
+// their own history. The neighbours connect all ranks, so if any two ranks differ, some two neighbours do.
+
+// comparison is a neighbour's state in that check.
+type comparison struct {
+	calls        []operation.Record // from its latest message
+	needsHistory bool               // the two ranks differ, and it takes this one's whole history to show where
+}
+
+// CheckMismatch compares calls without waiting for the next tick, and returns a mismatch if one is known.
+func (m *Monitor) CheckMismatch() *failure.Notice {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.compareWithAll()
+	m.sendToAllBehind()
+	if f := m.state.Failure; f != nil && f.Cause == failure.Mismatched {
+		return f
+	}
+	return nil
+}
+
+func (m *Monitor) compareWithAll() {
+	for _, n := range m.neighbours {
+		m.compareWith(n)
+	}
+}
+
+// compareWith compares this rank's history with what a neighbour last sent, and fails the communicator if they differ.
+func (m *Monitor) compareWith(n *neighbour) {
+	difference, differs := m.History.Compare(n.calls)
+	switch {
+	case !differs || m.state.Failure != nil:
+	case !difference.Earlier || len(n.calls) > 1:
+		m.fail(failure.Mismatch(m.Rank, n.rank, difference))
+	case !n.needsHistory:
+		n.needsHistory = true
+		m.send(n)
+	}
+}
+
+// callsFor returns the collectives to show a neighbour. One is enough, since its digest covers all before it.
+func (m *Monitor) callsFor(n *neighbour) []operation.Record {
+	count := 1
+	switch {
+	case n.needsHistory && m.state.Failure == nil:
+		count = operation.HistoryLength
+	case m.departed(m.Rank) || m.departed(n.rank):
+		// The neighbour will get no chance to ask for more, so it is shown all since the last call that both are known to have made.
+		latest, theirs := m.History.Latest(), uint64(0)
+		if len(n.calls) > 0 {
+			theirs = n.calls[len(n.calls)-1].Seq
+		}
+		count = operation.MaxLead + int(min(latest-min(latest, theirs), operation.HistoryLength))
+	}
+	return m.History.Recent(nil, count)
+}
