@@ -143,6 +143,8 @@ func (p *rankProgram) follow(o order, r *report) (err error) {
 	case "send":
 		data := make([]int64, o.Count)
 		err = p.comm.Do(ctx, []tutti.Op{tutti.Send(data, 1, 0), tutti.Recv(data, 0, 0)}[p.comm.Rank()])
+	case "sleep":
+		time.Sleep(o.Time)
 	case "compute":
 		for began := time.Now(); time.Since(began) < o.Time; {
 			spin()

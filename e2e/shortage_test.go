@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -13,17 +12,23 @@ import (
 // limitDescriptors is the rank's side of an order. It sets a limit, or leaves that many beyond those in use.
 func limitDescriptors(limit int, beyondUse bool) error {
 	if beyondUse {
-		open, err := os.ReadDir("/proc/self/fd")
-		if err != nil {
-			return err
+		// The limit is on a descriptor's number, and there may be gaps among those in use.
+		for number := 0; number < limit || isOpen(number); number++ {
+			if isOpen(number) {
+				limit++
+			}
 		}
-		limit += len(open) - 1 // reading them took one
 	}
 	var now syscall.Rlimit
 	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &now); err != nil {
 		return err
 	}
 	return syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: uint64(limit), Max: now.Max})
+}
+
+func isOpen(descriptor int) bool {
+	var stat syscall.Stat_t
+	return syscall.Fstat(descriptor, &stat) == nil
 }
 
 func overTCP(t *testing.T, size int) job {
@@ -56,7 +61,8 @@ func TestInitFailsSoonWhenRanksAreShortOfDescriptors(t *testing.T) {
 
 func TestAChangeFailsSoonWhenARankIsShortOfDescriptors(t *testing.T) {
 	for _, call := range []string{"split", "shrink", "repair"} {
-		for _, c := range []struct{ short, spare int }{{0, 0}, {0, 7}, {3, 0}, {3, 4}} {
+		// Rank 0 needs a descriptor for each of the others at the rendezvous, and they need one each.
+		for _, c := range []struct{ short, spare int }{{0, 0}, {0, 3}, {3, 0}, {5, 0}} {
 			t.Run(fmt.Sprintf("%s/rank %d has %d spare", call, c.short, c.spare), func(t *testing.T) {
 				t.Parallel()
 				j := overTCP(t, 6).init().verify()

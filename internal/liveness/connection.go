@@ -106,9 +106,12 @@ func (conn *connection) queue(f *frame) {
 	conn.wakeWriter()
 }
 
+var heartbeat = wire.Append(nil, &frame{Kind: heartbeatFrame})
+
 func (conn *connection) queueHeartbeat() {
 	if len(conn.queued) == 0 { // any other frame will do as well
-		conn.queue(&frame{Kind: heartbeatFrame})
+		conn.queued = append(conn.queued, heartbeat...)
+		conn.wakeWriter()
 	}
 }
 
@@ -133,6 +136,7 @@ func (conn *connection) write(ended <-chan struct{}) {
 	var encoded []byte
 	var due []*channel
 	var versions []uint64
+	message := frame{Kind: messageFrame}
 	for {
 		select {
 		case <-conn.wake:
@@ -142,8 +146,10 @@ func (conn *connection) write(ended <-chan struct{}) {
 		encoded, due = conn.takeWork(encoded[:0], due[:0])
 		versions = versions[:0]
 		for _, c := range due {
-			message, version := c.handler.Compose(c.rank)
-			encoded = wire.Append(encoded, &frame{Kind: messageFrame, From: c.local, To: c.remote, Payload: message})
+			var version uint64
+			message.From, message.To = c.local, c.remote
+			message.Payload, version = c.handler.Compose(c.rank, message.Payload[:0])
+			encoded = wire.Append(encoded, &message)
 			versions = append(versions, version)
 		}
 		if len(encoded) == 0 {
@@ -180,11 +186,8 @@ func (conn *connection) takeWork(encoded []byte, due []*channel) ([]byte, []*cha
 func (conn *connection) read(ended chan<- struct{}) {
 	reader := bufio.NewReaderSize(conn.stream, 512)
 	heard := false
-	for {
-		var f frame
-		if wire.Read(reader, &f) != nil {
-			break
-		}
+	var f frame
+	for wire.Read(reader, &f) == nil {
 		heard = true
 		if c := conn.receive(&f); c != nil {
 			c.handler.Receive(c.rank, f.Payload)

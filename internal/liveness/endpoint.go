@@ -14,8 +14,8 @@ import (
 // Handler is the user of an Endpoint. Its methods are called from several goroutines,
 // and may be called shortly after the Endpoint has been closed. They must not wait for the network.
 type Handler interface {
-	// Compose returns the message that is to go to a rank now, and a number for Written.
-	Compose(rank int) (message []byte, version uint64)
+	// Compose appends the message that is to go to a rank now to a buffer. It also returns a number for Written.
+	Compose(rank int, buffer []byte) (message []byte, version uint64)
 	// Written says that a message has left this process.
 	Written(rank int, version uint64)
 	// Receive takes in a rank's message.
@@ -189,7 +189,7 @@ func (e *Endpoint) closeChannels() {
 // tombstone is the Handler of a closed communicator, which has one thing to say and listens to nothing.
 type tombstone []byte
 
-func (t tombstone) Compose(int) ([]byte, uint64) { return t, 0 }
-func (tombstone) Written(int, uint64)            {}
-func (tombstone) Receive(int, []byte)            {}
-func (tombstone) Changed(int)                    {}
+func (t tombstone) Compose(_ int, buffer []byte) ([]byte, uint64) { return append(buffer, t...), 0 }
+func (tombstone) Written(int, uint64)                             {}
+func (tombstone) Receive(int, []byte)                             {}
+func (tombstone) Changed(int)                                     {}

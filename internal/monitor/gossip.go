@@ -41,18 +41,19 @@ const flushLimit = 200 * time.Millisecond
 type handler Monitor
 
 // Compose implements liveness.Handler.
-func (h *handler) Compose(rank int) ([]byte, uint64) {
+func (h *handler) Compose(rank int, buffer []byte) ([]byte, uint64) {
 	m := (*Monitor)(h)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	n := m.neighbour(rank)
-	msg := message{Message: m.machine.Message(rank), State: m.state, Calls: m.callsFor(n)}
+	msg := &m.outgoing
+	*msg = message{Message: m.machine.Message(rank), State: m.state, Calls: m.History.Recent(msg.Calls[:0], m.callsToShow(n))}
 	n.composed, n.composedMachine = m.version, m.machine.Version()
 	if len(msg.Calls) > 0 {
 		n.composedCall = msg.Calls[len(msg.Calls)-1].Seq
 	}
 	n.notBefore = sys.Uptime() + m.batchingDelay()
-	return wire.Encode(&msg), m.version
+	return wire.AppendEncoded(buffer, msg), m.version
 }
 
 // Written implements liveness.Handler.

@@ -46,19 +46,18 @@ func (m *Monitor) compareWith(n *neighbour) {
 	}
 }
 
-// callsFor returns the collectives to show a neighbour. One is enough, since its digest covers all before it.
-func (m *Monitor) callsFor(n *neighbour) []operation.Record {
-	count := 1
+// callsToShow returns how many collectives to show a neighbour. Usually one is enough, since its digest covers all before it.
+func (m *Monitor) callsToShow(n *neighbour) int {
 	switch {
 	case n.needsHistory && m.state.Failure == nil:
-		count = operation.HistoryLength
+		return operation.HistoryLength
 	case m.departed(m.Rank) || m.departed(n.rank):
 		// The neighbour will get no chance to ask for more, so it is shown all since the last call that both are known to have made.
 		latest, theirs := m.History.Latest(), uint64(0)
 		if len(n.calls) > 0 {
 			theirs = n.calls[len(n.calls)-1].Seq
 		}
-		count = operation.MaxLead + int(min(latest-min(latest, theirs), operation.HistoryLength))
+		return operation.MaxLead + int(min(latest-min(latest, theirs), operation.HistoryLength))
 	}
-	return m.History.Recent(nil, count)
+	return 1
 }

@@ -62,9 +62,10 @@ type Monitor struct {
 	neighbours map[int]*neighbour
 	waiters    []*waiter
 
-	version        uint64 // rises with each change to the machine or the state
-	machineVersion uint64 // the machine's own, at the last change
-	announced      state  // the state at the last change
+	version        uint64  // rises with each change to the machine or the state
+	machineVersion uint64  // the machine's own, at the last change
+	announced      state   // the state at the last change
+	outgoing       message // is reused, so that a steady job makes little garbage
 
 	listener   Listener
 	departures member.Set // those that the listener has been told of

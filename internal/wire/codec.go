@@ -64,8 +64,11 @@ func Read(r io.Reader, m Message) error {
 }
 
 // Encode returns m without its length, for a frame to carry.
-func Encode(m Message) []byte {
-	var c Codec
+func Encode(m Message) []byte { return AppendEncoded(nil, m) }
+
+// AppendEncoded adds what Encode returns to data.
+func AppendEncoded(data []byte, m Message) []byte {
+	c := Codec{data: data}
 	m.Fields(&c)
 	return c.data
 }
