@@ -64,6 +64,7 @@ func (conn *connection) receiveOpen(f *frame) {
 	c := e.channel(int(f.Number))
 	if f.Kind == openFrame {
 		conn.queueProof(openedFrame, c)
+		conn.markDue(c) // the other end drops messages while it is asking, even if this end was open
 	}
 	if conn.isOpen(c) {
 		return
