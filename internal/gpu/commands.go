@@ -272,7 +272,7 @@ func (l *CommandList) recycle() {
 	for _, m := range l.mappings {
 		m.Release()
 	}
-	d.releaseSlot(l.slot)
+	d.ReleaseSlot(l.slot)
 	d.cleanup.liveLists.Add(-1)
 }
 

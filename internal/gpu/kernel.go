@@ -109,7 +109,8 @@ func (d *Device) AcquireSlot(stop func() error) (slot Slot, err error) {
 	return slot, err
 }
 
-func (d *Device) releaseSlot(slot Slot) {
+// ReleaseSlot gives back a slot that no command list has taken over.
+func (d *Device) ReleaseSlot(slot Slot) {
 	if slot < fixedSlots {
 		return
 	}

@@ -80,6 +80,9 @@ func (b *batch) begin(ctx context.Context, stream gpu.Stream, ops []deviceOp) (e
 	}
 	if err == nil && x.peerAccess {
 		err = x.registerAbortFlag()
+		if err != nil {
+			x.device.ReleaseSlot(slot)
+		}
 	}
 	if err == nil {
 		err = b.build(stream, slot, ops)
