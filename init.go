@@ -19,7 +19,7 @@ func Init(ctx context.Context, id ID, size, rank int, opts ...Option) (*Comm, er
 // TUTTI_RANK and TUTTI_SIZE give its place without one, or in spite of one.
 //
 // If the launcher says that all ranks are on one host, nothing need be set, and only this user's processes can join.
-// Otherwise the error says what to set. Rank 0 serves the first rendezvous, and the others keep trying
+// Otherwise the error says what to set. Rank 0 serves the rendezvous, and the others keep trying
 // to reach it until ctx ends. Ranks may call it again, one call at a time, for another communicator.
 func InitFromEnv(ctx context.Context, opts ...Option) (*Comm, error) {
 	return asComm(communicator.InitFromEnv(ctx, createOptions(opts)))

@@ -49,7 +49,7 @@ func TestVariablesThatAreNotHonouredGetOneWarning(t *testing.T) {
 	}
 }
 
-func TestAMeetingWithoutASecretGetsOneWarning(t *testing.T) {
+func TestARendezvousWithoutASecretGetsOneWarning(t *testing.T) {
 	report := reporter(t)
 	need.Namespaces(t)
 	need.Program(t, "ip")
