@@ -56,7 +56,7 @@ func TestALargeGroupSplitsAndRepairs(t *testing.T) {
 	g := large.start(t)
 	g.children(t, func(c *tutti.Comm) (*tutti.Comm, error) { return c.Split(ctx, 0, -c.Rank()) }).mustWork(t)
 
-	gone := func(c *tutti.Comm) bool { return c.Rank()%16 == 0 } // the hubs and the leader
+	gone := func(c *tutti.Comm) bool { return c.Rank()%16 == 0 } // the tree nodes and the leader
 	for _, c := range g {
 		if gone(c) {
 			c.Abort()

@@ -283,7 +283,7 @@ func TestMessagesOfManyChunksMatchTheReference(t *testing.T) {
 	})
 }
 
-func TestSingleCopyGivesTheBoardsBits(t *testing.T) {
+func TestSingleCopyGivesTheStagingBuffersBits(t *testing.T) {
 	for _, l := range []layout{"aa", "aaa", "aab"} {
 		ctx, random, results := bounded(t), seeded(t), make(map[bool][]float32)
 		for _, on := range []bool{false, true} {

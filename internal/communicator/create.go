@@ -33,7 +33,7 @@ type creation struct {
 
 	parent     *Communicator           // nil for a rank that has none
 	previous   []int                   // the parent's ranks that come first in the child; nil if no rank has a parent
-	conditions monitor.ChildConditions // what the parent must go on meeting for the rendezvous to be worth the wait
+	conditions monitor.ChildConditions // what must stay true of the parent for the rendezvous to be worth the wait
 }
 
 // run makes the communicator, or returns the error for the caller.
