@@ -10,23 +10,23 @@ typedef long long i64;
 
 // These are gpu.Threads and gpu.Slots.
 constexpr u32 THREADS = 256;
-constexpr u32 TICKETS = 1000;
+constexpr u32 SLOTS = 1000;
 
-// Launch has the layout of gpu.Launch, whose names the comments give.
+// Launch has the layout of gpu.Launch.
 struct Launch {
-  const u64 *job;      // Job: in pinned host memory, and written after the launch was queued
-  volatile u32 *gate;  // AbortFlag: in shared host memory, or null; a running word for each slot follows it
-  volatile u32 *mark;  // Event: in pinned host memory; the kernel stores value there when it ends
-  u32 words, ticket, value, unused;  // JobWords, Slot and EventValue
+  const u64 *job;            // in pinned host memory, and written after the launch was queued
+  volatile u32 *abort_flag;  // in shared host memory, or null; a running word for each slot follows it
+  volatile u32 *event;       // in pinned host memory; the kernel stores value there when it ends
+  u32 words, slot, value, unused;  // value is the event value
   u64 args[5];
 };
 
 #define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS, 4) name(const Launch launch)
 
-enum Verdict { PENDING, OPEN, CLOSED };
+enum Verdict { PENDING, PROCEED, ABORTED };
 
 // The thread blocks of a launch synchronize through the entry of its slot, which is zero again when the launch ends.
-__device__ struct { u32 entered, finished; volatile u32 verdict; } meetings[TICKETS];
+__device__ struct { u32 entered, finished; volatile u32 verdict; } launches[SLOTS];
 
 // finish ends a kernel. The last thread block to call it clears the running word, and stores the event value.
 __device__ __forceinline__ void finish(const Launch &launch) {
@@ -34,21 +34,21 @@ __device__ __forceinline__ void finish(const Launch &launch) {
   if (threadIdx.x != 0) return;
   if (gridDim.x > 1) {
     __threadfence();
-    if (atomicInc(&meetings[launch.ticket].finished, gridDim.x - 1) != gridDim.x - 1) return;
-    meetings[launch.ticket].verdict = PENDING;
+    if (atomicInc(&launches[launch.slot].finished, gridDim.x - 1) != gridDim.x - 1) return;
+    launches[launch.slot].verdict = PENDING;
   }
   __threadfence_system();
-  if (launch.gate) launch.gate[1 + launch.ticket] = 0;
-  *launch.mark = launch.value;
+  if (launch.abort_flag) launch.abort_flag[1 + launch.slot] = 0;
+  *launch.event = launch.value;
 }
 
-// pass_gate sets the kernel's running word, and then reads the abort flag. A rank that takes its buffers
+// check_abort_flag sets the kernel's running word, and then reads the abort flag. A rank that takes its buffers
 // back sets the flag, and then reads the running words. So at least one of the two sees the other.
-__device__ __forceinline__ Verdict pass_gate(const Launch &launch) {
-  if (!launch.gate) return OPEN;
-  launch.gate[1 + launch.ticket] = 1;
+__device__ __forceinline__ Verdict check_abort_flag(const Launch &launch) {
+  if (!launch.abort_flag) return PROCEED;
+  launch.abort_flag[1 + launch.slot] = 1;
   __threadfence_system();
-  return launch.gate[0] ? CLOSED : OPEN;
+  return launch.abort_flag[0] ? ABORTED : PROCEED;
 }
 
 // enter returns the job, or null if the abort flag is set. Reads of one line of host memory are served in turn, at a
@@ -58,32 +58,32 @@ __device__ __forceinline__ const u64 *enter(const Launch &launch) {
   __shared__ u64 cache[CACHED];
   __shared__ bool first;
   __shared__ u32 verdict;
-  auto &meeting = meetings[launch.ticket];
-  u64 *const relay = (u64 *)launch.args[0];
+  auto &state = launches[launch.slot];
+  u64 *const job_cache = (u64 *)launch.args[0];
   const bool alone = gridDim.x == 1, fits = launch.words <= CACHED;
   if (!alone) {
-    if (threadIdx.x == 0) first = atomicInc(&meeting.entered, gridDim.x - 1) == 0;
+    if (threadIdx.x == 0) first = atomicInc(&state.entered, gridDim.x - 1) == 0;
     __syncthreads();
   }
   if (alone || first) {
-    if (threadIdx.x == 0) verdict = pass_gate(launch);
+    if (threadIdx.x == 0) verdict = check_abort_flag(launch);
     for (u32 i = threadIdx.x - WARP; threadIdx.x >= WARP && i < launch.words; i += THREADS - WARP) {
       const u64 word = __ldcv(launch.job + i);
       if (fits) cache[i] = word;
-      relay[i] = word;
+      job_cache[i] = word;
     }
     __syncthreads();
-    if (threadIdx.x == 0 && !alone) __threadfence(), meeting.verdict = verdict;
+    if (threadIdx.x == 0 && !alone) __threadfence(), state.verdict = verdict;
   } else {
     if (threadIdx.x == 0) {
-      while ((verdict = meeting.verdict) == PENDING) __nanosleep(100);
+      while ((verdict = state.verdict) == PENDING) __nanosleep(100);
       __threadfence();
     }
     __syncthreads();
-    for (u32 i = threadIdx.x; fits && i < launch.words; i += THREADS) cache[i] = __ldcg(relay + i);
+    for (u32 i = threadIdx.x; fits && i < launch.words; i += THREADS) cache[i] = __ldcg(job_cache + i);
     __syncthreads();
   }
-  return verdict == CLOSED ? nullptr : fits ? cache : relay;
+  return verdict == ABORTED ? nullptr : fits ? cache : job_cache;
 }
 
 // Task is a part of a job: it combines some inputs, or copies one, to some outputs.
