@@ -53,8 +53,7 @@ func (m *messages) start(op *pendingOp, part *operation.Checked, size int) {
 	}
 	op.messages = m
 	message := &op.message
-	message.Header = wire.Header{}
-	message.Header.Record = operation.Record{Call: part.Call, Seq: op.seq, Digest: uint64(part.Tag)}
+	part.FillRecord(&message.Header.Record, op.seq)
 	message.Owner = op
 	message.NonTemporal = op.Bytes >= plan.NonTemporalFrom
 	if op.Program != nil {
@@ -172,22 +171,22 @@ func (m *messages) block(op *pendingOp) {
 // anything but a prompt success. Unless it waits, it receives only a message that is there already.
 // It returns the operations that are left.
 func (m *messages) runFast(ops []operation.Checked, waits bool) (left []operation.Checked) {
-	var send, recv []operation.Checked
+	send, recv := -1, -1
 	for i := range ops {
 		switch op := &ops[i]; {
-		case op.Kind == operation.Send && send == nil:
-			send = ops[i : i+1]
-		case op.Kind == operation.Recv && recv == nil && op.Peer != operation.AnySource:
-			recv = ops[i : i+1]
+		case op.Kind == operation.Send && send < 0:
+			send = i
+		case op.Kind == operation.Recv && recv < 0 && op.Peer != operation.AnySource:
+			recv = i
 		default:
 			return ops
 		}
 	}
-	if send != nil && !m.sendFast(&send[0]) {
+	if send >= 0 && !m.sendFast(&ops[send]) {
 		return ops
 	}
-	if recv != nil && !m.recvFast(&recv[0], waits) {
-		return recv
+	if recv >= 0 && !m.recvFast(&ops[recv], waits) {
+		return ops[recv : recv+1]
 	}
 	return nil
 }
@@ -198,12 +197,10 @@ func (m *messages) sendFast(op *operation.Checked) bool {
 		return false
 	}
 	began := m.requests.recorder.Begin(len(data))
-	record := operation.Record{Call: op.Call, Seq: m.started + 1, Digest: uint64(op.Tag)}
-	if !m.endpoint.SendFast(op.Peer, &record, data) {
+	if !m.endpoint.SendFast(op, m.started+1, data) {
 		return false
 	}
-	m.started++
-	m.requests.recorder.End(&record, op.Peer, len(data), began)
+	m.finishFast(op, began)
 	return true
 }
 
@@ -213,15 +210,21 @@ func (m *messages) recvFast(op *operation.Checked, waits bool) bool {
 		return false
 	}
 	began := m.requests.recorder.Begin(len(data))
-	record := operation.Record{Call: op.Call, Seq: m.started + 1, Digest: uint64(op.Tag)}
-	received, arrived := m.endpoint.RecvFast(op.Peer, &record, data)
+	received, arrived := m.endpoint.RecvFast(op, data)
 	for idlePasses := 1; !arrived && waits && idlePasses <= m.thread.BriefWait(); idlePasses++ {
 		m.thread.Pause(idlePasses)
-		received, arrived = m.endpoint.RecvFast(op.Peer, &record, data)
+		received, arrived = m.endpoint.RecvFast(op, data)
 	}
 	if received {
-		m.started++
-		m.requests.recorder.End(&record, op.Peer, len(data), began)
+		m.finishFast(op, began)
 	}
 	return received
+}
+
+// finishFast numbers and records a message that the fast path has moved.
+func (m *messages) finishFast(op *operation.Checked, began recorder.Timestamp) {
+	m.started++
+	var record operation.Record
+	op.FillRecord(&record, m.started)
+	m.requests.recorder.End(&record, op.Peer, op.Bytes, began)
 }

@@ -35,8 +35,9 @@ type pendingOp struct {
 	message  p2p.Message
 }
 
-func (op *pendingOp) record() operation.Record {
-	return operation.Record{Call: op.Call, Seq: op.seq, Digest: uint64(op.Tag)}
+func (op *pendingOp) record() (record operation.Record) {
+	op.FillRecord(&record, op.seq)
+	return record
 }
 
 // Outcome is how a request ended. The zero value is success.

@@ -37,7 +37,8 @@ func (rs *requests) finish(op *pendingOp) {
 		op.Program = nil
 		rs.programs--
 	}
-	record := op.record()
+	var record operation.Record
+	op.FillRecord(&record, op.seq)
 	rs.recorder.End(&record, op.Peer, op.Bytes, op.began)
 	op.done = true
 	op.Out, op.In = nil, nil // a queue may still point to op, and must keep no buffer alive

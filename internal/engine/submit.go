@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/recorder"
 )
 
 // UntilDone is the wait of a blocking call.
@@ -27,26 +28,39 @@ type Options struct {
 // A blocking call returns no request, and returns an outcome unless it has succeeded. Any other call returns no
 // outcome, and returns a request unless a fast path has finished it.
 func (e *Engine) Submit(ctx context.Context, ops []operation.Checked, options Options) (*Request, *Outcome) {
-	if n := len(ops); n == 0 || n > 2 || !e.thread.TryAcquire() {
-		return e.submitRequest(ctx, ops, options, nil)
+	if !e.thread.TryAcquire() {
+		ctx, r := e.requestFor(ctx, ops, options)
+		e.handOver(ctx, r, options.Wait)
+		return e.result(r)
 	}
-	if e.undisturbed() && ctx.Err() == nil {
-		waits := options.Wait != 0
+	var late *lateOneShot
+	if n := len(ops); (n == 1 || n == 2) && e.undisturbed() && ctx.Err() == nil {
+		waits, finished := options.Wait != 0, false
 		if ops[0].Kind.PointToPoint() {
 			ops = e.messages.runFast(ops, waits)
+			finished = len(ops) == 0
 		} else if cached := e.collectives.oneShotPlan(ops); cached != nil {
-			began, finished := e.collectives.runOneShot(&ops[0], cached, waits)
-			if !finished {
-				return e.submitRequest(ctx, ops, options, &lateOneShot{plan: cached.Plan, began: began})
-			}
-			ops = nil
+			var began recorder.Timestamp
+			began, finished = e.collectives.runOneShot(&ops[0], cached, waits)
+			late = &lateOneShot{plan: cached.Plan, began: began}
+		}
+		if finished {
+			e.thread.Release(true)
+			return nil, nil
 		}
 	}
-	e.release()
-	if len(ops) == 0 {
-		return nil, nil
+
+	ctx, r := e.requestFor(ctx, ops, options)
+	switch {
+	case late != nil:
+		e.resume(ctx, r, late, options.Wait)
+	case options.Wait != 0:
+		e.runHere(ctx, r, options.Wait)
+	default:
+		e.release()
+		e.handOver(ctx, r, 0)
 	}
-	return e.submitRequest(ctx, ops, options, nil)
+	return e.result(r)
 }
 
 // undisturbed reports whether a fast path may run: nothing could come before its operations, and nothing has gone wrong.
@@ -54,30 +68,20 @@ func (e *Engine) undisturbed() bool {
 	return e.requests.idle() && !e.thread.HasCommands() && e.Failure() == nil && !e.health.halted() && !e.closing.begun()
 }
 
-// submitRequest is the general path of Submit. If late is set, the caller holds the progress lock, and the
-// operation is a collective that has begun on the fast path.
-func (e *Engine) submitRequest(ctx context.Context, ops []operation.Checked, options Options, late *lateOneShot) (*Request, *Outcome) {
-	var r *Request
-	if options.Wait == UntilDone {
-		r = e.reuseRequest(ops)
-	} else {
-		r = NewRequest(ops)
-	}
+// requestFor returns the request of a call of Submit, and its context.
+func (e *Engine) requestFor(ctx context.Context, ops []operation.Checked, options Options) (context.Context, *Request) {
 	if options.NewContext != nil {
 		ctx = options.NewContext()
 	}
-
-	if late == nil {
-		e.Start(ctx, r, options.Wait)
-	} else {
-		r.ctx = ctx
-		e.enter(r)
-		e.collectives.resume(&r.operations[0], late)
-		e.driveFor(r, options.Wait)
-		e.release()
-	}
-
 	if options.Wait == UntilDone {
+		return ctx, e.reuseRequest(ops)
+	}
+	return ctx, NewRequest(ops)
+}
+
+// result returns what Submit does for a request from requestFor.
+func (e *Engine) result(r *Request) (*Request, *Outcome) {
+	if r.reusable {
 		return nil, e.recycle(r)
 	}
 	return r, nil
@@ -86,11 +90,16 @@ func (e *Engine) submitRequest(ctx context.Context, ops []operation.Checked, opt
 // Start runs a request, and makes progress on it for up to wait. It is for a caller that must have the
 // request before it runs, to give it an OnEnd or to give its operations programs.
 func (e *Engine) Start(ctx context.Context, r *Request, wait time.Duration) {
-	r.ctx = ctx
-	if wait == 0 || !e.thread.TryAcquire() {
-		e.handOver(r, wait == UntilDone)
-		return
+	if wait != 0 && e.thread.TryAcquire() {
+		e.runHere(ctx, r, wait)
+	} else {
+		e.handOver(ctx, r, wait)
 	}
+}
+
+// runHere admits a request and makes progress on it. The caller holds the progress lock, which runHere releases.
+func (e *Engine) runHere(ctx context.Context, r *Request, wait time.Duration) {
+	r.ctx = ctx
 	e.thread.RunCommands() // what this goroutine has submitted earlier goes first
 	if e.closing.begun() {
 		r.refuse()
@@ -101,8 +110,19 @@ func (e *Engine) Start(ctx context.Context, r *Request, wait time.Duration) {
 	e.release()
 }
 
-// handOver leaves a request to whichever goroutine is the progress thread.
-func (e *Engine) handOver(r *Request, blocks bool) {
+// resume is runHere for a collective that has begun on the fast path.
+func (e *Engine) resume(ctx context.Context, r *Request, late *lateOneShot, wait time.Duration) {
+	r.ctx = ctx
+	e.enter(r)
+	e.collectives.resume(&r.operations[0], late)
+	e.driveFor(r, wait)
+	e.release()
+}
+
+// handOver leaves a request to whichever goroutine is the progress thread. Only a blocking call then waits.
+func (e *Engine) handOver(ctx context.Context, r *Request, wait time.Duration) {
+	blocks := wait == UntilDone
+	r.ctx = ctx
 	r.engine = e
 	r.callerBlocked = blocks
 	if !e.thread.Submit((*admission)(r)) {

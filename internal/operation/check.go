@@ -232,3 +232,11 @@ func checkReduction(op reduce.Op, factor float64, typ elem.Type) error {
 	}
 	return nil
 }
+
+// FillRecord sets r to the record of the operation with that number, whose Digest is the tag.
+// It writes in place, because building a record and then copying it stalls the processor for long enough to show in a small Send.
+func (c *Checked) FillRecord(r *Record, seq uint64) {
+	r.Call = c.Call
+	r.Seq = seq
+	r.Digest = uint64(c.Tag)
+}

@@ -135,7 +135,8 @@ func (r *Recorder) Fail(record *operation.Record, peer int, began Timestamp) {
 
 func (r *Recorder) enter(record *operation.Record, peer int, began Timestamp) *Entry {
 	entry := &r.entries[r.count%Kept]
-	entry.Record = *record
+	// The caller has just written these fields one by one, and a wider read of them would stall.
+	entry.Call, entry.Seq, entry.Digest = record.Call, record.Seq, record.Digest
 	entry.Began, entry.Ended = began, 0
 	entry.Peer = int32(peer)
 	entry.Failed = false

@@ -23,9 +23,9 @@ func (e *Endpoint) CanSendFast(rank, size int) bool {
 }
 
 // SendFast sends a message whole, or reports false if the link has no room for it.
-func (e *Endpoint) SendFast(rank int, record *operation.Record, data []byte) bool {
-	p := e.peers[rank]
-	p.control.Record = *record
+func (e *Endpoint) SendFast(send *operation.Checked, seq uint64, data []byte) bool {
+	p := e.peers[send.Peer]
+	send.FillRecord(&p.control.Record, seq)
 	p.control.Frame = wire.Eager
 	if !p.send(&p.control, data) {
 		return false
@@ -41,16 +41,16 @@ func (e *Endpoint) CanRecvFast(rank, size int) bool {
 	return p != nil && p.unexpected[tagged].count == 0 && p.inbound.kind == 0
 }
 
-// RecvFast receives a rank's next frame, if that is an eager message with the right tag, type and count.
+// RecvFast receives the peer's next frame, if that is an eager message with the right tag, type and count.
 // Any other frame is left for Receive. If no frame has come, arrived is false.
-func (e *Endpoint) RecvFast(rank int, record *operation.Record, data []byte) (received, arrived bool) {
-	p := e.peers[rank]
+func (e *Endpoint) RecvFast(recv *operation.Checked, data []byte) (received, arrived bool) {
+	p := e.peers[recv.Peer]
 	header, size := p.conn.Peek()
 	if header == nil {
 		return false, false
 	}
-	expected := operation.Call{Kind: operation.Send, Type: record.Type, Count: record.Count}
-	if header.Frame != wire.Eager || header.Call != expected || header.Digest != record.Digest || size != len(data) {
+	expected := operation.Call{Kind: operation.Send, Type: recv.Type, Count: recv.Count}
+	if header.Frame != wire.Eager || header.Call != expected || header.Digest != uint64(recv.Tag) || size != len(data) {
 		return false, true
 	}
 	p.conn.Read(data)

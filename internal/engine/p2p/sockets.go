@@ -38,10 +38,14 @@ func (e *Endpoint) Sweep() {
 	}
 }
 
-// NeedsSweep reports whether Sweep has work that no socket's readiness would show.
+// NeedsSweep reports, just after a Sweep, whether another may find work that no socket's readiness would show.
+// That includes a link that has no descriptor for the moment, because it is recovering or a fault rule has stalled it.
 func (e *Endpoint) NeedsSweep() bool {
-	for _, p := range e.sockets {
-		if p.needsSweep() && p.broken == nil && !e.halted {
+	if e.halted {
+		return false
+	}
+	for i, p := range e.sockets {
+		if p.broken == nil && (p.needsSweep() || e.fds[i].Fd < 0 && !p.departed) {
 			return true
 		}
 	}
