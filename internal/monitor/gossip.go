@@ -49,9 +49,7 @@ func (h *handler) Compose(rank int, buffer []byte) ([]byte, uint64) {
 	msg := &m.outgoing
 	*msg = message{Message: m.machine.Message(rank), State: m.state, Calls: m.History.Recent(msg.Calls[:0], m.callsToShow(n))}
 	n.composed, n.composedMachine = m.version, m.machine.Version()
-	if len(msg.Calls) > 0 {
-		n.composedCall = msg.Calls[len(msg.Calls)-1].Seq
-	}
+	n.composedCall = latestOf(msg.Calls)
 	n.notBefore = sys.Uptime() + m.batchingDelay()
 	return wire.AppendEncoded(buffer, msg), m.version
 }
@@ -88,7 +86,7 @@ func (m *Monitor) receive(n *neighbour, msg *message) {
 	if msg.State.Failure != nil {
 		m.fail(msg.State.Failure)
 	}
-	n.calls = msg.Calls
+	n.keepCalls(msg.Calls)
 	m.compareWith(n)
 	if msg.State.Suspicions > m.state.Suspicions {
 		m.suspicionAt.Store(int64(sys.Uptime()))

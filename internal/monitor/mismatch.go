@@ -15,6 +15,22 @@ type comparison struct {
 	needsHistory bool               // the two ranks differ, and it takes this one's whole history to show where
 }
 
+// latestOf returns the number of the last of some collectives, or 0 if there are none.
+func latestOf(calls []operation.Record) uint64 {
+	if len(calls) == 0 {
+		return 0
+	}
+	return calls[len(calls)-1].Seq
+}
+
+// keepCalls keeps the calls of a message, unless a later message has overtaken it on another connection. They are not sent again.
+func (c *comparison) keepCalls(calls []operation.Record) {
+	kept, come := latestOf(c.calls), latestOf(calls)
+	if come > kept || come == kept && len(calls) > len(c.calls) {
+		c.calls = calls
+	}
+}
+
 // CheckMismatch compares calls without waiting for the next tick, and returns a mismatch if one is known.
 func (m *Monitor) CheckMismatch() *failure.Notice {
 	m.mu.Lock()
@@ -53,10 +69,7 @@ func (m *Monitor) callsToShow(n *neighbour) int {
 		return operation.HistoryLength
 	case m.departed(m.Rank) || m.departed(n.rank):
 		// The neighbour will get no chance to ask for more, so it is shown all since the last call that both are known to have made.
-		latest, theirs := m.History.Latest(), uint64(0)
-		if len(n.calls) > 0 {
-			theirs = n.calls[len(n.calls)-1].Seq
-		}
+		latest, theirs := m.History.Latest(), latestOf(n.calls)
 		return operation.MaxLead + int(min(latest-min(latest, theirs), operation.HistoryLength))
 	}
 	return 1
