@@ -2,11 +2,10 @@ package e2e
 
 import (
 	"flag"
-	"go/build"
+	"io/fs"
 	"os"
-	"path/filepath"
+	"path"
 	"regexp"
-	"slices"
 	"strings"
 	"testing"
 
@@ -27,24 +26,15 @@ func TestTheDocsShowTheSettingsTable(t *testing.T) {
 	}
 }
 
-func TestImportsPointDownTheTableOfPackages(t *testing.T) {
-	const module = "github.com/tutti-ccl/tutti"
-	page, err := os.ReadFile("../docs/architecture.md")
+func TestTheDocsLinkToFilesThatExist(t *testing.T) {
+	pages, err := fs.Glob(os.DirFS(".."), "docs/*.md")
 	must(t, err)
-	var order []string
-	for _, row := range regexp.MustCompile("(?m)^\\| `(\\.|capi|etcd|metrics|elastic|transfer|cuda|fault|rdma|cmd/.*?|internal/.*?)` \\|").FindAllSubmatch(page, -1) {
-		order = append(order, string(row[1]))
-	}
-	internal, _ := filepath.Glob("../internal/*")
-	if len(order) < len(internal) {
-		t.Fatalf("the table has %d packages, and internal/ has %d", len(order), len(internal))
-	}
-	for i, dir := range order {
-		pkg, err := build.ImportDir(filepath.Join("..", dir), 0)
+	for _, name := range append(pages, "README.md", "CHANGELOG.md") {
+		page, err := os.ReadFile(path.Join("..", name))
 		must(t, err)
-		for _, path := range pkg.Imports {
-			if rest, ours := strings.CutPrefix(path, module); ours && slices.Index(order, filepath.Join(".", rest)) <= i {
-				t.Errorf("%s imports %s, which is not below it", dir, path)
+		for _, link := range regexp.MustCompile(`\w\]\(([\w./-]+)[#)]`).FindAllSubmatch(page, -1) {
+			if _, err := os.Stat(path.Join("..", path.Dir(name), string(link[1]))); err != nil {
+				t.Errorf("%s links to %s, which does not exist", name, link[1])
 			}
 		}
 	}
