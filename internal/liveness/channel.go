@@ -75,6 +75,7 @@ func (c *channel) watch(dialing Dialing) {
 		c.heardAt = c.peer.clock
 	}
 	c.dialing = max(c.dialing, dialing)
+	c.peer.settled = false
 	for _, conn := range c.peer.connections {
 		if conn.channels[c] == nil {
 			conn.requestOpen(c)
@@ -82,6 +83,9 @@ func (c *channel) watch(dialing Dialing) {
 	}
 	c.peer.connectFor(c)
 }
+
+// awaitsDial reports whether this process has yet to verify the address of the rank.
+func (c *channel) awaitsDial() bool { return c.dialing == DialToVerify && !c.peer.reached }
 
 func (c *channel) send() {
 	for _, conn := range c.peer.connections {
@@ -157,7 +161,10 @@ func (c *channel) close() {
 // It is empty whenever the lock is free.
 var changed []*channel
 
-func (c *channel) noteChange() { changed = append(changed, c) }
+func (c *channel) noteChange() {
+	c.peer.settled = false
+	changed = append(changed, c)
+}
 
 // unlockAndNotify lets go of the lock, and tells Handlers of the changes that were made under it.
 func unlockAndNotify() {

@@ -53,7 +53,7 @@ func (p *peer) addConnection(s net.Conn, dialed bool) {
 		channels: make(map[*channel]*attachment), wake: make(chan struct{}, 1),
 	}
 	p.connections = append(p.connections, conn)
-	p.connected = true
+	p.connected, p.settled = true, false
 	conn.queue(&frame{Kind: challengeFrame, Payload: conn.challenge})
 	for _, c := range p.channels {
 		p.tickAtLeastEvery(c.endpoint.config.Interval)
@@ -79,7 +79,7 @@ func cheapestStream(s net.Conn) io.ReadWriter {
 // removeConnection forgets a connection that has ended, and dials again at once. That is how a death is found in milliseconds.
 func (p *peer) removeConnection(conn *connection) {
 	p.connections = slices.DeleteFunc(p.connections, func(other *connection) bool { return other == conn })
-	p.disrupted = true
+	p.disrupted, p.settled = true, false
 	for c := range conn.channels {
 		conn.detach(c)
 		c.noteChange()
@@ -224,7 +224,7 @@ func (conn *connection) receive(f *frame) *channel {
 			p.refuse(c, errRankClosed)
 		}
 	case wantLifelineFrame:
-		p.owesTheirs = true
+		p.owesTheirs, p.settled = true, false
 		p.makeLifelines()
 	case messageFrame:
 		if conn.isOpen(c) {

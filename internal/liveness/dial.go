@@ -35,7 +35,7 @@ func (p *peer) connectFor(c *channel) {
 		if p.connected || c.dialing != DialLater || c.quiet() >= c.endpoint.config.Interval {
 			p.connect(c.endpoint.config.Limits)
 		}
-	case c.dialing == DialToVerify && !p.reached:
+	case c.awaitsDial():
 		p.connect(c.endpoint.config.Limits)
 	case p.seemsCutOff(c.endpoint.config.Limits):
 		p.disrupted = true

@@ -67,15 +67,17 @@ var lastLifeline uint64
 
 func (p *peer) noteNewConnection() {
 	p.ownIsStale = p.ownIsStale || p.disrupted && p.own != nil
-	p.disrupted, p.askedForOwn = false, false
+	p.disrupted, p.askedForOwn, p.settled = false, false, false
 }
 
-// needsLifeline reports whether a channel lacks a good lifeline of this process's, and its rank is there to take one.
-func (c *channel) needsLifeline() bool {
+// lacksLifeline reports whether a channel that is in use has no good lifeline of this process's.
+func (c *channel) lacksLifeline() bool {
 	p := c.peer
-	lacks := p.own == nil || p.ownIsStale || p.own.Number == c.revokedOwn
-	return lacks && !c.retired && c.isOpen() && !c.isLate()
+	return !c.retired && (p.own == nil || p.ownIsStale || p.own.Number == c.revokedOwn)
 }
+
+// needsLifeline reports whether a channel lacks a lifeline, and its rank is there to take one.
+func (c *channel) needsLifeline() bool { return c.lacksLifeline() && c.isOpen() && !c.isLate() }
 
 // makeLifelines starts to make those that are needed. What fails is tried again at the next tick.
 func (p *peer) makeLifelines() {
@@ -165,6 +167,7 @@ func (c *channel) revoke() {
 	if own := c.peer.own; own != nil && own.Number != c.revokedOwn {
 		own.write(&frame{Kind: revokeFrame, From: c.local, To: c.remote})
 		c.revokedOwn = own.Number
+		c.peer.settled = false
 	}
 }
 
@@ -204,7 +207,7 @@ func (p *peer) witnessOnRequest(conn net.Conn) {
 	}
 	mu.Lock()
 	defer mu.Unlock()
-	p.owesTheirs = true
+	p.owesTheirs, p.settled = true, false
 	p.replaceLifelines()
 }
 

@@ -41,6 +41,7 @@ type peer struct {
 	channels    map[channelID]*channel
 	connections []*connection // at most one that each end has dialed
 	suspicions  int           // how many channels suspect the process
+	settled     bool          // the last check of the channels found nothing to do, and nothing has happened to them since
 	anyLate     bool          // some channel may be late or refused, and must then be told when the process is heard
 
 	timer    *time.Timer
@@ -67,11 +68,13 @@ func (p *peer) closed() bool { return p.ctx.Err() != nil }
 
 func (p *peer) addChannel(c *channel) {
 	p.channels[c.channelID] = c
+	p.settled = false
 	p.tickAtLeastEvery(c.endpoint.config.Interval)
 }
 
 func (p *peer) removeChannel(c *channel) {
 	delete(p.channels, c.channelID)
+	p.settled = false
 	if len(p.channels) > 0 {
 		return
 	}
@@ -113,8 +116,7 @@ func (p *peer) scheduleTick(interval time.Duration) {
 	}
 }
 
-// tick sends a heartbeat, reports the ranks that are late, and retries whatever has failed.
-// It stops the timer once there is no connection and every channel has been retired.
+// tick sends a heartbeat. It looks at the channels only if something may be amiss, so its cost does not grow with idle communicators.
 func (p *peer) tick() {
 	mu.Lock()
 	defer unlockAndNotify()
@@ -125,28 +127,41 @@ func (p *peer) tick() {
 	now := sys.Uptime()
 	p.clock += min(now-p.lastTick, 2*p.interval) // a longer gap was a pause of this process, and not the other's silence
 	p.lastTick = now
+	p.replacedAtOnce = false
 
 	for _, conn := range p.connections {
 		conn.queueHeartbeat()
 	}
-	var shortest time.Duration
+	if !p.settled || p.heardAt < previous {
+		p.interval = p.checkChannels(previous)
+	}
+	if p.interval != 0 {
+		p.scheduleTick(p.interval)
+	}
+}
+
+// checkChannels reports the ranks that are late, and retries whatever has failed. It returns the
+// interval that the channels need, which is 0 once there is no connection and all have been retired.
+func (p *peer) checkChannels(previous time.Duration) (interval time.Duration) {
 	inUse := len(p.connections) > 0
+	p.settled = inUse && !p.owesTheirs
 	for _, c := range p.channels {
-		if interval := c.endpoint.config.Interval; shortest == 0 || interval < shortest {
-			shortest = interval
+		if own := c.endpoint.config.Interval; interval == 0 || own < interval {
+			interval = own
 		}
 		inUse = inUse || !c.retired
 		if c.watched {
 			p.checkOn(c, previous)
 		}
+		if c.lacksLifeline() || c.watched && c.awaitsDial() {
+			p.settled = false
+		}
 	}
-	p.replacedAtOnce = false
 	p.makeLifelines()
-	if inUse {
-		p.scheduleTick(shortest)
-	} else {
-		p.interval = 0
+	if !inUse {
+		return 0
 	}
+	return interval
 }
 
 // checkOn is a watched channel's part of a tick. The tick before it came at previous.
@@ -157,8 +172,11 @@ func (p *peer) checkOn(c *channel, previous time.Duration) {
 	}
 	for _, conn := range p.connections {
 		// The other rank may not have started when it was last asked, or may have left a tombstone since.
-		if !conn.isOpen(c) && conn.heardAt >= previous {
-			conn.requestOpen(c)
+		if !conn.isOpen(c) {
+			p.settled = false
+			if conn.heardAt >= previous {
+				conn.requestOpen(c)
+			}
 		}
 	}
 	p.connectFor(c)
