@@ -238,7 +238,7 @@ func (it *interpreter) compute(step *plan.Step, round, size int) {
 }
 
 // triesStores reports whether the plan moves enough through the staging buffer, and only through that, for the kind
-// of store to matter. What another core is about to read can move twice as fast through the cache as past it, or the reverse.
+// of store to matter. What another CPU is about to read can move twice as fast through the cache as past it, or the reverse.
 func (it *interpreter) triesStores() bool {
 	return it.plan.UsesStaging && it.plan.Transfers == 0 && it.plan.Stride >= reduce.MinPortion
 }

@@ -126,7 +126,7 @@ func (c *socket) Read(dst []byte) (int, bool) {
 
 // region is one rank's part of a staging buffer.
 type region struct {
-	bell     *doorbell
+	doorbell *doorbell
 	finished uint64
 	slots    [transport.Slots][1024]byte
 	flags    [transport.Slots][transport.Phases]struct {
@@ -180,7 +180,7 @@ func (b *staging) Finish(round uint64) {
 
 func (b *staging) ringAll() {
 	for _, r := range b.regions {
-		r.bell.ringFrom(b.self)
+		r.doorbell.ringFrom(b.self)
 	}
 }
 
@@ -196,7 +196,7 @@ type cluster struct {
 func newCluster(s *simulator, hosts string) *cluster {
 	c := &cluster{simulator: s, topology: topo.New([]byte(hosts), 1), linked: make(map[[2]int]bool)}
 	for range hosts {
-		c.regions = append(c.regions, &region{bell: &doorbell{simulator: s}})
+		c.regions = append(c.regions, &region{doorbell: &doorbell{simulator: s}})
 	}
 	for rank := range hosts {
 		shared := &staging{simulator: s, self: c.topology.Index(rank)}
@@ -211,7 +211,7 @@ func newCluster(s *simulator, hosts string) *cluster {
 					c.connect(min(rank, peer), max(rank, peer))
 				}
 			},
-			Host: c.topology.HostOf(rank), Staging: shared, Doorbell: c.regions[rank].bell, MaxFastMessage: maxPayload,
+			Host: c.topology.HostOf(rank), Staging: shared, Doorbell: c.regions[rank].doorbell, MaxFastMessage: maxPayload,
 			System: s, WaitPolicy: s.policy(), CloseLimit: 3 * time.Second, DeliveryLimit: 10 * time.Second,
 		}))
 	}
@@ -226,8 +226,8 @@ func (c *cluster) connect(a, b int) {
 	c.linked[[2]int{a, b}] = true
 	var atA, atB transport.Conn
 	if slices.Contains(c.topology.HostOf(a), b) {
-		x := &link{simulator: c.simulator, ringPeer: func() { c.regions[b].bell.ringFrom(c.topology.Index(a)) }}
-		y := &link{simulator: c.simulator, ringPeer: func() { c.regions[a].bell.ringFrom(c.topology.Index(b)) }}
+		x := &link{simulator: c.simulator, ringPeer: func() { c.regions[b].doorbell.ringFrom(c.topology.Index(a)) }}
+		y := &link{simulator: c.simulator, ringPeer: func() { c.regions[a].doorbell.ringFrom(c.topology.Index(b)) }}
 		x.other, y.other = y, x
 		atA, atB = x, y
 	} else {

@@ -103,10 +103,10 @@ type job struct{ needs []int }
 // model is work with no purpose but to wait: jobs that run in order, and a socket that must be read.
 type model struct {
 	*simulator
-	thread  progress.Thread
-	sweeper progress.Sweeper
-	bell    *doorbell
-	lock    *mutex // the progress lock
+	thread   progress.Thread
+	sweeper  progress.Sweeper
+	doorbell *doorbell
+	lock     *mutex // the progress lock
 
 	jobs       []*job
 	news       [modelPeers]int
@@ -153,8 +153,8 @@ func (m *model) LastPass() bool {
 
 func (m *model) Awaited() int {
 	switch {
-	case m.fault == staleAwaited && m.bell.armed:
-		return m.bell.from
+	case m.fault == staleAwaited && m.doorbell.armed:
+		return m.doorbell.from
 	case m.Idle():
 		return transport.Anyone
 	}
@@ -259,11 +259,11 @@ func repeatedly(s *simulator, times int, do func()) func() {
 
 // runThread sets callers, posters, brief holders of the lock, peers and a socket on one Thread, and then stops it.
 func runThread(s *simulator) {
-	m := &model{simulator: s, bell: &doorbell{simulator: s}}
+	m := &model{simulator: s, doorbell: &doorbell{simulator: s}}
 	s.stuck = m.describeStuck
 	m.fd = s.newSocket(func() bool { return !m.unreadFrom.IsZero() })
 	m.sweeper.Init(&m.thread, m, sweepInterval)
-	m.thread.Start(m, s.policy(), m.bell, m)
+	m.thread.Start(m, s.policy(), m.doorbell, m)
 	m.plantReleaseFaults()
 	m.post(m.thread.Post, m.sweeper.Enable)
 
@@ -277,7 +277,7 @@ func runThread(s *simulator) {
 	for peer := range modelPeers {
 		tasks = append(tasks, repeatedly(s, callers*calls, func() {
 			m.news[peer]++
-			m.bell.ringFrom(peer)
+			m.doorbell.ringFrom(peer)
 		}))
 	}
 	s.all(tasks...)
@@ -298,7 +298,7 @@ func runThread(s *simulator) {
 		m.thread.Drive(m.Idle)
 		m.thread.Seal()
 		m.sweeper.Close()
-		m.bell.released = true
+		m.doorbell.released = true
 	}))
 	if stuck := m.describeStuck(); stuck != "" {
 		s.failf("the thread has stopped, but %s", stuck)
@@ -309,7 +309,7 @@ func runThread(s *simulator) {
 func runPacer(s *simulator) {
 	var mailbox progress.Mailbox
 	mailbox.Init(s)
-	bell := &doorbell{simulator: s}
+	wakeUp := &doorbell{simulator: s}
 	unrun, ended := 0, false
 	s.stuck = func() string {
 		if unrun > 0 {
@@ -331,7 +331,7 @@ func runPacer(s *simulator) {
 		return moved
 	}
 	serve := func() {
-		mailbox.SetDoorbell(bell)
+		mailbox.SetDoorbell(wakeUp)
 		pacer := progress.NewPacer(s, 10*time.Microsecond)
 		for !ended {
 			moved := pass()
@@ -339,13 +339,13 @@ func runPacer(s *simulator) {
 			if moved {
 				pacer.Busy()
 			} else if !pacer.Yield(20 * time.Microsecond) {
-				progress.Sleep(bell, transport.Anyone, func() (progress.Wakeups, bool) {
+				progress.Sleep(wakeUp, transport.Anyone, func() (progress.Wakeups, bool) {
 					return progress.Wakeups{Limit: time.Second}, !pass()
 				})
 			}
 		}
 		mailbox.Seal()
-		bell.released = true
+		wakeUp.released = true
 		mailbox.Drain()
 	}
 	poster := repeatedly(s, 4, func() { post(func() {}) })

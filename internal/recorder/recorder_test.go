@@ -32,13 +32,15 @@ func TestItCountsAllKeepsTheLastAndTimesWhatIsSlowOrLarge(t *testing.T) {
 		}
 	}
 	counts, entries := r.Totals[operation.AllReduce], r.Entries()
-	if skipped < 5000 || counts.Done != record.Seq || counts.Bytes != 80_000+large || len(entries) != Kept || entries[Kept-1].Seq != record.Seq {
+	if skipped < 5000 || counts.Done != record.Seq || counts.Bytes != 80_000+large ||
+		len(entries) != Kept || entries[Kept-1].Seq != record.Seq {
 		t.Errorf("got %d skipped, %+v, and %d entries", skipped, counts, len(entries))
 	}
 }
 
 func TestATimeFallsInTheFirstBucketThatHoldsIt(t *testing.T) {
-	for took, want := range map[time.Duration]int{0: 0, 1000: 0, 1001: 1, 4000: 1, 4001: 2, Bound(5): 5, Bound(5) + 1: 6, time.Hour: Buckets} {
+	buckets := map[time.Duration]int{0: 0, 1000: 0, 1001: 1, 4000: 1, 4001: 2, Bound(5): 5, Bound(5) + 1: 6, time.Hour: Buckets}
+	for took, want := range buckets {
 		if got := bucketOf(took); got != want {
 			t.Errorf("%v is in bucket %d, want %d", took, got, want)
 		}
