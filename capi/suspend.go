@@ -34,7 +34,7 @@ func coreSuspend(self *C.caller, handle C.uintptr_t, flags C.int) C.ncclResult_t
 	})
 }
 
-func (c *comm) releaseMemory(self *C.caller) (gpu.Spares, error) {
+func (c *comm) releaseMemory(self *C.caller) (gpu.BounceSizes, error) {
 	for _, end := range c.unfinished() {
 		if err := awaitUntilDeadline(self, end, "the operations that are queued"); err != nil {
 			return nil, err

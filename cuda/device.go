@@ -51,7 +51,7 @@ func Open(ordinal int, policy Policy) (*Device, error) {
 func open(p probed, policy Policy) (*Device, error) {
 	report := Assess(p.facts)
 	if report.Fallback != nil {
-		status.Note(status.Fallback, string(report.Fallback.Reason))
+		status.CountOccurrence(status.Fallback, string(report.Fallback.Reason))
 	}
 	if report.Fallback != nil && policy == RequireGPU {
 		return nil, report.Fallback

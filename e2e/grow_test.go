@@ -250,18 +250,18 @@ func TestAShrinkDoesNotWaitForARankThatRepairs(t *testing.T) {
 	j[:1].blame(1, "called Repair", time.Now(), patience)
 }
 
-func TestAShrinkBlamesAStoppedHubAndSucceedsOnceItIsBack(t *testing.T) {
-	const hub = 16
+func TestAShrinkBlamesAStoppedTreeNodeAndSucceedsOnceItIsBack(t *testing.T) {
+	const treeNode = 16
 	j := layout(strings.Repeat("ab", 10)).spawn(t, "TUTTI_SILENCE_LIMIT=30s").init()
-	j[hub].signal(syscall.SIGSTOP)
+	j[treeNode].signal(syscall.SIGSTOP)
 	brief := order{Do: "shrink", Time: time.Second}
-	j.without(hub).tell(brief)
-	for _, p := range j.without(hub) {
-		if r := p.hear(); r.Err == "" || r.Absent != nil && !slices.Equal(r.Absent, []int{hub}) {
+	j.without(treeNode).tell(brief)
+	for _, p := range j.without(treeNode) {
+		if r := p.hear(); r.Err == "" || r.Absent != nil && !slices.Equal(r.Absent, []int{treeNode}) {
 			t.Errorf("got %q", r.Err)
 		}
 	}
-	j[hub].signal(syscall.SIGCONT)
-	j[hub : hub+1].refuse(order{Do: "shrink"})
+	j[treeNode].signal(syscall.SIGCONT)
+	j[treeNode : treeNode+1].refuse(order{Do: "shrink"})
 	j.shrink()
 }

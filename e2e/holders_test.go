@@ -20,13 +20,13 @@ func TestNewcomersDoNotOutvoteTheLastHolderOfTheState(t *testing.T) {
 	holder := startMember(t, memberSecret, silenceSetting, join)
 	source.says("at the gate", 1)
 	newcomers := []*program{startMember(t, memberSecret, silenceSetting, join), startMember(t, memberSecret, silenceSetting, join)}
-	hasGuests(source, 2)
+	hasJoinRequests(source, 2)
 	time.Sleep(silence / 2) // for their handshakes, so that both are admitted at once
 	signalAll(syscall.SIGUSR2, source)
 	source.says("saving", 1)
 	signalAll(syscall.SIGSTOP, holder)
 	source.kill()
-	time.Sleep(10 * silence) // longer than a newcomer knocks at doors that it has never seen open
+	time.Sleep(10 * silence) // longer than a newcomer tries doors that it has never seen open
 	signalAll(syscall.SIGCONT, holder)
 	hasMembers(3, append(newcomers, holder)...)
 	for _, p := range newcomers {
@@ -66,7 +66,7 @@ func TestTheLastMemberHandsTheStateToASpare(t *testing.T) {
 			}
 			hasMembers(c.members, members...)
 			spare := startMember(t, memberSecret, join)
-			hasGuests(members[0], 1)
+			hasJoinRequests(members[0], 1)
 			takesSteps(members[0], 10)
 			signalAll(c.leave, members...)
 			last := 0
@@ -90,7 +90,7 @@ func TestSparesOfAFinishedJobTakeNoStep(t *testing.T) {
 	_, place := newPlace(t)
 	member := startMember(t, place, "-max=1", "-gate=5", "-steps=20").says("at the gate", 1)
 	spares := []*program{startMember(t, place, "-steps=20"), startMember(t, place, "-steps=20")}
-	hasGuests(member, 2)
+	hasJoinRequests(member, 2)
 	signalAll(syscall.SIGUSR2, member)
 	member.finish()
 	for _, p := range spares {
@@ -114,7 +114,7 @@ func TestAnElasticGroupRidesOutEightSeconds(t *testing.T) {
 			second := hosts[1].startMember(memberSecret, join)
 			hasMembers(2, first, second)
 			spare := hosts[1].startMember(memberSecret, join)
-			hasGuests(first, 1)
+			hasJoinRequests(first, 1)
 
 			resume := func() { signalAll(syscall.SIGCONT, first) }
 			if cause == "pause" {
@@ -136,7 +136,7 @@ func TestAnElasticGroupRidesOutEightSeconds(t *testing.T) {
 			signalAll(syscall.SIGUSR1, second)
 			second.finish()
 			eventually(t, func() bool { return len(appliedBy(spare))+len(appliedBy(newcomer)) > 0 }, "no one took the place: ", spare, newcomer)
-			hasGuests(first, 1)
+			hasJoinRequests(first, 1)
 			signalAll(syscall.SIGUSR1, first)
 			hasMembers(2, spare, newcomer)
 		})
@@ -151,7 +151,7 @@ func TestElasticWaitsDoNotGrowWithTheSilenceLimit(t *testing.T) {
 
 	member := startMember(t, memberSecret, limit, "-gate=5").says("at the gate", 1)
 	stopped := startMember(t, memberSecret, limit, "TUTTI_JOIN="+doorOf(member))
-	hasGuests(member, 1)
+	hasJoinRequests(member, 1)
 	time.Sleep(silence / 2) // for its handshake
 	signalAll(syscall.SIGSTOP, stopped)
 	signalAll(syscall.SIGUSR2, member)

@@ -76,8 +76,8 @@ func takesSteps(p *program, count int) *program {
 	return p.says("applied ", len(appliedBy(p))+count)
 }
 
-// guestsOf counts the connections to a member's door.
-func guestsOf(p *program) (count int) {
+// joinRequestsAt counts the connections to a member's door.
+func joinRequestsAt(p *program) (count int) {
 	p.t.Helper()
 	established := regexp.MustCompile(fmt.Sprintf(`\d+: \w+:%04X \w+:\w+ 01 `, netip.MustParseAddrPort(doorOf(p)).Port()))
 	for _, family := range []string{"tcp", "tcp6"} {
@@ -87,9 +87,9 @@ func guestsOf(p *program) (count int) {
 	return count
 }
 
-func hasGuests(p *program, count int) {
+func hasJoinRequests(p *program, count int) {
 	p.t.Helper()
-	eventually(p.t, func() bool { return guestsOf(p) >= count }, "too few newcomers knock at ", p)
+	eventually(p.t, func() bool { return joinRequestsAt(p) >= count }, "too few newcomers ask to join at ", p)
 }
 
 // neverFounded fails if a newcomer has started from its own state.

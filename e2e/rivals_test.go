@@ -86,7 +86,7 @@ func TestAFullDiskNeitherSplitsAGroupNorHidesItsEnd(t *testing.T) {
 	signalAll(syscall.SIGSTOP, first)
 	onDisk("rm", disk+"/filler").finish()
 	second := member()
-	hasGuestsOrSteps(first, second)
+	hasRequestOrSteps(first, second)
 	signalAll(syscall.SIGCONT, first)
 	neverFounded(takesSteps(second, 1))
 
@@ -104,10 +104,10 @@ func TestAFullDiskNeitherSplitsAGroupNorHidesItsEnd(t *testing.T) {
 	failsWith(member(), "the job is over")
 }
 
-// hasGuestsOrSteps waits until a newcomer has made up its mind: it knocks at the member's door, or runs alone.
-func hasGuestsOrSteps(member, newcomer *program) {
+// hasRequestOrSteps waits until a newcomer has made up its mind: it asks to join at the member's door, or runs alone.
+func hasRequestOrSteps(member, newcomer *program) {
 	member.t.Helper()
-	eventually(member.t, func() bool { return guestsOf(member) > 0 || len(appliedBy(newcomer)) > 0 }, "got ", newcomer)
+	eventually(member.t, func() bool { return joinRequestsAt(member) > 0 || len(appliedBy(newcomer)) > 0 }, "got ", newcomer)
 }
 
 func TestANewcomerJoinsJustAfterEtcdRestartedEmpty(t *testing.T) {

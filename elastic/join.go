@@ -142,7 +142,7 @@ func (s *search) try(ctx context.Context) error {
 		s.resetUnanswered()
 	}
 	switch {
-	case directory.Hopeless(err):
+	case directory.IsPermanent(err):
 		return finalError{err}
 	case err != nil && s.knowsGroup():
 		return errors.Join(s.requestJoin(ctx, s.knownDoors), err)
@@ -162,7 +162,7 @@ func (s *search) try(ctx context.Context) error {
 		return errors.New("the rendezvous shows no member yet")
 	}
 	err = s.registration.electFounder(ctx, seen)
-	if directory.Hopeless(err) {
+	if directory.IsPermanent(err) {
 		return finalError{err}
 	}
 	if err != nil {

@@ -144,7 +144,7 @@ func retry[T any](ctx context.Context, c client, at Backend, try func(context.Co
 }
 
 func isPermanent(err error) bool {
-	return errors.As(err, new(wire.IncompatibleError)) || errors.Is(err, socket.ErrOtherUser) || directory.Hopeless(err)
+	return errors.As(err, new(wire.IncompatibleError)) || errors.Is(err, socket.ErrOtherUser) || directory.IsPermanent(err)
 }
 
 // DescriptorShortage returns an error that names the limit if a back end

@@ -48,7 +48,7 @@ func (cr *creation) run(ctx context.Context) (*Communicator, error) {
 	if err != nil {
 		return nil, cr.explain(ctx, err)
 	}
-	status.Note(status.Creation, cr.call)
+	status.CountOccurrence(status.Creation, cr.call)
 	return c, nil
 }
 
@@ -147,7 +147,7 @@ func (c *Communicator) describeSelf(inParent *topo.PeerInfo) (topo.PeerInfo, err
 			failure.ErrInvalidUsage, values.Transports, self.Missing[0].Reason)
 	}
 	if values.Device != nil && values.IPC && sharesMemory {
-		self.GPU = values.Device.(*gpu.Device).Card(values.Log)
+		self.GPU = values.Device.(*gpu.Device).EncodePeerInfo(values.Log)
 	}
 	return self, nil
 }

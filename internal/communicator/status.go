@@ -144,7 +144,7 @@ func (c *Communicator) Report(withHistory bool) status.Rank {
 	if notice := c.engine.Failure(); notice != nil {
 		r.State, r.Detail = status.Failed, c.errorContext("").explain(notice).Error()
 	} else if r.Pending == nil {
-		r.State, r.Elsewhere = status.Idle, status.Beside(c.name())
+		r.State, r.Elsewhere = status.Idle, status.BusyElsewhere(c.name())
 	}
 	if withHistory {
 		r.Trace(c.name(), slices.Concat(history, pending[:min(len(pending), maxPendingShown)]))

@@ -51,8 +51,8 @@ type Store interface {
 	Close()
 }
 
-// Hopeless reports whether a store's error is permanent, so that trying again would be of no use.
-func Hopeless(err error) bool {
+// IsPermanent reports whether a store's error is permanent, so that trying again would be of no use.
+func IsPermanent(err error) bool {
 	return errors.Is(err, syscall.EACCES) || errors.Is(err, syscall.ENOTDIR) || errors.Is(err, syscall.EROFS) || errors.Is(err, errVersion)
 }
 

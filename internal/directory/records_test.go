@@ -44,7 +44,7 @@ func TestWhoSeesARecord(t *testing.T) {
 }
 
 func TestARecordThatMakesNoSenseIsNotPassedOver(t *testing.T) {
-	for content, isHopeless := range map[string]bool{`{"version":2,"phase":[]}`: true, `{"version":1,"pha`: false, `{}`: false} {
+	for content, isPermanent := range map[string]bool{`{"version":2,"phase":[]}`: true, `{"version":1,"pha`: false, `{}`: false} {
 		dir := t.TempDir()
 		r := recordsIn(t, dir, "", "key", false)
 		name := r.topic + "-" + r.NameFor(1)
@@ -52,7 +52,7 @@ func TestARecordThatMakesNoSenseIsNotPassedOver(t *testing.T) {
 			t.Fatal(err)
 		}
 		_, err := r.All(t.Context())
-		if err == nil || !strings.Contains(err.Error(), name) || Hopeless(err) != isHopeless {
+		if err == nil || !strings.Contains(err.Error(), name) || IsPermanent(err) != isPermanent {
 			t.Errorf("%s gave %v", content, err)
 		}
 	}

@@ -43,7 +43,7 @@ type interpreter struct {
 	scratch   []byte
 	factors   factors
 	job       reduce.Job
-	stores    reduce.Stores // decides by trial whether the staging buffer is written past the cache
+	stores    reduce.StorePolicy // decides by trial whether the staging buffer is written past the cache
 }
 
 // factors holds each rank's factor in a ScaledSum, which comes with that rank's call signature. It implements p2p.Owner.

@@ -34,7 +34,7 @@ func (it *interpreter) oneShot(shot *plan.OneShot, out, in unsafe.Pointer, waits
 	}
 	if size > besideFlag {
 		// The next call is likely to have the same size, and any rank may be its root.
-		sys.Reserve(it.published(it.rank, round+1, size), size)
+		sys.PrefetchForWrite(it.published(it.rank, round+1, size), size)
 	}
 	if waits && shot.Symmetric && len(it.cpuSharers) > 0 {
 		it.spinForOtherCPUs(round)

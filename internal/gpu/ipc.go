@@ -195,8 +195,8 @@ type PeerInfo struct {
 	Sample Ref // memory that is never freed, on which the others test whether they can map this rank's
 }
 
-// Card returns this process's encoded PeerInfo, or nil if CUDA IPC cannot export the device's memory.
-func (d *Device) Card(log *slog.Logger) []byte {
+// EncodePeerInfo returns this process's encoded PeerInfo, or nil if CUDA IPC cannot export the device's memory.
+func (d *Device) EncodePeerInfo(log *slog.Logger) []byte {
 	sample, err := d.ExportBase(d.jobCaches)
 	if err != nil {
 		log.Warn("tutti: device memory will be staged through the host", "reason", err)

@@ -2,11 +2,11 @@ package gpu
 
 import "context"
 
-// Spares lists the sizes of the bounce buffers that Suspend has freed.
-type Spares []int
+// BounceSizes lists the sizes of the bounce buffers that Suspend has freed.
+type BounceSizes []int
 
 // Bytes returns the device memory that the bounce buffers take.
-func (s Spares) Bytes() (bytes int) {
+func (s BounceSizes) Bytes() (bytes int) {
 	for _, size := range s {
 		bytes += max(size, devicePage)
 	}
@@ -18,7 +18,7 @@ func (d *Device) Usage() (bounce, kept int) { return int(d.bounceBytes.Load()), 
 
 // Suspend waits until no stream waits for a peer, and then unmaps the peers' memory and frees all idle blocks.
 // It gives up if stop returns an error.
-func (d *Device) Suspend(ctx context.Context, stop func() error) (Spares, error) {
+func (d *Device) Suspend(ctx context.Context, stop func() error) (BounceSizes, error) {
 	if err := d.waitUnless(stop, func() bool { return !d.hasPeerWait() && !d.reclaim() }); err != nil {
 		return nil, err
 	}
@@ -30,7 +30,7 @@ func (d *Device) Suspend(ctx context.Context, stop func() error) (Spares, error)
 }
 
 // Resume allocates bounce buffers again, so that a lack of memory shows now and not in an operation.
-func (d *Device) Resume(sizes Spares) error {
+func (d *Device) Resume(sizes BounceSizes) error {
 	var blocks []*Block
 	defer func() {
 		for _, b := range blocks {

@@ -70,7 +70,7 @@ func (p *peer) addConnection(s net.Conn, dialed bool) {
 func cheapestStream(s net.Conn) io.ReadWriter {
 	if plain, ok := s.(*net.TCPConn); ok {
 		if raw, err := plain.SyscallConn(); err == nil {
-			return sys.Hushed{RawConn: raw}
+			return sys.RawSocket{RawConn: raw}
 		}
 	}
 	return s

@@ -27,8 +27,8 @@ func (m *Monitor) created() bool {
 // detached says that this rank could not map its host's shared memory. On success it returns all such ranks.
 //
 // A rank that has voted yes cannot tell by itself whether a later failure came in time to change the outcome. It waits
-// for the outcome as long as patience, even beyond ctx, or until ctx ends if patience is 0. inDoubt says that it did not come.
-func (m *Monitor) AgreeOnCreation(ctx context.Context, detached bool, patience time.Duration) (detachedRanks []int, notice *failure.Notice, inDoubt bool) {
+// for the outcome as long as doubtLimit, even beyond ctx, or until ctx ends if doubtLimit is 0. inDoubt says that it did not come.
+func (m *Monitor) AgreeOnCreation(ctx context.Context, detached bool, doubtLimit time.Duration) (detachedRanks []int, notice *failure.Notice, inDoubt bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	failed := func() bool { return m.state.Failure != nil }
@@ -44,8 +44,8 @@ func (m *Monitor) AgreeOnCreation(ctx context.Context, detached bool, patience t
 	if !m.await(ctx, func() bool { return settled() || failed() }) {
 		m.giveUpCreation(ctx)
 	}
-	if patience > 0 {
-		m.awaitFor(patience, settled)
+	if doubtLimit > 0 {
+		m.awaitFor(doubtLimit, settled)
 	} else {
 		m.await(ctx, settled)
 	}

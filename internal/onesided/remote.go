@@ -37,7 +37,7 @@ const (
 func (s *linkSetup) connectRemote(ctx context.Context, p *peer) (peerConn, error) {
 	a := s.agent
 	rank := s.rank()
-	bell, err := shm.NewDoorbell(true)
+	doorbell, err := shm.NewDoorbell(true)
 	if err != nil {
 		return nil, s.exchangeStatus(err)
 	}
@@ -46,7 +46,7 @@ func (s *linkSetup) connectRemote(ctx context.Context, p *peer) (peerConn, error
 	linkRoute := wire.Route{Purpose: wire.Link, Token: min(a.info.Incarnation, p.info.Incarnation) + p.number}
 	ready := make(chan transport.Conn, 1)
 	c := &remoteConn{
-		ownDoorbell:   bell,
+		ownDoorbell:   doorbell,
 		lifeline:      newLifeline(p, linkRoute),
 		stopAccepting: func() { a.port.Unhandle(linkRoute) },
 	}

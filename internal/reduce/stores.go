@@ -2,14 +2,14 @@ package reduce
 
 import "time"
 
-// Stores chooses between cached and non-temporal stores for memory that another core is about to read. If the two cores
+// StorePolicy chooses between cached and non-temporal stores for memory that another core is about to read. If the two cores
 // share a cache, cached stores are about 1.5 times as fast. If they do not, non-temporal stores are twice as fast, since
 // no line has to be taken from the other core. A hypervisor or the scheduler may change which holds at any time, so both
 // ways are timed in repeated trials.
 //
 // The caller writes in portions, such as chunks or frames. Ranks that count the same portions try the same way at the
 // same time, so each also sees the effect on its reading. The zero value is ready for use.
-type Stores struct {
+type StorePolicy struct {
 	portion     uint // counts from the start of the latest trial
 	nonTemporal bool // won the latest trial
 
@@ -30,7 +30,7 @@ const (
 )
 
 // Choose says whether to write the present portion with non-temporal stores, and whether to report its time to Spent.
-func (s *Stores) Choose() (nonTemporal, timed bool) {
+func (s *StorePolicy) Choose() (nonTemporal, timed bool) {
 	if s.portion >= 2*trialPortions {
 		return s.nonTemporal, false
 	}
@@ -39,14 +39,14 @@ func (s *Stores) Choose() (nonTemporal, timed bool) {
 
 // Spent adds to the time of the present portion. Work is any measure of what was done in that time. A trial counts only
 // if the work of its two ways adds up to the same.
-func (s *Stores) Spent(took time.Duration, work uint64) {
+func (s *StorePolicy) Spent(took time.Duration, work uint64) {
 	way := s.portion / trialPortions
 	s.spent[way] += took
 	s.work[way] += work
 }
 
 // Next ends the present portion. After the last portion of a trial, it picks the winner.
-func (s *Stores) Next() {
+func (s *StorePolicy) Next() {
 	s.portion = (s.portion + 1) % trialEvery
 	if s.portion != 2*trialPortions {
 		return

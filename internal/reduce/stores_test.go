@@ -6,7 +6,7 @@ import (
 )
 
 func TestStoresFollowTheFasterWayAndIgnoreUnequalWork(t *testing.T) {
-	var s Stores
+	var s StorePolicy
 	for _, c := range []struct {
 		cached, nonTemporal time.Duration
 		nonTemporalWork     uint64

@@ -29,8 +29,8 @@ const (
 	Fallback = "fallback" // a GPU was wanted and could not be used; Which is the reason
 )
 
-// Note counts an occurrence.
-func Note(what, which string) {
+// CountOccurrence counts an occurrence.
+func CountOccurrence(what, which string) {
 	process.Lock()
 	defer process.Unlock()
 	if process.events == nil {

@@ -87,8 +87,8 @@ func members() []*Member {
 	return slices.Clone(process.members)
 }
 
-// Beside returns the operation that has been pending longest in any other communicator of this process, or nil.
-func Beside(communicator string) (longest *Elsewhere) {
+// BusyElsewhere returns the operation that has been pending longest in any other communicator of this process, or nil.
+func BusyElsewhere(communicator string) (longest *Elsewhere) {
 	for _, m := range members() {
 		if m.Communicator == communicator {
 			continue

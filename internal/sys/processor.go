@@ -7,9 +7,9 @@ import "unsafe"
 // Relax tells the processor that the caller is spinning.
 func Relax()
 
-// Reserve prefetches memory for a write that is to come, which starts to take its lines from the caches of other cores.
+// PrefetchForWrite prefetches memory for a write that is to come, which starts to take its lines from the caches of other cores.
 //
 //go:noescape
-func Reserve(at unsafe.Pointer, size int)
+func PrefetchForWrite(at unsafe.Pointer, size int)
 
 func isIntel() bool

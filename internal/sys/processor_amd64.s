@@ -4,7 +4,7 @@ TEXT ·Relax(SB), NOSPLIT, $0-0
 	PAUSE
 	RET
 
-TEXT ·Reserve(SB), NOSPLIT, $0-16
+TEXT ·PrefetchForWrite(SB), NOSPLIT, $0-16
 	MOVQ at+0(FP), AX
 	MOVQ size+8(FP), CX
 

@@ -4,7 +4,7 @@ TEXT ·Relax(SB), NOSPLIT, $0-0
 	YIELD
 	RET
 
-TEXT ·Reserve(SB), NOSPLIT, $0-16
+TEXT ·PrefetchForWrite(SB), NOSPLIT, $0-16
 	MOVD at+0(FP), R0
 	MOVD size+8(FP), R1
 

@@ -9,12 +9,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Hushed reads and writes a socket that is in Go's poller with raw system calls, which the runtime is not told of. That
+// RawSocket reads and writes a socket that is in Go's poller with raw system calls, which the runtime is not told of. That
 // is safe because they cannot block. Telling the runtime would wake its monitor thread, and double the cost of a
 // heartbeat to an idle process.
-type Hushed struct{ syscall.RawConn }
+type RawSocket struct{ syscall.RawConn }
 
-func (h Hushed) Read(b []byte) (int, error) {
+func (h RawSocket) Read(b []byte) (int, error) {
 	n, err := callWhenReady(h.RawConn.Read, unix.SYS_RECVFROM, b, 0)
 	if n == 0 && err == nil && len(b) > 0 {
 		err = io.EOF
@@ -22,7 +22,7 @@ func (h Hushed) Read(b []byte) (int, error) {
 	return n, err
 }
 
-func (h Hushed) Write(b []byte) (written int, err error) {
+func (h RawSocket) Write(b []byte) (written int, err error) {
 	for n := 0; written < len(b) && err == nil; written += n {
 		n, err = callWhenReady(h.RawConn.Write, unix.SYS_SENDTO, b[written:], unix.MSG_NOSIGNAL)
 	}

@@ -91,7 +91,7 @@ const (
 
 // Route names the receiver of a connection, among all that share a port.
 type Route struct {
-	Token   uint64 // random, new for each rank of each communicator, and known from the ID or the roster
+	Token   uint64 // random, new for each rank of each communicator, and known from the ID or the peer table
 	Epoch   uint64 // says which child is meant at a ChildRendezvous, and which end owns a Lifeline
 	Purpose Purpose
 	Rank    int32

@@ -38,7 +38,7 @@ def test_what_a_spare_gets_from_the_last_member(processes, monkeypatch, free_add
     monkeypatch.setenv("TUTTI_SECRET", "a secret")
     opened = multiprocessing.Event()
 
-    def knocks():
+    def asks_to_join():
         with open("/proc/net/tcp") as table:
             port = int(free_address.rpartition(":")[2])
             return any(line.split()[1].endswith(f":{port:04X}") and line.split()[3] == "01" for line in table)
@@ -47,7 +47,7 @@ def test_what_a_spare_gets_from_the_last_member(processes, monkeypatch, free_add
         os.environ["TUTTI_DOOR"] = free_address
         group = elastic.Group(lambda: b"the state", pytest.fail, max_size=1)
         opened.set()
-        while not knocks():
+        while not asks_to_join():
             group.step(id, list)
         for _ in range(50):  # for the spare's handshake
             group.step(lambda _: time.sleep(0.01), list)

@@ -85,7 +85,7 @@ type Conn struct {
 	doorbell *Doorbell // the peer's
 	self     int
 	err      error
-	stores   reduce.Stores // chooses between ordinary and non-temporal stores
+	stores   reduce.StorePolicy // chooses between ordinary and non-temporal stores
 	singleCopySender
 	singleCopyReceiver
 }
@@ -184,7 +184,7 @@ func (c *Conn) write(mark uint64, header *wire.Header, parts [][]byte, mayStream
 	}
 	r.position = end
 	if next := r.offset(end) + cellAlign; payload <= reserveUpTo && next+size <= len(r.data) {
-		sys.Reserve(unsafe.Pointer(&r.data[next]), size) // the next frame is likely the same size
+		sys.PrefetchForWrite(unsafe.Pointer(&r.data[next]), size) // the next frame is likely the same size
 	}
 	c.doorbell.ringFrom(c.self)
 	return true

@@ -34,10 +34,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   int size() const { return static_cast<int>(globalRanks_.size()); }
   const std::vector<uint64_t>& globalRanks() const { return globalRanks_; }
 
-  // start works on the operations in this thread, for as long as attend says.
-  tuttiRequest_t start(c10::ArrayRef<tuttiOp_t> ops, milliseconds timeout, milliseconds attend) {
+  // start works on the operations in this thread, for as long as wait says.
+  tuttiRequest_t start(c10::ArrayRef<tuttiOp_t> ops, milliseconds timeout, milliseconds wait) {
     return begin(timeout, [&](tuttiRequest_t* request) {
-      return LIBRARY(tuttiStart)(handle_, ops.data(), ops.size(), attend.count(), request);
+      return LIBRARY(tuttiStart)(handle_, ops.data(), ops.size(), wait.count(), request);
     });
   }
 
