@@ -71,3 +71,13 @@ func TestRanksThatWaitForEachOtherAfterAnIdleTimeAreMismatched(t *testing.T) {
 		}
 	}
 }
+
+// In a communicator of ten, rank 5 is no neighbour of rank 0, and so sees nothing happen while it waits.
+func TestAShrinkThatListsASilentRankFailsOnEveryRank(t *testing.T) {
+	t.Parallel()
+	j := layout("aaaaaaaaaa").spawn(t, "TUTTI_SILENCE_LIMIT=3s").keepWarnings().init()
+	j[0].signal(syscall.SIGSTOP)
+	j[1:].refuse(order{Do: "sum", Count: 1}, "rank 0", "silent")
+	j[1:].do(order{Do: "sleep", Time: time.Second}) // in which the gossip about that dies down
+	j[5:6].refuse(order{Do: "shrink", Exclude: []int{9}, Time: 20 * time.Second}, "rank 0", "silent")
+}

@@ -43,7 +43,7 @@ func (c *Communicator) stop() (heldStreams bool) {
 		c.listener.Unhandle(c.route(wire.ChildRendezvous))
 		c.childRendezvous.Close()
 	}
-	c.closeMonitorRoutes(leftTombstone)
+	c.releasePort(leftTombstone)
 	heldStreams = c.stopDevice()
 	c.stopSharedMemory()
 	return heldStreams

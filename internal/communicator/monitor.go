@@ -9,7 +9,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
-// prepareMonitor is the first step of a creation, and closeMonitorRoutes undoes it. parent is nil for a rank that has none.
+// prepareMonitor is the first step of a creation, and releasePort undoes it. parent is nil for a rank that has none.
 func (c *Communicator) prepareMonitor(parent *Communicator) {
 	c.monitorReady = make(chan struct{})
 	c.tombstones = new(tombstones)
@@ -43,8 +43,8 @@ func (c *Communicator) stopMonitor() (leftTombstone bool) {
 	return c.monitor != nil && c.monitor.Close()
 }
 
-// closeMonitorRoutes gives up the communicator's use of the port, unless a tombstone takes that over.
-func (c *Communicator) closeMonitorRoutes(leftTombstone bool) {
+// releasePort gives up the communicator's use of the port, unless a tombstone takes that over.
+func (c *Communicator) releasePort(leftTombstone bool) {
 	defer c.tombstones.release()
 	switch {
 	case leftTombstone:

@@ -7,7 +7,7 @@ import (
 
 // Status is what this process knows of its contact with one rank of one communicator.
 type Status struct {
-	// Connected says that a message which is sent now will be written soon.
+	// Connected says that the channel is open on a control connection, or that this end has asked to open it there.
 	Connected bool
 	// Heard says that the rank has opened its end of the channel at some time.
 	Heard bool

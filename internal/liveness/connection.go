@@ -53,7 +53,7 @@ func (p *peer) addConnection(s net.Conn, dialed bool) {
 		channels: make(map[*channel]*attachment), wake: make(chan struct{}, 1),
 	}
 	p.connections = append(p.connections, conn)
-	p.connected, p.settled = true, false
+	p.wasConnected, p.settled = true, false
 	conn.queue(&frame{Kind: challengeFrame, Payload: conn.challenge})
 	for _, c := range p.channels {
 		p.tickAtLeastEvery(c.endpoint.config.Interval)

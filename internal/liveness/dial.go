@@ -1,6 +1,7 @@
 package liveness
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -15,12 +16,12 @@ import (
 
 // dialer is a peer's state for making control connections.
 type dialer struct {
-	dialing   bool
-	dialErr   error          // of the latest dial
-	reached   bool           // some dial has succeeded
-	connected bool           // there has been a connection, dialed by either end
-	address   netip.AddrPort // one that is known to lead to the process, if any is
-	pinned    bool           // the latest dial was to that address alone
+	dialing      bool
+	dialErr      error          // of the latest dial
+	reached      bool           // some dial has succeeded
+	wasConnected bool           // there has been a connection, dialed by either end
+	address      netip.AddrPort // one that is known to lead to the process, if any is
+	pinned       bool           // the latest dial was to that address alone
 }
 
 // firstProbe bounds the first attempt to reach a process whose connection has ended, and each later one gets twice as long.
@@ -32,14 +33,14 @@ func (p *peer) connectFor(c *channel) {
 	switch {
 	case p.dialing || !c.watched:
 	case len(p.connections) == 0:
-		if p.connected || c.dialing != DialLater || c.quiet() >= c.endpoint.config.Interval {
-			p.connect(c.endpoint.config.Limits)
+		if p.wasConnected || c.dialing != DialLater || c.quiet() >= c.endpoint.config.Interval {
+			p.connect()
 		}
 	case c.awaitsDial():
-		p.connect(c.endpoint.config.Limits)
+		p.connect()
 	case p.seemsCutOff(c.endpoint.config.Limits):
 		p.disrupted = true
-		p.connect(c.endpoint.config.Limits)
+		p.connect()
 	}
 }
 
@@ -58,11 +59,12 @@ func (p *peer) seemsCutOff(limits Limits) bool {
 }
 
 // connect dials a control connection in the background. If that fails, the next tick tries again.
-func (p *peer) connect(limits Limits) {
+func (p *peer) connect() {
 	p.dialing = true
 	// Only the known address can show a death, since others may never answer. But it may be the one that has failed, so they take turns.
-	p.pinned = p.address.IsValid() && len(p.connections) == 0 && (p.dialErr == nil || !p.pinned)
-	attempt := dialAttempt{purpose: wire.Monitor, limit: limits.dialLimit(), probe: limits.dialLimit()}
+	lastPinnedFailed := p.pinned && p.dialErr != nil
+	p.pinned = p.address.IsValid() && len(p.connections) == 0 && !lastPinnedFailed
+	attempt := p.newAttempt(wire.Monitor)
 	if p.pinned {
 		attempt.at, attempt.limit, attempt.probe = p.address, attempt.limit/3, firstProbe
 	}
@@ -75,14 +77,11 @@ func (p *peer) connect(limits Limits) {
 		case err == nil:
 			p.reached = true
 			p.addConnection(conn, true)
-		case mayHaveNewRoute(err):
+		case socket.Refused(err):
 			p.connectForUnrefused()
 		}
 	}()
 }
-
-// mayHaveNewRoute reports whether a dial has failed in a way that need not hold for a channel that was made after it began.
-func mayHaveNewRoute(err error) bool { return socket.Refused(err) || errors.Is(err, errNoRoute) }
 
 // connectForUnrefused dials again for the channels that were watched only after a refused dial had begun.
 func (p *peer) connectForUnrefused() {
@@ -95,44 +94,64 @@ func (p *peer) connectForUnrefused() {
 
 // dialAttempt describes a round of attempts to make one connection.
 type dialAttempt struct {
-	purpose wire.Purpose
-	epoch   uint64
-	at      netip.AddrPort // zero for all the process's addresses
-	limit   time.Duration  // for the round
-	probe   time.Duration  // for its first attempt
+	sponsors []*channel // in the order in which to try them
+	purpose  wire.Purpose
+	epoch    uint64
+	at       netip.AddrPort // zero for all the process's addresses
+	limit    time.Duration  // for the round
+	probe    time.Duration  // for its first attempt
 }
 
-// errNoRoute ends a round of attempts when every channel has been retired or closed.
-var errNoRoute = errors.New("no communicator needs the connection any more")
-
-// dial makes a connection. It reports the refusal of a control connection to the channels that it concerns.
-// It is called without the lock.
+// newAttempt returns a round of attempts at all the process's addresses. Some channel must not have been retired.
 //
-// A connection is admitted by the route and the secret of one communicator. The other process may have closed that
-// one, which says nothing about the rest, so they are tried in turn.
-func (p *peer) dial(d dialAttempt) (net.Conn, error) {
+// A connection is admitted under the route and the secret of one communicator, its sponsor, whose limits pace the attempts.
+// So the first sponsor is one that the other process is known to have. Of those it is the one that will fail soonest,
+// unless it is too late for that one, since a tiny limit might leave no time for a handshake.
+func (p *peer) newAttempt(purpose wire.Purpose) dialAttempt {
+	var sponsors []*channel
+	for _, c := range p.channels {
+		if !c.retired {
+			sponsors = append(sponsors, c)
+		}
+	}
+	preference := func(c *channel) int {
+		switch {
+		case c.refusal != nil:
+			return 3
+		case c.quiet() > c.endpoint.config.Limits.Silence:
+			return 2
+		case !c.heard:
+			return 1
+		}
+		return 0
+	}
+	slices.SortFunc(sponsors, func(a, b *channel) int {
+		return cmp.Or(preference(a)-preference(b), cmp.Compare(a.endpoint.config.Limits.Repairable, b.endpoint.config.Limits.Repairable))
+	})
+	limit := sponsors[0].endpoint.config.Limits.dialLimit()
+	return dialAttempt{sponsors: sponsors, purpose: purpose, limit: limit, probe: limit}
+}
+
+// dial makes a connection. It is called without the lock, and reports the refusal of a control connection to the channels
+// that it concerns. If the other process has closed the sponsor, that says nothing about the rest, so they are tried in turn.
+func (p *peer) dial(d dialAttempt) (conn net.Conn, err error) {
 	ctx, cancel := context.WithTimeout(p.ctx, d.limit)
 	defer cancel()
-	mu.Lock()
-	routes := p.routes()
-	mu.Unlock()
-	err := errNoRoute
-	for len(routes) > 0 {
-		var conn net.Conn
-		conn, err = routes[0].dial(ctx, d)
+	for sponsors := d.sponsors; len(sponsors) > 0; {
+		conn, err = sponsors[0].dial(ctx, d)
 		if !socket.Refused(err) {
-			return conn, err
+			break
 		}
-		refused := len(routes)
+		refused := len(sponsors)
 		if errors.Is(err, wire.ErrUnauthenticated) {
 			refused = 1
 		}
 		if d.purpose == wire.Monitor {
-			p.reportRefusal(routes[:refused], err)
+			p.reportRefusal(sponsors[:refused], err)
 		}
-		routes = routes[refused:]
+		sponsors = sponsors[refused:]
 	}
-	return nil, err
+	return conn, err
 }
 
 func (p *peer) reportRefusal(channels []*channel, err error) {
@@ -141,21 +160,6 @@ func (p *peer) reportRefusal(channels []*channel, err error) {
 	for _, c := range channels {
 		p.refuse(c, err)
 	}
-}
-
-// routes returns the channels through which a connection can be made, with those first that are likeliest to admit it at once.
-func (p *peer) routes() []*channel {
-	var likely, rest []*channel
-	for _, c := range p.channels {
-		switch {
-		case c.retired:
-		case c.heard && c.refusal == nil:
-			likely = append(likely, c)
-		default:
-			rest = append(rest, c)
-		}
-	}
-	return append(likely, rest...)
 }
 
 func (c *channel) dial(ctx context.Context, d dialAttempt) (net.Conn, error) {

@@ -14,7 +14,8 @@
 // # Invariants
 //
 //   - A channel carries messages only after the other end has proved the communicator's secret on that very
-//     connection. So communicators with different secrets can share a connection.
+//     connection. So communicators with different secrets can share a connection. Word that a rank has closed needs no proof,
+//     and counts only as a refusal.
 //   - Heartbeats and messages share one stream, and a channel repeats its latest message on each new connection.
 //     So while heartbeats arrive, no message is lost for good.
 //   - A lifeline is reported as gone only after it has been revoked or reset, and its end is reported only if no revocation came before it.

@@ -50,13 +50,16 @@ type lifeline struct {
 }
 
 // lifelines is a peer's state for keeping them.
+//
+// This process wants a new lifeline when it has none, when a channel has revoked it, or when it is stale. It then dials one,
+// or asks for one once on each control connection. The asked process owes it until a dial of its own has been taken up.
 type lifelines struct {
 	own, theirs *lifeline // each is nil if there is none
 
 	dialingLifeline [2]bool // by who is to own it
 	lifelineErr     error   // of the latest dial
 	askedForOwn     bool    // the other process has been asked to dial, since the latest connection was made
-	owesTheirs      bool    // the other process has asked this one to dial
+	owesTheirs      bool    // the other process has asked this one to dial, and no dial has begun since
 	replacedAtOnce  bool    // a broken lifeline has been replaced since the last tick, so the next must wait for one
 	disrupted       bool    // a control connection has broken or stalled since the latest one was made
 	ownIsStale      bool    // heartbeats have had to take a new connection, so the path of own may be lost too
@@ -68,6 +71,9 @@ var lastLifeline uint64
 func (p *peer) noteNewConnection() {
 	p.ownIsStale = p.ownIsStale || p.disrupted && p.own != nil
 	p.disrupted, p.askedForOwn, p.settled = false, false, false
+	if p.reached {
+		p.dialErr = nil // otherwise it still says why the address has not been verified
+	}
 }
 
 // lacksLifeline reports whether a channel that is in use has no good lifeline of this process's.
@@ -83,12 +89,12 @@ func (c *channel) needsLifeline() bool { return c.lacksLifeline() && c.isOpen() 
 func (p *peer) makeLifelines() {
 	for _, c := range p.channels {
 		if p.owesTheirs && !c.retired {
-			p.dialLifeline(acceptorOwns, c.endpoint.config.Limits)
+			p.dialLifeline(acceptorOwns)
 		}
 		switch {
 		case !c.needsLifeline():
 		case p.reached:
-			p.dialLifeline(dialerOwns, c.endpoint.config.Limits)
+			p.dialLifeline(dialerOwns)
 		case !p.askedForOwn:
 			p.askedForOwn = true
 			newest := p.connections[len(p.connections)-1]
@@ -97,12 +103,16 @@ func (p *peer) makeLifelines() {
 	}
 }
 
-func (p *peer) dialLifeline(owner uint64, limits Limits) {
+func (p *peer) dialLifeline(owner uint64) {
 	if p.dialingLifeline[owner] {
 		return
 	}
 	p.dialingLifeline[owner] = true
-	attempt := dialAttempt{purpose: wire.Lifeline, epoch: owner, limit: limits.dialLimit(), probe: limits.dialLimit()}
+	if owner == acceptorOwns {
+		p.owesTheirs = false // at the start, so that a request which comes during the dial is not lost
+	}
+	attempt := p.newAttempt(wire.Lifeline)
+	attempt.epoch = owner
 	if p.lifelineErr == nil {
 		attempt.at = p.address
 	}
@@ -111,15 +121,18 @@ func (p *peer) dialLifeline(owner uint64, limits Limits) {
 		mu.Lock()
 		defer unlockAndNotify()
 		p.dialingLifeline[owner], p.lifelineErr = false, err
+		if err != nil && owner == acceptorOwns {
+			p.owesTheirs, p.settled = true, false
+		}
 		switch {
-		case mayHaveNewRoute(err):
-			p.replaceLifelines()
+		case socket.Refused(err):
+			p.replaceLifelines() // a channel that has opened since may be a better sponsor
 		case err != nil:
 		case owner == dialerOwns:
 			p.adoptOwnLifeline(conn)
 		default:
-			p.owesTheirs = false
 			go p.witnessOnRequest(conn)
+			p.makeLifelines() // in case it has been asked again
 		}
 	}()
 }
@@ -134,7 +147,7 @@ func (p *peer) adoptOwnLifeline(conn net.Conn) {
 	lastLifeline++
 	l := newLifeline(conn, lastLifeline)
 	l.write(&frame{Kind: lifelineFrame, Number: l.Number})
-	p.own, p.ownIsStale, p.askedForOwn = l, false, false
+	p.own, p.ownIsStale, p.askedForOwn, p.lifelineErr = l, false, false, nil
 	p.noteChangeOfAll()
 	go p.awaitBreak(l)
 }

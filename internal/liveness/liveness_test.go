@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -22,6 +23,7 @@ type process struct {
 	address     netip.AddrPort
 	dials       atomic.Int64
 	unreachable bool
+	afterDial   func() // is called, unless it is nil, before a dial returns
 }
 
 func newProcess(t *testing.T) *process {
@@ -118,6 +120,9 @@ func start(t *testing.T, processes [2]*process, secrets [2]string, interval time
 			if processes[to].unreachable {
 				<-ctx.Done()
 				return nil, ctx.Err()
+			}
+			if processes[i].afterDial != nil {
+				defer processes[i].afterDial()
 			}
 			route := wire.Route{Token: table[to].Token, Epoch: epoch, Purpose: purpose, Rank: int32(to)}
 			return socket.Dial(ctx, table[to].Addresses, socket.Target{Secret: wire.SecretOf(secrets[i]), Route: route, From: i})
@@ -278,5 +283,42 @@ func TestHeartbeatsDoNotReachAnIdleCommunicator(t *testing.T) {
 	const underWay = 4 // each end may still have been about to hear of each lifeline
 	if calls := idle[0].calls.Load() + idle[1].calls.Load() - before; calls > underWay {
 		t.Errorf("the Handlers were called %d times", calls)
+	}
+}
+
+func TestARequestForALifelineThatComesDuringADialIsNotLost(t *testing.T) {
+	processes := twoProcesses(t)
+	processes[0].unreachable = true
+	// The dials of lifelines, which follow that of the control connection, return only once the owner has asked again.
+	askedAgain := make(chan struct{})
+	processes[0].afterDial = func() {
+		if processes[0].dials.Load() > 1 {
+			<-askedAgain
+		}
+	}
+	ranks := start(t, processes, [2]string{"secret", "secret"}, time.Hour)
+	first := ranks[1].await(t, "a lifeline", func(s Status) bool { return s.Own.Number != 0 }).Own
+	ranks[1].inside(func(p *peer) {
+		p.ownIsStale = true
+		p.makeLifelines()
+	})
+	ranks[1].say("behind the request")
+	ranks[0].awaitText(t, "behind the request")
+	close(askedAgain)
+	ranks[1].await(t, "its replacement", func(s Status) bool { return s.Own.Number > first.Number })
+}
+
+func TestTheCommunicatorThatWouldFailSoonestPacesADial(t *testing.T) {
+	p := &peer{channels: make(map[channelID]*channel), clock: time.Second}
+	add := func(limit time.Duration, heard bool) *channel {
+		e := &Endpoint{config: Config{Limits: Limits{Silence: limit, Repairable: limit}}}
+		c := &channel{channelID: channelID{local: uint64(limit)}, endpoint: e, peer: p, heard: heard}
+		p.channels[c.channelID] = c
+		return c
+	}
+	tooLate, unheard, short, long := add(time.Millisecond, true), add(2*time.Second, false), add(4*time.Second, true), add(time.Minute, true)
+	attempt := p.newAttempt(wire.Monitor)
+	if !slices.Equal(attempt.sponsors, []*channel{short, long, unheard, tooLate}) || attempt.limit != 3*time.Second {
+		t.Errorf("the first sponsor has %+v, and the dial has %v", attempt.sponsors[0].endpoint.config.Limits, attempt.limit)
 	}
 }

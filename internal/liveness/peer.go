@@ -41,8 +41,11 @@ type peer struct {
 	channels    map[channelID]*channel
 	connections []*connection // at most one that each end has dialed
 	suspicions  int           // how many channels suspect the process
-	settled     bool          // the last check of the channels found nothing to do, and nothing has happened to them since
 	anyLate     bool          // some channel may be late or refused, and must then be told when the process is heard
+
+	// settled lets a tick skip the channels. Only checkChannels sets it. Whatever changes a channel,
+	// a connection or a lifeline clears it, unless the change can give a tick nothing to do.
+	settled bool
 
 	timer    *time.Timer
 	interval time.Duration // of the timer, or 0 while it is stopped

@@ -66,6 +66,7 @@ func (m *Monitor) AwaitAbortReason(ctx context.Context, r ChildConditions) (noti
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	began := time.Now()
+	defer time.AfterFunc(m.Limits.Suspicion, m.scheduleTick).Stop() // no other event may come to end the wait below
 	m.await(ctx, func() bool {
 		// A rank that was silent before may be just coming back.
 		notice = m.abortReason(r, time.Since(began) > m.Limits.Suspicion)

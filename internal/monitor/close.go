@@ -51,7 +51,7 @@ func (m *Monitor) Close() (tombstone bool) {
 		m.Endpoint.Close()
 		return false
 	}
-	notice := message{Message: m.machine.Message(m.Rank), State: m.state} // it names no lifeline, so it suits any rank
+	notice := message{Message: m.machine.Message(m.Rank), State: m.state, Final: true} // it names no lifeline, so it suits any rank
 	m.Endpoint.LeaveTombstone(wire.Encode(&notice))
 	return true
 }

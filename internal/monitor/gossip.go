@@ -14,6 +14,7 @@ type message struct {
 	member.Message
 	State state
 	Calls []operation.Record // the sender's latest collectives, oldest first
+	Final bool               // the sender is a tombstone, which answers nothing
 }
 
 // Fields implements wire.Message.
@@ -21,6 +22,7 @@ func (msg *message) Fields(c *wire.Codec) {
 	msg.Message.Fields(c)
 	msg.State.Fields(c)
 	wire.List(c, &msg.Calls, wire.Record)
+	c.Bool(&msg.Final)
 }
 
 // outbox is what has been sent to a neighbour.
@@ -31,7 +33,7 @@ type outbox struct {
 	written         uint64        // the Monitor's version in the latest message that has left this process
 	notBefore       time.Duration // the earliest uptime for the next message
 	delayed         bool          // a timer will send it then
-	knowsDeparture  bool          // the neighbour has answered this rank's goodbye
+	knowsDeparture  bool          // the neighbour has answered this rank's goodbye, or never will
 }
 
 // flushLimit bounds the wait for news to leave this process.
@@ -82,7 +84,7 @@ func (m *Monitor) receive(n *neighbour, msg *message) {
 	if m.machine.Receive(sys.Uptime(), n.rank, &msg.Message) {
 		m.send(n)
 	}
-	n.knowsDeparture = n.knowsDeparture || msg.Left().Has(m.Rank)
+	n.knowsDeparture = n.knowsDeparture || msg.Final || msg.Left().Has(m.Rank)
 	if msg.State.Failure != nil {
 		m.fail(msg.State.Failure)
 	}

@@ -11,6 +11,7 @@ import (
 //   - this rank has begun a collective, which its neighbours must compare with their own;
 //   - the state has changed, and some neighbours were not owed the change at once;
 //   - a decision is open, or a suspicion is fresh;
+//   - a child has waited for its ranks for so long that their silence counts;
 //   - the communicator is being created, or an ancestor has turned out to be repairable.
 //
 // A neighbour that is late needs no tick, because package liveness reports it at each of its own.
