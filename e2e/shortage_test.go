@@ -86,6 +86,24 @@ func TestAChangeFailsSoonWhenARankIsShortOfDescriptors(t *testing.T) {
 	}
 }
 
+func TestASplitFailsSoonWhenARankIsShortOfDescriptorsForItsNewNeighbours(t *testing.T) {
+	t.Parallel()
+	j := overTCP(t, 20).init()
+	split := func() {
+		for rank, p := range j {
+			p.tell(order{Do: "split", Key: rank * 7 % len(j), Time: 30 * time.Second})
+		}
+	}
+	j.do(order{Do: "split", Color: -1})                            // makes the links that a Split needs on the parent
+	j[3:4].do(order{Do: "limit descriptors", Count: 2, Yes: true}) // enough for the rendezvous
+	split()
+	j.failSoon()
+	j[3:4].do(order{Do: "limit descriptors", Count: 1000})
+	split()
+	j.succeed()
+	j.do(order{Do: "sum", Count: 1})
+}
+
 func TestAnOperationFailsSoonWhenItsLinksNeedTooManyDescriptors(t *testing.T) {
 	t.Parallel()
 	j := overTCP(t, 6).init()

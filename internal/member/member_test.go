@@ -98,9 +98,13 @@ func TestOneOfAnyTwoRanksDialsTheOther(t *testing.T) {
 	all := machines(21)
 	for _, a := range all {
 		for _, b := range all[:a.Rank] {
-			if !a.DialsFirst(b.Rank) && !b.DialsFirst(a.Rank) {
-				t.Errorf("neither of ranks %d and %d dials", a.Rank, b.Rank)
+			neighbours := a.find(b.Rank) != nil
+			if aDials, bDials := a.DialsFirst(b.Rank), b.DialsFirst(a.Rank); !aDials && !bDials || neighbours && aDials == bDials {
+				t.Errorf("rank %d dials: %v, rank %d dials: %v", a.Rank, aDials, b.Rank, bDials)
 			}
+		}
+		if !all[(a.Rank+len(all)-1)%len(all)].DialsFirst(a.Rank) {
+			t.Errorf("rank %d is not dialed by the rank before it", a.Rank)
 		}
 	}
 }

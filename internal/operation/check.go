@@ -113,6 +113,8 @@ func (s *side) check(op *Op, own, size int, b *memory.View, blocks *Layout, like
 	switch {
 	case b.Type == elem.None:
 		return errors.New("the zero Buffer has no type")
+	case b.Data == nil && b.Length > 0:
+		return fmt.Errorf("a buffer of %d elements is at address NULL", b.Length)
 	case !b.Valid():
 		return fmt.Errorf("%d elements at address %p", b.Length, b.Data)
 	case op.Kind.Vector():

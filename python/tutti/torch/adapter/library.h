@@ -48,7 +48,7 @@ template <typename... Words>
 
 // timedOut gives a timeout the words that programs look for in those of Gloo and NCCL.
 inline std::string timedOut(const std::string& cause) {
-  return cause + ". Timed out: if nothing is wrong, give it a longer timeout than that.";
+  return cause + ". Timed out: if nothing is wrong, give it a longer timeout.";
 }
 
 // libraryHandle is the library that Python has loaded. The adapter does not link to it by name, since
