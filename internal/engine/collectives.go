@@ -65,12 +65,12 @@ func (c *collectives) beginNext() {
 	}
 }
 
-// sign gives a collective its place in the call history, and gives the interpreter its call signature.
+// sign gives the interpreter the next collective's call signature, and enters that in the call history.
 func (c *collectives) sign(call *operation.Call, fingerprint uint64, factor float64) {
 	signature := &c.interpreter.signature
-	signature.Call = *call
+	signature.Advance(call, fingerprint)
 	signature.Factor = factor
-	c.history.Append(&signature.Record, fingerprint)
+	c.history.Append(&signature.Record)
 }
 
 // load starts a plan for the running collective, which has been signed.
@@ -139,9 +139,14 @@ func (c *collectives) oneShotPlan(ops []operation.Checked) *cachedPlan {
 
 // runOneShot runs a collective on the fast path. Unless it has finished, the caller must resume it.
 func (c *collectives) runOneShot(op *operation.Checked, cached *cachedPlan, waits bool) (began recorder.Timestamp, finished bool) {
+	it := &c.interpreter
+	it.signature.Advance(&cached.shape.Call, cached.fingerprint)
+	it.signature.Factor = 0
+	it.publishOneShot(cached.OneShot, op.In)
+	// The bookkeeping comes after the publishing, so that it overlaps the cache misses between the ranks.
 	began = c.requests.recorder.Begin(op.Bytes)
-	c.sign(&cached.shape.Call, cached.fingerprint, 0)
-	finished = c.interpreter.oneShot(cached.OneShot, op.Out, op.In, waits)
+	c.history.Append(&it.signature.Record)
+	finished = it.finishOneShot(cached.OneShot, op.Out, op.In, waits)
 	if finished {
 		c.requests.recorder.End(&c.interpreter.signature.Record, 0, op.Bytes, began)
 	}

@@ -25,8 +25,8 @@ func (it *interpreter) claimFor(shot *plan.OneShot) bool {
 	return free
 }
 
-// oneShot publishes, and reports whether it could then finish. Unless it waits, it gives up at the first rank that has not published.
-func (it *interpreter) oneShot(shot *plan.OneShot, out, in unsafe.Pointer, waits bool) bool {
+// publishOneShot shows this rank's source to its peers, if they need it.
+func (it *interpreter) publishOneShot(shot *plan.OneShot, in unsafe.Pointer) {
 	round, size := it.base, shot.Size
 	if shot.Publishes {
 		reduce.Copy(it.published(it.rank, round, size), in, size, false)
@@ -36,6 +36,12 @@ func (it *interpreter) oneShot(shot *plan.OneShot, out, in unsafe.Pointer, waits
 		// The next call is likely to have the same size, and any rank may be its root.
 		sys.PrefetchForWrite(it.published(it.rank, round+1, size), size)
 	}
+}
+
+// finishOneShot reads what the peers have published, and reports whether it could.
+// Unless it waits, it gives up at the first rank that has not published.
+func (it *interpreter) finishOneShot(shot *plan.OneShot, out, in unsafe.Pointer, waits bool) bool {
+	round, size := it.base, shot.Size
 	if waits && shot.Symmetric && len(it.cpuSharers) > 0 {
 		it.spinForOtherCPUs(round)
 	}
@@ -111,7 +117,7 @@ func (it *interpreter) spinForOtherCPUs(round uint64) {
 	}
 }
 
-// skipPublish has a plan that has just been loaded begin after what oneShot has done.
+// skipPublish has a plan that has just been loaded begin after what publishOneShot has done.
 func (it *interpreter) skipPublish() {
 	it.step = 1 + slices.IndexFunc(it.plan.Steps, func(s plan.Step) bool { return s.Action == plan.Publish })
 }

@@ -19,12 +19,17 @@ type History struct {
 	records  [HistoryLength]Record
 }
 
-// Append enters the next collective, and fills in its Seq and Digest.
-func (h *History) Append(r *Record, fingerprint uint64) {
+// Advance turns the record of one collective into that of the next. The zero Record comes before the first.
+func (r *Record) Advance(next *Call, fingerprint uint64) {
+	r.Call = *next
+	r.Seq++
+	r.Digest = Mix(r.Digest, fingerprint)
+}
+
+// Append enters the record that follows the latest one.
+func (h *History) Append(r *Record) {
 	h.mu.Lock()
-	r.Digest = Mix(h.records[h.latest%HistoryLength].Digest, fingerprint)
-	h.latest++
-	r.Seq = h.latest
+	h.latest = r.Seq
 	h.records[h.latest%HistoryLength] = *r
 	if h.onAppend != nil {
 		h.onAppend()

@@ -4,9 +4,11 @@ import "testing"
 
 func historyOf(counts ...int64) *History {
 	h := new(History)
+	var r Record
 	for _, count := range counts {
-		r := Record{Call: Call{Kind: AllReduce, Count: count}}
-		h.Append(&r, r.Fingerprint(nil))
+		call := Call{Kind: AllReduce, Count: count}
+		r.Advance(&call, call.Fingerprint(nil))
+		h.Append(&r)
 	}
 	return h
 }
