@@ -51,7 +51,17 @@ func (c *Communicator) Submit(ctx context.Context, ops []operation.Op, options S
 	switch len(ops) {
 	case 1:
 		var checked [1]operation.Checked
-		return c.submit(ctx, ops, checked[:], &options)
+		if options.Wait != UntilDone || onDevice(ops) {
+			return c.submit(ctx, ops, checked[:], &options)
+		}
+		// This is what submit would do. It is the usual call, and the two levels that it skips are a twentieth of a small one.
+		if err := ops[0].Check(c.rank, c.size, &checked[0]); err != nil {
+			return nil, failure.Invalid(ops[0].Kind.String(), err)
+		}
+		if _, outcome := c.engine.Submit(ctx, checked[:], engine.Options{Wait: UntilDone}); outcome != nil {
+			return nil, c.result(outcome)
+		}
+		return nil, nil
 	case 2:
 		var checked [2]operation.Checked
 		return c.submit(ctx, ops, checked[:], &options)

@@ -130,8 +130,8 @@ func (c *collectives) oneShotPlan(ops []operation.Checked) *cachedPlan {
 	if len(ops) > 1 || op.Op == reduce.ScaledSum { // the fast path gathers no factors
 		return nil
 	}
-	cached := *c.plans.recentFor(&op.Call)
-	if cached == nil || cached.OneShot == nil || cached.shape.Call != op.Call || !c.interpreter.claimFor(cached.OneShot) {
+	cached := c.plans.oneShotFor(&op.Call)
+	if cached == nil || !c.interpreter.claimFor(cached.OneShot) {
 		return nil
 	}
 	return cached

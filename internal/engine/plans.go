@@ -22,12 +22,29 @@ type planCache struct {
 	byHash map[uint64]*cachedPlan
 	recent [16]*cachedPlan // spares the map, whose lookup would show in a small call
 	steps  int             // in all the plans of byHash, with one more for each plan
+
+	// These spare a repeated small call even the hash, and the loads that depend on it.
+	lastOneShot     *cachedPlan
+	lastOneShotCall operation.Call
 }
 
 // recentFor returns where the last plan of a call is, unless another has taken its place.
 func (c *planCache) recentFor(of *operation.Call) **cachedPlan {
 	key := uint64(of.Count)<<24 + uint64(of.Root)<<12 + uint64(of.Kind)<<8 + uint64(of.Type)<<4 + uint64(of.Op)
 	return &c.recent[key*0x9e3779b97f4a7c15>>60] // Fibonacci hashing
+}
+
+// oneShotFor returns the recent plan of a call if it has a fast path, and otherwise nil.
+func (c *planCache) oneShotFor(call *operation.Call) *cachedPlan {
+	if c.lastOneShot != nil && c.lastOneShotCall == *call {
+		return c.lastOneShot
+	}
+	cached := *c.recentFor(call)
+	if cached == nil || cached.OneShot == nil || cached.shape.Call != *call {
+		return nil
+	}
+	c.lastOneShot, c.lastOneShotCall = cached, *call
+	return cached
 }
 
 // get returns the plan of a shape, and has it made if need be.

@@ -33,3 +33,26 @@ func TestBeingAheadIsNoDifference(t *testing.T) {
 		}
 	}
 }
+
+func TestAReaderSeesWholeRecordsWhileTheWriterRunsOn(t *testing.T) {
+	const calls = 200 * HistoryLength
+	h := new(History)
+	go func() {
+		var r Record
+		for seq := range int64(calls) {
+			r.Advance(&Call{Count: seq + 1}, 0)
+			h.Append(&r)
+		}
+	}()
+	for h.Latest() < calls {
+		recent := h.Recent(nil, HistoryLength)
+		for i, r := range recent {
+			if r.Seq != recent[0].Seq+uint64(i) || r.Count != int64(r.Seq) {
+				t.Fatalf("record %d from #%d is %+v", i, recent[0].Seq, r)
+			}
+		}
+		if d, differs := h.Compare(recent); differs {
+			t.Fatalf("the history differs from itself: %+v", d)
+		}
+	}
+}
