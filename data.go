@@ -56,24 +56,23 @@ func (b Buffer) Slice(from, to int) Buffer {
 }
 
 func view[D Data](d D) memory.View {
-	typ := typeOf[D]()
-	if typ == elem.None {
+	var typ elem.Type
+	switch any((*D)(nil)).(type) { // the usual types need no further call
+	case *Buffer:
 		return (*memory.Opaque)(unsafe.Pointer(&d)).View()
+	case *[]float32:
+		typ = elem.Float32
+	case *[]BFloat16:
+		typ = elem.BFloat16
+	default:
+		typ = typeOf[D]()
 	}
 	s := *(*[]struct{})(unsafe.Pointer(&d)) // every slice has this form
 	return memory.View{Data: unsafe.Pointer(unsafe.SliceData(s)), Length: len(s), Type: typ}
 }
 
-// typeOf returns the element type of a slice type, or None for Buffer.
+// typeOf returns the element type of a slice type.
 func typeOf[D any]() elem.Type {
-	switch any((*D)(nil)).(type) { // the usual ones need no reflection
-	case *[]float32:
-		return elem.Float32
-	case *[]BFloat16:
-		return elem.BFloat16
-	case *Buffer:
-		return elem.None
-	}
 	switch t := reflect.TypeFor[D]().Elem(); t {
 	case reflect.TypeFor[Float16]():
 		return elem.Float16
