@@ -16,8 +16,8 @@ type Status struct {
 	// Refusal is not nil if, since then, the rank's port has refused a connection or its process has said that it has
 	// no such rank. A firewall can forge the first, so it is no proof of a death.
 	Refusal error
-	// Reached says that this process has dialed the rank's successfully.
-	Reached bool
+	// Verified says that this process has dialed the rank's successfully, or was in contact with it before this communicator.
+	Verified bool
 	// DialErr says why the latest dial failed, or is nil if it did not.
 	DialErr error
 	// Own and Theirs are the two processes' lifelines. Each is zero if it is missing, or revoked for this communicator.
@@ -40,6 +40,7 @@ type channel struct {
 
 	watched   bool // this end keeps the channel open; otherwise it only answers the other end
 	retired   bool // this end has no more use for the contact
+	inherited bool // the two processes were in contact before this channel was made
 	dialing   Dialing
 	suspected bool
 
@@ -59,7 +60,8 @@ func (e *Endpoint) channel(rank int) *channel {
 	p := peerOf(&e.config.Peers[e.rank], &e.config.Peers[rank], e.secret.TLS)
 	c := &channel{
 		channelID: channelID{local: e.token, remote: e.config.Peers[rank].Token},
-		endpoint:  e, handler: e.config.Handler, rank: rank, peer: p, retired: e.tombstone, heardAt: p.clock,
+		endpoint:  e, handler: e.config.Handler, rank: rank, peer: p,
+		retired: e.tombstone, inherited: p.hadChannel, heardAt: p.clock,
 	}
 	e.channels[rank] = c
 	p.addChannel(c)
@@ -84,8 +86,10 @@ func (c *channel) watch(dialing Dialing) {
 	c.peer.connectFor(c)
 }
 
+func (c *channel) isVerified() bool { return c.inherited || c.peer.reached }
+
 // awaitsDial reports whether this process has yet to verify the address of the rank.
-func (c *channel) awaitsDial() bool { return c.dialing == DialToVerify && !c.peer.reached }
+func (c *channel) awaitsDial() bool { return c.dialing == DialToVerify && !c.isVerified() }
 
 func (c *channel) send() {
 	for _, conn := range c.peer.connections {
@@ -131,7 +135,7 @@ func (c *channel) setSuspected(suspected bool) (processChanged bool) {
 
 func (c *channel) status() Status {
 	p := c.peer
-	s := Status{Heard: c.heard, Quiet: c.quiet(), Refusal: c.refusal, Reached: p.reached, DialErr: cmp.Or(p.dialErr, p.lifelineErr)}
+	s := Status{Heard: c.heard, Quiet: c.quiet(), Refusal: c.refusal, Verified: c.isVerified(), DialErr: cmp.Or(p.dialErr, p.lifelineErr)}
 	for _, conn := range p.connections {
 		s.Connected = s.Connected || conn.channels[c] != nil
 	}

@@ -110,7 +110,7 @@ const (
 	DialLater Dialing = iota
 	// DialNow dials unless the two processes are connected.
 	DialNow
-	// DialToVerify dials unless this process has reached the other before, to find an address that does not work.
+	// DialToVerify dials even then, to find an address that does not work, unless an earlier communicator has joined the two.
 	DialToVerify
 )
 

@@ -53,6 +53,9 @@ func (conn *connection) receiveChallenge(challenge []byte) {
 }
 
 func (conn *connection) receiveOpen(f *frame) {
+	if f.Kind == openedFrame && conn.isOpen(conn.peer.channels[f.channelID()]) {
+		return // both ends asked at once
+	}
 	e := endpoints[f.To]
 	if e == nil && f.Kind == openFrame {
 		conn.queue(&frame{Kind: closedFrame, From: f.To, To: f.From})
@@ -71,6 +74,7 @@ func (conn *connection) receiveOpen(f *frame) {
 	}
 	conn.channels[c] = &attachment{open: true}
 	c.heard, c.late, c.refusal = true, false, nil
+	c.peer.hadChannel = true
 	c.noteChange()
 	conn.markDue(c) // the last message may have been lost with another connection
 	if c.needsLifeline() {

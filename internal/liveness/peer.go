@@ -2,7 +2,6 @@ package liveness
 
 import (
 	"context"
-	"fmt"
 	"net/netip"
 	"slices"
 	"time"
@@ -22,7 +21,11 @@ type peerKey struct {
 
 func keyOf(local, remote *topo.PeerInfo, tls bool) peerKey {
 	sorted := func(info *topo.PeerInfo) string {
-		return fmt.Sprint(slices.SortedFunc(slices.Values(info.Addresses), netip.AddrPort.Compare))
+		var text []byte
+		for _, address := range slices.SortedFunc(slices.Values(info.Addresses), netip.AddrPort.Compare) {
+			text = append(address.AppendTo(text), ' ')
+		}
+		return string(text)
 	}
 	return peerKey{incarnation: remote.Incarnation, local: sorted(local), remote: sorted(remote), tls: tls}
 }
@@ -40,6 +43,7 @@ type peer struct {
 
 	channels    map[channelID]*channel
 	connections []*connection // at most one that each end has dialed
+	hadChannel  bool          // some channel has been open
 	suspicions  int           // how many channels suspect the process
 	anyLate     bool          // some channel may be late or refused, and must then be told when the process is heard
 

@@ -153,7 +153,7 @@ func (m *Monitor) noteIfVanished(n *neighbour) {
 
 // awaitsDial reports whether this rank has yet to reach a neighbour whose address it is to verify.
 func (n *neighbour) awaitsDial() bool {
-	return n.watched && n.dialing == liveness.DialToVerify && !n.status.Reached
+	return n.watched && n.dialing == liveness.DialToVerify && !n.status.Verified
 }
 
 // timeCreation is called at each tick, and counts how long the creation has waited for this rank's dials to a neighbour.
