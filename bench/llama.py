@@ -151,7 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("libnccl", type=Path, help="tutti's libnccl.so.2")
     parser.add_argument("--turns", type=int, default=11, help=f"turns of {STEPS_IN_A_TURN} steps for each contender")
-    parser.add_argument("--batch", type=int, default=8, help="sequences for each rank")
+    parser.add_argument("--batch", type=int, default=16, help="sequences for each rank")
     parser.add_argument("--length", type=int, default=1024, help="tokens in a sequence")
     parser.add_argument("--cpu", action="store_true", help="try the script on a tiny model, with Gloo in NCCL's place")
     options = parser.parse_args()
