@@ -34,7 +34,7 @@ type comm struct {
 
 	// usable spares a call the lock. It is set, under mu, while the communicator has been made and takes operations.
 	usable    atomic.Bool
-	calls     atomic.Int32               // counts the calls from C that are blocked in an operation
+	calls     atomic.Int32                    // counts the calls from C that are blocked in an operation
 	suspended atomic.Pointer[gpu.BounceSizes] // the memory that ncclCommSuspend released; nil unless it is suspended
 
 	mu         sync.Mutex      // guards the rest

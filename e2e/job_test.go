@@ -157,7 +157,8 @@ func (j job) succeed() (reports []report) {
 	j[0].t.Helper()
 	for _, p := range j {
 		r := p.hear()
-		if reports = append(reports, r); r.Err != "" {
+		reports = append(reports, r)
+		if r.Err != "" {
 			p.t.Fatal(r.Err)
 		}
 	}

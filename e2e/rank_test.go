@@ -92,7 +92,8 @@ func followOrders() {
 }
 
 func (p *rankProgram) report(r report, err error) {
-	if r.At, r.Culprit, r.Mismatch = time.Now(), -1, errors.Is(err, tutti.ErrMismatch); err != nil {
+	r.At, r.Culprit, r.Mismatch = time.Now(), -1, errors.Is(err, tutti.ErrMismatch)
+	if err != nil {
 		r.Err = err.Error()
 	}
 	if peer, ok := errors.AsType[*tutti.PeerError](err); ok {

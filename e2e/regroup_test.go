@@ -146,7 +146,8 @@ func (j job) fail(words ...string) (reports []report) {
 	j[0].t.Helper()
 	for _, p := range j {
 		r := p.hear()
-		if reports = append(reports, r); r.Err == "" || slices.ContainsFunc(words, func(w string) bool { return !strings.Contains(r.Err, w) }) {
+		reports = append(reports, r)
+		if r.Err == "" || slices.ContainsFunc(words, func(w string) bool { return !strings.Contains(r.Err, w) }) {
 			p.t.Fatalf("got %q, want an error with %q", r.Err, words)
 		}
 	}

@@ -150,7 +150,8 @@ func TestDeathsDuringAChangeNeitherHangNorSplitTheGroup(t *testing.T) {
 							t.Fatalf("one rank got %+v, and another %+v", first, r)
 						}
 					}
-					if span = span * 3 / 4; first.Err != "" || first.Size == len(j) {
+					span = span * 3 / 4
+					if first.Err != "" || first.Size == len(j) {
 						span, interrupted = 2*span, interrupted+1
 					}
 					switch {

@@ -55,7 +55,8 @@ func TestWithoutADeviceOnlyRDMAIsAnErrorThatSaysWhy(t *testing.T) {
 	if why == nil || err != nil {
 		t.Fatal(why, err)
 	}
-	if _, err = tutti.Init(t.Context(), id, 1, 0, options...); !errors.Is(err, tutti.ErrInvalidUsage) || !strings.Contains(err.Error(), why.Error()) {
+	_, err = tutti.Init(t.Context(), id, 1, 0, options...)
+	if !errors.Is(err, tutti.ErrInvalidUsage) || !strings.Contains(err.Error(), why.Error()) {
 		t.Errorf("got %v, want %v", err, why)
 	}
 }

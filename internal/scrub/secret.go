@@ -28,7 +28,8 @@ func (sc *scanner) secret(key string) (hiddenKey string) {
 		sc.collection(key)
 		return sc.bareSecret() // the rest of a password that only starts like a collection
 	}
-	if hiddenKey = sc.bareSecret(); hiddenKey != "" {
+	hiddenKey = sc.bareSecret()
+	if hiddenKey != "" {
 		return hiddenKey
 	}
 	// In "secret token v" and "--token --password v", the first key may have had no value.

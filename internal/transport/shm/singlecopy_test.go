@@ -46,7 +46,8 @@ func needSingleCopy(t *testing.T) {
 func TestAPayloadIsReadWithoutItsSenderAndOnlyThenReleased(t *testing.T) {
 	needSingleCopy(t)
 	from, to, _ := openRendezvous(t, maxSingleCopy)
-	if from.exposedAt = (time.Time{}); from.Flush() != 0 {
+	from.exposedAt = time.Time{}
+	if from.Flush() != 0 {
 		t.Fatal("it was released unread")
 	}
 	mustRead(t, to, maxSingleCopy)
@@ -68,7 +69,8 @@ func TestARevokedPayloadIsNeverRead(t *testing.T) {
 
 func TestAPayloadThatFitsTheRingNeedsNoReader(t *testing.T) {
 	from, to, payload := openRendezvous(t, 100<<10)
-	if from.exposedAt = (time.Time{}); from.Flush() != 1 {
+	from.exposedAt = time.Time{}
+	if from.Flush() != 1 {
 		t.Fatal("it was not released")
 	}
 	clear(payload)
