@@ -258,3 +258,14 @@ func TestSplitWorksAfterItWasMismatchedWithGrow(t *testing.T) {
 	j.do(order{Do: "split", Time: 10 * time.Second})
 	j.verify()
 }
+
+func TestExcludedRanksAreMembersAgainAsSoonAsTheOtherHasAgreedWithThem(t *testing.T) {
+	t.Parallel()
+	j := layout("aab").spawn(t, "TUTTI_SILENCE_LIMIT=2s").keepWarnings().init()
+	j[:1].do(order{Do: "shrink", Exclude: []int{1, 2}})
+	j[0].tell(order{Do: "agree", Yes: true, OnParent: true})
+	j[1:].do(order{Do: "agree", Yes: true})
+	j[0].signal(syscall.SIGKILL)
+	j[1:].do(order{Do: "repair"})
+	j[1:].verify()
+}

@@ -77,7 +77,7 @@ func (j *job) replace(slot int) error {
 }
 
 func (j *job) spawn(slot int, environment ...string) error {
-	p := &process{Cmd: exec.Command("/proc/self/exe", "-worker", fmt.Sprint("-seed=", *seed)), slot: slot}
+	p := &process{Cmd: exec.Command("/proc/self/exe", "-worker", fmt.Sprint("-seed=", *seed), fmt.Sprint("-survivor=", slot < survivors)), slot: slot}
 	p.Env = slices.Concat(j.environment, environment, []string{fmt.Sprint("TUTTI_HOST_ID=host", slot%hosts)})
 	p.Stderr = os.Stderr
 	p.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}

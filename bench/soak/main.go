@@ -34,6 +34,7 @@ var (
 	duration = flag.Duration("duration", time.Minute, "how long to go on, rounded up to the end of a calm")
 	seed     = flag.Uint64("seed", 0, "chooses the work and the disruptions; 0 picks one")
 	useTLS   = flag.Bool("tls", false, "encrypt every connection")
+	survives = flag.Bool("survivor", false, "set by this command for the workers that it never kills")
 	asWorker = flag.Bool("worker", false, "set by this command for its workers")
 )
 

@@ -115,7 +115,10 @@ func (w *worker) step(ctx context.Context, c *tutti.Comm) error {
 	if w.ordered[orderReset].Swap(false) {
 		w.arm(fault.Reset(fault.Shm).Times(1))
 	}
-	most := []uint64{w.state.Digest, ^w.state.Digest, 0}
+	most := []uint64{w.state.Digest, ^w.state.Digest, 0, 0}
+	if *survives {
+		most[3] = uint64(c.Rank())
+	}
 	if w.ordered[orderFinish].Load() {
 		most[2] = 1
 	}
@@ -130,7 +133,7 @@ func (w *worker) step(ctx context.Context, c *tutti.Comm) error {
 	random := rand.New(rand.NewPCG(*seed, w.next.Steps))
 	switch random.IntN(10) {
 	case 0:
-		return w.inChild(ctx, c, random)
+		return w.inChild(ctx, c, random, int(most[3]))
 	case 1:
 		return w.transfer(ctx, c, random)
 	default:
@@ -139,8 +142,9 @@ func (w *worker) step(ctx context.Context, c *tutti.Comm) error {
 	}
 }
 
-// inChild runs operations in a child with other settings.
-func (w *worker) inChild(ctx context.Context, c *tutti.Comm, random *rand.Rand) error {
+// inChild runs operations in a child with other settings. A Shrink keeps the rank survivor, which is never killed.
+// Excluded ranks are evicted if the parent fails meanwhile, so a kill of all the others would rightly end the group.
+func (w *worker) inChild(ctx context.Context, c *tutti.Comm, random *rand.Rand, survivor int) error {
 	// Shrink works on a failed parent, so it would wait for ranks that have turned to Repair.
 	if ok, err := c.Agree(ctx, true); !ok {
 		return errors.Join(err, c.Err())
@@ -153,10 +157,11 @@ func (w *worker) inChild(ctx context.Context, c *tutti.Comm, random *rand.Rand) 
 	var child *tutti.Comm
 	var err error
 	order := random.Perm(c.Size())
+	excludable := slices.DeleteFunc(slices.Clone(order), func(rank int) bool { return rank == survivor })
 	if random.IntN(2) == 0 {
 		w.report.Counts["Split"]++
 		child, err = c.Split(ctx, order[c.Rank()]%3+tutti.NoColor, order[c.Rank()], options...)
-	} else if exclude := order[:random.IntN(c.Size())]; !slices.Contains(exclude, c.Rank()) {
+	} else if exclude := excludable[:random.IntN(c.Size())]; !slices.Contains(exclude, c.Rank()) {
 		w.report.Counts["Shrink"]++
 		child, err = c.Shrink(ctx, exclude, options...)
 	}

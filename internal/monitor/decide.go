@@ -94,6 +94,8 @@ func (m *Monitor) Decide(ctx context.Context, t member.Topic, number uint64, yes
 	m.updateLimit()
 	if t == member.Repair {
 		m.awaitReinstatement(ctx)
+	} else if m.excluded.Ranks != "" && m.state.Failure == nil {
+		m.reinstate(m.excluded.After + 1) // an Agree is a collective, and the news travels with its vote
 	}
 	m.vote(t, number, yes, accused)
 	ended := m.await(ctx, func() (decided bool) {

@@ -36,6 +36,7 @@ func (m *Monitor) Exclude(ranks []int) {
 		m.excluded.Ranks = m.excluded.Ranks.With(rank)
 	}
 	m.state.Exclusion.merge(&m.excluded)
+	m.awaitNextCall()
 	m.settleExclusion(m.state.Failure != nil)
 	m.changed()
 	m.flush(flushLimit) // in case this process exits at once
@@ -46,12 +47,18 @@ func (m *Monitor) settleExclusion(over bool) {
 	switch latest := m.History.Latest(); {
 	case m.excluded.Ranks == "":
 	case latest > m.excluded.After:
-		m.excluded = exclusion{After: latest}
-		m.state.Exclusion.merge(&m.excluded)
-		m.changed()
+		m.reinstate(latest)
 	case over:
 		m.machine.Exclude(sys.Uptime(), m.excluded.Ranks)
 	}
+}
+
+// reinstate tells the ranks that this one has left out that it has begun a later collective with them. That is
+// urgent, because they count themselves evicted if this rank dies before they hear it.
+func (m *Monitor) reinstate(collective uint64) {
+	m.excluded = exclusion{After: collective}
+	m.state.Exclusion.merge(&m.excluded)
+	m.changed()
 }
 
 // awaitReinstatement is for a rank that is about to vote in a repair. If it was left out and does not

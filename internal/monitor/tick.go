@@ -29,6 +29,18 @@ func (m *Monitor) scheduleTick() {
 	}
 }
 
+// awaitNextCall has this rank's next collective schedule a tick. That comes at once if the collective reinstates some ranks.
+func (m *Monitor) awaitNextCall() {
+	if m.excluded.Ranks == "" {
+		m.History.OnNextAppend(m.scheduleTick)
+		return
+	}
+	m.History.OnNextAppend(func() {
+		m.tickScheduled.Store(true)
+		m.timer.Reset(0)
+	})
+}
+
 func (m *Monitor) tick() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -37,7 +49,7 @@ func (m *Monitor) tick() {
 	}
 	// These come before the work, so that whatever happens during it gets another tick.
 	m.tickScheduled.Store(false)
-	m.History.OnNextAppend(m.scheduleTick)
+	m.awaitNextCall()
 
 	m.updateLimit()
 	m.settleExclusion(false)
