@@ -47,8 +47,9 @@ template <typename... Words>
 }
 
 // timedOut gives a timeout the words that programs look for in those of Gloo and NCCL.
+// PyTorch's own tests want "timeout" with a space on each side.
 inline std::string timedOut(const std::string& cause) {
-  return cause + ". Timed out: if nothing is wrong, give it a longer timeout.";
+  return cause + ". Timed out: if nothing is wrong, give it a longer timeout than this one.";
 }
 
 // libraryHandle is the library that Python has loaded. The adapter does not link to it by name, since
