@@ -43,7 +43,10 @@ func LocalAddresses(names []string) ([]netip.Addr, error) {
 		if len(names) > 0 && !slices.Contains(names, i.Name) {
 			continue
 		}
-		assigned, _ := i.Addrs() // an interface may vanish at any time
+		assigned, err := i.Addrs()
+		if OutOfDescriptors(err) { // other errors do not count, since an interface may vanish at any time
+			return nil, fmt.Errorf("list the addresses of %s: %w", i.Name, err)
+		}
 		for _, a := range assigned {
 			prefix, err := netip.ParsePrefix(a.String())
 			if err == nil && (prefix.Addr().Is4() || !prefix.Addr().IsLinkLocalUnicast()) {
