@@ -79,6 +79,16 @@ func NewEnvironment(t *testing.T, base string) (python string) {
 	return python
 }
 
+// CheckDDP runs the DDP example without a compiler, which proves that the package came with a built adapter.
+func CheckDDP(t *testing.T, python, checkout string) {
+	t.Helper()
+	got := Run(t, "env", "CXX=false", "XDG_CACHE_HOME="+t.TempDir(),
+		filepath.Dir(python)+"/tutti", "run", "-n", "2", "--", python, checkout+"/examples/python/ddp.py")
+	if !strings.Contains(got, "step 200") {
+		t.Errorf("the example printed %s", got)
+	}
+}
+
 // Main runs a binary's tests with one temporary cache, which they share because each adapter takes a minute to build.
 func Main(m *testing.M) {
 	var err error
