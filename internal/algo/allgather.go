@@ -1,6 +1,10 @@
 package algo
 
-import "github.com/tutti-ccl/tutti/internal/plan"
+import (
+	"slices"
+
+	"github.com/tutti-ccl/tutti/internal/plan"
+)
 
 // The direct AllGather takes one hop between hosts. Each rank sends its block once to every other host. There the block's
 // local leader, which is the rank with the same local rank as the sender, receives it into its slot and publishes it.
@@ -14,13 +18,16 @@ func directAllGatherCost(b *builder) nanoseconds { return b.allPairsTime(b.total
 func directAllGather(b *builder) {
 	blocks, largest := b.blocks(b.Dst)
 	mostLed := b.mostBlocksPerLeader()
-	if b.MaxLocalRanks() > 1 {
-		b.cut(largest, min(stagingChunk, plan.SlotSize/mostLed))
-	} else {
-		b.cut(largest, linkChunk)
-	}
-	b.nonTemporal = largest*b.Size() >= plan.NonTemporalFrom
 	b.lastStage = min(len(b.Hosts)-1, 1)
+	limit := b.limits.linkChunk
+	if b.MaxLocalRanks() > 1 {
+		limit = min(b.limits.stagingChunk, b.limits.slot/mostLed)
+	}
+	if b.onDevice && len(b.Hosts) > 1 { // the ring holds this rank's block, and those that it leads
+		limit = min(limit, b.limits.linkChunk, b.ringChunk(b.mostBlocksPerRank()))
+	}
+	b.cut(largest, limit)
+	b.nonTemporal = largest*b.Size() >= plan.NonTemporalFrom
 
 	b.reserveForAllBlocks()
 	final := func(rank int) plan.Place { return dst.Plus(blocks[rank].start) }
@@ -92,4 +99,12 @@ func (b *builder) mostBlocksPerLeader() (most int) {
 		most += divideUp(len(host), fewestRanks)
 	}
 	return most
+}
+
+// mostBlocksPerRank is mostBlocksPerLeader for all hosts, including those of one rank.
+func (b *builder) mostBlocksPerRank() int {
+	if slices.ContainsFunc(b.Hosts, func(host []int) bool { return len(host) == 1 }) {
+		return b.Size()
+	}
+	return b.mostBlocksPerLeader()
 }

@@ -15,12 +15,13 @@ import (
 // messages to send and links to keep. The leader then publishes the pack, and every rank copies the blocks out of it.
 
 // doublingAllGatherSuits reports whether there are more than two hosts, and all blocks fit in one slot and one round.
+// Each step of the algorithm uses what the one before has received, which the tasks of a device plan cannot.
 func doublingAllGatherSuits(b *builder) bool {
 	largest := b.bytes()
 	if b.Dst.Counts != nil {
 		largest = slices.Max(b.Dst.Counts) * b.Type.Size()
 	}
-	return len(b.Hosts) > 2 && b.totalBytes() <= plan.SlotSize && largest <= b.largestChunk(plan.SlotSize)
+	return !b.onDevice && len(b.Hosts) > 2 && b.totalBytes() <= plan.SlotSize && largest <= b.largestChunk(plan.SlotSize)
 }
 
 func doublingAllGatherCost(b *builder) nanoseconds {

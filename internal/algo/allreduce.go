@@ -1,6 +1,8 @@
 package algo
 
 import (
+	"slices"
+
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/topo"
@@ -67,6 +69,9 @@ func (r reduction) cost(b *builder) nanoseconds {
 }
 
 func (r reduction) intraHostCost(b *builder) nanoseconds {
+	if b.onDevice {
+		return r.betweenGPUsCost(b)
+	}
 	size, ranks := b.bytes(), b.MaxLocalRanks()
 	barrier := b.hostBarrierTime()
 	flags := int64(ranks) * stagingLatency // a rank reads the flags of all, but those cache misses mostly overlap
@@ -84,6 +89,21 @@ func (r reduction) intraHostCost(b *builder) nanoseconds {
 	}
 }
 
+// betweenGPUsCost is intraHostCost for device memory.
+func (r reduction) betweenGPUsCost(b *builder) nanoseconds {
+	size, peers := b.bytes(), b.MaxLocalRanks()-1
+	switch {
+	case peers == 0:
+		return 0
+	case r.allPairs && len(b.Hosts) == 1, r.pipelinesToRoot(b):
+		return 2*gpuTick + gpuLinkTime(peers*size) + gpuMemoryTime(4*size)
+	case r.sharded:
+		return 3*gpuTick + gpuLinkTime(2*peers*size/(peers+1)) + gpuMemoryTime(3*size)
+	default:
+		return 3*gpuTick + gpuLinkTime(2*peers*size) + gpuMemoryTime(4*size)
+	}
+}
+
 func (r reduction) build(b *builder) {
 	r = r.adaptedTo(b)
 	b.lastStage = r.interHostStages(len(b.Hosts))
@@ -93,7 +113,7 @@ func (r reduction) build(b *builder) {
 	case r.pipelinesToRoot(b):
 		b.cut(b.bytes(), b.pipelineChunk())
 	default:
-		b.cut(b.bytes(), plan.SlotSize)
+		b.cut(b.bytes(), b.limits.slot)
 	}
 	b.nonTemporal = b.bytes() >= plan.NonTemporalFrom
 	chunk := b.chunkOf(b.bytes())
@@ -110,7 +130,7 @@ func (r reduction) build(b *builder) {
 
 // oneShotAllReduce has every rank of a lone host publish the whole chunk, and reduce the chunks of all.
 func oneShotAllReduce(b *builder, chunk piece) {
-	if b.plan.Rounds == 1 && chunk.Width < reduce.MinPortion {
+	if b.plan.Rounds == 1 && chunk.Width < reduce.MinPortion && !b.onDevice {
 		b.plan.OneShot = b.oneShot()
 	}
 	b.useStaging(chunk.Width, true)
@@ -148,6 +168,10 @@ func (r reduction) reduceByShards(b *builder, chunk piece, into plan.Place) {
 		if len(led) > 0 {
 			b.await(0, b.localPeers()...)
 		}
+		b.lastPhase = 2 // whichever of the two phases this rank awaits
+		if r.pipelinesToRoot(b) {
+			b.lastPhase = 1
+		}
 	}
 	for _, shard := range led {
 		b.stage = 0
@@ -160,6 +184,10 @@ func (r reduction) reduceByShards(b *builder, chunk piece, into plan.Place) {
 	}
 	if !b.wantsResult() {
 		return
+	}
+	if b.onDevice { // so that the GPUs do not all read the same peer first
+		first, _ := slices.BinarySearch(ledByOthers, b.localRank())
+		ledByOthers = slices.Concat(ledByOthers[first:], ledByOthers[:first])
 	}
 	for _, shard := range ledByOthers {
 		p := b.part(chunk, shard, shards)
@@ -201,17 +229,49 @@ func (r reduction) leadShard(b *builder, shard int, p piece, into plan.Place) {
 		return
 	}
 
-	if b.sharesHost() {
-		b.reduce(result, nowhere, b.hostInputs(own, p.start), p, false)
-		own = result
-	}
 	target := everyone
 	if b.Kind.Rooted() {
 		target = b.HostIndex(int(b.Root))
+	}
+	if b.onDevice {
+		r.leadShardThroughRing(b, shard, target, p, result)
+		return
+	}
+	if b.sharesHost() {
+		b.reduce(result, nowhere, b.hostInputs(own, p.start), p, false)
+		own = result
 	}
 	r.reduceAcrossHosts(b, b.leadersOf(shard), b.HostIndex(b.rank), target, p, own, result)
 	b.stage = b.lastStage
 	if b.wantsResult() {
 		b.copy(final, result, p)
+	}
+}
+
+// leadShardThroughRing is the part of leadShard between hosts, for device memory. The GPU reduces its host's inputs into
+// the ring, and does every later reduction there. The shard's result is left at result, and in the destination if it is wanted.
+func (r reduction) leadShardThroughRing(b *builder, shard, target int, p piece, result plan.Place) {
+	own, final, inRing := src.Plus(p.start), dst.Plus(p.start), result
+	if result.Space != plan.Scratch {
+		inRing = b.scratch(p)
+	}
+	if b.sharesHost() {
+		b.reduce(inRing, nowhere, b.hostInputs(own, p.start), p, false)
+	} else {
+		b.copy(inRing, own, p)
+	}
+	// If the last stage reduces, nothing can copy its result in the same tick. It then writes the result in place.
+	out := inRing
+	if r.isAllPairs(r.level(len(b.Hosts))) {
+		out = result
+	}
+	r.reduceAcrossHosts(b, b.leadersOf(shard), b.HostIndex(b.rank), target, p, inRing, out)
+	b.stage = b.lastStage
+	b.copy(result, out, p)
+	if b.wantsResult() && result != final {
+		phase := b.phase
+		b.reachPhase(2)
+		b.copy(final, result, p)
+		b.phase = phase
 	}
 }

@@ -123,7 +123,7 @@ func (r reduction) interHostChunk(b *builder, depth int) int {
 	const unit = 1 << 20
 	levels := r.levels(len(b.Hosts))
 	scratch := 0 // the bytes that a chunk of one unit needs
-	if !b.everyDstHoldsResult() {
+	if !b.everyDstHoldsResult() || b.onDevice {
 		scratch = unit
 	}
 	part := unit
@@ -132,9 +132,12 @@ func (r reduction) interHostChunk(b *builder, depth int) int {
 		scratch += (l.largestGroup() - 1) * part
 	}
 	// An eighth of the memory is kept back for parts that round up.
-	limit := min(linkChunk*levels[0].parts, plan.ScratchSize*7/8/depth*unit/scratch)
+	limit := min(b.limits.linkChunk*levels[0].parts, b.limits.scratch*7/8/depth*unit/scratch)
+	if b.onDevice && r.sharded { // a rank's ring holds only the shards that it leads
+		limit = limit / b.mostLed(b.MaxLocalRanks()) * b.MaxLocalRanks()
+	}
 	if b.MaxLocalRanks() > 1 {
-		limit = min(limit, plan.SlotSize)
+		limit = min(limit, b.limits.slot)
 	}
 	return limit
 }
@@ -209,10 +212,11 @@ func reduceAllPairs(b *builder, participants []participant, self int, p piece, i
 // the inputs of all participants in their order, with this rank's at own.
 //
 // One input is received where the result will go, which leaves less for the cache to hold. That needs the place to be
-// free, which it may not be in place, where src and dst name the same memory. It is pointless if the result bypasses the cache.
+// free, which it may not be in place, where src and dst name the same memory. It is pointless if the result bypasses the
+// cache, and impossible in device memory.
 func (b *builder) receiveInputs(participants []participant, self int, p piece, own, result plan.Place) []plan.Input {
 	inputs := make([]plan.Input, len(participants))
-	resultIsFree := result != own && !b.InPlace && !b.nonTemporal
+	resultIsFree := result != own && !b.InPlace && !b.nonTemporal && !b.onDevice
 	var transfers []int
 	for i, from := range participants {
 		var place plan.Place

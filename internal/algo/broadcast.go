@@ -34,6 +34,10 @@ func (tree broadcast) cost(b *builder) nanoseconds {
 }
 
 func (tree broadcast) build(b *builder) {
+	if b.onDevice {
+		tree.buildOnDevice(b)
+		return
+	}
 	hosts := len(b.Hosts)
 	switch {
 	case hosts == 1:
@@ -49,10 +53,8 @@ func (tree broadcast) build(b *builder) {
 	b.nonTemporal = b.bytes() >= plan.NonTemporalFrom
 	chunk := b.chunkOf(b.bytes())
 
-	rootHost := b.HostIndex(int(b.Root))
-	node := (b.HostIndex(b.rank) - rootHost + hosts) % hosts
-	leaderAt := func(node int) int { return b.localLeader(b.Hosts[(rootHost+node)%hosts], 0) }
-	leader := leaderAt(node)
+	leader := b.localLeader(b.host(), 0)
+	parent, children := tree.neighbours(b, 0)
 
 	data := dst // where this host has the chunk
 	if b.sharesHost() {
@@ -71,7 +73,7 @@ func (tree broadcast) build(b *builder) {
 
 	if !b.isRoot() {
 		// The parent may send in another stage. That is safe, because the link between the two carries no other message.
-		arrival := b.recv(leaderAt((node-1)/tree.fanOut), data, chunk)
+		arrival := b.recv(parent, data, chunk)
 		b.stage++
 		b.wait(arrival)
 	}
@@ -84,10 +86,22 @@ func (tree broadcast) build(b *builder) {
 	if b.isRoot() {
 		data = src
 	}
-	firstChild := node*tree.fanOut + 1
-	for child := firstChild; child < min(hosts, firstChild+tree.fanOut); child++ {
-		b.send(leaderAt(child), data, chunk)
+	for _, child := range children {
+		b.send(child, data, chunk)
 	}
 	b.stage = b.lastStage // the next chunks go out first, since other ranks wait for those and none waits for this copy
 	b.copy(dst, data, chunk)
+}
+
+// neighbours returns the local leaders of a shard on the parent of this rank's host, which the root's host does not
+// have, and on its children.
+func (tree broadcast) neighbours(b *builder, shard int) (parent int, children []int) {
+	hosts, rootHost := len(b.Hosts), b.HostIndex(int(b.Root))
+	leaderAt := func(node int) int { return b.localLeader(b.Hosts[(rootHost+node)%hosts], shard) }
+	node := (b.HostIndex(b.rank) - rootHost + hosts) % hosts
+	firstChild := node*tree.fanOut + 1
+	for child := firstChild; child < min(hosts, firstChild+tree.fanOut); child++ {
+		children = append(children, leaderAt(child))
+	}
+	return leaderAt(max(node-1, 0) / tree.fanOut), children
 }

@@ -20,6 +20,11 @@ type builder struct {
 	rank        int
 	chunkLimit  int  // an upper bound on the chunk, or 0
 	reducesOnce bool // each result must come from one reduction of the original inputs
+	limits      limits
+
+	// largestOnHost is the largest block that a rank of this host has in a pairwise call on device memory, in bytes.
+	largestOnHost int
+	deviceState
 
 	plan        plan.Plan
 	stage       int  // the stage of the steps that are being added
@@ -51,6 +56,9 @@ func others(self, n int) []int {
 	return list
 }
 
+// rotated lists 0 to n-1, starting with first.
+func rotated(first, n int) []int { return append([]int{first}, others(first, n)...) }
+
 // localLeader returns the rank that acts for a host on shard i of the data. A host's ranks take the shards in turn,
 // starting with the root if the host has it.
 func (b *builder) localLeader(host []int, i int) int {
@@ -64,7 +72,7 @@ func (b *builder) localLeader(host []int, i int) int {
 func (b *builder) useStaging(size int, publishes bool) {
 	b.plan.UsesStaging = true
 	b.slotSize = size
-	if publishes {
+	if publishes && !b.onDevice {
 		b.add(plan.Step{Action: plan.Claim})
 	}
 }
@@ -72,7 +80,7 @@ func (b *builder) useStaging(size int, publishes bool) {
 // slot returns the start of what the local rank owner publishes in a phase. A tiny payload lies beside the phase's flag.
 // Otherwise both phases use the same memory.
 func (b *builder) slot(owner, phase int) plan.Place {
-	if b.slotSize <= plan.InlineSize {
+	if b.slotSize <= plan.InlineSize && !b.onDevice {
 		return plan.Place{Space: plan.Inline, Owner: owner, Phase: phase}
 	}
 	return plan.Place{Space: plan.Slot, Owner: owner}
@@ -103,9 +111,9 @@ func (b *builder) scratch(p piece) plan.Place {
 // time of planning.
 func (b *builder) reserve(steps int) { b.plan.Steps = slices.Grow(b.plan.Steps, steps+8) }
 
-// add appends a step to the current stage. The step's Lag holds its stage until finish converts it.
+// add appends a step to the current stage.
 func (b *builder) add(step plan.Step) {
-	step.Lag = b.stage
+	step.Lag = b.lag()
 	b.plan.Steps = append(b.plan.Steps, step)
 }
 
@@ -116,7 +124,7 @@ func (b *builder) copy(to, from plan.Place, p piece) {
 	}
 	if n := len(b.plan.Steps); n > 0 {
 		last := &b.plan.Steps[n-1]
-		plainCopy := last.Action == plan.Copy && last.AlsoTo.Space == plan.Nowhere && last.Lag == b.stage
+		plainCopy := last.Action == plan.Copy && last.AlsoTo.Space == plan.Nowhere && last.Lag == b.lag()
 		if plainCopy && last.Left-last.Width == p.Left && last.To.Plus(last.Width) == to && last.From.Plus(last.Width) == from {
 			last.Width += p.Width
 			return
@@ -125,11 +133,18 @@ func (b *builder) copy(to, from plan.Place, p piece) {
 	b.add(plan.Step{Action: plan.Copy, To: to, From: from, Extent: p.Extent, NonTemporal: b.nonTemporal && to.Space == plan.Dst})
 }
 
+// copyTwice copies a piece to two places, and reads it once.
+func (b *builder) copyTwice(to, alsoTo, from plan.Place, p piece) {
+	if p.Width > 0 {
+		b.add(plan.Step{Action: plan.Copy, To: to, AlsoTo: alsoTo, From: from, Extent: p.Extent, NonTemporal: b.nonTemporal})
+	}
+}
+
 // keepAndPublish copies a piece of the source to this rank's slot and to its final place, and publishes it. If the final
-// place is in main memory, one pass makes both copies, so that the reading and the writing overlap.
+// place is in main memory or on a device, one pass makes both copies, so that the reading and the writing overlap.
 func (b *builder) keepAndPublish(final, slot plan.Place, p piece) {
-	if b.nonTemporal && p.Width > 0 {
-		b.add(plan.Step{Action: plan.Copy, To: final, AlsoTo: slot, From: src, Extent: p.Extent, NonTemporal: true})
+	if b.nonTemporal || b.onDevice {
+		b.copyTwice(final, slot, src, p)
 		b.publish(0)
 		return
 	}
@@ -150,11 +165,17 @@ func (b *builder) reduce(to, alsoTo plan.Place, inputs []plan.Input, p piece, fi
 
 // send starts to send a piece, and returns the transfer's number. The round ends only when all its transfers have.
 func (b *builder) send(peer int, from plan.Place, p piece) int {
+	if b.onDevice {
+		from = b.sendable(from, p)
+	}
 	return b.transfer(plan.Step{Action: plan.Send, Peer: peer, From: from, Extent: p.Extent})
 }
 
 // recv starts to receive a piece, and returns the transfer's number.
 func (b *builder) recv(peer int, to plan.Place, p piece) int {
+	if b.onDevice {
+		to = b.receivable(to, p)
+	}
 	return b.transfer(plan.Step{Action: plan.Recv, Peer: peer, To: to, Extent: p.Extent})
 }
 
@@ -171,37 +192,66 @@ func (b *builder) wait(transfers ...int) {
 	if len(transfers) > 0 {
 		b.add(plan.Step{Action: plan.Wait, List: transfers})
 	}
+	if b.onDevice {
+		b.deliver(transfers)
+	}
 }
 
 // publish tells the host's other ranks that this rank's data for a phase is in its slot.
-func (b *builder) publish(phase int) { b.add(plan.Step{Action: plan.Publish, Phase: phase}) }
+func (b *builder) publish(phase int) {
+	if !b.onDevice {
+		b.add(plan.Step{Action: plan.Publish, Phase: phase})
+	}
+}
 
 // await waits until some local ranks have published a phase.
 func (b *builder) await(phase int, owners ...int) {
-	if len(owners) > 0 {
+	switch {
+	case len(owners) == 0:
+	case b.onDevice:
+		b.reachPhase(phase + 1)
+	default:
 		b.add(plan.Step{Action: plan.Await, Phase: phase, List: owners})
 	}
 }
 
-// depth is the number of rounds that are in progress at once, if the plan has several.
-func (b *builder) depth() int { return min(b.lastStage+1, plan.MaxDepth) }
+// depth is the number of rounds that are in progress at once, if the plan has several. For a device plan it is an upper bound.
+func (b *builder) depth() int {
+	if b.onDevice {
+		return b.lastStage*ticksPerStage + mostPhases + 1
+	}
+	return min(b.lastStage+1, plan.MaxDepth)
+}
 
 // inLockstep reports whether every rank awaits all the others in each round, so that none can get far ahead.
 func (b *builder) inLockstep() bool {
 	return b.plan.UsesStaging && len(b.Hosts) == 1 && !b.Kind.Rooted()
 }
 
-// finish orders the steps by stage, turns the stages into lags, and returns the plan.
+// finish puts the steps in their final order, and returns the plan.
 func (b *builder) finish(algorithm string) *plan.Plan {
 	p := b.plan
 	p.Algorithm = algorithm
+	p.SlotStride = 1
+	if b.onDevice {
+		b.arrangeTicks(&p)
+	} else {
+		b.arrangeStages(&p)
+	}
+	slices.Sort(p.Peers)
+	p.Peers = slices.Compact(p.Peers)
+	p.Scratch = roundUp(p.Scratch, cacheLine)
+	return &p
+}
+
+// arrangeStages orders the steps of a plan for host memory by stage, and turns the stages into lags.
+func (b *builder) arrangeStages(p *plan.Plan) {
 	p.Depth = 1
 	if p.Rounds > 1 {
 		p.Depth = b.depth()
 	}
 	// A root needs all its slots to run ahead. Ranks in lockstep need only two, and with a large message the rest would
 	// push the caller's buffers out of the cache.
-	p.SlotStride = 1
 	if b.inLockstep() && p.OneShot == nil && (p.Rounds > 1 || b.slotSize >= stagingChunk) {
 		p.SlotStride = plan.Slots / 2
 	}
@@ -215,8 +265,4 @@ func (b *builder) finish(algorithm string) *plan.Plan {
 	for i := range p.Steps {
 		p.Steps[i].Lag = p.Steps[i].Lag * (p.Depth - 1) / max(b.lastStage, 1)
 	}
-	slices.Sort(p.Peers)
-	p.Peers = slices.Compact(p.Peers)
-	p.Scratch = roundUp(p.Scratch, cacheLine)
-	return &p
 }

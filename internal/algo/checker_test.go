@@ -16,6 +16,9 @@ import (
 // then all do. The checker therefore runs one schedule, with the least
 // forgiving links (a send ends only when its receive has started), and proves
 // with vector clocks that every conflict is ordered.
+//
+// In a device plan the tasks of a tick are not ordered among themselves, and
+// the only order between the ranks of a host is their lockstep.
 
 // symbol is the value of one element.
 type symbol struct {
@@ -73,7 +76,10 @@ type message struct {
 // event is a rank's publication of a phase in a round.
 type event struct{ rank, round, phase int }
 
-const finished = -1 // the phase in which a rank retires a round
+const (
+	finished = -1 // the phase in which a rank retires a round
+	ticked   = -2 // the phase in which it has run the tasks of a tick, whose number stands for the round
+)
 
 // area is a slot, or the scratch of one round.
 type area struct {
@@ -90,6 +96,7 @@ type checker struct {
 	staging  map[area][]*cell
 	events   map[event]clock
 	waiting  [][]*message // by sender and receiver: started at one end only
+	scratch  int          // the most scratch space that a rank may use
 }
 
 // checkedRank interprets one rank's plan.
@@ -101,6 +108,7 @@ type checkedRank struct {
 	srcStarts, dstStarts []int // where each block of src and dst starts, and then where the last ends
 	clock                clock
 	tick, next           int
+	ranTasks             bool       // of this tick
 	transfers            []*message // by round and number
 }
 
@@ -130,21 +138,32 @@ func (c *checker) run() {
 	}
 	for _, r := range c.ranks {
 		must(r.done(), "deadlock: rank %d is stuck at step %d of tick %d", r.rank, r.next, r.tick)
-		must(r.plan.Scratch*r.plan.Depth <= plan.ScratchSize, "rank %d needs too much scratch", r.rank)
+		must(scratchOf(r.plan) <= c.scratch, "rank %d needs too much scratch", r.rank)
 		first := c.ranks[c.topology.HostOf(r.rank)[0]].plan
-		sameRounds := r.plan.Rounds == first.Rounds && r.plan.SlotStride == first.SlotStride
+		sameRounds := r.plan.Rounds == first.Rounds && r.plan.SlotStride == first.SlotStride &&
+			(!first.OnDevice || r.plan.Depth == first.Depth)
 		must(r.plan.UsesStaging == first.UsesStaging && (!first.UsesStaging || sameRounds),
 			"rank %d is out of step with its staging buffer", r.rank)
+		for _, cell := range slices.Concat(r.src, r.dst) {
+			over := cell.write.before(r.clock) && !slices.ContainsFunc(cell.reads, func(a *access) bool { return !a.before(r.clock) })
+			must(over, "rank %d ends while its buffers are in use", r.rank)
+		}
 	}
 }
 
-func (r *checkedRank) done() bool { return r.tick == r.plan.Rounds+r.plan.Depth-1 }
+// scratchOf returns the scratch space that all the rounds of a plan take at once.
+func scratchOf(p *plan.Plan) int { return p.Scratch * min(p.Depth, p.Rounds) }
+
+func (r *checkedRank) done() bool { return r.tick == r.plan.Ticks() }
 
 func (r *checkedRank) advance() bool {
 	if r.done() {
 		return false
 	}
 	r.clock[r.rank]++
+	if r.plan.OnDevice && r.next == r.plan.FirstTask && !r.ranTasks {
+		return r.runTasks()
+	}
 	if r.next == len(r.plan.Steps) {
 		if round := r.tick - r.plan.Depth + 1; round >= 0 {
 			if !r.wait(round, topo.AllRanks(r.plan.Transfers)) {
@@ -153,10 +172,14 @@ func (r *checkedRank) advance() bool {
 			r.events[event{r.rank, round, finished}] = slices.Clone(r.clock)
 		}
 		r.tick++
-		r.next = 0
+		r.next, r.ranTasks = 0, false
 		return true
 	}
 	step := &r.plan.Steps[r.next]
+	if r.plan.OnDevice {
+		inRing := step.From.Space == plan.Scratch || step.To.Space == plan.Scratch
+		must(step.Action == plan.Wait || partOfTick(step) != 0 && inRing, "the host has a step that only the GPU can run")
+	}
 	must(step.Lag < r.plan.Depth, "a step lags past the depth")
 	if round := r.tick - step.Lag; round >= 0 && round < r.plan.Rounds && !r.perform(step, round) {
 		return false
@@ -165,28 +188,55 @@ func (r *checkedRank) advance() bool {
 	return true
 }
 
+// runTasks runs the tasks of a device plan's tick, or reports false if a rank of the host has yet to finish those of the last.
+func (r *checkedRank) runTasks() bool {
+	if r.plan.UsesStaging && r.tick > 0 && !r.observe(topo.AllRanks(len(r.topology.HostOf(r.rank))), r.tick-1, ticked) {
+		return false
+	}
+	end := moment{int32(r.rank), r.clock[r.rank] + 1}
+	for i := range r.plan.Tasks() {
+		task := &r.plan.Tasks()[i]
+		must(task.Lag < r.plan.Depth && partOfTick(task) == 0, "a task lags past the depth, or is no task")
+		r.compute(task, r.tick-task.Lag, r.plan.SizeAt(task, r.tick), end)
+	}
+	r.clock[r.rank]++
+	r.events[event{r.rank, r.tick, ticked}] = slices.Clone(r.clock)
+	r.next, r.ranTasks = r.plan.EndTask, true
+	return true
+}
+
+// compute runs a copy or a reduction, which is over at the moment end.
+func (r *checkedRank) compute(step *plan.Step, round, size int, end moment) {
+	by := &access{ends: [2]moment{end}}
+	var from []*cell
+	var result []symbol
+	if step.Action == plan.Copy {
+		from = r.cells(step.From, round, size)
+	} else {
+		result = make([]symbol, size/r.size)
+	}
+	for _, input := range step.Inputs {
+		for i, value := range read(r.cells(input.Place, round, size), r.clock, by) {
+			result[i] = combine(result[i], value, input)
+		}
+	}
+	for place := range step.Outputs {
+		to := r.writable(place, round, size)
+		if slices.Equal(from, to) { // a copy in place is left out
+			continue
+		}
+		if result == nil {
+			result = read(from, r.clock, by)
+		}
+		write(to, result, r.clock, by)
+	}
+}
+
 func (r *checkedRank) perform(step *plan.Step, round int) bool {
 	size := r.plan.Size(step, round)
 	switch step.Action {
-	case plan.Copy:
-		now := &access{ends: [2]moment{r.now()}}
-		if step.AlsoTo.Space != plan.Nowhere {
-			write(r.writable(step.AlsoTo, round, size), read(r.cells(step.From, round, size), r.clock, now), r.clock, now)
-		}
-		if from, to := r.cells(step.From, round, size), r.writable(step.To, round, size); !slices.Equal(from, to) {
-			write(to, read(from, r.clock, now), r.clock, now)
-		}
-	case plan.Reduce:
-		now, result := &access{ends: [2]moment{r.now()}}, make([]symbol, size/r.size)
-		for _, input := range step.Inputs {
-			for i, value := range read(r.cells(input.Place, round, size), r.clock, now) {
-				result[i] = combine(result[i], value, input)
-			}
-		}
-		write(r.writable(step.To, round, size), result, r.clock, now)
-		if step.AlsoTo.Space != plan.Nowhere {
-			write(r.writable(step.AlsoTo, round, size), result, r.clock, now)
-		}
+	case plan.Copy, plan.Reduce:
+		r.compute(step, round, size, r.now())
 	case plan.Send, plan.Recv:
 		if size > 0 || round == 0 {
 			r.start(step, round, size)
@@ -291,8 +341,8 @@ func (r *checkedRank) wait(round int, transfers []int) bool {
 }
 
 func (r *checkedRank) writable(p plan.Place, round, size int) []*cell {
-	must(p.Space != plan.Src, "the source is written")
-	must(p.Space < plan.Slot || p.Owner == r.topology.Index(r.rank), "another rank's slot is written")
+	must(p.Space != plan.Src && p.Space != plan.MappedSrc, "the source is written")
+	must(r.plan.Algorithm == "mapped" || p.Space < plan.Slot || p.Owner == r.topology.Index(r.rank), "another rank's slot is written")
 	return r.cells(p, round, size)
 }
 
@@ -301,11 +351,7 @@ func (r *checkedRank) cells(p plan.Place, round, size int) []*cell {
 		return nil
 	}
 	must(p.Offset%r.size == 0 && size%r.size == 0, "an element is split")
-	if p.Space == plan.Src || p.Space == plan.Dst {
-		buffer := r.dst
-		if p.Space == plan.Src {
-			buffer = r.src
-		}
+	if buffer, isBuffer := r.buffer(p); isBuffer {
 		start := (p.Offset + round*r.plan.Stride) / r.size
 		must(start+size/r.size <= len(buffer), "rank %d goes past its buffer", r.rank)
 		return buffer[start:][:size/r.size]
@@ -316,6 +362,10 @@ func (r *checkedRank) cells(p plan.Place, round, size int) []*cell {
 		key.ring = int(r.plan.StagingRound(r.base, round) % plan.Slots)
 		limit = plan.SlotSize
 	}
+	if p.Space == plan.Slot && r.plan.OnDevice {
+		must(r.plan.UsesStaging, "a plan that is not in lockstep uses a window")
+		key.ring, limit = round%plan.WindowSlots, plan.WindowSlotSize
+	}
 	if p.Space == plan.Inline {
 		limit = plan.InlineSize
 	}
@@ -325,6 +375,21 @@ func (r *checkedRank) cells(p plan.Place, round, size int) []*cell {
 		r.staging[key] = append(have, newCells(max(end, 2*len(have))-len(have))...)
 	}
 	return r.staging[key][start:end]
+}
+
+// buffer returns the source or the destination that a place lies in, if it lies in one.
+func (r *checkedRank) buffer(p plan.Place) (buffer []*cell, isBuffer bool) {
+	switch p.Space {
+	case plan.Src:
+		return r.src, true
+	case plan.Dst:
+		return r.dst, true
+	case plan.MappedSrc:
+		return r.ranks[p.Owner].src, true
+	case plan.MappedDst:
+		return r.ranks[p.Owner].dst, true
+	}
+	return nil, false
 }
 
 func read(cells []*cell, at clock, by *access) []symbol {
@@ -342,7 +407,7 @@ func write(cells []*cell, values []symbol, at clock, by *access) {
 	for i, c := range cells {
 		must(c.write.before(at), "two writes race")
 		for _, earlier := range c.reads {
-			must(earlier.before(at), "a write races with a read")
+			must(earlier == by || earlier.before(at), "a write races with a read")
 		}
 		c.value = values[i]
 		c.write = by

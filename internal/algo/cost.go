@@ -14,6 +14,10 @@ const (
 	stagingLatency nanoseconds = 150   // from a publication until another core sees it
 	contextSwitch  nanoseconds = 1_500 // to switch a core from one rank to the next
 	memoryPerKiB   nanoseconds = 40    // to read or to write
+
+	gpuTick         nanoseconds = 2_500 // for the barrier between the GPUs of a host, and the start of the tasks
+	gpuLinkPerKiB   nanoseconds = 3     // to read another GPU's memory
+	gpuMemoryPerKiB nanoseconds = 1     // to read or to write a GPU's own
 )
 
 // sendTime is the time that one rank takes to send that many messages of size bytes each.
@@ -23,6 +27,9 @@ func sendTime(messages, size int) nanoseconds {
 
 // memoryTime is the time that one rank takes to read or write size bytes.
 func memoryTime(size int) nanoseconds { return int64(size) * memoryPerKiB >> 10 }
+
+func gpuLinkTime(size int) nanoseconds   { return int64(size) * gpuLinkPerKiB >> 10 }
+func gpuMemoryTime(size int) nanoseconds { return int64(size) * gpuMemoryPerKiB >> 10 }
 
 // onAllRanks is how long some work takes if every rank does it at once, given that ranks may share a core.
 func (b *builder) onAllRanks(work nanoseconds) nanoseconds { return work * int64(b.RanksPerCore) }

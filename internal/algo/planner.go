@@ -32,16 +32,67 @@ func asModelled(topology *topo.Topology) *topo.Topology {
 	return &t
 }
 
-// Plan returns this rank's plan for a valid collective.
+// Plan returns this rank's plan for a valid collective on host memory.
+//
+// If some ranks lack a GPU, their host buffers must be able to meet the device buffers of the others. All ranks then
+// use the device plan that needs no windows, which a CPU can run too.
 func (p *Planner) Plan(shape *operation.Shape) *plan.Plan {
-	b := p.newBuilder(shape)
+	if p.tuning.SomeLackGPUs && shape.Kind.MovesData() {
+		return p.PlanOnDevice(shape, DeviceCall{})
+	}
+	return p.build(p.newBuilder(shape))
+}
+
+// DeviceCall is what a device plan depends on, apart from its shape.
+type DeviceCall struct {
+	// Windows says that on every host the GPUs can map each other's windows. Otherwise each rank acts as a host of its own.
+	Windows bool
+	// LargestOnHost is the largest block that a rank of this host has, in bytes. Only a pairwise call with Windows needs it.
+	LargestOnHost int
+}
+
+// PlanOnDevice returns this rank's plan for a valid collective on device memory.
+func (p *Planner) PlanOnDevice(shape *operation.Shape, call DeviceCall) *plan.Plan {
+	b := p.newDeviceBuilder(shape)
+	b.largestOnHost = call.LargestOnHost
+	if !call.Windows {
+		b.Topology = p.flat
+	}
+	return p.build(b)
+}
+
+// PlanMapped returns this rank's plan for a valid collective among ranks that all share one GPU. There is a member for each.
+func (p *Planner) PlanMapped(members []Member) *plan.Plan {
+	b := p.newDeviceBuilder(members[p.rank].Shape)
+	mapped(b, members)
+	return b.finish("mapped")
+}
+
+// WithinHost returns the planner of the same rank for collectives among the ranks of its host alone.
+// Its plans use only the staging buffer, which numbers ranks as that planner does.
+func (p *Planner) WithinHost() *Planner {
+	host := topo.New(make([]int, len(p.topology.HostOf(p.rank))), p.topology.RanksPerCore)
+	return NewPlanner(host, p.topology.Index(p.rank), Tuning{})
+}
+
+func (p *Planner) build(b *builder) *plan.Plan {
 	chosen := p.selectAlgorithm(b)
 	chosen.build(b)
 	return b.finish(chosen.name)
 }
 
+func (p *Planner) newDeviceBuilder(shape *operation.Shape) *builder {
+	b := p.newBuilder(shape)
+	b.deviceState = deviceState{onDevice: true, outgoing: make(map[ringKey]plan.Place), incoming: make(map[int]plan.Step)}
+	b.limits = deviceLimits
+	if p.tuning.SomeLackGPUs {
+		b.limits.scratch = plan.ScratchSize
+	}
+	return b
+}
+
 func (p *Planner) newBuilder(shape *operation.Shape) *builder {
-	b := &builder{Topology: p.topology, Shape: shape, rank: p.rank, chunkLimit: p.tuning.ChunkSize}
+	b := &builder{Topology: p.topology, Shape: shape, rank: p.rank, chunkLimit: p.tuning.ChunkSize, limits: hostLimits}
 	// An integer average, like a reproducible result, must be made in one step from the original inputs.
 	integerAverage := shape.Op == reduce.Avg && !shape.Type.IsFloat()
 	b.reducesOnce = shape.Kind.Reduces() && (p.tuning.Reproducible || integerAverage)

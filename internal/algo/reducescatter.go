@@ -17,8 +17,15 @@ func directReduceScatter(b *builder) {
 	b.lastStage = min(len(b.Hosts)-1, 1)
 	// The scratch memory holds a partial result for each block that this rank leads, and one from each host.
 	limit := min(linkChunk, plan.ScratchSize/(b.lastStage+1)/(b.mostBlocksPerLeader()+len(b.Hosts)))
+	switch {
+	case !b.onDevice:
+	case len(b.Hosts) == 1:
+		limit = b.limits.stagingChunk
+	default:
+		limit = min(b.limits.linkChunk, b.ringChunk(b.mostBlocksPerRank()+len(b.Hosts)))
+	}
 	if b.MaxLocalRanks() > 1 {
-		limit = min(limit, plan.SlotSize/b.Size())
+		limit = min(limit, b.limits.slot/b.Size())
 	}
 	b.cut(largest, limit)
 	b.nonTemporal = blocks[b.rank].size >= plan.NonTemporalFrom
@@ -63,9 +70,9 @@ func directReduceScatter(b *builder) {
 	b.reduce(dst, nowhere, inputs, own, true)
 }
 
-// treeReduceScatterSuits reports whether there are more than two hosts, and the blocks are equal and fit in one round.
+// treeReduceScatterSuits reports whether there are more than two hosts, and the blocks are in host memory, are equal and fit in one round.
 func treeReduceScatterSuits(b *builder) bool {
-	if b.Kind.Vector() || len(b.Hosts) <= 2 {
+	if b.onDevice || b.Kind.Vector() || len(b.Hosts) <= 2 {
 		return false
 	}
 	return b.totalBytes() <= b.largestChunk(treeReduction.adaptedTo(b).interHostChunk(b, 1))

@@ -8,7 +8,7 @@ import (
 
 // This file chooses the algorithm for a collective. The table collectives lists the candidates for each kind, and
 // selectAlgorithm takes the one with the lowest cost, unless the user has forced one or a special case applies. Both special
-// cases are for a lone host: a tiny call is a one-shot exchange (exchange.go), and a medium one may go by single copy.
+// cases are for host memory on a lone host: a tiny call is a one-shot exchange (exchange.go), and a medium one may go by single copy.
 
 // algorithm is one way to do a collective.
 type algorithm struct {
@@ -44,12 +44,12 @@ var collectives = [operation.Limit]collective{
 	operation.ReduceScatter:  {algorithms: reduceScatters, costOmitsStaging: true, singleCopy: upTo{2, 2 << 20}},
 	operation.ReduceScatterV: {algorithms: reduceScatters, costOmitsStaging: true},
 
-	operation.AllToAll:  {algorithms: only(pairwiseCost, allToAll), singleCopy: upTo{4, 8 << 20}},
-	operation.AllToAllV: {algorithms: only(pairwiseCost, allToAll)},
-	operation.Gather:    {algorithms: only(pairwiseCost, gather)},
-	operation.GatherV:   {algorithms: only(pairwiseCost, gather)},
-	operation.Scatter:   {algorithms: only(pairwiseCost, scatter)},
-	operation.ScatterV:  {algorithms: only(pairwiseCost, scatter)},
+	operation.AllToAll:  {algorithms: only(pairwiseCost, orOnDevice(allToAll)), singleCopy: upTo{4, 8 << 20}},
+	operation.AllToAllV: {algorithms: only(pairwiseCost, orOnDevice(allToAll))},
+	operation.Gather:    {algorithms: only(pairwiseCost, orOnDevice(gather))},
+	operation.GatherV:   {algorithms: only(pairwiseCost, orOnDevice(gather))},
+	operation.Scatter:   {algorithms: only(pairwiseCost, orOnDevice(scatter))},
+	operation.ScatterV:  {algorithms: only(pairwiseCost, orOnDevice(scatter))},
 	operation.Agree:     {algorithms: only(pairwiseCost, moveNothing)},
 }
 
@@ -89,6 +89,8 @@ func (p *Planner) selectAlgorithm(b *builder) algorithm {
 	c := &collectives[b.Kind]
 	forced := p.tuning.Algorithm
 	switch {
+	case b.onDevice:
+		return c.cheapest(b, forced)
 	case forced == "" && p.tuning.SingleCopy && c.gainsFromSingleCopy(b):
 		// The ranks act as separate hosts, so their data goes as messages, which the transport moves by single copy.
 		// "direct" adds in the same order as a reduction through the staging buffer does, and so gives the same bits.

@@ -9,6 +9,16 @@ import (
 	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
+// memory says where a trial's buffers are, and so which plans it runs.
+type memory string
+
+const (
+	inHost         memory = ""
+	withWindows    memory = "with windows"
+	withoutWindows memory = "without windows"
+	onOneGPU       memory = "on one GPU"
+)
+
 // trial is one collective on all ranks, for the checker to prove. It lays out the buffers by the kind's roles alone.
 type trial struct {
 	topology *topo.Topology
@@ -16,6 +26,8 @@ type trial struct {
 	call     operation.Call
 	count    int // the elements in a block, or for a vector kind in the largest
 	inPlace  bool
+	memory   memory
+	unmapped uint64                       // for onOneGPU: a bit for each rank whose buffers cannot be mapped
 	tamper   func(rank int, p *plan.Plan) // if set, changes each plan before it runs
 	inspect  func(*checker)               // if set, looks at the checker after the run
 }
@@ -71,7 +83,8 @@ func (t trial) prove() (err error) {
 		switch v := recover().(type) {
 		case nil:
 		case violation:
-			err = fmt.Errorf("%s\n%+v %+v, %d elements, in place %v, hosts %v", v, t.call, t.tuning, t.count, t.inPlace, t.topology.Hosts)
+			err = fmt.Errorf("%s\n%+v %+v, %d elements, in place %v, hosts %v, %s %b",
+				v, t.call, t.tuning, t.count, t.inPlace, t.topology.Hosts, t.memory, t.unmapped)
 		default:
 			panic(v)
 		}
@@ -79,7 +92,10 @@ func (t trial) prove() (err error) {
 	n := t.topology.Size()
 	c := &checker{
 		topology: t.topology, size: t.call.Type.Size(), base: uint64(t.count % plan.Slots),
-		staging: map[area][]*cell{}, events: map[event]clock{}, waiting: make([][]*message, n*n),
+		staging: map[area][]*cell{}, events: map[event]clock{}, waiting: make([][]*message, n*n), scratch: plan.ScratchSize,
+	}
+	if t.memory != inHost && !t.tuning.SomeLackGPUs {
+		c.scratch = plan.RingSize
 	}
 	for rank := range n {
 		c.ranks = append(c.ranks, t.newRank(c, rank))
@@ -92,14 +108,47 @@ func (t trial) prove() (err error) {
 	return nil
 }
 
+// shape returns a rank's shape, and where the blocks of its source and of its destination start.
+func (t trial) shape(rank int) (shape *operation.Shape, srcStarts, dstStarts []int) {
+	dstRole, srcRole := t.roles(rank)
+	shape = &operation.Shape{Call: t.call, InPlace: t.inPlace, Own: t.blockSize(rank, rank)}
+	shape.Src, srcStarts = t.layout(rank, srcRole, func(peer int) int { return t.blockSize(rank, peer) })
+	shape.Dst, dstStarts = t.layout(rank, dstRole, func(peer int) int { return t.blockSize(peer, rank) })
+	return shape, srcStarts, dstStarts
+}
+
+// plan returns a rank's plan.
+func (t trial) plan(rank int) *plan.Plan {
+	planner := NewPlanner(t.topology, rank, t.tuning)
+	shape, _, _ := t.shape(rank)
+	switch t.memory {
+	case inHost:
+		return planner.Plan(shape)
+	case withoutWindows:
+		return planner.PlanOnDevice(shape, DeviceCall{})
+	case withWindows:
+		largest := 0
+		for _, local := range t.topology.HostOf(rank) {
+			for peer := 0; peer < t.topology.Size() && t.call.Kind.Pairwise(); peer++ {
+				largest = max(largest, t.blockSize(local, peer), t.blockSize(peer, local))
+			}
+		}
+		return planner.PlanOnDevice(shape, DeviceCall{Windows: true, LargestOnHost: largest * t.call.Type.Size()})
+	}
+	members := make([]Member, t.topology.Size())
+	for rank := range members {
+		shape, _, _ := t.shape(rank)
+		members[rank] = Member{Shape: shape, Mapped: t.unmapped>>rank&1 == 0 && !OverwritesUnread(shape)}
+	}
+	return planner.PlanMapped(members)
+}
+
 // newRank makes a rank's plan and buffers, and fills its source with symbols.
 func (t trial) newRank(c *checker, rank int) *checkedRank {
 	r := &checkedRank{checker: c, rank: rank, clock: make(clock, t.topology.Size())}
 	dstRole, srcRole := t.roles(rank)
-	shape := operation.Shape{Call: t.call, InPlace: t.inPlace, Own: t.blockSize(rank, rank)}
-	shape.Src, r.srcStarts = t.layout(rank, srcRole, func(peer int) int { return t.blockSize(rank, peer) })
-	shape.Dst, r.dstStarts = t.layout(rank, dstRole, func(peer int) int { return t.blockSize(peer, rank) })
-	r.plan = NewPlanner(t.topology, rank, t.tuning).Plan(&shape)
+	_, r.srcStarts, r.dstStarts = t.shape(rank)
+	r.plan = t.plan(rank)
 	r.transfers = make([]*message, r.plan.Rounds*r.plan.Transfers)
 	if t.tamper != nil {
 		t.tamper(rank, r.plan)

@@ -13,6 +13,7 @@ type Tuning struct {
 	ChunkSize    int    // an upper bound in bytes, or 0
 	Reproducible bool   // every reduction combines the ranks' inputs in one step, in rank order
 	SingleCopy   bool   // the ranks of a host can read large messages from each other's buffers
+	SomeLackGPUs bool   // some ranks have a GPU, and some have none
 }
 
 // TuningOf settles the tuning from the settings of all ranks, or says which of them conflict.
@@ -26,6 +27,7 @@ func TuningOf(peers topo.PeerTable) (Tuning, error) {
 				tuning.Reproducible, peers[0].Name, peer.Reproducible, rank, peer.Name)
 		}
 		tuning.SingleCopy = tuning.SingleCopy && peer.SingleCopy
+		tuning.SomeLackGPUs = tuning.SomeLackGPUs || (len(peer.GPU) > 0) != (len(peers[0].GPU) > 0)
 		// The lowest rank that sets one of these decides.
 		tuning.Algorithm = cmp.Or(tuning.Algorithm, peer.Algorithm)
 		tuning.ChunkSize = cmp.Or(tuning.ChunkSize, peer.ChunkSize)

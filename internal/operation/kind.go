@@ -102,6 +102,9 @@ func (r Role) on(isRoot bool) Role {
 // PointToPoint reports whether k is Send or Recv, as opposed to a collective.
 func (k Kind) PointToPoint() bool { return kinds[k].traits&pointToPoint != 0 }
 
+// MovesData reports whether k has a buffer on any rank.
+func (k Kind) MovesData() bool { return kinds[k].dst|kinds[k].src != Unused }
+
 // Rooted reports whether k has a root.
 func (k Kind) Rooted() bool { return (kinds[k].dst|kinds[k].src)&RootOnly != 0 }
 

@@ -18,21 +18,23 @@ const NonTemporalFrom = 8 << 20
 // Space is a kind of memory.
 type Space uint8
 
-// The spaces. Each round moves on by one stride in Src and Dst, and has its own part of the others.
+// The spaces. Each round moves on by one stride in a source or a destination, and has its own part of the others.
 const (
 	Nowhere Space = iota
 	Src
 	Dst
-	Scratch
-	Slot   // in the staging buffer
-	Inline // in the staging buffer, beside a flag
+	Scratch   // private memory, which in a device plan is the ring
+	Slot      // in the staging buffer, or in a device plan in a window
+	Inline    // in the staging buffer, beside a flag
+	MappedSrc // the source of another rank on the same GPU
+	MappedDst // the destination of such a rank
 )
 
 // Place is where a step reads or writes.
 type Place struct {
 	Space  Space
 	Phase  int // of an Inline place
-	Owner  int // of a place in the staging buffer: a rank's index within the host
+	Owner  int // of a place that may be another rank's: that rank's index within the host
 	Offset int
 }
 
@@ -81,6 +83,7 @@ type Step struct {
 	Lag         int  // the step works on the round that began this many ticks ago
 	Extent
 	From, To, AlsoTo Place
+	MoreTo           []Place // further outputs, which only a device plan can have
 	Inputs           []Input
 	Peer             int
 	Transfer         int
@@ -97,9 +100,13 @@ type Plan struct {
 	Depth       int   // rounds in progress at once; more than any Lag
 	Transfers   int   // in each round
 	Scratch     int   // bytes in each round
-	UsesStaging bool  // the plan uses the staging buffer, as it then does on every rank of the host
+	UsesStaging bool  // the plan uses the slots, as it then does on every rank of the host
 	SlotStride  int   // a power of two; above 1, the plan cycles through fewer slots. See StagingRound
 	Peers       []int // the ranks to which the plan needs links
+
+	// OnDevice says that this is a device plan. Its tasks are the steps from FirstTask up to EndTask.
+	OnDevice           bool
+	FirstTask, EndTask int
 
 	// OneShot is nil unless it describes all that Steps do.
 	OneShot *OneShot
