@@ -36,7 +36,7 @@ func forDataKinds(try func(kind operation.Kind, algorithm string)) {
 
 func proveOnDevices(t *testing.T, topology *topo.Topology, random *rand.Rand) {
 	memories := []memory{withWindows, withWindows, withoutWindows}
-	if len(topology.Hosts) == 1 && topology.Size() > 1 {
+	if len(topology.Hosts) == 1 {
 		memories = append(memories, onOneGPU, onOneGPU)
 	}
 	forDataKinds(func(kind operation.Kind, algorithm string) {
@@ -90,7 +90,7 @@ func TestCheckerCatchesPlantedFaultsInDevicePlans(t *testing.T) {
 	}
 	for want, tamper := range map[string]func(int, *plan.Plan){
 		"never written": onTasks(func(s *plan.Step) { s.Lag = 0 }),
-		"races": func(_ int, p *plan.Plan) { // the second task writes what the first does, in the same tick
+		"two writes race": func(_ int, p *plan.Plan) { // the second task writes what the first does, in the same tick
 			p.Steps = slices.Insert(p.Steps, p.FirstTask, p.Steps[p.FirstTask])
 			p.EndTask++
 		},
