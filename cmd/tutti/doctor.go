@@ -20,6 +20,7 @@ type diagnosis struct {
 	CUDA       gpuReport         `json:"cuda"`
 	Transports []finding         `json:"transports"`
 	Interfaces []finding         `json:"interfaces"`
+	Topology   topologyReport    `json:"topology"`
 	Limits     []finding         `json:"limits"`
 	Settings   map[string]string `json:"settings"`
 }
@@ -56,6 +57,7 @@ func doctorCommand() *cobra.Command {
 		Use:   "doctor",
 		Short: "Say what works on this machine, and what to do about the rest",
 		Long: `Say what works on this machine with the present TUTTI_ variables, and what to do about the rest.
+Show the GPUs and network adapters, and the distances between them.
 It sends nothing. Paths and secrets are left out, so the output is safe to paste.`,
 		Args: cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
@@ -111,6 +113,7 @@ func (d *diagnosis) print() {
 			fmt.Printf("  %-10s %-4s %s\n", f.Name, verdict, strings.Join(lines, "\n"+strings.Repeat(" ", 18)))
 		}
 	}
+	d.Topology.print(os.Stdout)
 	fmt.Println("Settings")
 	for _, s := range settings.Table {
 		if text, set := d.Settings[s.Variable]; set {

@@ -24,6 +24,7 @@ func diagnose(values *settings.Values, ordinal int) diagnosis {
 		CPU:        examineCPU(),
 		CUDA:       gpuReport{Report: cuda.Assess(cuda.Probe(ordinal))},
 		Interfaces: examineInterfaces(values),
+		Topology:   examineTopology(),
 	}
 	if d.CUDA.Fallback != nil {
 		d.CUDA.Remedy = gpuRemedies[d.CUDA.Fallback.Reason]
