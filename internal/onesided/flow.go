@@ -34,12 +34,12 @@ type flow struct {
 	inRegion, inGrant flowNode // guarded by the region's lock
 	inScheduler       flowNode
 
-	pieces pieceList
-	listed int // how many pieces the initiator has sent, or the target has checked
-	size   int // of all those, in bytes
-	stage  stage
-	next   cursor // the next byte to send, to receive or to read
-	landed int    // how many bytes are in place, at the destination
+	list    transferList
+	listed  int // how many of its entries the initiator has sent, or the target has checked
+	checked int // at the target, how many bytes those move
+	stage   stage
+	next    cursor // the next byte to send, to receive or to read
+	landed  int    // how many bytes are in place, at the destination
 
 	rendezvous bool       // a descriptor has been sent or received
 	reader     rma.Reader // set while the destination reads the source's memory
@@ -54,7 +54,7 @@ type flow struct {
 type stage uint8
 
 const (
-	listing stage = iota // the list of pieces is on its way to the target
+	listing stage = iota // the list is on its way to the target
 	moving               // this end is sending, receiving or reading the data
 	waiting              // this end has done its part, and waits for a message from the other
 	stopped              // the flow has let go of its region
@@ -82,7 +82,7 @@ func (f *flow) initiate() {
 		p.post(func() { f.abort(f.request.ctx.Err()) })
 	}))
 	p.queueFrame(openFrame, f.id, &f.openMessage)
-	if f.Pieces == 0 {
+	if f.Entries == 0 {
 		f.begin()
 	} else {
 		p.sending.add(f)
@@ -99,6 +99,8 @@ func (p *peer) open(id uint64, o openMessage) {
 		err = ErrUnknownRegion
 	case r.ref.generation != o.Generation:
 		err = errorOfKind("the handle is stale: the name has been registered anew", ErrStale)
+	case !o.describes(r):
+		err = errorOfKind("the handle does not have the region's size and layout", ErrOutOfBounds)
 	case o.Notify && !p.agent.events.reserve():
 		err = ErrBacklog
 	default:
@@ -112,52 +114,50 @@ func (p *peer) open(id uint64, o openMessage) {
 		return
 	}
 	p.flows[id] = f
-	f.pieces = newList(o.Pieces)
-	f.checkList()
-}
-
-// checkList checks against the grant the pieces that have come since the last call. It begins the flow once all have come.
-func (f *flow) checkList() {
-	var open span // the granted span that had the last piece, which most often has the next too
-	for _, piece := range f.pieces[f.listed:] {
-		f.size += piece.Size
-		offset := piece.Dst
-		if f.source {
-			offset = piece.Src
-		}
-		if !open.covers(offset, piece.Size) {
-			open = f.grant.spanAt(offset)
-		}
-		if !open.covers(offset, piece.Size) {
-			f.endAtTarget(fmt.Errorf("%w: %d bytes at offset %d are not all open to this handle", ErrOutOfBounds, piece.Size, offset))
-			return
-		}
-	}
-	f.listed = len(f.pieces)
-	if f.listed == f.Pieces {
+	f.list = o.newList()
+	switch {
+	case f.Entries == 0:
 		f.begin()
+	case f.source && f.grant.opensAll():
+		f.offerRendezvous()
 	}
 }
 
-// begin starts the data on its way, once this end has sent or checked the whole list. The source chooses between
-// eager data and a rendezvous. For device memory it tries a rendezvous at any size, since eager data needs a bounce buffer.
+// begin starts the data on its way, once this end has sent or checked the whole list.
 func (f *flow) begin() {
 	f.stage = moving
-	f.next = cursor{rest: f.pieces, left: f.size}
-	if !f.source {
+	f.rewind()
+	switch {
+	case !f.source:
 		f.land(0)
-		return
+	case !f.offerRendezvous():
+		f.sendEager(0)
 	}
-	if f.size > eagerLimit || f.region.mem.Device != nil && f.size > 0 {
-		if descriptor := f.peer.conn.rma().Export(f.region.mem, f.size/len(f.pieces)); descriptor != nil {
-			f.rendezvous = true
-			f.stage = waiting
-			f.readByPeer = f.size
-			f.peer.queueFrame(descriptorFrame, f.id, descriptor)
-			return
-		}
+}
+
+// rewind puts the cursor at the start of the list.
+func (f *flow) rewind() { f.next = cursor{f.list, position{left: f.Size}} }
+
+// offerRendezvous has the source send a descriptor, and reports false if the data should be eager instead.
+// For device memory it tries at any size, since eager data needs a bounce buffer.
+func (f *flow) offerRendezvous() bool {
+	onDevice := f.region.mem.Device != nil
+	if f.Size == 0 || f.Size <= eagerLimit && !onDevice {
+		return false
 	}
-	f.sendEager(0)
+	descriptor := f.peer.conn.rma().Export(f.region.mem, f.Size/f.Entries)
+	if descriptor == nil {
+		return false
+	}
+	f.rendezvous = true
+	f.stage = waiting
+	f.rewind()
+	f.readByPeer = f.Size
+	if onDevice {
+		f.peer.deviceOffers++
+	}
+	f.peer.queueFrame(descriptorFrame, f.id, descriptor)
+	return true
 }
 
 // sendEager has the source send the data in frames, from a given byte on. The destination has read what lies before that.
@@ -175,7 +175,7 @@ func (f *flow) sendEager(from int) {
 // land counts bytes that are in place at the destination, and tells the source once all are.
 func (f *flow) land(bytes int) {
 	f.landed += bytes
-	if f.landed < f.size {
+	if f.landed < f.Size {
 		return
 	}
 	f.stage = waiting
@@ -273,6 +273,9 @@ func (f *flow) release(early bool) {
 			f.region.interrupted.Store(true)
 		}
 	}
+	if f.source && f.rendezvous && f.region.mem.Device != nil {
+		f.peer.deviceOffers--
+	}
 	if f.atTarget() && f.Notify {
 		f.peer.agent.events.unreserve()
 	}
@@ -280,10 +283,10 @@ func (f *flow) release(early bool) {
 	f.peer.cancelReads(f)
 	f.dropGathered()
 	if !early { // otherwise the connection may still be sending the list
-		f.pieces.recycle()
+		f.list.recycle()
 	}
 	f.stage = stopped
-	f.pieces = nil
+	f.list = nil
 	f.next = cursor{}
 	f.reader = nil
 	f.region.removeFlow(f)

@@ -1,6 +1,7 @@
 package onesided
 
 import (
+	"fmt"
 	"slices"
 	"sort"
 )
@@ -11,6 +12,7 @@ type Grant struct {
 	id     uint64 // unique in the region
 	access Access
 	spans  []span   // the bytes that it opens: in order, and merged where they touch
+	blocks bitmap   // the blocks that it opens, or nil if only the spans tell
 	flows  flowList // those that it has admitted; guarded by the region's lock
 }
 
@@ -34,7 +36,12 @@ func (r *Region) newGrant(access Access, blocks []int) (*Grant, error) {
 	if err := layout.check(blocks); err != nil {
 		return nil, err
 	}
-	g := &Grant{region: r, access: access, spans: layout.spans(blocks)}
+	g := &Grant{region: r, access: access, spans: layout.spans(blocks), blocks: newBitmap(layout.Blocks, len(blocks))}
+	if g.blocks != nil {
+		for _, block := range blocks {
+			g.blocks.add(block)
+		}
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.gone != nil {
@@ -70,6 +77,24 @@ func (g *Grant) Handle() Handle {
 // Revoke ends the grant and its flows, and returns once those have let go of the region.
 func (g *Grant) Revoke() {
 	g.region.revoke(g, errorOfKind("its owner has revoked the grant", ErrRevoked))
+}
+
+// opensAll reports whether the grant opens every byte of its region.
+func (g *Grant) opensAll() bool { return g.spanAt(0).covers(0, g.region.ref.size) }
+
+// opensBlock reports whether the region has a block, and the grant opens it. A grant opens the same blocks in each layer.
+func (g *Grant) opensBlock(block int) bool {
+	layout := &g.region.ref.layout
+	if g.id == defaultGrant || block >= layout.Blocks {
+		return block < layout.Blocks
+	}
+	offset := layout.offset(0, block)
+	return g.spanAt(offset).covers(offset, layout.BlockSize)
+}
+
+// notOpen is the refusal of bytes that a grant does not open.
+func notOpen(offset, size int) error {
+	return fmt.Errorf("%w: %d bytes at offset %d are not all open to this handle", ErrOutOfBounds, size, offset)
 }
 
 // spanAt returns the last span that starts at or before an offset, or an empty one.

@@ -45,11 +45,9 @@ func (r *regionRef) Fields(c *wire.Codec) {
 	for _, number := range [...]*uint64{&r.incarnation, &r.generation, &r.grant} {
 		wire.Number(c, number)
 	}
-	l := &r.layout
-	for _, number := range [...]*int{&r.size, &l.Layers, &l.Blocks, &l.BlockSize, &l.LayerStride, &l.BlockStride} {
-		wire.Number(c, number)
-	}
-	_, err := l.within(r.size)
+	wire.Number(c, &r.size)
+	r.layout.fields(c)
+	_, err := r.layout.within(r.size)
 	c.Require(format == handleFormat && (err == nil || *r == regionRef{}))
 }
 

@@ -6,7 +6,7 @@ import (
 	"iter"
 	"slices"
 
-	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // MaxPieces is the most ranges in one transfer, and the most blocks times layers.
@@ -20,11 +20,11 @@ type Layout struct {
 	LayerStride, BlockStride int
 }
 
-// Blocks sends block Src[i] to block Dst[i], in each of some layers.
-type Blocks struct {
-	Dst, Src   []int
-	FirstLayer int
-	Layers     int // 0 for all from FirstLayer on
+// fields lists the layout's fields to a codec, for a message that contains it.
+func (l *Layout) fields(c *wire.Codec) {
+	for _, number := range [...]*int{&l.Layers, &l.Blocks, &l.BlockSize, &l.LayerStride, &l.BlockStride} {
+		wire.Number(c, number)
+	}
 }
 
 // within returns the layout with its strides filled in, if it fits in that many bytes.
@@ -87,75 +87,3 @@ func (l *Layout) check(blocks []int) error {
 	}
 	return nil
 }
-
-// pieces lists the bytes that the blocks stand for, in the order that lets most of them merge.
-func (b *Blocks) pieces(dst, src *Layout) (list pieceList, err error) {
-	layers := cmp.Or(b.Layers, src.Layers-b.FirstLayer)
-	common := min(dst.Layers, src.Layers)
-	switch {
-	case len(b.Dst) != len(b.Src):
-		return nil, invalid("%d destination blocks for %d source blocks", len(b.Dst), len(b.Src))
-	case dst.BlockSize != src.BlockSize:
-		return nil, invalid("the destination's blocks have %d bytes, and the source's %d", dst.BlockSize, src.BlockSize)
-	case b.Layers == 0 && dst.Layers != src.Layers:
-		return nil, invalid("the destination has %d layers and the source %d: say how many are meant", dst.Layers, src.Layers)
-	case b.FirstLayer < 0 || layers < 1 || layers > common-b.FirstLayer:
-		return nil, fmt.Errorf("%w: %d layers from layer %d, of %d", ErrOutOfBounds, layers, b.FirstLayer, common)
-	case len(b.Src) > MaxPieces/layers:
-		return nil, invalid("%d blocks in %d layers are more than the limit of %d pieces", len(b.Src), layers, MaxPieces)
-	}
-	if err := cmp.Or(dst.check(b.Dst), src.check(b.Src)); err != nil {
-		return nil, err
-	}
-	if block, found := repeated(b.Dst, dst.Blocks); found {
-		return nil, invalid("block %d is a destination twice", block)
-	}
-	list = newList(layers * len(b.Src))
-	for layer, i := range walk(layers, len(b.Src), dst.blockMajor() && src.blockMajor()) {
-		list.add(memory.Piece{
-			Dst:  dst.offset(b.FirstLayer+layer, b.Dst[i]),
-			Src:  src.offset(b.FirstLayer+layer, b.Src[i]),
-			Size: src.BlockSize,
-		})
-	}
-	return list, nil
-}
-
-// repeated finds a block that is in a list twice. All blocks must be less than among.
-func repeated(blocks []int, among int) (block int, found bool) {
-	if among > 1024*len(blocks) { // a bitmap would cost more than the list
-		sorted := slices.Sorted(slices.Values(blocks))
-		for i := 1; i < len(sorted); i++ {
-			if sorted[i] == sorted[i-1] {
-				return sorted[i], true
-			}
-		}
-		return 0, false
-	}
-	seen := make([]uint64, among/64+1)
-	for _, b := range blocks {
-		if seen[uint(b)/64]>>(uint(b)%64)&1 != 0 {
-			return b, true
-		}
-		seen[uint(b)/64] |= 1 << (uint(b) % 64)
-	}
-	return 0, false
-}
-
-// rangePieces checks ranges against the sizes of the two regions, and merges those that are neighbours.
-func rangePieces(ranges []memory.Piece, dstSize, srcSize int) (list pieceList, err error) {
-	if len(ranges) > MaxPieces {
-		return nil, invalid("%d ranges are more than the limit of %d", len(ranges), MaxPieces)
-	}
-	list = newList(len(ranges))
-	for _, r := range ranges {
-		if !fits(r.Dst, r.Size, dstSize) || !fits(r.Src, r.Size, srcSize) {
-			return nil, fmt.Errorf("%w: %+v, from a region of %d bytes to one of %d", ErrOutOfBounds, r, srcSize, dstSize)
-		}
-		list.add(r)
-	}
-	return list, nil
-}
-
-// fits reports whether size bytes at an offset lie within a region of a given size. It cannot overflow.
-func fits(offset, size, in int) bool { return offset >= 0 && size >= 0 && size <= in-offset }

@@ -6,7 +6,7 @@ import (
 
 // These are the frames between two agents. A header's Seq is the number of the flow or lookup that it is about.
 //
-// An initiator opens a flow and lists its pieces, all of which the target checks before a byte moves. The source then
+// An initiator opens a flow and sends its list, all of which the target checks before a byte moves. The source then
 // sends the data (eager), or a descriptor with which the destination reads it (rendezvous). What has been read is good
 // only if the source still held it afterwards. So the destination says that it is done, and the source confirms.
 // In this table the initiator is on the left:
@@ -15,10 +15,11 @@ import (
 //	push, eager:       open, list, data →                                            ← end
 //	push, rendezvous:  open, list, descriptor →   ← done                 confirm →   ← end
 //
+// In a pull the descriptor may answer the open frame, and the list is then cut short, as listing.go explains.
 // The target may end a flow at any time, and does so when the initiator aborts it.
 const (
 	openFrame       wire.Frame = iota + 1 // an openMessage
-	listFrame                             // the next pieces
+	listFrame                             // the next entries of the list
 	dataFrame                             // the next chunk
 	descriptorFrame                       // an rma.Descriptor
 	fallbackFrame                         // the destination cannot read after all, and asks for eager data from byte Count on
@@ -37,12 +38,15 @@ const (
 // maxControl bounds the payload of every frame but list and data.
 const maxControl = MaxNote + 2048
 
-// openMessage starts a transfer. Pieces is how many the list frames will bring.
+// openMessage starts a transfer.
 type openMessage struct {
 	Push              bool
 	Name              string
 	Generation, Grant uint64
-	Pieces            int
+	RegionSize        int         // of the target's region, as the handle has it
+	Entries           int         // how many the list has
+	Size              int         // how many bytes it moves
+	Shape             *blockShape // nil if its entries are pieces
 	Notify            bool
 	Note              []byte
 }
@@ -52,10 +56,15 @@ func (o *openMessage) Fields(c *wire.Codec) {
 	c.String(&o.Name)
 	wire.Number(c, &o.Generation)
 	wire.Number(c, &o.Grant)
-	wire.Number(c, &o.Pieces)
+	wire.Number(c, &o.RegionSize)
+	wire.Number(c, &o.Entries)
+	wire.Number(c, &o.Size)
+	wire.Optional(c, &o.Shape)
 	c.Bool(&o.Notify)
 	c.Bytes(&o.Note)
-	c.Require(o.Pieces >= 0 && o.Pieces <= MaxPieces && len(o.Name) <= maxName)
+	c.Require(o.Entries >= 0 && o.Entries <= MaxPieces && len(o.Name) <= maxName)
+	c.Require(o.Size >= o.Entries && (o.Size == 0 || o.Entries > 0))
+	c.Require(o.Shape == nil || o.Entries == 0 || o.Shape.layers <= MaxPieces/o.Entries)
 }
 
 // result ends a flow or a lookup.

@@ -62,6 +62,7 @@ type peer struct {
 	lookups                    map[uint64]chan<- *result
 	lastID                     uint64 // of flows and lookups: odd at one end and even at the other
 	bytesRead, bytesReadByPeer uint64 // in rendezvous: by this end, and by the other
+	deviceOffers               int    // how many flows have offered the peer device memory to read
 	wokeCaller                 bool   // a request has ended in this pass, so its caller may be waiting for this thread
 	err                        error  // ends the progress thread
 
@@ -83,6 +84,7 @@ const (
 	goschedInterval = 250 * time.Microsecond
 
 	// A copy on a GPU wakes nobody when it ends. While one is pending, the progress thread yields for longer, and then polls.
+	// The source of that copy yields as long, since waking it for its confirmation would take a good part of the copy's time.
 	gpuYieldTime    = 10 * yieldTime
 	gpuPollInterval = yieldTime
 )
@@ -159,7 +161,7 @@ func (p *peer) pass() (moved bool) {
 // wait follows a pass that found no work. It yields the CPU if there was work a moment ago, and otherwise sleeps.
 func (p *peer) wait(pacer *progress.Pacer) {
 	limit := yieldTime
-	if p.awaitsGPU() {
+	if p.awaitsGPU() || p.deviceOffers > 0 {
 		limit = gpuYieldTime
 	}
 	if pacer.Yield(limit) {

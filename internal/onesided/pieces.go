@@ -1,38 +1,18 @@
 package onesided
 
 import (
-	"sync"
-	"unsafe"
+	"fmt"
 
 	"github.com/tutti-ccl/tutti/internal/memory"
 )
 
-// pieceList is what a transfer moves, in order. It travels as it lies in memory.
+// pieceList is a [transferList] that has an entry for each piece.
 type pieceList []memory.Piece
 
-const pieceSize = int(unsafe.Sizeof(memory.Piece{}))
+var piecePool slicePool[memory.Piece]
 
-// lists keeps the memory of long lists, whose first touch costs more than filling them does.
-var lists sync.Pool
-
-// minPooled is the capacity, in pieces, from which a list is pooled.
-const minPooled = 1024
-
-func newList(room int) pieceList {
-	if room >= minPooled {
-		if l, ok := lists.Get().(*pieceList); ok && cap(*l) >= room {
-			return (*l)[:0]
-		}
-	}
-	return make(pieceList, 0, room)
-}
-
-// recycle gives a list's memory back for newList to use. Nothing may refer to it any more.
-func (l pieceList) recycle() {
-	if cap(l) >= minPooled {
-		lists.Put(&l)
-	}
-}
+// newPieceList returns an empty list with room for that many pieces.
+func newPieceList(room int) pieceList { return piecePool.get(room)[:0] }
 
 // add appends a piece. It merges the piece with the last one if they are neighbours in both regions, and drops it if
 // it is empty.
@@ -48,46 +28,76 @@ func (l *pieceList) add(p memory.Piece) {
 	}
 }
 
-func (l pieceList) bytes() []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(l))), len(l)*pieceSize)
-}
-
-// cursor is a place in a list.
-type cursor struct {
-	rest   pieceList // the pieces that are not wholly behind it
-	within int       // how many bytes of the first of those are behind it
-	left   int       // how many bytes are ahead of it
-}
-
-// nextChunk returns the next chunk, of at most that many bytes and pieces, and its size. It does not move the cursor. The
-// result may lie in room, and is then good until room is next used.
-func (c *cursor) nextChunk(room *pieceList, bytes, count int) (next pieceList, size int) {
-	if c.within == 0 && c.left <= bytes && len(c.rest) <= count {
-		return c.rest, c.left
+func (l pieceList) size() (bytes int) {
+	for _, p := range l {
+		bytes += p.Size
 	}
-	next = (*room)[:0]
-	skip := c.within
-	for i := 0; i < min(count, len(c.rest)) && size < bytes; i++ {
-		p := c.rest[i]
+	return bytes
+}
+
+func (l pieceList) entries() (all []byte, entrySize int) { return memoryOf(l) }
+func (l pieceList) recycle()                             { piecePool.put(l) }
+
+func (l pieceList) check(g *Grant, source bool, first, end int) (size int, err error) {
+	var open span // the granted span that had the last piece, which most often has the next too
+	for _, p := range l[first:end] {
+		size += p.Size
+		offset := p.Dst
+		if source {
+			offset = p.Src
+		}
+		if !open.covers(offset, p.Size) {
+			open = g.spanAt(offset)
+		}
+		if !open.covers(offset, p.Size) {
+			return 0, notOpen(offset, p.Size)
+		}
+	}
+	return size, nil
+}
+
+func (l pieceList) chunkAt(at position, room *pieceList, bytes, count int) (chunk pieceList, size int) {
+	rest := l[at.index:]
+	if at.within == 0 && at.left <= bytes && len(rest) <= count {
+		return rest, at.left
+	}
+	chunk = (*room)[:0]
+	skip := at.within
+	for i := 0; i < min(count, len(rest)) && size < bytes; i++ {
+		p := rest[i]
 		part := min(p.Size-skip, bytes-size)
-		next = append(next, memory.Piece{Dst: p.Dst + skip, Src: p.Src + skip, Size: part})
+		chunk = append(chunk, memory.Piece{Dst: p.Dst + skip, Src: p.Src + skip, Size: part})
 		size += part
 		skip = 0
 	}
-	*room = next
-	return next, size
+	*room = chunk
+	return chunk, size
 }
 
-func (c *cursor) advance(bytes int) {
-	c.left -= bytes
-	if c.left == 0 {
-		c.rest = nil // which spares a walk over the pieces
+func (l pieceList) after(at position, bytes int) position {
+	at.left -= bytes
+	at.within += bytes
+	for at.within >= l[at.index].Size {
+		at.within -= l[at.index].Size
+		at.index++
 	}
-	c.within += bytes
-	for len(c.rest) > 0 && c.within >= c.rest[0].Size {
-		c.within -= c.rest[0].Size
-		c.rest = c.rest[1:]
-	}
+	return at
 }
 
-func (c *cursor) atEnd() bool { return c.left == 0 }
+// rangePieces checks ranges against the sizes of the two regions, and merges those that are neighbours.
+func rangePieces(ranges []memory.Piece, dstSize, srcSize int) (pieceList, error) {
+	if len(ranges) > MaxPieces {
+		return nil, invalid("%d ranges are more than the limit of %d", len(ranges), MaxPieces)
+	}
+	pieces := newPieceList(len(ranges))
+	for _, r := range ranges {
+		if !fits(r.Dst, r.Size, dstSize) || !fits(r.Src, r.Size, srcSize) {
+			return nil, fmt.Errorf("%w: %+v, from a region of %d bytes to one of %d", ErrOutOfBounds, r, srcSize, dstSize)
+		}
+		pieces.add(r)
+	}
+	return pieces, nil
+}
+
+// fits reports whether size bytes at an offset lie within a region of a given size. It cannot overflow.
+func fits(offset, size, in int) bool { return offset >= 0 && size >= 0 && size <= in-offset }

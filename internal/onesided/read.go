@@ -22,9 +22,19 @@ type pendingRead struct {
 // maxPending bounds the reads in flight on one link, and so what a new transfer may find ahead of it.
 const maxPending = 16
 
+// takesDescriptor reports whether a descriptor may come now. That of a pull may come while the list is being sent.
+func (f *flow) takesDescriptor() bool {
+	if f.source || f.rendezvous || f.Size == 0 {
+		return false
+	}
+	return f.stage == moving && f.next.left == f.Size || f.stage == listing && !f.atTarget()
+}
+
 // startReading has the destination start to read the memory that a descriptor names.
 func (f *flow) startReading(descriptor *rma.Descriptor) {
 	f.rendezvous = true
+	f.stage = moving
+	f.rewind()
 	f.reader = f.peer.conn.rma().Map(descriptor, f.region.mem)
 	if f.reader == nil {
 		f.fallBack()
@@ -34,11 +44,22 @@ func (f *flow) startReading(descriptor *rma.Descriptor) {
 }
 
 // fallBack gives up reading, and asks for the rest as eager data. Frames survive any change of the link's path.
+// The source needs the whole list for that, so what has been kept back goes first.
 func (f *flow) fallBack() {
 	f.unschedule()
 	f.peer.cancelReads(f)
 	f.reader = nil
-	f.next = cursor{rest: f.pieces, left: f.size}
+	if f.listed < f.Entries {
+		f.stage = listing
+		f.peer.sending.add(f)
+		return
+	}
+	f.askForEager()
+}
+
+func (f *flow) askForEager() {
+	f.stage = moving
+	f.rewind()
 	f.next.advance(f.landed)
 	f.peer.queueCount(fallbackFrame, f.id, f.landed)
 }
@@ -71,7 +92,7 @@ func (p *peer) pollReads() (moved bool) {
 
 // readChunk is a flow's turn in the scheduler of reads.
 func (p *peer) readChunk(f *flow) (taken, again bool) {
-	bytes, count := f.reader.Limits()
+	bytes, count := f.reader.Limits(p.pendingBytes())
 	pieces, size := f.next.nextChunk(&p.chunkBuffer, bytes, count)
 	started, completion, err := f.reader.Read(pieces)
 	switch {
@@ -93,6 +114,14 @@ func (p *peer) readChunk(f *flow) (taken, again bool) {
 		return true, false
 	}
 	return true, true
+}
+
+// pendingBytes returns the size of all pending reads.
+func (p *peer) pendingBytes() (bytes int) {
+	for _, r := range p.pending {
+		bytes += r.size
+	}
+	return bytes
 }
 
 // cancelReads cancels a flow's pending reads, and returns once none of them can land any more.

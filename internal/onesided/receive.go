@@ -57,10 +57,8 @@ func (p *peer) receive() bool {
 func (p *peer) payloadBuffers(kind wire.Frame, f *flow, size int) ([][]byte, error) {
 	parts := p.parts[:0]
 	if kind == listFrame && f != nil {
-		if !f.atTarget() || f.stage != listing || size%pieceSize != 0 || size/pieceSize > f.Pieces-f.listed {
-			return nil, fmt.Errorf("%w: a list came that was not due", errProtocol)
-		}
-		return append(parts, f.pieces[f.listed:][:size/pieceSize].bytes()), nil
+		payload, err := f.listPayload(size)
+		return append(parts, payload), err
 	}
 	if kind != dataFrame || f == nil {
 		if size > maxControl && kind != dataFrame && kind != listFrame {
@@ -69,9 +67,11 @@ func (p *peer) payloadBuffers(kind wire.Frame, f *flow, size int) ([][]byte, err
 		p.scratch = slices.Grow(p.scratch[:0], size)[:size]
 		return append(parts, p.scratch), nil
 	}
-	var due int
-	p.chunk, due = f.next.nextChunk(&p.chunkBuffer, size, transport.MaxParts)
-	if f.source || f.stage != moving || f.reader != nil || due != size {
+	due := -1
+	if !f.source && f.stage == moving && f.reader == nil {
+		p.chunk, due = f.next.nextChunk(&p.chunkBuffer, size, transport.MaxParts)
+	}
+	if due != size {
 		return nil, fmt.Errorf("%w: %d bytes came that were not due", errProtocol, size)
 	}
 	if f.region.mem.Device != nil {
@@ -137,16 +137,15 @@ func (f *flow) handle(h *wire.Header, size int) error {
 		f.next.advance(size)
 		f.land(size)
 	case kind == listFrame:
-		f.pieces = f.pieces[:f.listed+size/pieceSize]
-		f.checkList()
-	case kind == descriptorFrame && !f.source && f.stage == moving && !f.rendezvous && f.landed == 0:
+		f.checkList(size)
+	case kind == descriptorFrame && f.takesDescriptor():
 		var descriptor rma.Descriptor
 		if err := wire.Decode(payload, &descriptor); err != nil {
 			return err
 		}
 		f.startReading(&descriptor)
-	case kind == fallbackFrame && f.source && f.rendezvous && f.stage == waiting && f.next.left == f.size &&
-		uint64(h.Count) < uint64(f.size):
+	case kind == fallbackFrame && f.source && f.rendezvous && f.stage == waiting && f.next.left == f.Size &&
+		f.listed == f.Entries && uint64(h.Count) < uint64(f.Size):
 		f.sendEager(int(h.Count))
 	case kind == doneFrame && f.source && f.stage == waiting:
 		f.confirm()

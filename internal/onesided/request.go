@@ -31,8 +31,8 @@ func (o Op) String() string {
 	return fmt.Sprint("pull from ", o.Remote)
 }
 
-// pieces checks a transfer's arguments, and returns what it moves.
-func (o *Op) pieces(a *Agent) (pieceList, error) {
+// list checks a transfer's arguments, and returns what it moves.
+func (o *Op) list(a *Agent) (transferList, error) {
 	switch {
 	case o.Local == nil || o.Local.agent != a:
 		return nil, invalid("the local region is not this agent's")
@@ -46,7 +46,7 @@ func (o *Op) pieces(a *Agent) (pieceList, error) {
 		dst, src = src, dst
 	}
 	if o.Blocks != nil {
-		return o.Blocks.pieces(&dst.layout, &src.layout)
+		return o.Blocks.list(&dst.layout, &src.layout)
 	}
 	return rangePieces(o.Ranges, dst.size, src.size)
 }
@@ -88,7 +88,7 @@ func (a *Agent) Start(ctx context.Context, op *Op) *Request {
 
 // start makes the initiator's flow, and posts it to the link's progress thread.
 func (a *Agent) start(r *Request, op *Op) error {
-	pieces, err := op.pieces(a)
+	moved, err := op.list(a)
 	if err != nil {
 		return err
 	}
@@ -101,14 +101,12 @@ func (a *Agent) start(r *Request, op *Op) error {
 	}
 	f := p.newFlow(op.Push, openMessage{
 		Push: op.Push, Name: op.Remote.ref.name, Generation: op.Remote.ref.generation, Grant: op.Remote.ref.grant,
-		Pieces: len(pieces), Notify: op.Notify, Note: slices.Clone(op.Note),
+		RegionSize: op.Remote.ref.size, Notify: op.Notify, Note: slices.Clone(op.Note),
 	})
 	f.request = r
 	f.region = op.Local
-	f.pieces = pieces
-	for _, piece := range pieces {
-		f.size += piece.Size
-	}
+	f.list = moved
+	f.describe(moved)
 	started, err := op.Local.admitOwn(f, func() bool { return p.post(f.initiate) })
 	if !started && err == nil { // the link is ending, and its cause may take a liveness probe to find
 		go func() { r.end(p.awaitEnd()) }()

@@ -127,21 +127,6 @@ func (p *peer) sendNext(f *flow) (taken, again bool) {
 	return p.sendData(f)
 }
 
-func (p *peer) sendList(f *flow) (taken, again bool) {
-	list := f.pieces[f.listed:]
-	list = list[:min(len(list), p.conn.MaxPayload()/pieceSize)]
-	if !p.sendWhole(headerOf(listFrame, f.id), list.bytes()) {
-		return false, true
-	}
-	f.listed += len(list)
-	if f.listed < f.Pieces {
-		return true, true
-	}
-	f.unschedule()
-	f.begin()
-	return true, false
-}
-
 func (p *peer) sendData(f *flow) (taken, again bool) {
 	var size int
 	p.chunk, size = f.next.nextChunk(&p.chunkBuffer, p.conn.MaxPayload()&^(pageSize-1), transport.MaxParts)

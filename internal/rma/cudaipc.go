@@ -2,7 +2,6 @@ package rma
 
 import (
 	"encoding/binary"
-	"math"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
@@ -58,7 +57,7 @@ func (d *Local) unmapDevice(key uint64) {
 	delete(d.deviceMappings, key)
 }
 
-// deviceReader copies a whole list of pieces from a peer's device memory in one kernel launch.
+// deviceReader copies from a peer's device memory, with one kernel launch for each read.
 type deviceReader struct {
 	mapping *gpu.Mapping
 	src     gpu.Pointer
@@ -66,8 +65,18 @@ type deviceReader struct {
 	dst     *Memory
 }
 
-// Limits are so large that only a transfer of some milliseconds takes a second launch.
-func (*deviceReader) Limits() (bytes, pieces int) { return 8 << 30, math.MaxInt }
+const (
+	// firstLaunch is how many pieces an idle GPU is given, so that it does not wait for the host to list them all.
+	firstLaunch = 4096
+	// bytesPerListed is about how many bytes a GPU copies while a host lists one piece.
+	bytesPerListed = 4 << 10
+)
+
+// Limits allow as many pieces as the host can list before the GPU has finished the reads ahead, since each further
+// launch idles the GPU for some microseconds. Only a transfer of some milliseconds reaches the limit on bytes.
+func (*deviceReader) Limits(ahead int) (bytes, pieces int) {
+	return 8 << 30, firstLaunch + ahead/bytesPerListed
+}
 
 func (r *deviceReader) Read(pieces []memory.Piece) (bool, Completion, error) {
 	bytes := 0

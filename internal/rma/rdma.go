@@ -6,9 +6,9 @@ import (
 	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
-// minRDMAPiece is the smallest piece that is worth a work request of its own.
+// MinRDMAPiece is the smallest piece that is worth a work request of its own.
 // Smaller ones are faster when they are packed into the link's rings.
-const minRDMAPiece = 4 << 10
+const MinRDMAPiece = 4 << 10
 
 // Pin registers host memory with the RDMA adapters. Call it before the memory's first use with a Domain.
 // If it fails, the memory can be used as before.
@@ -26,7 +26,7 @@ type RDMA struct{ Link link.Conn }
 
 // Export implements [Domain].
 func (d RDMA) Export(m *Memory, pieceSize int) *Descriptor {
-	if m.pinned == nil || pieceSize < minRDMAPiece || len(d.Link.Info().Rails) == 0 {
+	if m.pinned == nil || pieceSize < MinRDMAPiece || len(d.Link.Info().Rails) == 0 {
 		return nil
 	}
 	return &Descriptor{rdma: m.pinned.Remote()}
@@ -53,7 +53,7 @@ type rdmaReader struct {
 	dst  transport.Registration
 }
 
-func (*rdmaReader) Limits() (bytes, pieces int) { return 256 << 10, transport.MaxRemotePieces }
+func (*rdmaReader) Limits(int) (bytes, pieces int) { return 256 << 10, transport.MaxRemotePieces }
 
 func (r *rdmaReader) Read(pieces []memory.Piece) (bool, Completion, error) {
 	fetch, err := r.link.ReadRemote(r.dst, r.src, pieces)

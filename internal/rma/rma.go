@@ -29,7 +29,8 @@ type Domain interface {
 // Reader copies from a peer's memory to memory of this process.
 type Reader interface {
 	// Limits returns the most bytes and pieces that one Read should be given.
-	Limits() (bytes, pieces int)
+	// Ahead is the size of the reads of this Domain that have been started and have not completed.
+	Limits(ahead int) (bytes, pieces int)
 
 	// Read copies the pieces, or starts to. It reports false if there is no room for another read yet.
 	// The Completion is nil if the copy is complete already.
