@@ -302,7 +302,15 @@ func (d *fakeDriver) launch(k gpu.Kernel, blocks int, l *gpu.Launch) {
 			reduce.Scale(unsafe.Pointer(&out[0]), to, unsafe.Pointer(&in[0]), from, count, math.Float64frombits(l.Args[3]))
 		}
 	case gpu.BlocksFamily:
-		for _, p := range at[[3]gpu.Pointer](d, l.Job, min(count, blocks*int(l.Args[3]))) {
+		count = min(count, blocks*int(l.Args[3]))
+		size, shift := int(uint32(l.Args[4])), l.Args[4]>>32
+		if size > 0 {
+			for _, p := range at[[2]uint32](d, l.Job, count) {
+				copy(at[byte](d, dst+gpu.Pointer(p[0])<<shift, size), at[byte](d, src+gpu.Pointer(p[1])<<shift, size))
+			}
+			return
+		}
+		for _, p := range at[[3]gpu.Pointer](d, l.Job, count) {
 			copy(at[byte](d, dst+p[0], int(p[2])), at[byte](d, src+p[1], int(p[2])))
 		}
 	default:

@@ -1,6 +1,8 @@
 package gpu
 
 import (
+	"math"
+	"math/bits"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/memory"
@@ -24,7 +26,53 @@ const (
 // If one of the buffers lies in a mapping, that stays mapped until the kernel has ended. Otherwise mapping is nil.
 func (d *Device) CopyPieces(dst, src Pointer, pieces []memory.Piece, bytes int, mapping *Mapping) (*Copying, error) {
 	maxPieces := len(pieces) + bytes/bytesPerBlock
-	l, err := d.NewCommandList(d.copyStream, copyStreamSlot, 0, pieceWords*maxPieces)
+	return d.startCopy(dst, src, bytes, mapping, pieceWords*maxPieces, func(job []uint64) (int, uint64) {
+		return cutPieces(unsafe.Slice((*memory.Piece)(unsafe.Pointer(&job[0])), maxPieces), pieces), 0
+	})
+}
+
+// CanCopyBlocks reports whether CopyBlocks takes a list. Its blocks must need no cutting, and its offsets must fit in
+// half a word once the zeros at the end of all are shifted out.
+func CanCopyBlocks(b *memory.Blocks) bool {
+	return b.Size <= bytesPerBlock && max(b.Dst.End, b.Src.End)>>commonShift(b) <= math.MaxUint32
+}
+
+// CopyBlocks is CopyPieces for a list that CanCopyBlocks allows. The host writes a third as much for each piece.
+func (d *Device) CopyBlocks(dst, src Pointer, b *memory.Blocks, mapping *Mapping) (*Copying, error) {
+	return d.startCopy(dst, src, b.Count()*b.Size, mapping, b.Count(), func(job []uint64) (int, uint64) {
+		shift := commonShift(b)
+		for layer := range b.Layers {
+			packLayer(job[layer*len(b.Pairs):], b, layer, shift)
+		}
+		return b.Count(), uint64(shift)<<32 | uint64(b.Size)
+	})
+}
+
+// commonShift returns how many of the lowest bits are zero in every offset of a list.
+func commonShift(b *memory.Blocks) int {
+	return bits.TrailingZeros32(uint32(b.Dst.Start | b.Dst.LayerStride | b.Dst.BlockStride |
+		b.Src.Start | b.Src.LayerStride | b.Src.BlockStride))
+}
+
+// packLayer writes a word for each pair, with the shifted offsets in the destination and the source as its low and high half.
+func packLayer(out []uint64, b *memory.Blocks, layer, shift int) {
+	low := func(offset int) uint64 { return uint64(offset >> shift) }
+	high := func(offset int) uint64 { return uint64(offset>>shift) << 32 }
+	start := low(b.Dst.Start+layer*b.Dst.LayerStride) + high(b.Src.Start+layer*b.Src.LayerStride)
+	dstStride, srcStride := low(b.Dst.BlockStride), high(b.Src.BlockStride)
+	out = out[:len(b.Pairs)]
+	for i, pair := range b.Pairs {
+		out[i] = start + uint64(pair.Dst)*dstStride + uint64(pair.Src)*srcStride
+	}
+}
+
+// startCopy launches the kernel on a job of up to that many words. The function write fills those in, and returns the
+// number of pieces and the list's form, which cuda/kernels/blocks.cu describes.
+func (d *Device) startCopy(
+	dst, src Pointer, bytes int, mapping *Mapping, words int, write func(job []uint64) (pieces int, form uint64),
+) (*Copying, error) {
+	words = max(words, JobHeaderWords)
+	l, err := d.NewCommandList(d.copyStream, copyStreamSlot, 0, words)
 	if err != nil {
 		return nil, err
 	}
@@ -32,11 +80,11 @@ func (d *Device) CopyPieces(dst, src Pointer, pieces []memory.Piece, bytes int, 
 		mapping.Retain()
 		l.Adopt(mapping)
 	}
-	job, words := l.NewJob(pieceWords * maxPieces)
-	n := cutPieces(unsafe.Slice((*memory.Piece)(unsafe.Pointer(&words[0])), maxPieces), pieces)
+	at, job := l.NewJob(words)
+	n, form := write(job)
 	perBlock := max(min(bytesPerBlock/max(bytes/n, 1), maxPiecesPerBlock, n/d.MaxBlocks()), 1)
-	args := [5]uint64{uint64(dst), uint64(src), uint64(n), uint64(perBlock)}
-	l.Launch(Kernel{Family: BlocksFamily}, (n+perBlock-1)/perBlock, Launch{Job: job, Args: args})
+	args := [5]uint64{uint64(dst), uint64(src), uint64(n), uint64(perBlock), form}
+	l.Launch(Kernel{Family: BlocksFamily}, (n+perBlock-1)/perBlock, Launch{Job: at, Args: args})
 	if err := l.Submit(); err != nil {
 		l.Retire()
 		return nil, err

@@ -1,6 +1,8 @@
 package onesided
 
 import (
+	"fmt"
+	"math"
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/memory"
@@ -8,16 +10,13 @@ import (
 )
 
 // blockList is a [transferList] that has an entry for each pair of blocks, whatever the number of layers. It works out the
-// pieces of a chunk only when that is about to move, so that the first chunk does not wait for those of the others.
+// pieces of a chunk only when that is about to move, and a GPU needs none.
 type blockList struct {
 	blockShape
-	pairs []blockPair
+	pairs []memory.BlockPair
 }
 
-// blockPair sends a block of the source to a block of the destination.
-type blockPair struct{ dst, src uint32 }
-
-var pairPool slicePool[blockPair]
+var pairPool slicePool[memory.BlockPair]
 
 // blockShape says which bytes the pairs of a blockList stand for. It is a [wire.Message].
 type blockShape struct {
@@ -30,8 +29,10 @@ func (s *blockShape) Fields(c *wire.Codec) {
 	s.src.fields(c)
 	wire.Number(c, &s.firstLayer)
 	wire.Number(c, &s.layers)
-	c.Require(s.dst.BlockSize == s.src.BlockSize && s.src.BlockSize > 0)
-	c.Require(s.layers > 0 && fits(s.firstLayer, s.layers, max(min(s.dst.Layers, s.src.Layers), 0)))
+	_, dstErr := s.dst.within(math.MaxInt)
+	_, srcErr := s.src.within(math.MaxInt)
+	c.Require(dstErr == nil && srcErr == nil && s.dst.BlockSize == s.src.BlockSize)
+	c.Require(s.layers > 0 && fits(s.firstLayer, s.layers, min(s.dst.Layers, s.src.Layers)))
 }
 
 // layoutAt returns the layout of the source, or else of the destination.
@@ -50,15 +51,29 @@ func (s *blockShape) blockMajor() bool {
 // size returns how many bytes that many pairs move.
 func (s *blockShape) size(pairs int) int { return pairs * s.layers * s.src.BlockSize }
 
+// whole returns the list in the form that package rma takes.
+func (l *blockList) whole() *memory.Blocks {
+	grid := func(layout *Layout) memory.Grid {
+		return memory.Grid{
+			Start: layout.offset(l.firstLayer, 0), LayerStride: layout.LayerStride, BlockStride: layout.BlockStride,
+			End: layout.offset(l.firstLayer+l.layers-1, layout.Blocks-1) + layout.BlockSize,
+		}
+	}
+	return &memory.Blocks{Pairs: l.pairs, Layers: l.layers, Size: l.src.BlockSize, Dst: grid(&l.dst), Src: grid(&l.src)}
+}
+
 func (l *blockList) entries() (all []byte, entrySize int) { return memoryOf(l.pairs) }
 func (l *blockList) recycle()                             { pairPool.put(l.pairs) }
 
 func (l *blockList) check(g *Grant, source bool, first, end int) (size int, err error) {
-	layout := l.layoutAt(source)
+	layout, theirs := l.layoutAt(source), l.layoutAt(!source)
 	for _, pair := range l.pairs[first:end] {
-		block := int(pair.dst)
+		block, their := int(pair.Dst), int(pair.Src)
 		if source {
-			block = int(pair.src)
+			block, their = their, block
+		}
+		if their >= theirs.Blocks {
+			return 0, fmt.Errorf("%w: block %d of %d", ErrOutOfBounds, their, theirs.Blocks)
 		}
 		if !g.blocks.has(block) && !g.opensBlock(block) {
 			return 0, notOpen(layout.offset(l.firstLayer, block), layout.BlockSize)
@@ -104,7 +119,7 @@ func (l *blockList) addLayers(chunk pieceList, index, blocks int) (_ pieceList, 
 	for i := range added {
 		layer := l.firstLayer + first + i
 		chunk.add(memory.Piece{
-			Dst: l.dst.offset(layer, int(pair.dst)), Src: l.src.offset(layer, int(pair.src)), Size: l.src.BlockSize,
+			Dst: l.dst.offset(layer, int(pair.Dst)), Src: l.src.offset(layer, int(pair.Src)), Size: l.src.BlockSize,
 		})
 	}
 	return chunk, added
@@ -117,7 +132,7 @@ func (l *blockList) addPairs(chunk pieceList, index, blocks int) (_ pieceList, a
 	dst, src := l.dst.offset(layer, 0), l.src.offset(layer, 0)
 	dstStride, srcStride, size := l.dst.BlockStride, l.src.BlockStride, l.src.BlockSize
 	for _, pair := range pairs {
-		chunk.add(memory.Piece{Dst: dst + int(pair.dst)*dstStride, Src: src + int(pair.src)*srcStride, Size: size})
+		chunk.add(memory.Piece{Dst: dst + int(pair.Dst)*dstStride, Src: src + int(pair.Src)*srcStride, Size: size})
 	}
 	return chunk, len(pairs)
 }

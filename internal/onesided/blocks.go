@@ -99,14 +99,14 @@ func (b *Blocks) pairs(s *blockShape) (*blockList, error) {
 		return nil, err
 	}
 	for i := range l.pairs {
-		l.pairs[i] = blockPair{uint32(b.Dst[i]), uint32(b.Src[i])}
+		l.pairs[i] = memory.BlockPair{Dst: uint32(b.Dst[i]), Src: uint32(b.Src[i])}
 	}
 	return l, nil
 }
 
 // pairIfValid fills pairs, and reports whether the numbers would pass checkNumbers.
 // Taken has a cleared flag for each block of the destination.
-func pairIfValid(pairs []blockPair, dst, src []int, taken []bool, srcBlocks int) bool {
+func pairIfValid(pairs []memory.BlockPair, dst, src []int, taken []bool, srcBlocks int) bool {
 	dst, src = dst[:len(pairs)], src[:len(pairs)]
 	for i, to := range dst {
 		from := src[i]
@@ -114,7 +114,7 @@ func pairIfValid(pairs []blockPair, dst, src []int, taken []bool, srcBlocks int)
 			return false
 		}
 		taken[to] = true
-		pairs[i] = blockPair{uint32(to), uint32(from)}
+		pairs[i] = memory.BlockPair{Dst: uint32(to), Src: uint32(from)}
 	}
 	return true
 }

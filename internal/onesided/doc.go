@@ -29,7 +29,8 @@
 //     taking back its key would break the queue pair for all other transfers.
 //   - A progress thread never waits for another process. So a revocation is just a command to it, and returns
 //     whether the peer is running, stopped or dead.
-//   - The target checks a transfer's whole list of pieces before a byte moves, so a refusal writes nothing.
+//   - A transfer's whole list is checked before a byte moves, so a refusal writes nothing. The initiator checks it against
+//     the handle. The target checks the handle, and checks the list too unless the grant opens all that the handle describes.
 //   - Data that was read in a rendezvous counts only once the source has confirmed that it held the region throughout.
 //   - Starting, ending or revoking a transfer costs the same however many others are open.
 package onesided

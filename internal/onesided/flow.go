@@ -34,12 +34,13 @@ type flow struct {
 	inRegion, inGrant flowNode // guarded by the region's lock
 	inScheduler       flowNode
 
-	list    transferList
-	listed  int // how many of its entries the initiator has sent, or the target has checked
-	checked int // at the target, how many bytes those move
-	stage   stage
-	next    cursor // the next byte to send, to receive or to read
-	landed  int    // how many bytes are in place, at the destination
+	list        transferList
+	listed      int  // how many of its entries the initiator has sent, or the target has checked
+	checked     int  // at the target, how many bytes those move
+	withholding bool // the initiator has withheld its list, and has had no answer
+	stage       stage
+	next        cursor // the next byte to send, to receive or to read
+	landed      int    // how many bytes are in place, at the destination
 
 	rendezvous bool       // a descriptor has been sent or received
 	reader     rma.Reader // set while the destination reads the source's memory
@@ -81,10 +82,14 @@ func (f *flow) initiate() {
 	f.stops = append(f.stops, context.AfterFunc(f.request.ctx, func() {
 		p.post(func() { f.abort(f.request.ctx.Err()) })
 	}))
+	f.Withheld = f.shouldWithhold()
 	p.queueFrame(openFrame, f.id, &f.openMessage)
-	if f.Entries == 0 {
+	switch {
+	case f.Entries == 0:
 		f.begin()
-	} else {
+	case f.Withheld:
+		f.withholding = true
+	default:
 		p.sending.add(f)
 	}
 }
@@ -115,11 +120,10 @@ func (p *peer) open(id uint64, o openMessage) {
 	}
 	p.flows[id] = f
 	f.list = o.newList()
-	switch {
-	case f.Entries == 0:
+	if f.Entries == 0 {
 		f.begin()
-	case f.source && f.grant.opensAll():
-		f.offerRendezvous()
+	} else if f.Withheld {
+		f.answerWithheld()
 	}
 }
 
@@ -127,10 +131,12 @@ func (p *peer) open(id uint64, o openMessage) {
 func (f *flow) begin() {
 	f.stage = moving
 	f.rewind()
-	switch {
-	case !f.source:
+	if !f.source {
 		f.land(0)
-	case !f.offerRendezvous():
+		return
+	}
+	f.offerRendezvous()
+	if !f.rendezvous {
 		f.sendEager(0)
 	}
 }
@@ -138,16 +144,16 @@ func (f *flow) begin() {
 // rewind puts the cursor at the start of the list.
 func (f *flow) rewind() { f.next = cursor{f.list, position{left: f.Size}} }
 
-// offerRendezvous has the source send a descriptor, and reports false if the data should be eager instead.
+// offerRendezvous has the source send a descriptor, unless the data should be eager.
 // For device memory it tries at any size, since eager data needs a bounce buffer.
-func (f *flow) offerRendezvous() bool {
+func (f *flow) offerRendezvous() {
 	onDevice := f.region.mem.Device != nil
 	if f.Size == 0 || f.Size <= eagerLimit && !onDevice {
-		return false
+		return
 	}
 	descriptor := f.peer.conn.rma().Export(f.region.mem, f.Size/f.Entries)
 	if descriptor == nil {
-		return false
+		return
 	}
 	f.rendezvous = true
 	f.stage = waiting
@@ -157,7 +163,6 @@ func (f *flow) offerRendezvous() bool {
 		f.peer.deviceOffers++
 	}
 	f.peer.queueFrame(descriptorFrame, f.id, descriptor)
-	return true
 }
 
 // sendEager has the source send the data in frames, from a given byte on. The destination has read what lies before that.

@@ -11,5 +11,6 @@ import (
 func FuzzMessages(f *testing.F) {
 	found := &regionRef{address: "127.0.0.1:7", name: "kv", size: 8, layout: Layout{1, 2, 4, 8, 4}}
 	wiretest.Fuzz(f, &agentInfo{Address: "127.0.0.1:7", Silence: time.Second}, new(proposal),
-		&openMessage{Name: "kv", Note: []byte("n")}, new(rma.Descriptor), &result{Found: found}, new(textMessage), found)
+		&openMessage{Name: "kv", Note: []byte("n")}, &openMessage{Entries: 1, Size: 4, Shape: &blockShape{found.layout, found.layout, 0, 1}},
+		new(rma.Descriptor), &result{Found: found}, new(textMessage), found)
 }

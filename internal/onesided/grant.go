@@ -79,9 +79,6 @@ func (g *Grant) Revoke() {
 	g.region.revoke(g, errorOfKind("its owner has revoked the grant", ErrRevoked))
 }
 
-// opensAll reports whether the grant opens every byte of its region.
-func (g *Grant) opensAll() bool { return g.spanAt(0).covers(0, g.region.ref.size) }
-
 // opensBlock reports whether the region has a block, and the grant opens it. A grant opens the same blocks in each layer.
 func (g *Grant) opensBlock(block int) bool {
 	layout := &g.region.ref.layout

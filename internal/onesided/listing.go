@@ -5,12 +5,29 @@ import (
 )
 
 // The initiator sends its list to the target, which checks it against the grant. The target of a pull can do without
-// the list if the grant opens its whole region, and if the initiator reads the data for itself. It then answers the open
-// frame with a descriptor at once, and the initiator keeps back the rest of the list unless it has to fall back.
+// the list if the grant opens its whole region, and if the initiator reads the data for itself. A GPU reads so fast
+// that the list would take a good part of the time. So an initiator that expects both withholds the list, and the
+// target answers the open frame with a descriptor. If it cannot, or if the initiator falls back, the list is sent after all.
 
-// firstListFrame is the size of a list's first frame, after which the frames double. So a target can check one while the
-// next is written, and little has been sent in vain when it answers that it needs no list.
+// firstListFrame is the size of a list's first frame, after which the frames double.
+// So the target checks one while the next is written.
 const firstListFrame = 4 << 10
+
+// shouldWithhold reports whether an initiator should keep its list back.
+func (f *flow) shouldWithhold() bool {
+	_, local := f.peer.conn.(*localConn)
+	return local && !f.Push && f.Grant == defaultGrant && f.region.mem.Device != nil && f.Entries > 0
+}
+
+// answerWithheld has the target offer a rendezvous without the list if it may, and otherwise ask for the list.
+func (f *flow) answerWithheld() {
+	if f.source && f.grant.id == defaultGrant {
+		f.offerRendezvous()
+	}
+	if !f.rendezvous {
+		f.peer.queueFrame(listRequestFrame, f.id, nil)
+	}
+}
 
 // describe fills in the fields that describe a list.
 func (o *openMessage) describe(l transferList) {

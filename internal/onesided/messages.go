@@ -9,13 +9,14 @@ import (
 // An initiator opens a flow and sends its list, all of which the target checks before a byte moves. The source then
 // sends the data (eager), or a descriptor with which the destination reads it (rendezvous). What has been read is good
 // only if the source still held it afterwards. So the destination says that it is done, and the source confirms.
+// listing.go explains when a list may be withheld.
 // In this table the initiator is on the left:
 //
 //	pull:              open, list →               ← data or descriptor   done →      ← end
+//	pull, withheld:    open →                     ← descriptor           done →      ← end
 //	push, eager:       open, list, data →                                            ← end
 //	push, rendezvous:  open, list, descriptor →   ← done                 confirm →   ← end
 //
-// In a pull the descriptor may answer the open frame, and the list is then cut short, as listing.go explains.
 // The target may end a flow at any time, and does so when the initiator aborts it.
 const (
 	openFrame       wire.Frame = iota + 1 // an openMessage
@@ -33,6 +34,8 @@ const (
 	unmapFrame        // the receiver should unmap the memory that has the key Seq
 	heartbeatFrame
 	unlinkFrame // the sender will open no more flows; Count is 1 if its agent is closing
+
+	listRequestFrame // the target needs the list that was withheld
 )
 
 // maxControl bounds the payload of every frame but list and data.
@@ -47,6 +50,7 @@ type openMessage struct {
 	Entries           int         // how many the list has
 	Size              int         // how many bytes it moves
 	Shape             *blockShape // nil if its entries are pieces
+	Withheld          bool        // the list follows only if it is needed
 	Notify            bool
 	Note              []byte
 }
@@ -60,6 +64,7 @@ func (o *openMessage) Fields(c *wire.Codec) {
 	wire.Number(c, &o.Entries)
 	wire.Number(c, &o.Size)
 	wire.Optional(c, &o.Shape)
+	c.Bool(&o.Withheld)
 	c.Bool(&o.Notify)
 	c.Bytes(&o.Note)
 	c.Require(o.Entries >= 0 && o.Entries <= MaxPieces && len(o.Name) <= maxName)

@@ -22,17 +22,18 @@ type pendingRead struct {
 // maxPending bounds the reads in flight on one link, and so what a new transfer may find ahead of it.
 const maxPending = 16
 
-// takesDescriptor reports whether a descriptor may come now. That of a pull may come while the list is being sent.
+// takesDescriptor reports whether a descriptor may come now.
 func (f *flow) takesDescriptor() bool {
 	if f.source || f.rendezvous || f.Size == 0 {
 		return false
 	}
-	return f.stage == moving && f.next.left == f.Size || f.stage == listing && !f.atTarget()
+	return f.stage == moving && f.next.left == f.Size || f.withholding
 }
 
 // startReading has the destination start to read the memory that a descriptor names.
 func (f *flow) startReading(descriptor *rma.Descriptor) {
 	f.rendezvous = true
+	f.withholding = false
 	f.stage = moving
 	f.rewind()
 	f.reader = f.peer.conn.rma().Map(descriptor, f.region.mem)
@@ -44,7 +45,7 @@ func (f *flow) startReading(descriptor *rma.Descriptor) {
 }
 
 // fallBack gives up reading, and asks for the rest as eager data. Frames survive any change of the link's path.
-// The source needs the whole list for that, so what has been kept back goes first.
+// The source needs the whole list for that, so one that was withheld goes first.
 func (f *flow) fallBack() {
 	f.unschedule()
 	f.peer.cancelReads(f)
@@ -92,9 +93,7 @@ func (p *peer) pollReads() (moved bool) {
 
 // readChunk is a flow's turn in the scheduler of reads.
 func (p *peer) readChunk(f *flow) (taken, again bool) {
-	bytes, count := f.reader.Limits(p.pendingBytes())
-	pieces, size := f.next.nextChunk(&p.chunkBuffer, bytes, count)
-	started, completion, err := f.reader.Read(pieces)
+	size, started, completion, err := f.readNext()
 	switch {
 	case err != nil:
 		f.fallBack()
@@ -116,12 +115,19 @@ func (p *peer) readChunk(f *flow) (taken, again bool) {
 	return true, true
 }
 
-// pendingBytes returns the size of all pending reads.
-func (p *peer) pendingBytes() (bytes int) {
-	for _, r := range p.pending {
-		bytes += r.size
+// readNext starts the next read, and returns its size. That is all of a list of blocks, if the reader takes it as it is.
+func (f *flow) readNext() (size int, started bool, completion rma.Completion, err error) {
+	blocks, isBlocks := f.list.(*blockList)
+	if reader, takesBlocks := f.reader.(rma.BlockReader); isBlocks && takesBlocks && f.next.left == f.Size {
+		completion, err = reader.ReadBlocks(blocks.whole())
+		if completion != nil || err != nil {
+			return f.Size, err == nil, completion, err
+		}
 	}
-	return bytes
+	bytes, count := f.reader.Limits()
+	pieces, size := f.next.nextChunk(&f.peer.chunkBuffer, bytes, count)
+	started, completion, err = f.reader.Read(pieces)
+	return size, started, completion, err
 }
 
 // cancelReads cancels a flow's pending reads, and returns once none of them can land any more.

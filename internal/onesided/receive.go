@@ -138,6 +138,9 @@ func (f *flow) handle(h *wire.Header, size int) error {
 		f.land(size)
 	case kind == listFrame:
 		f.checkList(size)
+	case kind == listRequestFrame && f.withholding:
+		f.withholding = false
+		f.peer.sending.add(f)
 	case kind == descriptorFrame && f.takesDescriptor():
 		var descriptor rma.Descriptor
 		if err := wire.Decode(payload, &descriptor); err != nil {

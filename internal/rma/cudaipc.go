@@ -2,6 +2,7 @@ package rma
 
 import (
 	"encoding/binary"
+	"math"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
@@ -57,7 +58,7 @@ func (d *Local) unmapDevice(key uint64) {
 	delete(d.deviceMappings, key)
 }
 
-// deviceReader copies from a peer's device memory, with one kernel launch for each read.
+// deviceReader copies a whole list of pieces from a peer's device memory in one kernel launch.
 type deviceReader struct {
 	mapping *gpu.Mapping
 	src     gpu.Pointer
@@ -65,17 +66,23 @@ type deviceReader struct {
 	dst     *Memory
 }
 
-const (
-	// firstLaunch is how many pieces an idle GPU is given, so that it does not wait for the host to list them all.
-	firstLaunch = 4096
-	// bytesPerListed is about how many bytes a GPU copies while a host lists one piece.
-	bytesPerListed = 4 << 10
-)
+// maxLaunch is so large that only a transfer of some milliseconds takes a second launch.
+const maxLaunch = 8 << 30
 
-// Limits allow as many pieces as the host can list before the GPU has finished the reads ahead, since each further
-// launch idles the GPU for some microseconds. Only a transfer of some milliseconds reaches the limit on bytes.
-func (*deviceReader) Limits(ahead int) (bytes, pieces int) {
-	return 8 << 30, firstLaunch + ahead/bytesPerListed
+func (*deviceReader) Limits() (bytes, pieces int) { return maxLaunch, math.MaxInt }
+
+func (r *deviceReader) ReadBlocks(b *memory.Blocks) (Completion, error) {
+	switch {
+	case b.Src.End > r.size:
+		return nil, errOutOfBounds
+	case !gpu.CanCopyBlocks(b) || b.Count()*b.Size > maxLaunch:
+		return nil, nil
+	}
+	copying, err := r.dst.Device.CopyBlocks(gpu.AddressOf(r.dst.View), r.src, b, r.mapping)
+	if err != nil {
+		return nil, err
+	}
+	return copying, nil
 }
 
 func (r *deviceReader) Read(pieces []memory.Piece) (bool, Completion, error) {

@@ -110,7 +110,7 @@ type memfdReader struct {
 }
 
 // Limits keeps each copy short, since the calling goroutine does nothing else meanwhile.
-func (*memfdReader) Limits(int) (bytes, pieces int) { return 512 << 10, 1024 }
+func (*memfdReader) Limits() (bytes, pieces int) { return 512 << 10, 1024 }
 
 func (r *memfdReader) Read(pieces []memory.Piece) (bool, Completion, error) {
 	for _, p := range pieces {

@@ -53,7 +53,7 @@ type rdmaReader struct {
 	dst  transport.Registration
 }
 
-func (*rdmaReader) Limits(int) (bytes, pieces int) { return 256 << 10, transport.MaxRemotePieces }
+func (*rdmaReader) Limits() (bytes, pieces int) { return 256 << 10, transport.MaxRemotePieces }
 
 func (r *rdmaReader) Read(pieces []memory.Piece) (bool, Completion, error) {
 	fetch, err := r.link.ReadRemote(r.dst, r.src, pieces)

@@ -29,12 +29,17 @@ type Domain interface {
 // Reader copies from a peer's memory to memory of this process.
 type Reader interface {
 	// Limits returns the most bytes and pieces that one Read should be given.
-	// Ahead is the size of the reads of this Domain that have been started and have not completed.
-	Limits(ahead int) (bytes, pieces int)
+	Limits() (bytes, pieces int)
 
 	// Read copies the pieces, or starts to. It reports false if there is no room for another read yet.
 	// The Completion is nil if the copy is complete already.
 	Read(pieces []memory.Piece) (started bool, c Completion, err error)
+}
+
+// BlockReader is a [Reader] that can take a whole list of blocks at once, which spares the caller from listing their pieces.
+type BlockReader interface {
+	// ReadBlocks starts to copy the blocks. It returns neither a Completion nor an error if they must be read as pieces.
+	ReadBlocks(*memory.Blocks) (Completion, error)
 }
 
 // Completion stands for a copy that an adapter or a GPU makes in the background.
