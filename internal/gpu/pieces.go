@@ -37,15 +37,39 @@ func CanCopyBlocks(b *memory.Blocks) bool {
 	return b.Size <= bytesPerBlock && max(b.Dst.End, b.Src.End)>>commonShift(b) <= math.MaxUint32
 }
 
-// CopyBlocks is CopyPieces for a list that CanCopyBlocks allows. The host writes a third as much for each piece.
-func (d *Device) CopyBlocks(dst, src Pointer, b *memory.Blocks, mapping *Mapping) (*Copying, error) {
-	return d.startCopy(dst, src, b.Count()*b.Size, mapping, b.Count(), func(job []uint64) (int, uint64) {
-		shift := commonShift(b)
-		for layer := range b.Layers {
-			packLayer(job[layer*len(b.Pairs):], b, layer, shift)
-		}
-		return b.Count(), uint64(shift)<<32 | uint64(b.Size)
-	})
+// An idle GPU is given a head start on a list of at least minSplit blocks: the first of headStart equal parts is
+// launched before the others are written. A slow host writes the others in about the time that the GPU takes to copy
+// the first, and for a shorter list the second launch would cost more than it saves.
+const (
+	minSplit  = 8192
+	headStart = 4
+)
+
+// CopyBlocks is CopyPieces for a list that CanCopyBlocks allows, of which the host writes a third as much for each piece.
+// Idle says that the caller has no other copy under way.
+func (d *Device) CopyBlocks(dst, src Pointer, b *memory.Blocks, mapping *Mapping, idle bool) (*Copying, error) {
+	start := func(first, count int) (*Copying, error) {
+		return d.startCopy(dst, src, count*b.Size, mapping, count, func(job []uint64) (int, uint64) {
+			shift := commonShift(b)
+			packBlocks(job[:count], b, first, shift)
+			return count, uint64(shift)<<32 | uint64(b.Size)
+		})
+	}
+	if !idle || b.Count() < minSplit {
+		return start(0, b.Count())
+	}
+	split := b.Count() / headStart
+	head, err := start(0, split)
+	if err != nil {
+		return nil, err
+	}
+	rest, err := start(split, b.Count()-split)
+	if err != nil {
+		head.Cancel()
+		return nil, err
+	}
+	head.list.Retire() // the stream runs the rest after it, so the end of the rest stands for both
+	return rest, nil
 }
 
 // commonShift returns how many of the lowest bits are zero in every offset of a list.
@@ -54,16 +78,26 @@ func commonShift(b *memory.Blocks) int {
 		b.Src.Start | b.Src.LayerStride | b.Src.BlockStride))
 }
 
-// packLayer writes a word for each pair, with the shifted offsets in the destination and the source as its low and high half.
-func packLayer(out []uint64, b *memory.Blocks, layer, shift int) {
-	low := func(offset int) uint64 { return uint64(offset >> shift) }
-	high := func(offset int) uint64 { return uint64(offset>>shift) << 32 }
-	start := low(b.Dst.Start+layer*b.Dst.LayerStride) + high(b.Src.Start+layer*b.Src.LayerStride)
-	dstStride, srcStride := low(b.Dst.BlockStride), high(b.Src.BlockStride)
-	out = out[:len(b.Pairs)]
-	for i, pair := range b.Pairs {
+// packBlocks fills out with a word for each piece from the first on, layer by layer.
+// A word's low and high half are the shifted offsets in the destination and in the source.
+func packBlocks(out []uint64, b *memory.Blocks, first, shift int) {
+	word := func(dst, src int) uint64 { return uint64(dst>>shift) + uint64(src>>shift)<<32 }
+	dstStride, srcStride := word(b.Dst.BlockStride, 0), word(0, b.Src.BlockStride)
+	layer, pairs := first/len(b.Pairs), b.Pairs[first%len(b.Pairs):]
+	for ; len(out) > 0; layer, pairs = layer+1, b.Pairs {
+		start := word(b.Dst.Start+layer*b.Dst.LayerStride, b.Src.Start+layer*b.Src.LayerStride)
+		out = out[packPairs(out, pairs, start, dstStride, srcStride):]
+	}
+}
+
+// packPairs writes the words of as many pairs of one layer as fit, and returns their number.
+func packPairs(out []uint64, pairs []memory.BlockPair, start, dstStride, srcStride uint64) int {
+	pairs = pairs[:min(len(pairs), len(out))]
+	out = out[:len(pairs)]
+	for i, pair := range pairs {
 		out[i] = start + uint64(pair.Dst)*dstStride + uint64(pair.Src)*srcStride
 	}
+	return len(pairs)
 }
 
 // startCopy launches the kernel on a job of up to that many words. The function write fills those in, and returns the

@@ -12,7 +12,7 @@ func TestPackedOffsetsReachFarIfTheStridesAreAligned(t *testing.T) {
 	b := &memory.Blocks{Pairs: []memory.BlockPair{{Dst: blocks - 1, Src: 5}}, Layers: 2, Size: stride, Dst: grid, Src: grid}
 	var word [1]uint64
 	shift := commonShift(b)
-	packLayer(word[:], b, 1, shift)
+	packBlocks(word[:], b, 1, shift)
 	dst, src := int(uint32(word[0]))<<shift, int(word[0]>>32)<<shift
 	if !CanCopyBlocks(b) || dst != grid.End-stride || src != (blocks+8)*stride {
 		t.Errorf("the offsets are %d and %d, and CanCopyBlocks reports %v", dst, src, CanCopyBlocks(b))

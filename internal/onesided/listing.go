@@ -11,7 +11,7 @@ import (
 
 // firstListFrame is the size of a list's first frame, after which the frames double.
 // So the target checks one while the next is written.
-const firstListFrame = 4 << 10
+const firstListFrame = 16 << 10
 
 // shouldWithhold reports whether an initiator should keep its list back.
 func (f *flow) shouldWithhold() bool {

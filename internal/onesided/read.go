@@ -119,7 +119,7 @@ func (p *peer) readChunk(f *flow) (taken, again bool) {
 func (f *flow) readNext() (size int, started bool, completion rma.Completion, err error) {
 	blocks, isBlocks := f.list.(*blockList)
 	if reader, takesBlocks := f.reader.(rma.BlockReader); isBlocks && takesBlocks && f.next.left == f.Size {
-		completion, err = reader.ReadBlocks(blocks.whole())
+		completion, err = reader.ReadBlocks(blocks.whole(), len(f.peer.pending) == 0)
 		if completion != nil || err != nil {
 			return f.Size, err == nil, completion, err
 		}

@@ -19,6 +19,9 @@ func (d *Local) exportDevice(m *Memory) *Descriptor {
 	if !d.cudaIPC {
 		return nil
 	}
+	if known := d.deviceExports[m.id]; known != nil {
+		return known
+	}
 	ref, err := m.Device.Export(m.allocation, gpu.AddressOf(m.View))
 	if err != nil {
 		return nil
@@ -26,44 +29,59 @@ func (d *Local) exportDevice(m *Memory) *Descriptor {
 	where := deviceDescriptor{Owner: m.Device.Identity(), Ref: ref, Size: int64(m.View.Size())}
 	encoded, _ := binary.Append(nil, binary.LittleEndian, &where) // cannot fail, since the type has a fixed size
 	d.exported[m.id] = true
-	return &Descriptor{key: m.id, device: encoded}
+	d.deviceExports[m.id] = &Descriptor{key: m.id, device: encoded}
+	return d.deviceExports[m.id]
+}
+
+// deviceMapping is one of the peer's device memories, mapped into this process.
+type deviceMapping struct {
+	mapping *gpu.Mapping
+	src     gpu.Pointer
+	size    int
 }
 
 // mapDevice returns nil unless both memories are on GPUs.
 func (d *Local) mapDevice(src *Descriptor, dst *Memory) Reader {
-	var where deviceDescriptor
-	_, err := binary.Decode(src.device, binary.LittleEndian, &where)
-	if err != nil || dst.Device == nil || !d.cudaIPC {
+	if len(src.device) == 0 || dst.Device == nil || !d.cudaIPC {
 		return nil
 	}
-	mapping, tried := d.deviceMappings[src.key]
+	mapped, tried := d.deviceMappings[src.key]
 	if !tried {
-		mapping, err = dst.Device.Map(&where.Owner, &where.Ref)
-		if err != nil {
-			mapping = nil
+		var err error
+		if mapped, err = newDeviceMapping(src.device, dst.Device); err != nil {
 			d.ipcRefused(err)
 		}
-		d.deviceMappings[src.key] = mapping
+		d.deviceMappings[src.key] = mapped
 	}
-	if mapping == nil || !mapping.On(dst.Device) {
+	if mapped == nil || !mapped.mapping.On(dst.Device) {
 		return nil
 	}
-	return &deviceReader{mapping: mapping, src: mapping.Address(&where.Ref), size: int(where.Size), dst: dst}
+	return &deviceReader{*mapped, dst}
+}
+
+func newDeviceMapping(encoded []byte, device *gpu.Device) (*deviceMapping, error) {
+	var where deviceDescriptor
+	if _, err := binary.Decode(encoded, binary.LittleEndian, &where); err != nil {
+		return nil, err
+	}
+	mapping, err := device.Map(&where.Owner, &where.Ref)
+	if err != nil {
+		return nil, err
+	}
+	return &deviceMapping{mapping, mapping.Address(&where.Ref), int(where.Size)}, nil
 }
 
 func (d *Local) unmapDevice(key uint64) {
-	if mapping := d.deviceMappings[key]; mapping != nil {
-		mapping.Release()
+	if mapped := d.deviceMappings[key]; mapped != nil {
+		mapped.mapping.Release()
 	}
 	delete(d.deviceMappings, key)
 }
 
-// deviceReader copies a whole list of pieces from a peer's device memory in one kernel launch.
+// deviceReader copies a whole list from a peer's device memory with a kernel.
 type deviceReader struct {
-	mapping *gpu.Mapping
-	src     gpu.Pointer
-	size    int // of the source
-	dst     *Memory
+	deviceMapping
+	dst *Memory
 }
 
 // maxLaunch is so large that only a transfer of some milliseconds takes a second launch.
@@ -71,14 +89,14 @@ const maxLaunch = 8 << 30
 
 func (*deviceReader) Limits() (bytes, pieces int) { return maxLaunch, math.MaxInt }
 
-func (r *deviceReader) ReadBlocks(b *memory.Blocks) (Completion, error) {
+func (r *deviceReader) ReadBlocks(b *memory.Blocks, idle bool) (Completion, error) {
 	switch {
 	case b.Src.End > r.size:
 		return nil, errOutOfBounds
 	case !gpu.CanCopyBlocks(b) || b.Count()*b.Size > maxLaunch:
 		return nil, nil
 	}
-	copying, err := r.dst.Device.CopyBlocks(gpu.AddressOf(r.dst.View), r.src, b, r.mapping)
+	copying, err := r.dst.Device.CopyBlocks(gpu.AddressOf(r.dst.View), r.src, b, r.mapping, idle)
 	if err != nil {
 		return nil, err
 	}

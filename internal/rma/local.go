@@ -3,7 +3,6 @@ package rma
 import (
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
 )
 
@@ -17,12 +16,13 @@ type Local struct {
 	ipcRefused func(reason error)
 
 	// What this end has exported.
-	exported map[uint64]bool                    // by the id of the Memory
-	memfds   map[*memory.Shareable]*memfdExport // the allocations that those lie in
+	exported      map[uint64]bool                    // by the id of the Memory
+	memfds        map[*memory.Shareable]*memfdExport // the allocations that those lie in
+	deviceExports map[uint64]*Descriptor             // for those on a GPU, by the same id
 
 	// What the peer has exported, by key.
 	hostMappings   map[uint64]*hostMapping
-	deviceMappings map[uint64]*gpu.Mapping // nil for memory that could not be mapped
+	deviceMappings map[uint64]*deviceMapping // nil for memory that could not be mapped
 }
 
 // NewLocal takes over a connected, non-blocking Unix socket. If cudaIPC is set, device memory is exported and mapped
@@ -34,8 +34,9 @@ func NewLocal(socket int, cudaIPC bool, ipcRefused func(reason error)) *Local {
 		ipcRefused:     ipcRefused,
 		exported:       make(map[uint64]bool),
 		memfds:         make(map[*memory.Shareable]*memfdExport),
+		deviceExports:  make(map[uint64]*Descriptor),
 		hostMappings:   make(map[uint64]*hostMapping),
-		deviceMappings: make(map[uint64]*gpu.Mapping),
+		deviceMappings: make(map[uint64]*deviceMapping),
 	}
 }
 
@@ -68,6 +69,7 @@ func (d *Local) Revoke(m *Memory) (key uint64, unmap bool) {
 	}
 	delete(d.exported, m.id)
 	if m.Device != nil {
+		delete(d.deviceExports, m.id)
 		return m.id, true
 	}
 	return d.revokeMemfd(m)
