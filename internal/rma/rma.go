@@ -36,6 +36,13 @@ type Reader interface {
 	Read(pieces []memory.Piece) (started bool, c Completion, err error)
 }
 
+// BlockReader is a [Reader] that can take a whole list of blocks at once, which spares the caller from listing their pieces.
+type BlockReader interface {
+	// ReadBlocks starts to copy the blocks. It returns neither a Completion nor an error if they must be read as pieces.
+	// Idle says that no other read of this Domain is under way.
+	ReadBlocks(b *memory.Blocks, idle bool) (Completion, error)
+}
+
 // Completion stands for a copy that an adapter or a GPU makes in the background.
 type Completion interface {
 	// Done reports whether all the data has landed. After an error, no more of it will.
