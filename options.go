@@ -86,6 +86,9 @@ func WithSingleCopy(on bool) Option { return option(settings.SingleCopy, strconv
 // WithCUDAIPC says whether processes on one host may map each other's device memory, as they do by default (TUTTI_CUDA_IPC).
 func WithCUDAIPC(on bool) Option { return option(settings.IPC, strconv.FormatBool(on)) }
 
+// WithSeparateGPUs treats this rank as if it had a GPU of its own, which tests the paths for several GPUs on one (TUTTI_SEPARATE_GPUS).
+func WithSeparateGPUs(on bool) Option { return option(settings.SeparateGPUs, strconv.FormatBool(on)) }
+
 // WithInterfaces listens on the named network interfaces only, best first (TUTTI_IFACE).
 func WithInterfaces(names ...string) Option {
 	return option(settings.Interfaces, strings.Join(names, ","))

@@ -70,7 +70,9 @@ func (b *batch) start(self *C.caller, reports bool) *submission {
 	s := &submission{comm: b.comm, cancel: cancel, onDevice: streams != nil}
 	options := communicator.SubmitOptions{AllowOverlap: true}
 	if s.onDevice {
-		options.Queueing = &gpu.Queueing{Stream: streams[0], Others: streams[1:], Factors: factors, Reports: reports}
+		options.Queueing = &gpu.Queueing{
+			Stream: streams[0], Others: streams[1:], Factors: factors, Reports: reports, ReplayTimeout: duration(self.timeout),
+		}
 	}
 	// Submit blocks while a stream is full, and an abort from another thread must see that it has something to cut short.
 	b.comm.calls.Add(1)

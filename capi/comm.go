@@ -13,7 +13,6 @@ import (
 	"sync/atomic"
 
 	"github.com/tutti-ccl/tutti/internal/communicator"
-	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
@@ -34,8 +33,8 @@ type comm struct {
 
 	// usable spares a call the lock. It is set, under mu, while the communicator has been made and takes operations.
 	usable    atomic.Bool
-	calls     atomic.Int32                    // counts the calls from C that are blocked in an operation
-	suspended atomic.Pointer[gpu.BounceSizes] // the memory that ncclCommSuspend released; nil unless it is suspended
+	calls     atomic.Int32        // counts the calls from C that are blocked in an operation
+	suspended atomic.Pointer[int] // the bytes of GPU memory that ncclCommSuspend released; nil unless it is suspended
 
 	mu         sync.Mutex      // guards the rest
 	ended      error           // why it takes no more operations

@@ -22,8 +22,11 @@ func (c *comm) notePinned(given *C.operation, o *ncclOp) error {
 	if !o.pinned {
 		return nil
 	}
-	if err := device.Accepts(o.stream); err != nil {
+	switch capture, err := device.Inspect(o.stream); {
+	case err != nil:
 		return invalid("%v", err)
+	case capture != 0:
+		return invalid("the stream is being captured, and a graph can replay only operations on device memory")
 	}
 	return nil
 }

@@ -57,7 +57,7 @@ func coreEnqueue(
 			}
 		}
 		c.noteOperation()
-		queueing := &gpu.Queueing{Stream: gpu.Stream(stream), Reports: true}
+		queueing := &gpu.Queueing{Stream: gpu.Stream(stream), Reports: true, ReplayTimeout: duration(self.timeout)}
 		return c.submit(self, ops, communicator.SubmitOptions{AllowOverlap: true, Queueing: queueing}, out)
 	})
 }

@@ -8,7 +8,6 @@ import (
 	"fmt"
 
 	"github.com/tutti-ccl/tutti/internal/failure"
-	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
 var errSuspended = misused("the communicator is suspended: call ncclCommResume")
@@ -25,44 +24,59 @@ func coreSuspend(self *C.caller, handle C.uintptr_t, flags C.int) C.ncclResult_t
 		if err := c.retire(errSuspended); err != nil {
 			return err
 		}
-		spares, err := c.releaseMemory(self)
-		c.suspended.Store(&spares)
+		released, _ := c.gpuMemory()
+		c.suspended.Store(&released)
+		err := c.releaseMemory(self)
 		if err != nil {
+			_ = c.resumeGPU(false) // which allocates nothing, and so cannot fail
 			c.endSuspension()
 		}
 		return err
 	})
 }
 
-func (c *comm) releaseMemory(self *C.caller) (gpu.BounceSizes, error) {
+// gpuMemory returns the bytes that a suspension would release, and those that it would keep.
+func (c *comm) gpuMemory() (releasable, kept int) {
+	if c.gpu() == nil {
+		return 0, 0
+	}
+	return c.runtime.GPU().Usage()
+}
+
+func (c *comm) releaseMemory(self *C.caller) error {
 	for _, end := range c.unfinished() {
 		if err := awaitUntilDeadline(self, end, "the operations that are queued"); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	if err := c.runtime.Err(); err != nil || c.gpu() == nil {
-		return nil, err
+		return err
 	}
 	ctx, cancel := contextOf(self)
 	defer cancel()
-	return c.gpu().Suspend(ctx, c.reasonToStop(ctx))
+	return c.runtime.GPU().Suspend(ctx, c.reasonToStop(ctx))
 }
 
 //export coreResume
 func coreResume(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 	return with(self, &comms, handle, func(c *comm) error {
-		spares := c.suspended.Load()
-		if spares == nil {
+		released := c.suspended.Load()
+		if released == nil {
 			return misused("the communicator is not suspended")
 		}
-		if device := c.gpu(); device != nil {
-			if err := device.Resume(*spares); err != nil {
-				return fmt.Errorf("%w: %w", failure.ErrGPU, err)
-			}
+		if err := c.resumeGPU(*released > 0); err != nil {
+			return fmt.Errorf("%w: %w", failure.ErrGPU, err)
 		}
 		c.endSuspension()
 		return nil
 	})
+}
+
+func (c *comm) resumeGPU(allocates bool) error {
+	if c.gpu() == nil {
+		return nil
+	}
+	return c.runtime.GPU().Resume(allocates)
 }
 
 // endSuspension puts a communicator that is suspended back in service.
@@ -84,13 +98,10 @@ func coreMemStats(self *C.caller, handle C.uintptr_t, stat C.ncclCommMemStat_t, 
 		if err := c.ready(self); err != nil {
 			return err
 		}
-		var spare, kept int
-		if device := c.gpu(); device != nil {
-			spare, kept = device.Usage()
-		}
-		spares := c.suspended.Load()
-		if spares != nil { // as in NCCL, the figures stay those from before
-			spare = spares.Bytes()
+		spare, kept := c.gpuMemory()
+		released := c.suspended.Load()
+		if released != nil { // as in NCCL, the figures stay those from before
+			spare = *released
 		}
 		switch stat {
 		case C.ncclStatGpuMemSuspend:
@@ -101,7 +112,7 @@ func coreMemStats(self *C.caller, handle C.uintptr_t, stat C.ncclCommMemStat_t, 
 			*value = C.uint64_t(spare + kept)
 		case C.ncclStatGpuMemSuspended:
 			*value = 0
-			if spares != nil {
+			if released != nil {
 				*value = 1
 			}
 		default:

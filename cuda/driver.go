@@ -41,12 +41,17 @@ func (d *driver) currentContextID() (uint64, error) {
 	return *id, err
 }
 
-// do calls one function in the device's context. It uses the relaxed capture mode, since an allocation or a free
-// would otherwise invalidate another thread's capture of a graph. After a reset it makes no call, because the
-// driver would crash on an old stream's handle, or free memory that has since been given to someone else.
+// do calls one function as relaxed does.
 //
 //go:uintptrescapes
 func (d *driver) do(f *function, args ...uintptr) error {
+	return d.relaxed(func() error { return f.call(args...) })
+}
+
+// relaxed runs calls in the device's context. It uses the relaxed capture mode, since an allocation, a mapping or a free
+// would otherwise invalidate another thread's capture of a graph. After a reset it makes no call, because the
+// driver would crash on an old stream's handle, or free memory that has since been given to someone else.
+func (d *driver) relaxed(calls func() error) error {
 	if id, err := d.currentContextID(); unless(contextDestroyed, err) == nil && id != d.contextID {
 		return gpu.ErrReset
 	}
@@ -55,7 +60,7 @@ func (d *driver) do(f *function, args ...uintptr) error {
 		mode := new(int32(relaxed))
 		_ = cuExchangeCaptureMode.call(uintptr(unsafe.Pointer(mode)))
 		defer func() { _ = cuExchangeCaptureMode.call(uintptr(unsafe.Pointer(mode))) }()
-		return f.call(args...)
+		return calls()
 	})
 }
 
@@ -185,7 +190,7 @@ func (d *driver) Export(base gpu.Pointer) (h gpu.Handle, err error) {
 
 func (d *driver) Map(h *gpu.Handle) (at gpu.Pointer, err error) {
 	const enablePeerAccess = 1
-	err = d.withContext(func() error {
+	err = d.relaxed(func() error {
 		code := ipcOpen(&at, *(*ipcHandle)(unsafe.Pointer(h)), enablePeerAccess)
 		return cuIpcOpen.result(uintptr(code), 0, 0)
 	})
@@ -219,71 +224,6 @@ func (d *driver) NewStream() (s gpu.Stream, err error) {
 		d.streams = append(d.streams, s)
 	}
 	return s, err
-}
-
-func (d *driver) Accepts(s gpu.Stream) error {
-	return d.withContext(func() error {
-		var found struct {
-			context   uintptr
-			capturing int32
-		}
-		err := errors.Join(
-			cuStreamIsCapturing.call(uintptr(s), uintptr(unsafe.Pointer(&found.capturing))),
-			cuStreamGetCtx.call(uintptr(s), uintptr(unsafe.Pointer(&found.context))),
-		)
-		switch {
-		case err != nil:
-			return err
-		case found.capturing != 0:
-			return errors.New("the stream is being captured, and a graph cannot replay an operation")
-		case found.context != d.context:
-			return errors.New("the stream is another GPU's, or another context's")
-		}
-		return nil
-	})
-}
-
-func (d *driver) Order(first, then gpu.Stream) error {
-	const withoutTiming = 2
-	return d.withContext(func() error {
-		var event uintptr
-		if err := cuEventCreate.call(uintptr(unsafe.Pointer(&event)), withoutTiming); err != nil {
-			return err
-		}
-		return errors.Join(
-			cuEventRecord.call(event, uintptr(first)),
-			cuStreamWaitEvent.call(uintptr(then), event, 0),
-			cuEventDestroy.call(event),
-		)
-	})
-}
-
-// kernelCall holds a kernel's argument, and the array of pointers to arguments that cuLaunchKernel takes.
-type kernelCall struct {
-	launch     gpu.Launch
-	parameters [1]*gpu.Launch
-}
-
-func (d *driver) Submit(s gpu.Stream, commands []gpu.Command) error {
-	const atLeast = 0
-	return d.withContext(func() (err error) {
-		for i := 0; i < len(commands) && err == nil; i++ {
-			switch c := &commands[i]; c.Kind {
-			case gpu.WriteValue:
-				err = cuStreamWriteValue.call(uintptr(s), uintptr(c.Dst), uintptr(c.Value), 0)
-			case gpu.WaitValue:
-				err = cuStreamWaitValue.call(uintptr(s), uintptr(c.Src), uintptr(c.Value), atLeast)
-			case gpu.Memcpy:
-				err = cuMemcpyAsync.call(uintptr(c.Dst), uintptr(c.Src), uintptr(c.Size), uintptr(s))
-			case gpu.LaunchKernel:
-				k := &kernelCall{launch: c.Launch}
-				k.parameters[0] = &k.launch
-				err = cuLaunchKernel.call(d.kernels[c.Kernel], uintptr(c.Size), 1, 1, gpu.Threads, 1, 1, 0,
-					uintptr(s), uintptr(unsafe.Pointer(&k.parameters)), 0)
-			}
-		}
-		return err
-	})
 }
 
 func (d *driver) Check(s gpu.Stream) error { return unless(notReady, d.do(cuStreamQuery, uintptr(s))) }

@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -14,9 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/gpu"
-	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -37,13 +34,18 @@ type fakeDriver struct {
 	hold       sync.Mutex   // held to keep kernels from starting
 
 	refusesExport, refusesMap, refusesRegister, isFull atomic.Bool
-	launches, hostCopies, calls                        atomic.Int64
 	beforeMap                                          func()
+	spoilMapping                                       func(shared []byte) []byte // if set, returns what a mapping shows
+
+	launches, lockstepLaunches, calls atomic.Int64
+	widest                            atomic.Int64 // the most thread blocks in a launch
+	reduced, hostBytes                atomic.Int64 // the bytes that kernels have reduced, and have read or written in host memory
 
 	mu      sync.Mutex // guards the fields below
 	areas   []*fakeArea
 	lastID  uint64
-	streams [][]gpu.Command
+	streams []*fakeStream
+	events  map[gpu.Event]*fakeEvent
 	err     error
 }
 
@@ -55,11 +57,25 @@ type fakeArea struct {
 
 func (m *fakeMachine) process(ordinal int) *fakeDriver {
 	self := gpu.Identity{Process: wire.Random(), GPU: [16]byte{byte(ordinal)}, Ordinal: int64(ordinal)}
-	return &fakeDriver{machine: m, self: self, streams: make([][]gpu.Command, 1)}
+	return &fakeDriver{machine: m, self: self, streams: []*fakeStream{{}}, events: make(map[gpu.Event]*fakeEvent)}
+}
+
+// open returns a new process and its device. The GPU is reset when the test ends, since a process can have only so many.
+func (m *fakeMachine) open(ordinal int) (*fakeDriver, *gpu.Device) {
+	fake := m.process(ordinal)
+	device, err := gpu.Open(fake)
+	if err != nil {
+		panic(err)
+	}
+	m.t.Cleanup(func() {
+		fake.fail(gpu.ErrReset)
+		_ = device.Check()
+	})
+	return fake, device
 }
 
 func (d *fakeDriver) Identity() gpu.Identity     { return d.self }
-func (d *fakeDriver) MaxBlocks() int             { return 8 }
+func (d *fakeDriver) MaxBlocks() int             { return 4 * gpu.LinkBlocks }
 func (d *fakeDriver) EnablePeerAccess(int) error { return nil }
 
 func (d *fakeDriver) add(kind string, bytes []byte) gpu.Pointer {
@@ -120,14 +136,32 @@ func (d *fakeDriver) count(kind string) (n int) {
 	return n
 }
 
-// Alloc maps memory, which the race detector ignores: it cannot see what orders two ranks.
-func (d *fakeDriver) Alloc(size int) (gpu.Pointer, error) {
+// bytes returns the memory of one kind that the driver has.
+func (d *fakeDriver) bytes(kind string) (n int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, a := range d.areas {
+		if a.kind == kind {
+			n += a.Size
+		}
+	}
+	return n
+}
+
+// newMemory maps memory, which the race detector ignores: it cannot see what orders two ranks.
+// The start of it is not zero, as that of a GPU's need not be.
+func (d *fakeDriver) newMemory(size int) []byte {
 	bytes, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
-		return 0, err
+		panic(err)
 	}
-	d.machine.t.Cleanup(func() { _ = unix.Madvise(bytes, unix.MADV_DONTNEED) })
-	return d.allocate("own", bytes)
+	copy(bytes, slices.Repeat([]byte{0xee}, 8<<10))
+	d.machine.t.Cleanup(func() { _ = unix.Madvise(bytes[min(size, 1<<20):], unix.MADV_DONTNEED) })
+	return bytes
+}
+
+func (d *fakeDriver) Alloc(size int) (gpu.Pointer, error) {
+	return d.allocate("own", d.newMemory(size))
 }
 
 func (d *fakeDriver) Free(at gpu.Pointer) error {
@@ -144,7 +178,7 @@ func (d *fakeDriver) Locate(at gpu.Pointer) (gpu.Allocation, error) {
 }
 
 func (d *fakeDriver) Pin(size int) ([]byte, error) {
-	bytes := slices.Repeat([]byte{0xee}, size)
+	bytes := d.newMemory(size)
 	_, err := d.allocate("host", bytes)
 	return bytes, err
 }
@@ -182,35 +216,19 @@ func (d *fakeDriver) Map(h *gpu.Handle) (gpu.Pointer, error) {
 	}
 	d.machine.mu.Lock()
 	defer d.machine.mu.Unlock()
-	return d.add("mapped", d.machine.exported[binary.LittleEndian.Uint64(h[:])]), nil
-}
-
-func (d *fakeDriver) NewStream() (gpu.Stream, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.streams = append(d.streams, nil)
-	return gpu.Stream(len(d.streams) - 1), d.err
-}
-
-func (d *fakeDriver) Accepts(s gpu.Stream) error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if int(s) >= len(d.streams) {
-		return errors.New("no such stream")
+	shared := d.machine.exported[binary.LittleEndian.Uint64(h[:])]
+	if d.spoilMapping != nil {
+		shared = d.spoilMapping(shared)
 	}
-	return nil
-}
-
-func (d *fakeDriver) Order(first, then gpu.Stream) error {
-	event := d.add("host", make([]byte, 64))
-	return errors.Join(
-		d.Submit(first, []gpu.Command{{Kind: gpu.WriteValue, Dst: event, Value: 1}}),
-		d.Submit(then, []gpu.Command{{Kind: gpu.WaitValue, Src: event, Value: 1}}),
-	)
+	return d.add("mapped", shared), nil
 }
 
 func (d *fakeDriver) Check(gpu.Stream) error {
 	d.calls.Add(1)
+	return d.broken()
+}
+
+func (d *fakeDriver) broken() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.err
@@ -220,36 +238,6 @@ func (d *fakeDriver) fail(err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.err = err
-}
-
-func (d *fakeDriver) Submit(s gpu.Stream, commands []gpu.Command) error {
-	d.driverLock.RLock()
-	defer d.driverLock.RUnlock()
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.err == nil && len(commands) > 0 {
-		d.busy.Add(int64(len(commands)))
-		d.streams[s] = append(d.streams[s], commands...)
-		if len(d.streams[s]) == len(commands) {
-			go d.drain(s, commands[0])
-		}
-	}
-	return d.err
-}
-
-// drain runs a stream's commands, of which c is the first, until the stream is empty.
-func (d *fakeDriver) drain(s gpu.Stream, c gpu.Command) {
-	for more := true; more; {
-		d.execute(&c)
-		d.mu.Lock()
-		d.streams[s] = d.streams[s][1:]
-		more = len(d.streams[s]) > 0
-		if more {
-			c = d.streams[s][0]
-		}
-		d.mu.Unlock()
-		d.busy.Add(-1)
-	}
 }
 
 // at returns the elements at a device address. It panics for an address that a GPU would fault on.
@@ -265,89 +253,6 @@ func (d *fakeDriver) word(address gpu.Pointer) *atomic.Uint32 {
 	return &at[atomic.Uint32](d, address, 1)[0]
 }
 
-func (d *fakeDriver) execute(c *gpu.Command) {
-	if c.Kind == gpu.LaunchKernel {
-		d.launches.Add(1)
-		d.hold.Lock()
-		defer d.hold.Unlock()
-	}
-	if d.Check(0) != nil {
-		return
-	}
-	switch c.Kind {
-	case gpu.WriteValue:
-		d.word(c.Dst).Store(c.Value)
-	case gpu.WaitValue:
-		for word := d.word(c.Src); word.Load() < c.Value; {
-			time.Sleep(20 * time.Microsecond)
-		}
-	case gpu.Memcpy:
-		if d.find(c.Dst).kind != d.find(c.Src).kind {
-			d.hostCopies.Add(1)
-		}
-		copy(at[byte](d, c.Dst, c.Size), at[byte](d, c.Src, c.Size))
-	case gpu.LaunchKernel:
-		d.launch(c.Kernel, c.Size, &c.Launch)
-		d.word(c.Launch.Event).Store(c.Launch.EventValue)
-	}
-}
-
-func (d *fakeDriver) launch(k gpu.Kernel, blocks int, l *gpu.Launch) {
-	dst, src, count := gpu.Pointer(l.Args[0]), gpu.Pointer(l.Args[1]), int(l.Args[2])
-	switch k.Family {
-	case gpu.ScaleFamily:
-		if count > 0 {
-			to, from := elem.Type(l.Args[4]>>8), elem.Type(l.Args[4])
-			out, in := at[byte](d, dst, count*to.Size()), at[byte](d, src, count*from.Size())
-			reduce.Scale(unsafe.Pointer(&out[0]), to, unsafe.Pointer(&in[0]), from, count, math.Float64frombits(l.Args[3]))
-		}
-	case gpu.BlocksFamily:
-		count = min(count, blocks*int(l.Args[3]))
-		size, shift := int(uint32(l.Args[4])), l.Args[4]>>32
-		if size > 0 {
-			for _, p := range at[[2]uint32](d, l.Job, count) {
-				copy(at[byte](d, dst+gpu.Pointer(p[0])<<shift, size), at[byte](d, src+gpu.Pointer(p[1])<<shift, size))
-			}
-			return
-		}
-		for _, p := range at[[3]gpu.Pointer](d, l.Job, count) {
-			copy(at[byte](d, dst+p[0], int(p[2])), at[byte](d, src+p[1], int(p[2])))
-		}
-	default:
-		if l.AbortFlag != 0 {
-			running := d.word(l.AbortFlag + 4 + 4*gpu.Pointer(l.Slot))
-			running.Store(1)
-			defer running.Store(0)
-		}
-		if l.AbortFlag == 0 || d.word(l.AbortFlag).Load() == 0 {
-			d.runJob(k.Type, at[uint64](d, l.Job, int(l.JobWords)))
-		}
-	}
-}
-
-func (d *fakeDriver) runJob(typ elem.Type, words []uint64) {
-	op, weights, task := reduce.Op(words[1]), words[3:][:words[2]], words[3+words[2]:]
-	for range words[0] {
-		size, inputs, outputs := int(task[0]), task[3:][:task[1]], task[3+task[1]:][:task[2]]
-		task = task[3+len(inputs)+len(outputs):]
-		result := slices.Clone(at[byte](d, gpu.Pointer(inputs[0]), size))
-		job := reduce.Job{Op: op, Type: typ, Size: size, Out: unsafe.Pointer(&result[0])}
-		for i, input := range inputs {
-			weight := 1.0
-			if op == reduce.ScaledSum {
-				weight = float64(int64(weights[i]))
-				if typ.IsFloat() {
-					weight = math.Float64frombits(weights[i])
-				}
-			}
-			job.Inputs = append(job.Inputs, unsafe.Pointer(&at[byte](d, gpu.Pointer(input), size)[0]))
-			job.Weights = append(job.Weights, weight)
-		}
-		if op != reduce.None {
-			job.Run()
-		}
-		for _, output := range outputs {
-			copy(at[byte](d, gpu.Pointer(output), size), result)
-		}
-	}
+func (d *fakeDriver) wideWord(address gpu.Pointer) uint64 {
+	return uint64(d.word(address+4).Load())<<32 | uint64(d.word(address).Load())
 }

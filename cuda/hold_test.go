@@ -60,10 +60,12 @@ func TestAFailureHoldsTheStreamOfEveryKindOfOperation(t *testing.T) {
 		"Send":      func(b tutti.Buffer) tutti.Op { return tutti.Send(b, 1, 0) },
 		"Recv":      func(b tutti.Buffer) tutti.Op { return tutti.Recv(b, 1, 0) },
 	} {
-		for _, l := range []layout{"aa", "ab"} {
+		for _, l := range []layout{"aa", "aA", "ab"} {
 			t.Run(fmt.Sprint(name, " on ", l), func(t *testing.T) {
 				onFakes(t, l, func(w *world) {
-					data := w.upload(w.alloc(4<<20), bytes.Repeat([]byte{5}, 4<<20))
+					data := w.alloc(4 << 20)
+					w.sum(data, 1) // after which ranks on different GPUs take the fast path
+					w.upload(data, bytes.Repeat([]byte{5}, data.Len()))
 					step := w.abandoned(op(data))
 					if w.Rank() == 0 {
 						w.holds(data, 5)
@@ -136,8 +138,8 @@ func TestACallThatCannotBeQueuedEndsAtOnce(t *testing.T) {
 		spoil  func(*world)
 		words  string
 	}{
-		"no staging memory": {"ab", func(w *world) { w.fake.isFull.Store(true) }, "out of memory"},
-		"no bounce memory":  {"aa", func(w *world) { w.fake.isFull.Store(true) }, "out of memory"},
+		"no memory for the ring":   {"ab", func(w *world) { w.fake.isFull.Store(true) }, "out of memory"},
+		"no memory for the window": {"aa", func(w *world) { w.fake.isFull.Store(true) }, "out of memory"},
 		"an earlier failure": {"aa", func(w *world) {
 			w.post("fail now", "")
 			w.until("the communicator failed", func() bool { return w.Err() != nil })
@@ -187,6 +189,7 @@ func heldAndLocked(w *world) {
 	other, err := w.Split(w.ctx, 0, 0)
 	w.must(err)
 	defer other.Close()
+	w.sum(data, 1)
 	step := w.abandoned(tutti.AllReduce(data, data, tutti.Sum))
 	freed := make(chan error, 1)
 	go func() { freed <- w.device.Free(unused) }()
@@ -204,11 +207,13 @@ func heldAndLocked(w *world) {
 
 func TestAHeldStreamBlocksNeitherAnAbortNorAnotherRepair(t *testing.T) {
 	onFakes(t, "aa", heldAndLocked)
+	onFakes(t, "aA", heldAndLocked)
 }
 
 func TestAHeldStreamOnAGPU(t *testing.T) {
-	if !testing.Short() { // compute-sanitizer waits for each launch
-		onAGPU(t, "aa", heldAndLocked)
+	skipUnderSanitizer(t, "waits for each launch")
+	for _, l := range []layout{"aa", "aa apart"} {
+		t.Run(string(l), func(t *testing.T) { onAGPU(t, l, heldAndLocked) })
 	}
 }
 

@@ -2,23 +2,26 @@ package cuda
 
 import (
 	"errors"
+	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
-// bounce runs an operation that needs a bounce buffer on each rank.
-func (w *world) bounce(data tutti.Buffer) {
+// throughWindow runs an operation for which each rank needs its window, or between hosts its ring.
+func (w *world) throughWindow(data tutti.Buffer) {
 	w.must(w.enqueue(tutti.AllToAll(data, data)).Wait(w.ctx))
 }
 
 func TestNothingCallsTheDriverOnceAGPUHasSettled(t *testing.T) {
-	for _, l := range []layout{"aa", "ab"} {
+	for _, l := range []layout{"aa", "aA", "ab"} {
 		onFakes(t, l, func(w *world) {
-			w.bounce(w.alloc(8 << 20))
+			w.throughWindow(w.alloc(8 << 20))
 			w.must(w.Close())
 			w.meet("closed")
 			gpu.Settle(w.ctx)
@@ -37,8 +40,8 @@ func TestNothingCallsTheDriverOnceAGPUHasSettled(t *testing.T) {
 }
 
 // Each cleanup pass calls the driver while there is a communicator, so no calls means no timer.
-func TestAnIdleCommunicatorThatSharesNoMemoryCostsNoTimer(t *testing.T) {
-	for _, l := range []layout{"a", "ab"} {
+func TestAnIdleCommunicatorThatMapsNoBuffersCostsNoTimer(t *testing.T) {
+	for _, l := range []layout{"a", "aA", "ab"} {
 		onFakes(t, l, func(w *world) {
 			w.sum(w.alloc(64), 1)
 			w.until("the cleanup passes stopped", func() bool {
@@ -65,34 +68,82 @@ func TestAGPUThatBreaksAfterAnIdleTimeIsNoticed(t *testing.T) {
 	})
 }
 
+const windowSize = 64 << 20
+
 func TestSuspendGivesMemoryBackAndResumeTakesItAgain(t *testing.T) {
-	onFakes(t, "aa", func(w *world) {
-		const size = 8 << 20
-		data, device := w.alloc(size), w.device.gpu
-		w.bounce(data)
-		wantBounce := func(want int) {
-			w.Helper()
-			if got, _ := device.Usage(); got != want || w.fake.count("own") != 2+want/size {
-				w.Fatalf("%d bytes are in bounce buffers, in %d allocations; want %d", got, w.fake.count("own"), want)
+	for _, l := range []layout{"aa", "aA"} {
+		onFakes(t, l, func(w *world) {
+			data, executor := w.alloc(8<<20), (*communicator.Communicator)(w.Comm).GPU()
+			others := w.fake.bytes("own")
+			for round := range 2 {
+				w.throughWindow(data)
+				w.throughWindow(data)
+				if releasable, _ := executor.Usage(); releasable != windowSize || w.fake.bytes("own") != others+windowSize {
+					w.Fatalf("%d bytes can be released, and %d are allocated", releasable, w.fake.bytes("own")-others)
+				}
+				w.must(executor.Suspend(w.ctx, w.Err))
+				w.until("the windows were gone", func() bool { return w.fake.bytes("own") == others && w.fake.count("mapped") == 0 })
+				w.meet(fmt.Sprint("suspended ", round))
+				w.fake.isFull.Store(true)
+				if executor.Resume(true) == nil {
+					w.Error("a full GPU was resumed")
+				}
+				w.fake.isFull.Store(false)
+				w.must(executor.Resume(true))
+				w.sum(data, 1)
 			}
-		}
-		wantBounce(size)
-		sizes, err := device.Suspend(w.ctx, w.Err)
-		w.must(err)
-		wantBounce(0)
-		if sizes.Bytes() != size || w.fake.count("mapped") != 0 {
-			w.Errorf("%v were given back, and %d mappings are left", sizes, w.fake.count("mapped"))
-		}
-		w.fake.isFull.Store(true)
-		if device.Resume(sizes) == nil {
-			w.Error("a full GPU was resumed")
-		}
-		w.fake.isFull.Store(false)
-		w.must(device.Resume(sizes))
-		wantBounce(size)
-		w.meet("resumed")
-		w.bounce(data)
-		wantBounce(size)
+		})
+	}
+}
+
+// The other rank's kernels have the address of the window, which must therefore stay.
+func TestOneRankMaySuspendAlone(t *testing.T) {
+	onFakes(t, "aA", func(w *world) {
+		data, executor := w.alloc(64), (*communicator.Communicator)(w.Comm).GPU()
 		w.sum(data, 1)
+		if w.Rank() == 0 {
+			w.collect("queued")
+			w.must(executor.Suspend(w.ctx, w.Err), executor.Resume(true))
+		}
+		r := w.enqueue(tutti.AllReduce(data, data, tutti.Sum))
+		w.post("queued", "")
+		w.must(r.Wait(w.ctx))
+		w.holds(data, 4)
+	})
+}
+
+func TestMemoryDoesNotGrowWithSizesOrWithTheQueue(t *testing.T) {
+	for _, l := range []layout{"aa", "aA", "aabb apart"} {
+		onFakes(t, l, func(w *world) {
+			const size, calls = 40 << 20, 8
+			src, dst, gate := w.alloc(size), w.alloc(size), w.newLatch()
+			next, previous := (w.Rank()+1)%w.Size(), (w.Rank()+w.Size()-1)%w.Size()
+			w.submit(gpu.Command{Kind: gpu.WaitValue, Src: gate.at, Value: 1})
+			var last *tutti.Request
+			for range calls {
+				w.enqueue(tutti.AllToAll(dst, dst))
+				last = w.enqueue(tutti.Send(src, next, 0), tutti.Recv(dst, previous, 0))
+			}
+			gate.Store(1)
+			w.must(last.Wait(w.ctx))
+			if used := w.fake.bytes("own") + w.fake.bytes("host") - 2*size; used >= 128<<20 {
+				w.Errorf("on %s: %d MiB are in use", l, used>>20)
+			}
+		})
+	}
+}
+
+// The program may free its buffers at any time, and peer access does not reach all of them.
+func TestOfAnotherGPUOnlyTheWindowIsMapped(t *testing.T) {
+	onFakes(t, "aA", func(w *world) {
+		var sizes []int
+		w.fake.spoilMapping = func(shared []byte) []byte {
+			sizes = append(sizes, len(shared))
+			return shared
+		}
+		everyOperation(20)(w)
+		if !slices.Equal(sizes, []int{windowSize}) {
+			w.Errorf("it mapped allocations of %v bytes", sizes)
+		}
 	})
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
 )
 
@@ -95,33 +96,40 @@ func noise(seed uint64, size int, typ elem.Type) []byte {
 	return data
 }
 
+// viewsOf returns the function with which a trial takes its buffers from an arena.
+func viewsOf(arena tutti.Buffer, typ elem.Type) func(start, count int) tutti.Buffer {
+	return func(start, count int) tutti.Buffer {
+		v := memory.View{Data: unsafe.Add(arena.Pointer(), start), Length: count, Type: typ, Device: viewOf(arena).Device}
+		return tutti.Buffer(v.Opaque())
+	}
+}
+
 func (w *world) compare(t trial, typ elem.Type, seed uint64, arena tutti.Buffer, queued bool) {
 	w.Helper()
-	viewsOf := func(b tutti.Buffer) func(start, count int) tutti.Buffer {
-		return func(start, count int) tutti.Buffer {
-			v := memory.View{Data: unsafe.Add(b.Pointer(), start), Length: count, Type: typ, Device: viewOf(b).Device}
-			return tutti.Buffer(v.Opaque())
-		}
-	}
 	host := noise(seed<<8|uint64(w.Rank()), t.size, typ)
 	arena = w.upload(arena, host)
 	if queued && testing.Short() && w.fake == nil { // compute-sanitizer knows only what was mapped before a kernel was queued
-		w.must(w.Do(w.ctx, t.ops(viewsOf(arena))...))
+		w.must(w.Do(w.ctx, t.ops(viewsOf(arena, typ))...))
 		w.upload(arena, host)
 	}
-	w.must(w.Do(w.ctx, t.ops(viewsOf(tutti.BufferOf(host)))...))
+	w.must(w.Do(w.ctx, t.ops(viewsOf(tutti.BufferOf(host), typ))...))
 	if queued {
-		w.must(w.enqueue(t.ops(viewsOf(arena))...).Wait(w.ctx))
+		w.must(w.enqueue(t.ops(viewsOf(arena, typ))...).Wait(w.ctx))
 	} else {
-		w.must(w.Do(w.ctx, t.ops(viewsOf(arena))...))
+		w.must(w.Do(w.ctx, t.ops(viewsOf(arena, typ))...))
 	}
-	if got := w.download(arena); !bytes.Equal(got, host) {
+	w.same(arena, host, fmt.Sprintf("seed %d, queued %v: %s", seed, queued, t.name))
+}
+
+// same checks that a buffer on the device has the bytes of one on the host.
+func (w *world) same(b tutti.Buffer, host []byte, what string) {
+	w.Helper()
+	if got := w.download(b); !bytes.Equal(got, host) {
 		at := 0
 		for got[at] == host[at] {
 			at++
 		}
-		w.Fatalf("rank %d, seed %d, queued %v: %s: from byte %d the device has %x, and the host %x",
-			w.Rank(), seed, queued, t.name, at, got[at:][:8], host[at:][:8])
+		w.Fatalf("rank %d, %s: from byte %d the device has %x, and the host %x", w.Rank(), what, at, got[at:][:8], host[at:][:8])
 	}
 }
 
@@ -161,18 +169,32 @@ func everyOperation(every int) func(*world) {
 }
 
 func TestEveryOperationGivesTheBitsOfTheCPU(t *testing.T) {
-	for _, l := range []layout{"a", "aa", "aAaA", "ab", "aab"} {
+	for _, l := range []layout{"a", "aa", "aAaA", "aaa apart", "aa in one process", "ab", "aab", "aabb apart"} {
 		t.Run(string(l), func(t *testing.T) { onFakes(t, l, everyOperation(5)) })
 	}
 }
 
+func TestTheSettingsOfPlansApplyToDeviceMemory(t *testing.T) {
+	for name, option := range map[string]tutti.Option{
+		"reproducible": tutti.WithReproducible(true), "small chunks": tutti.WithChunkSize(16 << 10), "a tree": tutti.WithAlgorithm("tree"),
+	} {
+		for _, l := range []layout{"aaa apart", "aabcc apart"} {
+			t.Run(fmt.Sprint(name, " on ", l), func(t *testing.T) {
+				onFakes(t, l, everyOperation(20), func(w *world) { w.options = append(w.options, option) })
+			})
+		}
+	}
+}
+
 func TestEveryOperationOnAGPU(t *testing.T) {
-	every, layouts := 1, []layout{"a", "aa", "aaa", "aaaa", "ab", "aabb", "aaaaaaaaaaaa"}
+	every, layouts := 1, []layout{"a", "aa", "aaa", "aaaa", "aa in one process", "aaa apart in one process",
+		"ab", "aabb", "aabb apart in one process", "aa apart", "aaaaaaaaaaaa"}
 	if testing.Short() {
-		every, layouts = 2, []layout{"aa", "ab"}
+		every, layouts = 2, []layout{"aa", "ab", "aa apart", "aabb"}
 	}
 	for _, l := range layouts {
-		if len(l) > 4 { // whose jobs outgrow a kernel's cache
+		every := every
+		if l.size() > 4 || l == "aa apart" || l == "aabb" { // their processes take turns on the GPU most often
 			every = 4
 		}
 		t.Run(string(l), func(t *testing.T) { onAGPU(t, l, everyOperation(every)) })
@@ -204,17 +226,63 @@ func conversions(w *world) {
 func TestConversionsGiveTheBitsOfTheCPU(t *testing.T) { onFakes(t, "a", conversions) }
 func TestConversionsOnAGPU(t *testing.T)              { onAGPU(t, "a", conversions) }
 
-func TestOneRankOnEachGPULaunchesOnceAndNothingIsStaged(t *testing.T) {
-	onFakes(t, "aaAA", func(w *world) {
-		data := w.alloc(1 << 20)
-		launches, copies := w.fake.launches.Load(), w.fake.hostCopies.Load()
+func TestRanksOnOneGPULaunchOnceBetweenThemAndNothingIsStaged(t *testing.T) {
+	onFakes(t, "aaa", func(w *world) {
+		data := w.alloc(3 << 18)
+		launches, staged := w.fake.launches.Load(), w.fake.hostBytes.Load()
 		w.must(w.Do(w.ctx, tutti.AllReduce(data, data, tutti.Sum)))
 		w.must(w.enqueue(tutti.AllGather(data, data.Slice(w.Rank()<<18, (w.Rank()+1)<<18))).Wait(w.ctx))
-		if got := w.fake.launches.Load() - launches; got != int64(2*(1-w.Rank()%2)) || w.fake.hostCopies.Load() != copies {
+		if got := w.fake.launches.Load() - launches; got != []int64{2, 0, 0}[w.Rank()] || w.fake.hostBytes.Load() != staged {
 			w.Errorf("rank %d launched %d kernels, or staged", w.Rank(), got)
 		}
 	})
 }
+
+func TestARankWithItsOwnGPULaunchesOneSmallKernelForACallOfAnySize(t *testing.T) {
+	for l, inLockstep := range map[layout]int64{"aaa apart": 1, "aabb apart": 0} {
+		onFakes(t, l, func(w *world) {
+			data := w.alloc(60 << 20)
+			w.sum(data.Slice(0, 8), 1)
+			w.upload(data, bytes.Repeat([]byte{2}, data.Len()))
+			launches := w.fake.launches.Load()
+			w.must(w.enqueue(tutti.AllReduce(data, data, tutti.Sum)).Wait(w.ctx))
+			launches = w.fake.launches.Load() - launches
+			if launches != 1 || w.fake.lockstepLaunches.Load() != inLockstep || w.fake.widest.Load() != gpu.LinkBlocks {
+				w.Errorf("on %s: %d launches, %d in lockstep, of up to %d blocks", l, launches, w.fake.lockstepLaunches.Load(), w.fake.widest.Load())
+			}
+			w.holds(data, 2*byte(w.Size()))
+		})
+	}
+}
+
+// Each rank reduces a half within its host, and then a half of that between the hosts. Nothing is left for the CPU.
+func TestTheGPUsReduceBetweenHostsToo(t *testing.T) {
+	onFakes(t, "aabb apart", func(w *world) {
+		const size = 16 << 20
+		w.sum(w.alloc(size), 1)
+		if got := w.fake.reduced.Load(); got != size/2+size/4 {
+			w.Errorf("rank %d's GPU reduced %d bytes", w.Rank(), got)
+		}
+	})
+}
+
+// Ranks may use Do and Enqueue as they like, so the fast path must meet the general one.
+func mixedCalls(w *world) {
+	data, random := w.alloc(30<<20), rand.New(rand.NewPCG(2, uint64(w.Rank())))
+	for i, size := range []int{8, 1, 3000, 100_000, 30 << 20, 8, 3 << 20, 5, 5, 5, 5, 700_000, 700_000, 700_000} {
+		part := w.upload(data, bytes.Repeat([]byte{byte(i)}, size))
+		if op := tutti.AllReduce(part, part, tutti.Sum); random.IntN(2) == 0 {
+			w.must(w.Do(w.ctx, op))
+		} else {
+			w.must(w.enqueue(op).Wait(w.ctx))
+		}
+		w.holds(part, byte(i*w.Size()))
+	}
+}
+
+func TestDoMeetsEnqueue(t *testing.T) { onFakes(t, "aaa apart", mixedCalls) }
+
+func TestDoMeetsEnqueueOnAGPU(t *testing.T) { onAGPU(t, "aaa apart", mixedCalls) }
 
 // sum checks an AllReduce of a buffer of bytes, in which each rank gives a value.
 func (w *world) sum(b tutti.Buffer, value byte) {
@@ -238,12 +306,13 @@ func (w *world) holds(b tutti.Buffer, value byte) {
 func TestDataIsStagedWhereMemoryCannotBeShared(t *testing.T) {
 	for name, change := range map[string]func(*world){
 		"the driver refuses": func(w *world) { w.fake.refusesMap.Store(true) },
+		"reads go wrong":     func(w *world) { w.fake.spoilMapping = func(b []byte) []byte { return make([]byte, len(b)) } },
 		"it is turned off":   func(w *world) { w.options = append(w.options, tutti.WithCUDAIPC(false)) },
 		"a rank fell back":   func(w *world) { w.device, _ = open(probed{}, PreferGPU) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			onFakes(t, "aaa", func(w *world) {
-				data, launches := w.alloc(3<<20), w.fake.launches.Load()
+				data := w.alloc(3 << 20)
 				w.sum(data, 5)
 				if w.Rank() == 0 {
 					w.must(w.enqueue(tutti.Send(w.upload(data, bytes.Repeat([]byte{9}, data.Len())), 2, 0)).Wait(w.ctx))
@@ -251,8 +320,8 @@ func TestDataIsStagedWhereMemoryCannotBeShared(t *testing.T) {
 					w.must(w.enqueue(tutti.Recv(data, 0, 0)).Wait(w.ctx))
 					w.holds(data, 9)
 				}
-				if w.fake.launches.Load() != launches {
-					w.Error("a kernel ran")
+				if w.fake.bytes("mapped") >= 64<<20 || w.Rank() == 0 && w.fake.hostBytes.Load() < int64(2*data.Len()) {
+					w.Error("a window was mapped, or the data was not staged")
 				}
 			}, func(w *world) {
 				if w.number == 2 {

@@ -64,7 +64,7 @@ func TestTheFloorIsTheTargetOfThePTX(t *testing.T) {
 	for family := range gpu.Families {
 		for _, kernel := range family.Kernels() {
 			if text := ptx(family); !bytes.Contains(text, fmt.Appendf(nil, ".target sm_%d\n", MinCapability())) ||
-				!bytes.Contains(text, fmt.Appendf(nil, ".b8 %v_param_0[%d]", kernel, unsafe.Sizeof(gpu.Launch{}))) {
+				!bytes.Contains(text, fmt.Appendf(nil, ".b8 %v_param_0[%d]", kernel, argumentSize(family))) {
 				t.Errorf("%v has another target, or another argument", kernel)
 			}
 		}
@@ -237,4 +237,11 @@ func TestOnlyAProbeThatSucceededIsRemembered(t *testing.T) {
 		}
 		s.fail(gpu.ErrReset)
 	}
+}
+
+func argumentSize(family gpu.Family) uintptr {
+	if family == gpu.ReduceFamily || family == gpu.CopyFamily {
+		return unsafe.Sizeof(gpu.TaskLaunch{})
+	}
+	return unsafe.Sizeof(gpu.Launch{})
 }

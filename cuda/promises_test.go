@@ -48,16 +48,14 @@ func streamOrder(w *world) {
 }
 
 func TestQueuedOperationsKeepTheOrderOfTheirStream(t *testing.T) {
-	for _, l := range []layout{"aaa", "aab"} {
+	for _, l := range []layout{"aaa", "aab", "aaa apart", "aabb apart"} {
 		onFakes(t, l, streamOrder)
 	}
 }
 
 func TestStreamOrderOnAGPU(t *testing.T) {
-	if testing.Short() {
-		return // compute-sanitizer waits for each launch
-	}
-	for _, l := range []layout{"aaa", "aab"} {
+	skipUnderSanitizer(t, "waits for each launch")
+	for _, l := range []layout{"aaa", "aab", "aaa apart", "aabb apart"} {
 		t.Run(string(l), func(t *testing.T) { onAGPU(t, l, streamOrder) })
 	}
 }
@@ -108,7 +106,7 @@ func deathAndGrowth(victim int) func(*world) {
 }
 
 func TestAGroupGrowsBackAfterADeath(t *testing.T) {
-	for _, l := range []layout{"aaa.", "aba."} {
+	for _, l := range []layout{"aaa.", "aba.", "aaa. apart"} {
 		for victim := range 2 {
 			onFakes(t, l, deathAndGrowth(victim))
 		}
@@ -116,12 +114,11 @@ func TestAGroupGrowsBackAfterADeath(t *testing.T) {
 }
 
 func TestAKillOnAGPU(t *testing.T) {
-	if testing.Short() {
-		return // compute-sanitizer takes a killed process for an error
-	}
+	skipUnderSanitizer(t, "takes a killed process for an error")
 	for victim, name := range []string{"the launcher", "another"} {
 		t.Run(name, func(t *testing.T) { onAGPU(t, "aaa.", deathAndGrowth(victim)) })
 	}
+	t.Run("apart", func(t *testing.T) { onAGPU(t, "aaa. apart", deathAndGrowth(1)) })
 }
 
 // lateLauncher holds the launcher up while the other rank gives up, and reuses its buffer.
@@ -172,9 +169,8 @@ func lateLauncher(w *world) {
 func TestALateKernelLeavesBuffersThatWereGivenBackAlone(t *testing.T) { onFakes(t, "aa", lateLauncher) }
 
 func TestAStoppedLauncherOnAGPU(t *testing.T) {
-	if !testing.Short() {
-		onAGPU(t, "aa", lateLauncher)
-	}
+	skipUnderSanitizer(t, "waits for each launch")
+	onAGPU(t, "aa", lateLauncher)
 }
 
 // foreignMemory frees and allocates as an application would, small sizes included, whose addresses come again.
@@ -202,11 +198,14 @@ func foreignMemory(w *world) {
 	if w.fake == nil {
 		return
 	}
-	w.until("only the sample and two pairs of bounce buffers were mapped", func() bool { return w.fake.count("mapped") <= 1+2*2 })
-	w.meet("counted")
-	if w.Rank() == 1 { // the other rank's communicator stays open
-		w.must(w.Close())
+	w.until("only the other rank's window was mapped", func() bool { return w.fake.count("mapped") <= 1 })
+	kept := w.alloc(4 << 20)
+	w.sum(kept, 1)
+	w.meet("summed")
+	if w.Rank() == 0 { // whose communicator stays open
+		w.until("the closed rank's buffer was unmapped", func() bool { return w.fake.bytes("mapped") == windowSize })
 	}
+	w.must(w.Close())
 	w.until("nothing was mapped", func() bool { return w.fake.count("mapped") == 0 })
 }
 
@@ -229,15 +228,19 @@ func TestMismatchedCallsAreErrors(t *testing.T) {
 			return []tutti.Op{tutti.Send(b.Slice(0, 8), 1, 0), tutti.Recv(b.Slice(0, 9), 0, 0)}[rank]
 		},
 	} {
-		onFakes(t, "aa", func(w *world) {
-			err := w.enqueue(ops(w.alloc(16), w.Rank())).Wait(w.ctx)
-			w.want(err, tutti.ErrMismatch)
-			if !strings.Contains(err.Error(), words) {
-				w.Errorf("got %v, want %q", err, words)
-			}
-			w.Revoke()
-			w.drain()
-		})
+		for _, l := range []layout{"aa", "aA"} {
+			onFakes(t, l, func(w *world) {
+				data := w.alloc(16)
+				w.sum(data, 1) // after which ranks on different GPUs take the fast path
+				err := w.enqueue(ops(data, w.Rank())).Wait(w.ctx)
+				w.want(err, tutti.ErrMismatch)
+				if !strings.Contains(err.Error(), words) {
+					w.Errorf("on %s: got %v, want %q", l, err, words)
+				}
+				w.Revoke()
+				w.drain()
+			})
+		}
 	}
 }
 
@@ -271,8 +274,9 @@ func TestBadArgumentsHaveNoEffect(t *testing.T) {
 }
 
 func TestADeadlineNamesTheRankWhoseStreamHasNotArrived(t *testing.T) {
-	onFakes(t, "aaa", func(w *world) {
+	scenario := func(w *world) {
 		data, l, ctx := w.alloc(64), w.newLatch(), w.ctx
+		w.sum(data, 1)
 		if w.Rank() == 2 {
 			w.submit(gpu.Command{Kind: gpu.WaitValue, Src: l.at, Value: 1})
 		} else if w.Rank() == 0 {
@@ -287,11 +291,13 @@ func TestADeadlineNamesTheRankWhoseStreamHasNotArrived(t *testing.T) {
 		l.Store(1)
 		w.Revoke()
 		w.drain()
-	})
+	}
+	onFakes(t, "aaa", scenario)
+	onFakes(t, "aaa apart", scenario)
 }
 
 func TestABrokenGPUFailsTheCommunicatorWithItsRank(t *testing.T) {
-	for _, l := range []layout{"aa", "ab"} {
+	for _, l := range []layout{"aa", "aA", "ab"} {
 		for _, queued := range []bool{false, true} {
 			onFakes(t, l, func(w *world) {
 				data := w.alloc(64)

@@ -12,7 +12,7 @@ import (
 )
 
 func TestAReceiveDoesNotWaitForACollectiveOfItsCall(t *testing.T) {
-	for _, l := range []layout{"aa", "ab"} {
+	for _, l := range []layout{"aa", "aA", "ab"} {
 		onFakes(t, l, func(w *world) {
 			message, sum := w.alloc(1<<20), w.alloc(64)
 			if w.Rank() == 0 {
@@ -28,7 +28,7 @@ func TestAReceiveDoesNotWaitForACollectiveOfItsCall(t *testing.T) {
 }
 
 func TestAnyNumberOfCallsMayBeStarted(t *testing.T) {
-	onFakes(t, "aa", func(w *world) {
+	scenario := func(w *world) {
 		const calls = 1100
 		in, out := w.alloc(calls), w.upload(w.alloc(1), []byte{5})
 		var requests []*tutti.Request
@@ -42,7 +42,10 @@ func TestAnyNumberOfCallsMayBeStarted(t *testing.T) {
 			w.must(r.Wait(w.ctx))
 		}
 		w.holds(in, 5)
-	})
+	}
+	for _, l := range []layout{"aa", "aA", "ab"} {
+		onFakes(t, l, scenario)
+	}
 }
 
 func TestAFullQueueHoldsUpOnlyEnqueueAndOnlyUntilItsDeadline(t *testing.T) {
@@ -72,8 +75,9 @@ func TestInitFailsIfItsContextEndsWhileRanksMapEachOther(t *testing.T) {
 			id, err := tutti.NewID(w.options...)
 			w.postID("again", id, err)
 		}
-		w.until("nothing was mapped", func() bool { return w.fake.count("mapped") == 0 })
-		w.fake.beforeMap = func() {
+		fake, device := w.fake.machine.open(0) // whose access to the other's memory has not been tested
+		w.options = append(w.options, WithDevice(&Device{Report{Backend: CUDA}, device}))
+		fake.beforeMap = func() {
 			w.meet("mapping")
 			cancel()
 		}
@@ -84,7 +88,7 @@ func TestInitFailsIfItsContextEndsWhileRanksMapEachOther(t *testing.T) {
 
 // A call of the C library's may have several streams, and a factor that is read when they get there.
 func TestACallFollowsAllOfItsStreams(t *testing.T) {
-	for _, l := range []layout{"aa", "ab"} {
+	for _, l := range []layout{"aa", "aA", "ab"} {
 		onFakes(t, l, func(w *world) {
 			data, factor, copied, l := w.upload(w.alloc(3), []byte{1, 1, 1}), w.alloc(1), w.alloc(3), w.newLatch()
 			other, err := w.driver.NewStream()

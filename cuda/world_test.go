@@ -25,7 +25,7 @@ import (
 
 // A scenario is one rank's part in a test. It runs as goroutines on fake drivers, and as processes on a real GPU.
 
-const scenarioTimeout = 3 * time.Minute
+var scenarioTimeout = flag.Duration("scenario-timeout", 3*time.Minute, "the time after which the ranks of one scenario give up")
 
 // world is one rank's view of a test: its communicator, device and stream, and a way to reach the other ranks without them.
 type world struct {
@@ -41,11 +41,15 @@ type world struct {
 	dir     string // a directory through which the ranks exchange notes
 }
 
-// layout has a letter for each rank, which names its host. A capital puts the rank on a second GPU.
-// A dot is a process that is not a rank yet.
+// layout has a letter for each rank, which names its host. A capital puts the rank on a second GPU, and a dot is a process
+// that is not a rank yet. The letters may be followed by " apart", which treats each rank as having a GPU of its own,
+// and by " in one process".
 type layout string
 
-func (l layout) size() int { return len(strings.TrimRight(string(l), ".")) }
+func (l layout) letters() string    { return strings.Fields(string(l))[0] }
+func (l layout) size() int          { return len(strings.TrimRight(l.letters(), ".")) }
+func (l layout) apart() bool        { return strings.Contains(string(l), " apart") }
+func (l layout) inOneProcess() bool { return strings.Contains(string(l), " in one process") }
 
 func TestMain(m *testing.M) {
 	need.DefaultSettings()
@@ -119,8 +123,9 @@ func (w *world) adopt(c *tutti.Comm, err error) {
 func (w *world) play(l layout, scenario func(*world)) {
 	var err error
 	host := strings.ToLower(strings.Replace(string(l[w.number]), ".", "a", 1))
-	w.options = append(w.options, WithDevice(w.device), tutti.WithInterfaces("lo"), tutti.WithReproducible(true),
-		tutti.WithSilenceLimit(time.Minute), tutti.WithHostID(host), tutti.WithLogLevel(slog.LevelError))
+	w.options = append(w.options, WithDevice(w.device), tutti.WithInterfaces("lo"),
+		tutti.WithSilenceLimit(time.Minute), tutti.WithHostID(host), tutti.WithLogLevel(slog.LevelError),
+		tutti.WithSeparateGPUs(l.apart()))
 	w.stream, err = w.driver.NewStream()
 	w.must(err)
 	if w.number == 0 {
@@ -133,33 +138,42 @@ func (w *world) play(l layout, scenario func(*world)) {
 	scenario(w)
 }
 
-// onFakes runs a scenario with a goroutine and a fake driver for each rank. The prepare functions may change each rank first.
+// onFakes runs a scenario with a goroutine for each rank, and a fake driver for each process.
+// The prepare functions may change each rank first.
 func onFakes(t *testing.T, l layout, scenario func(*world), prepare ...func(*world)) {
-	ctx, cancel := context.WithTimeout(t.Context(), scenarioTimeout)
-	defer cancel()
-	machine, dir := &fakeMachine{t: t}, t.TempDir()
-	var ranks sync.WaitGroup
-	for number, letter := range l {
-		ordinal := 0
-		if letter >= 'A' && letter <= 'Z' {
-			ordinal = 1
+	machine := &fakeMachine{t: t}
+	var fake *fakeDriver
+	var device *gpu.Device
+	inGoroutines(t, l, scenario, func(w *world) {
+		if fake == nil || !l.inOneProcess() {
+			ordinal := 0
+			if letter := l[w.number]; letter >= 'A' && letter <= 'Z' {
+				ordinal = 1
+			}
+			fake, device = machine.open(ordinal)
 		}
-		fake := machine.process(ordinal)
-		device, err := gpu.Open(fake)
-		w := &world{
-			T: t, ctx: ctx, number: number, dir: dir,
-			device: &Device{Report{Backend: CUDA}, device}, driver: fake, fake: fake,
-		}
+		w.device, w.driver, w.fake = &Device{Report{Backend: CUDA}, device}, fake, fake
 		for _, change := range prepare {
 			change(w)
 		}
+	})
+}
+
+// inGoroutines runs a scenario with a goroutine for each rank, to which equip gives its device and driver.
+func inGoroutines(t *testing.T, l layout, scenario func(*world), equip func(*world)) {
+	ctx, cancel := context.WithTimeout(t.Context(), *scenarioTimeout)
+	defer cancel()
+	dir := t.TempDir()
+	var ranks sync.WaitGroup
+	for number := range l.letters() {
+		w := &world{T: t, ctx: ctx, number: number, dir: dir}
+		equip(w)
 		ranks.Go(func() {
 			defer func() {
 				if t.Failed() {
 					cancel()
 				}
 			}()
-			w.must(err)
 			w.play(l, scenario)
 		})
 	}
@@ -172,13 +186,21 @@ var wrapper = flag.String("wrapper", "", "a command to start each process under,
 
 // onAGPU runs the calling test again in a process for each rank. One that stops is resumed when another has posted "resume".
 func onAGPU(t *testing.T, l layout, scenario func(*world)) {
-	ctx, cancel := context.WithTimeout(t.Context(), scenarioTimeout)
+	ctx, cancel := context.WithTimeout(t.Context(), *scenarioTimeout)
 	defer cancel()
 	device, err := Open(0, RequireGPU)
 	if err != nil {
 		t.Skip("needs a GPU:", err)
 	}
 	if number, dir, isRank := strings.Cut(os.Getenv(roleVariable), " "); isRank {
+		if l.inOneProcess() {
+			inGoroutines(t, l, scenario, func(w *world) {
+				w.device = device
+				w.driver, err = installed.open(0)
+				w.must(err)
+			})
+			return
+		}
 		w := &world{T: t, ctx: ctx, device: device, dir: dir}
 		w.number, _ = strconv.Atoi(number)
 		w.driver, err = installed.open(0)
@@ -188,9 +210,13 @@ func onAGPU(t *testing.T, l layout, scenario func(*world)) {
 	}
 	parent := &world{T: t, ctx: ctx, dir: t.TempDir(), number: -1}
 	var ranks sync.WaitGroup
-	for number := range len(l) {
+	for number := range l.letters() {
+		if number > 0 && l.inOneProcess() {
+			break
+		}
 		pattern := "^" + strings.ReplaceAll(t.Name(), "/", "$/^") + "$"
-		command := append(strings.Fields(*wrapper), os.Args[0], "-test.run="+pattern, fmt.Sprint("-test.short=", testing.Short()))
+		command := append(strings.Fields(*wrapper), os.Args[0], "-test.run="+pattern, fmt.Sprint("-test.short=", testing.Short()),
+			fmt.Sprint("-scenario-timeout=", *scenarioTimeout*9/10))
 		cmd := exec.CommandContext(ctx, command[0], command[1:]...)
 		var output strings.Builder
 		cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%d %s", roleVariable, number, parent.dir))
@@ -215,6 +241,13 @@ func onAGPU(t *testing.T, l layout, scenario func(*world)) {
 		})
 	}
 	ranks.Wait()
+}
+
+// skipUnderSanitizer skips a test that compute-sanitizer cannot run. The checks give that tool the short tests.
+func skipUnderSanitizer(t *testing.T, reason string) {
+	if testing.Short() {
+		t.Skip("needs a GPU without compute-sanitizer, which", reason)
+	}
 }
 
 // die ends a rank as abruptly as can be.

@@ -1,10 +1,9 @@
-// The copy family: every collective that does not reduce, and messages.
+// The copy family: the task kernel for jobs in which nothing is reduced.
 
-#include "move.cuh"
+#include "tasks.cuh"
 
-KERNEL(copy) {
-  Job{enter(launch)}.each_tile<COPY_TILE>([](Task task, u64 start, u32 bytes, u32 misalignment) {
-    move(task.input(0) + start, bytes, misalignment, task.outputs(), [&](u32 i) { return task.output(i) + start; });
-  });
-  finish(launch);
-}
+struct NoReducer {
+  static __device__ void reduce_tile(Task, u64, u32, u32) {}
+};
+
+TASK_KERNEL(copy, NoReducer)

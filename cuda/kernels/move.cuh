@@ -1,17 +1,18 @@
 // Copying by one block.
 
+#pragma once
+
 #include "launch.cuh"
 
-constexpr u32 IN_FLIGHT = 4;  // loads of each thread
-constexpr u64 COPY_TILE = THREADS * IN_FLIGHT * sizeof(uint4);
-
 // move_as copies the whole Ts in some bytes, to output(0) up to output(outputs - 1), and returns how many bytes that was.
-template <class T, class Output>
+// Each thread has IN_FLIGHT loads in flight.
+template <class T, u32 IN_FLIGHT, class Output>
 __device__ __forceinline__ u32 move_as(const u8 *from, u32 bytes, u32 outputs, Output output) {
   bytes -= bytes % sizeof(T);
   constexpr u32 ROW = THREADS * sizeof(T);
+#pragma unroll 1
   for (u32 at = threadIdx.x * sizeof(T); at < bytes; at += IN_FLIGHT * ROW) {
-    T held[IN_FLIGHT];
+    T held[IN_FLIGHT] = {};
 #pragma unroll
     for (u32 k = 0; k < IN_FLIGHT; k++)
       if (at + k * ROW < bytes) held[k] = load<T>(from + at + k * ROW);
@@ -27,13 +28,13 @@ __device__ __forceinline__ u32 move_as(const u8 *from, u32 bytes, u32 outputs, O
 }
 
 // move copies in the widest units that the addresses allow.
-template <class Output>
+template <u32 VECTORS_IN_FLIGHT = 4, class Output>
 __device__ __forceinline__ void move(const u8 *from, u32 bytes, u32 misalignment, u32 outputs, Output output) {
   u32 done = 0;
   if (misalignment == 0) {
-    done = move_as<uint4>(from, bytes, outputs, output);
+    done = move_as<uint4, VECTORS_IN_FLIGHT>(from, bytes, outputs, output);
   } else if (misalignment % 4 == 0) {
-    done = move_as<u32>(from, bytes, outputs, output);
+    done = move_as<u32, 4>(from, bytes, outputs, output);
   }
-  if (done < bytes) move_as<u8>(from + done, bytes - done, outputs, [&](u32 i) { return output(i) + done; });
+  if (done < bytes) move_as<u8, 4>(from + done, bytes - done, outputs, [&](u32 i) { return output(i) + done; });
 }

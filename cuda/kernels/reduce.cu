@@ -1,8 +1,8 @@
-// The reduce family. Like package reduce it folds the inputs from first to last and rounds once, and it gives the same bits.
+// The reduce family: a task kernel for each element type.
+// Like package reduce it folds the inputs from first to last and rounds once, and it gives the same bits.
 
 #include "floats.cuh"
-
-enum Op { SUM = 1, PROD, MIN, MAX, AVG, SCALED_SUM, AND, OR, XOR };  // reduce.Op
+#include "tasks.cuh"
 
 // Integers are held in at least 32 bits, with their sign. What wraps is cut off at the end.
 template <class B, class Signed, class W>
@@ -37,29 +37,46 @@ __device__ __forceinline__ auto wrapping(W x) {
   else return (u64)x;
 }
 
-// fold takes N more elements, of input number i, into the results so far.
-template <class W, u32 N>
-__device__ __forceinline__ void fold(Job job, u32 i, W (&results)[N], W (&more)[N]) {
+// weight_of returns an input's weight. That of an Avg, or of integers, is stored as an integer.
+template <class W>
+__device__ __forceinline__ W weight_of(Task task, u32 input) {
+  const u64 word = task.weight(input);
+  return FLOATING<W> && task.op() == SCALED_SUM ? (W)__longlong_as_double(word) : (W)word;
+}
+
+// fold takes N more elements, of input number i, into the results so far. ADDS says that the reduction is known to be a sum.
+template <bool ADDS, class W, u32 N>
+__device__ __forceinline__ void fold(Task task, u32 i, W (&results)[N], W (&more)[N]) {
   auto each = [&](auto combine) {
 #pragma unroll
     for (u32 k = 0; k < N; k++) results[k] = combine(results[k], more[k]);
   };
-  const u32 op = job.op();
-  if (op == SCALED_SUM) {
-    const W weight = FLOATING<W> ? (W)__longlong_as_double(job.weight(i)) : (W)job.weight(i);
+  const u32 op = task.op();
+  if (task.weighted()) {
+    const W weight = weight_of<W>(task, i);
 #pragma unroll
     for (u32 k = 0; k < N; k++) more[k] = wrapping(weight) * wrapping(more[k]);
   }
   if (i == 0) return each([](W, W b) { return b; });
-  if (op == PROD) return each([](W a, W b) { return wrapping(a) * wrapping(b); });
-  if (op == MIN) return each([](W a, W b) { return least(a, b); });
-  if (op == MAX) return each([](W a, W b) { return greatest(a, b); });
+  if constexpr (!ADDS) {
+    if (op == PROD) return each([](W a, W b) { return wrapping(a) * wrapping(b); });
+    if (op == MIN) return each([](W a, W b) { return least(a, b); });
+    if (op == MAX) return each([](W a, W b) { return greatest(a, b); });
+  }
   if constexpr (!FLOATING<W>) {
     if (op == AND) return each([](W a, W b) { return a & b; });
     if (op == OR) return each([](W a, W b) { return a | b; });
     if (op == XOR) return each([](W a, W b) { return a ^ b; });
   }
   each([](W a, W b) { return wrapping(a) + wrapping(b); });
+}
+
+// total_weight returns what an Avg divides by, which is the number of ranks that its inputs stand for.
+__device__ __forceinline__ u32 total_weight(Task task) {
+  u32 total = 0;
+#pragma unroll 1
+  for (u32 i = 0; i < task.inputs(); i++) total += task.weight(i);
+  return total;
 }
 
 template <class T>
@@ -69,22 +86,24 @@ __device__ __forceinline__ typename T::Wide element(Task task, u32 input, u64 at
 
 // careful_mean is for integers, whose sum may need 128 bits, and for floats whose sum is not finite.
 template <class T>
-__device__ __noinline__ typename T::Wide careful_mean(Task task, u64 at) {
+__device__ __forceinline__ typename T::Wide careful_mean(Task task, u64 at) {
   typedef typename T::Wide W;
   const u32 n = task.inputs();
   if constexpr (FLOATING<W>) {
     constexpr W HEADROOM = 1 << 20;
     W scaled = 0, bound = 0;
+#pragma unroll 1
     for (u32 i = 0; i < n; i++) {
       const W x = element<T>(task, i, at);
-      scaled += 1 / HEADROOM * x;
+      scaled += weight_of<W>(task, i) / HEADROOM * x;
       bound = greatest(bound, fabs(x));
     }
-    return greatest(-bound, least(bound, scaled / n * HEADROOM));
+    return greatest(-bound, least(bound, scaled / total_weight(task) * HEADROOM));
   } else {
     // The sums of the upper and of the lower halves do not overflow, and divide as two digits.
     i64 upper = 0;
     u64 lower = 0;
+#pragma unroll 1
     for (u32 i = 0; i < n; i++) {
       const W x = element<T>(task, i, at);
       upper += (W)-1 < (W)1 ? (i64)x >> 32 : (i64)((u64)x >> 32);
@@ -98,87 +117,110 @@ __device__ __noinline__ typename T::Wide careful_mean(Task task, u64 at) {
   }
 }
 
-// conclude turns the folded value of the element at an offset into its result.
+// reduce_elements reduces the elements from start up to end, one by one. It needs no alignment.
 template <class T>
-__device__ __forceinline__ typename T::Bits conclude(Job job, Task task, u64 at, typename T::Wide folded) {
-  if (job.op() == AVG) {
-    const bool plain = FLOATING<typename T::Wide> && folded - folded == 0;
-    folded = plain ? folded / task.inputs() : careful_mean<T>(task, at);
+__device__ __forceinline__ void reduce_elements(Task task, u64 start, u64 end) {
+  typedef typename T::Wide W;
+#pragma unroll 1
+  for (u64 at = start; at < end; at += sizeof(typename T::Bits)) {
+    W result[1] = {}, more[1];
+#pragma unroll 1
+    for (u32 i = 0; i < task.inputs(); i++) more[0] = element<T>(task, i, at), fold<false>(task, i, result, more);
+    if (task.op() == AVG) {
+      const bool plain = FLOATING<W> && result[0] - result[0] == 0;
+      result[0] = plain ? result[0] / total_weight(task) : careful_mean<T>(task, at);
+    }
+    const typename T::Bits bits = T::round(result[0]);
+#pragma unroll 1
+    for (u32 i = 0; i < task.outputs(); i++) store_any(task.output(i) + at, bits);
   }
-  return T::round(folded);
 }
 
-// ROWS is how many vectors a thread holds at once: as many as fit in its registers.
-template <class T> constexpr u32 ROWS = sizeof(typename T::Bits) < 4 ? sizeof(typename T::Bits) : 4;
-constexpr u32 ROW = THREADS * sizeof(uint4);
-
-// whole_tile reduces an aligned tile. It reports false, and stores nothing, if an average needs more care.
-template <class T>
-__device__ __forceinline__ bool whole_tile(Job job, Task task, u64 start) {
+// reduce_vectors reduces this thread's vector in each of ROWS rows. It loads GROUP inputs at a time, since it is the
+// number of loads in flight that hides the latency of memory and of links. It reports false, and stores nothing,
+// if an average needs more care.
+template <class T, u32 ROWS, u32 GROUP, bool ADDS>
+__device__ __forceinline__ bool reduce_vectors(Task task, u64 at) {
   typedef typename T::Bits Bits;
   typedef typename T::Wide W;
-  constexpr u32 N = ROWS<T> * sizeof(uint4) / sizeof(Bits);
-  union { uint4 vectors[ROWS<T>]; Bits bits[N]; } held;
-  W results[N], more[N];
-  start += threadIdx.x * sizeof(uint4);
+  constexpr u32 N = ROWS * sizeof(uint4) / sizeof(Bits);
+  union Held { uint4 vectors[ROWS]; Bits bits[N]; };
+  W results[N] = {};
 #pragma unroll 1
-  for (u32 i = 0; i < task.inputs(); i++) {
+  for (u32 first = 0; first < task.inputs(); first += GROUP) {
+    Held held[GROUP] = {};
 #pragma unroll
-    for (u32 row = 0; row < ROWS<T>; row++) held.vectors[row] = load<uint4>(task.input(i) + start + row * ROW);
+    for (u32 g = 0; g < GROUP; g++) {
 #pragma unroll
-    for (u32 k = 0; k < N; k++) more[k] = T::widen(held.bits[k]);
-    fold(job, i, results, more);
-  }
-  if constexpr (FLOATING<W>) {
-    if (job.op() == AVG) {
-      bool finite = true;
+      for (u32 row = 0; row < ROWS; row++)
+        if (first + g < task.inputs()) held[g].vectors[row] = load<uint4>(task.input(first + g) + at + row * ROW);
+    }
 #pragma unroll
-      for (u32 k = 0; k < N; k++) finite &= results[k] - results[k] == 0, results[k] /= task.inputs();
-      if (!__syncthreads_and(finite)) return false;
+    for (u32 g = 0; g < GROUP; g++) {
+      if (first + g >= task.inputs()) break;
+      W more[N];
+#pragma unroll
+      for (u32 k = 0; k < N; k++) more[k] = T::widen(held[g].bits[k]);
+      fold<ADDS>(task, first + g, results, more);
     }
   }
+  if constexpr (FLOATING<W>) {
+    if (task.op() == AVG) {
+      const W divisor = total_weight(task);
+      bool finite = true;
 #pragma unroll
-  for (u32 k = 0; k < N; k++) held.bits[k] = T::round(results[k]);
+      for (u32 k = 0; k < N; k++) finite &= results[k] - results[k] == 0, results[k] /= divisor;
+      if (!finite) return false;
+    }
+  }
+  Held rounded;
+#pragma unroll
+  for (u32 k = 0; k < N; k++) rounded.bits[k] = T::round(results[k]);
 #pragma unroll 1
   for (u32 i = 0; i < task.outputs(); i++) {
 #pragma unroll
-    for (u32 row = 0; row < ROWS<T>; row++) store(task.output(i) + start + row * ROW, held.vectors[row]);
+    for (u32 row = 0; row < ROWS; row++) store(task.output(i) + at + row * ROW, rounded.vectors[row]);
   }
   return true;
 }
 
 template <class T>
-__device__ __forceinline__ void reduce(const Launch &launch) {
+struct Reducer {
   typedef typename T::Bits Bits;
-  typedef typename T::Wide W;
-  const Job job{enter(launch)};
-  job.each_tile<ROWS<T> * ROW>([&](Task task, u64 start, u32 bytes, u32 misalignment) {
-    const bool whole = misalignment == 0 && bytes == ROWS<T> * ROW && (FLOATING<W> || job.op() != AVG);
-    if (whole && whole_tile<T>(job, task, start)) return;
-#pragma unroll 1
-    for (u64 at = start + threadIdx.x * sizeof(Bits); at < start + bytes; at += THREADS * sizeof(Bits)) {
-      W result[1] = {}, more[1];
-#pragma unroll 1
-      for (u32 i = 0; i < task.inputs(); i++) more[0] = element<T>(task, i, at), fold(job, i, result, more);
-      const Bits bits = conclude<T>(job, task, at, result[0]);
-#pragma unroll 1
-      for (u32 i = 0; i < task.outputs(); i++) store_any(task.output(i) + at, bits);
-    }
-  });
-  finish(launch);
-}
+  // Sums of the floats that models are trained in have two faster forms, each of which keeps eight loads in flight.
+  // Every other reduction keeps two, which saves code.
+  static constexpr bool COMMON = FLOATING<typename T::Wide> && (sizeof(Bits) == 2 || sizeof(Bits) == 4);
 
-KERNEL(reduce_int8) { reduce<Integer<u8, signed char, int>>(launch); }
-KERNEL(reduce_uint8) { reduce<Integer<u8, u8, u32>>(launch); }
-KERNEL(reduce_int16) { reduce<Integer<u16, short, int>>(launch); }
-KERNEL(reduce_uint16) { reduce<Integer<u16, u16, u32>>(launch); }
-KERNEL(reduce_int32) { reduce<Integer<u32, int, int>>(launch); }
-KERNEL(reduce_uint32) { reduce<Integer<u32, u32, u32>>(launch); }
-KERNEL(reduce_int64) { reduce<Integer<u64, i64, i64>>(launch); }
-KERNEL(reduce_uint64) { reduce<Integer<u64, u64, u64>>(launch); }
-KERNEL(reduce_float32) { reduce<Float32>(launch); }
-KERNEL(reduce_float64) { reduce<Float64>(launch); }
-KERNEL(reduce_float16) { reduce<Float16>(launch); }
-KERNEL(reduce_bfloat16) { reduce<BFloat16>(launch); }
-KERNEL(reduce_float8e4m3) { reduce<Float8E4M3>(launch); }
-KERNEL(reduce_float8e5m2) { reduce<Float8E5M2>(launch); }
+  static __device__ __forceinline__ void reduce_tile(Task task, u64 start, u32 bytes, u32 misalignment) {
+    const bool adds = COMMON && (task.op() == SUM || task.weighted());
+    const bool vectors = misalignment == 0 && (FLOATING<typename T::Wide> || task.op() != AVG);
+    if constexpr (COMMON) {
+      const bool whole = adds && vectors && task.inputs() <= 2 && bytes == REDUCE_ROWS * ROW;
+      if (whole && reduce_vectors<T, REDUCE_ROWS, 2, true>(task, start + threadIdx.x * sizeof(uint4))) return;
+    }
+    const u32 width = vectors ? sizeof(uint4) : sizeof(Bits);  // of a thread's share of a row
+#pragma unroll 1
+    for (u32 at = threadIdx.x * width; at < bytes; at += THREADS * width) {
+      bool done = false;
+      if (vectors && at + width <= bytes) {
+        done = adds ? reduce_vectors<T, 1, COMMON ? 8 : 1, true>(task, start + at) : reduce_vectors<T, 1, 2, false>(task, start + at);
+      }
+      if (!done) reduce_elements<T>(task, start + at, start + min(at + width, bytes));
+    }
+  }
+};
+
+TASK_KERNEL(reduce_int8, Reducer<Integer<u8, signed char, int>>)
+TASK_KERNEL(reduce_uint8, Reducer<Integer<u8, u8, u32>>)
+TASK_KERNEL(reduce_int16, Reducer<Integer<u16, short, int>>)
+TASK_KERNEL(reduce_uint16, Reducer<Integer<u16, u16, u32>>)
+TASK_KERNEL(reduce_int32, Reducer<Integer<u32, int, int>>)
+TASK_KERNEL(reduce_uint32, Reducer<Integer<u32, u32, u32>>)
+TASK_KERNEL(reduce_int64, Reducer<Integer<u64, i64, i64>>)
+TASK_KERNEL(reduce_uint64, Reducer<Integer<u64, u64, u64>>)
+TASK_KERNEL(reduce_float32, Reducer<Float32>)
+TASK_KERNEL(reduce_float64, Reducer<Float64>)
+TASK_KERNEL(reduce_float16, Reducer<Float16>)
+TASK_KERNEL(reduce_bfloat16, Reducer<BFloat16>)
+TASK_KERNEL(reduce_float8e4m3, Reducer<Float8E4M3>)
+TASK_KERNEL(reduce_float8e5m2, Reducer<Float8E5M2>)

@@ -21,9 +21,9 @@ type Member struct {
 
 // OverwritesUnread reports whether a rank's results would overwrite parts of its source that others have yet to get.
 // Its buffers then cannot be used in place, even if they can be mapped.
-func OverwritesUnread(shape *operation.Shape) bool {
+func OverwritesUnread(shape *operation.Shape, ranks int) bool {
 	dstRole, srcRole := shape.Kind.Roles(true)
-	return shape.InPlace && dstRole == operation.Blocked && srcRole == operation.Blocked
+	return ranks > 1 && shape.InPlace && dstRole == operation.Blocked && srcRole == operation.Blocked
 }
 
 // Launcher returns the rank that does the work of a mapped collective.
@@ -79,7 +79,7 @@ func mapped(b *builder, members []Member) {
 		switch {
 		case rank == launcher:
 			from.place, to.place = src, dst
-			if OverwritesUnread(m.Shape) {
+			if OverwritesUnread(m.Shape, b.Size()) {
 				from.place = plan.Place{Space: plan.Slot, Owner: rank}
 			}
 		case m.Mapped:

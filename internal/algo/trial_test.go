@@ -138,7 +138,7 @@ func (t trial) plan(rank int) *plan.Plan {
 	members := make([]Member, t.topology.Size())
 	for rank := range members {
 		shape, _, _ := t.shape(rank)
-		members[rank] = Member{Shape: shape, Mapped: t.unmapped>>rank&1 == 0 && !OverwritesUnread(shape)}
+		members[rank] = Member{Shape: shape, Mapped: t.unmapped>>rank&1 == 0 && !OverwritesUnread(shape, len(members))}
 	}
 	return planner.PlanMapped(members)
 }

@@ -13,6 +13,9 @@ import (
 // visible hashes what other ranks can see of a plan.
 func visible(hash uint64, p *plan.Plan) uint64 {
 	hash = operation.MixAll(hash, []int{p.Stride, p.Rounds, p.SlotStride})
+	if p.OnDevice {
+		hash = operation.MixAll(hash, []int{p.Depth})
+	}
 	for _, s := range p.Steps {
 		switch {
 		case s.Action == plan.Send, s.Action == plan.Recv, s.Action == plan.Publish:
@@ -26,7 +29,7 @@ func visible(hash uint64, p *plan.Plan) uint64 {
 
 // Builds that plan differently must refuse each other at once, and not fail in some later call.
 func TestPlansChangeOnlyWithTheWireVersion(t *testing.T) {
-	recorded := map[int]uint64{3: 0x8afbe740b4e245d4, 4: 0x8afbe740b4e245d4, 5: 0x8afbe740b4e245d4}
+	recorded := map[int]uint64{6: 0xa19870878bcbc5e4}
 	var hash uint64
 	random := rand.New(rand.NewPCG(3, 0))
 	for _, n := range []int{2, 4, 9, 70} {
@@ -37,6 +40,7 @@ func TestPlansChangeOnlyWithTheWireVersion(t *testing.T) {
 						shape := float32Sum(kind, count)
 						hash = visible(hash, NewPlanner(topology, 1, Tuning{SingleCopy: singleCopy}).Plan(shape))
 					}
+					hash = visible(hash, NewPlanner(topology, 1, Tuning{}).PlanOnDevice(float32Sum(kind, count), DeviceCall{Windows: true}))
 				}
 			}
 		}

@@ -146,8 +146,8 @@ func (c *Communicator) describeSelf(inParent *topo.PeerInfo) (topo.PeerInfo, err
 		return self, fmt.Errorf("%w: TUTTI_TRANSPORT allows only %v, but %s",
 			failure.ErrInvalidUsage, values.Transports, self.Missing[0].Reason)
 	}
-	if values.Device != nil && values.IPC && sharesMemory {
-		self.GPU = values.Device.(*gpu.Device).EncodePeerInfo(values.Log)
+	if values.Device != nil {
+		self.GPU = values.Device.(*gpu.Device).EncodePeerInfo(values.IPC && sharesMemory, values.SeparateGPUs, values.Log)
 	}
 	return self, nil
 }

@@ -11,10 +11,11 @@ import (
 	"github.com/tutti-ccl/tutti/internal/gpu/exec"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/reduce"
+	"github.com/tutti-ccl/tutti/internal/transport/shm"
 )
 
 // startDevice readies a new communicator for device memory. If two ranks with GPUs share a host, each tests whether it
-// can map the others' memory, and all ranks agree on the outcome. That AllReduce is the communicator's first collective.
+// can use the others' memory, and all ranks agree on the outcome. That AllReduce is the communicator's first collective.
 func (c *Communicator) startDevice(ctx context.Context) error {
 	canMap := []uint8{1}
 	if c.settings.Device != nil {
@@ -36,21 +37,23 @@ func (c *Communicator) startDevice(ctx context.Context) error {
 	return nil
 }
 
+// The shared state of a rank's GPU fits in its part of the segment.
+const _ = shm.GPUStateSize - exec.SharedStateSize
+
 func (c *Communicator) executorConfig() exec.Config {
 	config := exec.Config{
 		Rank:          c.rank,
-		Size:          c.size,
-		Host:          c.topology.HostOf(c.rank),
+		Topology:      c.topology,
+		Peers:         c.peers,
+		Planner:       c.planner,
 		Release:       func() {},
 		Failure:       c.engine.Failure,
 		Fail:          c.fail,
 		Explain:       c.errorContext("").explain,
+		Follow:        c.engine.Follow,
 		Silence:       c.settings.Suspicion(),
 		Log:           c.settings.Log,
 		Transactional: c.settings.Transactional,
-	}
-	for _, rank := range config.Host {
-		config.PeerInfos = append(config.PeerInfos, c.peers[rank].GPU)
 	}
 	if c.segment != nil {
 		config.SharedState, config.Release = c.segment.GPUState, c.segment.Close
@@ -62,7 +65,7 @@ func (c *Communicator) executorConfig() exec.Config {
 func (c *Communicator) hasGPUPeers(host []int) bool {
 	offers := 0
 	for _, rank := range host {
-		if len(c.peers[rank].GPU) > 0 {
+		if info, _ := gpu.DecodePeerInfo(c.peers[rank].GPU); info.Shares {
 			offers++
 		}
 	}
@@ -79,6 +82,18 @@ func (c *Communicator) stopDevice() (heldStreams bool) {
 func (c *Communicator) releaseStreams() {
 	if c.gpu != nil {
 		c.gpu.ReleaseStreams()
+	}
+}
+
+// GPU returns what runs the communicator's operations on device memory, or nil if the rank has no GPU.
+func (c *Communicator) GPU() *exec.Executor { return c.gpu }
+
+// noteHostCollectives tells the GPU of the collectives among some valid operations on host memory.
+func (c *Communicator) noteHostCollectives(ops []operation.Op) {
+	for i := 0; c.gpu != nil && i < len(ops); i++ {
+		if kind := ops[i].Kind; kind.MovesData() && !kind.PointToPoint() {
+			c.gpu.NoteHostCollective()
+		}
 	}
 }
 
@@ -129,24 +144,33 @@ func (c *Communicator) deviceBuffers(ops []operation.Op) (buffers []exec.Buffers
 // prepareForGPU gives operations on device memory their host-driven programs.
 func (c *Communicator) prepareForGPU(ctx context.Context, request *engine.Request, ops []operation.Op) error {
 	buffers, useGPU, err := c.deviceBuffers(ops)
-	if err == nil && useGPU {
+	switch {
+	case err != nil:
+	case useGPU:
 		err = c.gpu.Prepare(ctx, request, buffers)
+	default:
+		c.noteHostCollectives(ops)
 	}
 	return refusedByGPU(err)
 }
 
-// enqueue queues a request on a caller's stream, and hands it to the engine.
-func (c *Communicator) enqueue(ctx context.Context, request *engine.Request, ops []operation.Op, queueing *gpu.Queueing) error {
+// enqueue queues a request on a caller's stream, and hands it to the engine. It reports whether a graph has captured the
+// operations instead, in which case the request is never started.
+func (c *Communicator) enqueue(
+	ctx context.Context, request *engine.Request, ops []operation.Op, queueing *gpu.Queueing,
+) (captured bool, err error) {
 	buffers, useGPU, err := c.deviceBuffers(ops)
 	if err != nil {
-		return refusedByGPU(err)
+		return false, refusedByGPU(err)
 	}
 	if !useGPU { // no stream orders host memory, so the call itself must wait
+		c.noteHostCollectives(ops)
 		c.engine.Start(ctx, request, 0)
 		<-request.Done()
-		return nil
+		return false, nil
 	}
-	return refusedByGPU(c.gpu.Enqueue(ctx, queueing, request, buffers, func() { c.engine.Start(ctx, request, 0) }))
+	captured, err = c.gpu.Enqueue(ctx, queueing, request, buffers, func() { c.engine.Start(ctx, request, 0) })
+	return captured, refusedByGPU(err)
 }
 
 // refusedByGPU turns an error from the device path, if there is one, into the error for a bad argument.

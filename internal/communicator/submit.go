@@ -41,7 +41,8 @@ type SubmitOptions struct {
 // Submit runs operations. It is the one entry for Go, C and Python.
 //
 // It returns either a request, whose Wait gives the result, or no request and the result itself. There is no request
-// if the call is blocking, if a fast path has finished it, or if an argument is bad, in which case nothing has run.
+// if the call is blocking, if a fast path has finished it, if a CUDA graph has captured it, or if
+// an argument is bad, in which case nothing has run.
 // Submit does not keep ops, and it allocates nothing for a blocking call on host memory or for a fast path that succeeds.
 func (c *Communicator) Submit(ctx context.Context, ops []operation.Op, options SubmitOptions) (*Request, error) {
 	if ctx == nil {
@@ -57,6 +58,9 @@ func (c *Communicator) Submit(ctx context.Context, ops []operation.Op, options S
 		// This is what submit would do. It is the usual call, and the two levels that it skips are a twentieth of a small one.
 		if err := ops[0].Check(c.rank, c.size, &checked[0]); err != nil {
 			return nil, failure.Invalid(ops[0].Kind.String(), err)
+		}
+		if c.gpu != nil {
+			c.noteHostCollectives(ops)
 		}
 		if _, outcome := c.engine.Submit(ctx, checked[:], engine.Options{Wait: UntilDone}); outcome != nil {
 			return nil, c.result(outcome)
@@ -79,10 +83,11 @@ func (c *Communicator) submit(
 		return nil, err
 	}
 	blocks := options.Wait == UntilDone
-	switch {
-	case onDevice(ops), !blocks && (options.OnEnd != nil || options.Queueing != nil):
+	if onDevice(ops) || !blocks && (options.OnEnd != nil || options.Queueing != nil) {
 		return c.submitPrepared(ctx, ops, checked, options)
-	case !blocks:
+	}
+	c.noteHostCollectives(ops)
+	if !blocks {
 		return c.start(ctx, checked, options), nil
 	}
 	if _, outcome := c.engine.Submit(ctx, checked, engine.Options{Wait: UntilDone}); outcome != nil {
@@ -114,7 +119,7 @@ func (c *Communicator) submitPrepared(
 ) (*Request, error) {
 	if options.Wait == UntilDone {
 		request := engine.NewRequest(checked)
-		if err := c.dispatch(ctx, request, ops, &SubmitOptions{Wait: UntilDone}); err != nil {
+		if err := c.dispatch(ctx, request, ops, UntilDone); err != nil {
 			return nil, err
 		}
 		return nil, c.result(&request.Outcome)
@@ -122,7 +127,14 @@ func (c *Communicator) submitPrepared(
 	r := c.newRequest(ctx, options)
 	r.inner = engine.NewRequest(checked)
 	r.inner.OnEnd = options.OnEnd
-	if err := c.dispatch(r.ctx, r.inner, ops, options); err != nil {
+	var captured bool
+	var err error
+	if options.Queueing != nil {
+		captured, err = c.enqueue(r.ctx, r.inner, ops, options.Queueing)
+	} else {
+		err = c.dispatch(r.ctx, r.inner, ops, options.Wait)
+	}
+	if captured || err != nil {
 		r.Cancel()
 		return nil, err
 	}
@@ -137,17 +149,14 @@ func (c *Communicator) newRequest(ctx context.Context, options *SubmitOptions) *
 	return &Request{comm: c, ctx: ctx}
 }
 
-// dispatch hands a request to the engine, or queues it on a stream.
-func (c *Communicator) dispatch(ctx context.Context, request *engine.Request, ops []operation.Op, options *SubmitOptions) error {
-	if options.Queueing != nil {
-		return c.enqueue(ctx, request, ops, options.Queueing)
+// dispatch hands a request to the engine, with programs if it is on device memory.
+func (c *Communicator) dispatch(ctx context.Context, request *engine.Request, ops []operation.Op, wait time.Duration) error {
+	if !onDevice(ops) {
+		c.noteHostCollectives(ops)
+	} else if err := c.prepareForGPU(ctx, request, ops); err != nil {
+		return err
 	}
-	if onDevice(ops) {
-		if err := c.prepareForGPU(ctx, request, ops); err != nil {
-			return err
-		}
-	}
-	c.engine.Start(ctx, request, options.Wait)
+	c.engine.Start(ctx, request, wait)
 	return nil
 }
 

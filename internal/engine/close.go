@@ -35,12 +35,18 @@ func (c *closing) outOfTime(now, idleSince time.Time) bool {
 func (e *Engine) Close() {
 	began := e.clock.Now()
 	e.thread.Stop(progress.Func(func() { e.closing.began = began }))
-	e.thread.Drive(e.requests.idle)
+	e.thread.Drive(e.caughtUp)
+	e.stopFollowing()
 	e.thread.Drive(e.drained)
 	e.thread.Seal()
 	e.sweeper.Close()
 	e.endpoint.Close()
 	e.collectives.free()
+}
+
+// caughtUp reports whether no request is in progress, not even for a replay that has not been found yet.
+func (e *Engine) caughtUp() bool {
+	return e.requests.idle() && (e.replayer == nil || e.health.halted() || !e.admitReplay())
 }
 
 // Cancelled returns what ended the receives that Close cut short without a failure, or nil. It is for the caller of Close, afterwards.

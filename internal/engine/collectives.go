@@ -82,19 +82,25 @@ func (c *collectives) load(p *plan.Plan) {
 // nextPart moves the running collective's program on, and reports whether it could.
 func (c *collectives) nextPart() bool {
 	op := c.running
-	switch turn := op.nextTurn(c.health); {
+	turn := op.nextTurn(c.health)
+	c.interpreter.awaited = turn.Awaited
+	arrived := turn.Arrived || turn.Part != nil
+	if arrived && op.seq == 0 { // a rank has arrived only once its stream has
+		c.sign(&op.Call, op.Fingerprint(), op.Factor)
+		op.seq = c.interpreter.signature.Seq
+	}
+	switch {
 	case turn.Done:
 		c.finish()
 	case turn.Part != nil:
-		if op.seq == 0 { // a rank has arrived only once its stream has
-			c.sign(&op.Call, op.Fingerprint(), op.Factor)
+		if turn.Plan == nil {
+			turn.Plan = c.plans.get(&turn.Part.Shape).Plan
 		}
 		op.Out, op.In = turn.Part.Out, turn.Part.In
-		c.load(c.plans.get(&turn.Part.Shape).Plan)
-	default:
-		return false
+		c.interpreter.tasks = turn.Tasks
+		c.load(turn.Plan)
 	}
-	return true
+	return arrived || turn.Done
 }
 
 func (c *collectives) finish() {
@@ -114,6 +120,7 @@ func (c *collectives) blockedOn() int {
 // dropAll forgets every collective, without ending its request.
 func (c *collectives) dropAll() {
 	c.first, c.last, c.running = nil, nil, nil
+	c.interpreter.awaited = nil
 	c.interpreter.unload()
 }
 

@@ -65,6 +65,7 @@ type Engine struct {
 	endpoint    p2p.Endpoint
 	sweeper     progress.Sweeper
 	closing     closing
+	replayer    Replayer // nil unless a graph has captured an operation
 }
 
 // sweepInterval bounds how long a peer waits for an acknowledgement from a rank that makes no calls.

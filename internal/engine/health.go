@@ -65,10 +65,17 @@ func (h *health) mismatch(peer int, ours, theirs operation.Record) {
 	}
 	if ours.Kind.PointToPoint() || d.Ours.Seq == d.Theirs.Seq && d.Ours.Call != d.Theirs.Call {
 		h.suspect(failure.Mismatch(h.rank, peer, d), 0)
-	} else if known := h.monitor.CheckMismatch(); known != nil {
+	} else {
+		h.suspectMismatch(failure.Mismatch(h.rank, peer, d))
+	}
+}
+
+// suspectMismatch handles a mismatch of which only the call histories will tell which call it was.
+func (h *health) suspectMismatch(vague *failure.Notice) {
+	if known := h.monitor.CheckMismatch(); known != nil {
 		h.suspect(known, 0)
 	} else {
-		h.suspect(failure.Mismatch(h.rank, peer, d), causeWait) // the call histories will tell which call it was
+		h.suspect(vague, causeWait)
 	}
 }
 

@@ -31,11 +31,14 @@ type interpreter struct {
 	signature wire.Signature
 	op        *Op
 	plan      *plan.Plan // nil between plans
+	tasks     TaskRunner // nil unless a device runs the plan's tasks
 
 	// How far it has got.
 	tick, step int
 	seen       int    // how much of a waiting step's list is behind it
 	blockedOn  int    // the index in host of the rank that the step waits for, or transport.Anyone
+	ranTasks   bool   // the device has run the tasks of this tick
+	awaited    []int  // the ranks that the device is waiting for
 	base       uint64 // the staging buffer's round for round 0 of this plan, or of the next
 
 	// Memory that each plan uses in turn.
@@ -63,7 +66,7 @@ func (it *interpreter) load(op *Op, p *plan.Plan) {
 	if need := p.Transfers * p.Depth; need > len(it.transfers) {
 		it.transfers = make([]p2p.Message, need)
 	}
-	if need := p.Scratch * p.Depth; need > len(it.scratch) {
+	if need := p.Scratch * p.Depth; need > len(it.scratch) && it.tasks == nil {
 		it.scratch = make([]byte, min(max(need, 2*len(it.scratch)), plan.ScratchSize))
 	}
 	if it.signature.Op == reduce.ScaledSum {
@@ -73,27 +76,24 @@ func (it *interpreter) load(op *Op, p *plan.Plan) {
 	it.endpoint.Link(p.Peers)
 }
 
-func (it *interpreter) unload() { it.op, it.plan = nil, nil }
+func (it *interpreter) unload() { it.op, it.plan, it.tasks = nil, nil, nil }
 
 // advance runs steps until one blocks or a tick ends. It reports whether any ran, and whether the plan has ended.
 func (it *interpreter) advance() (moved, ended bool) {
-	p := it.plan
-	if program := it.op.Program; program != nil && it.step == 0 && !program.Ready((it.tick+1)*p.Stride) {
-		return false, false
+	if it.tasks != nil {
+		return it.advanceOnDevice()
 	}
-	for ; it.step < len(p.Steps); it.step++ {
-		step := &p.Steps[it.step]
-		if round := it.tick - step.Lag; round >= 0 && round < p.Rounds && !it.perform(step, round) {
-			return moved, false
-		}
-		moved = true
+	p := it.plan
+	moved, reached := it.runSteps(len(p.Steps))
+	if !reached {
+		return moved, false
 	}
 	if round := it.tick - p.Depth + 1; round >= 0 && !it.retire(round) {
 		return moved, false
 	}
 	it.tick++
 	it.step = 0
-	if it.tick < p.Rounds+p.Depth-1 {
+	if it.tick < p.Ticks() {
 		return true, false
 	}
 	if p.UsesStaging {
@@ -103,22 +103,40 @@ func (it *interpreter) advance() (moved, ended bool) {
 	return true, true
 }
 
-// retire gives up a round's slot and scratch space, or reports false if one of its transfers is still pending.
-func (it *interpreter) retire(round int) bool {
+// runSteps runs this tick's steps up to end. It reports whether any ran, and whether all have.
+func (it *interpreter) runSteps(end int) (moved, reached bool) {
+	p := it.plan
+	for ; it.step < end; it.step++ {
+		step := &p.Steps[it.step]
+		if round := it.tick - step.Lag; round >= 0 && round < p.Rounds && !it.perform(step, round) {
+			return moved, false
+		}
+		moved = true
+	}
+	return moved, true
+}
+
+// transfersEnded reports whether none of a round's transfers is pending.
+func (it *interpreter) transfersEnded(round int) bool {
 	for ; it.seen < it.plan.Transfers; it.seen++ {
 		if it.transfer(round, it.seen).Pending() {
 			return false
 		}
 	}
 	it.seen = 0
+	return true
+}
+
+// retire gives up a round's slot and scratch space, or reports false if one of its transfers is still pending.
+func (it *interpreter) retire(round int) bool {
+	if !it.transfersEnded(round) {
+		return false
+	}
 	if it.plan.UsesStaging {
 		it.staging.Finish(it.stagingRound(round+1) - 1)
 	}
 	if it.triesStores() {
 		it.stores.Next()
-	}
-	if it.op.Program != nil {
-		it.op.Program.Produced((round + 1) * it.plan.Stride)
 	}
 	return true
 }
@@ -197,7 +215,7 @@ func (it *interpreter) startTransfer(step *plan.Step, round, size int) {
 	if it.signature.Kind.Pairwise() {
 		m.Header.Count = int64(step.Left / it.signature.Type.Size())
 	}
-	m.NonTemporal = it.op.Bytes >= plan.NonTemporalFrom
+	m.NonTemporal = it.op.Bytes >= plan.NonTemporalFrom && !it.plan.OnDevice
 	m.Owner = nil
 	if it.signature.Op == reduce.ScaledSum {
 		m.Owner = &it.factors
@@ -304,7 +322,11 @@ func (it *interpreter) address(place *plan.Place, round int) unsafe.Pointer {
 	case plan.Dst:
 		return unsafe.Add(it.op.Out, place.Offset+round*it.plan.Stride)
 	case plan.Scratch:
-		return unsafe.Pointer(&it.scratch[it.inFlight(round)*it.plan.Scratch+place.Offset])
+		offset := it.inFlight(round)*it.plan.Scratch + place.Offset
+		if it.tasks != nil {
+			return unsafe.Add(it.tasks.Ring(), offset)
+		}
+		return unsafe.Pointer(&it.scratch[offset])
 	case plan.Slot:
 		return unsafe.Add(it.staging.Slot(place.Owner, it.stagingRound(round)), place.Offset)
 	default:

@@ -56,9 +56,6 @@ func (m *messages) start(op *pendingOp, part *operation.Checked, size int) {
 	part.FillRecord(&message.Header.Record, op.seq)
 	message.Owner = op
 	message.NonTemporal = op.Bytes >= plan.NonTemporalFrom
-	if op.Program != nil {
-		message.Pipeline = op.Program
-	}
 	if part.Kind == operation.Send {
 		message.Data = unsafe.Slice((*byte)(part.In), size)
 		m.endpoint.Send(op.Peer, message)
@@ -142,6 +139,7 @@ func (m *messages) advance(op *pendingOp) bool {
 	case turn.Done:
 		m.requests.finish(op)
 	case turn.Part != nil:
+		op.message.Pipeline = turn.Pipeline
 		m.start(op, &turn.Part.Checked, turn.Size)
 	case op.seq == 0:
 		m.block(op)

@@ -40,7 +40,7 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 			limit = min(limit, max(deadline.Sub(now), time.Millisecond))
 		}
 	}
-	if stalled && e.requests.programs > 0 {
+	if stalled && (e.requests.programs > 0 || e.replayer != nil) {
 		limit = min(limit, devicePollInterval(now.Sub(idleSince)))
 	}
 	if stalled && !e.thread.HasCommands() { // a command may bring the link in which a departed peer has left its message
@@ -98,6 +98,9 @@ func (e *Engine) awaitedDeparted() (rank int, found bool) {
 			return rank, true
 		}
 	}
+	if i := slices.IndexFunc(e.collectives.interpreter.awaited, e.endpoint.HasDeparted); i >= 0 {
+		return e.collectives.interpreter.awaited[i], true
+	}
 	return e.endpoint.WildcardsOrphaned()
 }
 
@@ -113,6 +116,7 @@ func (e *Engine) abandon() {
 	e.health.halt(notice, time.Time{})
 	e.endpoint.Abandon()
 	e.endAll(notice)
+	e.stopFollowing()
 }
 
 // endAll ends every request with a failure. The endpoint must have given back their buffers.

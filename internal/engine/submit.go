@@ -65,7 +65,8 @@ func (e *Engine) Submit(ctx context.Context, ops []operation.Checked, options Op
 
 // undisturbed reports whether a fast path may run: nothing could come before its operations, and nothing has gone wrong.
 func (e *Engine) undisturbed() bool {
-	return e.requests.idle() && !e.thread.HasCommands() && e.Failure() == nil && !e.health.halted() && !e.closing.begun()
+	return e.requests.idle() && e.replayer == nil && !e.thread.HasCommands() &&
+		e.Failure() == nil && !e.health.halted() && !e.closing.begun()
 }
 
 // requestFor returns the request of a call of Submit, and its context.
@@ -186,4 +187,4 @@ func (e *Engine) driveFor(r *Request, wait time.Duration) {
 	}
 }
 
-func (e *Engine) release() { e.thread.Release(e.requests.idle()) }
+func (e *Engine) release() { e.thread.Release(e.idle()) }

@@ -12,11 +12,14 @@ import (
 // work is the engine as package progress sees it. It implements progress.Work and progress.Sweepable.
 type work Engine
 
-func (w *work) Idle() bool { return w.requests.idle() }
+func (w *work) Idle() bool { return (*Engine)(w).idle() }
 
 func (w *work) Pass() bool {
 	if w.health.halted() {
 		return false
+	}
+	if w.replayer != nil && (*Engine)(w).admitReplay() {
+		return true
 	}
 	moved := w.collectives.advance()
 	if w.messages.anyHeld() {
@@ -54,7 +57,7 @@ func (w *work) Stalled(idleSince time.Time) {
 }
 
 func (w *work) Awaited() int {
-	if w.endpoint.Busy() || w.messages.anyHeld() {
+	if w.endpoint.Busy() || w.messages.anyHeld() || w.replayer != nil {
 		return transport.Anyone
 	}
 	return w.collectives.blockedOn()
@@ -66,5 +69,5 @@ func (w *work) Sockets() []unix.PollFd { return w.endpoint.Sockets() }
 
 func (w *work) Sweep() (atRest bool) {
 	w.endpoint.Sweep()
-	return w.Idle() && !w.endpoint.NeedsSweep()
+	return w.requests.idle() && !w.endpoint.NeedsSweep()
 }

@@ -17,7 +17,8 @@ import (
 //
 // A pass does not call the driver if the device has no client, no command list and nothing to free.
 //
-// Passes go on while a command list is live, a free is pending or a pooled block has yet to expire. They also go on while
+// Passes go on while a command list is live, a stream may be waiting,
+// a free is pending or a pooled block has yet to expire. They also go on while
 // a client shares memory through CUDA IPC, even if it is idle: neither the application's frees nor a peer's can be
 // learnt of except by polling, and a mapping keeps freed memory in use. Any other idle client costs no timer.
 type cleanupState struct {
@@ -78,6 +79,9 @@ func (d *Device) BeginPeerWait() {
 	d.cleanup.peerWaits.Add(1)
 }
 
+// NotePeerWait is BeginPeerWait for a wait that the program has begun by launching a graph. It never blocks.
+func (d *Device) NotePeerWait() { d.cleanup.peerWaits.Add(1) }
+
 // EndPeerWait says that a wait which BeginPeerWait announced has been released. It never blocks.
 func (d *Device) EndPeerWait() { d.cleanup.peerWaits.Add(-1) }
 
@@ -105,12 +109,17 @@ func (d *Device) Defer(free func()) {
 
 func (d *Device) runDeferred() {
 	c := &d.cleanup
-	c.deferredMu.Lock()
-	deferred := c.deferred
-	c.deferred = nil
-	c.deferredMu.Unlock()
-	for _, free := range deferred {
-		free()
+	for { // one free may defer another
+		c.deferredMu.Lock()
+		deferred := c.deferred
+		c.deferred = nil
+		c.deferredMu.Unlock()
+		if len(deferred) == 0 {
+			return
+		}
+		for _, free := range deferred {
+			free()
+		}
 	}
 }
 
@@ -133,7 +142,7 @@ func (d *Device) ScheduleCleanup() {
 // cleanupPass makes one pass, in which pooled blocks expire after maxIdle, and reports whether another is needed.
 // The caller holds passMu.
 func (d *Device) cleanupPass(maxIdle time.Duration) (more bool) {
-	running := d.cleanup.liveLists.Load() > 0 && d.Check() == nil
+	running := (d.cleanup.liveLists.Load() > 0 || d.hasPeerWait()) && d.Check() == nil
 	if running {
 		d.reclaim()
 	}
@@ -146,10 +155,10 @@ func (d *Device) cleanupPass(maxIdle time.Duration) (more bool) {
 			}
 		}
 	}
-	if len(clients) > 0 && d.hasFreeableExports() {
+	if len(clients) > 0 && d.hasExports() {
 		more = true
 	}
-	for _, p := range []*pool{&d.pinned, &d.bounce} {
+	for _, p := range []*pool{&d.pinned, &d.caches} {
 		expired, left := p.trim(maxIdle)
 		for _, b := range expired {
 			d.Defer(b.free)

@@ -8,7 +8,7 @@ import (
 
 // runSync runs the commands that record adds on the copy stream, and waits for them.
 func (d *Device) runSync(record func(*CommandList)) error {
-	l, err := d.NewCommandList(d.copyStream, copyStreamSlot, 0, 0)
+	l, err := d.NewCommandList(d.copyStream, copyStreamSlot, 0)
 	if err != nil {
 		return err
 	}

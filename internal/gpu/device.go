@@ -20,25 +20,28 @@ type Device struct {
 	// No command on these two streams ever waits, so all users can share them.
 	// Copies have their own, so that a large transfer does not delay a collective.
 	sharedStream, copyStream Stream
-	jobCaches                Pointer // jobCacheSize bytes for each slot
+	sample                   Pointer             // the job caches of the slots follow it
+	exportSample             func() (Ref, error) // asks the driver only once
 	latchWords               *Block
 
 	broken      atomic.Pointer[error]  // written by Check
 	registerErr atomic.Pointer[error]  // written by TryRegister
 	onHold      atomic.Pointer[func()] // written by OnHold
 
-	pinned, bounce pool
-	bounceBytes    atomic.Int64 // the device memory in bounce buffers, idle or not
+	pinned, caches pool
+	accessible     sync.Map // the Identity of each peer that has passed TestAccess
 	exports        exportTable
 	imports        importTable
 	cleanup        cleanupState
 
-	mu          sync.Mutex // guards the fields below
-	freeSlots   []Slot
-	retiring    []*CommandList // retired lists that their streams may not have finished
-	usedLatches map[*uint32]bool
-	allocated   map[Pointer]bool // the live results of Alloc
-	clients     map[Client]bool
+	mu                sync.Mutex // guards the fields below
+	freeSlots         []Slot
+	freeCapturedSlots []Slot
+	capturedSlots     int            // those that have ever been used
+	retiring          []*CommandList // retired lists that their streams may not have finished
+	usedLatches       map[*uint32]bool
+	allocated         map[Pointer]bool // the live results of Alloc
+	clients           map[Client]bool
 }
 
 // devices holds the open devices by number. Number 0 stands for the host, and stays nil.
@@ -59,8 +62,9 @@ func Open(driver Driver) (*Device, error) {
 		clients:     make(map[Client]bool),
 	}
 	d.pinned = pool{alloc: d.allocPinned, scheduleTrim: d.ScheduleCleanup}
-	d.bounce = pool{alloc: d.allocBounce, scheduleTrim: d.ScheduleCleanup}
-	for slot := fixedSlots; slot < Slots; slot++ {
+	d.caches = pool{alloc: d.allocCache, scheduleTrim: d.ScheduleCleanup}
+	d.exportSample = sync.OnceValues(func() (Ref, error) { return d.exportOwn(d.sample) })
+	for slot := fixedSlots; slot < queuedSlots; slot++ {
 		d.freeSlots = append(d.freeSlots, slot)
 	}
 	err := d.setUp()
@@ -76,7 +80,7 @@ func Open(driver Driver) (*Device, error) {
 
 // setUp allocates what the device keeps for good, and runs an empty kernel.
 func (d *Device) setUp() (err error) {
-	if d.jobCaches, err = d.driver.Alloc(Slots * jobCacheSize); err != nil {
+	if d.sample, err = d.driver.Alloc(KeptBytes); err != nil {
 		return err
 	}
 	if d.latchWords, err = d.allocPinned(4 * latchCount); err != nil {
@@ -89,6 +93,9 @@ func (d *Device) setUp() (err error) {
 	if d.copyStream, err = d.driver.NewStream(); err != nil {
 		return err
 	}
+	if err = d.fillSample(); err != nil {
+		return err
+	}
 	return d.runSync(func(l *CommandList) { l.Launch(Kernel{Family: ScaleFamily}, 1, Launch{}) })
 }
 
@@ -97,8 +104,8 @@ func (d *Device) tearDown() {
 	if d.latchWords != nil {
 		d.latchWords.free()
 	}
-	if d.jobCaches != 0 {
-		_ = d.driver.Free(d.jobCaches) // Open has an error to return already
+	if d.sample != 0 {
+		_ = d.driver.Free(d.sample) // Open has an error to return already
 	}
 }
 

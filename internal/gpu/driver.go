@@ -8,6 +8,12 @@ type Pointer uint64
 // Stream is a CUDA stream's handle.
 type Stream uintptr
 
+// Event is a CUDA event's handle.
+type Event uintptr
+
+// Capture identifies one capture of a CUDA graph. It is 0 for a stream that is not being captured.
+type Capture uint64
+
 // Handle is a CUDA IPC handle, with which another process can map an allocation.
 type Handle [64]byte
 
@@ -31,10 +37,10 @@ var ErrReset = errors.New("the program has reset the GPU")
 // Driver is the part of the CUDA driver API that tutti uses, bound to one GPU. It is safe for concurrent use.
 //
 // Free, Unpin, Unregister and Unmap wait for all of the GPU's streams. Alloc, Pin and Register wait for any thread
-// that is blocked in one of those four, in a synchronous copy, or on a full stream.
+// that is blocked in one of those four, in a synchronous copy, or on a full stream. No method spoils another thread's capture.
 type Driver interface {
 	Identity() Identity
-	// MaxBlocks returns how many thread blocks the GPU runs at once.
+	// MaxBlocks returns how many thread blocks of the small kernels the GPU runs at once.
 	MaxBlocks() int
 
 	Alloc(size int) (Pointer, error)
@@ -60,8 +66,12 @@ type Driver interface {
 
 	// NewStream returns a stream that does not synchronize with the default stream. Only Open calls it.
 	NewStream() (Stream, error)
-	// Accepts returns an error if commands cannot be queued on a caller's stream.
-	Accepts(Stream) error
+	// Inspect returns an error if commands cannot be queued on a caller's stream, and otherwise the capture that it is in.
+	Inspect(Stream) (Capture, error)
+	// OnGraphDestroyed is as in Device.
+	OnGraphDestroyed(Stream, func()) error
+	NewEvent() (Event, error)
+	DestroyEvent(Event)
 	// Submit queues commands on a stream. It blocks while the stream is full.
 	Submit(Stream, []Command) error
 	// Order makes the stream then wait for all that has been queued on first so far.
@@ -75,18 +85,24 @@ type CommandKind uint8
 
 // The kinds of command.
 const (
-	WriteValue   CommandKind = iota // store Value in the word at Dst
-	WaitValue                       // wait until the word at Src is at least Value
-	Memcpy                          // copy Size bytes from Src to Dst
-	LaunchKernel                    // run Kernel in Size thread blocks, with Launch as its argument
+	WriteValue    CommandKind = iota // store Value in the word at Dst
+	WaitValue                        // wait until the word at Src is at least Value
+	WaitWideValue                    // the same for a word of 64 bits
+	Memcpy                           // copy Size bytes from Src to Dst
+	LaunchKernel                     // run Kernel in Size thread blocks, with Lockstep as its argument if that is set, or else Launch
+	RecordEvent                      // record Event
+	WaitEvent                        // wait for the last recording of Event
 )
 
 // Command is one entry in a stream.
 type Command struct {
 	Kind     CommandKind
+	External bool // in a capture, the command on Event becomes a node that acts at each launch of the graph, and not an edge
 	Value    uint32
 	Dst, Src Pointer
 	Size     int
+	Event    Event
 	Kernel   Kernel
 	Launch   Launch
+	Lockstep *Lockstep
 }

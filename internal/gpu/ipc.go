@@ -1,9 +1,7 @@
 package gpu
 
 import (
-	"encoding/binary"
 	"fmt"
-	"log/slog"
 	"maps"
 	"slices"
 	"sync"
@@ -53,13 +51,15 @@ func (d *Device) Export(a Allocation, address Pointer) (Ref, error) {
 	return Ref{address, a.Base, a.ID, e.handle}, e.err
 }
 
-// ExportBase returns a reference to the start of an allocation that this package has made, such as a bounce buffer.
-func (d *Device) ExportBase(base Pointer) (Ref, error) {
+// exportOwn returns a reference to the start of a sample or a window. Their peers know when to unmap those,
+// so unlike the program's allocations they need not be watched.
+func (d *Device) exportOwn(base Pointer) (Ref, error) {
 	a, err := d.driver.Locate(base)
 	if err != nil {
 		return Ref{}, err
 	}
-	return d.Export(a, base)
+	handle, err := d.driver.Export(base)
+	return Ref{base, base, a.ID, handle}, err
 }
 
 // checkStale refuses a small allocation at an address where another small one has been exported.
@@ -81,17 +81,11 @@ func (t *exportTable) checkStale(a Allocation) error {
 	return nil
 }
 
-// hasFreeableExports reports whether anything has been exported apart from the sample, which is never freed.
-func (d *Device) hasFreeableExports() bool {
+func (d *Device) hasExports() bool {
 	t := &d.exports
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, e := range t.byID {
-		if e.Base != d.jobCaches {
-			return true
-		}
-	}
-	return false
+	return len(t.byID) > 0
 }
 
 // sweepExports forgets the exported allocations that have been freed, and returns the IDs of those that a peer may map.
@@ -187,27 +181,4 @@ func (m *Mapping) Release() {
 			d.driver.Unmap(m.at)
 		}
 	})
-}
-
-// PeerInfo is what a rank tells the others about its GPU, through the peer table.
-type PeerInfo struct {
-	Identity
-	Sample Ref // memory that is never freed, on which the others test whether they can map this rank's
-}
-
-// EncodePeerInfo returns this process's encoded PeerInfo, or nil if CUDA IPC cannot export the device's memory.
-func (d *Device) EncodePeerInfo(log *slog.Logger) []byte {
-	sample, err := d.ExportBase(d.jobCaches)
-	if err != nil {
-		log.Warn("tutti: device memory will be staged through the host", "reason", err)
-		return nil
-	}
-	encoded, _ := binary.Append(nil, binary.LittleEndian, PeerInfo{d.self, sample}) // its size is fixed, so this cannot fail
-	return encoded
-}
-
-// DecodePeerInfo decodes a rank's PeerInfo. It reports false if the rank has published none.
-func DecodePeerInfo(encoded []byte) (info PeerInfo, ok bool) {
-	_, err := binary.Decode(encoded, binary.LittleEndian, &info)
-	return info, err == nil
 }

@@ -1,15 +1,19 @@
 package gpu
 
-import "github.com/tutti-ccl/tutti/internal/elem"
+import (
+	"fmt"
+
+	"github.com/tutti-ccl/tutti/internal/elem"
+)
 
 // Family is a group of kernels that are loaded together, from one file of cuda/kernels.
 type Family uint8
 
 // The families.
 const (
-	ReduceFamily Family = iota // reductions, with a kernel for each element type
+	ReduceFamily Family = iota // the task kernels that reduce, one for each element type
 	ScaleFamily                // scaling and conversion of floats
-	CopyFamily                 // messages, and collectives that do not reduce
+	CopyFamily                 // the task kernel that only copies
 	BlocksFamily               // gather and scatter of a list of pieces, for transfers
 	Families                   // the number of families
 )
@@ -41,34 +45,37 @@ func (k Kernel) String() string {
 	return k.Family.String()
 }
 
-// Launch is the one argument of every kernel. Its layout must match struct Launch in cuda/kernels/launch.cuh.
+// Launch is the one argument of a kernel that does not go in lockstep. Its layout must match struct Launch in cuda/kernels/launch.cuh.
 type Launch struct {
 	// Job points to a description of the work in pinned memory. The host may write it after the launch has been queued.
 	Job Pointer
 	// AbortFlag points to a word of shared host memory, or is 0. A kernel that finds the word set touches no buffer.
-	// A word for each slot follows it, which the kernel sets while it runs.
+	// A byte for each slot follows it, which the kernel sets while it runs.
 	AbortFlag Pointer
 	// Event points to the pinned word in which the kernel stores EventValue when it ends.
 	Event      Pointer
-	JobWords   uint32
+	_          uint32
 	Slot       Slot
 	EventValue uint32
 	_          uint32
-	// Args depends on the family. A reduce or copy kernel takes the address of its job cache in Args[0].
+	// Args depends on the family, whose source describes them.
 	Args [5]uint64
 }
 
-// These constants have the same values in cuda/kernels/launch.cuh.
+// These constants have the same values in cuda/kernels.
 const (
 	// Threads is the number of threads in a thread block.
 	Threads = 256
 	// Slots is the number of slots that a GPU has.
-	Slots = 1000
-	// JobHeaderWords is the length of a job's header. A job whose header is zero has no work.
-	JobHeaderWords = 3
+	Slots = 1 << 16
+	// Row is the least that a thread block of a task kernel takes of a task, in bytes.
+	Row = Threads * 16
+	// LinkBlocks is the most thread blocks of a kernel that waits for a link or for the host. They have enough loads in flight
+	// to fill NVLink, and take a quarter of an H100, which leaves the rest to the program's own kernels.
+	LinkBlocks = 64
 )
 
-// jobCacheSize is the device memory of each slot. A kernel's first thread block copies the job there for the others,
+// jobCacheSize is the device memory of a slot. A kernel's first thread block copies the job there for the others,
 // because reads of one cache line of host memory are served in turn, at a microsecond each.
 const jobCacheSize = 4 << 10
 
@@ -80,8 +87,11 @@ func (d *Device) GridSize(work, perBlock int) int {
 // MaxBlocks returns how many thread blocks the GPU runs at once.
 func (d *Device) MaxBlocks() int { return d.driver.MaxBlocks() }
 
+// MaxTaskBlocks is MaxBlocks for the task kernels, whose threads have twice the registers.
+func (d *Device) MaxTaskBlocks() int { return d.MaxBlocks() / 2 }
+
 // Slot indexes the state that a running kernel needs for itself: its job cache, the counters through which its thread
-// blocks synchronize, and its word behind the abort flag. Kernels that could run at the same time must have different slots.
+// blocks synchronize, and its byte behind the abort flag. Kernels that could run at the same time must have different slots.
 type Slot uint32
 
 // The kernels on one of a device's own streams run one at a time, so each of those streams has one fixed slot.
@@ -90,6 +100,25 @@ const (
 	copyStreamSlot
 	fixedSlots
 )
+
+// queuedSlots ends the slots for calls that are queued. The rest are for calls that graphs have captured, and have no job cache.
+const queuedSlots = 1000
+
+// AcquireCapturedSlot returns a slot for a command list that a graph captures.
+func (d *Device) AcquireCapturedSlot() (Slot, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if n := len(d.freeCapturedSlots); n > 0 {
+		slot := d.freeCapturedSlots[n-1]
+		d.freeCapturedSlots = d.freeCapturedSlots[:n-1]
+		return slot, nil
+	}
+	if d.capturedSlots == Slots-queuedSlots {
+		return 0, fmt.Errorf("graphs hold %d calls on this GPU, which is the most: destroy some", d.capturedSlots)
+	}
+	d.capturedSlots++
+	return Slot(queuedSlots + d.capturedSlots - 1), nil
+}
 
 // AcquireSlot returns a slot for a command list on a caller's stream. If none is free it waits, as a launch
 // on a full stream would, until one is or until stop returns an error.
@@ -116,5 +145,9 @@ func (d *Device) ReleaseSlot(slot Slot) {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.freeSlots = append(d.freeSlots, slot)
+	if slot < queuedSlots {
+		d.freeSlots = append(d.freeSlots, slot)
+	} else {
+		d.freeCapturedSlots = append(d.freeCapturedSlots, slot)
+	}
 }

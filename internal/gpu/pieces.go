@@ -105,8 +105,7 @@ func packPairs(out []uint64, pairs []memory.BlockPair, start, dstStride, srcStri
 func (d *Device) startCopy(
 	dst, src Pointer, bytes int, mapping *Mapping, words int, write func(job []uint64) (pieces int, form uint64),
 ) (*Copying, error) {
-	words = max(words, JobHeaderWords)
-	l, err := d.NewCommandList(d.copyStream, copyStreamSlot, 0, words)
+	l, err := d.NewCommandList(d.copyStream, copyStreamSlot, words)
 	if err != nil {
 		return nil, err
 	}

@@ -8,10 +8,10 @@ import (
 	"unsafe"
 )
 
-// Block is memory from a pool: either pinned host memory, or a bounce buffer on the device.
+// Block is memory from a pool: either pinned host memory, or a job cache on the device.
 type Block struct {
 	At        Pointer
-	Bytes     []byte // nil for a bounce buffer
+	Bytes     []byte // nil for a job cache
 	size      int
 	free      func()    // returns the memory to the driver
 	idleSince time.Time // guarded by the pool's lock
@@ -71,15 +71,6 @@ func (p *pool) put(b *Block) {
 	}
 }
 
-func (p *pool) idleSizes() (sizes []int) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for size, idle := range p.idle {
-		sizes = append(sizes, slices.Repeat([]int{size}, len(idle))...)
-	}
-	return sizes
-}
-
 // trim removes and returns the large blocks that have been idle for maxIdle, or all idle blocks if maxIdle is 0.
 // It reports whether any blocks are left that will expire later.
 func (p *pool) trim(maxIdle time.Duration) (expired []*Block, more bool) {
@@ -108,17 +99,12 @@ func (d *Device) allocPinned(size int) (*Block, error) {
 	return &Block{At: at, Bytes: bytes, size: size, free: func() { d.driver.Unpin(bytes) }}, nil
 }
 
-func (d *Device) allocBounce(size int) (*Block, error) {
-	bytes := max(size, devicePage)
-	at, err := d.driver.Alloc(bytes)
+func (d *Device) allocCache(size int) (*Block, error) {
+	at, err := d.driver.Alloc(size)
 	if err != nil {
 		return nil, err
 	}
-	d.bounceBytes.Add(int64(bytes))
-	free := func() {
-		_ = d.driver.Free(at) // if that fails, the memory has gone with its context
-		d.bounceBytes.Add(-int64(bytes))
-	}
+	free := func() { _ = d.driver.Free(at) } // if that fails, the memory has gone with its context
 	return &Block{At: at, size: size, free: free}, nil
 }
 
@@ -128,6 +114,6 @@ func (d *Device) Borrow(size int) (*Block, error) { return d.pinned.get(size) }
 // Return gives back what Borrow returned.
 func (d *Device) Return(b *Block) { d.pinned.put(b) }
 
-func wordsOf[T uint32 | uint64](bytes []byte) []T {
-	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(bytes))), len(bytes)/int(unsafe.Sizeof(T(0))))
+func wordsOf[T any](bytes []byte) []T {
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(bytes))), len(bytes)/int(unsafe.Sizeof(*new(T))))
 }

@@ -1,5 +1,7 @@
 package gpu
 
+import "time"
+
 // Queueing says how a call's operations are queued on a caller's stream.
 type Queueing struct {
 	Stream Stream
@@ -11,13 +13,21 @@ type Queueing struct {
 	// Reports says that the caller returns the error at once if the operations cannot be queued.
 	// The program cannot miss such an error, so the streams are not held.
 	Reports bool
+	// ReplayTimeout limits the time of each replay, if the stream is being captured. 0 is no limit.
+	ReplayTimeout time.Duration
 }
 
 // SharedStream returns the device's own stream for operations whose caller names none. No command on it may wait.
 func (d *Device) SharedStream() Stream { return d.sharedStream }
 
-// Accepts returns an error if commands cannot be queued on a caller's stream.
-func (d *Device) Accepts(stream Stream) error { return d.driver.Accepts(stream) }
+// Inspect returns an error if commands cannot be queued on a caller's stream, and otherwise the capture that it is in.
+func (d *Device) Inspect(stream Stream) (Capture, error) { return d.driver.Inspect(stream) }
+
+// OnGraphDestroyed has a function called once the graph that a stream is being captured into, and every executable graph
+// made from it, has been destroyed and has stopped running. The function must neither block nor call the driver.
+func (d *Device) OnGraphDestroyed(stream Stream, destroyed func()) error {
+	return d.driver.OnGraphDestroyed(stream, destroyed)
+}
 
 // Order makes the stream then wait for all that has been queued on first so far.
 func (d *Device) Order(first, then Stream) error { return d.driver.Order(first, then) }
@@ -27,7 +37,7 @@ type Fence struct{ list *CommandList }
 
 // NewFence returns the position behind all that has been queued on a stream so far. The caller must call Wait.
 func (d *Device) NewFence(stream Stream) (Fence, error) {
-	l, err := d.NewCommandList(stream, copyStreamSlot, 0, 0) // the list has no kernel, so any slot will do
+	l, err := d.NewCommandList(stream, copyStreamSlot, 0) // the list has no kernel, so any slot will do
 	if err != nil {
 		return Fence{}, err
 	}

@@ -14,7 +14,7 @@ type Call struct {
 	Kind Kind
 	Type elem.Type
 	Op   reduce.Op
-	// Direct marks a call whose data the GPUs of one host move among themselves.
+	// Direct marks a call on device memory that can meet only calls on device memory.
 	Direct bool
 	Root   int32
 	Count  int64 // elements per rank; for AllGatherV and ReduceScatterV, of all ranks

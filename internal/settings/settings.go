@@ -97,6 +97,12 @@ var (
 			"staged through host memory.",
 		parse: func(v *Values, text string) error { return parseBool(&v.IPC, text) },
 	}
+	SeparateGPUs = &Setting{
+		Variable: "TUTTI_SEPARATE_GPUS", Option: "WithSeparateGPUs", Default: "off",
+		Doc: "For tests. Treats this rank as if it had a GPU of its own, so that ranks which share one take the " +
+			"[paths for several GPUs](cuda.md#kernels-and-tests). That is slow between processes.",
+		parse: func(v *Values, text string) error { return parseBool(&v.SeparateGPUs, text) },
+	}
 	SingleCopy = &Setting{
 		Variable: "TUTTI_SINGLE_COPY", Option: "WithSingleCopy",
 		Doc: "Lets processes on one host read large messages straight from each other's memory, with `process_vm_readv`, if " +
@@ -186,7 +192,7 @@ var (
 // TLS must follow Transport, and SecretFile must follow Secret.
 var Table = []*Setting{
 	Rank, Size, Rendezvous, Job, Secret, SecretFile, Insecure,
-	Transport, TLS, RDMADevices, RDMAGID, IPC, SingleCopy, Interfaces, Ports, Advertised,
+	Transport, TLS, RDMADevices, RDMAGID, IPC, SeparateGPUs, SingleCopy, Interfaces, Ports, Advertised,
 	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Faults, Log, Metrics, Traces,
 }
 

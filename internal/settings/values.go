@@ -25,16 +25,17 @@ type Values struct {
 	Join          []string
 
 	// Transports.
-	Transports  kind.Set // those that are allowed, less any that TLS rules out
-	RDMADevices []string // nil for all
-	RDMAGID     int      // -1 if not set
-	Interfaces  []string
-	Ports       struct{ First, Last uint16 } // assignable to a socket.Range; zero if not set
-	Advertised  netip.AddrPort               // its port is 0 unless one was given
-	HostID      string
-	SingleCopy  bool
-	IPC         bool
-	Device      any // a *gpu.Device that is not nil, or nil
+	Transports   kind.Set // those that are allowed, less any that TLS rules out
+	RDMADevices  []string // nil for all
+	RDMAGID      int      // -1 if not set
+	Interfaces   []string
+	Ports        struct{ First, Last uint16 } // assignable to a socket.Range; zero if not set
+	Advertised   netip.AddrPort               // its port is 0 unless one was given
+	HostID       string
+	SingleCopy   bool
+	IPC          bool
+	SeparateGPUs bool
+	Device       any // a *gpu.Device that is not nil, or nil
 
 	// Failures.
 	Silence       time.Duration // the silence limit

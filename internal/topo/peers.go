@@ -18,7 +18,7 @@ type PeerInfo struct {
 	Machine uint64 // identifies its kernel
 	Network uint64 // identifies its kernel and network namespace
 	Host    uint64 // identifies those and its host ID; 0 if it cannot share memory
-	GPU     []byte // describes its GPU; empty unless it has one that it would share
+	GPU     []byte // describes its GPU; empty unless it has one
 
 	Transports kind.Set       // those between hosts that it can use
 	Missing    []kind.Missing // those that it is allowed, but cannot use

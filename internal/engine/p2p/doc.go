@@ -19,6 +19,7 @@
 // The invariants:
 //
 //   - A receiver can always take the next frame off a link. So a message that nobody wants yet never blocks those behind it.
+//     At most it waits for a device to empty a chunk of a pipeline.
 //   - Messages from one peer with one tag match in the order sent, and so do all the transfers of collectives.
 //   - Of two receives that could match a message, the older one gets it.
 //   - After Halt, no link and no buffer is touched.

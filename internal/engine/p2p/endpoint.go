@@ -95,6 +95,7 @@ func (e *Endpoint) Attach(rank int, conn transport.Conn) {
 	if copier, ok := conn.(transport.SingleCopier); ok {
 		p.maxEager[tagged] = copier.MaxBuffered() // a larger message would hold up those behind it until it is wanted
 	}
+	p.maxEager[tagged] = min(p.maxEager[tagged], MaxUnpiped)
 	_, isSocket := conn.(transport.Socket)
 	p.local = !isSocket
 	e.linked = append(e.linked, p)

@@ -6,7 +6,7 @@ import "github.com/tutti-ccl/tutti/internal/wire"
 // The endpoint also keeps each unexpected message in one.
 type Message struct {
 	Header wire.Header // its Signature says which operation it belongs to; a tagged message has its tag as the Digest
-	Data   []byte
+	Data   []byte      // empty if the message has a Pipeline
 
 	Owner    Owner    // may be nil
 	Pipeline Pipeline // may be nil; it is dropped when the message completes
@@ -15,6 +15,7 @@ type Message struct {
 	NonTemporal bool
 
 	pending bool
+	chunked bool     // the receiver has a Pipeline, so no frame may cross the end of a chunk
 	next    *Message // in the one queue that it is in
 	key     uint64   // by which an index finds it
 	moved   int      // bytes of a rendezvous that have been sent or received
@@ -29,18 +30,39 @@ type Owner interface {
 	Completed()
 }
 
-// Pipeline overlaps a message with the work that fills or empties its buffer, such as a copy to or from a device.
+// PipelineChunk is the unit in which a Pipeline holds a message. Both ends cut it at the same
+// places, so a receiver never holds memory for a chunk that its sender has only part of.
+const PipelineChunk = 2 << 20
+
+// MaxUnpiped is the size up to which a message may be eager. A message that has a Pipeline must be longer.
+const MaxUnpiped = 512 << 10
+
+// Pipeline stands in for the buffer of a long tagged message, of which only some chunks are in host memory at a time.
+// It is first called once the message has been matched, so a message that waits for its peer holds no memory.
 type Pipeline interface {
-	// Ready reports whether the first bytes of a send's buffer are in place.
-	Ready(bytes int) bool
-	// Produced says that the first bytes of a receive's buffer are final.
-	Produced(bytes int)
+	// Bytes returns a send's data, or a receive's room, from an offset to the end of its chunk. It returns nil if that is not ready.
+	Bytes(offset int) []byte
+	// Passed says that the first bytes of the message need nothing more from the link.
+	Passed(bytes int)
 }
 
 // Pending reports whether the message has started and not completed.
 func (m *Message) Pending() bool { return m.pending }
 
-func (m *Message) ready(bytes int) bool { return m.Pipeline == nil || m.Pipeline.Ready(bytes) }
+// rest returns the buffer of a rendezvous from where it has got to, or nil if its pipeline is not ready.
+func (m *Message) rest() []byte {
+	if m.Pipeline != nil {
+		return m.Pipeline.Bytes(m.moved)
+	}
+	return m.Data[m.moved:]
+}
+
+func (m *Message) size() int {
+	if m.Pipeline != nil {
+		return int(m.Header.Count) * m.Header.Type.Size()
+	}
+	return len(m.Data)
+}
 
 // maxInRTS is the size of the largest message that travels inside its RTS. It fits in the smallest record of an
 // unexpected message, and in one frame of the smallest ring in shared memory.
@@ -48,7 +70,7 @@ const maxInRTS = 128
 
 // travelsInRTS reports whether a rendezvous would carry the data in its RTS. A send and its receive give the same answer.
 func (m *Message) travelsInRTS() bool {
-	return m.Header.Kind.PointToPoint() && len(m.Data) <= maxInRTS
+	return m.Header.Kind.PointToPoint() && len(m.Data) <= maxInRTS && m.Pipeline == nil
 }
 
 // queue is a first-in, first-out list that runs through its messages, and so never allocates.

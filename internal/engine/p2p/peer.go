@@ -42,6 +42,7 @@ type peer struct {
 	awaitingCTS index // by the number of the RTS
 	cleared     queue
 	unreleased  queue       // messages that complete once the link has released their last frame
+	sentChunks  []sentChunk // those of pipelines, in order
 	sentRTS     uint64      // how many RTS frames have been sent
 	frames      uint64      // how many frames the link has taken
 	released    uint64      // how many of those it has released

@@ -62,7 +62,7 @@ func (e *Endpoint) receive(p *peer) bool {
 			return false
 		}
 		if !e.beginFrame(p, header, size) {
-			return true
+			return header.Frame != wire.Data // data that waits for room in a pipeline has not moved
 		}
 	}
 	moved, done := p.readPayload()
@@ -77,10 +77,10 @@ func (e *Endpoint) receive(p *peer) bool {
 		e.matchBuffered(p, m) // the receive of an eager message may have started while it was being read
 	case kind == wire.Eager:
 		p.completeEager(m)
-	case kind == wire.Data && m.moved == len(m.Data):
+	case kind == wire.Data && m.moved == m.size():
 		p.complete(p.awaitingData.pop())
 	case kind == wire.Data && m.Pipeline != nil:
-		m.Pipeline.Produced(m.moved)
+		m.Pipeline.Passed(m.moved)
 	}
 	return true
 }
@@ -106,9 +106,12 @@ func (e *Endpoint) beginFrame(p *peer, header *wire.Header, size int) bool {
 	case wire.RTS:
 		valid = e.beginRTS(p, header, size)
 	case wire.CTS:
-		valid = p.takeCTS(header.Seq) && size == 0
+		valid = p.takeCTS(header.Seq, header.Count != 0) && size == 0
 	case wire.Data:
-		valid = p.beginData(size)
+		valid = p.expectsData(size)
+		if valid && !p.beginData(size) {
+			return false
+		}
 	case wire.Credit:
 		p.credit += int(header.Count)
 		valid = size == 0
@@ -158,25 +161,36 @@ func (e *Endpoint) beginRTS(p *peer, header *wire.Header, size int) bool {
 }
 
 // takeCTS lets the send of an RTS go on, and reports whether there is one.
-func (p *peer) takeCTS(rts uint64) bool {
+func (p *peer) takeCTS(rts uint64, chunked bool) bool {
 	switch send := p.awaitingCTS.take(rts); {
 	case send == nil:
 		return false
 	case send.travelsInRTS():
 		p.unreleased.push(send)
 	default:
+		send.chunked = chunked
 		p.cleared.push(send)
 	}
 	return true
 }
 
-// beginData has the next part of a rendezvous read into its receive, and reports whether one has asked for that much.
-func (p *peer) beginData(size int) bool {
+// expectsData reports whether a receive has asked for that much more of a rendezvous.
+func (p *peer) expectsData(size int) bool {
 	recv := p.awaitingData.head
-	if recv == nil || recv == p.firstNeedingCTS || size > len(recv.Data)-recv.moved {
+	if recv == nil || recv == p.firstNeedingCTS || size > recv.size()-recv.moved {
 		return false
 	}
-	p.inbound = inboundFrame{target: recv, into: recv.Data[recv.moved:][:size]}
+	return recv.Pipeline == nil || size <= PipelineChunk-recv.moved%PipelineChunk
+}
+
+// beginData has the next part of a rendezvous read into its receive, or reports false if that has no room for it yet.
+func (p *peer) beginData(size int) bool {
+	recv := p.awaitingData.head
+	room := recv.rest()
+	if room == nil {
+		return false
+	}
+	p.inbound = inboundFrame{target: recv, into: room[:size]}
 	recv.moved += size
 	return true
 }

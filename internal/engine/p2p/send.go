@@ -1,6 +1,7 @@
 package p2p
 
 import (
+	"slices"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -44,6 +45,7 @@ func (e *Endpoint) transmit(p *peer) bool {
 	}
 	p.released = p.conn.Flush()
 	p.batchedCTS = 0
+	p.passChunks()
 	for p.unreleased.head != nil && p.unreleased.head.number <= p.released {
 		p.complete(p.unreleased.pop())
 	}
@@ -56,7 +58,7 @@ func (e *Endpoint) sendNew(p *peer) (received bool) {
 	creditMayWait := true
 	for m := p.unsent.head; m != nil && !e.halted; m = p.unsent.head {
 		cost := p.cost(&m.Header, len(m.Data))
-		fits := len(m.Data) <= p.maxEager[streamOf(&m.Header)] && cost <= p.window
+		fits := len(m.Data) <= p.maxEager[streamOf(&m.Header)] && cost <= p.window && m.Pipeline == nil
 		if fits && cost > p.credit && creditMayWait {
 			creditMayWait = e.receive(p) // a rank that only sends has had no other reason to read its credit
 			received = received || creditMayWait
@@ -77,7 +79,7 @@ func (e *Endpoint) sendNew(p *peer) (received bool) {
 // sendEager sends the first unsent message whole, or reports false if it must wait.
 func (p *peer) sendEager(m *Message, cost int) bool {
 	m.Header.Frame = wire.Eager
-	if !m.ready(len(m.Data)) || !p.send(&m.Header, m.Data) {
+	if !p.send(&m.Header, m.Data) {
 		return false
 	}
 	p.credit -= cost
@@ -90,9 +92,6 @@ func (p *peer) sendRTS(m *Message) bool {
 	m.Header.Frame = wire.RTS
 	var payload []byte
 	if m.travelsInRTS() {
-		if !m.ready(len(m.Data)) {
-			return false
-		}
 		payload = m.Data
 	}
 	if !p.send(&m.Header, payload) {
@@ -116,34 +115,64 @@ const dataAhead = 8
 // sendData sends the data of the messages that have had their CTS, in that order.
 func (p *peer) sendData() {
 	for m := p.cleared.head; m != nil && p.frames-p.released < dataAhead; m = p.cleared.head {
-		part := m.Data[m.moved:]
-		part = part[:min(len(part), p.conn.MaxPayload())]
+		part := m.nextPart(p.conn.MaxPayload())
 		m.Header.Frame = wire.Data
-		if !m.ready(m.moved+len(part)) || !p.send(&m.Header, part) {
+		if part == nil || !p.send(&m.Header, part) {
 			return
 		}
 		m.moved += len(part)
-		if m.moved == len(m.Data) {
+		if m.Pipeline != nil && m.moved%PipelineChunk == 0 {
+			p.sentChunks = append(p.sentChunks, sentChunk{m.Pipeline, m.moved, p.frames})
+		}
+		if m.moved == m.size() {
 			p.awaitRelease(p.cleared.pop())
 		}
 	}
 }
 
+// nextPart returns the payload of a send's next frame, or nil if its pipeline does not have that yet.
+func (m *Message) nextPart(most int) []byte {
+	if m.chunked {
+		most = min(most, PipelineChunk-m.moved%PipelineChunk)
+	}
+	rest := m.rest()
+	return rest[:min(len(rest), most)]
+}
+
+// sentChunk is a chunk of a pipeline that the link has yet to release.
+type sentChunk struct {
+	pipeline Pipeline
+	end      int    // in the message
+	frame    uint64 // its last
+}
+
+// passChunks gives pipelines back the chunks that the link has released.
+func (p *peer) passChunks() {
+	for len(p.sentChunks) > 0 && p.sentChunks[0].frame <= p.released {
+		p.sentChunks[0].pipeline.Passed(p.sentChunks[0].end)
+		p.sentChunks = slices.Delete(p.sentChunks, 0, 1)
+	}
+}
+
 // answer sends what this end owes as a receiver: CTS frames and credit.
 func (p *peer) answer() {
-	for p.firstNeedingCTS != nil && p.sendCTS(p.firstNeedingCTS.number) {
+	for p.firstNeedingCTS != nil && p.sendCTS(p.firstNeedingCTS.number, p.firstNeedingCTS.Pipeline != nil) {
 		p.firstNeedingCTS = p.firstNeedingCTS.next
 	}
 	// A filled receive completes only once its CTS has left, because its caller may then make no further call.
-	for p.filled.head != nil && p.sendCTS(p.filled.head.number) {
+	for p.filled.head != nil && p.sendCTS(p.filled.head.number, false) {
 		p.awaitRelease(p.filled.pop())
 	}
 	p.returnCredit()
 }
 
-func (p *peer) sendCTS(rts uint64) bool {
+// sendCTS sends a CTS. Its Count is 1 if the data must come in chunks, for a pipeline.
+func (p *peer) sendCTS(rts uint64, chunked bool) bool {
 	p.control = wire.Header{Frame: wire.CTS}
 	p.control.Seq = rts
+	if chunked {
+		p.control.Count = 1
+	}
 	return p.send(&p.control, nil)
 }
 
@@ -162,7 +191,7 @@ func (e *Endpoint) batchCTS(p *peer, rts uint64) bool {
 	if p.local || !senderWentOn || p.batchedCTS == ctsBatch || p.departed || p.draining || e.halted {
 		return false
 	}
-	if !p.sendCTS(rts) {
+	if !p.sendCTS(rts, false) {
 		return false
 	}
 	p.batchedCTS++

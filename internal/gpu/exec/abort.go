@@ -8,32 +8,11 @@ import (
 	"github.com/tutti-ccl/tutti/internal/failure"
 )
 
-// The abort flag lets a rank take its buffers back from kernels that other processes have queued.
+// The abort flag lets a rank take its buffers back from kernels that other processes on its GPU have queued.
 //
-// A kernel sets its running word and then reads the flag. A rank sets the flag and then reads the running words. So
+// A kernel sets its running byte and then reads the flag. A rank sets the flag and then reads the running bytes. So
 // either the kernel sees the flag and touches nothing, or the rank sees the kernel and waits for it. A kernel reads
 // the flag once and not for each tile, because reads of one line of host memory are served in turn, at a microsecond each.
-
-// registerAbortFlag makes this rank's abort flag accessible to the GPU, if that is needed and has not been done.
-func (x *Executor) registerAbortFlag() (err error) {
-	x.abortFlagMu.Lock()
-	defer x.abortFlagMu.Unlock()
-	if x.needsAbortFlag && x.abortFlag == 0 {
-		x.abortFlag, err = x.device.Register(x.self.shared.kernelWords())
-	}
-	return err
-}
-
-// releaseAbortFlag unregisters the flag and releases the shared memory. It runs as a deferred free.
-func (x *Executor) releaseAbortFlag() {
-	x.abortFlagMu.Lock()
-	defer x.abortFlagMu.Unlock()
-	if x.abortFlag != 0 {
-		x.device.Unregister(x.self.shared.kernelWords())
-	}
-	x.needsAbortFlag = false // so that a call which races with Close does not register memory that has gone
-	x.config.Release()
-}
 
 // teardownTime bounds how long the driver takes to kill the kernels of a process that has died.
 const teardownTime = time.Second
@@ -49,18 +28,17 @@ func (x *Executor) abortKernels() {
 	if x.kernelsAborted {
 		return
 	}
-	// A kernel that is killed with its process leaves its running word set, so the wait needs a limit.
+	// A kernel that is killed with its process leaves its running byte set, so the wait needs a limit.
 	began, cause := time.Now(), x.config.Failure()
-	for i, p := range x.peers {
-		rank := x.config.Host[i]
+	for _, p := range x.peers {
 		limit := max(x.config.Silence, teardownTime)
-		if cause != nil && cause.Cause == failure.Died && cause.Rank == rank {
+		if cause != nil && cause.Cause == failure.Died && cause.Rank == p.rank {
 			limit = teardownTime
 		}
 		for p.shared != nil && p.shared.hasRunningKernel() {
 			time.Sleep(time.Millisecond)
 			if time.Since(began) > limit {
-				x.config.Log.Warn("tutti: taking a kernel that has not ended for dead", "rank", x.config.Rank, "launched_by", rank)
+				x.config.Log.Warn("tutti: taking a kernel that has not ended for dead", "rank", x.config.Rank, "launched_by", p.rank)
 				break
 			}
 		}

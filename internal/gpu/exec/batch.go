@@ -1,8 +1,6 @@
 package exec
 
 import (
-	"cmp"
-	"context"
 	"sync/atomic"
 	"unsafe"
 
@@ -10,261 +8,219 @@ import (
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/operation"
-	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
-// batch is the operations of one call that share a command list.
+// batch is the operations of one call. They begin when their stream reaches the batch, and all make progress together.
 //
-// The caller's goroutine builds a batch. Once the engine has the request, the fields that are not atomic
-// belong to the progress thread.
+// The caller's goroutine builds a batch. Once the engine has its request, or a graph has captured it, the fields
+// that are not atomic belong to the progress thread.
 type batch struct {
 	executor *Executor
-	list     *gpu.CommandList
+	ops      []deviceOp
 	mode     submitMode
-	err      atomic.Pointer[error] // the first error of the driver
-	refs     atomic.Int32          // one for the engine, and one for a caller that is still submitting
+	worker   *gpu.Worker  // nil if the batch takes the fast path
+	refs     atomic.Int32 // one for the engine, and one for a caller that is still submitting
 
-	// exposed counts the unfinished operations whose buffers a kernel may touch because ranks have exchanged descriptors.
+	hostCollectives uint32 // how many had been submitted before the batch
+	// exposed counts the unfinished operations whose buffers another rank's kernel may touch.
 	exposed int
-
-	receives directReceives
 }
 
-// A command list has these phases, in this order, and ends with a wait for each send to complete.
-// So nothing that a peer needs from this rank is queued behind a message that has yet to be matched.
-type phase int
-
-const (
-	sendPhase       phase = iota // makes the data of the sends available
-	collectivePhase              // runs the collectives, in the caller's order
-	directRecvPhase
-	stagedRecvPhase // comes last, since no peer waits for its copies
-	phases
-)
-
-// startEvent is the event value of a list's first command, at which the stream has reached the batch.
-const startEvent = 1
-
-// newBatch builds a batch, and gives each operation its program. It returns nil if there are no operations.
-// If it fails, the operations get programs that fail with its error.
-func (x *Executor) newBatch(ctx context.Context, stream gpu.Stream, mode submitMode, ops []deviceOp) (*batch, error) {
-	if len(ops) == 0 {
-		return nil, nil
-	}
-	b := &batch{executor: x, mode: mode}
-	if err := b.begin(ctx, stream, ops); err != nil {
-		for _, op := range ops {
-			op.Program = failedProgram{cause: x.gpuFailure(err)}
-		}
-		return nil, err
-	}
-	b.refs.Store(1)
-	if mode == streamOrdered {
-		b.refs.Add(1)
-	}
-	return b, nil
+// demand is what an operation takes of its rank and of its batch's worker.
+type demand struct {
+	needs
+	jobs             int  // how many it is expected to post
+	blocks           int  // the thread blocks that it can use
+	usesPeersBuffers bool // so its kernels must check the abort flag
 }
 
-// begin acquires what the batch needs, and builds its command list.
-func (b *batch) begin(ctx context.Context, stream gpu.Stream, ops []deviceOp) (err error) {
+// maxLaunches keeps a call from filling its stream's queue, which takes about a thousand commands.
+const maxLaunches = 128
+
+// build prepares the operations for the general path, and makes their worker. The worker takes over the slot.
+func (b *batch) build(stream gpu.Stream, slot gpu.Slot) (err error) {
 	x := b.executor
-	if err = x.mode.acquire(ctx, b.mode); err != nil {
-		return err
-	}
-	slot := gpu.SharedStreamSlot
-	if b.mode == streamOrdered {
-		x.device.BeginPeerWait() // from here on, not even Close unregisters the abort flag
-		slot, err = x.device.AcquireSlot(func() error { return cmp.Or(ctx.Err(), x.checkUsable()) })
-	} else {
-		err = x.checkUsable()
-	}
-	if err == nil && x.peerAccess {
-		err = x.registerAbortFlag()
-		if err != nil {
-			x.device.ReleaseSlot(slot)
-		}
-	}
-	if err == nil {
-		err = b.build(stream, slot, ops)
-	}
-	if err != nil {
-		x.mode.release()
-		b.endPeerWait()
-	}
-	return err
-}
-
-func (b *batch) endPeerWait() {
-	if b.mode == streamOrdered {
-		b.executor.device.EndPeerWait()
-	}
-}
-
-func (b *batch) build(stream gpu.Stream, slot gpu.Slot, ops []deviceOp) (err error) {
-	x := b.executor
-	jobWords := 0
-	for _, op := range ops {
-		jobWords += x.jobWords(op.Op)
+	config := gpu.WorkerConfig{Stream: stream, Slot: slot, Blocks: 1, HostDriven: b.mode == hostDriven}
+	config.TaskWords = gpu.TaskWords(x.size(), len(x.peers)+1)
+	usesPeersBuffers := false
+	for i := 0; i < len(b.ops) && err == nil; i++ {
+		op := &b.ops[i]
+		d := x.prepare(op)
+		err = x.allocate(d.needs)
+		config.Blocks = max(config.Blocks, d.blocks)
+		config.Stages = x.addLaunches(config.Stages, kernelFor(&op.Call), d.jobs)
+		usesPeersBuffers = usesPeersBuffers || d.usesPeersBuffers
 		if op.factorAt != 0 {
-			jobWords += factorWords
+			config.Reads++
 		}
 	}
-	if b.list, err = x.device.NewCommandList(stream, slot, 1+len(ops), jobWords); err != nil {
-		return err
+	if err == nil && x.paths.peerAccess {
+		err = x.registerSharedState()
 	}
-	x.device.ScheduleCleanup() // a program never asks the driver, so only a cleanup pass would notice that the GPU has broken
-	b.receives.signal = b.list.NewSignal()
-	b.list.Record() // startEvent
-	if err := b.addAll(ops); err != nil {
-		b.list.Retire()
-		return err
-	}
-	b.list.Record()
-	return nil
-}
-
-// addAll adds the commands of all operations, phase by phase.
-func (b *batch) addAll(ops []deviceOp) (err error) {
-	var sendSignals []gpu.Signal
-	for phase := range phases {
-		for i := range ops {
-			op := &ops[i]
-			if b.executor.phaseOf(op.Op) != phase {
-				continue
-			}
-			signal := b.list.NewSignal()
-			if op.Program, err = b.add(op, signal); err != nil {
-				return err
-			}
-			if phase == sendPhase {
-				sendSignals = append(sendSignals, signal)
-			}
-		}
-		if phase == directRecvPhase {
-			b.addRecvKernels()
-		}
-	}
-	for _, signal := range sendSignals {
-		b.list.WaitFor(signal, gpu.Released)
-	}
-	return nil
-}
-
-func (x *Executor) phaseOf(op *engine.Op) phase {
-	switch {
-	case op.Kind == operation.Send:
-		return sendPhase
-	case op.Kind != operation.Recv:
-		return collectivePhase
-	case x.directPeer(op.Peer) != nil:
-		return directRecvPhase
-	}
-	return stagedRecvPhase
-}
-
-// add chooses an operation's path, adds its commands, and returns its program. The signal is the operation's own.
-func (b *batch) add(op *deviceOp, signal gpu.Signal) (engine.Program, error) {
-	x := b.executor
-	switch {
-	case op.Kind == operation.Send && x.directPeer(op.Peer) != nil:
-		return b.addSend(op, signal)
-	case op.Kind == operation.Recv && x.directPeer(op.Peer) != nil:
-		return b.addRecv(op), nil
-	case hasDirectPath(op.Kind) && x.launchers != nil:
-		return b.addCollective(op, signal)
-	}
-	return b.addStaged(op, signal)
-}
-
-// factorWords is the pinned memory into which a factor is copied. It is the least that NewJob gives out.
-const factorWords = gpu.JobHeaderWords
-
-// addFactor returns a function that yields the factor of an operation's ScaledSum. If the factor is in device memory,
-// addFactor adds a copy to the host, and the function may be called once the stream has reached the next event value.
-func (b *batch) addFactor(located *deviceOp) func() float64 {
-	op := located.Op
-	if located.factorAt == 0 {
-		return func() float64 { return op.Factor }
-	}
-	at, words := b.list.NewJob(factorWords)
-	b.list.Copy(at, located.factorAt, op.Type.Size())
-	return func() float64 {
-		op.Factor = reduce.Value(unsafe.Pointer(&words[0]), op.Type)
-		return op.Factor
-	}
-}
-
-// fail records the batch's first error. It ignores nil.
-func (b *batch) fail(err error) {
 	if err != nil {
-		b.err.CompareAndSwap(nil, &err)
+		x.device.ReleaseSlot(slot)
+		return err
+	}
+	if usesPeersBuffers {
+		config.AbortFlag = x.onGPU(unsafe.Pointer(&x.self.shared.abort))
+	}
+	if b.worker, err = x.device.NewWorker(config); err != nil {
+		return err
+	}
+	for i := range b.ops {
+		if op := &b.ops[i]; op.factorAt != 0 {
+			op.factor = b.worker.ReadFirst(op.factorAt, op.Type.Size())
+		}
+	}
+	return nil
+}
+
+func (x *Executor) prepare(op *deviceOp) demand {
+	switch {
+	case !op.Kind.PointToPoint():
+		return x.prepareCollective(op)
+	case op.Direct:
+		return x.prepareMessage(op)
+	}
+	return x.prepareStaged(op)
+}
+
+// addLaunches gives a worker's stages the launches for some jobs of one kernel. Any task kernel can copy.
+func (x *Executor) addLaunches(stages []gpu.Stage, kernel gpu.Kernel, jobs int) []gpu.Stage {
+	if jobs == 0 {
+		return stages
+	}
+	isCopy := func(k gpu.Kernel) bool { return k.Family == gpu.CopyFamily }
+	if n := len(stages); n == 0 || !isCopy(kernel) && !isCopy(stages[n-1].Kernel) && kernel != stages[n-1].Kernel {
+		stages = append(stages, gpu.Stage{Kernel: kernel})
+	}
+	last := &stages[len(stages)-1]
+	if !isCopy(kernel) {
+		last.Kernel = kernel
+	}
+	last.Launches = min(last.Launches+jobs, maxLaunches)
+	if !x.paths.sharesGPU && x.size() > 1 {
+		last.Launches = 1
+	}
+	return stages
+}
+
+// attach gives each operation of a request a new program. They are the batch's operations, in the same order.
+func (b *batch) attach(request *engine.Request) {
+	b.hostCollectives = b.executor.hostCollectives.Load()
+	i := 0
+	for op := range request.Ops {
+		op.Program = b.newProgram(&b.ops[i], op)
+		i++
 	}
 }
 
-func (b *batch) failed() bool { return b.err.Load() != nil }
+func (b *batch) newProgram(op *deviceOp, inEngine *engine.Op) engine.Program {
+	switch {
+	case b.worker == nil:
+		return &watcher{executor: b.executor, ticks: uint32(op.plan.Ticks()), arrived: b.mode == replayed}
+	case !op.Kind.PointToPoint():
+		return &collective{batch: b, op: op, engine: inEngine}
+	case op.Kind == operation.Send && op.Direct:
+		return &localSend{message: b.newMessage(op)}
+	case op.Direct:
+		return &localRecv{message: b.newMessage(op)}
+	case op.Kind == operation.Send:
+		return &stagedSend{message: b.newMessage(op)}
+	}
+	return &stagedRecv{message: b.newMessage(op)}
+}
 
-// advance submits the commands of a host-driven batch that have become ready.
-func (b *batch) advance() {
-	if b.mode == hostDriven && !b.failed() {
-		b.fail(b.list.SubmitReady())
+func (b *batch) hasCollective() bool {
+	for i := range b.ops {
+		if !b.ops[i].Kind.PointToPoint() {
+			return true
+		}
+	}
+	return false
+}
+
+// arrived reports whether the stream has reached the batch.
+func (b *batch) arrived() bool { return b.mode == replayed || b.worker.Arrived() }
+
+// hasTurn reports whether a collective of the batch may begin. Replays that ran before it must be followed first.
+func (b *batch) hasTurn() bool { return b.arrived() && !b.executor.replayIsNext() }
+
+// awaitTicket returns a turn that is Done if some tasks are done, and the abort flag has not cancelled them.
+func (b *batch) awaitTicket(ticket gpu.Ticket) engine.Turn {
+	x := b.executor
+	done, err := b.worker.Done(ticket)
+	switch {
+	case err != nil:
+		return x.failOr(err)
+	case !done:
+		return x.wait()
+	case x.abortFlagSet():
+		return x.abortedTurn()
+	}
+	return engine.Turn{Done: true}
+}
+
+// stop is called when the batch's request is about to fail. It takes the buffers back from the kernels of other ranks,
+// and ends this rank's own.
+func (b *batch) stop() {
+	x := b.executor
+	x.raiseState(gpu.Failed)
+	if b.exposed > 0 {
+		x.abortKernels()
+	}
+	if b.worker != nil {
+		b.worker.Stop()
 	}
 }
 
-// poll advances the batch, and reports whether its stream has reached an event value.
-func (b *batch) poll(event uint32) bool {
-	b.advance()
-	return b.list.Reached(event)
-}
-
-// waitOrFail returns the turn of a program that cannot go on: it is to be asked again, unless the batch or the GPU has failed.
-func (b *batch) waitOrFail() engine.Turn {
-	b.fail(b.executor.device.Err())
-	if err := b.err.Load(); err != nil {
-		return engine.Turn{Failure: b.executor.gpuFailure(*err)}
+// raiseState tells the kernels of the fast path of a failure, or that their streams are released.
+func (x *Executor) raiseState(to gpu.State) {
+	if x.paths.lockstep {
+		x.self.shared.control.Raise(to)
 	}
-	return engine.Turn{}
 }
 
-// end is called just before the batch's request ends. It takes the buffers back from all kernels.
+// end is called just before the request of a batch that is not captured ends.
 // It releases the stream, unless that is a caller's and the operations have failed.
 func (b *batch) end(succeeded bool) {
 	x := b.executor
 	defer x.mode.release()
-	if !succeeded && b.exposed > 0 {
-		x.abortKernels()
+	switch {
+	case succeeded:
+		b.releaseStream()
+	case b.mode == hostDriven:
+		b.stop()
+		b.releaseStream()
+	default:
+		b.stop()
+		x.hold(operationHeld, func() {
+			x.raiseState(gpu.Released)
+			b.releaseStream()
+		})
 	}
-	if !succeeded && b.mode == streamOrdered {
-		x.hold(b.releaseStream)
-		return
-	}
-	b.releaseStream()
 }
 
 func (b *batch) releaseStream() {
-	b.list.ReleaseAll()
-	if b.mode == hostDriven {
-		_ = b.list.Synchronize() // a broken GPU writes nothing more, so the buffers are free either way
+	if b.worker != nil {
+		b.worker.Release()
 	}
 	b.unref()
 }
 
 func (b *batch) unref() {
-	if b.refs.Add(-1) == 0 {
-		b.endPeerWait()
-		b.list.Retire()
+	if b.refs.Add(-1) > 0 {
+		return
+	}
+	if b.worker != nil {
+		b.worker.Retire()
+	}
+	if b.mode == streamOrdered {
+		b.executor.device.EndPeerWait()
 	}
 }
 
-// unpaced completes engine.Program for the programs whose parts do not wait for the device.
-type unpaced struct{}
-
-func (unpaced) Ready(int) bool { return true }
-func (unpaced) Produced(int)   {}
-
 // failedProgram is the program of an operation whose batch could not be built.
-type failedProgram struct {
-	unpaced
-	cause *failure.Notice
-}
+type failedProgram struct{ cause *failure.Notice }
 
 func (p failedProgram) Next() engine.Turn { return engine.Turn{Failure: p.cause} }

@@ -1,323 +1,285 @@
 package exec
 
 import (
-	"fmt"
 	"slices"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/engine"
-	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/operation"
+	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
-// hasDirectPath reports whether writeJob computes a collective correctly. It does if the buffer roles say all about the
-// result: every destination gets its block of every source, or the reduction of those. The roles cannot show that
-// themselves, since a prefix sum has those of an AllReduce. So any kind that is not listed here is staged.
-func hasDirectPath(kind operation.Kind) bool {
-	switch kind {
-	case operation.AllReduce, operation.Reduce, operation.ReduceScatter, operation.ReduceScatterV,
-		operation.Broadcast, operation.AllGather, operation.AllGatherV, operation.AllToAll, operation.AllToAllV,
-		operation.Gather, operation.GatherV, operation.Scatter, operation.ScatterV:
-		return true
+// prepareCollective settles how a collective will run, and returns what that takes.
+func (x *Executor) prepareCollective(op *deviceOp) demand {
+	if !op.Kind.MovesData() {
+		return demand{}
 	}
-	return false
+	if x.isMapped(&op.Call) {
+		return x.prepareMapped(op)
+	}
+	op.plan = x.planOf(&op.Shape, 0) // a pairwise call is planned again once the ranks have exchanged their counts
+	d := demand{needs: needs{window: op.plan.UsesStaging, ring: op.plan.Transfers > 0}, jobs: op.plan.Ticks()}
+	d.blocks = min(op.plan.rows, x.paths.linkBlocks)
+	return d
 }
 
-// collective is the program of a direct collective among the GPUs of one host.
+func (x *Executor) prepareMapped(op *deviceOp) demand {
+	toOtherProcess := slices.ContainsFunc(x.peers, x.needsIPC)
+	var dstOK, srcOK bool
+	op.dstRef, dstOK = x.export(&op.dst, toOtherProcess)
+	op.srcRef, srcOK = x.export(&op.src, toOtherProcess)
+	op.mappable = dstOK && srcOK && !algo.OverwritesUnread(&op.Shape, x.size())
+
+	d := demand{usesPeersBuffers: x.size() > 1, blocks: x.device.MaxTaskBlocks()}
+	if !op.Kind.Pairwise() { // otherwise the other ranks' counts are not known yet
+		rows := divideUp(largerBufferBytes(&op.Call, x.size()), gpu.Row)
+		if dst, src := op.Kind.Roles(true); dst == operation.Blocked && src == operation.Blocked {
+			rows *= x.size()
+		}
+		d.blocks = min(d.blocks, rows)
+	}
+	switch {
+	case !op.mappable:
+		d.window = true
+		d.jobs = x.mappedPlanOf(slices.Repeat([]algo.Member{{Shape: &op.Shape}}, x.size())).Ticks()
+	case x.config.Rank == 0: // which is the launcher if all can be mapped
+		d.jobs = 1
+	}
+	return d
+}
+
+// collective is the program of a collective, unless it takes the fast path.
 //
-// When their streams have reached it, the ranks all-gather their buffer descriptors. The first rank on each GPU, its
-// launcher, then runs one kernel for all the ranks there, since separate processes would have to take turns on the GPU.
-// A barrier then tells every rank that all kernels have ended.
+// Once its stream has reached it, the ranks of the host all-gather their descriptors, if the plan depends on those.
+// The engine then runs the plan, and has the program run the tasks of each tick.
 type collective struct {
 	*batch
-	unpaced
-	call   operation.Call
-	state  directState
-	signal gpu.Signal // raised to 1 once the job is written, and released after the barrier
-	factor func() float64
+	op     *deviceOp
+	engine *engine.Op
+	state  collectiveState
 	part   engine.Op
 
-	descriptors []uint64 // this rank's own descriptor, followed by the gathered descriptors of all ranks
-	job         []uint64 // nil unless this rank is a launcher
+	descriptors descriptors
+	plan        *cachedPlan
+	mapped      bool
+	addresses   addresses
 
-	// The stream reaches these event values in this order. One that the rank does not need is 0.
-	sourceReady, kernelEnded, resultCopied uint32
+	tick   int        // the next whose tasks are to be given to the worker
+	ticket gpu.Ticket // of the last that have been
 }
 
-// descriptor tells the launchers where one rank's buffers are. Its memory layout is its wire format.
-// For a vector kind it is followed by the blocks of the destination, and then by those of the source.
-type descriptor struct {
-	refs   [2]gpu.Ref // by side
-	factor float64
-}
+type collectiveState int
 
 const (
-	descriptorWords = int(unsafe.Sizeof(descriptor{})) / 8
-	blockWords      = int(unsafe.Sizeof(block{})) / 8
-
-	// ownDescriptor takes the place of a rank, to select the descriptor that this rank sends.
-	ownDescriptor = -1
+	awaitingStream collectiveState = iota
+	exchanging                     // the engine is moving the descriptors
+	following                      // the engine is running the plan
 )
-
-func (b *batch) addCollective(op *deviceOp, signal gpu.Signal) (engine.Program, error) {
-	x := b.executor
-	op.Direct = true
-	p := &collective{batch: b, call: op.Call, signal: signal, factor: b.addFactor(op)}
-	p.descriptors = make([]uint64, (1+x.config.Size)*p.stride())
-	if op.Kind.Vector() {
-		copy(p.vectorBlocks(ownDescriptor, dstSide), op.dst.blocks)
-		copy(p.vectorBlocks(ownDescriptor, srcSide), op.src.blocks)
-	}
-	ipc := slices.ContainsFunc(x.launchers, func(rank int) bool { return x.needsIPC(x.peers[rank]) })
-	src, err := b.export(&op.src, exportOptions{ipc: ipc, source: true, mustCopy: op.InPlace && blockedSides(op.Kind) == 2})
-	if err != nil {
-		return nil, err
-	}
-	dst, err := b.export(&op.dst, exportOptions{ipc: ipc})
-	if err != nil {
-		return nil, err
-	}
-	p.descriptor(ownDescriptor).refs = [2]gpu.Ref{dstSide: dst, srcSide: src}
-	p.sourceReady = b.list.Record()
-
-	if x.isLauncher() {
-		var launch gpu.Launch
-		if launch, p.job, err = b.list.NewLaunch(x.abortFlag, x.jobWords(op.Op)); err != nil {
-			return nil, err
-		}
-		b.list.WaitFor(signal, 1)
-		p.kernelEnded = b.list.Launch(p.kernel(), p.gridSize(), launch)
-	}
-	// A launcher waits here too. Another GPU's kernel may still use its buffers, and its own may have been aborted.
-	b.list.WaitFor(signal, gpu.Released)
-	if dst.Address != op.dst.at { // the result is in a bounce buffer
-		copyBlocks(b.list, op.dst.at, dst.Address, op.dst.blocks)
-		p.resultCopied = b.list.Record()
-	}
-	return p, nil
-}
-
-func (p *collective) kernel() gpu.Kernel {
-	if p.call.Kind.Reduces() {
-		return gpu.Kernel{Family: gpu.ReduceFamily, Type: p.call.Type}
-	}
-	return gpu.Kernel{Family: gpu.CopyFamily}
-}
-
-// gridSize returns the number of thread blocks to launch. It must be chosen before the descriptors have been exchanged.
-func (p *collective) gridSize() int {
-	device, n := p.executor.device, p.executor.config.Size
-	if p.call.Kind.Pairwise() { // the other ranks' counts are not known yet
-		return device.MaxBlocks()
-	}
-	bytes := countBytes(&p.call)
-	switch blockedSides(p.call.Kind) {
-	case 2:
-		return device.GridSize(n*n*max(bytes, tile), tile)
-	case 1:
-		return device.GridSize(n*max(bytes, tile), tile)
-	default: // the reduce kernel's tile is smaller for 8- and 16-bit types, which it widens in registers
-		return device.GridSize(bytes, min(p.call.Type.Size(), 4)*tile/4)
-	}
-}
-
-// stride returns the number of words from one descriptor to the next.
-func (p *collective) stride() int {
-	if p.call.Kind.Vector() {
-		return descriptorWords + 2*blockWords*p.executor.config.Size
-	}
-	return descriptorWords
-}
-
-func (p *collective) descriptor(rank int) *descriptor {
-	return (*descriptor)(unsafe.Pointer(&p.descriptors[(1+rank)*p.stride()]))
-}
-
-// vectorBlocks returns the blocks that follow a rank's descriptor.
-func (p *collective) vectorBlocks(rank int, s side) []block {
-	n := p.executor.config.Size
-	first := (1+rank)*p.stride() + descriptorWords + int(s)*n*blockWords
-	return unsafe.Slice((*block)(unsafe.Pointer(&p.descriptors[first])), n)
-}
-
-// block returns the part of a rank's buffer that it receives from, or sends to, another rank.
-func (p *collective) block(rank int, s side, other int) block {
-	if !isBlocked(p.call.Kind, s) {
-		other = 0
-	}
-	if p.call.Kind.Vector() {
-		return p.vectorBlocks(rank, s)[other]
-	}
-	size := countBytes(&p.call)
-	return block{other * size, size}
-}
-
-// address returns this process's address for such a block, or 0 if the block is empty.
-func (p *collective) address(rank int, s side, other int) gpu.Pointer {
-	b := p.block(rank, s, other)
-	if b.size == 0 {
-		return 0
-	}
-	return p.resolve(p.executor.peers[rank], &p.descriptor(rank).refs[s]) + gpu.Pointer(b.start)
-}
 
 // Next implements engine.Program.
 func (p *collective) Next() engine.Turn {
+	x := p.executor
 	switch p.state {
 	case awaitingStream:
-		if !p.poll(p.sourceReady) {
-			return p.waitOrFail()
+		if !p.hasTurn() {
+			return x.wait()
 		}
-		p.state = exchanging
-		p.exposed++
-		own := p.descriptor(ownDescriptor)
-		own.factor = p.factor()
-		p.part.Call = operation.Call{Kind: operation.AllGather, Type: elem.Uint64, Count: int64(p.stride())}
-		p.part.Out, p.part.In = unsafe.Pointer(p.descriptor(0)), unsafe.Pointer(own)
-		return engine.Turn{Part: &p.part}
+		return p.begin()
 
 	case exchanging:
-		if mismatch := p.checkCounts(); mismatch != nil {
+		if mismatch := p.descriptors.checkCounts(); mismatch != nil {
 			return engine.Turn{Failure: mismatch}
 		}
-		p.state = awaitingKernel
-		if p.job != nil {
-			p.writeJob()
-			if p.failed() {
-				p.job[taskCountWord] = 0 // the kernel will still run when the stream is released
-				return p.waitOrFail()
-			}
-			p.list.Raise(p.signal, 1)
+		if p.mapped {
+			p.plan = x.mappedPlanOf(p.descriptors.members())
+		} else if p.op.Kind.Pairwise() {
+			p.plan = x.planOf(&p.op.Shape, p.descriptors.largestBlock())
 		}
-		fallthrough
-
-	case awaitingKernel:
-		if !p.poll(p.kernelEnded) {
-			return p.waitOrFail()
-		}
-		if p.job != nil && p.executor.abortFlagSet() {
-			return p.executor.abortedTurn()
-		}
-		p.state = completing
-		p.part.Call = operation.Call{Kind: operation.Barrier}
-		return engine.Turn{Part: &p.part}
-
-	default:
-		p.list.Raise(p.signal, gpu.Released)
-		if !p.poll(p.resultCopied) {
-			return p.waitOrFail()
-		}
+		return p.follow()
+	}
+	if p.mapped {
 		p.exposed--
-		return engine.Turn{Done: true}
 	}
+	if p.inLockstep() {
+		x.ticks[p.count()] += uint32(p.plan.Ticks())
+	}
+	if p.raisesFlags() {
+		x.inLockstep.Store(true) // every window is mapped, and every flag in this one has been written
+	}
+	return engine.Turn{Done: true}
 }
 
-// uses reports whether a rank uses one of its buffers.
-func (p *collective) uses(rank int, s side) bool {
-	dst, src := p.call.Kind.Roles(rank == int(p.call.Root))
-	if s == dstSide {
-		return dst != operation.Unused
+func (p *collective) begin() engine.Turn {
+	x, op := p.executor, p.op
+	if !op.Kind.MovesData() { // the engine has its plan, which is the same in any memory
+		p.state, p.part.Call = following, op.Call
+		return engine.Turn{Part: &p.part}
 	}
-	return src != operation.Unused
+	if op.factor != nil {
+		p.engine.Factor = reduce.Value(unsafe.Pointer(op.factor), op.Type)
+	}
+	p.plan, p.mapped = op.plan, op.plan == nil
+	// The factors of a ScaledSum come with the call signatures, which only the exchange carries within a host.
+	if !p.mapped && (!p.plan.UsesStaging || !op.Kind.Pairwise() && op.Op != reduce.ScaledSum) {
+		return p.follow()
+	}
+	if p.mapped {
+		p.exposed++
+	}
+	p.state = exchanging
+	p.descriptors = x.describe(op)
+	p.part.Out, p.part.In = unsafe.Pointer(p.descriptors.of(0)), unsafe.Pointer(p.descriptors.of(ownDescriptor))
+	return engine.Turn{Part: &p.part, Plan: x.plans.exchangePlan(p.descriptors.stride)}
 }
 
-// sends reports whether data goes from one rank to another.
-func (p *collective) sends(from, to int) bool { return p.uses(from, srcSide) && p.uses(to, dstSide) }
-
-// checkCounts compares the counts that only two ranks know, and that the call signature therefore does not cover.
-func (p *collective) checkCounts() *failure.Notice {
-	if !p.call.Kind.Pairwise() {
-		return nil
+func (p *collective) follow() engine.Turn {
+	p.state = following
+	p.addresses.src, p.addresses.dst = p.op.src.at, p.op.dst.at
+	if p.plan.Transfers > 0 {
+		p.addresses.ring = p.executor.memory.ring.Load().At
 	}
-	for from := range p.executor.config.Size {
-		for to := range p.executor.config.Size {
-			sent, expected := p.block(from, srcSide, to).size, p.block(to, dstSide, from).size
-			if sent == expected || !p.sends(from, to) {
-				continue
-			}
-			size := p.call.Type.Size()
-			detail := fmt.Sprintf("in %v, rank %d sends %d %v to rank %d, which expects %d",
-				p.call.Kind, from, sent/size, p.call.Type, to, expected/size)
-			return &failure.Notice{Cause: failure.Mismatched, Rank: from, Other: to, Detail: detail}
-		}
-	}
-	return nil
+	return engine.Turn{Part: &p.part, Plan: p.plan.Plan, Tasks: p}
 }
 
-// writeJob writes this GPU's share of the collective, and maps the buffers that it needs.
-func (p *collective) writeJob() {
+func (p *collective) inLockstep() bool {
+	return p.plan != nil && p.plan.UsesStaging && len(p.executor.peers) > 1
+}
+
+// raisesFlags reports whether peers may be on the fast path, and so need this rank's flag in their windows.
+func (p *collective) raisesFlags() bool {
+	return p.inLockstep() && !p.mapped && p.executor.paths.lockstep
+}
+
+func (p *collective) count() tickCount {
+	if p.mapped {
+		return mappedTicks
+	}
+	return windowTicks
+}
+
+// flagAfter returns this rank's flag once it has run that many of the plan's ticks.
+func (p *collective) flagAfter(ticks int) gpu.Flag {
+	var signature uint32
+	if ticks > 0 && ticks < p.plan.Ticks() && !p.mapped { // the exchange has compared the calls of a mapped collective
+		signature = gpu.Signature(p.plan.fingerprint, p.hostCollectives)
+	}
+	return gpu.NewFlag(p.executor.ticks[p.count()]+uint32(ticks), signature)
+}
+
+// Ring implements engine.TaskRunner.
+func (p *collective) Ring() unsafe.Pointer {
+	return unsafe.Pointer(unsafe.SliceData(p.executor.memory.ring.Load().Bytes))
+}
+
+// RunTasks implements engine.TaskRunner.
+func (p *collective) RunTasks(tick int, factors []float64) engine.Turn {
 	x := p.executor
-	w := newJobWriter(p.job, p.call.Op)
-	var local []int // the ranks on this GPU
-	for rank := range x.config.Size {
-		if p.call.Op == reduce.ScaledSum {
-			w.addWeight(p.descriptor(rank).factor, p.call.Type)
+	if tick == p.tick {
+		if turn := p.awaitTick(); !turn.Done {
+			return turn
 		}
-		if x.peers[rank].GPU == x.self.GPU {
-			local = append(local, rank)
+		p.addTasks(factors)
+		p.tick++
+	}
+	if turn := p.awaitTicket(p.ticket); !turn.Done {
+		return turn
+	}
+	if p.inLockstep() {
+		x.self.shared.flags[p.count()].Store(uint64(p.flagAfter(p.tick)))
+	}
+	return engine.Turn{Done: true}
+}
+
+// awaitTick returns a turn that is Done if the next tick can begin.
+func (p *collective) awaitTick() engine.Turn {
+	x := p.executor
+	if p.inLockstep() {
+		own := p.flagAfter(p.tick)
+		if turn := x.awaitHost(p.count(), uint32(own), own.Signature()); !turn.Done {
+			return turn
 		}
 	}
 	switch {
-	case !p.call.Kind.Reduces():
-		p.writeCopies(&w, local)
-	case isBlocked(p.call.Kind, srcSide):
-		p.writeBlockReductions(&w, local)
-	default:
-		p.writeSliceReduction(&w)
+	case p.tick > 0 || !p.plan.UsesStaging:
+		return engine.Turn{Done: true}
+	case p.mapped:
+		if err := p.mapBuffers(); err != nil {
+			return x.failOr(err)
+		}
+		return engine.Turn{Done: true}
 	}
+	return p.mapWindows()
 }
 
-// writeSliceReduction is for a reduction with one result. Each GPU reduces one slice of it, and writes that to every destination.
-func (p *collective) writeSliceReduction(w *jobWriter) {
+// mapWindows finds the windows of all the ranks of the host. It waits for a rank that has yet to make its own.
+func (p *collective) mapWindows() engine.Turn {
 	x := p.executor
-	bytes := p.block(0, srcSide, 0).size
-	sliceSize := (bytes/len(x.launchers)/tile + 1) * tile
-	index := slices.Index(x.launchers, x.config.Rank)
-	start, end := min(bytes, sliceSize*index), min(bytes, sliceSize*(index+1))
-
-	inputs := make([]gpu.Pointer, x.config.Size)
-	for from := range inputs {
-		inputs[from] = p.address(from, srcSide, 0) + gpu.Pointer(start)
-	}
-	outputs := make([]gpu.Pointer, 0, x.config.Size)
-	for to := range x.config.Size {
-		if p.uses(to, dstSide) {
-			outputs = append(outputs, p.address(to, dstSide, 0)+gpu.Pointer(start))
+	p.addresses.windows = p.addresses.windows[:0]
+	for _, peer := range x.peers {
+		window, err := x.windowOf(peer)
+		if window == 0 {
+			turn := x.failOr(err)
+			turn.Awaited = []int{peer.rank}
+			return turn
 		}
+		p.addresses.windows = append(p.addresses.windows, window)
 	}
-	w.addTask(end-start, inputs, outputs)
+	return engine.Turn{Done: true}
 }
 
-// writeBlockReductions is for a reduction with a result for each rank. Each GPU computes those of its own ranks.
-func (p *collective) writeBlockReductions(w *jobWriter, local []int) {
-	inputs := make([]gpu.Pointer, p.executor.config.Size)
-	for _, to := range local {
-		for from := range inputs {
-			inputs[from] = p.address(from, srcSide, to)
-		}
-		w.addTask(p.block(to, dstSide, 0).size, inputs, []gpu.Pointer{p.address(to, dstSide, 0)})
+// mapBuffers finds what this rank's part in the mapped algorithm uses of each rank: its buffers, or its window.
+func (p *collective) mapBuffers() (err error) {
+	x, a, n := p.executor, &p.addresses, len(p.executor.peers)
+	if len(p.plan.Tasks()) == 0 {
+		return nil
 	}
+	all := make([]gpu.Pointer, 3*n)
+	a.windows, a.mappedSrc, a.mappedDst = all[:n], all[n:2*n], all[2*n:]
+	find := func(place plan.Place) bool {
+		owner := place.Owner
+		switch {
+		case place.Space == plan.Slot && a.windows[owner] == 0:
+			a.windows[owner], err = x.windowOf(x.peers[owner])
+		case place.Space == plan.MappedSrc && a.mappedSrc[owner] == 0:
+			a.mappedSrc[owner], err = x.resolve(x.peers[owner], &p.descriptors.of(owner).src, p.worker)
+		case place.Space == plan.MappedDst && a.mappedDst[owner] == 0:
+			a.mappedDst[owner], err = x.resolve(x.peers[owner], &p.descriptors.of(owner).dst, p.worker)
+		}
+		return err == nil
+	}
+	for i := 0; i < len(p.plan.Tasks()) && err == nil; i++ {
+		step := &p.plan.Tasks()[i]
+		if step.Sources(find); err == nil {
+			step.Outputs(find)
+		}
+	}
+	return err
 }
 
-// writeCopies fills the destinations of this GPU's ranks. It reads each source block once, however many of them get it.
-func (p *collective) writeCopies(w *jobWriter, local []int) {
-	var outputs []gpu.Pointer
-	for from := range p.executor.config.Size {
-		var input gpu.Pointer
-		for i, to := range local {
-			if p.sends(from, to) {
-				input = p.address(from, srcSide, to)
-				if output := p.address(to, dstSide, from); output != input { // a block that is in place needs no copy
-					outputs = append(outputs, output)
-				}
-			}
-			if isBlocked(p.call.Kind, srcSide) || i == len(local)-1 {
-				w.addTask(p.block(from, srcSide, to).size, []gpu.Pointer{input}, outputs)
-				outputs = outputs[:0]
-			}
+// addTasks gives the worker the tasks of the next tick.
+func (p *collective) addTasks(factors []float64) {
+	x := p.executor
+	for i := range p.plan.Tasks() {
+		step := &p.plan.Tasks()[i]
+		size := p.plan.SizeAt(step, p.tick)
+		if size == 0 {
+			continue
 		}
+		fillTask(&x.task, step, &p.op.Call, factors, func(place plan.Place) gpu.Pointer {
+			return p.addresses.of(p.plan.Plan, place, p.tick-step.Lag)
+		})
+		x.task.Size = uint64(size)
+		p.ticket = p.worker.Add(&x.task)
 	}
+	if !p.raisesFlags() {
+		return
+	}
+	if p.tick == 0 && !x.inLockstep.Load() {
+		ownWindow := p.addresses.windows[x.config.Topology.Index(x.config.Rank)]
+		p.worker.Add(gpu.CopyTask(ownWindow, x.onGPU(unsafe.Pointer(&x.self.shared.zeros)), gpu.CountersSize))
+	}
+	p.ticket = p.worker.AddFlags(x.flagsIn(p.addresses.windows), uint64(p.flagAfter(p.tick+1)))
 }

@@ -21,8 +21,14 @@ type holds struct {
 // holdsStreams reports whether a failure holds streams. The caller holds x.holds.mu.
 func (x *Executor) holdsStreams() bool { return !x.holds.released && !x.config.Transactional }
 
+// The first hold of a communicator logs one of these warnings.
+const (
+	operationHeld = "tutti: an operation has failed, so its CUDA stream is held until the communicator is aborted"
+	graphsHeld    = "tutti: the communicator has failed, so the stream of any graph that uses it is held until it is aborted"
+)
+
 // hold keeps a stream stopped, by postponing the function that releases it until ReleaseStreams.
-func (x *Executor) hold(release func()) {
+func (x *Executor) hold(warning string, release func()) {
 	h := &x.holds
 	h.mu.Lock()
 	holding := x.holdsStreams()
@@ -38,8 +44,7 @@ func (x *Executor) hold(release func()) {
 	}
 	x.device.NotifyHold()
 	if cause := x.config.Failure(); first && cause != nil {
-		x.config.Log.Warn("tutti: an operation has failed, so its CUDA stream is held until the communicator is aborted",
-			"rank", x.config.Rank, "cause", x.config.Explain(cause))
+		x.config.Log.Warn(warning, "rank", x.config.Rank, "cause", x.config.Explain(cause))
 	}
 }
 
@@ -63,7 +68,7 @@ func (x *Executor) holdUnqueued(streams []gpu.Stream) {
 	latch, isNew, err := x.sharedLatch()
 	if isNew {
 		x.device.BeginPeerWait()
-		x.hold(func() {
+		x.hold(operationHeld, func() {
 			latch.Open()
 			x.device.EndPeerWait()
 		})

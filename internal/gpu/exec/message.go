@@ -6,182 +6,192 @@ import (
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/operation"
-	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
-// message is the part that the programs of a direct Send and a direct Recv have in common.
+// Within a host, a sender sends an offer in place of its data, and the engine matches that like any message.
 //
-// In place of its data, the sender sends a descriptor of its buffer, which the engine matches like any message.
-// The receiver's kernel copies the data, and the receiver then acknowledges it with an empty message.
+// If the two ranks share a GPU and the sender's buffer can be mapped, the receiver copies it and acknowledges that.
+// Otherwise the receiver acknowledges the offer. The sender then copies each chunk into a slot of its window and sends the
+// slot's number, and the receiver copies the chunk from there and acknowledges it.
+
+// offer tells a receiver where the data is. Its memory layout is its wire format.
+type offer struct {
+	src    gpu.Ref
+	mapped bool // the receiver can copy from src
+	// tag is that of the acknowledgements, and the slots' numbers have the one below it.
+	// Both are negative, so that no caller's message can match them.
+	tag int
+}
+
+// message is what the programs of all Sends and Recvs have in common.
 type message struct {
 	*batch
-	unpaced
-	state      directState
-	part       engine.Op
-	descriptor sendDescriptor
+	op    *deviceOp
+	size  int
+	state messageState
+	part  engine.Op
+
+	offer offer
+	slot  int // as it is sent or received
+	moved int // the bytes in the chunks that have been dealt with
 }
 
-// sendDescriptor tells a receiver where the data is. Its memory layout is its wire format.
-type sendDescriptor struct {
-	src    gpu.Ref
-	ackTag int // the tag of the acknowledgement; it is negative, so that no caller's message can match it
+type messageState int
+
+const (
+	unstarted     messageState = iota // the stream has not reached the message
+	offering                          // the engine is moving the offer, or the whole of a staged message
+	acknowledging                     // it is moving an acknowledgement
+	announcing                        // it is moving a slot's number
+	copying                           // the GPU is copying
+)
+
+func (b *batch) newMessage(op *deviceOp) message {
+	return message{batch: b, op: op, size: countBytes(&op.Call), part: engine.Op{Checked: op.Checked}}
 }
 
-// exchange returns the turn that sends or receives the descriptor.
-func (p *message) exchange() engine.Turn {
-	p.state = exchanging
-	p.executor.messages++
-	p.descriptor.ackTag = -p.executor.messages // a receiver's is overwritten by the sender's
-	p.part.Out, p.part.In = unsafe.Pointer(&p.descriptor), unsafe.Pointer(&p.descriptor)
-	return engine.Turn{Part: &p.part, Size: int(unsafe.Sizeof(p.descriptor))}
+func (x *Executor) prepareMessage(op *deviceOp) demand {
+	peer, size := x.localPeer(op.Peer), countBytes(&op.Call)
+	throughWindow := demand{jobs: divideUp(size, windowChunk), blocks: min(divideUp(size, gpu.Row), x.paths.linkBlocks)}
+	throughWindow.window = op.Kind == operation.Send && size > 0
+	switch {
+	case !x.onSameGPU(peer):
+		return throughWindow
+	case op.Kind == operation.Send:
+		if op.srcRef, op.mappable = x.export(&op.src, x.needsIPC(peer)); op.mappable {
+			return demand{}
+		}
+		return throughWindow
+	}
+	d := demand{jobs: min(size, 1), blocks: min(divideUp(size, gpu.Row), x.device.MaxTaskBlocks()), usesPeersBuffers: peer != x.self}
+	// The ranks of a job mostly use one allocator, so the receiver's own buffer tells it whether to expect chunks.
+	if _, mappable := x.export(&op.dst, x.needsIPC(peer) && size > windowChunk); !mappable {
+		d.jobs = throughWindow.jobs
+	}
+	return d
 }
 
-// acknowledge returns the turn that sends or receives the acknowledgement.
-func (p *message) acknowledge(kind operation.Kind) engine.Turn {
-	p.state = completing
-	p.part.Call = operation.Call{Kind: kind}
-	p.part.Tag = p.descriptor.ackTag
-	return engine.Turn{Part: &p.part}
+func (m *message) moveOffer() engine.Turn {
+	m.state = offering
+	m.part.Out, m.part.In = unsafe.Pointer(&m.offer), unsafe.Pointer(&m.offer)
+	return engine.Turn{Part: &m.part, Size: int(unsafe.Sizeof(m.offer))}
 }
 
-// directSend is the program of a direct Send.
-type directSend struct {
+// moveAcknowledgement returns the turn that sends or receives an acknowledgement.
+func (m *message) moveAcknowledgement(kind operation.Kind) engine.Turn {
+	m.state = acknowledging
+	m.part.Call, m.part.Tag = operation.Call{Kind: kind}, m.offer.tag
+	return engine.Turn{Part: &m.part}
+}
+
+// moveSlot returns the turn that sends or receives a slot's number.
+func (m *message) moveSlot() engine.Turn {
+	m.state = announcing
+	m.part.Call, m.part.Tag = operation.Call{Kind: m.op.Kind}, m.offer.tag-1
+	m.part.Out, m.part.In = unsafe.Pointer(&m.slot), unsafe.Pointer(&m.slot)
+	return engine.Turn{Part: &m.part, Size: int(unsafe.Sizeof(m.slot))}
+}
+
+// localSend is the program of a Send within a host.
+type localSend struct {
 	message
-	signal      gpu.Signal // released once the receiver has acknowledged the data
-	sourceReady uint32     // the event value at which the data may be read
+	chunks readAhead
 }
 
-func (b *batch) addSend(op *deviceOp, signal gpu.Signal) (engine.Program, error) {
-	x := b.executor
-	op.Direct = true
-	src, err := b.export(&op.src, exportOptions{ipc: x.needsIPC(x.directPeer(op.Peer)), source: true})
+// Next implements engine.Program.
+func (p *localSend) Next() engine.Turn {
+	x := p.executor
+	switch p.state {
+	case unstarted:
+		if !p.arrived() {
+			return x.wait()
+		}
+		x.messages++
+		p.offer = offer{src: p.op.srcRef, mapped: p.op.mappable, tag: -2 * x.messages}
+		if p.offer.mapped {
+			p.exposed++
+		}
+		return p.moveOffer()
+
+	case offering, announcing:
+		return p.moveAcknowledgement(operation.Recv)
+	}
+	if p.offer.mapped {
+		p.exposed--
+		return engine.Turn{Done: true}
+	}
+	p.state = copying
+	p.chunks.pass(p.moved)
+	if p.moved >= p.size {
+		return engine.Turn{Done: true}
+	}
+	if p.chunks.worker == nil {
+		window, _ := x.windowOf(x.self) // its own needs no mapping
+		p.chunks = readAhead{
+			worker: p.worker, slots: &x.memory.windowSlots, slotsAt: window + windowMessagesAt,
+			src: p.op.src.at, size: p.size, chunkSize: windowChunk,
+		}
+	}
+	slot, ready, err := p.chunks.slotOf(p.moved)
+	switch {
+	case err != nil:
+		return x.failOr(err)
+	case !ready:
+		return x.wait()
+	case x.abortFlagSet():
+		return x.abortedTurn()
+	}
+	p.slot = slot
+	p.moved += windowChunk
+	return p.moveSlot()
+}
+
+// localRecv is the program of a Recv within a host.
+type localRecv struct {
+	message
+	ticket gpu.Ticket
+}
+
+// Next implements engine.Program.
+func (p *localRecv) Next() engine.Turn {
+	x, sender := p.executor, p.executor.localPeer(p.op.Peer)
+	switch p.state {
+	case unstarted:
+		if !p.arrived() {
+			return x.wait()
+		}
+		return p.moveOffer()
+
+	case offering:
+		if !p.offer.mapped || p.size == 0 {
+			return p.moveAcknowledgement(operation.Send)
+		}
+		src, err := x.resolve(sender, &p.offer.src, p.worker)
+		return p.copyNext(src, p.size, err)
+
+	case announcing:
+		window, err := x.windowOf(sender)
+		return p.copyNext(window+gpu.Pointer(windowMessagesAt+p.slot*windowChunk), min(windowChunk, p.size-p.moved), err)
+
+	case copying:
+		if turn := p.awaitTicket(p.ticket); !turn.Done {
+			return turn
+		}
+		return p.moveAcknowledgement(operation.Send)
+	}
+	if p.moved < p.size {
+		return p.moveSlot()
+	}
+	return engine.Turn{Done: true}
+}
+
+// copyNext copies the next bytes of the message, unless finding their source has failed with err.
+func (p *localRecv) copyNext(src gpu.Pointer, size int, err error) engine.Turn {
 	if err != nil {
-		return nil, err
+		return p.executor.failOr(err)
 	}
-	m := message{batch: b, part: *op.Op, descriptor: sendDescriptor{src: src}}
-	return &directSend{message: m, signal: signal, sourceReady: b.list.Record()}, nil
-}
-
-// Next implements engine.Program.
-func (p *directSend) Next() engine.Turn {
-	switch p.state {
-	case awaitingStream:
-		if !p.poll(p.sourceReady) {
-			return p.waitOrFail()
-		}
-		p.exposed++
-		return p.exchange()
-
-	case exchanging:
-		return p.acknowledge(operation.Recv)
-
-	default:
-		p.list.Raise(p.signal, gpu.Released)
-		p.exposed--
-		return engine.Turn{Done: true}
-	}
-}
-
-// directReceives holds the copy kernels of a batch's direct receives. The kernels are all alike, and the receives claim
-// them in the order in which their descriptors arrive. So no sender waits for another, whatever the caller's order.
-type directReceives struct {
-	count   int        // the direct receives in the batch
-	largest int        // the size of the largest, in bytes
-	signal  gpu.Signal // the number of kernels that may run; released once all the data is known to be complete
-	kernels []recvKernel
-	claimed int // the kernels that have been claimed
-	ended   int // the kernels that are known to have copied their data
-}
-
-// recvKernel is a copy kernel that has been added to the command list before its job is known.
-type recvKernel struct {
-	job   []uint64
-	ended uint32 // the event value that it stores
-}
-
-// directRecv is the program of a direct Recv.
-type directRecv struct {
-	message
-	dst         gpu.Pointer
-	kernelEnded uint32 // the event value of the kernel that it has claimed
-}
-
-// addRecv adds no commands, since addRecvKernels adds those of all direct receives together.
-func (b *batch) addRecv(op *deviceOp) engine.Program {
-	op.Direct = true
-	b.receives.count++
-	b.receives.largest = max(b.receives.largest, countBytes(&op.Call))
-	return &directRecv{message: message{batch: b, part: *op.Op}, dst: op.dst.at}
-}
-
-// addRecvKernels adds a kernel for each direct receive, with enough thread blocks for any of them.
-func (b *batch) addRecvKernels() {
-	x, r := b.executor, &b.receives
-	if r.count == 0 {
-		return
-	}
-	for i := range r.count {
-		launch, job, _ := b.list.NewLaunch(x.abortFlag, recvJobWords) // a job this small always fits in the job cache
-		b.list.WaitFor(r.signal, i+1)
-		ended := b.list.Launch(gpu.Kernel{Family: gpu.CopyFamily}, x.device.GridSize(r.largest, tile), launch)
-		r.kernels = append(r.kernels, recvKernel{job, ended})
-	}
-	b.list.WaitFor(r.signal, gpu.Released) // a kernel that has found the abort flag set has copied nothing
-}
-
-// Next implements engine.Program.
-func (p *directRecv) Next() engine.Turn {
-	switch p.state {
-	case awaitingStream:
-		if !p.poll(startEvent) {
-			return p.waitOrFail()
-		}
-		return p.exchange()
-
-	case exchanging:
-		p.exposed++ // only now, since no kernel knows the buffer before a descriptor has arrived
-		p.state = awaitingKernel
-		if !p.claimKernel() {
-			return p.waitOrFail()
-		}
-		fallthrough
-
-	case awaitingKernel:
-		if !p.poll(p.kernelEnded) {
-			return p.waitOrFail()
-		}
-		if p.executor.abortFlagSet() {
-			return p.executor.abortedTurn()
-		}
-		r := &p.receives
-		r.ended++
-		if r.ended == r.count {
-			p.list.Raise(r.signal, gpu.Released)
-		}
-		return p.acknowledge(operation.Send)
-
-	default:
-		p.exposed--
-		return engine.Turn{Done: true}
-	}
-}
-
-// claimKernel writes this receive's job for the next kernel, and lets that kernel run. It reports false if the batch has failed.
-func (p *directRecv) claimKernel() bool {
-	size := countBytes(&p.part.Call)
-	var src gpu.Pointer
-	if size > 0 {
-		src = p.resolve(p.executor.directPeer(p.part.Peer), &p.descriptor.src)
-	}
-	if p.failed() {
-		return false
-	}
-	r := &p.receives
-	kernel := r.kernels[r.claimed]
-	r.claimed++
-	w := newJobWriter(kernel.job, reduce.None)
-	w.addTask(size, []gpu.Pointer{src}, []gpu.Pointer{p.dst})
-	p.kernelEnded = kernel.ended
-	p.list.Raise(r.signal, r.claimed)
-	return true
+	p.ticket = p.worker.Add(gpu.CopyTask(p.op.dst.at+gpu.Pointer(p.moved), src, size))
+	p.moved += size
+	p.state = copying
+	return p.Next()
 }

@@ -13,6 +13,8 @@ const (
 	hostDriven submitMode = iota
 	// streamOrdered batches run on a caller's stream. The caller submits all commands at once.
 	streamOrdered
+	// replayed batches have been captured in a graph, which submits their commands each time that it is launched.
+	replayed
 )
 
 // modeLock admits any number of batches at a time, as long as all have the same mode.

@@ -2,92 +2,53 @@ package exec
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
 // peer is a rank on this host, possibly the executor's own.
 type peer struct {
-	gpu.PeerInfo
-	hasGPU bool         // the rank has a GPU whose memory it can export
-	shared *sharedState // nil if the executor's rank is alone on its host
+	gpu.PeerInfo // zero if the rank has no GPU
+	rank         int
+	shared       *sharedState // nil if the executor's rank is alone on its host
 
 	// Executor.mu guards these fields.
 	mappings  map[uint64]*gpu.Mapping // the peer's allocations that are mapped, by ID; each has one reference
 	freesSeen uint64                  // the entries of shared.freed that have been read
+	window    *gpu.Window             // nil unless it is mapped
+	windowID  uint64                  // of the window's allocation
 }
 
-// ProbePeerAccess tests whether this rank can map the memory of the others on its host.
-// Of the other processes on one GPU, it tests only the first.
-func (x *Executor) ProbePeerAccess() error {
-	tested := make(map[[16]byte]bool)
-	for i, p := range x.peers {
-		if p == x.self || !p.hasGPU || !x.self.hasGPU {
-			continue
-		}
-		x.needsAbortFlag = true
-		if x.needsIPC(p) && tested[p.GPU] {
-			continue
-		}
-		mapping, err := x.mapPeer(p, &p.Sample)
-		if err != nil {
-			return fmt.Errorf("cannot map the memory of rank %d: %w", x.config.Host[i], err)
-		}
-		mapping.Release()
-		if x.needsIPC(p) {
-			tested[p.GPU] = true
-		}
+// export returns the reference through which a rank on the same GPU reaches a buffer.
+// It reports false if that rank is in another process, and CUDA IPC cannot export the buffer.
+func (x *Executor) export(b *buffer, toOtherProcess bool) (ref gpu.Ref, ok bool) {
+	if b.allocation.Size == 0 || !toOtherProcess {
+		return gpu.Ref{Address: b.at, Base: b.at}, true
 	}
-	if !x.needsAbortFlag {
-		return nil
+	ref, err := x.device.Export(b.allocation, b.at)
+	return ref, err == nil
+}
+
+// resolve returns this process's address for a buffer of a rank on the same GPU, and keeps it mapped for a worker.
+func (x *Executor) resolve(owner *peer, ref *gpu.Ref, w *gpu.Worker) (gpu.Pointer, error) {
+	if !x.needsIPC(owner) || ref.ID == 0 { // the buffer is in this process, or is empty
+		return ref.Address, nil
 	}
-	// A thread that waits for a held stream may have locked the driver, and that must not block a repair.
-	// So a communicator that is made while a stream waits leaves the registration to its first operation.
-	return x.device.TryRegister(x.registerAbortFlag)
-}
-
-// EnablePeerAccess turns the direct paths on. Call it only if ProbePeerAccess has succeeded on every rank.
-func (x *Executor) EnablePeerAccess() {
-	x.peerAccess = x.self.hasGPU
-	if len(x.peers) < x.config.Size || slices.ContainsFunc(x.peers, func(p *peer) bool { return !p.hasGPU }) {
-		return
+	mapping, err := x.mapPeer(owner, ref)
+	if err != nil {
+		return 0, mappingError(owner, err)
 	}
-	for rank := range x.peers {
-		if x.launcherOf(rank) == rank {
-			x.launchers = append(x.launchers, rank)
-		}
-	}
+	w.Adopt(mapping)
+	return mapping.Address(ref), nil
 }
 
-// launcherOf returns the rank that launches the kernel for a rank's GPU in a direct collective.
-// All ranks are then on one host, so a rank is its own index in peers.
-func (x *Executor) launcherOf(rank int) int {
-	return slices.IndexFunc(x.peers, func(p *peer) bool { return p.GPU == x.peers[rank].GPU })
+func mappingError(owner *peer, err error) error {
+	return fmt.Errorf("cannot map the memory of rank %d (TUTTI_CUDA_IPC=off does without): %w", owner.rank, err)
 }
-
-func (x *Executor) isLauncher() bool {
-	return x.launchers != nil && x.launcherOf(x.config.Rank) == x.config.Rank
-}
-
-// directPeer returns a rank's entry if messages to and from it are direct, and nil if they are staged.
-func (x *Executor) directPeer(rank int) *peer {
-	i, local := slices.BinarySearch(x.config.Host, rank)
-	if local && (rank == x.config.Rank || x.peerAccess && x.peers[i].hasGPU) {
-		return x.peers[i]
-	}
-	return nil
-}
-
-// needsIPC reports whether a peer is in another process.
-func (x *Executor) needsIPC(p *peer) bool { return p.Process != x.self.Process }
 
 // mapPeer returns the mapping of a peer's allocation, which the caller must release.
 // The executor keeps a reference of its own, so that the next operation on that allocation finds it mapped.
 func (x *Executor) mapPeer(p *peer, ref *gpu.Ref) (*gpu.Mapping, error) {
-	if !x.needsIPC(p) {
-		return x.device.Map(&p.Identity, ref)
-	}
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	mapping := p.mappings[ref.ID]
@@ -125,7 +86,7 @@ func (x *Executor) SweepMappings(freed []uint64) (more bool) {
 		}
 		more = more || len(p.mappings) > 0
 	}
-	return more
+	return !x.finishSuspension() || more
 }
 
 // ReleaseMappings implements gpu.Client. An operation that needs a peer's memory afterwards maps it again.

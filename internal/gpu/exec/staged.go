@@ -1,118 +1,172 @@
 package exec
 
 import (
+	"slices"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/engine"
+	"github.com/tutti-ccl/tutti/internal/engine/p2p"
 	"github.com/tutti-ccl/tutti/internal/gpu"
-	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
-// staged is the program of an operation that runs on pinned host buffers with the layout of its device buffers.
-// To other ranks it is an operation on host memory like any other.
+// A staged message goes through slots of the ring, and its peer sees an ordinary message on host memory.
 //
-// The copies overlap with the operation, round by round. The engine starts on each chunk of the source once the stream has
-// copied it to the host, and the stream copies each chunk of the result to the device once the engine has finished it.
-type staged struct {
-	*batch
-	part    engine.Op
-	started bool // the engine has been given the part
-	factor  func() float64
-	signal  gpu.Signal // the number of chunks of the result that are final; released once the operation has succeeded
+// A long one is a pipeline: the link sends from one slot, or receives into it, while the GPU fills or empties another.
+// A short one may have to be taken whole at any moment, or may wait long for its peer. So it is copied once more, and
+// travels in ordinary memory.
 
-	srcChunk, dstChunk int // the bytes of each block that one chunk covers
-
-	// The stream reaches these event values in this order.
-	arrived      uint32
-	chunkCopied  []uint32 // one for each chunk of the source
-	resultCopied uint32
+func (x *Executor) prepareStaged(op *deviceOp) demand {
+	size := countBytes(&op.Call)
+	return demand{
+		needs: needs{ring: size > 0}, jobs: divideUp(size, p2p.PipelineChunk), blocks: min(divideUp(size, gpu.Row), x.paths.linkBlocks),
+	}
 }
 
-// chunkSize cuts a buffer's blocks into enough chunks for the copies to overlap with the
-// operation, but not so many that their commands fill the stream's queue.
-func chunkSize(largestBlock, blocks int) int {
-	const (
-		minChunk  = 1 << 20
-		maxChunks = 16
-		maxCopies = 64 // each chunk takes one copy for each block
-	)
-	chunks := min(max(maxCopies/max(blocks, 1), 1), maxChunks)
-	return max(minChunk, (largestBlock+chunks-1)/chunks)
+func (m *message) isShort() bool { return m.size <= p2p.MaxUnpiped }
+
+// ringSlot returns a slot of the ring, among those that start at an offset.
+func (m *message) ringSlot(slotsAt, slot int) (at gpu.Pointer, bytes []byte) {
+	ring, offset := m.executor.memory.ring.Load(), slotsAt+slot*p2p.PipelineChunk
+	return ring.At + gpu.Pointer(offset), ring.Bytes[offset:][:p2p.PipelineChunk]
 }
 
-func (b *batch) addStaged(op *deviceOp, signal gpu.Signal) (engine.Program, error) {
-	list := b.list
-	p := &staged{batch: b, part: *op.Op, signal: signal, factor: b.addFactor(op)}
-	p.arrived = list.Record()
-	if op.Kind == operation.Recv {
-		p.arrived = startEvent // it receives into its own host buffer, so it need not wait for the commands before it
-	}
-	srcExtent, srcLargest := op.src.measure()
-	dstExtent, dstLargest := op.dst.measure()
-	hostSrc, err := list.BorrowPinned(srcExtent)
-	if err != nil {
-		return nil, err
-	}
-	hostDst, err := list.BorrowPinned(dstExtent)
-	if err != nil {
-		return nil, err
-	}
-	p.part.In, p.part.Out = unsafe.Pointer(&hostSrc.Bytes[0]), unsafe.Pointer(&hostDst.Bytes[0])
-	p.part.InPlace = false
+// moveWhole returns the turn that sends or receives a short message.
+func (m *message) moveWhole(bytes []byte) engine.Turn {
+	m.state = offering
+	m.part.Out, m.part.In = unsafe.Pointer(unsafe.SliceData(bytes)), unsafe.Pointer(unsafe.SliceData(bytes))
+	return engine.Turn{Part: &m.part, Size: m.size}
+}
 
-	p.srcChunk = chunkSize(srcLargest, len(op.src.blocks))
-	for from := 0; from < srcLargest; from += p.srcChunk {
-		copyChunks(list, hostSrc.At, op.src.at, op.src.blocks, from, from+p.srcChunk)
-		p.chunkCopied = append(p.chunkCopied, list.Record())
+// movePiped returns the turn that sends or receives a long message.
+func (m *message) movePiped(pipeline p2p.Pipeline) engine.Turn {
+	m.state = offering
+	m.part.Out, m.part.In = nil, nil
+	return engine.Turn{Part: &m.part, Pipeline: pipeline}
+}
+
+// failInPipeline fails the communicator for the turn's failure, if it has one. A pipeline has no turn to return.
+func (m *message) failInPipeline(turn engine.Turn) {
+	if turn.Failure != nil && !turn.Symptom && m.executor.config.Failure() == nil {
+		m.executor.config.Fail(turn.Failure)
 	}
-	p.dstChunk = chunkSize(dstLargest, len(op.dst.blocks))
-	for from := 0; from < dstLargest; from += p.dstChunk {
-		needed := from/p.dstChunk + 1
-		if from+p.dstChunk >= dstLargest {
-			needed = gpu.Released // the last chunk waits until the whole operation has succeeded
-		}
-		list.WaitFor(signal, needed)
-		copyChunks(list, op.dst.at, hostDst.At, op.dst.blocks, from, from+p.dstChunk)
-		list.Record()
-	}
-	if dstLargest == 0 && op.Kind != operation.Send { // the wait for a Send is at the end of the batch
-		list.WaitFor(signal, gpu.Released)
-	}
-	p.resultCopied = list.Record()
-	return p, nil
+}
+
+// stagedSend is the program of a staged Send, and its pipeline.
+type stagedSend struct {
+	message
+	chunks readAhead
 }
 
 // Next implements engine.Program.
-func (p *staged) Next() engine.Turn {
-	if !p.started {
-		if !p.poll(p.arrived) {
-			return p.waitOrFail()
+func (p *stagedSend) Next() engine.Turn {
+	x := p.executor
+	switch {
+	case p.state == offering:
+		p.chunks.pass(p.size)
+		return engine.Turn{Done: true}
+	case !p.arrived():
+		return x.wait()
+	case p.size == 0:
+		return p.moveWhole(nil)
+	case p.state == unstarted:
+		p.state = copying
+		slotsAt, _ := p.ringSlot(ringSendsAt, 0)
+		p.chunks = readAhead{
+			worker: p.worker, slots: &x.memory.sendSlots, slotsAt: slotsAt, src: p.op.src.at, size: p.size, chunkSize: p2p.PipelineChunk,
 		}
-		p.started = true
-		p.part.Factor = p.factor()
-		return engine.Turn{Part: &p.part, Size: countBytes(&p.part.Call)}
 	}
-	p.list.Raise(p.signal, gpu.Released)
-	if !p.poll(p.resultCopied) {
-		return p.waitOrFail()
+	if !p.isShort() {
+		return p.movePiped(p)
 	}
-	return engine.Turn{Done: true}
+	bytes, turn := p.bytesFrom(0)
+	if bytes == nil {
+		return turn
+	}
+	defer p.chunks.pass(p.size)
+	return p.moveWhole(slices.Clone(bytes))
 }
 
-// Ready implements engine.Program.
-func (p *staged) Ready(bytes int) bool {
-	chunks := min((bytes+p.srcChunk-1)/p.srcChunk, len(p.chunkCopied))
-	if chunks == 0 || p.poll(p.chunkCopied[chunks-1]) {
-		return true
+// bytesFrom returns the message's bytes from an offset to the end of their chunk, or else the turn that waits for them.
+func (p *stagedSend) bytesFrom(offset int) ([]byte, engine.Turn) {
+	x := p.executor
+	slot, ready, err := p.chunks.slotOf(offset)
+	switch {
+	case err != nil:
+		return nil, x.failOr(err)
+	case !ready:
+		return nil, x.wait()
+	case x.abortFlagSet():
+		return nil, x.abortedTurn()
 	}
-	if cause := p.waitOrFail().Failure; cause != nil {
-		p.executor.config.Fail(cause)
-	}
-	return false
+	_, bytes := p.ringSlot(ringSendsAt, slot)
+	bytes = bytes[offset%p2p.PipelineChunk:]
+	return bytes[:min(len(bytes), p.size-offset)], engine.Turn{}
 }
 
-// Produced implements engine.Program.
-func (p *staged) Produced(bytes int) {
-	p.list.Raise(p.signal, bytes/p.dstChunk)
-	p.advance()
+// Bytes implements p2p.Pipeline.
+func (p *stagedSend) Bytes(offset int) []byte {
+	bytes, turn := p.bytesFrom(offset)
+	p.failInPipeline(turn)
+	return bytes
+}
+
+// Passed implements p2p.Pipeline.
+func (p *stagedSend) Passed(bytes int) { p.chunks.pass(bytes) }
+
+// stagedRecv is the program of a staged Recv, and its pipeline.
+type stagedRecv struct {
+	message
+	short   []byte // the whole of a short message
+	hasSlot bool   // the chunk that is being received has p.slot
+	ticket  gpu.Ticket
+}
+
+// Next implements engine.Program.
+func (p *stagedRecv) Next() engine.Turn {
+	x := p.executor
+	switch {
+	case p.state != unstarted:
+	case !p.arrived():
+		return x.wait()
+	case p.isShort():
+		p.short = make([]byte, p.size)
+		return p.moveWhole(p.short)
+	default:
+		return p.movePiped(p)
+	}
+	if p.moved < p.size {
+		if p.isShort() && copy(p.Bytes(0), p.short) == 0 {
+			return x.wait()
+		}
+		p.Passed(p.size)
+	}
+	turn := p.awaitTicket(p.ticket)
+	if turn.Done {
+		x.memory.receiveSlots.reclaim() // while the batch still has its worker
+	}
+	return turn
+}
+
+// Bytes implements p2p.Pipeline.
+func (p *stagedRecv) Bytes(offset int) []byte {
+	if !p.hasSlot {
+		p.slot, p.hasSlot = p.executor.memory.receiveSlots.take()
+	}
+	if !p.hasSlot {
+		p.failInPipeline(p.awaitTicket(p.ticket))
+		return nil
+	}
+	_, bytes := p.ringSlot(ringReceivesAt, p.slot)
+	return bytes[offset%p2p.PipelineChunk:]
+}
+
+// Passed implements p2p.Pipeline. It has the GPU copy a chunk once all of that has come.
+func (p *stagedRecv) Passed(bytes int) {
+	if bytes-p.moved == p2p.PipelineChunk || bytes == p.size {
+		slotAt, _ := p.ringSlot(ringReceivesAt, p.slot)
+		p.ticket = p.worker.Add(gpu.CopyTask(p.op.dst.at+gpu.Pointer(p.moved), slotAt, bytes-p.moved))
+		p.executor.memory.receiveSlots.putOnceCopied(chunk{p.slot, p.worker, p.ticket})
+		p.moved, p.hasSlot = bytes, false
+	}
+	p.failInPipeline(p.awaitTicket(p.ticket))
 }

@@ -1,11 +1,12 @@
 package exec
 
 import (
+	"cmp"
 	"context"
+	"errors"
 
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/gpu"
-	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // Prepare gives a request's operations host-driven programs, which run as soon as the caller hands the request to the engine.
@@ -15,88 +16,154 @@ func (x *Executor) Prepare(ctx context.Context, request *engine.Request, buffers
 	if err != nil {
 		return err
 	}
-	// There is no stream order to keep, so the receives get a batch of their own and need not wait for the collectives.
-	var receives, others []deviceOp
-	for _, op := range ops {
-		if op.Kind == operation.Recv {
-			receives = append(receives, op)
-		} else {
-			others = append(others, op)
-		}
+	b := &batch{executor: x, ops: ops, mode: hostDriven}
+	if err := x.mode.acquire(ctx, hostDriven); err != nil {
+		x.failWhenRun(request, err)
+		return nil
 	}
-	var batches []*batch
-	for _, group := range [...][]deviceOp{others, receives} {
-		if b, _ := x.newBatch(ctx, x.device.SharedStream(), hostDriven, group); b != nil {
-			batches = append(batches, b)
-		}
+	if err = x.checkUsable(); err == nil {
+		err = b.build(x.device.SharedStream(), gpu.SharedStreamSlot)
 	}
-	request.OnEnd = func(succeeded bool) {
-		for _, b := range batches {
-			b.end(succeeded)
-		}
+	if err != nil {
+		x.mode.release()
+		x.failWhenRun(request, err)
+		return nil
 	}
+	b.refs.Store(1)
+	b.govern(request)
 	return nil
 }
 
+// govern makes a request that of a batch which is not captured.
+func (b *batch) govern(request *engine.Request) {
+	b.attach(request)
+	request.OnEnd = b.end
+	b.executor.device.ScheduleCleanup() // a program never asks the driver, so only a cleanup pass would notice that the GPU has broken
+}
+
+func (x *Executor) failWhenRun(request *engine.Request, err error) {
+	for op := range request.Ops {
+		op.Program = failedProgram{x.gpuFailure(err)}
+	}
+}
+
 // Enqueue gives a request's operations their programs, and queues their commands on a caller's stream. It returns an
-// error only for a bad argument. Otherwise it calls start, which must hand the request to the engine.
+// error only for a bad argument. Otherwise it calls start, which must hand the request to the engine, unless the
+// stream is being captured and the operations have become part of its graph.
 //
 // If the operations cannot be queued, as for lack of memory, the communicator fails and the request has ended on return.
-func (x *Executor) Enqueue(ctx context.Context, q *gpu.Queueing, request *engine.Request, buffers []Buffers, start func()) error {
-	streams := append([]gpu.Stream{q.Stream}, q.Others...)
-	for _, stream := range streams {
-		if err := x.device.Accepts(stream); x.isCallersFault(err) {
-			return err
-		}
+func (x *Executor) Enqueue(
+	ctx context.Context, q *gpu.Queueing, request *engine.Request, buffers []Buffers, start func(),
+) (captured bool, err error) {
+	capture, err := x.inspect(q)
+	if err != nil {
+		return false, err
 	}
 	ops, err := x.locateAll(request, buffers)
 	if err != nil {
-		return err
+		return false, err
 	}
 	for i, at := range q.Factors {
 		ops[i].factorAt = at
 	}
-	b, err := x.newBatch(ctx, q.Stream, streamOrdered, ops)
-	x.submitMu.Lock()
-	defer x.submitMu.Unlock()
-	if b != nil {
-		request.OnEnd = b.end
-	}
-	start() // before the submit, because a full stream takes more commands only as the engine moves the operations on
-	if b != nil {
-		err = b.submit(q.Others)
+	started := false
+	if capture != 0 {
+		err = x.capture(ops, q, capture)
+	} else {
+		started, err = x.queue(ctx, &batch{executor: x, ops: ops, mode: streamOrdered}, q, request, start)
 	}
 	if err == nil {
-		return nil
+		return capture != 0, nil
+	}
+	if !started {
+		x.failWhenRun(request, err)
+		start()
 	}
 	if ctx.Err() == nil && x.config.Failure() == nil && !x.isClosed() {
 		x.config.Fail(x.gpuFailure(err))
 	}
 	<-request.Done()
-	if !q.Reports {
-		x.holdUnqueued(streams)
+	if !q.Reports && capture == 0 {
+		x.holdUnqueued(append([]gpu.Stream{q.Stream}, q.Others...))
 	}
-	return nil
+	return false, nil
 }
 
-// isCallersFault reports whether the driver has refused an argument because it is bad. A broken GPU refuses good ones too,
-// and that must fail the communicator, so that the peers learn of it.
-func (x *Executor) isCallersFault(err error) bool { return err != nil && x.device.Check() == nil }
+// inspect checks a call's streams, and returns the capture that they are in.
+func (x *Executor) inspect(q *gpu.Queueing) (gpu.Capture, error) {
+	capture, err := x.device.Inspect(q.Stream)
+	for i := 0; i < len(q.Others) && err == nil; i++ {
+		var other gpu.Capture
+		if other, err = x.device.Inspect(q.Others[i]); err == nil && other != capture {
+			return 0, errors.New("the streams of one group must all be captured in one graph, or none of them")
+		}
+	}
+	if x.isCallersFault(err) {
+		return 0, err
+	}
+	return capture, nil
+}
 
-// submit queues a stream-ordered batch. Its commands run after the earlier work of the other streams, and before their later work.
-func (b *batch) submit(others []gpu.Stream) error {
+// queue starts a batch's request, and queues its commands. It reports whether it got as far as the start.
+func (x *Executor) queue(ctx context.Context, b *batch, q *gpu.Queueing, request *engine.Request, start func()) (started bool, err error) {
+	if err := x.mode.acquire(ctx, streamOrdered); err != nil {
+		return false, err
+	}
+	x.device.BeginPeerWait() // from here on, not even Close frees what the kernels use
+	err = x.checkUsable()
+	if err == nil && !x.takesFastPath(b.ops) {
+		var slot gpu.Slot
+		if slot, err = x.device.AcquireSlot(func() error { return cmp.Or(ctx.Err(), x.checkUsable()) }); err == nil {
+			err = b.build(q.Stream, slot)
+		}
+	}
+	if err != nil {
+		x.mode.release()
+		x.device.EndPeerWait()
+		return false, err
+	}
+	b.refs.Store(2)
 	defer b.unref()
-	device, stream := b.executor.device, b.list.Stream()
-	for _, other := range others {
-		if err := device.Order(other, stream); err != nil {
+	x.submitMu.Lock()
+	defer x.submitMu.Unlock()
+	b.govern(request)
+	start() // before the submit, because a full stream takes more commands only as the engine moves the operations on
+	return true, x.betweenOthers(q, func() error { return b.submit(q.Stream, gpu.Placement{}) })
+}
+
+// submit queues a batch's commands. A captured batch on the fast path has one collective, whose number is AnnounceAs.
+// The caller holds submitMu.
+func (b *batch) submit(stream gpu.Stream, p gpu.Placement) (err error) {
+	x := b.executor
+	if b.hasCollective() {
+		if x.sequence == nil {
+			if x.sequence, err = x.device.NewSequence(); err != nil {
+				return err
+			}
+		}
+		p.Sequence = x.sequence
+	}
+	if b.worker != nil {
+		return b.worker.Submit(p)
+	}
+	for i := 0; i < len(b.ops) && err == nil; i++ {
+		err = x.launchInLockstep(&b.ops[i], stream, p.Capture, p.AnnounceAs)
+	}
+	return err
+}
+
+// betweenOthers has what submit queues run after the earlier work of a call's other streams, and before their later work.
+func (x *Executor) betweenOthers(q *gpu.Queueing, submit func() error) error {
+	for _, other := range q.Others {
+		if err := x.device.Order(other, q.Stream); err != nil {
 			return err
 		}
 	}
-	if err := b.list.Submit(); err != nil {
+	if err := submit(); err != nil {
 		return err
 	}
-	for _, other := range others {
-		if err := device.Order(stream, other); err != nil {
+	for _, other := range q.Others {
+		if err := x.device.Order(q.Stream, other); err != nil {
 			return err
 		}
 	}

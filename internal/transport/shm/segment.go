@@ -20,7 +20,8 @@ const (
 )
 
 // GPUStateSize is the room in each region for the state that a rank shares about its GPU.
-const GPUStateSize = 8 << 10
+// A rank that has no GPU never touches it, and so it takes no memory.
+const GPUStateSize = 100 << 10
 
 // region is the start of one rank's part of a segment. Its rings follow it.
 type region struct {

@@ -1,0 +1,105 @@
+// As a worker, a task kernel runs the jobs that the host posts in pinned memory. internal/gpu/worker.go has the host's side.
+//
+// Its launch has the number of its first job as the event value, and these arguments: the address of its job cache, the
+// address of the gate, and whether it stays for the later jobs. It stores a job's number when the job is done.
+
+#pragma once
+
+#include "job.cuh"
+
+constexpr u32 STOPPED = 1 << 29;  // from this value on, the gate says that no more jobs will come
+constexpr u32 LINK_BLOCKS = 64;   // gpu.LinkBlocks; only this many thread blocks stay for later jobs
+constexpr u32 CACHED_WORDS = 512;
+
+// An order is a job's number times 4, plus one of these. The first thread block gives it to the others.
+enum Verdict { RUN = 1, SKIP, STOP };
+
+__device__ __forceinline__ volatile u8 &running(const Launch &launch) {
+  return ((volatile u8 *)(launch.abort_flag + 1))[launch.slot];
+}
+
+// is_aborted sets the kernel's running byte, and then reads the abort flag. A rank that takes its buffers
+// back sets the flag, and then reads the running bytes. So at least one of the two sees the other.
+__device__ __forceinline__ bool is_aborted(const Launch &launch) {
+  if (!launch.abort_flag) return false;
+  running(launch) = 1;
+  __threadfence_system();
+  return *launch.abort_flag;
+}
+
+// fetch is how the first thread block gets a job. Reads of one line of host memory are served in turn, at a microsecond
+// each, so it alone reads the job, and copies it to the job cache for the others. Its reads of the gate, the abort flag
+// and the start of the job are all in flight at once.
+__device__ __forceinline__ u32 fetch(const Launch &launch, u32 number, u64 *cache) {
+  constexpr u32 START = 64;  // words; most jobs are no longer
+  const volatile u64 *gate = (const volatile u64 *)launch.args[1];
+  u64 *job_cache = (u64 *)launch.args[0];
+  if (number != launch.value) {  // the stream has waited for the first job
+    if (threadIdx.x == 0) {
+      while (launches[launch.slot].order != 0) continue;
+      while (*gate < number) continue;
+      __threadfence_system();
+    }
+    __syncthreads();
+  }
+  const u32 i = threadIdx.x - 2 * WARP;
+  if (i < START) job_cache[i] = cache[i] = __ldcv(launch.job + i);
+  const bool stopped = threadIdx.x == 0 && *gate >= STOPPED;
+  const bool aborted = threadIdx.x == WARP && is_aborted(launch);
+  if (__syncthreads_or(stopped)) return STOP;
+  for (u32 i = START + threadIdx.x; i < Job{cache}.length(); i += THREADS) {
+    job_cache[i] = __ldcv(launch.job + i);
+    if (i < CACHED_WORDS) cache[i] = job_cache[i];
+  }
+  return __syncthreads_or(aborted) ? SKIP : RUN;
+}
+
+// follow is how the other thread blocks get a job.
+__device__ __forceinline__ u32 follow(const Launch &launch, u32 number, u64 *cache) {
+  __shared__ u32 order;
+  const u64 *job_cache = (const u64 *)launch.args[0];
+  if (threadIdx.x == 0) {
+    while ((order = launches[launch.slot].order) / 4 != number) __nanosleep(100);
+    __threadfence();
+  }
+  __syncthreads();
+  for (u32 i = threadIdx.x; i < CACHED_WORDS; i += THREADS) cache[i] = __ldcg(job_cache + i);
+  __syncthreads();
+  return order % 4;
+}
+
+// Worker takes a thread block through the jobs of a launch.
+struct Worker {
+  const Launch &launch;
+  u32 number, verdict;
+
+  __device__ u32 blocks() const { return number == launch.value ? gridDim.x : min(gridDim.x, LINK_BLOCKS); }
+
+  // begin returns the next job, or null if it is not to be run.
+  __device__ __forceinline__ const u64 *begin(u64 *cache) {
+    verdict = blockIdx.x == 0 ? fetch(launch, number, cache) : follow(launch, number, cache);
+    if (blockIdx.x == 0 && threadIdx.x == 0 && blocks() > 1) {
+      __threadfence();
+      launches[launch.slot].order = 4 * number + verdict;
+    }
+    return verdict != RUN ? nullptr : Job{cache}.length() > CACHED_WORDS ? (const u64 *)launch.args[0] : cache;
+  }
+
+  // end reports whether the thread block stays for another job.
+  __device__ __forceinline__ bool end(Job job) {
+    __syncthreads();
+    if (threadIdx.x == 0 && is_last(launch, blocks())) {
+      if (verdict == RUN && job.flags() > 0) {
+        for (u32 i = 0; i < job.flags(); i++) *job.flag(i) = job.flag_value();
+        __threadfence_system();  // the host takes the job's end to mean that the flags have been raised
+      }
+      launches[launch.slot].order = 0;
+      if (launch.abort_flag) running(launch) = 0;
+      if (verdict != STOP) *launch.event = number;
+    }
+    number++;
+    if (verdict == STOP || !launch.args[2] || blockIdx.x >= blocks()) return false;
+    __syncthreads();
+    return true;
+  }
+};

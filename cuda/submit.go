@@ -1,0 +1,117 @@
+//go:build !nocuda
+
+package cuda
+
+import (
+	"sync"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti/internal/gpu"
+)
+
+// submission holds the arguments that the driver reads during one Submit. They are pooled, since a small collective
+// would otherwise spend more time on allocating them than on anything but the launch.
+type submission struct {
+	launch     gpu.TaskLaunch
+	parameters [1]unsafe.Pointer
+	batch      [maxBatch]memoryOperation
+}
+
+// maxBatch is the most waits and writes that go in one call. No command list has longer runs, except one with very many stages.
+const maxBatch = 16
+
+var submissions = sync.Pool{New: func() any { return new(submission) }}
+
+// memoryOperation is a CUstreamBatchMemOpParams that waits for a value or writes one. With no flags, a wait is for at least the value.
+type memoryOperation struct {
+	kind    uint64 // a CUstreamBatchMemOpType
+	address gpu.Pointer
+	value   uint64
+	_       [3]uint64
+}
+
+func asMemoryOperation(c *gpu.Command) (op memoryOperation, ok bool) {
+	const wait32, write32, wait64 = 1, 2, 4
+	switch c.Kind {
+	case gpu.WaitValue:
+		return memoryOperation{kind: wait32, address: c.Src, value: uint64(c.Value)}, true
+	case gpu.WaitWideValue:
+		return memoryOperation{kind: wait64, address: c.Src, value: uint64(c.Value)}, true
+	case gpu.WriteValue:
+		return memoryOperation{kind: write32, address: c.Dst, value: uint64(c.Value)}, true
+	}
+	return op, false
+}
+
+func (d *driver) Submit(stream gpu.Stream, commands []gpu.Command) error {
+	s := submissions.Get().(*submission)
+	defer submissions.Put(s)
+	return d.withContext(func() (err error) {
+		for len(commands) > 0 && err == nil {
+			n := s.collect(commands)
+			if n > 0 {
+				err = cuStreamBatchMemOp.call(uintptr(stream), uintptr(n), uintptr(unsafe.Pointer(&s.batch)), 0)
+			} else {
+				n, err = 1, d.submitOne(s, stream, &commands[0])
+			}
+			commands = commands[n:]
+		}
+		return err
+	})
+}
+
+// collect puts the waits and writes at the start of some commands in the batch, and returns their number.
+// One call for several of them takes less time both on the host and in the stream.
+func (s *submission) collect(commands []gpu.Command) (n int) {
+	for ; n < min(len(commands), maxBatch); n++ {
+		op, ok := asMemoryOperation(&commands[n])
+		if !ok {
+			break
+		}
+		s.batch[n] = op
+	}
+	return n
+}
+
+func (d *driver) submitOne(s *submission, stream gpu.Stream, c *gpu.Command) error {
+	var flags uintptr
+	if c.External {
+		flags = 1 // CU_EVENT_RECORD_EXTERNAL, and CU_EVENT_WAIT_EXTERNAL
+	}
+	switch c.Kind {
+	case gpu.Memcpy:
+		return cuMemcpyAsync.call(uintptr(c.Dst), uintptr(c.Src), uintptr(c.Size), uintptr(stream))
+	case gpu.RecordEvent:
+		return cuEventRecord.call(uintptr(c.Event), uintptr(stream), flags)
+	case gpu.WaitEvent:
+		return cuStreamWaitEvent.call(uintptr(stream), uintptr(c.Event), flags)
+	}
+	// A kernel that runs no tasks takes only the first part of a TaskLaunch.
+	s.launch.Worker, s.launch.Lockstep.Window = c.Launch, 0
+	if c.Lockstep != nil {
+		s.launch.Lockstep = *c.Lockstep
+	}
+	s.parameters[0] = unsafe.Pointer(&s.launch)
+	return cuLaunchKernel.call(d.kernels[c.Kernel], uintptr(c.Size), 1, 1, gpu.Threads, 1, 1, 0,
+		uintptr(stream), uintptr(unsafe.Pointer(&s.parameters)), 0)
+}
+
+func (d *driver) NewEvent() (event gpu.Event, err error) {
+	const withoutTiming = 2
+	err = d.do(cuEventCreate, uintptr(unsafe.Pointer(&event)), withoutTiming)
+	return event, err
+}
+
+func (d *driver) DestroyEvent(event gpu.Event) { _ = d.do(cuEventDestroy, uintptr(event)) }
+
+func (d *driver) Order(first, then gpu.Stream) error {
+	event, err := d.NewEvent()
+	if err != nil {
+		return err
+	}
+	defer d.DestroyEvent(event)
+	if err := d.Submit(first, []gpu.Command{{Kind: gpu.RecordEvent, Event: event}}); err != nil {
+		return err
+	}
+	return d.Submit(then, []gpu.Command{{Kind: gpu.WaitEvent, Event: event}})
+}
