@@ -147,13 +147,48 @@ func TestAPullSendsItsListOnlyIfTheTargetNeedsIt(t *testing.T) {
 	})
 }
 
+func TestALonePullOfManyBlocksStartsWithItsHeadAndRevokeWaitsForAll(t *testing.T) {
+	onFakes(t, "a", func(w *world) {
+		const count = 8192
+		layout := layerMajor(1, count, 4096, 4096)
+		random := rand.New(rand.NewPCG(4, 0))
+		c := w.newCachePair(layout, layout, "device")
+		blocks := transfer.Blocks{Dst: random.Perm(count), Src: random.Perm(count)}
+		launches := w.fake.launches.Load()
+		w.fake.hold.Lock()
+		r := c.own.Start(w.ctx, transfer.PullBlocks(c.dst, c.src.Handle(), blocks))
+		w.until("the head was due", func() bool { return w.fake.launches.Load() > launches })
+		w.fake.hold.Unlock()
+		c.dst.Revoke()
+		if got := w.fake.launches.Load() - launches; got != 2 {
+			w.Errorf("%d kernels had been launched when Revoke returned", got)
+		}
+		c.expect(blocks)
+		c.verify("a pull whose kernels had been launched")
+		<-r.Done()
+	})
+}
+
+func TestAPullOfManyBlocksFallsBackIfItsSourceCannotBeMapped(t *testing.T) {
+	onFakes(t, "a", func(w *world) {
+		const count = 8192
+		layout := layerMajor(1, count, 4096, 4096)
+		random := rand.New(rand.NewPCG(5, 0))
+		c := w.newCachePair(layout, layout, "shareable")
+		blocks := transfer.Blocks{Dst: random.Perm(count), Src: random.Perm(count)}
+		w.must(c.own.Do(w.ctx, transfer.PullBlocks(c.dst, c.src.Handle(), blocks)))
+		c.expect(blocks)
+		c.verify("a pull that fell back")
+	})
+}
+
 func TestARefusedPullWritesNothingOnAGPU(t *testing.T) { onAGPU(t, "a", refusedPulls) }
 
 func TestARefusedPullWritesNoDeviceMemory(t *testing.T) { onFakes(t, "a", refusedPulls) }
 
 // refusedPulls has lists that are wrong only in their last entry, and then a handle that has been revoked.
 func refusedPulls(w *world) {
-	const count = 2000
+	const count = 8192
 	layout := layerMajor(1, count, 4096, 4096)
 	c := w.newCachePair(layout, layout, "device")
 	order := rand.New(rand.NewPCG(3, 0)).Perm(count)

@@ -46,6 +46,8 @@ type flow struct {
 	reader     rma.Reader // set while the destination reads the source's memory
 	readByPeer int        // at the source, how many bytes the destination reads for itself
 	gathered   *gpu.Block // the next chunk of a source on a GPU, in a bounce buffer
+	head       *gpu.Head  // of a pull to a GPU; may be nil
+	awaitsHead bool       // the goroutine that started the flow is still reading the list, to pack its head
 
 	cause error         // why the initiator gave up
 	stops []func() bool // cancel the callbacks of the request's context and of timers
@@ -287,7 +289,8 @@ func (f *flow) release(early bool) {
 	f.unschedule()
 	f.peer.cancelReads(f)
 	f.dropGathered()
-	if !early { // otherwise the connection may still be sending the list
+	f.head.Drop()
+	if !early && !f.awaitsHead { // if it is early, the connection may still be sending the list
 		f.list.recycle()
 	}
 	f.stage = stopped

@@ -15,8 +15,13 @@ const firstListFrame = 16 << 10
 
 // shouldWithhold reports whether an initiator should keep its list back.
 func (f *flow) shouldWithhold() bool {
+	return f.pullsToLocalGPU() && f.Grant == defaultGrant && f.Entries > 0
+}
+
+// pullsToLocalGPU reports whether an initiator pulls into device memory from an agent on its host.
+func (f *flow) pullsToLocalGPU() bool {
 	_, local := f.peer.conn.(*localConn)
-	return local && !f.Push && f.Grant == defaultGrant && f.region.mem.Device != nil && f.Entries > 0
+	return local && !f.Push && f.region.mem.Device != nil
 }
 
 // answerWithheld has the target offer a rendezvous without the list if it may, and otherwise ask for the list.

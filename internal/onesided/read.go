@@ -41,7 +41,9 @@ func (f *flow) startReading(descriptor *rma.Descriptor) {
 		f.fallBack()
 		return
 	}
-	f.peer.reading.add(f)
+	if !f.awaitsHead {
+		f.peer.reading.add(f)
+	}
 }
 
 // fallBack gives up reading, and asks for the rest as eager data. Frames survive any change of the link's path.
@@ -119,7 +121,7 @@ func (p *peer) readChunk(f *flow) (taken, again bool) {
 func (f *flow) readNext() (size int, started bool, completion rma.Completion, err error) {
 	blocks, isBlocks := f.list.(*blockList)
 	if reader, takesBlocks := f.reader.(rma.BlockReader); isBlocks && takesBlocks && f.next.left == f.Size {
-		completion, err = reader.ReadBlocks(blocks.whole(), len(f.peer.pending) == 0)
+		completion, err = reader.ReadBlocks(blocks.whole(), f.head)
 		if completion != nil || err != nil {
 			return f.Size, err == nil, completion, err
 		}

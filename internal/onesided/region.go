@@ -168,13 +168,14 @@ func (r *Region) endGrants(only *Grant) []*flow {
 }
 
 // admitOwn lets a flow that this agent initiates use the region, if start reports that it has posted the flow.
-func (r *Region) admitOwn(f *flow, start func() bool) (started bool, err error) {
+// It tells start whether the region has no other flow.
+func (r *Region) admitOwn(f *flow, start func(alone bool) bool) (started bool, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.gone != nil {
 		return false, fmt.Errorf("the local region %q: %w", r.ref.name, r.gone)
 	}
-	started = start() // under the lock, so that the abort of a revocation is posted after it
+	started = start(r.flows.first == nil) // under the lock, so that the abort of a revocation is posted after it
 	if started {
 		r.flows.add(&f.inRegion)
 	}

@@ -107,7 +107,16 @@ func (a *Agent) start(r *Request, op *Op) error {
 	f.region = op.Local
 	f.list = moved
 	f.describe(moved)
-	started, err := op.Local.admitOwn(f, func() bool { return p.post(f.initiate) })
+	blocks := f.blocksForHead()
+	var packsHead bool
+	started, err := op.Local.admitOwn(f, func(alone bool) bool {
+		packsHead = alone && blocks != nil // behind other transfers, a head would only cost a launch and pinned memory
+		f.awaitsHead = packsHead
+		return p.post(f.initiate)
+	})
+	if started && packsHead {
+		f.packHead(op.Local.mem.Device, blocks)
+	}
 	if !started && err == nil { // the link is ending, and its cause may take a liveness probe to find
 		go func() { r.end(p.awaitEnd()) }()
 	}

@@ -89,14 +89,14 @@ const maxLaunch = 8 << 30
 
 func (*deviceReader) Limits() (bytes, pieces int) { return maxLaunch, math.MaxInt }
 
-func (r *deviceReader) ReadBlocks(b *memory.Blocks, idle bool) (Completion, error) {
+func (r *deviceReader) ReadBlocks(b *memory.Blocks, head *gpu.Head) (Completion, error) {
 	switch {
 	case b.Src.End > r.size:
 		return nil, errOutOfBounds
 	case !gpu.CanCopyBlocks(b) || b.Count()*b.Size > maxLaunch:
 		return nil, nil
 	}
-	copying, err := r.dst.Device.CopyBlocks(gpu.AddressOf(r.dst.View), r.src, b, r.mapping, idle)
+	copying, err := r.dst.Device.CopyBlocks(gpu.AddressOf(r.dst.View), r.src, b, head, r.mapping)
 	if err != nil {
 		return nil, err
 	}

@@ -39,8 +39,8 @@ type Reader interface {
 // BlockReader is a [Reader] that can take a whole list of blocks at once, which spares the caller from listing their pieces.
 type BlockReader interface {
 	// ReadBlocks starts to copy the blocks. It returns neither a Completion nor an error if they must be read as pieces.
-	// Idle says that no other read of this Domain is under way.
-	ReadBlocks(b *memory.Blocks, idle bool) (Completion, error)
+	// Head is nil, or has been packed for this list by the destination's device.
+	ReadBlocks(b *memory.Blocks, head *gpu.Head) (Completion, error)
 }
 
 // Completion stands for a copy that an adapter or a GPU makes in the background.
