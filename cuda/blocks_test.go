@@ -93,8 +93,8 @@ func blocksLand(w *world) {
 		{layerMajor(1, 1500, 4096, 4096), layerMajor(1, 1700, 4096, 8192), "device"},
 		{layerMajor(5, 2800, 4096, 4096), blockMajor(5, 2800, 4096, 4096), "device"}, // enough for two launches
 		{layerMajor(3, 40, 4099, 4099), blockMajor(3, 50, 4099, 4111), "device"},
-		{blockMajor(4, 9, 64<<10, 64<<10), blockMajor(4, 9, 64<<10, 64<<10+16), "device"},
-		{layerMajor(2, 9, 64<<10+4, 65<<10), layerMajor(2, 9, 64<<10+4, 65<<10), "device"},
+		{blockMajor(4, 20, 64<<10, 64<<10), blockMajor(4, 20, 64<<10, 64<<10+16), "device"},
+		{layerMajor(2, 40, 64<<10+4, 65<<10), layerMajor(2, 40, 64<<10+4, 65<<10), "device"},
 		{layerMajor(2, 600, 4096, 4096), blockMajor(2, 600, 4096, 4096), "ordinary"},
 		{layerMajor(2, 600, 4096, 4096), blockMajor(2, 600, 4096, 4096), "shareable"},
 	} {

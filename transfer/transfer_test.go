@@ -164,6 +164,30 @@ func TestARefusalReachesTheInitiatorAndWritesNothing(t *testing.T) {
 	})
 }
 
+func TestAGrantCoversEveryLayerOfItsLargeBlocksAndNoOther(t *testing.T) {
+	onEachPath(t, func(t *testing.T, p path) {
+		a, b := p.pair(t)
+		const blocks, size = 2100, 2 * 2100 * 4096 // whose list takes two frames
+		layout := transfer.Layout{Layers: 2, Blocks: blocks, BlockSize: 4096}
+		own, theirs := a.cache("own", transfer.Private, size, layout), b.cache("theirs", transfer.Private, size, layout)
+		order := rand.New(rand.NewPCG(4, 0)).Perm(blocks)
+		list := transfer.Blocks{Dst: order, Src: order}
+		allButLast, partErr := theirs.Grant(transfer.Writable, order[:blocks-1])
+		all, err := theirs.Grant(transfer.Writable, order)
+		must(t, partErr, err)
+		before := slices.Concat(own.bytes, theirs.bytes)
+		want(t, a.Do(bounded(t), transfer.PushBlocks(allButLast.Handle(), own.Region, list)), transfer.ErrOutOfBounds)
+		want(t, a.Do(bounded(t), transfer.PullBlocks(own.Region, allButLast.Handle(), list)), transfer.ErrOutOfBounds)
+		if !bytes.Equal(slices.Concat(own.bytes, theirs.bytes), before) {
+			t.Error("a refused transfer had an effect")
+		}
+		must(t, a.Do(bounded(t), transfer.PullBlocks(own.Region, all.Handle(), list)))
+		if !bytes.Equal(own.bytes, theirs.bytes) {
+			t.Error("wrong bytes")
+		}
+	})
+}
+
 func TestBadArgumentsAreRefusedAtOnce(t *testing.T) {
 	a, b := paths[0].pair(t)
 	layout := transfer.Layout{Layers: 2, Blocks: 4, BlockSize: 8}

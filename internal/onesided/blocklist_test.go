@@ -81,7 +81,7 @@ func TestAGrantOpensTheSamePairsWithAndWithoutABitmap(t *testing.T) {
 func TestAHandleThatMisdescribesItsRegionIsRefused(t *testing.T) {
 	need.DefaultSettings()
 	t.Setenv("TUTTI_SECRET", "for tests")
-	layout := Layout{Layers: 1, Blocks: 4, BlockSize: minPairedBlock}
+	layout := Layout{Layers: 1, Blocks: minPaired, BlockSize: minPairedBlock}
 	var regions [2]*Region
 	for i := range regions {
 		a, err := Listen("127.0.0.1:0", nil)
@@ -89,7 +89,7 @@ func TestAHandleThatMisdescribesItsRegionIsRefused(t *testing.T) {
 			t.Fatal(err)
 		}
 		t.Cleanup(func() { _ = a.Close() })
-		bytes := slices.Repeat([]byte{byte(i)}, 8*minPairedBlock)
+		bytes := slices.Repeat([]byte{byte(i)}, 2*minPaired*minPairedBlock)
 		view := memory.View{Data: unsafe.Pointer(&bytes[0]), Length: len(bytes), Type: elem.Uint8}
 		if regions[i], err = a.Register("cache", view, Writable, layout); err != nil {
 			t.Fatal(err)
@@ -99,11 +99,12 @@ func TestAHandleThatMisdescribesItsRegionIsRefused(t *testing.T) {
 	if err := own.agent.Link(t.Context(), theirs.agent.Address())[0]; err != nil {
 		t.Fatal(err)
 	}
+	all := rand.New(rand.NewPCG(1, 0)).Perm(minPaired)
 	larger, wider := theirs.Handle(), theirs.Handle()
 	larger.ref.size *= 2
 	wider.ref.layout.BlockStride *= 2
 	for _, h := range []Handle{larger, wider} {
-		err := own.agent.Do(t.Context(), &Op{Local: own, Remote: h, Blocks: &Blocks{Dst: []int{0}, Src: []int{1}}})
+		err := own.agent.Do(t.Context(), &Op{Local: own, Remote: h, Blocks: &Blocks{Dst: all, Src: all}})
 		if !errors.Is(err, ErrOutOfBounds) || slices.Max(own.mem.View.Bytes()) != 0 {
 			t.Errorf("a pull with %+v wrote something, or returned %v", h.ref, err)
 		}

@@ -17,9 +17,13 @@ type Blocks struct {
 	Layers     int // 0 for all from FirstLayer on
 }
 
-// minPairedBlock is the size from which blocks are listed as pairs. Smaller ones are merged into pieces at once,
-// because only the merged sizes tell whether an adapter should read them.
-const minPairedBlock = rma.MinRDMAPiece
+const (
+	// minPairedBlock is the size from which blocks are listed as pairs. Smaller ones are merged into pieces at once,
+	// because only the merged sizes tell whether an adapter should read them.
+	minPairedBlock = rma.MinRDMAPiece
+	// minPaired is the number of blocks times layers below which their pieces cost less to send than the two layouts.
+	minPaired = 32
+)
 
 // list checks the blocks against the layouts of the two regions, and returns what they move.
 func (b *Blocks) list(dst, src *Layout) (transferList, error) {
@@ -27,7 +31,8 @@ func (b *Blocks) list(dst, src *Layout) (transferList, error) {
 	if err != nil {
 		return nil, err
 	}
-	if src.BlockSize < minPairedBlock || max(dst.Blocks, src.Blocks) > math.MaxUint32 {
+	few := len(b.Src)*shape.layers < minPaired
+	if few || src.BlockSize < minPairedBlock || max(dst.Blocks, src.Blocks) > math.MaxUint32 {
 		return b.pieces(&shape)
 	}
 	return b.pairs(&shape)

@@ -13,9 +13,12 @@ import (
 // So the target checks one while the next is written.
 const firstListFrame = 16 << 10
 
+// minWithheld is the number of entries from which sending them takes longer than the round trip that withholding may cost.
+const minWithheld = 256
+
 // shouldWithhold reports whether an initiator should keep its list back.
 func (f *flow) shouldWithhold() bool {
-	return f.pullsToLocalGPU() && f.Grant == defaultGrant && f.Entries > 0
+	return f.pullsToLocalGPU() && f.Grant == defaultGrant && f.Entries >= minWithheld
 }
 
 // pullsToLocalGPU reports whether an initiator pulls into device memory from an agent on its host.
