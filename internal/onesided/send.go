@@ -13,6 +13,8 @@ const (
 	framesPerPass = 4
 	// Frames cut blocks at whole pages, where copies are fastest.
 	pageSize = 4 << 10
+	// usualControl is room for most control messages, so that encoding one takes a single allocation.
+	usualControl = 64
 )
 
 // outbox is the sending half of a peer.
@@ -48,7 +50,7 @@ func headerOf(kind wire.Frame, id uint64) (h wire.Header) {
 func (p *peer) queueFrame(kind wire.Frame, id uint64, message wire.Message) {
 	f := frame{header: headerOf(kind, id)}
 	if message != nil {
-		f.payload = wire.Encode(message)
+		f.payload = wire.AppendEncoded(make([]byte, 0, usualControl), message)
 	}
 	p.control = append(p.control, f)
 }
@@ -86,9 +88,18 @@ func (p *peer) flush() {
 			oldest.free()
 		}
 		p.inFlight -= oldest.size
-		p.unreleased = p.unreleased[1:]
+		p.unreleased = withoutFirst(p.unreleased)
 		p.released++
 	}
+}
+
+// withoutFirst takes the first item out of a queue. A queue that is then empty keeps that room for its next item.
+func withoutFirst[T any](queue []T) []T {
+	clear(queue[:1])
+	if len(queue) == 1 {
+		return queue[:0]
+	}
+	return queue[1:]
 }
 
 // send hands one frame to the connection, and reports false if that has no room.
@@ -113,8 +124,7 @@ func (p *peer) sendWhole(header wire.Header, payload []byte) bool {
 // sendControl sends the queued control frames, and reports whether it sent all.
 func (p *peer) sendControl() bool {
 	for len(p.control) > 0 && p.sendWhole(p.control[0].header, p.control[0].payload) {
-		p.control[0] = frame{}
-		p.control = p.control[1:]
+		p.control = withoutFirst(p.control)
 	}
 	return len(p.control) == 0
 }
