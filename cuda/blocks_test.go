@@ -93,8 +93,8 @@ func blocksLand(w *world) {
 		{layerMajor(1, 1500, 4096, 4096), layerMajor(1, 1700, 4096, 8192), "device"},
 		{layerMajor(5, 2800, 4096, 4096), blockMajor(5, 2800, 4096, 4096), "device"}, // enough for two launches
 		{layerMajor(3, 40, 4099, 4099), blockMajor(3, 50, 4099, 4111), "device"},
-		{blockMajor(4, 9, 64<<10, 64<<10), blockMajor(4, 9, 64<<10, 64<<10+16), "device"},
-		{layerMajor(2, 9, 64<<10+4, 65<<10), layerMajor(2, 9, 64<<10+4, 65<<10), "device"},
+		{blockMajor(4, 20, 64<<10, 64<<10), blockMajor(4, 20, 64<<10, 64<<10+16), "device"},
+		{layerMajor(2, 40, 64<<10+4, 65<<10), layerMajor(2, 40, 64<<10+4, 65<<10), "device"},
 		{layerMajor(2, 600, 4096, 4096), blockMajor(2, 600, 4096, 4096), "ordinary"},
 		{layerMajor(2, 600, 4096, 4096), blockMajor(2, 600, 4096, 4096), "shareable"},
 	} {
@@ -147,13 +147,48 @@ func TestAPullSendsItsListOnlyIfTheTargetNeedsIt(t *testing.T) {
 	})
 }
 
+func TestALonePullOfManyBlocksStartsWithItsHeadAndRevokeWaitsForAll(t *testing.T) {
+	onFakes(t, "a", func(w *world) {
+		const count = 8192
+		layout := layerMajor(1, count, 4096, 4096)
+		random := rand.New(rand.NewPCG(4, 0))
+		c := w.newCachePair(layout, layout, "device")
+		blocks := transfer.Blocks{Dst: random.Perm(count), Src: random.Perm(count)}
+		launches := w.fake.launches.Load()
+		w.fake.hold.Lock()
+		r := c.own.Start(w.ctx, transfer.PullBlocks(c.dst, c.src.Handle(), blocks))
+		w.until("the head was due", func() bool { return w.fake.launches.Load() > launches })
+		w.fake.hold.Unlock()
+		c.dst.Revoke()
+		if got := w.fake.launches.Load() - launches; got != 2 {
+			w.Errorf("%d kernels had been launched when Revoke returned", got)
+		}
+		c.expect(blocks)
+		c.verify("a pull whose kernels had been launched")
+		<-r.Done()
+	})
+}
+
+func TestAPullOfManyBlocksFallsBackIfItsSourceCannotBeMapped(t *testing.T) {
+	onFakes(t, "a", func(w *world) {
+		const count = 8192
+		layout := layerMajor(1, count, 4096, 4096)
+		random := rand.New(rand.NewPCG(5, 0))
+		c := w.newCachePair(layout, layout, "shareable")
+		blocks := transfer.Blocks{Dst: random.Perm(count), Src: random.Perm(count)}
+		w.must(c.own.Do(w.ctx, transfer.PullBlocks(c.dst, c.src.Handle(), blocks)))
+		c.expect(blocks)
+		c.verify("a pull that fell back")
+	})
+}
+
 func TestARefusedPullWritesNothingOnAGPU(t *testing.T) { onAGPU(t, "a", refusedPulls) }
 
 func TestARefusedPullWritesNoDeviceMemory(t *testing.T) { onFakes(t, "a", refusedPulls) }
 
 // refusedPulls has lists that are wrong only in their last entry, and then a handle that has been revoked.
 func refusedPulls(w *world) {
-	const count = 2000
+	const count = 8192
 	layout := layerMajor(1, count, 4096, 4096)
 	c := w.newCachePair(layout, layout, "device")
 	order := rand.New(rand.NewPCG(3, 0)).Perm(count)
