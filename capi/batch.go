@@ -53,26 +53,36 @@ func (b *batch) takeMessages() (messages []ncclOp) {
 	return messages
 }
 
-// start hands a batch to its communicator.
-// reports says that the caller's own call returns an error that arises meanwhile.
-func (b *batch) start(self *C.caller, reports bool) *submission {
-	ctx, cancel := cancellable(self)
-	var ops []operation.Op
-	var streams []gpu.Stream
-	var factors []gpu.Pointer
-	for _, o := range b.ops {
+// start hands a batch to its communicator. reports says that the caller's own call returns an error that arises
+// meanwhile, and mayCancel that the caller may cancel the submission.
+func (b *batch) start(self *C.caller, reports, mayCancel bool) *submission {
+	s := &submission{comm: b.comm}
+	newContext := contextOf
+	if mayCancel || b.hasPinned() {
+		newContext = cancellable
+	}
+	ctx, cancel := newContext(self)
+	s.cancel = cancel
+	ops := make([]operation.Op, 0, 1)
+	queueing := gpu.Queueing{Reports: reports, Located: true, ReplayTimeout: duration(self.timeout)}
+	for i := range b.ops {
+		o := &b.ops[i]
 		ops = append(ops, o.op)
-		factors = append(factors, o.factorAt)
-		if o.onDevice && !slices.Contains(streams, o.stream) {
-			streams = append(streams, o.stream)
+		if o.factorAt != 0 {
+			queueing.Factors = append(queueing.Factors, make([]gpu.Pointer, i+1-len(queueing.Factors))...)
+			queueing.Factors[i] = o.factorAt
+		}
+		switch {
+		case !o.onDevice:
+		case !s.onDevice:
+			s.onDevice, queueing.Stream = true, o.stream
+		case o.stream != queueing.Stream && !slices.Contains(queueing.Others, o.stream):
+			queueing.Others = append(queueing.Others, o.stream)
 		}
 	}
-	s := &submission{comm: b.comm, cancel: cancel, onDevice: streams != nil}
 	options := communicator.SubmitOptions{AllowOverlap: true}
 	if s.onDevice {
-		options.Queueing = &gpu.Queueing{
-			Stream: streams[0], Others: streams[1:], Factors: factors, Reports: reports, ReplayTimeout: duration(self.timeout),
-		}
+		options.Queueing = &queueing
 	}
 	// Submit blocks while a stream is full, and an abort from another thread must see that it has something to cut short.
 	b.comm.calls.Add(1)

@@ -93,7 +93,7 @@ func (g *group) add(c *comm, o *ncclOp) error {
 
 // start begins the steps. Only the last may leave an error to the caller and
 // hold no stream, since a later step would use what it left.
-func (g *group) start(self *C.caller, reports bool) (submissions []*submission, creations []*creation) {
+func (g *group) start(self *C.caller, inBackground bool) (submissions []*submission, creations []*creation) {
 	steps := g.inStartingOrder()
 	for i, s := range steps {
 		switch {
@@ -101,7 +101,7 @@ func (g *group) start(self *C.caller, reports bool) (submissions []*submission, 
 			s.creation.start()
 			creations = append(creations, s.creation)
 		case len(s.batch.ops) > 0:
-			submissions = append(submissions, s.batch.start(self, reports && i == len(steps)-1))
+			submissions = append(submissions, s.batch.start(self, !inBackground && i == len(steps)-1, inBackground))
 		}
 	}
 	return submissions, creations
@@ -110,6 +110,9 @@ func (g *group) start(self *C.caller, reports bool) (submissions []*submission, 
 // inStartingOrder sets the fences of pinned buffers, before the group adds to any stream. A batch that has some waits for
 // its streams when it starts, so it goes after all else, and with it the later steps of its communicator.
 func (g *group) inStartingOrder() []step {
+	if !slices.ContainsFunc(g.steps, func(s step) bool { return s.batch != nil && s.batch.hasPinned() }) {
+		return g.steps
+	}
 	var early, late []step
 	var waiting []*comm
 	for _, s := range g.steps {
@@ -128,7 +131,7 @@ func (g *group) inStartingOrder() []step {
 
 // end runs the group. Any failure counts for more than a call that is still in progress.
 func (g *group) end(self *C.caller) (err error) {
-	submissions, creations := g.start(self, true)
+	submissions, creations := g.start(self, false)
 	for _, s := range submissions {
 		err = cmp.Or(err, s.result())
 	}
@@ -146,7 +149,7 @@ func (g *group) end(self *C.caller) (err error) {
 
 // endInBackground runs the group as a request.
 func (g *group) endInBackground(self *C.caller) *request {
-	submissions, creations := g.start(self, false)
+	submissions, creations := g.start(self, true)
 	thread := *self // the thread may have exited before the request ends
 	wait := func() (err error) {
 		for _, s := range submissions {

@@ -86,7 +86,7 @@ func (c *comm) runOnStream(self *C.caller, o *ncclOp) error {
 	}
 	b := &batch{comm: c, ops: []ncclOp{*o}}
 	b.fence()
-	return b.start(self, true).result()
+	return b.start(self, true, false).result()
 }
 
 // isEmpty reports whether an operation has a count of 0. A barrier has no count, and in a V form other ranks may have data.
@@ -226,10 +226,16 @@ func (c *comm) locate(buffer *memory.View) error {
 	if c.ordinal < 0 || buffer.Data == nil {
 		return nil
 	}
+	onDevice := c.gpu().View(gpu.AddressOf(*buffer), max(buffer.Length, 1), buffer.Type)
+	_, err := c.gpu().Locate(onDevice)
+	if err == nil {
+		buffer.Device = onDevice.Device
+		return nil
+	}
 	if _, onDevice := cuda.OrdinalOf(buffer.Data); !onDevice {
 		return nil
 	}
-	bytes, err := cuda.Wrap[byte](c.device, buffer.Data, buffer.Size())
+	bytes, err := cuda.Wrap[byte](c.device, buffer.Data, buffer.Size()) // which words the error for the caller
 	buffer.Device = memory.Opaque(bytes).View().Device
 	return err
 }

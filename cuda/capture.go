@@ -26,16 +26,18 @@ const (
 	capturing
 )
 
-func (d *driver) inspect(s gpu.Stream) (*streamFacts, error) {
-	f := new(streamFacts)
-	return f, d.withContext(func() error {
-		err := cuStreamGetCaptureInfo.call(uintptr(s),
-			uintptr(unsafe.Pointer(&f.status)), uintptr(unsafe.Pointer(&f.capture)), uintptr(unsafe.Pointer(&f.graph)), 0, 0)
-		if err != nil {
-			return err
+func (d *driver) inspect(s gpu.Stream) (facts streamFacts, err error) {
+	err = d.inContext(func(f *frame) error {
+		answer := &f.stream
+		err := f.call(cuStreamGetCaptureInfo, uintptr(s),
+			uintptr(unsafe.Pointer(&answer.status)), uintptr(unsafe.Pointer(&answer.capture)), uintptr(unsafe.Pointer(&answer.graph)), 0, 0)
+		if err == nil {
+			err = f.call(cuStreamGetCtx, uintptr(s), uintptr(unsafe.Pointer(&answer.context)))
 		}
-		return cuStreamGetCtx.call(uintptr(s), uintptr(unsafe.Pointer(&f.context)))
+		facts = *answer
+		return err
 	})
+	return facts, err
 }
 
 func (d *driver) Inspect(s gpu.Stream) (gpu.Capture, error) {

@@ -25,12 +25,12 @@ func (d *driver) capture(s gpu.Stream, record func()) (graph, error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	const global = 0
-	if err := d.withContext(func() error { return cuStreamBeginCapture.call(uintptr(s), global) }); err != nil {
+	if err := d.inContext(func(*frame) error { return cuStreamBeginCapture.call(uintptr(s), global) }); err != nil {
 		return graph{}, err
 	}
 	record()
 	captured, executable := new(uintptr), new(uintptr)
-	err := d.withContext(func() error { return cuStreamEndCapture.call(uintptr(s), uintptr(unsafe.Pointer(captured))) })
+	err := d.inContext(func(*frame) error { return cuStreamEndCapture.call(uintptr(s), uintptr(unsafe.Pointer(captured))) })
 	if err == nil {
 		err = errors.Join(d.do(cuGraphInstantiate, uintptr(unsafe.Pointer(executable)), *captured, 0), d.do(cuGraphDestroy, *captured))
 	}

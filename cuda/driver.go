@@ -4,7 +4,6 @@ package cuda
 
 import (
 	"errors"
-	"runtime"
 	"sync"
 	"unsafe"
 
@@ -22,17 +21,6 @@ type driver struct {
 	streams         []gpu.Stream
 	kernels         map[gpu.Kernel]uintptr
 	peersEnabled    sync.Map // the ordinals of the GPUs to which peer access has been enabled
-}
-
-// withContext makes the device's context current on this thread, runs calls, and restores the thread's own context.
-func (d *driver) withContext(calls func() error) error {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	if err := cuCtxPush.call(d.context); err != nil {
-		return err
-	}
-	defer func() { _ = cuCtxPop.call(0) }() // it was just pushed
-	return calls()
 }
 
 func (d *driver) currentContextID() (uint64, error) {
@@ -55,7 +43,7 @@ func (d *driver) relaxed(calls func() error) error {
 	if id, err := d.currentContextID(); unless(contextDestroyed, err) == nil && id != d.contextID {
 		return gpu.ErrReset
 	}
-	return d.withContext(func() error {
+	return d.inContext(func(*frame) error {
 		const relaxed = 2
 		mode := new(int32(relaxed))
 		_ = cuExchangeCaptureMode.call(uintptr(unsafe.Pointer(mode)))
@@ -106,36 +94,28 @@ func (d *driver) Alloc(size int) (at gpu.Pointer, err error) {
 
 func (d *driver) Free(at gpu.Pointer) error { return d.do(cuMemFree, uintptr(at)) }
 
-// pointerQuery holds the arguments and the results of cuPointerGetAttributes.
-type pointerQuery struct {
-	which         [5]int32
-	into          [5]unsafe.Pointer
-	kind, ordinal int32
-	found         gpu.Allocation
-}
-
 // The values of CUmemorytype.
 const (
 	inPinnedMemory = 1
 	inDeviceMemory = 2
 )
 
-func query(at gpu.Pointer) (*pointerQuery, error) {
-	const ( // CUpointer_attribute
-		memoryType    = 2
-		bufferID      = 7
-		deviceOrdinal = 9
-		rangeStart    = 11
-		rangeSize     = 12
-	)
-	q := &pointerQuery{which: [...]int32{memoryType, deviceOrdinal, bufferID, rangeStart, rangeSize}}
-	q.into = [...]unsafe.Pointer{
-		unsafe.Pointer(&q.kind), unsafe.Pointer(&q.ordinal),
-		unsafe.Pointer(&q.found.ID), unsafe.Pointer(&q.found.Base), unsafe.Pointer(&q.found.Size),
-	}
-	err := cuPointerGetAttributes.call(uintptr(len(q.which)),
-		uintptr(unsafe.Pointer(&q.which)), uintptr(unsafe.Pointer(&q.into)), uintptr(at))
-	return q, err
+// pointerFacts is what the driver says of an address.
+type pointerFacts struct {
+	kind, ordinal int32
+	found         gpu.Allocation
+}
+
+// pointerAttributes lists the CUpointer_attribute of each field of pointerFacts.
+var pointerAttributes = [...]int32{2, 9, 7, 11, 12}
+
+func query(at gpu.Pointer) (pointerFacts, error) {
+	f := frames.Get().(*frame)
+	defer frames.Put(f)
+	f.pointer = pointerFacts{}
+	err := f.call(cuPointerGetAttributes, uintptr(len(pointerAttributes)),
+		uintptr(unsafe.Pointer(&pointerAttributes)), uintptr(unsafe.Pointer(&f.pointerFields)), uintptr(at))
+	return f.pointer, err
 }
 
 func (d *driver) Locate(at gpu.Pointer) (gpu.Allocation, error) {
@@ -144,7 +124,7 @@ func (d *driver) Locate(at gpu.Pointer) (gpu.Allocation, error) {
 	case err != nil:
 		return q.found, err
 	case q.kind != inDeviceMemory:
-		return q.found, errors.New("it is not device memory, or it has been freed")
+		return q.found, gpu.ErrNotOnDevice
 	case int64(q.ordinal) != d.self.Ordinal:
 		return q.found, errors.New("it is on another GPU")
 	default:

@@ -243,7 +243,7 @@ func TestAGraphKeepsItsMemoryUntilItIsDestroyed(t *testing.T) {
 			w.must(g.destroy())
 			w.until("all was freed", func() bool {
 				gpu.Settle(w.ctx)
-				return w.fake.bytes("own")+w.fake.bytes("host") <= before+4096 && w.fake.count("mapped") == 0
+				return w.fake.bytes("own")+w.fake.bytes("host") <= before && w.fake.count("mapped") == 0
 			})
 		})
 	}

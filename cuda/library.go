@@ -43,6 +43,7 @@ var (
 
 	cuPrimaryRetain       = declare("cuDevicePrimaryCtxRetain")
 	cuPrimaryRelease      = declare("cuDevicePrimaryCtxRelease_v2")
+	cuCtxGetCurrent       = declare("cuCtxGetCurrent")
 	cuCtxPush             = declare("cuCtxPushCurrent_v2")
 	cuCtxPop              = declare("cuCtxPopCurrent_v2")
 	cuCtxEnablePeerAccess = declare("cuCtxEnablePeerAccess")

@@ -3,24 +3,13 @@
 package cuda
 
 import (
-	"sync"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
-// submission holds the arguments that the driver reads during one Submit. They are pooled, since a small collective
-// would otherwise spend more time on allocating them than on anything but the launch.
-type submission struct {
-	launch     gpu.TaskLaunch
-	parameters [1]unsafe.Pointer
-	batch      [maxBatch]memoryOperation
-}
-
 // maxBatch is the most waits and writes that go in one call. No command list has longer runs, except one with very many stages.
 const maxBatch = 16
-
-var submissions = sync.Pool{New: func() any { return new(submission) }}
 
 // memoryOperation is a CUstreamBatchMemOpParams that waits for a value or writes one. With no flags, a wait is for at least the value.
 type memoryOperation struct {
@@ -44,15 +33,13 @@ func asMemoryOperation(c *gpu.Command) (op memoryOperation, ok bool) {
 }
 
 func (d *driver) Submit(stream gpu.Stream, commands []gpu.Command) error {
-	s := submissions.Get().(*submission)
-	defer submissions.Put(s)
-	return d.withContext(func() (err error) {
+	return d.inContext(func(f *frame) (err error) {
 		for len(commands) > 0 && err == nil {
-			n := s.collect(commands)
+			n := f.collect(commands)
 			if n > 0 {
-				err = cuStreamBatchMemOp.call(uintptr(stream), uintptr(n), uintptr(unsafe.Pointer(&s.batch)), 0)
+				err = f.call(cuStreamBatchMemOp, uintptr(stream), uintptr(n), uintptr(unsafe.Pointer(&f.batch)), 0)
 			} else {
-				n, err = 1, d.submitOne(s, stream, &commands[0])
+				n, err = 1, d.submitOne(f, stream, &commands[0])
 			}
 			commands = commands[n:]
 		}
@@ -62,38 +49,37 @@ func (d *driver) Submit(stream gpu.Stream, commands []gpu.Command) error {
 
 // collect puts the waits and writes at the start of some commands in the batch, and returns their number.
 // One call for several of them takes less time both on the host and in the stream.
-func (s *submission) collect(commands []gpu.Command) (n int) {
+func (f *frame) collect(commands []gpu.Command) (n int) {
 	for ; n < min(len(commands), maxBatch); n++ {
 		op, ok := asMemoryOperation(&commands[n])
 		if !ok {
 			break
 		}
-		s.batch[n] = op
+		f.batch[n] = op
 	}
 	return n
 }
 
-func (d *driver) submitOne(s *submission, stream gpu.Stream, c *gpu.Command) error {
+func (d *driver) submitOne(f *frame, stream gpu.Stream, c *gpu.Command) error {
 	var flags uintptr
 	if c.External {
 		flags = 1 // CU_EVENT_RECORD_EXTERNAL, and CU_EVENT_WAIT_EXTERNAL
 	}
 	switch c.Kind {
 	case gpu.Memcpy:
-		return cuMemcpyAsync.call(uintptr(c.Dst), uintptr(c.Src), uintptr(c.Size), uintptr(stream))
+		return f.call(cuMemcpyAsync, uintptr(c.Dst), uintptr(c.Src), uintptr(c.Size), uintptr(stream))
 	case gpu.RecordEvent:
-		return cuEventRecord.call(uintptr(c.Event), uintptr(stream), flags)
+		return f.call(cuEventRecord, uintptr(c.Event), uintptr(stream), flags)
 	case gpu.WaitEvent:
-		return cuStreamWaitEvent.call(uintptr(stream), uintptr(c.Event), flags)
+		return f.call(cuStreamWaitEvent, uintptr(stream), uintptr(c.Event), flags)
 	}
 	// A kernel that runs no tasks takes only the first part of a TaskLaunch.
-	s.launch.Worker, s.launch.Lockstep.Window = c.Launch, 0
+	f.launch.Worker, f.launch.Lockstep.Window = c.Launch, 0
 	if c.Lockstep != nil {
-		s.launch.Lockstep = *c.Lockstep
+		f.launch.Lockstep = *c.Lockstep
 	}
-	s.parameters[0] = unsafe.Pointer(&s.launch)
-	return cuLaunchKernel.call(d.kernels[c.Kernel], uintptr(c.Size), 1, 1, gpu.Threads, 1, 1, 0,
-		uintptr(stream), uintptr(unsafe.Pointer(&s.parameters)), 0)
+	return f.call(cuLaunchKernel, d.kernels[c.Kernel], uintptr(c.Size), 1, 1, gpu.Threads, 1, 1, 0,
+		uintptr(stream), uintptr(unsafe.Pointer(&f.parameters)), 0)
 }
 
 func (d *driver) NewEvent() (event gpu.Event, err error) {

@@ -109,9 +109,10 @@ func onDevice(ops []operation.Op) bool {
 
 // deviceBuffers returns the buffers that this rank uses in some valid operations, and whether the operations need the GPU.
 // Barriers have no buffers, so a call that has nothing else uses the GPU if there is one, and can wait for a stream.
-func (c *Communicator) deviceBuffers(ops []operation.Op) (buffers []exec.Buffers, useGPU bool, err error) {
+// It puts the buffers in room if they fit there.
+func (c *Communicator) deviceBuffers(ops []operation.Op, room []exec.Buffers) (buffers []exec.Buffers, useGPU bool, err error) {
 	inDevice, inHost, onlyBarriers := false, false, true
-	buffers = make([]exec.Buffers, len(ops))
+	buffers = slices.Grow(room[:0], len(ops))[:len(ops)]
 	for i := range ops {
 		op, used := &ops[i], &buffers[i]
 		dst, src := op.Roles(c.rank)
@@ -143,7 +144,7 @@ func (c *Communicator) deviceBuffers(ops []operation.Op) (buffers []exec.Buffers
 
 // prepareForGPU gives operations on device memory their host-driven programs.
 func (c *Communicator) prepareForGPU(ctx context.Context, request *engine.Request, ops []operation.Op) error {
-	buffers, useGPU, err := c.deviceBuffers(ops)
+	buffers, useGPU, err := c.deviceBuffers(ops, make([]exec.Buffers, 1))
 	switch {
 	case err != nil:
 	case useGPU:
@@ -159,7 +160,7 @@ func (c *Communicator) prepareForGPU(ctx context.Context, request *engine.Reques
 func (c *Communicator) enqueue(
 	ctx context.Context, request *engine.Request, ops []operation.Op, queueing *gpu.Queueing,
 ) (captured bool, err error) {
-	buffers, useGPU, err := c.deviceBuffers(ops)
+	buffers, useGPU, err := c.deviceBuffers(ops, make([]exec.Buffers, 1))
 	if err != nil {
 		return false, refusedByGPU(err)
 	}
@@ -169,7 +170,7 @@ func (c *Communicator) enqueue(
 		<-request.Done()
 		return false, nil
 	}
-	captured, err = c.gpu.Enqueue(ctx, queueing, request, buffers, func() { c.engine.Start(ctx, request, 0) })
+	captured, err = c.gpu.Enqueue(ctx, queueing, request, buffers, func() { c.engine.StartOnStream(ctx, request) })
 	return captured, refusedByGPU(err)
 }
 

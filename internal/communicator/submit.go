@@ -10,6 +10,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/gpu/exec"
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
@@ -167,7 +168,7 @@ func (c *Communicator) Check(ops []operation.Op) error {
 	if err := c.check(ops, *checked, false); err != nil || !onDevice(ops) {
 		return err
 	}
-	_, _, err := c.deviceBuffers(ops)
+	_, _, err := c.deviceBuffers(ops, make([]exec.Buffers, 1))
 	return refusedByGPU(err)
 }
 

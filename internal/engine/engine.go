@@ -66,6 +66,9 @@ type Engine struct {
 	sweeper     progress.Sweeper
 	closing     closing
 	replayer    Replayer // nil unless a graph has captured an operation
+
+	expectsMore  bool      // the last request was on a stream, and the wait for another has not ended
+	lingersUntil time.Time // zero until that wait has begun
 }
 
 // sweepInterval bounds how long a peer waits for an acknowledgement from a rank that makes no calls.

@@ -40,7 +40,9 @@ func (e *Engine) stopFollowing() {
 }
 
 // idle reports whether no goroutine need drive the engine.
-func (e *Engine) idle() bool { return e.requests.idle() && (e.replayer == nil || e.closing.begun()) }
+func (e *Engine) idle() bool {
+	return e.requests.idle() && (e.closing.begun() || e.replayer == nil && !e.lingers())
+}
 
 // admitReplay admits the next replay, and reports whether there was one.
 func (e *Engine) admitReplay() bool {

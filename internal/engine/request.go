@@ -66,6 +66,7 @@ type Request struct {
 	operations []pendingOp
 	left       int // operations that have not finished
 	ended      bool
+	onStream   bool
 
 	// A request from NewRequest closes done when it ends. A reusable one sends on it instead, if its caller is blocked.
 	done          chan struct{}

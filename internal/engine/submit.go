@@ -98,6 +98,28 @@ func (e *Engine) Start(ctx context.Context, r *Request, wait time.Duration) {
 	}
 }
 
+// lingerTime is how long the progress thread stays once it has no work left, after a request on a stream. A program that
+// queues one such request mostly queues the next at once, and waking a thread would double the time that its call takes.
+const lingerTime = 100 * time.Microsecond
+
+// StartOnStream is Start for a request that a stream orders, and for which its caller therefore does not wait.
+func (e *Engine) StartOnStream(ctx context.Context, r *Request) {
+	r.onStream = true
+	e.handOver(ctx, r, 0)
+}
+
+// lingers reports whether the progress thread, which has no work, should stay for more.
+func (e *Engine) lingers() bool {
+	switch {
+	case !e.expectsMore:
+	case e.lingersUntil.IsZero():
+		e.lingersUntil = e.clock.Now().Add(lingerTime)
+	default:
+		e.expectsMore = e.clock.Now().Before(e.lingersUntil)
+	}
+	return e.expectsMore
+}
+
 // runHere admits a request and makes progress on it. The caller holds the progress lock, which runHere releases.
 func (e *Engine) runHere(ctx context.Context, r *Request, wait time.Duration) {
 	r.ctx = ctx
@@ -142,6 +164,7 @@ type admission Request
 func (a *admission) Run() {
 	e := a.engine
 	a.engine = nil
+	e.expectsMore, e.lingersUntil = a.onStream, time.Time{}
 	e.admit((*Request)(a))
 }
 

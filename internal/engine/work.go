@@ -49,6 +49,7 @@ func (w *work) LastPass() bool {
 
 // Stalled has the flight recorder time the waiting operations, which it may have passed over as small.
 func (w *work) Stalled(idleSince time.Time) {
+	w.expectsMore = false
 	began := recorder.At(idleSince)
 	if op := w.collectives.running; op != nil && op.began == 0 {
 		op.began = began

@@ -34,6 +34,9 @@ type Allocation struct {
 // ErrReset is the error of a driver whose GPU the program has reset.
 var ErrReset = errors.New("the program has reset the GPU")
 
+// ErrNotOnDevice is the error of Locate for an address that is in no GPU's memory.
+var ErrNotOnDevice = errors.New("it is not device memory, or it has been freed")
+
 // Driver is the part of the CUDA driver API that tutti uses, bound to one GPU. It is safe for concurrent use.
 //
 // Free, Unpin, Unregister and Unmap wait for all of the GPU's streams. Alloc, Pin and Register wait for any thread

@@ -4,6 +4,7 @@ import (
 	"math/bits"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 	"unsafe"
 )
@@ -31,6 +32,8 @@ const (
 	keepIdle = 10 * time.Second
 	// smallBlock is the size up to which a block never expires, since nearly every operation takes one.
 	smallBlock = 64 << 10
+	// Every call that is queued takes a page, so those are allocated slabPages at a time.
+	pageSize, slabPages = 4 << 10, 64
 )
 
 // sizeClass rounds a size up to a multiple of 4 KiB, and a large one by at most a quarter.
@@ -44,7 +47,36 @@ func (p *pool) get(size int) (*Block, error) {
 	if b := p.takeIdle(size); b != nil {
 		return b, nil
 	}
-	return p.alloc(size)
+	if size != pageSize {
+		return p.alloc(size)
+	}
+	slab, err := p.alloc(slabPages * pageSize)
+	if err != nil {
+		return nil, err
+	}
+	pages := slab.split(slabPages)
+	for _, page := range pages[1:] {
+		p.put(page)
+	}
+	return pages[0], nil
+}
+
+// split cuts a block into equal ones. Its memory goes back to the driver when the last of those is freed.
+func (b *Block) split(n int) []*Block {
+	var freed atomic.Int32
+	free := func() {
+		if int(freed.Add(1)) == n {
+			b.free()
+		}
+	}
+	parts, size := make([]*Block, n), b.size/n
+	for i := range parts {
+		parts[i] = &Block{At: b.At + Pointer(i*size), size: size, free: free}
+		if b.Bytes != nil {
+			parts[i].Bytes = b.Bytes[i*size:][:size:size]
+		}
+	}
+	return parts
 }
 
 func (p *pool) takeIdle(size int) *Block {

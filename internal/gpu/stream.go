@@ -7,12 +7,14 @@ type Queueing struct {
 	Stream Stream
 	// Others lists further streams. The operations run after the earlier work of those too, and before their later work.
 	Others []Stream
-	// Factors is empty, or has an entry for each operation. An entry that is not 0 is the device address
+	// Factors has an entry for each of the first operations. An entry that is not 0 is the device address
 	// of the factor of a ScaledSum, which is read when the stream reaches the operation.
 	Factors []Pointer
 	// Reports says that the caller returns the error at once if the operations cannot be queued.
 	// The program cannot miss such an error, so the streams are not held.
 	Reports bool
+	// Located says that the caller has had Device.Locate accept each buffer, so that need not be done again.
+	Located bool
 	// ReplayTimeout limits the time of each replay, if the stream is being captured. 0 is no limit.
 	ReplayTimeout time.Duration
 }

@@ -1,6 +1,7 @@
 package exec
 
 import (
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -24,6 +25,20 @@ type batch struct {
 	hostCollectives uint32 // how many had been submitted before the batch
 	// exposed counts the unfinished operations whose buffers another rank's kernel may touch.
 	exposed int
+
+	onEnd    func(succeeded bool) // calls end
+	watchers []watcher            // the programs on the fast path
+}
+
+// spareBatches holds batches that have ended on the fast path, where allocating one would show in the time of a call.
+var spareBatches sync.Pool
+
+func init() {
+	spareBatches.New = func() any {
+		b := new(batch)
+		b.onEnd = b.end
+		return b
+	}
 }
 
 // demand is what an operation takes of its rank and of its batch's worker.
@@ -108,6 +123,7 @@ func (x *Executor) addLaunches(stages []gpu.Stage, kernel gpu.Kernel, jobs int) 
 // attach gives each operation of a request a new program. They are the batch's operations, in the same order.
 func (b *batch) attach(request *engine.Request) {
 	b.hostCollectives = b.executor.hostCollectives.Load()
+	b.watchers = b.watchers[:0]
 	i := 0
 	for op := range request.Ops {
 		op.Program = b.newProgram(&b.ops[i], op)
@@ -118,7 +134,8 @@ func (b *batch) attach(request *engine.Request) {
 func (b *batch) newProgram(op *deviceOp, inEngine *engine.Op) engine.Program {
 	switch {
 	case b.worker == nil:
-		return &watcher{executor: b.executor, ticks: uint32(op.plan.Ticks()), arrived: b.mode == replayed}
+		b.watchers = append(b.watchers, watcher{executor: b.executor, ticks: uint32(op.plan.Ticks()), arrived: b.mode == replayed})
+		return &b.watchers[len(b.watchers)-1]
 	case !op.Kind.PointToPoint():
 		return &collective{batch: b, op: op, engine: inEngine}
 	case op.Kind == operation.Send && op.Direct:
@@ -212,12 +229,17 @@ func (b *batch) unref() {
 	if b.refs.Add(-1) > 0 {
 		return
 	}
-	if b.worker != nil {
-		b.worker.Retire()
-	}
 	if b.mode == streamOrdered {
 		b.executor.device.EndPeerWait()
 	}
+	if b.worker != nil {
+		b.worker.Retire()
+		return
+	}
+	clear(b.ops)
+	clear(b.watchers)
+	b.executor, b.ops = nil, b.ops[:0]
+	spareBatches.Put(b)
 }
 
 // failedProgram is the program of an operation whose batch could not be built.

@@ -29,8 +29,8 @@ func (x *Executor) prepareCollective(op *deviceOp) demand {
 func (x *Executor) prepareMapped(op *deviceOp) demand {
 	toOtherProcess := slices.ContainsFunc(x.peers, x.needsIPC)
 	var dstOK, srcOK bool
-	op.dstRef, dstOK = x.export(&op.dst, toOtherProcess)
-	op.srcRef, srcOK = x.export(&op.src, toOtherProcess)
+	op.dstRef, dstOK = x.export(op.dst, toOtherProcess)
+	op.srcRef, srcOK = x.export(op.src, toOtherProcess)
 	op.mappable = dstOK && srcOK && !algo.OverwritesUnread(&op.Shape, x.size())
 
 	d := demand{usesPeersBuffers: x.size() > 1, blocks: x.device.MaxTaskBlocks()}
@@ -137,7 +137,7 @@ func (p *collective) begin() engine.Turn {
 
 func (p *collective) follow() engine.Turn {
 	p.state = following
-	p.addresses.src, p.addresses.dst = p.op.src.at, p.op.dst.at
+	p.addresses.src, p.addresses.dst = p.op.srcAt(), p.op.dstAt()
 	if p.plan.Transfers > 0 {
 		p.addresses.ring = p.executor.memory.ring.Load().At
 	}

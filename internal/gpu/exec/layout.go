@@ -13,7 +13,7 @@ type Buffers struct{ Dst, Src memory.View }
 // deviceOp is an operation together with all that is settled when it is queued. It does not change once its batch is built.
 type deviceOp struct {
 	operation.Checked
-	dst, src buffer
+	dst, src memory.View
 	factorAt gpu.Pointer // where the factor of a ScaledSum is in device memory, or 0 if it is in Factor
 
 	factor *uint64     // the pinned word into which the stream copies that factor
@@ -24,40 +24,33 @@ type deviceOp struct {
 	dstRef, srcRef gpu.Ref
 }
 
-// buffer is the destination or the source of an operation.
-type buffer struct {
-	at         gpu.Pointer
-	allocation gpu.Allocation // zero if the buffer is empty
-}
-
-// locateAll checks the buffers of a request's operations, and finds their allocations.
+// newBatch checks the buffers of a request's operations, unless they are known to be good, and returns their batch.
 // It also marks the operations that can meet only those on device memory.
-func (x *Executor) locateAll(request *engine.Request, buffers []Buffers) ([]deviceOp, error) {
-	ops := make([]deviceOp, len(buffers))
-	i := 0
+func (x *Executor) newBatch(mode submitMode, request *engine.Request, buffers []Buffers, located bool) (*batch, error) {
+	for i := 0; i < len(buffers) && !located; i++ {
+		_, err := x.device.Locate(buffers[i].Dst)
+		if err == nil {
+			_, err = x.device.Locate(buffers[i].Src)
+		}
+		if x.isCallersFault(err) {
+			return nil, err
+		}
+	}
+	b := spareBatches.Get().(*batch)
+	b.executor, b.mode = x, mode
 	for op := range request.Ops {
 		if op.Kind.PointToPoint() {
 			op.Direct = x.localPeer(op.Peer) != nil
 		} else {
 			op.Direct = x.paths.allHaveGPUs && op.Kind.MovesData()
 		}
-		ops[i].Checked = op.Checked
-		if err := x.locate(&ops[i], &buffers[i]); x.isCallersFault(err) {
-			return nil, err
-		}
-		i++
+		b.ops = append(b.ops, deviceOp{Checked: op.Checked, dst: buffers[len(b.ops)].Dst, src: buffers[len(b.ops)].Src})
 	}
-	return ops, nil
+	return b, nil
 }
 
-func (x *Executor) locate(op *deviceOp, buffers *Buffers) (err error) {
-	op.dst.at, op.src.at = gpu.AddressOf(buffers.Dst), gpu.AddressOf(buffers.Src)
-	if op.dst.allocation, err = x.device.Locate(buffers.Dst); err != nil {
-		return err
-	}
-	op.src.allocation, err = x.device.Locate(buffers.Src)
-	return err
-}
+func (op *deviceOp) dstAt() gpu.Pointer { return gpu.AddressOf(op.dst) }
+func (op *deviceOp) srcAt() gpu.Pointer { return gpu.AddressOf(op.src) }
 
 // isCallersFault reports whether the driver has refused an argument because it is bad. A broken GPU refuses good ones too,
 // and that must fail the communicator, so that the peers learn of it.

@@ -58,7 +58,7 @@ func (x *Executor) newTemplate(op *deviceOp) *gpu.Lockstep {
 func (x *Executor) launchInLockstep(op *deviceOp, stream gpu.Stream, capture gpu.Capture, replay uint32) error {
 	a := &x.argument
 	*a = *op.plan.template
-	a.Src, a.Dst, a.HostCollectives, a.Replay = op.src.at, op.dst.at, x.hostCollectives.Load(), replay
+	a.Src, a.Dst, a.HostCollectives, a.Replay = op.srcAt(), op.dstAt(), x.hostCollectives.Load(), replay
 	return x.sequence.Launch(stream, capture, kernelFor(&op.Call), min(op.plan.rows, x.paths.linkBlocks), a)
 }
 

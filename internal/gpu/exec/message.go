@@ -58,14 +58,14 @@ func (x *Executor) prepareMessage(op *deviceOp) demand {
 	case !x.onSameGPU(peer):
 		return throughWindow
 	case op.Kind == operation.Send:
-		if op.srcRef, op.mappable = x.export(&op.src, x.needsIPC(peer)); op.mappable {
+		if op.srcRef, op.mappable = x.export(op.src, x.needsIPC(peer)); op.mappable {
 			return demand{}
 		}
 		return throughWindow
 	}
 	d := demand{jobs: min(size, 1), blocks: min(divideUp(size, gpu.Row), x.device.MaxTaskBlocks()), usesPeersBuffers: peer != x.self}
 	// The ranks of a job mostly use one allocator, so the receiver's own buffer tells it whether to expect chunks.
-	if _, mappable := x.export(&op.dst, x.needsIPC(peer) && size > windowChunk); !mappable {
+	if _, mappable := x.export(op.dst, x.needsIPC(peer) && size > windowChunk); !mappable {
 		d.jobs = throughWindow.jobs
 	}
 	return d
@@ -129,7 +129,7 @@ func (p *localSend) Next() engine.Turn {
 		window, _ := x.windowOf(x.self) // its own needs no mapping
 		p.chunks = readAhead{
 			worker: p.worker, slots: &x.memory.windowSlots, slotsAt: window + windowMessagesAt,
-			src: p.op.src.at, size: p.size, chunkSize: windowChunk,
+			src: p.op.srcAt(), size: p.size, chunkSize: windowChunk,
 		}
 	}
 	slot, ready, err := p.chunks.slotOf(p.moved)
@@ -190,7 +190,7 @@ func (p *localRecv) copyNext(src gpu.Pointer, size int, err error) engine.Turn {
 	if err != nil {
 		return p.executor.failOr(err)
 	}
-	p.ticket = p.worker.Add(gpu.CopyTask(p.op.dst.at+gpu.Pointer(p.moved), src, size))
+	p.ticket = p.worker.Add(gpu.CopyTask(p.op.dstAt()+gpu.Pointer(p.moved), src, size))
 	p.moved += size
 	p.state = copying
 	return p.Next()

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/memory"
 )
 
 // peer is a rank on this host, possibly the executor's own.
@@ -21,11 +22,15 @@ type peer struct {
 
 // export returns the reference through which a rank on the same GPU reaches a buffer.
 // It reports false if that rank is in another process, and CUDA IPC cannot export the buffer.
-func (x *Executor) export(b *buffer, toOtherProcess bool) (ref gpu.Ref, ok bool) {
-	if b.allocation.Size == 0 || !toOtherProcess {
-		return gpu.Ref{Address: b.at, Base: b.at}, true
+func (x *Executor) export(buffer memory.View, toOtherProcess bool) (ref gpu.Ref, ok bool) {
+	at := gpu.AddressOf(buffer)
+	if buffer.Length == 0 || !toOtherProcess {
+		return gpu.Ref{Address: at, Base: at}, true
 	}
-	ref, err := x.device.Export(b.allocation, b.at)
+	allocation, err := x.device.Locate(buffer)
+	if err == nil {
+		ref, err = x.device.Export(allocation, at)
+	}
 	return ref, err == nil
 }
 

@@ -72,7 +72,7 @@ func (p *stagedSend) Next() engine.Turn {
 		p.state = copying
 		slotsAt, _ := p.ringSlot(ringSendsAt, 0)
 		p.chunks = readAhead{
-			worker: p.worker, slots: &x.memory.sendSlots, slotsAt: slotsAt, src: p.op.src.at, size: p.size, chunkSize: p2p.PipelineChunk,
+			worker: p.worker, slots: &x.memory.sendSlots, slotsAt: slotsAt, src: p.op.srcAt(), size: p.size, chunkSize: p2p.PipelineChunk,
 		}
 	}
 	if !p.isShort() {
@@ -164,7 +164,7 @@ func (p *stagedRecv) Bytes(offset int) []byte {
 func (p *stagedRecv) Passed(bytes int) {
 	if bytes-p.moved == p2p.PipelineChunk || bytes == p.size {
 		slotAt, _ := p.ringSlot(ringReceivesAt, p.slot)
-		p.ticket = p.worker.Add(gpu.CopyTask(p.op.dst.at+gpu.Pointer(p.moved), slotAt, bytes-p.moved))
+		p.ticket = p.worker.Add(gpu.CopyTask(p.op.dstAt()+gpu.Pointer(p.moved), slotAt, bytes-p.moved))
 		p.executor.memory.receiveSlots.putOnceCopied(chunk{p.slot, p.worker, p.ticket})
 		p.moved, p.hasSlot = bytes, false
 	}

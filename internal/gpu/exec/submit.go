@@ -12,11 +12,10 @@ import (
 // Prepare gives a request's operations host-driven programs, which run as soon as the caller hands the request to the engine.
 // It returns an error only for a bad argument. Any other error fails the operations when they run.
 func (x *Executor) Prepare(ctx context.Context, request *engine.Request, buffers []Buffers) error {
-	ops, err := x.locateAll(request, buffers)
+	b, err := x.newBatch(hostDriven, request, buffers, false)
 	if err != nil {
 		return err
 	}
-	b := &batch{executor: x, ops: ops, mode: hostDriven}
 	if err := x.mode.acquire(ctx, hostDriven); err != nil {
 		x.failWhenRun(request, err)
 		return nil
@@ -37,7 +36,7 @@ func (x *Executor) Prepare(ctx context.Context, request *engine.Request, buffers
 // govern makes a request that of a batch which is not captured.
 func (b *batch) govern(request *engine.Request) {
 	b.attach(request)
-	request.OnEnd = b.end
+	request.OnEnd = b.onEnd
 	b.executor.device.ScheduleCleanup() // a program never asks the driver, so only a cleanup pass would notice that the GPU has broken
 }
 
@@ -59,18 +58,18 @@ func (x *Executor) Enqueue(
 	if err != nil {
 		return false, err
 	}
-	ops, err := x.locateAll(request, buffers)
+	b, err := x.newBatch(streamOrdered, request, buffers, q.Located)
 	if err != nil {
 		return false, err
 	}
 	for i, at := range q.Factors {
-		ops[i].factorAt = at
+		b.ops[i].factorAt = at
 	}
 	started := false
 	if capture != 0 {
-		err = x.capture(ops, q, capture)
+		err = x.capture(b.ops, q, capture)
 	} else {
-		started, err = x.queue(ctx, &batch{executor: x, ops: ops, mode: streamOrdered}, q, request, start)
+		started, err = x.queue(ctx, b, q, request, start)
 	}
 	if err == nil {
 		return capture != 0, nil
