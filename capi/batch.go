@@ -14,8 +14,9 @@ import (
 
 // batch is a group's operations on one communicator, up to the next child that is made of it.
 type batch struct {
-	comm *comm
-	ops  []ncclOp
+	comm     *comm
+	ops      []ncclOp
+	launched bool // it has been queued with no submission
 
 	fences   []gpu.Fence // the points in their streams for which its pinned buffers wait
 	fenceErr error       // why a fence is missing
@@ -51,6 +52,21 @@ func (b *batch) takeMessages() (messages []ncclOp) {
 	}
 	b.ops = collectives
 	return messages
+}
+
+// launch queues a batch of one collective with no submission, if the thread has no deadline and the communicator can do that.
+func (b *batch) launch(self *C.caller) bool {
+	b.launched = len(b.ops) == 1 && b.comm.launch(self, &b.ops[0])
+	return b.launched
+}
+
+func (c *comm) launch(self *C.caller, o *ncclOp) bool {
+	if !o.onDevice || self.timeout != 0 {
+		return false
+	}
+	c.calls.Add(1) // a launch blocks while its stream is full
+	defer c.calls.Add(-1)
+	return c.runtime.Launch(&o.op, o.stream)
 }
 
 // start hands a batch to its communicator. reports says that the caller's own call returns an error that arises

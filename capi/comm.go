@@ -142,6 +142,15 @@ func (c *comm) remember(s *submission) {
 	c.handled = false
 }
 
+// catchUp makes the submissions show all that the GPU has been given, and all that it has finished.
+func (c *comm) catchUp() {
+	if launched := c.runtime.CatchUp(); launched != nil {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.queued = append(c.queued, &submission{Request: launched, comm: c, cancel: func() {}, onDevice: true})
+	}
+}
+
 // noteOperation has a failure show in the communicator's state again, even if a Shrink has dealt with it.
 func (c *comm) noteOperation() {
 	c.mu.Lock()
@@ -159,6 +168,7 @@ func (c *comm) noteHold() {
 // noteShrunk stops a failure from showing in the communicator's state, once a Shrink has left it behind. PyTorch
 // takes the parent's state for the Shrink's result. If a stream is still held, the failure must go on showing.
 func (c *comm) noteShrunk(aborted bool) {
+	c.catchUp()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	failed := (*submission).failedOnAStream

@@ -92,6 +92,7 @@ func (c *comm) forget(handle C.uintptr_t) {
 
 // unfinished returns a channel for the end of each of the operations and children that nobody may be waiting for.
 func (c *comm) unfinished() (ends []<-chan struct{}) {
+	c.catchUp()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, s := range c.queued {

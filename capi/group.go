@@ -100,7 +100,8 @@ func (g *group) start(self *C.caller, inBackground bool) (submissions []*submiss
 		case s.creation != nil:
 			s.creation.start()
 			creations = append(creations, s.creation)
-		case len(s.batch.ops) > 0:
+		case len(s.batch.ops) == 0, !inBackground && s.batch.launch(self):
+		default:
 			submissions = append(submissions, s.batch.start(self, !inBackground && i == len(steps)-1, inBackground))
 		}
 	}
@@ -134,6 +135,11 @@ func (g *group) end(self *C.caller) (err error) {
 	submissions, creations := g.start(self, false)
 	for _, s := range submissions {
 		err = cmp.Or(err, s.result())
+	}
+	for _, s := range g.steps { // a batch that has only been launched has no submission
+		if s.batch != nil && s.batch.launched {
+			err = cmp.Or(err, s.batch.comm.explain(s.batch.comm.runtime.Err()))
+		}
 	}
 	var pending error
 	for _, n := range creations {

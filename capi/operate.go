@@ -62,6 +62,8 @@ func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 			return c.skip(&o)
 		case self.depth > 0:
 			return groupOf(self).add(c, &o)
+		case c.launch(self, &o):
+			return c.explain(c.runtime.Err())
 		case o.onDevice || o.pinned:
 			return c.runOnStream(self, &o)
 		}

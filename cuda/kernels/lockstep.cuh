@@ -14,7 +14,7 @@ enum State { WORKING, FAILED, RELEASED };  // gpu.State
 struct Header {
   u32 finished;            // the thread blocks that have finished the tick
   u32 logged;              // the replays that have been entered in the log
-  volatile u32 signature;  // of the running collective
+  volatile u32 signature;  // of the running replay
   u32 unused[29];
   u64 flags[WARP];  // each rank's ticks in the lower half, and its signature in the upper
 };
@@ -28,7 +28,7 @@ struct Lockstep {
   const Control *control;
   volatile u64 *log;
   u64 src, dst, stride, slot_size;
-  u32 rounds, ticks, ranks, self, signature, host_collectives, replay, unused;
+  u32 rounds, ticks, ranks, self, signature, host_collectives, replay, one_context;
   u64 job[LOCKSTEP_WORDS];  // a template
 };
 
@@ -73,18 +73,29 @@ __device__ __forceinline__ bool await(const Lockstep &launch, u64 flag, u32 tick
   }
 }
 
-// announce enters a replay in the log, once that has room, and settles the signature.
-// It reports false if the communicator has failed. One thread of the kernel calls it.
-__device__ __forceinline__ bool announce(const Lockstep &launch, Control control) {
+// log_replay enters a replay in the log, which has room for it, and returns the number of entries so far.
+// The host must see the entry before it sees the rank's flag rise.
+__device__ __forceinline__ u32 log_replay(const Lockstep &launch) {
   Header *header = launch.header;
+  const u32 logged = __ldcv(&header->logged), start = __ldcv(header->flags + launch.self);
+  launch.log[logged % REPLAY_LOG_LENGTH] = (u64)launch.replay << 32 | start;
+  header->logged = logged + 1;
+  __threadfence_system();
+  return logged + 1;
+}
+
+__device__ __forceinline__ u32 signature_after(const Lockstep &launch, u32 host_collectives) {
+  return (launch.signature + 2 * host_collectives) | 1;
+}
+
+// admit reports whether the communicator still works. For a replay it first waits until the log has room for the
+// next, and settles the signature. One thread of the kernel calls it, while the others run the first tick.
+__device__ __forceinline__ bool admit(const Lockstep &launch, Control control) {
   if (launch.replay) {
-    const u32 logged = __ldcv(&header->logged);
+    const u32 logged = log_replay(launch);
     while (control.state == WORKING && logged - control.followed >= REPLAY_LOG_LENGTH) control = read_control(launch);
-    if (control.state != WORKING) return false;
-    launch.log[logged % REPLAY_LOG_LENGTH] = (u64)launch.replay << 32 | (u32)__ldcv(header->flags + launch.self);
-    header->logged = logged + 1;
+    launch.header->signature = signature_after(launch, control.host_collectives);
   }
-  header->signature = (launch.signature + 2 * (launch.replay ? control.host_collectives : launch.host_collectives)) | 1;
   return control.state == WORKING;
 }
 
@@ -95,8 +106,8 @@ __device__ __forceinline__ void give_up(const Lockstep &launch) {
 }
 
 // publish counts a thread block as finished with a tick. The last one raises this rank's flag in every window, and for
-// the host. A whole warp calls it, after a barrier.
-__device__ __forceinline__ void publish(const Lockstep &launch, u32 ticks, bool ends) {
+// the host. A whole warp calls it, after a barrier. The signature is 0 if only the header has it.
+__device__ __forceinline__ void publish(const Lockstep &launch, u32 ticks, u32 signature, bool ends) {
   Header *header = launch.header;
   bool last = gridDim.x == 1;
   if (threadIdx.x == 0 && !last) {
@@ -105,43 +116,50 @@ __device__ __forceinline__ void publish(const Lockstep &launch, u32 ticks, bool 
     if (last) atomicSub(&header->finished, gridDim.x);
   }
   if (!__shfl_sync(~0u, last, 0)) return;
-  __threadfence_system();
+  if (ends || launch.one_context) {  // no other GPU reads what the last tick has written
+    __threadfence();
+  } else {
+    __threadfence_system();
+  }
+  if (!ends && signature == 0) signature = header->signature;
   const Job job{launch.job};
-  if (threadIdx.x < job.flags()) *job.flag(threadIdx.x) = (ends ? 0 : (u64)header->signature << 32) | ticks;
+  if (threadIdx.x < job.flags()) *job.flag(threadIdx.x) = (ends ? 0 : (u64)signature << 32) | ticks;
 }
 
 // Stepper takes a thread block through the ticks of a collective. Its first warp does the waiting.
 struct Stepper {
   const Lockstep &launch;
-  u32 tick, start;  // start is the number of ticks that this rank had finished before, and only the first warp knows it
-  Control control;  // as the announcing thread has read it
-
-  __device__ bool announces() const { return tick == 0 && blockIdx.x == 0 && threadIdx.x == THREADS - 1; }
+  u32 tick;
+  u32 start, signature;  // only the first warp knows these; start is the number of ticks that the rank had finished before
+  bool refused;          // only the admitting thread knows this
 
   // begin returns the job of the next tick once all ranks are ready for it, or null if they never will be.
   __device__ __forceinline__ const u64 *begin(u64 *job) {
-    if (announces()) control = read_control(launch);  // the answer comes during the first tick
+    const bool admits = tick == 0 && blockIdx.x == 0 && threadIdx.x == THREADS - 1;
+    const Control control = admits ? read_control(launch) : Control{};  // the answer is not needed before the barrier
     bool fails = false;
     if (threadIdx.x < WARP) {
       const u32 finished = tick == 0 ? __ldcv(&launch.header->finished) : 0;
       const u64 flag = read_flag(launch), own = __shfl_sync(~0u, flag, launch.self);
-      if (tick == 0) start = own;
+      if (tick == 0) start = own, signature = launch.replay ? 0 : signature_after(launch, launch.host_collectives);
       const bool unfinished = tick == 0 && __any_sync(~0u, own >> 32 != 0 || finished & GAVE_UP);  // an earlier collective is
       fails = unfinished || !await(launch, flag, start + tick, tick > 0);
     } else if (const u32 i = threadIdx.x - WARP; i < Job{launch.job}.length()) {
       job[i] = resolve(launch, launch.job[i], tick);
     }
-    return __syncthreads_or(fails) ? nullptr : job;
+    if (__syncthreads_or(fails)) return nullptr;
+    if (admits) refused = !admit(launch, control);
+    return job;
   }
 
   // end reports whether there is another tick.
   __device__ __forceinline__ bool end(Job job) {
-    if (!job.words || __syncthreads_or(announces() && !announce(launch, control))) {
+    if (!job.words || __syncthreads_or(refused)) {
       give_up(launch);
       return false;
     }
     tick++;
-    if (threadIdx.x < WARP) publish(launch, start + tick, tick == launch.ticks);
+    if (threadIdx.x < WARP) publish(launch, start + tick, signature, tick == launch.ticks);
     return tick < launch.ticks;
   }
 };

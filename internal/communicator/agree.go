@@ -44,6 +44,7 @@ func (c *Communicator) Agree(ctx context.Context, ok bool) (bool, error) {
 		// The agreement takes a place in the call history, so that a rank which is in another collective finds a mismatch.
 		placeholder := make([]operation.Checked, 1)
 		placeholder[0].Kind = operation.Agree
+		c.reportLaunched()
 		c.engine.Start(context.Background(), engine.NewRequest(placeholder), 0)
 	}
 	c.agreeingSince.Store(int64(recorder.Now()))

@@ -126,6 +126,7 @@ func (c *Communicator) Revoke() {
 // abort fails the communicator at the caller's own request. Such a caller will not use
 // what the failed operations left in their buffers, so the streams that they hold can go on.
 func (c *Communicator) abort(notice *failure.Notice) {
+	c.reportLaunched()
 	c.releaseStreams()
 	c.fail(notice)
 }

@@ -50,6 +50,7 @@ func (c *Communicator) executorConfig() exec.Config {
 		Failure:       c.engine.Failure,
 		Fail:          c.fail,
 		Explain:       c.errorContext("").explain,
+		Start:         c.engine.Start,
 		Follow:        c.engine.Follow,
 		Silence:       c.settings.Suspicion(),
 		Log:           c.settings.Log,
@@ -87,6 +88,37 @@ func (c *Communicator) releaseStreams() {
 
 // GPU returns what runs the communicator's operations on device memory, or nil if the rank has no GPU.
 func (c *Communicator) GPU() *exec.Executor { return c.gpu }
+
+// Launch is a faster Submit for one collective on a stream, for a caller that wants no request and no deadline, and has located
+// the buffers on the rank's GPU. It reports false, and has no effect, unless the collective is valid and takes the GPU's fast path.
+func (c *Communicator) Launch(op *operation.Op, stream gpu.Stream) bool {
+	checked := borrowChecked(1)
+	defer returnChecked(checked)
+	dst, src := op.Roles(c.rank)
+	onGPU := (dst == operation.Unused || op.Dst.Device != 0) && (src == operation.Unused || op.Src.Device != 0)
+	return c.gpu != nil && onGPU && op.Check(c.rank, c.size, &(*checked)[0]) == nil && c.gpu.Launch(&(*checked)[0], stream)
+}
+
+// CatchUp ends the requests whose kernels have finished, which the engine would do a moment later. It returns a request that
+// stands for all the collectives that Launch has queued, or nil if there were none.
+func (c *Communicator) CatchUp() *Request {
+	if c.gpu == nil {
+		return nil
+	}
+	launched := c.gpu.Launched()
+	c.engine.CatchUp()
+	if launched == nil {
+		return nil
+	}
+	return &Request{comm: c, ctx: context.Background(), inner: launched}
+}
+
+// reportLaunched gives the engine what Launch has queued, so that it keeps its place before what comes next.
+func (c *Communicator) reportLaunched() {
+	if c.gpu != nil {
+		c.gpu.Report()
+	}
+}
 
 // noteHostCollectives tells the GPU of the collectives among some valid operations on host memory.
 func (c *Communicator) noteHostCollectives(ops []operation.Op) {

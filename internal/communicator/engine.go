@@ -35,6 +35,7 @@ func (c *Communicator) startEngine(tuning algo.Tuning, staging transport.Staging
 // stopEngine ends the operations in progress, and waits for peers to acknowledge what was sent.
 func (c *Communicator) stopEngine() {
 	if c.engine != nil {
+		c.reportLaunched()
 		c.engine.Close()
 	}
 }

@@ -29,6 +29,7 @@ func (c *Communicator) Shrink(ctx context.Context, exclude []int, options Create
 	found, _ := c.shrinks.LoadOrStore(operation.MixAll(0, members), new(shrinkQueue))
 	queue := found.(*shrinkQueue)
 	turn := queue.enter()
+	c.reportLaunched()
 	drain := c.engine.Pending()
 	options.reportPlaced()
 

@@ -49,6 +49,7 @@ func (c *Communicator) Submit(ctx context.Context, ops []operation.Op, options S
 	if ctx == nil {
 		return nil, failure.Invalid("Do or Start", errNilContext)
 	}
+	c.reportLaunched()
 	// One operation and a pair of messages, which may take a fast path, are checked into the stack.
 	switch len(ops) {
 	case 1:

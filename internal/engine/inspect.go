@@ -21,6 +21,15 @@ func (e *Engine) query(f func()) bool {
 	return posted
 }
 
+// CatchUp ends the collectives that a device has finished by itself, and returns once no collective can move at once.
+func (e *Engine) CatchUp() {
+	e.query(func() {
+		for !e.health.halted() && (e.replayer != nil && e.admitReplay() || e.requests.programs > 0 && e.collectives.advance()) {
+			continue
+		}
+	})
+}
+
 // Inspect calls look with the flight recorder, and with the operations that have begun and not ended.
 // A collective that has no number is waiting for its GPU. The recorder is valid only during the call.
 func (e *Engine) Inspect(look func(flight *recorder.Recorder, pending []recorder.Entry)) {

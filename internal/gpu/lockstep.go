@@ -89,7 +89,7 @@ type Lockstep struct {
 	Fingerprint          uint32
 	HostCollectives      uint32 // as in Control, which a replay reads instead
 	Replay               uint32 // the number under which a replay enters the log, or 0 if the kernel is not captured
-	_                    uint32
+	OneContext           uint32 // 1 if all the ranks' kernels run in one context, which makes their fences cheaper
 	// Template is a job that stands for all ticks. The kernel resolves the words that Varying has made, in each tick.
 	Template [LockstepWords]uint64
 }

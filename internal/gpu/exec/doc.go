@@ -14,6 +14,7 @@
 //
 // On one host, a call that has only collectives takes a fast path (lockstep.go). One kernel runs each plan and does its
 // own waiting, and the program only watches. Peers cannot tell, because it writes the same data and raises the same flags.
+// A caller that wants no request need only launch that kernel (launched.go).
 //
 // A batch that a graph captures is kept, and gets new programs in each replay (graphs.go).
 //

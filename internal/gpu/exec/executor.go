@@ -1,6 +1,7 @@
 package exec
 
 import (
+	"context"
 	"errors"
 	"log/slog"
 	"sync"
@@ -31,9 +32,12 @@ type Config struct {
 	Failure func() *failure.Notice      // returns the communicator's failure, or nil
 	Fail    func(*failure.Notice)       // fails the communicator
 	Explain func(*failure.Notice) error // words a failure for the log
-	Follow  func(engine.Replayer)       // is the engine's
 	Silence time.Duration               // how long a peer may be silent before it is suspected
 	Log     *slog.Logger
+
+	// These are the engine's.
+	Start  func(context.Context, *engine.Request, time.Duration)
+	Follow func(engine.Replayer)
 
 	// Transactional says that the program uses no result until the ranks have agreed that nothing failed.
 	// A failure then holds no stream.
@@ -48,11 +52,12 @@ type Executor struct {
 	self   *peer
 	paths  paths // written while the communicator is made, and constant once operations run
 
-	plans  planCache
-	memory fixedMemory
-	graphs graphs
-	mode   modeLock
-	holds  holds
+	plans    planCache
+	memory   fixedMemory
+	graphs   graphs
+	launched launched
+	mode     modeLock
+	holds    holds
 
 	hostCollectives atomic.Uint32 // the collectives on host memory that have been submitted, apart from barriers
 	inLockstep      atomic.Bool   // the windows are ready for the fast path; set by the progress thread
@@ -60,7 +65,6 @@ type Executor struct {
 
 	submitMu sync.Mutex    // held while a call goes to the engine and to its stream, so that both see the same order
 	sequence *gpu.Sequence // orders the collectives on their streams; nil until the first; guarded by submitMu
-	argument gpu.Lockstep  // room for a launch on the fast path; guarded by submitMu
 
 	registerMu   sync.Mutex  // held to register or unregister the shared state
 	mustRegister bool        // kernels need the shared state, and it has not been released
@@ -151,8 +155,6 @@ func (x *Executor) dropUser() {
 func (x *Executor) free() {
 	x.unregisterSharedState() // which waits for the GPU's kernels
 	x.freeMemory()
-	x.submitMu.Lock()
-	defer x.submitMu.Unlock()
 	if x.sequence != nil {
 		x.sequence.Destroy()
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
@@ -18,36 +19,49 @@ func (x *Executor) takesFastPath(ops []deviceOp) bool {
 		return false
 	}
 	for i := range ops {
-		op := &ops[i]
-		needsExchange := op.Kind.Pairwise() || op.Op == reduce.ScaledSum
-		if op.Kind.PointToPoint() || !op.Kind.MovesData() || needsExchange || x.isMapped(&op.Call) {
-			return false
-		}
-		op.plan = x.planOf(&op.Shape, 0)
-		op.plan.makeTemplate.Do(func() { op.plan.template = x.newTemplate(op) })
-		if op.plan.template == nil {
+		ops[i].plan = x.fastPlan(&ops[i].Checked)
+		if ops[i].plan == nil {
 			return false
 		}
 	}
 	return true
 }
 
+// fastPlan returns an operation's plan, with its template, or nil if the operation cannot take the fast path.
+func (x *Executor) fastPlan(op *operation.Checked) *cachedPlan {
+	needsExchange := op.Kind.Pairwise() || op.Op == reduce.ScaledSum
+	if op.Kind.PointToPoint() || !op.Kind.MovesData() || needsExchange || x.isMapped(&op.Call) {
+		return nil
+	}
+	p := x.planOf(&op.Shape, 0)
+	p.makeTemplate.Do(func() { p.template = x.newTemplate(p) })
+	if p.template == nil {
+		return nil
+	}
+	return p
+}
+
 // newTemplate returns the argument of a collective's kernel, less what differs between calls, or nil if its tasks do not fit.
-func (x *Executor) newTemplate(op *deviceOp) *gpu.Lockstep {
+func (x *Executor) newTemplate(of *cachedPlan) *gpu.Lockstep {
 	shared, self := x.self.shared, x.config.Topology.Index(x.config.Rank)
 	windows := make([]gpu.Pointer, len(x.peers))
 	x.mu.Lock()
 	for i, p := range x.peers {
-		windows[i] = p.window.At
+		if p.window != nil { // otherwise the executor has closed, and the template is never used
+			windows[i] = p.window.At
+		}
 	}
 	x.mu.Unlock()
 	argument := &gpu.Lockstep{
 		Window: windows[self], Control: x.onGPU(unsafe.Pointer(&shared.control)), Log: x.onGPU(unsafe.Pointer(&shared.replays)),
-		Stride: uint64(op.plan.Stride), SlotSize: plan.WindowSlotSize, Rounds: uint32(op.plan.Rounds), Ticks: uint32(op.plan.Ticks()),
-		Ranks: uint32(len(windows)), Self: uint32(self), Fingerprint: op.plan.fingerprint,
+		Stride: uint64(of.Stride), SlotSize: plan.WindowSlotSize, Rounds: uint32(of.Rounds), Ticks: uint32(of.Ticks()),
+		Ranks: uint32(len(windows)), Self: uint32(self), Fingerprint: of.fingerprint,
+	}
+	if x.paths.oneContext {
+		argument.OneContext = 1
 	}
 	flags := append(x.flagsIn(windows), x.onGPU(unsafe.Pointer(&shared.flags[windowTicks])))
-	if !argument.SetTemplate(templateTasks(op.plan.Plan, &op.Call, windows), flags) {
+	if !argument.SetTemplate(templateTasks(of.Plan, &of.call, windows), flags) {
 		return nil
 	}
 	return argument
@@ -55,11 +69,11 @@ func (x *Executor) newTemplate(op *deviceOp) *gpu.Lockstep {
 
 // launchInLockstep queues the kernel of a collective on the fast path. If it is captured, replay is its number.
 // The caller holds submitMu.
-func (x *Executor) launchInLockstep(op *deviceOp, stream gpu.Stream, capture gpu.Capture, replay uint32) error {
-	a := &x.argument
-	*a = *op.plan.template
-	a.Src, a.Dst, a.HostCollectives, a.Replay = op.srcAt(), op.dstAt(), x.hostCollectives.Load(), replay
-	return x.sequence.Launch(stream, capture, kernelFor(&op.Call), min(op.plan.rows, x.paths.linkBlocks), a)
+func (x *Executor) launchInLockstep(p *cachedPlan, op *operation.Checked, stream gpu.Stream, capture gpu.Capture, replay uint32) error {
+	a := p.template // the driver copies it, and no other launch has it meanwhile
+	a.Src, a.Dst = gpu.Pointer(uintptr(op.In)), gpu.Pointer(uintptr(op.Out))
+	a.HostCollectives, a.Replay = x.hostCollectives.Load(), replay
+	return x.sequence.Launch(stream, capture, kernelFor(&p.call), min(p.rows, x.paths.linkBlocks), a)
 }
 
 // watcher is the program of a collective on the fast path. It follows the flag that the kernel raises.

@@ -31,9 +31,7 @@ type modeLock struct {
 func (l *modeLock) acquire(ctx context.Context, mode submitMode) error {
 	for {
 		l.mu.Lock()
-		if l.holders == 0 || l.mode == mode {
-			l.mode = mode
-			l.holders++
+		if l.admit(mode) {
 			l.mu.Unlock()
 			return nil
 		}
@@ -48,6 +46,21 @@ func (l *modeLock) acquire(ctx context.Context, mode submitMode) error {
 			return ctx.Err()
 		}
 	}
+}
+
+func (l *modeLock) tryAcquire(mode submitMode) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.admit(mode)
+}
+
+func (l *modeLock) admit(mode submitMode) bool {
+	if l.holders > 0 && l.mode != mode {
+		return false
+	}
+	l.mode = mode
+	l.holders++
+	return true
 }
 
 func (l *modeLock) release() {

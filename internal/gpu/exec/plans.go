@@ -13,6 +13,7 @@ import (
 // cachedPlan is a plan, with what the executor derives from it.
 type cachedPlan struct {
 	*plan.Plan
+	call        operation.Call
 	fingerprint uint32
 	rows        int // in its busiest stage, which is how many thread blocks it can use
 
@@ -48,7 +49,7 @@ func (c *planCache) get(key planKey, shape *operation.Shape, build func() *plan.
 	if cached != nil {
 		return cached
 	}
-	cached = &cachedPlan{Plan: build(), fingerprint: uint32(shape.Fingerprint() >> 32)}
+	cached = &cachedPlan{Plan: build(), call: key.call, fingerprint: uint32(shape.Fingerprint() >> 32)}
 	cached.rows = busiestStage(cached.Plan)
 	if key.call.Kind.Vector() {
 		return cached

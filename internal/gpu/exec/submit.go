@@ -125,6 +125,7 @@ func (x *Executor) queue(ctx context.Context, b *batch, q *gpu.Queueing, request
 	defer b.unref()
 	x.submitMu.Lock()
 	defer x.submitMu.Unlock()
+	x.Report()
 	b.govern(request)
 	start() // before the submit, because a full stream takes more commands only as the engine moves the operations on
 	return true, x.betweenOthers(q, func() error { return b.submit(q.Stream, gpu.Placement{}) })
@@ -146,7 +147,7 @@ func (b *batch) submit(stream gpu.Stream, p gpu.Placement) (err error) {
 		return b.worker.Submit(p)
 	}
 	for i := 0; i < len(b.ops) && err == nil; i++ {
-		err = x.launchInLockstep(&b.ops[i], stream, p.Capture, p.AnnounceAs)
+		err = x.launchInLockstep(b.ops[i].plan, &b.ops[i].Checked, stream, p.Capture, p.AnnounceAs)
 	}
 	return err
 }

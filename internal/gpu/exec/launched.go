@@ -1,0 +1,114 @@
+package exec
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/tutti-ccl/tutti/internal/engine"
+	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/operation"
+)
+
+// A kernel on the fast path needs nothing from the engine, and making a request takes longer than launching the kernel does.
+// So a caller that wants no request may only launch. The collectives that have been launched go to the engine together, as
+// one request, a moment later or before anything else does.
+
+// reportDelay is that moment. It delays only the notice of a mismatch, and what the flight recorder shows.
+const reportDelay = time.Millisecond
+
+// launched holds the collectives that have been launched, and that the engine has not been given.
+type launched struct {
+	any atomic.Bool // plans is not empty
+
+	// mu guards the fields below. It is never held during a launch, which blocks for as long as a failure holds a full stream.
+	mu     sync.Mutex
+	plans  []*cachedPlan
+	timer  *time.Timer
+	latest *engine.Request // the last that Report has started
+}
+
+// Launch queues a collective whose buffers have been located, if it can take the fast path, and reports whether it could.
+// The collective has no deadline. If it fails, so does the communicator, and its stream is held.
+func (x *Executor) Launch(op *operation.Checked, stream gpu.Stream) bool {
+	hasGraphs := x.users.Load() > 1 // a replay that is not on the fast path would have to wait for the report
+	if !x.inLockstep.Load() || hasGraphs || op.Kind.Vector() {
+		return false
+	}
+	op.Direct = true
+	plan := x.fastPlan(op)
+	if plan == nil {
+		return false
+	}
+	if capture, err := x.device.Inspect(stream); err != nil || capture != 0 {
+		return false
+	}
+	x.device.BeginPeerWait()
+	defer x.device.EndPeerWait()
+	x.submitMu.Lock()
+	defer x.submitMu.Unlock()
+	if x.sequence == nil || x.checkUsable() != nil || !x.noteLaunch(plan) {
+		return false
+	}
+	if err := x.launchInLockstep(plan, op, stream, 0, 0); err != nil {
+		x.config.Fail(x.gpuFailure(err))
+	}
+	return true
+}
+
+// noteLaunch adds a collective to those that are to be reported, or reports false if it would have to wait.
+func (x *Executor) noteLaunch(plan *cachedPlan) bool {
+	l := &x.launched
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.plans) == 0 { // their batch will give back what is taken here
+		if !x.mode.tryAcquire(streamOrdered) {
+			return false
+		}
+		x.device.NotePeerWait()
+		l.any.Store(true)
+		if l.timer == nil {
+			l.timer = time.AfterFunc(reportDelay, x.Report)
+		} else {
+			l.timer.Reset(reportDelay)
+		}
+	}
+	l.plans = append(l.plans, plan)
+	return true
+}
+
+// Report gives the engine the collectives that have been launched. It must be called before the engine is given anything else.
+func (x *Executor) Report() {
+	l := &x.launched
+	if !l.any.Load() {
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.plans) == 0 {
+		return
+	}
+	b := spareBatches.Get().(*batch)
+	b.executor, b.mode = x, streamOrdered
+	b.refs.Store(1)
+	checked := make([]operation.Checked, len(l.plans))
+	for i, plan := range l.plans {
+		checked[i].Call, checked[i].Bytes = plan.call, largerBufferBytes(&plan.call, x.size())
+		b.ops = append(b.ops, deviceOp{plan: plan})
+	}
+	l.latest = engine.NewRequest(checked)
+	b.govern(l.latest)
+	x.config.Start(context.Background(), l.latest, 0)
+	clear(l.plans)
+	l.plans = l.plans[:0]
+	l.any.Store(false)
+}
+
+// Launched returns a request that ends when all the collectives that have been launched have, or nil if there were none.
+func (x *Executor) Launched() *engine.Request {
+	x.Report()
+	x.launched.mu.Lock()
+	defer x.launched.mu.Unlock()
+	return x.launched.latest
+}
