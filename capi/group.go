@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 )
 
 // group is the calls of one thread since its outermost ncclGroupStart. They
@@ -15,6 +16,38 @@ import (
 type group struct {
 	steps []step
 	ends  []deferredEnd
+
+	spare []*batch // those of an earlier group that were only launched, and so can be used again
+}
+
+// spareGroups spares a program that launches small collectives in groups the allocations, which would show in its time.
+var spareGroups = sync.Pool{New: func() any { return new(group) }}
+
+// recycle takes back a group that has ended.
+func (g *group) recycle() {
+	for _, s := range g.steps {
+		if b := s.batch; b != nil && b.launched {
+			clear(b.ops)
+			*b = batch{ops: b.ops[:0]}
+			g.spare = append(g.spare, b)
+		}
+	}
+	clear(g.steps)
+	g.steps, g.ends = g.steps[:0], nil
+	spareGroups.Put(g)
+}
+
+// newBatch adds a batch on a communicator, with some operations.
+func (g *group) newBatch(c *comm, ops []ncclOp) *batch {
+	var b *batch
+	if n := len(g.spare); n > 0 {
+		b, g.spare = g.spare[n-1], g.spare[:n-1]
+	} else {
+		b = new(batch)
+	}
+	b.comm, b.ops = c, append(b.ops, ops...)
+	g.steps = append(g.steps, step{batch: b})
+	return b
 }
 
 // step is either a batch or a creation. Steps begin in order, and none waits for a peer before the next begins.
@@ -41,7 +74,7 @@ var groups = table[group]{what: "group"}
 
 func groupOf(self *C.caller) *group {
 	if self.group == 0 {
-		self.group = groups.add(new(group))
+		self.group = groups.add(spareGroups.Get().(*group))
 	}
 	g, _ := groups.get(self.group) // only this thread takes it
 	return g
@@ -84,8 +117,7 @@ func (g *group) add(c *comm, o *ncclOp) error {
 		return invalid("one group cannot have both host and device buffers on a communicator")
 	}
 	if b == nil || closed {
-		b = &batch{comm: c, ops: b.takeMessages()}
-		g.steps = append(g.steps, step{batch: b})
+		b = g.newBatch(c, b.takeMessages())
 	}
 	b.ops = append(b.ops, *o)
 	return nil
@@ -224,6 +256,7 @@ func coreEndGroup(self *C.caller, out *C.uintptr_t) C.ncclResult_t {
 	return serve(self, func() error {
 		g := takeGroup(self)
 		if out == nil {
+			defer g.recycle()
 			return g.end(self)
 		}
 		*out = requests.add(g.endInBackground(self))

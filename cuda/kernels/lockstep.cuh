@@ -116,10 +116,10 @@ __device__ __forceinline__ void publish(const Lockstep &launch, u32 ticks, u32 s
     if (last) atomicSub(&header->finished, gridDim.x);
   }
   if (!__shfl_sync(~0u, last, 0)) return;
-  if (ends || launch.one_context) {  // no other GPU reads what the last tick has written
-    __threadfence();
-  } else {
+  if (!ends && !launch.one_context) {  // no other GPU reads what the last tick has written
     __threadfence_system();
+  } else if (gridDim.x == 1) {  // otherwise each thread block's writes had reached the whole GPU when it was counted
+    __threadfence();
   }
   if (!ends && signature == 0) signature = header->signature;
   const Job job{launch.job};

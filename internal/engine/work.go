@@ -18,6 +18,7 @@ func (w *work) Pass() bool {
 	if w.health.halted() {
 		return false
 	}
+	w.thread.PollDevice(w.requests.programs > 0 || w.expectsMore || w.replayer != nil)
 	if w.replayer != nil && (*Engine)(w).admitReplay() {
 		return true
 	}

@@ -22,6 +22,13 @@ type Policy struct {
 // yieldsPerClockRead is how many yields pass between two readings of the clock. A wait that ends sooner reads it never.
 const yieldsPerClockRead = 8
 
+// yieldsForDevice is how many yields of a wait for a GPU leave out Go's scheduler, which takes some 30 µs. A call of the
+// scheduler wakes another thread, and on a virtual machine that takes as long as a small kernel does.
+const yieldsForDevice = 64
+
+// PollDevice says whether the work is waiting for a GPU. Only the progress thread may call it.
+func (t *Thread) PollDevice(polls bool) { t.pollsDevice = polls }
+
 // BriefWait is the number of idle passes for which a fast path may Pause, before it leaves the wait to Drive.
 // It is as long as a wait can be without reading the clock.
 func (t *Thread) BriefWait() int { return t.policy.Spins + yieldsPerClockRead }
@@ -40,6 +47,9 @@ func (t *Thread) Pause(idlePasses int) {
 		t.system.Yield()
 	default:
 		t.system.Yield()
+	}
+	if t.pollsDevice && policy.Spins > 0 && idlePasses <= policy.Spins+yieldsForDevice {
+		return
 	}
 	if t.yieldsToGo && idlePasses == 1 || !spinning && (t.yieldsToGo || policy.PeerInProcess) {
 		t.system.Gosched()

@@ -52,9 +52,10 @@ type Thread struct {
 	stopped  Signal
 
 	// The rest belongs to the progress thread.
-	yieldsToGo bool          // another goroutine may be waiting for this thread
-	yieldTime  time.Duration // how long a wait yields before it sleeps
-	placement  placement
+	yieldsToGo  bool          // another goroutine may be waiting for this thread
+	pollsDevice bool          // see PollDevice
+	yieldTime   time.Duration // how long a wait yields before it sleeps
+	placement   placement
 }
 
 // Start readies a zero Thread and starts its background goroutine. Stop and then Seal undo it.

@@ -22,7 +22,7 @@ func (x *Executor) prepareCollective(op *deviceOp) demand {
 	}
 	op.plan = x.planOf(&op.Shape, 0) // a pairwise call is planned again once the ranks have exchanged their counts
 	d := demand{needs: needs{window: op.plan.UsesStaging, ring: op.plan.Transfers > 0}, jobs: op.plan.Ticks()}
-	d.blocks = min(op.plan.rows, x.paths.linkBlocks)
+	d.blocks = min(blocksFor(op.plan.rows), x.paths.linkBlocks)
 	return d
 }
 
@@ -39,13 +39,17 @@ func (x *Executor) prepareMapped(op *deviceOp) demand {
 		if dst, src := op.Kind.Roles(true); dst == operation.Blocked && src == operation.Blocked {
 			rows *= x.size()
 		}
-		d.blocks = min(d.blocks, rows)
+		d.blocks = min(d.blocks, blocksFor(rows))
 	}
 	switch {
 	case !op.mappable:
 		d.window = true
-		d.jobs = x.mappedPlanOf(slices.Repeat([]algo.Member{{Shape: &op.Shape}}, x.size())).Ticks()
-	case x.config.Rank == 0: // which is the launcher if all can be mapped
+		d.jobs = x.planIfAllAreAlike(op).Ticks()
+		return d
+	case !op.Kind.Vector():
+		op.plan = x.planIfAllAreAlike(op)
+	}
+	if x.config.Rank == 0 { // which is the launcher if all can be mapped
 		d.jobs = 1
 	}
 	return d
@@ -62,10 +66,10 @@ type collective struct {
 	state  collectiveState
 	part   engine.Op
 
-	descriptors descriptors
+	descriptors *descriptors // nil unless the ranks exchange them
 	plan        *cachedPlan
 	mapped      bool
-	addresses   addresses
+	addresses   *addresses
 
 	tick   int        // the next whose tasks are to be given to the worker
 	ticket gpu.Ticket // of the last that have been
@@ -93,9 +97,10 @@ func (p *collective) Next() engine.Turn {
 		if mismatch := p.descriptors.checkCounts(); mismatch != nil {
 			return engine.Turn{Failure: mismatch}
 		}
-		if p.mapped {
+		switch {
+		case p.mapped && (p.plan == nil || !p.descriptors.allMappable()):
 			p.plan = x.mappedPlanOf(p.descriptors.members())
-		} else if p.op.Kind.Pairwise() {
+		case p.op.Kind.Pairwise():
 			p.plan = x.planOf(&p.op.Shape, p.descriptors.largestBlock())
 		}
 		return p.follow()
@@ -121,7 +126,7 @@ func (p *collective) begin() engine.Turn {
 	if op.factor != nil {
 		p.engine.Factor = reduce.Value(unsafe.Pointer(op.factor), op.Type)
 	}
-	p.plan, p.mapped = op.plan, op.plan == nil
+	p.plan, p.mapped = op.plan, x.isMapped(&op.Call)
 	// The factors of a ScaledSum come with the call signatures, which only the exchange carries within a host.
 	if !p.mapped && (!p.plan.UsesStaging || !op.Kind.Pairwise() && op.Op != reduce.ScaledSum) {
 		return p.follow()
@@ -137,6 +142,7 @@ func (p *collective) begin() engine.Turn {
 
 func (p *collective) follow() engine.Turn {
 	p.state = following
+	p.addresses = &p.executor.addresses
 	p.addresses.src, p.addresses.dst = p.op.srcAt(), p.op.dstAt()
 	if p.plan.Transfers > 0 {
 		p.addresses.ring = p.executor.memory.ring.Load().At
@@ -232,12 +238,10 @@ func (p *collective) mapWindows() engine.Turn {
 
 // mapBuffers finds what this rank's part in the mapped algorithm uses of each rank: its buffers, or its window.
 func (p *collective) mapBuffers() (err error) {
-	x, a, n := p.executor, &p.addresses, len(p.executor.peers)
-	if len(p.plan.Tasks()) == 0 {
-		return nil
+	x, a := p.executor, p.addresses
+	for _, list := range [...]*[]gpu.Pointer{&a.windows, &a.mappedSrc, &a.mappedDst} {
+		*list = append((*list)[:0], make([]gpu.Pointer, len(x.peers))...)
 	}
-	all := make([]gpu.Pointer, 3*n)
-	a.windows, a.mappedSrc, a.mappedDst = all[:n], all[n:2*n], all[2*n:]
 	find := func(place plan.Place) bool {
 		owner := place.Owner
 		switch {

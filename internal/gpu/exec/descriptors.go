@@ -2,6 +2,7 @@ package exec
 
 import (
 	"fmt"
+	"slices"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
@@ -39,12 +40,14 @@ type descriptors struct {
 	words  []uint64
 }
 
-func (x *Executor) describe(op *deviceOp) descriptors {
-	d := descriptors{call: &op.Call, peers: x.peers, stride: descriptorWords}
+// describe makes this rank's descriptor. Collectives run one at a time, so they all use the executor's one set.
+func (x *Executor) describe(op *deviceOp) *descriptors {
+	d := &x.descriptors
+	d.call, d.peers, d.stride = &op.Call, x.peers, descriptorWords
 	if op.Kind.Vector() {
 		d.stride += len(x.peers) * pairWords
 	}
-	d.words = make([]uint64, (1+len(x.peers))*d.stride)
+	d.words = slices.Grow(d.words[:0], (1+len(x.peers))*d.stride)[:(1+len(x.peers))*d.stride]
 	own := d.of(ownDescriptor)
 	*own = descriptor{dst: op.dstRef, src: op.srcRef, mappable: op.mappable, inPlace: op.InPlace, own: op.Own, largest: op.Own}
 	if !op.Kind.Vector() {
@@ -112,6 +115,16 @@ func (d *descriptors) largestBlock() (bytes int) {
 		bytes = max(bytes, d.of(local).largest*d.call.Type.Size())
 	}
 	return bytes
+}
+
+// allMappable reports whether the mapped algorithm can use every rank's buffers in place.
+func (d *descriptors) allMappable() bool {
+	for local := range d.peers {
+		if !d.of(local).mappable {
+			return false
+		}
+	}
+	return true
 }
 
 // members returns all ranks' calls, for the mapped algorithm. The ranks are all on this host.

@@ -76,6 +76,8 @@ type Executor struct {
 	// These fields belong to the progress thread.
 	ticks          [tickCounts]uint32 // those of the collectives that have ended
 	awaited        []int              // room for Turn.Awaited
+	descriptors    descriptors        // of the running collective
+	addresses      addresses          // likewise
 	task           gpu.Task           // room for the task that is being encoded
 	kernelsAborted bool               // abortKernels has run
 	messages       int                // the messages within the host that have been offered

@@ -20,13 +20,16 @@ const reportDelay = time.Millisecond
 
 // launched holds the collectives that have been launched, and that the engine has not been given.
 type launched struct {
-	any atomic.Bool // plans is not empty
+	count atomic.Int32 // until the engine has them
 
-	// mu guards the fields below. It is never held during a launch, which blocks for as long as a failure holds a full stream.
-	mu     sync.Mutex
-	plans  []*cachedPlan
-	timer  *time.Timer
-	latest *engine.Request // the last that Report has started
+	// mu guards plans and timer. It is never held during a launch, which blocks for as long as a failure holds a full stream.
+	mu    sync.Mutex
+	plans []*cachedPlan
+	timer *time.Timer
+
+	reportMu sync.Mutex      // held during a report, which then does not delay the launches; it guards the rest
+	spare    []*cachedPlan   // the list that the last report emptied
+	latest   *engine.Request // the last that a report has started
 }
 
 // Launch queues a collective whose buffers have been located, if it can take the fast path, and reports whether it could.
@@ -67,7 +70,6 @@ func (x *Executor) noteLaunch(plan *cachedPlan) bool {
 			return false
 		}
 		x.device.NotePeerWait()
-		l.any.Store(true)
 		if l.timer == nil {
 			l.timer = time.AfterFunc(reportDelay, x.Report)
 		} else {
@@ -75,40 +77,45 @@ func (x *Executor) noteLaunch(plan *cachedPlan) bool {
 		}
 	}
 	l.plans = append(l.plans, plan)
+	l.count.Add(1)
 	return true
 }
 
 // Report gives the engine the collectives that have been launched. It must be called before the engine is given anything else.
 func (x *Executor) Report() {
 	l := &x.launched
-	if !l.any.Load() {
+	if l.count.Load() == 0 {
 		return
 	}
+	l.reportMu.Lock()
+	defer l.reportMu.Unlock()
 	l.mu.Lock()
-	defer l.mu.Unlock()
-	if len(l.plans) == 0 {
+	plans := l.plans
+	l.plans = l.spare
+	l.mu.Unlock()
+	l.spare = plans[:0]
+	if len(plans) == 0 {
 		return
 	}
 	b := spareBatches.Get().(*batch)
 	b.executor, b.mode = x, streamOrdered
 	b.refs.Store(1)
-	checked := make([]operation.Checked, len(l.plans))
-	for i, plan := range l.plans {
+	checked := make([]operation.Checked, len(plans))
+	for i, plan := range plans {
 		checked[i].Call, checked[i].Bytes = plan.call, largerBufferBytes(&plan.call, x.size())
 		b.ops = append(b.ops, deviceOp{plan: plan})
 	}
 	l.latest = engine.NewRequest(checked)
 	b.govern(l.latest)
 	x.config.Start(context.Background(), l.latest, 0)
-	clear(l.plans)
-	l.plans = l.plans[:0]
-	l.any.Store(false)
+	l.count.Add(-int32(len(plans)))
+	clear(plans)
 }
 
 // Launched returns a request that ends when all the collectives that have been launched have, or nil if there were none.
 func (x *Executor) Launched() *engine.Request {
 	x.Report()
-	x.launched.mu.Lock()
-	defer x.launched.mu.Unlock()
+	x.launched.reportMu.Lock()
+	defer x.launched.reportMu.Unlock()
 	return x.launched.latest
 }

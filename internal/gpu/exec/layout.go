@@ -17,7 +17,7 @@ type deviceOp struct {
 	factorAt gpu.Pointer // where the factor of a ScaledSum is in device memory, or 0 if it is in Factor
 
 	factor *uint64     // the pinned word into which the stream copies that factor
-	plan   *cachedPlan // of a collective that does not go by the mapped algorithm
+	plan   *cachedPlan // of a collective, unless what the other ranks say of their calls changes it
 
 	// mappable says that a rank on the same GPU can use the buffers in place, through the references.
 	mappable       bool

@@ -1,6 +1,7 @@
 package exec
 
 import (
+	"slices"
 	"sync"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
@@ -25,7 +26,7 @@ type cachedPlan struct {
 type planKey struct {
 	call    operation.Call
 	inPlace bool
-	members string // for the mapped algorithm, a byte for each rank
+	members string // for the mapped algorithm, a byte for each rank or a description of all
 }
 
 // planCache keeps the plans of recent collectives. Both the callers and the progress thread use it.
@@ -81,10 +82,31 @@ func busiestStage(p *plan.Plan) int {
 	return most
 }
 
+// blocksFor returns how many thread blocks to give some rows. One takes a few of them at once, in less time than it takes
+// several thread blocks to meet.
+func blocksFor(rows int) int {
+	const atOnce = 4
+	if rows <= atOnce {
+		return 1
+	}
+	return rows
+}
+
 // planOf returns the plan of a collective that does not go by the mapped algorithm.
 func (x *Executor) planOf(shape *operation.Shape, largestOnHost int) *cachedPlan {
 	return x.plans.get(planKey{call: shape.Call, inPlace: shape.InPlace}, shape, func() *plan.Plan {
 		return x.config.Planner.PlanOnDevice(shape, algo.DeviceCall{Windows: x.paths.windows, LargestOnHost: largestOnHost})
+	})
+}
+
+// planIfAllAreAlike returns the plan of the mapped algorithm for the case that every rank's call is like this one's.
+func (x *Executor) planIfAllAreAlike(op *deviceOp) *cachedPlan {
+	key := planKey{call: op.Call, inPlace: op.InPlace, members: "none can be mapped"}
+	if op.mappable {
+		key.members = "all can be mapped"
+	}
+	return x.plans.get(key, &op.Shape, func() *plan.Plan {
+		return x.config.Planner.PlanMapped(slices.Repeat([]algo.Member{{Shape: &op.Shape, Mapped: op.mappable}}, x.size()))
 	})
 }
 
