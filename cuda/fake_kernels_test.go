@@ -70,7 +70,7 @@ func (d *fakeDriver) spin(done func() bool) bool {
 }
 
 func (d *fakeDriver) work(k gpu.Kernel, l *gpu.Launch) {
-	const stopped = 1 << 29
+	const stopped, lastJob = 1 << 29, 1 << 32
 	gate, stays := gpu.Pointer(l.Args[1]), l.Args[2] != 0
 	for number := l.EventValue; d.spin(func() bool { return d.wideWord(gate) >= uint64(number) }); number++ {
 		if d.wideWord(gate) >= stopped {
@@ -86,8 +86,9 @@ func (d *fakeDriver) work(k gpu.Kernel, l *gpu.Launch) {
 			}
 			running.And(^bit)
 		}
+		isLast := d.jobAt(l.Job)[1]&lastJob != 0
 		d.word(l.Event).Store(number)
-		if !stays {
+		if !stays || isLast {
 			return
 		}
 	}
@@ -104,7 +105,8 @@ func (d *fakeDriver) runJob(k gpu.Kernel, job []uint64) {
 }
 
 func splitJob(job []uint64) (tasks, flags []uint64) {
-	return job[gpu.JobHeaderWords : job[0]-job[1]], job[job[0]-job[1] : job[0]]
+	end := job[0] - uint64(uint32(job[1]))
+	return job[gpu.JobHeaderWords:end], job[end:job[0]]
 }
 
 func (d *fakeDriver) raise(flags []uint64, value uint64) {

@@ -54,6 +54,8 @@ struct Job {
 
   __device__ u32 length() const { return words[0]; }
   __device__ u32 flags() const { return words[1]; }
+  __device__ bool is_last() const { return words[1] >> 32 & 1; }
+  __device__ bool within_gpu() const { return words[1] >> 33 & 1; }
   __device__ u64 flag_value() const { return words[2]; }
   __device__ volatile u64 *flag(u32 i) const { return (volatile u64 *)words[length() - flags() + i]; }
 

@@ -27,13 +27,12 @@ struct Launch {
 __device__ struct { u32 finished; volatile u32 order; } launches[SLOTS];
 
 // is_last counts a thread block as finished, and reports whether it is the last of that many. One thread of the block
-// calls it, after a barrier. In the last, the writes of all blocks are then visible to the host and to other GPUs.
-__device__ __forceinline__ bool is_last(const Launch &launch, u32 blocks) {
-  if (blocks > 1) {
-    __threadfence();
-    if (atomicInc(&launches[launch.slot].finished, blocks - 1) != blocks - 1) return false;
-  }
-  __threadfence_system();
+// calls it, after a barrier. In the last, the writes of all blocks are then visible to the host and to
+// other GPUs, unless it is enough that they are within this one.
+__device__ __forceinline__ bool is_last(const Launch &launch, u32 blocks, bool within_gpu = false) {
+  if (blocks > 1 || within_gpu) __threadfence();
+  if (blocks > 1 && atomicInc(&launches[launch.slot].finished, blocks - 1) != blocks - 1) return false;
+  if (!within_gpu) __threadfence_system();
   return true;
 }
 

@@ -31,25 +31,28 @@ __device__ __forceinline__ bool is_aborted(const Launch &launch) {
 // each, so it alone reads the job, and copies it to the job cache for the others. Its reads of the gate, the abort flag
 // and the start of the job are all in flight at once.
 __device__ __forceinline__ u32 fetch(const Launch &launch, u32 number, u64 *cache) {
-  constexpr u32 START = 64;  // words; most jobs are no longer
+  constexpr u32 START = WARP;  // words; a job for two ranks is no longer
   const volatile u64 *gate = (const volatile u64 *)launch.args[1];
   u64 *job_cache = (u64 *)launch.args[0];
   if (number != launch.value) {  // the stream has waited for the first job
+    u64 now = 0;
     if (threadIdx.x == 0) {
       while (launches[launch.slot].order != 0) continue;
-      while (*gate < number) continue;
-      __threadfence_system();
+      while ((now = *gate) < number) continue;
+      if (now < STOPPED) __threadfence_system();
     }
-    __syncthreads();
+    if (__syncthreads_or(now >= STOPPED)) return STOP;
   }
   const u32 i = threadIdx.x - 2 * WARP;
   if (i < START) job_cache[i] = cache[i] = __ldcv(launch.job + i);
-  const bool stopped = threadIdx.x == 0 && *gate >= STOPPED;
+  const bool stopped = threadIdx.x == 0 && number == launch.value && *gate >= STOPPED;
   const bool aborted = threadIdx.x == WARP && is_aborted(launch);
   if (__syncthreads_or(stopped)) return STOP;
+#pragma unroll 1
   for (u32 i = START + threadIdx.x; i < Job{cache}.length(); i += THREADS) {
-    job_cache[i] = __ldcv(launch.job + i);
-    if (i < CACHED_WORDS) cache[i] = job_cache[i];
+    const u64 word = __ldcv(launch.job + i);
+    job_cache[i] = word;
+    if (i < CACHED_WORDS) cache[i] = word;
   }
   return __syncthreads_or(aborted) ? SKIP : RUN;
 }
@@ -87,9 +90,10 @@ struct Worker {
 
   // end reports whether the thread block stays for another job.
   __device__ __forceinline__ bool end(Job job) {
+    const bool ran = verdict == RUN, stays = launch.args[2] && verdict != STOP && !(ran && job.is_last());
     __syncthreads();
-    if (threadIdx.x == 0 && is_last(launch, blocks())) {
-      if (verdict == RUN && job.flags() > 0) {
+    if (threadIdx.x == 0 && is_last(launch, blocks(), !ran || job.within_gpu())) {
+      if (ran && job.flags() > 0) {
         for (u32 i = 0; i < job.flags(); i++) *job.flag(i) = job.flag_value();
         __threadfence_system();  // the host takes the job's end to mean that the flags have been raised
       }
@@ -98,7 +102,7 @@ struct Worker {
       if (verdict != STOP) *launch.event = number;
     }
     number++;
-    if (verdict == STOP || !launch.args[2] || blockIdx.x >= blocks()) return false;
+    if (!stays || blockIdx.x >= blocks()) return false;
     __syncthreads();
     return true;
   }

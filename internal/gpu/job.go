@@ -9,7 +9,7 @@ import (
 
 // A job is the work that a task kernel does between two barriers. It is a list of words, which cuda/kernels/job.cuh reads:
 //
-//	job:  its length, the number of flags, their value, the tasks, the addresses of the flags
+//	job:  its length, the number of flags and the job's traits, the flags' value, the tasks, the addresses of the flags
 //	task: two sizes, of which the lesser counts; its form; the inputs' addresses; the outputs' addresses; the weights
 //	form: the number of inputs and that of outputs in 16 bits each, and then the type and the reduction in 8 bits each
 //
@@ -20,6 +20,12 @@ const (
 	taskHeaderWords = 3
 )
 
+// These traits of a job lie in the upper half of its second word.
+const (
+	lastJob   = 1 << 32 // no other will follow, so its kernel need not stay
+	withinGPU = 1 << 33 // only this GPU reads what it writes
+)
+
 // Task reduces its inputs, or copies its one input, to each of its outputs.
 // A copy leaves out its first output if that is also its input.
 type Task struct {
@@ -28,6 +34,7 @@ type Task struct {
 	Type            elem.Type
 	Inputs, Outputs []Pointer
 	Weights         []uint64 // one for each input, if the reduction has weights
+	WithinGPU       bool     // neither the host nor another GPU reads the outputs
 }
 
 // CopyTask returns the task that copies some bytes.

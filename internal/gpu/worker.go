@@ -30,6 +30,7 @@ type Worker struct {
 
 	stage            int    // the index of the stage that takes the next job
 	posted           uint32 // the jobs that this stage has been given
+	finished         bool   // nothing more will be added
 	queue            []entry
 	words            []uint64 // the tasks of the entries in queue
 	added, sent, ran Ticket   // the last entry that has been added, that has been put in a job, and that is known to be done
@@ -77,10 +78,11 @@ type Ticket int
 
 // entry is a task or some flags that are not yet in a job.
 type entry struct {
-	words  int
-	kernel Kernel
-	flags  []Pointer
-	value  uint64
+	words     int
+	kernel    Kernel
+	withinGPU bool
+	flags     []Pointer
+	value     uint64
 }
 
 // usualJobWords is the room for a job, unless one task needs more. It makes the worker's page 4 KiB.
@@ -177,12 +179,12 @@ func (w *Worker) Restart() {
 	for _, s := range w.stages {
 		s.done.Store(0)
 	}
-	w.stage, w.posted = 0, 0
+	w.stage, w.posted, w.finished = 0, 0, false
 }
 
 // Add queues a task. Tasks may run at the same time unless Done has been reported for one before the other is added.
 func (w *Worker) Add(t *Task) Ticket {
-	e := entry{kernel: Kernel{Family: CopyFamily}, words: -len(w.words)}
+	e := entry{kernel: Kernel{Family: CopyFamily}, words: -len(w.words), withinGPU: t.WithinGPU}
 	if t.Op != reduce.None {
 		e.kernel = Kernel{ReduceFamily, t.Type}
 	}
@@ -201,6 +203,9 @@ func (w *Worker) add(e entry) Ticket {
 	w.added++
 	return w.added
 }
+
+// Finish says that nothing more will be added. A kernel can then end with the last job, and not wait to hear that.
+func (w *Worker) Finish() { w.finished = true }
 
 // Adopt takes over a reference to a mapping that tasks will use. Stop and Release drop it.
 func (w *Worker) Adopt(m *Mapping) { w.mappings = append(w.mappings, m) }
@@ -234,17 +239,24 @@ func (w *Worker) post() error {
 		w.stage, w.posted = w.stage+1, 0
 	}
 	var last entry
-	entries, words := 0, 0
+	entries, words, traits := 0, 0, uint64(withinGPU)
 	for _, e := range w.queue {
 		if !w.suits(&e) || last.flags != nil || JobHeaderWords+words+e.words+len(e.flags) > len(w.job) {
 			break
 		}
 		last, entries, words = e, entries+1, words+e.words
+		if !e.withinGPU {
+			traits = 0
+		}
 	}
 	if entries == 0 {
 		return errors.New("a task is longer than its worker expects")
 	}
 	finishJob(append(w.job[:JobHeaderWords], w.words[:words]...), last.flags, last.value)
+	if w.finished && entries == len(w.queue) {
+		traits |= lastJob
+	}
+	w.job[1] |= traits
 	w.queue, w.words = slices.Delete(w.queue, 0, entries), slices.Delete(w.words, 0, words)
 	w.sent += Ticket(entries)
 	w.posted++

@@ -18,7 +18,7 @@ const (
 	RingSize       = 32 << 20 // for all the rounds in progress
 )
 
-// Tasks returns the copies and reductions of a device plan.
+// Tasks returns the copies and reductions of a device plan, in the order of their lags.
 func (p *Plan) Tasks() []Step { return p.Steps[p.FirstTask:p.EndTask] }
 
 // Ticks returns the number of ticks that a plan takes.

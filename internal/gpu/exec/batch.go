@@ -25,6 +25,8 @@ type batch struct {
 	hostCollectives uint32 // how many had been submitted before the batch
 	// exposed counts the unfinished operations whose buffers another rank's kernel may touch.
 	exposed int
+	// working counts the operations that may still give the worker a task.
+	working int
 
 	onEnd    func(succeeded bool) // calls end
 	watchers []watcher            // the programs on the fast path
@@ -62,6 +64,7 @@ func (b *batch) build(stream gpu.Stream, slot gpu.Slot) (err error) {
 		op := &b.ops[i]
 		d := x.prepare(op)
 		err = x.allocate(d.needs)
+		op.hasJobs = d.jobs > 0
 		config.Blocks = max(config.Blocks, d.blocks)
 		config.Stages = x.addLaunches(config.Stages, kernelFor(&op.Call), d.jobs)
 		usesPeersBuffers = usesPeersBuffers || d.usesPeersBuffers
@@ -123,9 +126,12 @@ func (x *Executor) addLaunches(stages []gpu.Stage, kernel gpu.Kernel, jobs int) 
 // attach gives each operation of a request a new program. They are the batch's operations, in the same order.
 func (b *batch) attach(request *engine.Request) {
 	b.hostCollectives = b.executor.hostCollectives.Load()
-	b.watchers = b.watchers[:0]
+	b.watchers, b.working = b.watchers[:0], 0
 	i := 0
 	for op := range request.Ops {
+		if b.ops[i].hasJobs {
+			b.working++
+		}
 		op.Program = b.newProgram(&b.ops[i], op)
 		i++
 	}
@@ -162,6 +168,16 @@ func (b *batch) arrived() bool { return b.mode == replayed || b.worker.Arrived()
 
 // hasTurn reports whether a collective of the batch may begin. Replays that ran before it must be followed first.
 func (b *batch) hasTurn() bool { return b.arrived() && !b.executor.replayIsNext() }
+
+// noMoreTasks says that an operation has given the worker its last task. An operation need not call it.
+func (b *batch) noMoreTasks(op *deviceOp) {
+	if op.hasJobs {
+		b.working--
+	}
+	if b.working == 0 {
+		b.worker.Finish()
+	}
+}
 
 // awaitTicket returns a turn that is Done if some tasks are done, and the abort flag has not cancelled them.
 func (b *batch) awaitTicket(ticket gpu.Ticket) engine.Turn {

@@ -188,6 +188,9 @@ func (p *collective) RunTasks(tick int, factors []float64) engine.Turn {
 			return turn
 		}
 		p.addTasks(factors)
+		if tick == p.lastTickWithJob() {
+			p.noMoreTasks(p.op)
+		}
 		p.tick++
 	}
 	if turn := p.awaitTicket(p.ticket); !turn.Done {
@@ -197,6 +200,14 @@ func (p *collective) RunTasks(tick int, factors []float64) engine.Turn {
 		x.self.shared.flags[p.count()].Store(uint64(p.flagAfter(p.tick)))
 	}
 	return engine.Turn{Done: true}
+}
+
+func (p *collective) lastTickWithJob() int {
+	tasks := p.plan.Tasks()
+	if p.raisesFlags() || len(tasks) == 0 {
+		return p.plan.Ticks() - 1
+	}
+	return p.plan.Rounds - 1 + tasks[len(tasks)-1].Lag
 }
 
 // awaitTick returns a turn that is Done if the next tick can begin.
@@ -275,7 +286,7 @@ func (p *collective) addTasks(factors []float64) {
 		fillTask(&x.task, step, &p.op.Call, factors, func(place plan.Place) gpu.Pointer {
 			return p.addresses.of(p.plan.Plan, place, p.tick-step.Lag)
 		})
-		x.task.Size = uint64(size)
+		x.task.Size, x.task.WithinGPU = uint64(size), p.mapped
 		p.ticket = p.worker.Add(&x.task)
 	}
 	if !p.raisesFlags() {

@@ -65,19 +65,19 @@ func (x *Executor) noteLaunch(plan *cachedPlan) bool {
 	l := &x.launched
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.plans) == 0 { // their batch will give back what is taken here
-		if !x.mode.tryAcquire(streamOrdered) {
-			return false
-		}
-		x.device.NotePeerWait()
-		if l.timer == nil {
-			l.timer = time.AfterFunc(reportDelay, x.Report)
-		} else {
-			l.timer.Reset(reportDelay)
-		}
+	first := len(l.plans) == 0 // their batch will give back what the first takes
+	if first && !x.mode.tryAcquire(streamOrdered) {
+		return false
 	}
 	l.plans = append(l.plans, plan)
 	l.count.Add(1)
+	if first {
+		x.device.NotePeerWait()
+		if l.timer == nil {
+			l.timer = time.AfterFunc(reportDelay, x.Report)
+		}
+		l.timer.Reset(reportDelay)
+	}
 	return true
 }
 

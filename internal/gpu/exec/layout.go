@@ -16,8 +16,9 @@ type deviceOp struct {
 	dst, src memory.View
 	factorAt gpu.Pointer // where the factor of a ScaledSum is in device memory, or 0 if it is in Factor
 
-	factor *uint64     // the pinned word into which the stream copies that factor
-	plan   *cachedPlan // of a collective, unless what the other ranks say of their calls changes it
+	hasJobs bool        // it may give its batch's worker tasks
+	factor  *uint64     // the pinned word into which the stream copies that factor
+	plan    *cachedPlan // of a collective, unless what the other ranks say of their calls changes it
 
 	// mappable says that a rank on the same GPU can use the buffers in place, through the references.
 	mappable       bool

@@ -192,6 +192,9 @@ func (p *localRecv) copyNext(src gpu.Pointer, size int, err error) engine.Turn {
 	}
 	p.ticket = p.worker.Add(gpu.CopyTask(p.op.dstAt()+gpu.Pointer(p.moved), src, size))
 	p.moved += size
+	if p.moved == p.size {
+		p.noMoreTasks(p.op)
+	}
 	p.state = copying
 	return p.Next()
 }
