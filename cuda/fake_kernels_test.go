@@ -73,18 +73,15 @@ func (d *fakeDriver) work(k gpu.Kernel, l *gpu.Launch) {
 	const stopped, lastJob = 1 << 29, 1 << 32
 	gate, stays := gpu.Pointer(l.Args[1]), l.Args[2] != 0
 	for number := l.EventValue; d.spin(func() bool { return d.wideWord(gate) >= uint64(number) }); number++ {
-		if d.wideWord(gate) >= stopped {
-			return
-		}
-		if l.AbortFlag == 0 {
+		isStopped := d.wideWord(gate) >= stopped
+		if !isStopped && (l.AbortFlag == 0 || d.word(l.AbortFlag).Load() == 0) {
 			d.runJob(k, d.jobAt(l.Job))
-		} else {
-			running, bit := d.word(l.AbortFlag+4+gpu.Pointer(l.Slot&^3)), uint32(1)<<(l.Slot%4*8)
-			running.Or(bit)
-			if d.word(l.AbortFlag).Load() == 0 {
-				d.runJob(k, d.jobAt(l.Job))
-			}
-			running.And(^bit)
+		}
+		if l.AbortFlag != 0 {
+			d.word(l.AbortFlag + 4 + gpu.Pointer(l.Slot&^3)).And(^(0xff << (l.Slot % 4 * 8)))
+		}
+		if isStopped {
+			return
 		}
 		isLast := d.jobAt(l.Job)[1]&lastJob != 0
 		d.word(l.Event).Store(number)

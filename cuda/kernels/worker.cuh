@@ -14,19 +14,6 @@ constexpr u32 CACHED_WORDS = 512;
 // An order is a job's number times 4, plus one of these. The first thread block gives it to the others.
 enum Verdict { RUN = 1, SKIP, STOP };
 
-__device__ __forceinline__ volatile u8 &running(const Launch &launch) {
-  return ((volatile u8 *)(launch.abort_flag + 1))[launch.slot];
-}
-
-// is_aborted sets the kernel's running byte, and then reads the abort flag. A rank that takes its buffers
-// back sets the flag, and then reads the running bytes. So at least one of the two sees the other.
-__device__ __forceinline__ bool is_aborted(const Launch &launch) {
-  if (!launch.abort_flag) return false;
-  running(launch) = 1;
-  __threadfence_system();
-  return *launch.abort_flag;
-}
-
 // fetch is how the first thread block gets a job. Reads of one line of host memory are served in turn, at a microsecond
 // each, so it alone reads the job, and copies it to the job cache for the others. Its reads of the gate, the abort flag
 // and the start of the job are all in flight at once.
@@ -46,7 +33,7 @@ __device__ __forceinline__ u32 fetch(const Launch &launch, u32 number, u64 *cach
   const u32 i = threadIdx.x - 2 * WARP;
   if (i < START) job_cache[i] = cache[i] = __ldcv(launch.job + i);
   const bool stopped = threadIdx.x == 0 && number == launch.value && *gate >= STOPPED;
-  const bool aborted = threadIdx.x == WARP && is_aborted(launch);
+  const bool aborted = threadIdx.x == WARP && launch.abort_flag && *launch.abort_flag;
   if (__syncthreads_or(stopped)) return STOP;
 #pragma unroll 1
   for (u32 i = START + threadIdx.x; i < Job{cache}.length(); i += THREADS) {
@@ -98,7 +85,7 @@ struct Worker {
         __threadfence_system();  // the host takes the job's end to mean that the flags have been raised
       }
       launches[launch.slot].order = 0;
-      if (launch.abort_flag) running(launch) = 0;
+      if (launch.abort_flag) ((volatile u8 *)(launch.abort_flag + 1))[launch.slot] = 0;  // the host has set this running byte
       if (verdict != STOP) *launch.event = number;
     }
     number++;

@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"fmt"
+	"sync/atomic"
 
 	"github.com/tutti-ccl/tutti/internal/elem"
 )
@@ -50,7 +51,7 @@ type Launch struct {
 	// Job points to a description of the work in pinned memory. The host may write it after the launch has been queued.
 	Job Pointer
 	// AbortFlag points to a word of shared host memory, or is 0. A kernel that finds the word set touches no buffer.
-	// A byte for each slot follows it, which the kernel sets while it runs.
+	// A byte for each slot follows it, which is set while the slot's kernel has a job.
 	AbortFlag Pointer
 	// Event points to the pinned word in which the kernel stores EventValue when it ends.
 	Event      Pointer
@@ -93,6 +94,21 @@ func (d *Device) MaxTaskBlocks() int { return d.MaxBlocks() / 2 }
 // Slot indexes the state that a running kernel needs for itself: its job cache, the counters through which its thread
 // blocks synchronize, and its byte behind the abort flag. Kernels that could run at the same time must have different slots.
 type Slot uint32
+
+// RunningBytes has a byte for each slot. The host sets it when it posts a job, and the kernel clears it when that has ended.
+type RunningBytes [Slots / 4]atomic.Uint32
+
+func (r *RunningBytes) set(slot Slot) { r[slot/4].Or(1 << (slot % 4 * 8)) }
+
+// Any reports whether any byte is set.
+func (r *RunningBytes) Any() bool {
+	for i := range r {
+		if r[i].Load() != 0 {
+			return true
+		}
+	}
+	return false
+}
 
 // The kernels on one of a device's own streams run one at a time, so each of those streams has one fixed slot.
 const (

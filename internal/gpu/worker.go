@@ -42,10 +42,13 @@ type WorkerConfig struct {
 	Slot   Slot // the worker takes it over, even if it cannot be made
 	// Stages lists the kernels in the order in which they are needed. Each of them can copy, and reduces one type at most.
 	Stages    []Stage
-	Blocks    int     // the thread blocks of each launch
-	TaskWords int     // the length of the longest task
-	Reads     int     // the calls of ReadFirst that there will be
-	AbortFlag Pointer // as in Launch
+	Blocks    int // the thread blocks of each launch
+	TaskWords int // the length of the longest task
+	Reads     int // the calls of ReadFirst that there will be
+
+	// AbortFlag is as in Launch, and Running is the bytes that follow it, as the host sees them.
+	AbortFlag Pointer
+	Running   *RunningBytes
 
 	// HostDriven says that the worker queues nothing in advance, and launches a kernel when it has a job.
 	// It never makes its stream wait, so it can use the device's shared stream.
@@ -259,6 +262,9 @@ func (w *Worker) post() error {
 	w.job[1] |= traits
 	w.queue, w.words = slices.Delete(w.queue, 0, entries), slices.Delete(w.words, 0, words)
 	w.sent += Ticket(entries)
+	if w.config.AbortFlag != 0 {
+		w.config.Running.set(w.config.Slot)
+	}
 	w.posted++
 	w.stages[w.stage].gate.Store(w.posted)
 	if !w.config.HostDriven {

@@ -10,9 +10,9 @@ import (
 
 // The abort flag lets a rank take its buffers back from kernels that other processes on its GPU have queued.
 //
-// A kernel sets its running byte and then reads the flag. A rank sets the flag and then reads the running bytes. So
-// either the kernel sees the flag and touches nothing, or the rank sees the kernel and waits for it. A kernel reads
-// the flag once and not for each tile, because reads of one line of host memory are served in turn, at a microsecond each.
+// A launcher sets a running byte before it posts a job, and its kernel then reads the flag. A rank sets the flag and then
+// reads the running bytes. So either the kernel sees the flag and touches nothing, or the rank sees the job and waits for it.
+// A kernel reads the flag once and not for each tile, because reads of one line of host memory are served in turn, at a microsecond each.
 
 // teardownTime bounds how long the driver takes to kill the kernels of a process that has died.
 const teardownTime = time.Second
@@ -28,14 +28,15 @@ func (x *Executor) abortKernels() {
 	if x.kernelsAborted {
 		return
 	}
-	// A kernel that is killed with its process leaves its running byte set, so the wait needs a limit.
+	// A kernel that is killed with its process leaves its running byte set, and so does one that cannot start. So the
+	// wait needs a limit. A kernel that starts after it finds the flag set.
 	began, cause := time.Now(), x.config.Failure()
 	for _, p := range x.peers {
 		limit := max(x.config.Silence, teardownTime)
 		if cause != nil && cause.Cause == failure.Died && cause.Rank == p.rank {
 			limit = teardownTime
 		}
-		for p.shared != nil && p.shared.hasRunningKernel() {
+		for p.shared != nil && p.shared.running.Any() {
 			time.Sleep(time.Millisecond)
 			if time.Since(began) > limit {
 				x.config.Log.Warn("tutti: taking a kernel that has not ended for dead", "rank", x.config.Rank, "launched_by", p.rank)

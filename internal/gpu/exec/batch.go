@@ -80,7 +80,7 @@ func (b *batch) build(stream gpu.Stream, slot gpu.Slot) (err error) {
 		return err
 	}
 	if usesPeersBuffers {
-		config.AbortFlag = x.onGPU(unsafe.Pointer(&x.self.shared.abort))
+		config.AbortFlag, config.Running = x.onGPU(unsafe.Pointer(&x.self.shared.abort)), &x.self.shared.running
 	}
 	if b.worker, err = x.device.NewWorker(config); err != nil {
 		return err

@@ -19,8 +19,8 @@ type sharedState struct {
 	replays gpu.ReplayLog
 
 	// This rank's kernels reach these two fields through gpu.Launch.AbortFlag.
-	abort   atomic.Uint32                // set by any rank that takes its buffers back, and never cleared
-	running [gpu.Slots / 4]atomic.Uint32 // a byte for each slot, which its kernel sets while it runs
+	abort   atomic.Uint32 // set by any rank that takes its buffers back, and never cleared
+	running gpu.RunningBytes
 
 	// This rank's cleanup passes write these two fields, which list its exported allocations that have been freed.
 	frees atomic.Uint64                // the number of IDs ever written
@@ -49,15 +49,6 @@ func (s *sharedState) kernelWords() []byte {
 }
 
 func (s *sharedState) flag(count tickCount) gpu.Flag { return gpu.Flag(s.flags[count].Load()) }
-
-func (s *sharedState) hasRunningKernel() bool {
-	for i := range s.running {
-		if s.running[i].Load() != 0 {
-			return true
-		}
-	}
-	return false
-}
 
 func (s *sharedState) announceFree(id uint64) {
 	s.freed[s.frees.Load()%freedRingSize].Store(id)
