@@ -20,6 +20,12 @@ def device(request):
     return request.config.getoption("--device")
 
 
+@pytest.fixture
+def gpu(device: str) -> None:
+    if device != "cuda":
+        pytest.skip("it needs --device cuda")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def adapter():
     """Builds it if need be, so that no rank seems to hang. That makes no call of the library."""

@@ -10,11 +10,7 @@ import torch
 import torch.distributed as dist
 import tutti
 
-
-@pytest.fixture(autouse=True)
-def needs_a_gpu(device):
-    if device != "cuda":
-        pytest.skip("it needs --device cuda")
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 def own_values(length=1000):
@@ -140,15 +136,6 @@ def test_the_future_of_a_batch_orders_its_waiter(job):
             group.allreduce(x)
             future = group._end_coalescing(x.device).get_future()
         assert future.wait()[0][:2].tolist() == [100, 102]
-
-    job(2, check)
-
-
-def test_the_capture_of_a_graph_is_refused(job):
-    def check(_):
-        dist.all_reduce(x := own_values())
-        with pytest.raises(tutti.InvalidArgument, match="graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-            dist.all_reduce(x + 1, async_op=True)
 
     job(2, check)
 

@@ -28,9 +28,10 @@ class Job:
     def start(self, rank, hosts):
         variables = {"NCCL_HOSTID": f"host{rank % hosts}", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         if self.fault == "no memory":
+            # Peers cannot map such memory, so each rank needs its window.
             variables["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-        full_at = WARM_STEPS + 1 if self.fault == "no memory" and rank == self.victim else -1
-        if full_at >= 0:
+        full_at = WARM_STEPS + 1 if self.fault == "no memory" else -1
+        if full_at >= 0 and rank == self.victim:
             # Otherwise the survivor's request for a dump can keep this rank in PyTorch's destructor for 8 minutes,
             # and the GPU full for the next job. The survivor keeps PyTorch's defaults.
             variables["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
@@ -61,9 +62,6 @@ class Job:
 
     def starve(self):
         self.await_file("waiting")
-        time.sleep(
-            max(0, (self.folder / "waiting").stat().st_mtime + 11 - time.time())
-        )  # until the library has freed its idle memory
         (self.folder / "fill").touch()
         self.status(self.victim)
 
@@ -115,7 +113,6 @@ jobs = [
 starved = []
 if not options.only_kills:
     jobs += [Job(style, hosts[0], "a stop", victim) for victim, style in enumerate(styles)]
-    # Rank 0 launches the kernels for both, and needs no bounce buffers.
     starved = [Job(style, hosts[0], "no memory", 1) for style in styles]
 with ThreadPoolExecutor(len(jobs)) as pool:
     list(pool.map(Job.disturb, jobs, [chance.random() for _ in jobs]))

@@ -21,6 +21,16 @@ def fill_the_gpu():
                 break
 
 
+def run_out_of_memory(folder: Path, rank: int, unused: dist.ProcessGroup, tensor: torch.Tensor) -> None:
+    """Has rank 1 fill the GPU just before a group's first collective, for which each rank must allocate."""
+    if rank == 1:
+        while not (folder / "fill").exists():
+            time.sleep(0.05)
+        fill_the_gpu()
+    dist.all_reduce(tensor, group=unused)
+    (folder / "waiting").touch()
+
+
 def main(folder, rank, style, steps, full_at):
     torch.cuda.set_device(0)
     dist.init_process_group("nccl", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
@@ -37,10 +47,7 @@ def main(folder, rank, style, steps, full_at):
     data = torch.randn(steps, 32, WIDTH, generator=torch.Generator().manual_seed(rank)).cuda()
     for step, x in enumerate(data):
         if step == full_at:
-            (folder / "waiting").touch()
-            while not (folder / "fill").exists():
-                time.sleep(0.05)
-            fill_the_gpu()
+            run_out_of_memory(folder, rank, dist.new_group(device_id=x.device), x.clone())
         optimizer.zero_grad()
         nn.functional.mse_loss(model(x), x.sin()).backward()
         optimizer.step()

@@ -23,6 +23,9 @@ namespace tutti {
 constexpr int kGroupTag = 0x7fffffff;
 constexpr int kPairTag = kGroupTag - 1;
 
+// A request that has been cancelled may be waiting for CUDA's driver, and that for a held stream.
+constexpr std::chrono::seconds kCancelLimit{3};
+
 // Communicator is safe for concurrent use. A function that begins operations returns null if they have
 // succeeded already, and otherwise a request, which must be given to finish or to whenEnded.
 class Communicator : public std::enable_shared_from_this<Communicator> {
@@ -100,6 +103,20 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool hasFailed() const {
     ncclResult_t state = ncclSuccess;
     return ended_ || LIBRARY(ncclCommGetAsyncError)(handle_, &state) != ncclSuccess || state != ncclSuccess;
+  }
+
+  // fail fails a communicator for CUDA tensors on every rank, and releases no stream. It does so by cancelling a
+  // receive with a tag that no rank sends on such a communicator.
+  void fail() {
+    static char unused = 0;
+    const tuttiSide_t side{.data = &unused, .count = 1};
+    const int peer = (rank_ + 1) % size();
+    const tuttiOp_t op{.kind = tuttiOpRecv, .datatype = ncclUint8, .rank = peer, .tag = kPairTag, .dst = side};
+    tuttiRequest_t request = nullptr;
+    if (!hasFailed() && LIBRARY(tuttiStart)(handle_, &op, 1, 0, &request) == ncclInProgress) {
+      LIBRARY(tuttiRequestCancel)(request);
+      LIBRARY(tuttiRequestWait)(request, milliseconds(kCancelLimit).count());
+    }
   }
 
   // revoke fails the communicator on every rank, and lets the streams go on that a failure holds.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "communicator.h"
+#include "cuda_driver.h"
 #include "watchdog.h"
 
 namespace tutti {
@@ -18,6 +19,9 @@ namespace tutti {
 // is sure to know of the failure before it uses a result: a call has raised it or every wait blocks the host, and all
 // followed tasks have succeeded. Otherwise the hold stays until the program ends the group, and the watchdog sees to
 // that.
+//
+// The program may replay a graph at any time, and tells nobody. So a graph counts as a followed task that has not
+// succeeded, for as long as it exists.
 class DeviceCommunicator {
  public:
   DeviceCommunicator(std::shared_ptr<Communicator> comm, bool waitsBlockHost)
@@ -48,6 +52,55 @@ class DeviceCommunicator {
     return task.isFollowed;
   }
 
+  // noteGraph comes before operations are queued on a stream that is in a capture.
+  void noteGraph(c10::Stream stream, Capture capture) {
+    std::unique_lock lock(mutex_);
+    if (capture == lastCapture_) {
+      return;
+    }
+    std::shared_ptr<void> token = graphs_.lock();
+    if (!token) {
+      token = std::make_shared<char>();
+      graphs_ = token;
+    }
+    lock.unlock();
+    keepWithGraph(stream, std::move(token));
+    lock.lock();
+    lastCapture_ = capture;
+    Watchdog::get().programKnows = false;
+  }
+
+  // hasGraphs reports whether a replay could still use the communicator.
+  bool hasGraphs() {
+    const std::lock_guard lock(mutex_);
+    return !graphs_.expired() && !comm->hasEnded();
+  }
+
+  // checkGraphs notes a failure that holds the streams of replays.
+  void checkGraphs() {
+    try {
+      comm->throwIfFailed();
+    } catch (const Error& error) {
+      if (hasGraphs()) {
+        noteFailure(error, true);
+      }
+    }
+  }
+
+  // failGraphs holds the streams of all replays from now on, so that none gives data to a peer or takes any.
+  void failGraphs(const Error& cause) {
+    if (hasGraphs()) {
+      noteFailure(cause, true);
+      comm->fail();
+    }
+  }
+
+  void noteGraphsGone() {
+    if (!comm->hasEnded()) {
+      releaseIfSafe(std::unique_lock(mutex_));
+    }
+  }
+
   // hasUnfinishedFollowed reports whether ending the communicator would let a stream go on with a wrong result.
   bool hasUnfinishedFollowed() {
     const std::lock_guard lock(mutex_);
@@ -76,11 +129,15 @@ class DeviceCommunicator {
   void noteUnqueued(Standing& task, const Error& error) {
     std::unique_lock lock(mutex_);
     followed_ -= std::exchange(task.isFollowed, false) ? 1 : 0;
-    if (error.result != ncclInvalidArgument) {
+    const bool hasEffect = error.result != ncclInvalidArgument;
+    if (hasEffect) {
       failure_ = failure_.value_or(error);
       hasSpoiled_ = true;
     }
     releaseIfSafe(std::move(lock));
+    if (hasEffect) {
+      failGraphs(error);  // Otherwise the peers could match a replay with the call that this rank has left out.
+    }
   }
 
   // noteRaised says that a call is about to raise the failure, if there is one.
@@ -112,7 +169,7 @@ class DeviceCommunicator {
  private:
   // Revoking also tells the other ranks of a failure that the library has not seen, such as a lack of memory.
   bool releaseIfSafe(std::unique_lock<std::mutex> lock) {
-    if (!failure_ || !programKnows_ || followed_ > 0) {
+    if (!failure_ || !programKnows_ || followed_ > 0 || !graphs_.expired()) {
       return false;
     }
     const Error failure = *failure_;
@@ -123,6 +180,8 @@ class DeviceCommunicator {
 
   std::mutex mutex_;
   int followed_ = 0;  // This counts the followed tasks that have not succeeded.
+  std::weak_ptr<void> graphs_;  // Each graph has a reference to this token.
+  Capture lastCapture_ = kNoCapture;
   std::optional<Error> failure_;
   bool hasSpoiled_ = false;
   bool programKnows_;

@@ -14,6 +14,7 @@
 #include "cuda_driver.h"
 #include "device_task.h"
 #include "fence.h"
+#include "graph_watch.h"
 #include "own_streams.h"
 #include "stream_order.h"
 
@@ -39,8 +40,12 @@ class DeviceQueue {
 
   // admit refuses a call that cannot be queued.
   void admit(at::Device device) {
-    if (isCapturing(currentStream(device))) {
-      refuse("the capture of CUDA graphs is not supported");
+    const Capture capture = captureOf(currentStream(device));
+    if (capture == kInvalidCapture) {
+      refuse("an earlier error has invalidated the capture of this CUDA graph");
+    }
+    if (capture != kNoCapture && waitsBlockHost) {
+      refuse("a CUDA graph cannot capture waits that block the host: unset TORCH_NCCL_BLOCKING_WAIT");
     }
     const std::lock_guard lock(queueing_);
     chooseDevice(device);
@@ -51,12 +56,22 @@ class DeviceQueue {
     const std::lock_guard lock(queueing_);
     const auto comm = groupCommunicator(task->timeout);
     const bool isInline = !isAsync && !waitsBlockHost && comm->follow(task->standing_);
-    const c10::Stream stream = isInline ? currentStream(device()) : streams_.forCollectives(device());
+    const Place place = placeOn([&](OwnStreams& own) {
+      return isInline ? currentStream(device()) : own.forCollectives(device());
+    });
+    if (place.capture != kNoCapture) {
+      order_.prepare(place.stream, place.capture);
+      enqueue(task, comm, place, std::nullopt);
+      if (task->done_) {
+        order_.add(place.stream, place.capture, task->done_);
+      }
+      return;
+    }
     StreamOrder::Footprint footprint(task->storages_);
-    order_.prepare(stream, footprint);
-    enqueue(task, comm, stream, std::nullopt);
+    order_.prepare(place.stream, footprint);
+    enqueue(task, comm, place, std::nullopt);
     if (task->done_) {
-      order_.add(stream, std::move(footprint), task->done_);
+      order_.add(place.stream, std::move(footprint), task->done_);
     }
   }
 
@@ -71,7 +86,8 @@ class DeviceQueue {
     }
     for (const auto& [key, batch] : byCommunicator) {
       const auto peerInPair = key == kWholeGroup ? std::nullopt : std::optional<int>(key > host_->rank());
-      enqueue(batch, communicator(key), streams_.forMessage(batch.front()), peerInPair);
+      const TaskPtr& first = batch.front();
+      enqueue(batch, communicator(key), placeOn([&](OwnStreams& own) { return own.forMessage(first); }), peerInPair);
     }
   }
 
@@ -81,6 +97,16 @@ class DeviceQueue {
     return device_ ? device_ : gpuOfThisThread();
   }
 
+  // isCapturing reports whether the calling thread's current stream is in a capture.
+  bool isCapturing() {
+    const std::optional<at::Device> gpu = gpuInUse();
+    return gpu && captureOf(currentStream(*gpu)) != kNoCapture;
+  }
+
+  bool hasGraphs() {
+    return std::ranges::any_of(communicators(), [](const auto& comm) { return comm->hasGraphs(); });
+  }
+
   // fence follows the current stream and the collectives so far. There is none if the rank has not used a GPU.
   std::optional<Fence> fence() {
     const std::optional<at::Device> gpu = gpuInUse();
@@ -88,15 +114,17 @@ class DeviceQueue {
       return std::nullopt;
     }
     Fence::Events events = order_.unfinished();
-    events.push_back(recordEvent(currentStream(*gpu)));
+    events.push_back(std::make_shared<Event>(currentStream(*gpu)));
     return Fence(std::move(events), communicator(kWholeGroup));
   }
 
   // cancelWorkBehindUnfinished comes before the communicators end. That lets streams go on with wrong results, which
   // work that any other communicator has queued behind them would hand to its peers.
-  void cancelWorkBehindUnfinished() {
+  void cancelWorkBehindUnfinished(bool replaysHaveEnded) {
     for (const auto& comm : communicators()) {
-      if (!comm->hasUnfinishedFollowed()) {
+      comm->checkGraphs();
+      const bool mayCutReplayShort = comm->hasGraphs() && (!replaysHaveEnded || comm->failure());
+      if (!comm->hasUnfinishedFollowed() && !mayCutReplayShort) {
         continue;
       }
       const Error cause = comm->failure().value_or(
@@ -107,6 +135,11 @@ class DeviceQueue {
           task->comm_->noteFailure(cause, task->mustFinish());
           task->cancel();
           others.push_back(task);
+        }
+      }
+      for (const auto& other : GraphWatch::get().watched()) {
+        if (other != comm) {
+          other->failGraphs(cause);
         }
       }
       const Clock::time_point deadline = Clock::now() + kCancelLimit;
@@ -130,24 +163,17 @@ class DeviceQueue {
   // This is the key of the group's communicator. A pair's key is the other rank.
   static constexpr int kWholeGroup = -1;
 
-  // A request that has been cancelled may be waiting for CUDA's driver, and that for a held stream.
-  static constexpr std::chrono::seconds kCancelLimit{3};
+  // Place says where a call is queued.
+  struct Place {
+    c10::Stream caller;  // the caller's current stream
+    Capture capture;     // the one that the caller's stream is in
+    c10::Stream stream;
+  };
 
   // These are the tasks of all groups. They may end after the program's static objects.
   static PendingTasks& pendingInProcess() {
     static auto* const tasks = new PendingTasks;
     return *tasks;
-  }
-
-  // The guard keeps a background thread that destroys the event from making a context on GPU 0.
-  static std::shared_ptr<c10::Event> recordEvent(c10::Stream stream) {
-    std::shared_ptr<c10::Event> event(new c10::Event(stream.device_type()),
-                                      [device = stream.device()](c10::Event* made) {
-                                        const c10::DeviceGuard guard(device);
-                                        delete made;
-                                      });
-    event->record(stream);
-    return event;
   }
 
   at::Device device() const { return device_.value(); }
@@ -158,6 +184,25 @@ class DeviceQueue {
       refuse("a rank has one GPU in a group, and this one has used ", this->device(), ", not ", device);
     }
     device_ = device;
+  }
+
+  // In a capture the copies go on another stream, so that they run now and are no part of the graph.
+  void loadKernels() {
+    c10::OptionalStreamGuard guard;
+    if (captureOf(currentStream(device())) != kNoCapture) {
+      guard.reset_stream(streams_.forCollectives(device()));
+    }
+    const RelaxedCaptureMode relaxed;
+    loadCopyKernels(device());
+  }
+
+  // A stream stays in a capture until that ends, and would draw other calls into it. So captures have streams
+  // of their own.
+  template <typename Choose>
+  Place placeOn(Choose&& choose) {
+    const c10::Stream caller = currentStream(device());
+    const Capture capture = captureOf(caller);
+    return {caller, capture, choose(capture == kNoCapture ? streams_ : streamsForCaptures_)};
   }
 
   // communicator returns null if there is none with that key yet.
@@ -193,7 +238,7 @@ class DeviceQueue {
 
   std::shared_ptr<DeviceCommunicator> makeCommunicator(int key, const std::vector<int>& members, int tag,
                                                        milliseconds timeout) {
-    loadCopyKernels(device());
+    loadKernels();
     auto made =
         std::make_shared<DeviceCommunicator>(host_->makeChild(members, tag, device().index(), timeout), waitsBlockHost);
     std::unique_lock lock(mutex_);
@@ -207,7 +252,7 @@ class DeviceQueue {
 
   // enqueue makes one request of some tasks. An error of the library's goes to the tasks, and from there to whoever
   // waits.
-  void enqueue(c10::ArrayRef<TaskPtr> tasks, const std::shared_ptr<DeviceCommunicator>& comm, c10::Stream stream,
+  void enqueue(c10::ArrayRef<TaskPtr> tasks, const std::shared_ptr<DeviceCommunicator>& comm, const Place& place,
                std::optional<int> peerInPair) {
     for (const TaskPtr& task : tasks) {
       task->comm_ = comm;
@@ -221,9 +266,13 @@ class DeviceQueue {
     tuttiRequest_t request = nullptr;
     try {
       comm->throwIfFailed();
-      followCurrentStream(tasks, stream);
-      const c10::StreamGuard guard(stream);
-      request = comm->comm->enqueue(copyIn(tasks, peerInPair), tasks.front()->timeout, stream.native_handle());
+      if (place.capture != kNoCapture) {
+        comm->noteGraph(place.caller, place.capture);
+        GraphWatch::get().watch(comm);
+      }
+      followCaller(tasks, place);
+      const c10::StreamGuard guard(place.stream);  // In a capture, temporaries then come from the graph's own pool.
+      request = comm->comm->enqueue(copyIn(tasks, peerInPair), tasks.front()->timeout, place.stream.native_handle());
     } catch (const Error&) {
       endUnqueued(tasks, std::current_exception());
       return;
@@ -233,7 +282,7 @@ class DeviceQueue {
       throw;
     }
     track(tasks, request);  // This comes first, since a copy may block behind an operation that then fails.
-    copyOut(tasks, stream);
+    copyOut(tasks, place);
   }
 
   void track(c10::ArrayRef<TaskPtr> tasks, tuttiRequest_t request) const {
@@ -251,16 +300,19 @@ class DeviceQueue {
   }
 
   // The stream waits for the inputs, and the allocator for the stream, even if a storage is freed or resized.
-  void followCurrentStream(c10::ArrayRef<TaskPtr> tasks, c10::Stream stream) const {
-    const c10::Stream current = currentStream(device());
-    if (stream == current) {
+  // In a capture, a CapturedCall keeps the memory instead.
+  static void followCaller(c10::ArrayRef<TaskPtr> tasks, const Place& place) {
+    if (place.stream == place.caller) {
       return;
     }
-    recordEvent(current)->block(stream);
+    Event(place.caller).block(place.stream);
+    if (place.capture != kNoCapture) {
+      return;
+    }
     const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
     for (const TaskPtr& task : tasks) {
       for (const c10::Storage& storage : task->storages_) {
-        cuda.recordDataPtrOnStream(storage.data_ptr(), stream);
+        cuda.recordDataPtrOnStream(storage.data_ptr(), place.stream);
       }
     }
   }
@@ -276,16 +328,21 @@ class DeviceQueue {
     return ops;
   }
 
-  static void copyOut(c10::ArrayRef<TaskPtr> tasks, c10::Stream stream) {
-    const c10::StreamGuard guard(stream);
+  static void copyOut(c10::ArrayRef<TaskPtr> tasks, const Place& place) {
+    const c10::StreamGuard guard(place.stream);
     for (const TaskPtr& task : tasks) {
       task->call_.copyOut();
     }
-    const auto done = recordEvent(stream);
+    const auto done = std::make_shared<Event>(place.stream);
     for (const TaskPtr& task : tasks) {
-      task->stream_ = stream;
+      task->stream_ = place.stream;
       task->done_ = done;
-      task->keepForeignMemory();
+      if (place.capture == kNoCapture) {
+        task->keepForeignMemory();
+      } else {
+        task->captured_ =
+            std::make_unique<CapturedCall>(place.capture, place.caller, place.stream, done, std::move(task->storages_));
+      }
     }
   }
 
@@ -318,7 +375,7 @@ class DeviceQueue {
 
   // This lock is held while a call is queued, which may take long. It guards the streams.
   std::mutex queueing_;
-  OwnStreams streams_;
+  OwnStreams streams_, streamsForCaptures_;
 
   // The rest is written under both locks, so that an abort or a barrier can read it under this one alone.
   std::mutex mutex_;

@@ -3,22 +3,21 @@
 #pragma once
 
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/Event.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <memory>
 
+#include "captured_call.h"
+#include "current_stream.h"
 #include "device_communicator.h"
+#include "event.h"
 #include "task.h"
 
 namespace tutti {
 
-inline c10::Stream currentStream(at::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
 // DeviceTask is waited for by a stream, and leaves the host free. A wait that has a timeout blocks the host instead,
 // and so does every wait under TORCH_NCCL_BLOCKING_WAIT.
+//
+// A task that a graph captures ends as soon as it has been queued, and its CapturedCall does the waiting.
 class DeviceTask : public Task {
  public:
   DeviceTask(bool blocksHost, const Summary& summary, Call&& call, Recorder::Id record)
@@ -28,8 +27,17 @@ class DeviceTask : public Task {
 
   void wait(milliseconds limit) override {
     checkQueued();
-    if (limit == kNoTimeout && follow()) {
-      if (const c10::Stream current = currentStream(device()); current != stream_) {
+    const c10::Stream current = currentStream(device());
+    if (captured_) {
+      if (limit != kNoTimeout) {
+        refuseInOpenCapture("a wait with a timeout");
+      }
+      captured_->join(current);
+      return;
+    }
+    // A graph cannot wait for work outside it, so the host waits before the graph exists.
+    if (limit == kNoTimeout && captureOf(current) == kNoCapture && follow()) {
+      if (current != stream_) {
         done_->block(current);
       }
       return;
@@ -45,12 +53,22 @@ class DeviceTask : public Task {
 
   // The stream gets past a task that has failed only once the communicator has ended.
   bool isComplete() const override {
+    if (captured_) {
+      refuseInOpenCapture("is_completed");
+      return true;
+    }
     return error() || (done_ && done_->query() && (hasEnded() || !comm_->comm->hasEnded()));
   }
 
   // A message's future waits on the host, since the message may never be matched.
   std::optional<c10::Stream> streamForFuture() override {
     checkQueued();
+    if (captured_) {
+      if (c10d::isP2POp(type)) {
+        refuseInOpenCapture("the future of a message");
+      }
+      return captured_->streamForFuture();
+    }
     return !c10d::isP2POp(type) && follow() ? stream_ : std::nullopt;
   }
 
@@ -71,17 +89,26 @@ class DeviceTask : public Task {
     }
   }
 
-  bool isFollowed() const { return comm_ && comm_->isFollowed(standing_); }
   bool mustFinish() const override { return Task::mustFinish() || isFollowed(); }
+
+  // occupiesStream reports whether more work on the task's stream would wait for it sooner than the program does.
+  bool occupiesStream() const { return captured_ ? captured_->occupiesStream() : !hasEnded() && !isFollowed(); }
 
  private:
   friend class DeviceQueue;
 
+  bool isFollowed() const { return comm_ && comm_->isFollowed(standing_); }
   bool follow() { return !blocksHost_ && !error() && comm_->follow(standing_); }
 
   void checkQueued() const {
     if (!comm_) {
       refuse("a message of a batch can be waited for only after the batch has ended");
+    }
+  }
+
+  void refuseInOpenCapture(const char* what) const {
+    if (captured_->isOpen()) {
+      refuse("a CUDA graph cannot capture ", what, ", which needs the host to see the work end: call wait()");
     }
   }
 
@@ -97,6 +124,7 @@ class DeviceTask : public Task {
       Threads::get().run([gpu, kept = kept, done]() mutable {  // This may be the caller's thread, and the stream held.
         try {
           const c10::DeviceGuard guard(gpu);
+          const RelaxedCaptureMode relaxed;  // The memory's owner may free it.
           done->synchronize();
           kept.clear();
         } catch (const c10::Error& error) {
@@ -113,7 +141,8 @@ class DeviceTask : public Task {
   std::shared_ptr<DeviceCommunicator> comm_;
   DeviceCommunicator::Standing standing_;
   std::optional<c10::Stream> stream_;
-  std::shared_ptr<c10::Event> done_;
+  EventPtr done_;
+  std::unique_ptr<CapturedCall> captured_;
   tuttiRequest_t request_ = nullptr;
 };
 

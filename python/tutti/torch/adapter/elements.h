@@ -4,6 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
+#include "current_stream.h"
 #include "library.h"
 
 namespace tutti {
@@ -49,7 +50,11 @@ inline double factorOf(const c10d::ReduceOp& op) {
   if (given == nullptr) {
     refuse("PREMUL_SUM needs a factor");
   }
-  return given->tensor_factor.defined() ? given->tensor_factor.item<double>() : given->double_factor;
+  if (!given->tensor_factor.defined()) {
+    return given->double_factor;
+  }
+  refuseInCapture(given->tensor_factor, "a factor of PREMUL_SUM that is a CUDA tensor");
+  return given->tensor_factor.item<double>();
 }
 
 inline Reduction reductionOf(const c10d::ReduceOp& op, at::ScalarType dtype) {

@@ -39,6 +39,9 @@ class Group {
 
   // A barrier meets the other ranks on the host, once this rank's GPU has caught up.
   AnyWork submitBarrier(Summary summary, bool isAsync) {
+    if (deviceQueue_->isCapturing()) {
+      refuse("a CUDA graph cannot capture a barrier, which blocks the host: use the all_reduce of a small tensor");
+    }
     std::optional<Fence> fence = deviceQueue_->fence();
     if (!fence) {
       Call call = newCall();
@@ -53,6 +56,7 @@ class Group {
 
   // The sizes depend on the data, so a CUDA tensor goes through the host, and the call blocks.
   AnyWork submitSparseSum(Summary summary, const at::Tensor& tensor, bool averages) {
+    refuseInCapture(tensor, "the all_reduce of a sparse tensor");
     const PlainDispatch plain;
     const at::Tensor onHost = tensor.cpu();
     AnyWork work = submitProcedure(summary, [onHost, averages](Communicator& host, milliseconds limit) {
@@ -86,8 +90,9 @@ class Group {
     const WithoutGil withoutGil;
     auto abortOnError = c10::make_scope_exit([&] { abort(); });
     std::optional<Error> hold = drain();
+    hold = hold ? hold : awaitReplays();
     const bool cutsShort = std::ranges::any_of(pending_->list(), [](const auto& task) { return !task->hasEnded(); });
-    deviceQueue_->cancelWorkBehindUnfinished();
+    deviceQueue_->cancelWorkBehindUnfinished(!hold);
     std::optional<Error> loss = host_->close();
     for (const auto& each : deviceQueue_->communicators()) {
       hold = hold ? hold : each->unknownFailure();
@@ -109,7 +114,7 @@ class Group {
     }
     isClosing_ = true;
     host_->abort();
-    deviceQueue_->cancelWorkBehindUnfinished();
+    deviceQueue_->cancelWorkBehindUnfinished(false);
     for (const auto& each : deviceQueue_->communicators()) {
       each->comm->abort();
     }
@@ -237,6 +242,21 @@ class Group {
       }
     }
     return hold;
+  }
+
+  // awaitReplays returns what has kept the current stream from finishing. No other stream of a replay is known.
+  std::optional<Error> awaitReplays() {
+    if (!deviceQueue_->hasGraphs() || deviceQueue_->isCapturing()) {
+      return std::nullopt;
+    }
+    try {
+      if (const std::optional<Fence> fence = deviceQueue_->fence()) {
+        fence->await(*host_, timeout);
+      }
+    } catch (const Error& error) {
+      return error;
+    }
+    return std::nullopt;
   }
 
   const std::shared_ptr<Communicator> host_;

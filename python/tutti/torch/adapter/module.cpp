@@ -9,6 +9,8 @@
 //   order.h          says which collective is next, also among those that callbacks call
 //   device_queue.h   queues calls on CUDA tensors on streams
 //   stream_order.h   says which collectives a stream must wait for
+//   captured_call.h  orders the rest of a CUDA graph behind a call
+//   graph_watch.h    notices the failures of replays
 //   task.h           a call in progress
 //   call.h           operations and their buffers
 //   communicator.h   the C library

@@ -26,7 +26,7 @@ class OwnStreams {
   c10::Stream forMessage(const std::shared_ptr<DeviceTask>& task) {
     auto chosen = std::find_if(forMessages_.begin(), forMessages_.end(), [](const MessageStream& each) {
       const std::shared_ptr<DeviceTask> last = each.lastTask.lock();
-      return !last || last->hasEnded() || last->isFollowed();
+      return !last || !last->occupiesStream();
     });
     if (chosen == forMessages_.end() && forMessages_.size() == kMostMessageStreams) {
       chosen = forMessages_.begin();

@@ -2,24 +2,28 @@
 
 #pragma once
 
-#include <c10/core/Event.h>
 #include <c10/core/Storage.h>
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
+
+#include "event.h"
 
 namespace tutti {
 
 // StreamOrder lets a collective see the results of those before it, whatever streams they are on. It orders two streams
 // only if their collectives share memory, so FSDP's all-gathers and reduce-scatters do not hold each other up.
+//
+// A captured collective follows the one before it in the same capture. It can follow nothing outside that capture, and
+// nothing outside can follow it.
+//
 // It is safe for concurrent use.
 class StreamOrder {
  public:
-  using Event = std::shared_ptr<c10::Event>;
-
   // Footprint is the memory of a collective's storages.
   class Footprint {
    public:
@@ -54,18 +58,33 @@ class StreamOrder {
 
   // prepare has a stream wait for the unfinished collectives that use some of this memory.
   void prepare(c10::Stream stream, const Footprint& footprint) {
-    for (const Event& event :
+    for (const EventPtr& event :
          eventsOf([&](const Queued& each) { return each.stream != stream && each.footprint.overlaps(footprint); })) {
       event->block(stream);
     }
   }
 
-  void add(c10::Stream stream, Footprint footprint, Event done) {
+  void add(c10::Stream stream, Footprint footprint, EventPtr done) {
     const std::lock_guard lock(mutex_);
     queued_.push_back({stream, std::move(footprint), std::move(done)});
   }
 
-  std::vector<Event> unfinished() {
+  // These two are prepare and add for a collective in a capture.
+  void prepare(c10::Stream stream, Capture capture) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(lastCaptured_, [](const auto& each) { return captureOf(each.second.stream) != each.first; });
+    const auto last = lastCaptured_.find(capture);
+    if (last != lastCaptured_.end() && last->second.stream != stream) {
+      last->second.done->block(stream);
+    }
+  }
+
+  void add(c10::Stream stream, Capture capture, EventPtr done) {
+    const std::lock_guard lock(mutex_);
+    lastCaptured_.insert_or_assign(capture, Captured{stream, std::move(done)});
+  }
+
+  std::vector<EventPtr> unfinished() {
     return eventsOf([](const Queued& /*each*/) { return true; });
   }
 
@@ -73,16 +92,21 @@ class StreamOrder {
   struct Queued {
     c10::Stream stream;
     Footprint footprint;
-    Event done;
+    EventPtr done;
+  };
+
+  struct Captured {
+    c10::Stream stream;
+    EventPtr done;
   };
 
   template <typename Test>
-  std::vector<Event> eventsOf(Test&& isChosen) {
+  std::vector<EventPtr> eventsOf(Test&& isChosen) {
     const std::lock_guard lock(mutex_);
     while (!queued_.empty() && queued_.front().done->query()) {
       queued_.pop_front();
     }
-    std::vector<Event> events;
+    std::vector<EventPtr> events;
     for (const Queued& each : queued_) {
       if (isChosen(each)) {
         events.push_back(each.done);
@@ -93,6 +117,7 @@ class StreamOrder {
 
   std::mutex mutex_;
   std::deque<Queued> queued_;
+  std::map<Capture, Captured> lastCaptured_;
 };
 
 }  // namespace tutti

@@ -12,6 +12,7 @@
 #include <memory>
 #include <vector>
 
+#include "cuda_driver.h"
 #include "task.h"
 
 namespace tutti {
@@ -86,6 +87,10 @@ class Work : public c10d::Work {
   // complete is for a task that has ended. It lets go of the future on the task's device, where its events belong.
   static void complete(c10::intrusive_ptr<Future>&& given, Task& task, const std::vector<at::Tensor>& outputs) {
     const c10::DeviceGuard guard(task.device());
+    std::optional<RelaxedCaptureMode> relaxed;  // The future's callbacks run here, whatever another thread captures.
+    if (task.device().is_cuda()) {
+      relaxed.emplace();
+    }
     const c10::intrusive_ptr<Future> future = std::move(given);
     try {
       task.wait(kSlice);  // With a limit it waits on the host, and orders no stream.
