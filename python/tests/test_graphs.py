@@ -251,14 +251,27 @@ def test_a_capture_is_refused_if_waits_block_the_host(job: Job, monkeypatch: pyt
     job(2, check)
 
 
-def test_destroying_the_group_lets_replays_finish(job: Job) -> None:
+def test_a_groups_first_collective_may_be_a_replay_behind_a_long_kernel(job: Job) -> None:
+    """The library frees memory in the background while that kernel runs, and must then map the peer's."""
+
     def check(_: int) -> None:
         x = own_values()
         graph, _ = capture(lambda: summed(x))
         torch.cuda._sleep(1_000_000_000)
         graph.replay()
-        dist.group.WORLD.shutdown()
         assert x[:2].tolist() == [100, 102]
+
+    job(2, check)
+
+
+def test_destroying_the_group_lets_replays_finish(job: Job) -> None:
+    def check(_: int) -> None:
+        x = summed(own_values())
+        graph, _ = capture(lambda: summed(x))
+        torch.cuda._sleep(1_000_000_000)
+        graph.replay()
+        dist.group.WORLD.shutdown()
+        assert x[:2].tolist() == [200, 204]
 
     job(2, check)
 
