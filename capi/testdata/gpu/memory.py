@@ -16,6 +16,7 @@ import torch.distributed as dist
 MIB = 1 << 20
 LIMIT, CALLS, TENSOR = 128 * MIB, 32, 256 * MIB
 LARGE_TENSOR, LEFT_FREE = 2048 * MIB, 1536 * MIB
+SEGMENT_STEP = 20 * MIB  # An expandable segment grows by this much, so a new tensor may find that much ready for it.
 
 # Each layout has the hosts of its ranks, and its variables.
 LAYOUTS = {
@@ -117,10 +118,11 @@ class Job:
         x = new_tensor(LARGE_TENSOR, rank)
         torch.cuda.empty_cache()
         self.barrier.wait()
-        filler = torch.empty(0 if rank else torch.cuda.mem_get_info()[0] - LEFT_FREE, dtype=torch.uint8, device="cuda")
+        excess = torch.cuda.mem_get_info()[0] - LEFT_FREE + SEGMENT_STEP
+        filler = torch.empty(0 if rank else excess, dtype=torch.uint8, device="cuda")
         self.barrier.wait()
         free = torch.cuda.mem_get_info()[0]
-        assert free <= LEFT_FREE
+        assert free <= LEFT_FREE, f"{free // MIB} MiB are still free"
         dist.all_reduce(x)
         assert is_summed(x, self.size, 1), "the sum on a nearly full GPU is wrong"
         self.barrier.wait()
