@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"cmp"
+	"context"
 	"slices"
 	"sync"
 
@@ -75,6 +76,9 @@ func (c *comm) destroy(handle C.uintptr_t, abort bool) error {
 	if abort && (c.hasWork() || c.runtime.Err() != nil) {
 		c.runtime.Abort()
 	}
+	if !abort {
+		c.runtime.AwaitReplays(context.Background())
+	}
 	c.drain()
 	return c.runtime.Close()
 }
@@ -126,6 +130,7 @@ func (c *comm) finalize(self *C.caller) error {
 	c.mu.Unlock()
 	go func() {
 		defer close(drained)
+		c.runtime.AwaitReplays(context.Background())
 		c.drain()
 	}()
 	if !c.blocking {

@@ -75,6 +75,13 @@ func (d *fakeDriver) DestroyEvent(e gpu.Event) {
 	delete(d.events, e)
 }
 
+func (d *fakeDriver) Reached(e gpu.Event) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	last := d.events[e].last
+	return last == nil || last.Load() || d.err != nil
+}
+
 func (d *fakeDriver) Order(first, then gpu.Stream) error {
 	event, err := d.NewEvent()
 	defer d.DestroyEvent(event)

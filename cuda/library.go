@@ -74,6 +74,7 @@ var (
 	cuMemcpyAsync      = declare("cuMemcpyAsync")
 	cuLaunchKernel     = declare("cuLaunchKernel")
 	cuEventCreate      = declare("cuEventCreate")
+	cuEventQuery       = declare("cuEventQuery")
 	cuEventDestroy     = declare("cuEventDestroy_v2")
 	cuEventRecord      = declare("cuEventRecordWithFlags")
 	cuStreamWaitEvent  = declare("cuStreamWaitEvent")

@@ -90,6 +90,11 @@ func (d *driver) NewEvent() (event gpu.Event, err error) {
 
 func (d *driver) DestroyEvent(event gpu.Event) { _ = d.do(cuEventDestroy, uintptr(event)) }
 
+func (d *driver) Reached(event gpu.Event) bool {
+	err := d.do(cuEventQuery, uintptr(event))
+	return err == nil || unless(notReady, err) != nil
+}
+
 func (d *driver) Order(first, then gpu.Stream) error {
 	event, err := d.NewEvent()
 	if err != nil {

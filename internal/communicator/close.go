@@ -15,6 +15,7 @@ func (c *Communicator) Abort() {
 func (c *Communicator) Close() (err error) {
 	c.closeOnce.Do(func() {
 		before := c.engine.Failure()
+		c.finishReplays()
 		c.writeTrace()
 		c.beginClose()
 		c.growing.closeIDs()

@@ -113,6 +113,21 @@ func (c *Communicator) CatchUp() *Request {
 	return &Request{comm: c, ctx: context.Background(), inner: launched}
 }
 
+// AwaitReplays waits for the graphs that have been launched with this communicator's operations in them.
+// It reports false if ctx ends first.
+func (c *Communicator) AwaitReplays(ctx context.Context) bool {
+	return c.gpu == nil || c.gpu.AwaitReplays(ctx)
+}
+
+// finishReplays is AwaitReplays for Close. A replay that Close cuts short leaves a wrong result, and so must be a failure.
+func (c *Communicator) finishReplays() {
+	ctx, cancel := context.WithTimeout(context.Background(), c.settings.Suspicion())
+	defer cancel()
+	if !c.AwaitReplays(ctx) {
+		c.fail(&failure.Notice{Cause: failure.Closed, Rank: c.rank, Detail: "a graph with its operations was still running"})
+	}
+}
+
 // reportLaunched gives the engine what Launch has queued, so that it keeps its place before what comes next.
 func (c *Communicator) reportLaunched() {
 	if c.gpu != nil {

@@ -75,6 +75,8 @@ type Driver interface {
 	OnGraphDestroyed(Stream, func()) error
 	NewEvent() (Event, error)
 	DestroyEvent(Event)
+	// Reached reports whether the last recording of an event has happened, or the GPU has broken.
+	Reached(Event) bool
 	// Submit queues commands on a stream. It blocks while the stream is full.
 	Submit(Stream, []Command) error
 	// Order makes the stream then wait for all that has been queued on first so far.

@@ -173,12 +173,20 @@ func (m *Mapping) Release() {
 	}
 	d := m.device
 	d.Defer(func() {
-		t := &d.imports
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		if m.refs.Load() == 0 && t.byOrigin[m.origin] == m { // Map may have handed it out again
-			delete(t.byOrigin, m.origin)
+		// An unmap waits for every stream. A graph may have been launched on one, and its replay may need Map.
+		if d.imports.remove(m) {
 			d.driver.Unmap(m.at)
 		}
 	})
+}
+
+// remove takes a mapping out of the table, and reports false if Map has handed it out again.
+func (t *importTable) remove(m *Mapping) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	unused := m.refs.Load() == 0 && t.byOrigin[m.origin] == m
+	if unused {
+		delete(t.byOrigin, m.origin)
+	}
+	return unused
 }

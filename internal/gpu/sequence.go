@@ -7,6 +7,7 @@ type Sequence struct {
 	last   Event // recorded behind each group, by a node of its own in a graph
 	// Within a capture the groups are ordered by edges, which this event gives the graph.
 	lastCaptured Event
+	lastAside    Event   // recorded by a node behind each captured group that takes no place in the order
 	capture      Capture // the one that lastCaptured was recorded in
 	commands     []Command
 }
@@ -14,20 +15,35 @@ type Sequence struct {
 // NewSequence returns an empty sequence.
 func (d *Device) NewSequence() (s *Sequence, err error) {
 	s = &Sequence{device: d}
-	if s.last, err = d.driver.NewEvent(); err != nil {
-		return nil, err
-	}
-	if s.lastCaptured, err = d.driver.NewEvent(); err != nil {
-		d.driver.DestroyEvent(s.last)
-		return nil, err
+	for _, event := range s.events() {
+		if *event, err = d.driver.NewEvent(); err != nil {
+			s.Destroy()
+			return nil, err
+		}
 	}
 	return s, nil
 }
 
+func (s *Sequence) events() []*Event { return []*Event{&s.last, &s.lastCaptured, &s.lastAside} }
+
 // Destroy frees the sequence. No graph that it has been captured in may be left.
 func (s *Sequence) Destroy() {
-	s.device.driver.DestroyEvent(s.last)
-	s.device.driver.DestroyEvent(s.lastCaptured)
+	for _, event := range s.events() {
+		if *event != 0 {
+			s.device.driver.DestroyEvent(*event)
+		}
+	}
+}
+
+// Ended reports whether the last group that has been queued or launched has run, and likewise the last that lies aside.
+// Any goroutine may call it. It may block in the driver.
+func (s *Sequence) Ended() bool {
+	return s.device.driver.Reached(s.last) && s.device.driver.Reached(s.lastAside)
+}
+
+// aside returns the command that must come after a captured group that takes no place in the order.
+func (s *Sequence) aside() Command {
+	return Command{Kind: RecordEvent, Event: s.lastAside, External: true}
 }
 
 // begin returns the command that must come before a group.

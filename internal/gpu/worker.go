@@ -126,7 +126,8 @@ func (w *Worker) ReadFirst(src Pointer, size int) *uint64 {
 
 // Placement says how a worker's commands lie in their stream.
 type Placement struct {
-	Sequence *Sequence // if it is set, the commands take the next place in it
+	Sequence *Sequence
+	InOrder  bool // the commands take the next place in the sequence
 	Capture  Capture
 	// Announce, if it is not 0, is the address at which the stream stores AnnounceAs when it arrives. Arrived then tells nothing.
 	Announce   Pointer
@@ -136,7 +137,7 @@ type Placement struct {
 // Submit queues the worker's commands. It blocks while the stream is full.
 func (w *Worker) Submit(p Placement) error {
 	l := w.list
-	if p.Sequence != nil {
+	if p.InOrder {
 		l.commands = slices.Insert(l.commands, 0, p.Sequence.begin(p.Capture))
 	}
 	for i := 0; i < len(w.stages) && p.Capture != 0; i++ {
@@ -157,8 +158,10 @@ func (w *Worker) Submit(p Placement) error {
 	if p.Capture == 0 {
 		l.Record() // so that Retire knows when the stream has left the page
 	}
-	if p.Sequence != nil {
+	if p.InOrder {
 		l.commands = p.Sequence.end(l.commands, p.Capture)
+	} else if p.Capture != 0 {
+		l.commands = append(l.commands, p.Sequence.aside())
 	}
 	return l.Submit()
 }

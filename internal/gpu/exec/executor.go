@@ -63,8 +63,8 @@ type Executor struct {
 	inLockstep      atomic.Bool   // the windows are ready for the fast path; set by the progress thread
 	users           atomic.Int32  // one until Close, and one for each graph; the last frees the executor's memory
 
-	submitMu sync.Mutex    // held while a call goes to the engine and to its stream, so that both see the same order
-	sequence *gpu.Sequence // orders the collectives on their streams; nil until the first; guarded by submitMu
+	submitMu sync.Mutex                   // held while a call goes to the engine and to its stream, so that both see the same order
+	sequence atomic.Pointer[gpu.Sequence] // orders the collectives on their streams; nil until the first call on a stream
 
 	registerMu   sync.Mutex  // held to register or unregister the shared state
 	mustRegister bool        // kernels need the shared state, and it has not been released
@@ -157,8 +157,8 @@ func (x *Executor) dropUser() {
 func (x *Executor) free() {
 	x.unregisterSharedState() // which waits for the GPU's kernels
 	x.freeMemory()
-	if x.sequence != nil {
-		x.sequence.Destroy()
+	if sequence := x.sequence.Load(); sequence != nil {
+		sequence.Destroy()
 	}
 	x.config.Release()
 }

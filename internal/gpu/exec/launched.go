@@ -51,7 +51,7 @@ func (x *Executor) Launch(op *operation.Checked, stream gpu.Stream) bool {
 	defer x.device.EndPeerWait()
 	x.submitMu.Lock()
 	defer x.submitMu.Unlock()
-	if x.sequence == nil || x.checkUsable() != nil || !x.noteLaunch(plan) {
+	if x.sequence.Load() == nil || x.checkUsable() != nil || !x.noteLaunch(plan) {
 		return false
 	}
 	if err := x.launchInLockstep(plan, op, stream, 0, 0); err != nil {

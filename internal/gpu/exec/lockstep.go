@@ -73,7 +73,7 @@ func (x *Executor) launchInLockstep(p *cachedPlan, op *operation.Checked, stream
 	a := p.template // the driver copies it, and no other launch has it meanwhile
 	a.Src, a.Dst = gpu.Pointer(uintptr(op.In)), gpu.Pointer(uintptr(op.Out))
 	a.HostCollectives, a.Replay = x.hostCollectives.Load(), replay
-	return x.sequence.Launch(stream, capture, kernelFor(&p.call), min(blocksFor(p.rows), x.paths.linkBlocks), a)
+	return x.sequence.Load().Launch(stream, capture, kernelFor(&p.call), min(blocksFor(p.rows), x.paths.linkBlocks), a)
 }
 
 // watcher is the program of a collective on the fast path. It follows the flag that the kernel raises.

@@ -135,13 +135,9 @@ func (x *Executor) queue(ctx context.Context, b *batch, q *gpu.Queueing, request
 // The caller holds submitMu.
 func (b *batch) submit(stream gpu.Stream, p gpu.Placement) (err error) {
 	x := b.executor
-	if b.hasCollective() {
-		if x.sequence == nil {
-			if x.sequence, err = x.device.NewSequence(); err != nil {
-				return err
-			}
-		}
-		p.Sequence = x.sequence
+	p.InOrder = b.hasCollective()
+	if p.Sequence, err = x.ownSequence(); err != nil {
+		return err
 	}
 	if b.worker != nil {
 		return b.worker.Submit(p)
@@ -150,6 +146,18 @@ func (b *batch) submit(stream gpu.Stream, p gpu.Placement) (err error) {
 		err = x.launchInLockstep(b.ops[i].plan, &b.ops[i].Checked, stream, p.Capture, p.AnnounceAs)
 	}
 	return err
+}
+
+// ownSequence returns the executor's sequence, which it makes on first use. The caller holds submitMu.
+func (x *Executor) ownSequence() (*gpu.Sequence, error) {
+	if x.sequence.Load() == nil {
+		made, err := x.device.NewSequence()
+		if err != nil {
+			return nil, err
+		}
+		x.sequence.Store(made)
+	}
+	return x.sequence.Load(), nil
 }
 
 // betweenOthers has what submit queues run after the earlier work of a call's other streams, and before their later work.
