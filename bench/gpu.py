@@ -59,6 +59,15 @@ def tutti(program: str, *arguments: str) -> Any:
     return json.loads(output.stdout)
 
 
+def between_hosts(program: str, device: str) -> float:
+    """Times an AllReduce of 256 MiB on two pretend hosts of two ranks, which loopback TCP joins."""
+    on_its_host = ["sh", "-c", 'TUTTI_HOST_ID=$((TUTTI_RANK / 2)) exec "$@"', "sh"]
+    bench = [program, "bench", "allreduce", "--sizes", "256M", "--duration", "1s", "--device", device, "--json"]
+    output = subprocess.run([program, "run", "-n", "4", *on_its_host, *bench], check=True, stdout=subprocess.PIPE)
+    text = "".join(line.removeprefix("[0]") for line in output.stdout.decode().splitlines())
+    return float(json.loads(text)["results"][0]["microseconds"])
+
+
 def race(rank: int, program: str, store: str) -> None:
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     times: dict[str, list[list[float]]] = defaultdict(list)
@@ -71,6 +80,7 @@ def race(rank: int, program: str, store: str) -> None:
             times["blocks"].append(
                 [tutti(program, "transfer", "--in-flight", depth)["microseconds"] for depth in ("1", "8")]
             )
+            times["hosts"].append([between_hosts(program, device) for device in ("cuda:0", "cpu")])
         dist.barrier()
     if rank == 0:
         report(
@@ -96,7 +106,11 @@ def report(times: dict[str, list[float]]) -> None:
             f"{plain / took:.0%} of a copy's speed",
             end="",
         )
-    print()
+    on_gpu, on_host = times["hosts"]
+    print(
+        f"\n256 MiB on 2 hosts of 2 ranks: {on_gpu / 1000:.0f} ms in device memory and {on_host / 1000:.0f} ms",
+        f"in host memory, a ratio of {on_gpu / on_host:.2f}",
+    )
 
 
 if __name__ == "__main__":

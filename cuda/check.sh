@@ -2,7 +2,7 @@
 # Checks the CUDA back end on a real GPU. That machine needs the CUDA toolkit and PyTorch, but not Go.
 #
 #   check.sh build                   makes the programs, in build/cuda; PYTHON_WITH_TORCH may name that machine's PyTorch
-#   check.sh [STEP]…                 runs those steps, or all: test sanitize hidden nccl parity endings training python bench llama
+#   check.sh [STEP]…                 runs those steps, or all: test sanitize hidden nccl parity endings training python graphs memory bench llama
 set -euo pipefail
 cd "$(dirname "$0")/.."
 programs=build/cuda
@@ -20,6 +20,12 @@ for_nccl() {
 	nvcc -arch=native -o "$program" "$@" -I"$prefix/include" -L"$prefix/lib" -l:libnccl.so.2 -Xlinker -rpath="$prefix/lib" && echo "$program"
 }
 
+# with_each_back_end runs a PyTorch program that takes a back end's name, first with tutti preloaded as NCCL.
+with_each_back_end() {
+	LD_PRELOAD=$ours python3 "$1" nccl "${@:2}"
+	PYTHONPATH=$PWD/$programs/python python3 "$1" tutti "${@:2}"
+}
+
 step() {
 	case $1 in
 	build)
@@ -27,7 +33,7 @@ step() {
 		"${PYTHON_WITH_TORCH:-python3}" -m pip install --quiet --upgrade --target $programs/python .
 		make -s lib && cp build/lib/libnccl.so.2 $native
 		;;
-	test) # all operations with 2, 3 and 4 processes, two hosts, a kill, a stop, and transfers
+	test) # all operations with 2, 3 and 4 processes, two hosts, graphs, a kill, a stop, and transfers
 		$native/tutti doctor --require-gpu
 		$programs/tests -test.v -test.run OnAGPU -test.timeout 8m
 		$native/tutti bench alltoall -n 3 --device cuda --type bfloat16
@@ -60,13 +66,20 @@ step() {
 	python) # the package's tests, on CUDA tensors
 		PATH=$PWD/$native:$PATH PYTHONPATH=$PWD/$programs/python python3 -m pytest -q -p no:cacheprovider python/tests --device cuda
 		;;
+	graphs) # long runs of replays and a death in one, preloaded and through the back end
+		with_each_back_end capi/testdata/gpu/graphs.py
+		with_each_back_end capi/testdata/gpu/graphs.py --two-hosts --replays 100
+		TUTTI_SEPARATE_GPUS=on with_each_back_end capi/testdata/gpu/graphs.py --replays 50
+		with_each_back_end capi/testdata/gpu/graphs.py --kill --replays 10
+		;;
+	memory) with_each_back_end capi/testdata/gpu/memory.py ;;
 	bench) python3 bench/gpu.py $native/tutti ;;
 	llama) PYTHONPATH=$PWD/$programs/python python3 bench/llama.py "$ours" ;;
 	*) sed -n '2,5s/^# \?//p' "$0" >&2 && exit 2 ;;
 	esac
 }
 
-(($#)) || set -- test sanitize hidden nccl parity endings training python bench llama
+(($#)) || set -- test sanitize hidden nccl parity endings training python graphs memory bench llama
 for name; do
 	echo "== $name"
 	step "$name"

@@ -90,6 +90,9 @@ type Stream uintptr
 // It waits neither for the stream nor for peers, unless the stream is full, or the communicator has a Do or
 // Start on device memory that has not ended. Those in turn wait for what is queued, so use one kind at a time.
 //
+// If the stream is being captured, the operations become part of its graph, and the request has ended on return. A replay
+// has no deadline. If one fails, its stream is held in the same way, and [tutti.Comm.Err] returns the cause.
+//
 // On host buffers, as after a fallback, the stream is ignored and the operations have ended on return.
 func Enqueue(ctx context.Context, c *tutti.Comm, stream Stream, ops ...tutti.Op) *tutti.Request {
 	return submit(ctx, c, ops, communicator.SubmitOptions{Queueing: &gpu.Queueing{Stream: gpu.Stream(stream)}})

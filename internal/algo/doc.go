@@ -12,6 +12,11 @@
 // a message, or of each block, that one round of a plan moves. A local leader is the rank that acts for its host on some
 // part of the data.
 //
+// # Device memory
+//
+// The same algorithms make the plans for device memory, through a builder that follows other rules (device.go). Three are
+// only for devices: broadcast_device.go, pairwise_device.go, and mapped.go for ranks that share one GPU.
+//
 // # Invariants
 //
 // Ranks do not negotiate their plans. Every choice follows from facts that all ranks share (the call, the topology and

@@ -10,11 +10,12 @@
 // peer arrives, and the peer may itself be waiting for that launch. Three rules prevent this deadlock:
 //
 //  1. All the commands that an operation needs on a caller's stream are queued at once, by the caller, as a
-//     [CommandList]. After that the host only reads and writes words of pinned memory, and maps peers' memory, which the
+//     [Worker] or a [Lockstep] launch. After that the host only reads and writes words of pinned memory, and maps peers' memory, which the
 //     lock does not cover. A kernel reads what was unknown at its launch, such as peers' addresses, from pinned memory.
-//  2. A device's own two streams never wait. The host does the waiting for them, in [CommandList.SubmitReady].
+//  2. A device's own two streams never wait. The host does the waiting for them, with a host-driven [Worker].
 //  3. This package frees and unmaps only while no stream can be waiting for a peer. [Device.BeginPeerWait] announces
-//     such a wait, and [Device.Defer] postpones a free until there is none.
+//     such a wait, and [Device.Defer] postpones a free until there is none. Nothing announces the launch of a graph,
+//     so a free may still wait for a replay. It therefore holds no lock that a progress thread needs.
 //
 // # Goroutines
 //

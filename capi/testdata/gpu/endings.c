@@ -189,7 +189,7 @@ static void *fill_the_gpu(size_t leave) {
   return filler;
 }
 
-// CUDA IPC cannot export memory from a stream-ordered pool, so rank 1 needs as much again to share it.
+// CUDA IPC cannot export memory from a stream-ordered pool, so rank 1 needs its window of 64 MiB to share it.
 SCENARIO(alone_a_lack_of_memory_is_the_error_of_the_call, 2) {
   const size_t size = (size_t)2 << 30;
   void *large;
@@ -197,7 +197,7 @@ SCENARIO(alone_a_lack_of_memory_is_the_error_of_the_call, 2) {
   CHECK(!cudaMallocAsync(&large, size, stream) && !cudaStreamSynchronize(stream));
   if (me == 1) {
     AWAIT("queued");
-    fill_the_gpu(size / 4 * 3);
+    fill_the_gpu(32 << 20);
     GIVES(ncclUnhandledCudaError, ncclAllReduce(large, large, size, ncclChar, ncclSum, comm, stream));
     SAYS("out of memory");
   } else {

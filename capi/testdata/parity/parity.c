@@ -57,3 +57,11 @@ void *find_or_skip(const char *function) {
   sprintf(reason, "the library lacks %s", function);
   skip(reason);
 }
+
+uint64_t statistic(ncclComm_t comm, ncclCommMemStat_t which) {
+  IMPORT(ncclCommMemStats);
+  uint64_t value = UINT64_MAX;
+  OK(ncclCommMemStats(comm, which, &value));
+  CHECK(value != UINT64_MAX);
+  return value;
+}

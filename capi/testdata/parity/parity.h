@@ -3,6 +3,8 @@
 
 #pragma once
 
+#include <stdint.h>
+
 #include "../scenario.h"
 
 // The program is linked with either memory/host.c or memory/gpu.c, which define what follows, up to COUNT.
@@ -41,3 +43,15 @@ bool is_tutti(void);
 // IMPORT finds a function that older libraries lack, for the rest of the block. It skips the scenario if the function is missing.
 #define IMPORT(function) __typeof__ (function) *function = find_or_skip(#function)  // NOLINT(bugprone-macro-parentheses): it is a declaration
 void *find_or_skip(const char *function);
+
+// A program that was built with an older header can still run with a library that has these.
+#ifndef NCCL_SUSPEND_MEM
+#define NCCL_SUSPEND_MEM 1
+typedef enum { ncclStatGpuMemSuspend, ncclStatGpuMemSuspended, ncclStatGpuMemPersist, ncclStatGpuMemTotal } ncclCommMemStat_t;
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+ncclResult_t ncclCommResume(ncclComm_t comm);
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value);
+#endif
+
+// statistic returns a figure from ncclCommMemStats.
+uint64_t statistic(ncclComm_t comm, ncclCommMemStat_t which);

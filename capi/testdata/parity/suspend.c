@@ -2,25 +2,6 @@
 
 #include "parity.h"
 
-#include <stdint.h>
-
-// A program that was built with an older header can still run with a library that has these.
-#ifndef NCCL_SUSPEND_MEM
-#define NCCL_SUSPEND_MEM 1
-typedef enum { ncclStatGpuMemSuspend, ncclStatGpuMemSuspended, ncclStatGpuMemPersist, ncclStatGpuMemTotal } ncclCommMemStat_t;
-ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
-ncclResult_t ncclCommResume(ncclComm_t comm);
-ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value);
-#endif
-
-static uint64_t statistic(ncclComm_t comm, ncclCommMemStat_t which) {
-  IMPORT(ncclCommMemStats);
-  uint64_t value = UINT64_MAX;
-  OK(ncclCommMemStats(comm, which, &value));
-  CHECK(value != UINT64_MAX);
-  return value;
-}
-
 SCENARIO(no_gpu_suspension_needs_a_communicator, 1) {
   IMPORT(ncclCommSuspend);
   IMPORT(ncclCommResume);
@@ -62,7 +43,7 @@ SCENARIO(alone_suspend_gives_memory_back, 2) {
 
   const uint64_t held = statistic(comm, ncclStatGpuMemSuspend);
   CHECK(statistic(comm, ncclStatGpuMemTotal) == held + statistic(comm, ncclStatGpuMemPersist));
-  // On one host, a rank that does not launch the kernel needs bounce buffers on the GPU. Between hosts the buffers may all be host memory.
+  // On one host, a rank that does not launch the kernel needs its window on the GPU. Between hosts a rank needs only host memory.
   if (on_gpu && !separate_hosts() && me == 1) CHECK(held > 0);
   const size_t before = free_gpu_memory();
   meet("all have measured");

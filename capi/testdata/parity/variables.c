@@ -94,21 +94,19 @@ SCENARIO(comm_blocking_1_overrides_the_config, 2) {
   use_and_destroy(comm);
 }
 
-// term_on_the_gpu_or_the_host gives the first rank device memory, and the others host memory. In tutti the two can meet
-// only if the operation is staged through host memory, which shows whether ranks map each other's GPU memory.
-static int *term_on_the_gpu_or_the_host(void) {
-  static int on_the_host[COUNT];
-  return me == 0 ? term() : fill(on_the_host, COUNT, me + 1);
+// shared_bytes sums a buffer that CUDA IPC cannot export, and returns the GPU memory that the communicator then has for sharing.
+// In tutti that is a window, if ranks map each other's GPU memory, and otherwise nothing.
+static uint64_t shared_bytes(ncclComm_t comm) {
+  int *buffer = fill(allocate_unshareable(COUNT), COUNT, me + 1);
+  OK(sum(buffer, comm));
+  CHECK(all_are(buffer, COUNT, total()));
+  return statistic(comm, ncclStatGpuMemSuspend);
 }
 
 SCENARIO(p2p_disable_keeps_ranks_out_of_each_others_memory, 2) {
   setenv("NCCL_P2P_DISABLE", "1", 1);
   ncclComm_t comm = join();
-  if (is_tutti()) {
-    int *buffer = term_on_the_gpu_or_the_host();
-    OK(sum(buffer, comm));
-    CHECK(all_are(buffer, COUNT, total()));
-  }
+  if (is_tutti()) CHECK(shared_bytes(comm) == 0);
   use_and_destroy(comm);
 }
 
@@ -116,8 +114,6 @@ SCENARIO(p2p_disable_0_lets_ranks_map_each_others_memory, 2) {
   if (!is_tutti() || !on_gpu || separate_hosts()) skip("it shows only with tutti, on a GPU of one host");
   setenv("NCCL_P2P_DISABLE", "0", 1);
   ncclComm_t comm = join();
-  const ncclResult_t result = sum(term_on_the_gpu_or_the_host(), comm);
-  if (me == 1) GIVES(ncclInvalidUsage, result);
-  meet("the mismatch was seen");
-  OK(ncclCommAbort(comm));
+  CHECK(shared_bytes(comm) > 0);
+  use_and_destroy(comm);
 }
