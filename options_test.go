@@ -43,6 +43,7 @@ func TestEveryOptionActsAsItsVariable(t *testing.T) {
 		tutti.WithRDMADevices("a", "b:1"):        "a,b:1",
 		tutti.WithRDMAGID(3):                     "3",
 		tutti.WithCUDAIPC(false):                 "off",
+		tutti.WithSeparateGPUs(true):             "on",
 		tutti.WithInterfaces("a", "b"):           "a,b",
 		tutti.WithPortRange(2000, 2010):          "2000-2010",
 		tutti.WithHostID("a"):                    "a",
