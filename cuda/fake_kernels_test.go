@@ -154,7 +154,9 @@ func (d *fakeDriver) runTasks(k gpu.Kernel, words []uint64) {
 		}
 	}
 	for _, output := range outputs {
-		copy(at[byte](d, gpu.Pointer(output), size), result)
+		if !d.losesPeerWrites.Load() || d.find(gpu.Pointer(output)).kind != "mapped" {
+			copy(at[byte](d, gpu.Pointer(output), size), result)
+		}
 	}
 }
 

@@ -34,6 +34,7 @@ type fakeDriver struct {
 	hold       sync.Mutex   // held to keep kernels from starting
 
 	refusesExport, refusesMap, refusesRegister, isFull atomic.Bool
+	losesPeerWrites                                    atomic.Bool
 	beforeMap                                          func()
 	spoilMapping                                       func(shared []byte) []byte // if set, returns what a mapping shows
 

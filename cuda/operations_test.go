@@ -307,6 +307,7 @@ func TestDataIsStagedWhereMemoryCannotBeShared(t *testing.T) {
 	for name, change := range map[string]func(*world){
 		"the driver refuses": func(w *world) { w.fake.refusesMap.Store(true) },
 		"reads go wrong":     func(w *world) { w.fake.spoilMapping = func(b []byte) []byte { return make([]byte, len(b)) } },
+		"writes are lost":    func(w *world) { w.fake.losesPeerWrites.Store(true) },
 		"it is turned off":   func(w *world) { w.options = append(w.options, tutti.WithCUDAIPC(false)) },
 		"a rank fell back":   func(w *world) { w.device, _ = open(probed{}, PreferGPU) },
 	} {
