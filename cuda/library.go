@@ -39,6 +39,7 @@ var (
 	cuDeviceGet          = declare("cuDeviceGet")
 	cuDeviceGetName      = declare("cuDeviceGetName")
 	cuDeviceGetUUID      = declare("cuDeviceGetUuid_v2")
+	cuDeviceGetPCIBusID  = declare("cuDeviceGetPCIBusId")
 	cuDeviceGetAttribute = declare("cuDeviceGetAttribute")
 
 	cuPrimaryRetain       = declare("cuDevicePrimaryCtxRetain")

@@ -11,8 +11,6 @@ import (
 	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
-var cuDeviceGetPCIBusID = declare("cuDeviceGetPCIBusId")
-
 func init() { topo.VisibleGPUs = visibleGPUs }
 
 // visibleGPUs implements [topo.VisibleGPUs]. It creates no context. A driver that cannot be started shows no GPU, and
