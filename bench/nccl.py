@@ -3,7 +3,9 @@
 python3 bench/nccl.py ALL_REDUCE_PERF OURS THEIRS
 
 OURS and THEIRS are the two libraries, both named libnccl.so.2. NVIDIA's must be 2.30 or later, and the program must put
-both ranks on GPU 0. Contenders take turns, and each is reported by its median. NCCL gets the better of two settings.
+both ranks on GPU 0. Its threads must also meet after each initData, which waits for the whole GPU and so, with either
+library, for the other thread's collective. Contenders take turns, and each is reported by its median. NCCL gets the
+better of two settings.
 """
 
 import os

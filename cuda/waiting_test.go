@@ -54,10 +54,11 @@ func TestAFullQueueHoldsUpOnlyEnqueueAndOnlyUntilItsDeadline(t *testing.T) {
 		w.adopt(w.Split(w.ctx, 0, 0))
 		w.submit(gpu.Command{Kind: gpu.WaitValue, Src: l.at, Value: 1})
 		var last *tutti.Request
-		for range 998 {
+		for range 934 {
 			last = Enqueue(w.ctx, full, Stream(w.stream), tutti.AllReduce(data, data, tutti.Max))
 		}
 		w.sum(data, 1)
+		w.enqueue(tutti.AllReduce(data, data, tutti.Max)) // a rank that has nothing queued always finds room
 		ctx, cancel := context.WithTimeout(w.ctx, 20*time.Millisecond)
 		defer cancel()
 		w.want(Enqueue(ctx, w.Comm, Stream(w.stream), tutti.AllReduce(data, data, tutti.Max)).Wait(w.ctx), context.DeadlineExceeded)
@@ -139,4 +140,24 @@ func TestACommunicatorThatIsMadeWhileAStreamWaitsStillFallsBackToStaging(t *test
 		w.must(r.Wait(w.ctx))
 		w.sum(data, 1)
 	}, func(w *world) { w.fake.refusesRegister.Store(true) })
+}
+
+// farAhead has rank 0 queue more calls than a stream or a GPU takes, before the other rank of its process queues any.
+func farAhead(w *world) {
+	data := w.upload(w.alloc(8), bytes.Repeat([]byte{byte(w.Rank())}, 8))
+	w.meet("ready")
+	time.Sleep(time.Duration(w.Rank()) * 300 * time.Millisecond)
+	var last *tutti.Request
+	for range 1100 {
+		last = w.enqueue(tutti.AllReduce(data, data, tutti.Max))
+	}
+	w.must(last.Wait(w.ctx))
+	w.holds(data, 1)
+}
+
+func TestARankFarAheadLeavesRoomForItsPeer(t *testing.T) { onFakes(t, "aa in one process", farAhead) }
+
+func TestARankFarAheadLeavesRoomForItsPeerOnAGPU(t *testing.T) {
+	skipUnderSanitizer(t, "waits for each launch")
+	onAGPU(t, "aa in one process", farAhead)
 }

@@ -135,6 +135,19 @@ func (c *Communicator) reportLaunched() {
 	}
 }
 
+// followStreams puts a call behind the collectives that the GPU has been given, and that the engine may not know of yet.
+// A call that will be queued on a stream is ordered behind the replays there.
+func (c *Communicator) followStreams(ctx context.Context, ops []operation.Op, queued bool) {
+	c.gpu.Report()
+	if !queued && c.gpu.HasGraphs() && hasCollective(ops) && !c.gpu.AwaitReplayedCollectives(ctx) {
+		c.fail(&failure.Notice{Cause: failure.CauseOf(ctx.Err()), Rank: c.rank})
+	}
+}
+
+func hasCollective(ops []operation.Op) bool {
+	return slices.ContainsFunc(ops, func(op operation.Op) bool { return !op.Kind.PointToPoint() })
+}
+
 // noteHostCollectives tells the GPU of the collectives among some valid operations on host memory.
 func (c *Communicator) noteHostCollectives(ops []operation.Op) {
 	for i := 0; c.gpu != nil && i < len(ops); i++ {
@@ -212,6 +225,9 @@ func (c *Communicator) enqueue(
 		return false, refusedByGPU(err)
 	}
 	if !useGPU { // no stream orders host memory, so the call itself must wait
+		if c.gpu != nil {
+			c.followStreams(ctx, ops, false)
+		}
 		c.noteHostCollectives(ops)
 		c.engine.Start(ctx, request, 0)
 		<-request.Done()

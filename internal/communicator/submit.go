@@ -49,7 +49,9 @@ func (c *Communicator) Submit(ctx context.Context, ops []operation.Op, options S
 	if ctx == nil {
 		return nil, failure.Invalid("Do or Start", errNilContext)
 	}
-	c.reportLaunched()
+	if c.gpu != nil {
+		c.followStreams(ctx, ops, options.Queueing != nil)
+	}
 	// One operation and a pair of messages, which may take a fast path, are checked into the stack.
 	switch len(ops) {
 	case 1:
@@ -157,6 +159,8 @@ func (c *Communicator) dispatch(ctx context.Context, request *engine.Request, op
 		c.noteHostCollectives(ops)
 	} else if err := c.prepareForGPU(ctx, request, ops); err != nil {
 		return err
+	} else if c.gpu.HasGraphs() && hasCollective(ops) {
+		wait = UntilDone // since the program's next launch of a graph would not wait for it
 	}
 	c.engine.Start(ctx, request, wait)
 	return nil

@@ -8,7 +8,8 @@ import (
 // A program replays a captured operation by launching a graph, and tells nobody. So while graphs exist the engine keeps
 // polling, and each replay that it finds becomes a request like any other.
 //
-// A replay has reached its stream, which no queued operation that has yet to begin has. So it goes before all of those.
+// A replay has reached its stream, which no queued operation on a stream that has yet to begin has. So it goes before all of those.
+// A collective on host memory waits for the replays before it is submitted, so those at the head of the queue came earlier.
 
 // Replayer finds the replays of a communicator's captured operations. Only the progress thread calls it.
 type Replayer interface {
@@ -59,20 +60,29 @@ func (e *Engine) admitReplay() bool {
 		if op := &r.operations[i]; op.Kind.PointToPoint() {
 			e.messages.held = slices.Insert(e.messages.held, 0, op)
 		} else {
-			e.collectives.addFirst(op)
+			e.collectives.addReplay(op)
 		}
 	}
 	return true
 }
 
-// addFirst puts a collective before all that have not been signed.
-func (c *collectives) addFirst(op *pendingOp) {
+// addReplay puts a collective before all on device memory that have not been signed.
+func (c *collectives) addReplay(op *pendingOp) {
 	if waiting := c.running; waiting != nil && waiting.seq == 0 {
 		c.running = nil
-		c.addFirst(waiting)
+		c.insert(&c.first, waiting)
 	}
-	if c.first == nil {
+	at := &c.first
+	for *at != nil && (*at).Program == nil {
+		at = &(*at).next
+	}
+	c.insert(at, op)
+}
+
+// insert puts a collective at a link of the queue.
+func (c *collectives) insert(at **pendingOp, op *pendingOp) {
+	if *at == nil {
 		c.last = op
 	}
-	op.next, c.first = c.first, op
+	op.next, *at = *at, op
 }

@@ -44,6 +44,9 @@ type Client interface {
 	// freed. The client announces those to its peers, and releases its mappings of the ones that peers have announced.
 	// It reports whether it still has mappings. A client that makes a new one must call ScheduleCleanup.
 	SweepMappings(freed []uint64) (more bool)
+	// MayBeReplaying reports whether a graph may be making a stream wait for a peer, although no peer wait has been noted.
+	// It may block in the driver.
+	MayBeReplaying() bool
 	// ReleaseMappings releases all of the client's mappings of its peers' memory.
 	ReleaseMappings()
 	// ReleaseStreams releases the streams that the client's failure holds, and reports whether there were any.
@@ -107,6 +110,12 @@ func (d *Device) Defer(free func()) {
 	d.ScheduleCleanup()
 }
 
+func (d *Device) hasDeferred() bool {
+	d.cleanup.deferredMu.Lock()
+	defer d.cleanup.deferredMu.Unlock()
+	return len(d.cleanup.deferred) > 0
+}
+
 func (d *Device) runDeferred() {
 	c := &d.cleanup
 	for { // one free may defer another
@@ -165,8 +174,10 @@ func (d *Device) cleanupPass(maxIdle time.Duration) (more bool) {
 		}
 		more = more || left
 	}
-	ranDeferred := d.ifNoPeerWait(d.runDeferred)
-	return more || running || !ranDeferred
+	if d.hasDeferred() && !slices.ContainsFunc(clients, Client.MayBeReplaying) {
+		d.ifNoPeerWait(d.runDeferred)
+	}
+	return more || running || d.hasPeerWait() || d.hasDeferred()
 }
 
 // flush frees all that operations have finished with, and waits for that. If ctx ends first, later passes do the rest.

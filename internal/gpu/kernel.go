@@ -136,15 +136,18 @@ func (d *Device) AcquireCapturedSlot() (Slot, error) {
 	return Slot(queuedSlots + d.capturedSlots - 1), nil
 }
 
-// AcquireSlot returns a slot for a command list on a caller's stream. If none is free it waits, as a launch
-// on a full stream would, until one is or until stop returns an error.
-func (d *Device) AcquireSlot(stop func() error) (slot Slot, err error) {
+// reservedSlots are kept for ranks that have nothing queued, because the ranks that hold all the others may be waiting for those.
+const reservedSlots = 64
+
+// AcquireSlot returns a slot for a command list on a caller's stream. If none is free it waits, as a launch on a full stream
+// would, until one is or until stop returns an error. The function idle reports whether the caller's rank has nothing queued.
+func (d *Device) AcquireSlot(idle func() bool, stop func() error) (slot Slot, err error) {
 	err = d.waitUnless(stop, func() bool {
 		d.reclaim()
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		n := len(d.freeSlots)
-		if n == 0 {
+		if n == 0 || n <= reservedSlots && !idle() {
 			return false
 		}
 		slot = d.freeSlots[n-1]

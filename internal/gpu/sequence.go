@@ -35,11 +35,11 @@ func (s *Sequence) Destroy() {
 	}
 }
 
-// Ended reports whether the last group that has been queued or launched has run, and likewise the last that lies aside.
-// Any goroutine may call it. It may block in the driver.
-func (s *Sequence) Ended() bool {
-	return s.device.driver.Reached(s.last) && s.device.driver.Reached(s.lastAside)
-}
+// Ended reports whether the last group that has been queued or launched has run. Any goroutine may call it. It may block in the driver.
+func (s *Sequence) Ended() bool { return s.device.driver.Reached(s.last) }
+
+// AllEnded is Ended, and also asks about the last group that lies aside.
+func (s *Sequence) AllEnded() bool { return s.Ended() && s.device.driver.Reached(s.lastAside) }
 
 // aside returns the command that must come after a captured group that takes no place in the order.
 func (s *Sequence) aside() Command {

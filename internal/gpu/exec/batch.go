@@ -249,6 +249,9 @@ func (b *batch) unref() {
 		b.executor.device.EndPeerWait()
 	}
 	if b.worker != nil {
+		if b.mode == streamOrdered {
+			b.executor.queuedWorkers.Add(-1)
+		}
 		b.worker.Retire()
 		return
 	}

@@ -1,6 +1,7 @@
 package exec
 
 import (
+	"context"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -56,7 +57,12 @@ func (g *graphs) announcement() *atomic.Uint32 {
 }
 
 // capture adds some operations to the graph that their stream is being captured into.
-func (x *Executor) capture(ops []deviceOp, q *gpu.Queueing, capture gpu.Capture) error {
+// It waits for the host-driven batches first, since a replay could overtake those.
+func (x *Executor) capture(ctx context.Context, ops []deviceOp, q *gpu.Queueing, capture gpu.Capture) error {
+	if err := x.mode.acquire(ctx, streamOrdered); err != nil {
+		return err
+	}
+	defer x.mode.release()
 	x.submitMu.Lock()
 	defer x.submitMu.Unlock()
 	if err := x.checkUsable(); err != nil {

@@ -35,8 +35,8 @@ type launched struct {
 // Launch queues a collective whose buffers have been located, if it can take the fast path, and reports whether it could.
 // The collective has no deadline. If it fails, so does the communicator, and its stream is held.
 func (x *Executor) Launch(op *operation.Checked, stream gpu.Stream) bool {
-	hasGraphs := x.users.Load() > 1 // a replay that is not on the fast path would have to wait for the report
-	if !x.inLockstep.Load() || hasGraphs || op.Kind.Vector() {
+	// A replay that is not on the fast path would have to wait for the report.
+	if !x.inLockstep.Load() || x.HasGraphs() || op.Kind.Vector() {
 		return false
 	}
 	op.Direct = true

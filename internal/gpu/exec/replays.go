@@ -3,7 +3,6 @@ package exec
 import (
 	"context"
 	"sync/atomic"
-	"time"
 
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/gpu"
@@ -133,30 +132,4 @@ func (x *Executor) releaseGraphs() {
 	}
 	x.device.EndPeerWait()
 	x.dropUser()
-}
-
-// AwaitReplays waits for the graphs that the program has launched, whose replays the engine cannot know of before their
-// streams reach them. It reports false if ctx ends first. A failure of the communicator also ends the wait.
-func (x *Executor) AwaitReplays(ctx context.Context) bool {
-	const pollInterval = 200 * time.Microsecond
-	sequence := x.sequence.Load()
-	if sequence == nil || !x.graphs.any() || x.checkUsable() != nil || x.addUser() != nil {
-		return true
-	}
-	var ended, abandoned atomic.Bool
-	defer abandoned.Store(true)
-	go func() { // the question may block in the driver for as long as a failure holds a stream
-		defer x.dropUser()
-		for !abandoned.Load() && !sequence.Ended() {
-			time.Sleep(pollInterval)
-		}
-		ended.Store(true)
-	}()
-	for !ended.Load() && x.checkUsable() == nil {
-		if ctx.Err() != nil {
-			return false
-		}
-		time.Sleep(pollInterval)
-	}
-	return true
 }

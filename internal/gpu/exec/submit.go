@@ -67,7 +67,7 @@ func (x *Executor) Enqueue(
 	}
 	started := false
 	if capture != 0 {
-		err = x.capture(b.ops, q, capture)
+		err = x.capture(ctx, b.ops, q, capture)
 	} else {
 		started, err = x.queue(ctx, b, q, request, start)
 	}
@@ -111,10 +111,7 @@ func (x *Executor) queue(ctx context.Context, b *batch, q *gpu.Queueing, request
 	x.device.BeginPeerWait() // from here on, not even Close frees what the kernels use
 	err = x.checkUsable()
 	if err == nil && !x.takesFastPath(b.ops) {
-		var slot gpu.Slot
-		if slot, err = x.device.AcquireSlot(func() error { return cmp.Or(ctx.Err(), x.checkUsable()) }); err == nil {
-			err = b.build(q.Stream, slot)
-		}
+		err = b.buildOnStream(ctx, q.Stream)
 	}
 	if err != nil {
 		x.mode.release()
@@ -129,6 +126,20 @@ func (x *Executor) queue(ctx context.Context, b *batch, q *gpu.Queueing, request
 	b.govern(request)
 	start() // before the submit, because a full stream takes more commands only as the engine moves the operations on
 	return true, x.betweenOthers(q, func() error { return b.submit(q.Stream, gpu.Placement{}) })
+}
+
+// buildOnStream is build for a batch that is queued on a caller's stream. It waits for a slot.
+func (b *batch) buildOnStream(ctx context.Context, stream gpu.Stream) error {
+	x := b.executor
+	idle := func() bool { return x.queuedWorkers.Load() == 0 }
+	slot, err := x.device.AcquireSlot(idle, func() error { return cmp.Or(ctx.Err(), x.checkUsable()) })
+	if err == nil {
+		err = b.build(stream, slot)
+	}
+	if err == nil {
+		x.queuedWorkers.Add(1)
+	}
+	return err
 }
 
 // submit queues a batch's commands. A captured batch on the fast path has one collective, whose number is AnnounceAs.

@@ -30,6 +30,9 @@ func (x *Executor) Suspend(ctx context.Context, stop func() error) error {
 		defer x.memory.allocMu.Unlock()
 		x.mu.Lock()
 		defer x.mu.Unlock()
+		if x.paths.lockstep && !x.closed {
+			x.self.shared.control.Followed.Store(0) // as the kernels' count of replays will be, in the next window
+		}
 		x.releaseRingAndPeers()
 		x.memory.suspended = true // the cleanup passes go on from here
 		x.device.ScheduleCleanup()
