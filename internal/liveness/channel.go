@@ -22,7 +22,7 @@ type Status struct {
 	DialErr error
 	// Own and Theirs are the two processes' lifelines. Each is zero if it is missing, or revoked for this communicator.
 	Own, Theirs LifelineID
-	// Ended says that Theirs has reached an orderly end.
+	// Ended says that Theirs has reached an orderly end, and that what the rank said before has been received.
 	Ended bool
 }
 
@@ -143,7 +143,7 @@ func (c *channel) status() Status {
 		s.Own = p.own.LifelineID
 	}
 	if p.theirs != nil && p.theirs.Number != c.revokedTheirs {
-		s.Theirs, s.Ended = p.theirs.LifelineID, p.theirs.ended
+		s.Theirs, s.Ended = p.theirs.LifelineID, p.theirs.longEnded || p.theirs.ended && !c.isOpen()
 	}
 	return s
 }

@@ -35,6 +35,10 @@ var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interv
 // once a paused witness has left tens of thousands of revocations unread.
 const revocationLimit = 200 * time.Millisecond
 
+// lastWordsLimit bounds how long the end of a lifeline is kept back while a control connection is still open. What a process
+// wrote there before it ended must be heard first, and that connection has a reader of its own. It mostly ends at the same moment.
+const lastWordsLimit = 200 * time.Millisecond
+
 // LifelineID identifies a lifeline. The zero value stands for none.
 type LifelineID struct {
 	// Number rises with each lifeline that a process makes.
@@ -46,7 +50,10 @@ type LifelineID struct {
 type lifeline struct {
 	LifelineID
 	socket net.Conn
-	ended  bool // in order; only the witness sets it
+
+	// Only the witness sets these.
+	ended     bool // in order
+	longEnded bool // lastWordsLimit has passed since
 }
 
 // lifelines is a peer's state for keeping them.
@@ -272,9 +279,17 @@ func (p *peer) receiveOnLifeline(l *lifeline, f *frame, err error) bool {
 		return true
 	case errors.Is(err, io.EOF):
 		l.ended = true
+		time.AfterFunc(lastWordsLimit, func() { p.stopAwaitingLastWords(l) })
 	default:
 		p.theirs = nil
 	}
 	p.noteChangeOfAll()
 	return false
+}
+
+func (p *peer) stopAwaitingLastWords(l *lifeline) {
+	mu.Lock()
+	defer unlockAndNotify()
+	l.longEnded = true
+	p.noteChangeOfAll()
 }

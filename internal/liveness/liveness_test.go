@@ -322,3 +322,24 @@ func TestTheCommunicatorThatWouldFailSoonestPacesADial(t *testing.T) {
 		t.Errorf("the first sponsor has %+v, and the dial has %v", attempt.sponsors[0].endpoint.config.Limits, attempt.limit)
 	}
 }
+
+func TestTheEndOfALifelineDoesNotOvertakeTheLastMessage(t *testing.T) {
+	ranks := connected(t, twoProcesses(t), "secret", time.Hour)
+	ranks[1].lock.Lock() // which holds up the reader of the control connection
+	ranks[0].say("last words")
+	ranks[0].inside(func(p *peer) {
+		p.replacedAtOnce = true
+		_ = p.own.socket.Close()
+	})
+	ranks[1].await(t, "the lifeline's end", func(Status) (ended bool) {
+		ranks[1].with(0, func(c *channel) {
+			if ended = c.peer.theirs.ended; c.status().Ended && !c.peer.theirs.longEnded {
+				t.Error("the end was reported while a message was unread")
+			}
+		})
+		return ended
+	})
+	ranks[1].lock.Unlock()
+	ranks[1].awaitText(t, "last words")
+	ranks[1].await(t, "the report of the end", func(s Status) bool { return s.Ended })
+}

@@ -102,6 +102,9 @@ func (m *Monitor) Decide(ctx context.Context, t member.Topic, number uint64, yes
 		outcome, decided = m.machine.Outcome(t, number)
 		return decided || m.machine.Evicted(m.Rank)
 	})
+	if ended && t == member.Repair {
+		m.awaitReinstatement(ctx) // the news of an exclusion may have come during the vote
+	}
 	switch {
 	case !ended:
 		return outcome, ctx.Err()

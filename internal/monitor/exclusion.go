@@ -61,7 +61,7 @@ func (m *Monitor) reinstate(collective uint64) {
 	m.changed()
 }
 
-// awaitReinstatement is for a rank that is about to vote in a repair. If it was left out and does not
+// awaitReinstatement is for a rank that takes part in a repair. If it was left out and does not
 // hear that it has been reinstated, it counts itself evicted.
 func (m *Monitor) awaitReinstatement(ctx context.Context) {
 	settled := func() bool { return !m.state.Exclusion.Ranks.Has(m.Rank) || m.machine.Evicted(m.Rank) }
