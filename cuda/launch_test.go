@@ -24,6 +24,7 @@ func launchesAmongCalls(w *world) {
 	if w.launch(doubling) {
 		w.Fatal("a collective was launched before the windows were mapped")
 	}
+	w.mapWindowsForSanitizer(data)
 	w.upload(data, bytes.Repeat([]byte{1}, data.Len()))
 	w.must(w.enqueue(doubling).Wait(w.ctx))
 	for i := range 6 {
@@ -65,5 +66,21 @@ func TestAFailureHoldsTheStreamOfALaunch(t *testing.T) {
 		w.Abort()
 		w.goesOn(step)
 		w.holds(data, 5)
+	})
+}
+
+func TestLaunchesGiveBackTheirRoom(t *testing.T) {
+	onFakes(t, "aa in one process", func(w *world) {
+		data := w.alloc(8)
+		op := tutti.AllReduce(data, data, tutti.Max)
+		w.must(w.enqueue(op).Wait(w.ctx))
+		for round := range 3 {
+			for i := range 200 {
+				if !w.launch(op) {
+					w.Fatalf("call %d of round %d was not launched", i, round)
+				}
+			}
+			w.must((*tutti.Request)(w.runtime().CatchUp()).Wait(w.ctx))
+		}
 	})
 }

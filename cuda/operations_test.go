@@ -269,6 +269,7 @@ func TestTheGPUsReduceBetweenHostsToo(t *testing.T) {
 // Ranks may use Do and Enqueue as they like, so the fast path must meet the general one.
 func mixedCalls(w *world) {
 	data, random := w.alloc(30<<20), rand.New(rand.NewPCG(2, uint64(w.Rank())))
+	w.mapWindowsForSanitizer(data)
 	for i, size := range []int{8, 1, 3000, 100_000, 30 << 20, 8, 3 << 20, 5, 5, 5, 5, 700_000, 700_000, 700_000} {
 		part := w.upload(data, bytes.Repeat([]byte{byte(i)}, size))
 		if op := tutti.AllReduce(part, part, tutti.Sum); random.IntN(2) == 0 {

@@ -147,6 +147,9 @@ func farAhead(w *world) {
 	data := w.upload(w.alloc(8), bytes.Repeat([]byte{byte(w.Rank())}, 8))
 	w.meet("ready")
 	time.Sleep(time.Duration(w.Rank()) * 300 * time.Millisecond)
+	if w.Rank() == 1 && w.fake != nil && w.fake.busy.Load() > 1200 {
+		w.Errorf("rank 0 has queued %d commands, which would fill a real stream", w.fake.busy.Load())
+	}
 	var last *tutti.Request
 	for range 1100 {
 		last = w.enqueue(tutti.AllReduce(data, data, tutti.Max))

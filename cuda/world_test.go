@@ -250,6 +250,13 @@ func skipUnderSanitizer(t *testing.T, reason string) {
 	}
 }
 
+// mapWindowsForSanitizer runs a first collective before any is queued, since compute-sanitizer knows only what was mapped before a kernel was queued.
+func (w *world) mapWindowsForSanitizer(data tutti.Buffer) {
+	if testing.Short() && w.fake == nil {
+		w.sum(data.Slice(0, 8), 1)
+	}
+}
+
 // die ends a rank as abruptly as can be.
 func (w *world) die() {
 	if w.fake != nil {

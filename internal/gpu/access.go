@@ -98,7 +98,7 @@ func (d *Device) TestAccess(peer *PeerInfo) error {
 
 func (d *Device) exchangeWords(ctx context.Context, w *Worker, sample Pointer, mark uint64) error {
 	run := func(t Ticket) (err error) {
-		broken := d.waitUnless(ctx.Err, func() (done bool) {
+		broken := d.WaitUnless(ctx.Err, func() (done bool) {
 			done, err = w.Done(t)
 			return done || err != nil
 		})

@@ -179,8 +179,8 @@ func (d *Device) wait(done func() bool) error {
 	return nil
 }
 
-// waitUnless is wait for work that may never finish. It gives up when stop returns an error, and returns that error.
-func (d *Device) waitUnless(stop func() error, done func() bool) error {
+// WaitUnless polls until done reports true, or the GPU breaks. It gives up when stop returns an error, and returns that error.
+func (d *Device) WaitUnless(stop func() error, done func() bool) error {
 	var stopped error
 	broken := d.wait(func() bool {
 		stopped = stop()

@@ -142,7 +142,7 @@ const reservedSlots = 64
 // AcquireSlot returns a slot for a command list on a caller's stream. If none is free it waits, as a launch on a full stream
 // would, until one is or until stop returns an error. The function idle reports whether the caller's rank has nothing queued.
 func (d *Device) AcquireSlot(idle func() bool, stop func() error) (slot Slot, err error) {
-	err = d.waitUnless(stop, func() bool {
+	err = d.WaitUnless(stop, func() bool {
 		d.reclaim()
 		d.mu.Lock()
 		defer d.mu.Unlock()

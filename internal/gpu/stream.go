@@ -54,5 +54,5 @@ func (d *Device) NewFence(stream Stream) (Fence, error) {
 // Wait returns once the stream has reached the fence, the GPU has broken, or stop has returned an error.
 func (f Fence) Wait(stop func() error) error {
 	defer f.list.Retire()
-	return f.list.device.waitUnless(stop, f.list.drained)
+	return f.list.device.WaitUnless(stop, f.list.drained)
 }

@@ -176,6 +176,14 @@ func (w *Worker) launchOf(stage int, number uint32, stays bool) Command {
 	return Command{Kind: LaunchKernel, Kernel: w.config.Stages[stage].Kernel, Size: w.config.Blocks, Launch: launch}
 }
 
+// Launches returns how many kernels Submit queues.
+func (w *Worker) Launches() (n int) {
+	for _, s := range w.config.Stages {
+		n += s.Launches
+	}
+	return n
+}
+
 // Arrived reports whether the stream has reached the worker.
 func (w *Worker) Arrived() bool { return w.config.HostDriven || w.arrived.Load() != 0 }
 

@@ -91,11 +91,20 @@ static void pinned_host_memory() {
   CHECK(*pinned == 7 * ranks);
 }
 
-static void capture_is_refused() {
+static void replays_of_a_graph() {
   cudaGraph_t graph;
+  cudaGraphExec_t launchable;
   OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-  CHECK(ncclAllReduce(src, dst, BLOCK, ncclFloat, ncclSum, comm, stream) != ncclSuccess);
+  OK(ncclAllGather(src, dst, BLOCK, ncclFloat, comm, stream));
   OK(cudaStreamEndCapture(stream, &graph));
+  OK(cudaGraphInstantiate(&launchable, graph, 0));
+  for (int replay = 0; replay < 3; replay++) {
+    fill<<<1, 1024, 0, stream>>>(src, BLOCK, 10 * rank + replay);
+    OK(cudaGraphLaunch(launchable, stream));
+    CHECK(holds(ranks, [&](int block) { return 10 * block + replay; }));
+  }
+  OK(cudaGraphExecDestroy(launchable));
+  OK(cudaGraphDestroy(graph));
 }
 
 static void a_death_and_a_shrink() {
@@ -135,7 +144,7 @@ static void play(Board *board) {
   group_on_two_streams();
   scalar_on_the_device();
   pinned_host_memory();
-  capture_is_refused();
+  replays_of_a_graph();
   CHECK(!ncclAllReduce(&sum, &sum, 1, ncclInt, ncclSum, comm, stream) && sum == ranks);
   a_death_and_a_shrink();
 }

@@ -246,12 +246,10 @@ func (b *batch) unref() {
 		return
 	}
 	if b.mode == streamOrdered {
+		b.leaveBacklog()
 		b.executor.device.EndPeerWait()
 	}
 	if b.worker != nil {
-		if b.mode == streamOrdered {
-			b.executor.queuedWorkers.Add(-1)
-		}
 		b.worker.Retire()
 		return
 	}

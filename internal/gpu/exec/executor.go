@@ -56,12 +56,12 @@ type Executor struct {
 	memory   fixedMemory
 	graphs   graphs
 	launched launched
+	backlog  backlog
 	mode     modeLock
 	holds    holds
 
 	hostCollectives atomic.Uint32 // the collectives on host memory that have been submitted, apart from barriers
 	inLockstep      atomic.Bool   // the windows are ready for the fast path; set by the progress thread
-	queuedWorkers   atomic.Int32  // the batches on the general path that are queued on callers' streams
 	users           atomic.Int32  // one until Close, and one for each graph; the last frees the executor's memory
 
 	submitMu sync.Mutex                   // held while a call goes to the engine and to its stream, so that both see the same order

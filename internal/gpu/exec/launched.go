@@ -36,7 +36,7 @@ type launched struct {
 // The collective has no deadline. If it fails, so does the communicator, and its stream is held.
 func (x *Executor) Launch(op *operation.Checked, stream gpu.Stream) bool {
 	// A replay that is not on the fast path would have to wait for the report.
-	if !x.inLockstep.Load() || x.HasGraphs() || op.Kind.Vector() {
+	if !x.inLockstep.Load() || x.HasGraphs() || !x.hasRoom() || op.Kind.Vector() {
 		return false
 	}
 	op.Direct = true
@@ -71,6 +71,7 @@ func (x *Executor) noteLaunch(plan *cachedPlan) bool {
 	}
 	l.plans = append(l.plans, plan)
 	l.count.Add(1)
+	x.backlog.entries.Add(lockstepEntries) // which its batch will give back
 	if first {
 		x.device.NotePeerWait()
 		if l.timer == nil {

@@ -17,9 +17,10 @@ type paths struct {
 	oneGPU      bool // the ranks are on one host, and all share one GPU
 	lockstep    bool // the ranks are on one host, and their kernels can all run at once
 
-	oneContext bool // the ranks are all in this process, and on this GPU
-	sharesGPU  bool // another rank of the communicator uses this rank's GPU
-	linkBlocks int  // the most thread blocks of a kernel that waits
+	oneContext    bool // the ranks are all in this process, and on this GPU
+	sharesContext bool // at least one other is
+	sharesGPU     bool // another rank of the communicator uses this rank's GPU
+	linkBlocks    int  // the most thread blocks of a kernel that waits
 }
 
 func (x *Executor) pathsWithoutPeerAccess() paths {
@@ -33,7 +34,7 @@ func (x *Executor) pathsWithoutPeerAccess() paths {
 			inThisContext++
 		}
 	}
-	p.oneContext = inThisContext == x.size()
+	p.oneContext, p.sharesContext = inThisContext == x.size(), inThisContext > 1
 	// The kernels of all the ranks that wait for each other on this GPU must fit on it together.
 	p.linkBlocks = max(min(gpu.LinkBlocks, x.device.MaxTaskBlocks()/inThisContext), 1)
 	return p

@@ -1,7 +1,6 @@
 package exec
 
 import (
-	"cmp"
 	"context"
 	"errors"
 
@@ -109,15 +108,19 @@ func (x *Executor) queue(ctx context.Context, b *batch, q *gpu.Queueing, request
 		return false, err
 	}
 	x.device.BeginPeerWait() // from here on, not even Close frees what the kernels use
-	err = x.checkUsable()
+	err = b.awaitRoom(ctx)
 	if err == nil && !x.takesFastPath(b.ops) {
-		err = b.buildOnStream(ctx, q.Stream)
+		var slot gpu.Slot
+		if slot, err = x.acquireSlot(ctx); err == nil {
+			err = b.build(q.Stream, slot)
+		}
 	}
 	if err != nil {
 		x.mode.release()
 		x.device.EndPeerWait()
 		return false, err
 	}
+	b.joinBacklog()
 	b.refs.Store(2)
 	defer b.unref()
 	x.submitMu.Lock()
@@ -126,20 +129,6 @@ func (x *Executor) queue(ctx context.Context, b *batch, q *gpu.Queueing, request
 	b.govern(request)
 	start() // before the submit, because a full stream takes more commands only as the engine moves the operations on
 	return true, x.betweenOthers(q, func() error { return b.submit(q.Stream, gpu.Placement{}) })
-}
-
-// buildOnStream is build for a batch that is queued on a caller's stream. It waits for a slot.
-func (b *batch) buildOnStream(ctx context.Context, stream gpu.Stream) error {
-	x := b.executor
-	idle := func() bool { return x.queuedWorkers.Load() == 0 }
-	slot, err := x.device.AcquireSlot(idle, func() error { return cmp.Or(ctx.Err(), x.checkUsable()) })
-	if err == nil {
-		err = b.build(stream, slot)
-	}
-	if err == nil {
-		x.queuedWorkers.Add(1)
-	}
-	return err
 }
 
 // submit queues a batch's commands. A captured batch on the fast path has one collective, whose number is AnnounceAs.
