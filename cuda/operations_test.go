@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"testing"
 	"unsafe"
 
@@ -332,4 +333,25 @@ func TestDataIsStagedWhereMemoryCannotBeShared(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestARankWithoutAGPUMayIgnoreADeviceBuffer(t *testing.T) {
+	onFakes(t, "a", func(w *world) {
+		ignored, options := w.alloc(2), []tutti.Option{tutti.WithInterfaces("lo")}
+		id, err := tutti.NewID(options...)
+		w.must(err)
+		gathered := make([]byte, 2)
+		var ranks sync.WaitGroup
+		for rank, dst := range []tutti.Buffer{tutti.BufferOf(gathered), ignored} {
+			ranks.Go(func() {
+				c, err := tutti.Init(w.ctx, id, 2, rank, options...)
+				w.must(err)
+				w.must(c.Do(w.ctx, tutti.Gather(dst, tutti.BufferOf([]byte{byte(7 + rank)}), 0)), c.Close())
+			})
+		}
+		ranks.Wait()
+		if !bytes.Equal(gathered, []byte{7, 8}) {
+			w.Errorf("the root has %v", gathered)
+		}
+	})
 }

@@ -202,17 +202,16 @@ func (c *Communicator) deviceBuffers(ops []operation.Op, room []exec.Buffers) (b
 	return buffers, inDevice || onlyBarriers && c.gpu != nil, nil
 }
 
-// prepareForGPU gives operations on device memory their host-driven programs.
-func (c *Communicator) prepareForGPU(ctx context.Context, request *engine.Request, ops []operation.Op) error {
-	buffers, useGPU, err := c.deviceBuffers(ops, make([]exec.Buffers, 1))
-	switch {
-	case err != nil:
-	case useGPU:
-		err = c.gpu.Prepare(ctx, request, buffers)
-	default:
-		c.noteHostCollectives(ops)
+// prepareForGPU gives operations their host-driven programs if they are on device memory, and reports whether they are.
+func (c *Communicator) prepareForGPU(ctx context.Context, request *engine.Request, ops []operation.Op) (useGPU bool, err error) {
+	if !onDevice(ops) {
+		return false, nil
 	}
-	return refusedByGPU(err)
+	buffers, useGPU, err := c.deviceBuffers(ops, make([]exec.Buffers, 1))
+	if err == nil && useGPU {
+		err = c.gpu.Prepare(ctx, request, buffers)
+	}
+	return useGPU, refusedByGPU(err)
 }
 
 // enqueue queues a request on a caller's stream, and hands it to the engine. It reports whether a graph has captured the

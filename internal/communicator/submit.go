@@ -155,11 +155,13 @@ func (c *Communicator) newRequest(ctx context.Context, options *SubmitOptions) *
 
 // dispatch hands a request to the engine, with programs if it is on device memory.
 func (c *Communicator) dispatch(ctx context.Context, request *engine.Request, ops []operation.Op, wait time.Duration) error {
-	if !onDevice(ops) {
-		c.noteHostCollectives(ops)
-	} else if err := c.prepareForGPU(ctx, request, ops); err != nil {
+	useGPU, err := c.prepareForGPU(ctx, request, ops)
+	switch {
+	case err != nil:
 		return err
-	} else if c.gpu.HasGraphs() && hasCollective(ops) {
+	case !useGPU:
+		c.noteHostCollectives(ops)
+	case c.gpu.HasGraphs() && hasCollective(ops):
 		wait = UntilDone // since the program's next launch of a graph would not wait for it
 	}
 	c.engine.Start(ctx, request, wait)
