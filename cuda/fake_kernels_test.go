@@ -189,7 +189,8 @@ func (d *fakeDriver) runTicks(k gpu.Kernel, l *gpu.Lockstep, control *gpu.Contro
 			}
 			return true
 		}
-		if d.spin(func() bool { return arrived() || failed() }); !arrived() {
+		d.spin(func() bool { return arrived() || failed() })
+		if !arrived() {
 			return false
 		}
 		tasks, raised := splitJob(resolve(l, tick))

@@ -252,14 +252,12 @@ func TestAGraphKeepsItsMemoryUntilItIsDestroyed(t *testing.T) {
 // lateFirstReplay has a communicator's first operation be a replay that its stream reaches late. The library then unmaps
 // the peer's sample, and so waits for that stream, before it has mapped what the replay needs. The rank closes meanwhile.
 func lateFirstReplay(w *world) {
-	data, gate := w.upload(w.alloc(8), bytes.Repeat([]byte{3}, 8)), w.newLatch()
-	received := w.alloc(8)
+	data, received := w.upload(w.alloc(8), bytes.Repeat([]byte{3}, 8)), w.alloc(8)
 	g := w.capture(func() {
 		w.must(w.enqueue(tutti.AllReduce(data, data, tutti.Sum)).Wait(w.ctx))
 		w.must(w.enqueue(tutti.Send(data, 1-w.Rank(), 0), tutti.Recv(received, 1-w.Rank(), 0)).Wait(w.ctx))
 	})
-	time.AfterFunc(400*time.Millisecond, func() { gate.Store(1) }) // four intervals between cleanup passes
-	w.submit(gpu.Command{Kind: gpu.WaitValue, Src: gate.at, Value: 1})
+	w.compute(400 * time.Millisecond) // four intervals between cleanup passes
 	w.must(g.launch(w.stream), w.Close())
 	w.drain()
 	w.holds(received, 6)

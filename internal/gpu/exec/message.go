@@ -58,7 +58,8 @@ func (x *Executor) prepareMessage(op *deviceOp) demand {
 	case !x.onSameGPU(peer):
 		return throughWindow
 	case op.Kind == operation.Send:
-		if op.srcRef, op.mappable = x.export(op.src, x.needsIPC(peer)); op.mappable {
+		op.srcRef, op.mappable = x.export(op.src, x.needsIPC(peer))
+		if op.mappable {
 			return demand{}
 		}
 		return throughWindow
@@ -132,14 +133,9 @@ func (p *localSend) Next() engine.Turn {
 			src: p.op.srcAt(), size: p.size, chunkSize: windowChunk,
 		}
 	}
-	slot, ready, err := p.chunks.slotOf(p.moved)
-	switch {
-	case err != nil:
-		return x.failOr(err)
-	case !ready:
-		return x.wait()
-	case x.abortFlagSet():
-		return x.abortedTurn()
+	slot, turn := p.chunks.awaitChunk(p.batch, p.moved)
+	if !turn.Done {
+		return turn
 	}
 	p.slot = slot
 	p.moved += windowChunk

@@ -4,6 +4,7 @@ import (
 	"math/bits"
 	"slices"
 
+	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
@@ -75,15 +76,14 @@ func (r *readAhead) fill() {
 	}
 }
 
-// slotOf returns the slot of the chunk in which an offset lies, and reports whether the chunk is there yet.
-func (r *readAhead) slotOf(offset int) (slot int, ready bool, err error) {
+// awaitChunk returns a turn that is Done if the chunk in which an offset lies has been copied, and then also its slot.
+func (r *readAhead) awaitChunk(b *batch, offset int) (slot int, turn engine.Turn) {
 	r.fill()
 	i := (offset - r.first) / r.chunkSize
 	if i >= len(r.chunks) {
-		return 0, false, nil
+		return 0, b.executor.wait()
 	}
-	ready, err = r.worker.Done(r.chunks[i].ticket)
-	return r.chunks[i].slot, ready, err
+	return r.chunks[i].slot, b.awaitTicket(r.chunks[i].ticket)
 }
 
 // pass gives back the slots of the chunks that start before an offset.

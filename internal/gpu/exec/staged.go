@@ -88,15 +88,9 @@ func (p *stagedSend) Next() engine.Turn {
 
 // bytesFrom returns the message's bytes from an offset to the end of their chunk, or else the turn that waits for them.
 func (p *stagedSend) bytesFrom(offset int) ([]byte, engine.Turn) {
-	x := p.executor
-	slot, ready, err := p.chunks.slotOf(offset)
-	switch {
-	case err != nil:
-		return nil, x.failOr(err)
-	case !ready:
-		return nil, x.wait()
-	case x.abortFlagSet():
-		return nil, x.abortedTurn()
+	slot, turn := p.chunks.awaitChunk(p.batch, offset)
+	if !turn.Done {
+		return nil, turn
 	}
 	_, bytes := p.ringSlot(ringSendsAt, slot)
 	bytes = bytes[offset%p2p.PipelineChunk:]
