@@ -47,6 +47,28 @@ __device__ __forceinline__ void copy_tile(Task task, u64 start, u32 bytes, u32 m
                   [&](u32 i) { return task.output(i + in_place) + start; });
 }
 
+// Dealer says which tile a thread block takes next. Each starts with the tile of its own number.
+//
+// Thread blocks that take tiles in turn drift apart, which costs a long job 5% of the memory's speed.
+// So where that speed is the limit, they take them as they come, by a counter.
+struct Dealer {
+  u32 blocks;
+  u32 *counter;  // of the tiles that have been claimed, or null if they are dealt in turn
+
+  // claim is called before a tile, which hides the time that the counter takes.
+  __device__ __forceinline__ u32 claim() const { return counter && threadIdx.x == 0 ? atomicAdd(counter, 1) : 0; }
+
+  // after returns the tile that follows. All the threads of the block call it.
+  __device__ __forceinline__ u32 after(u32 tile, u32 claim) const {
+    if (!counter) return tile + blocks;
+    __shared__ u32 claimed;
+    __syncthreads();
+    if (threadIdx.x == 0) claimed = claim;
+    __syncthreads();
+    return blocks + claimed;
+  }
+};
+
 // Job is a header, the tasks, and the addresses of the flags that are raised when all tasks are done.
 struct Job {
   static constexpr u32 HEADER = 3;
@@ -59,30 +81,31 @@ struct Job {
   __device__ u64 flag_value() const { return words[2]; }
   __device__ volatile u64 *flag(u32 i) const { return (volatile u64 *)words[length() - flags() + i]; }
 
-  // run deals the tiles of all tasks in turn to that many thread blocks, and does those of this one.
+  // run does this thread block's share of the tiles of all tasks.
   template <class Reducer>
-  __device__ __forceinline__ void run(u32 blocks) const {
-    u32 first = blockIdx.x;  // this thread block's first tile of the task
+  __device__ __forceinline__ void run(Dealer dealer) const {
+    u32 tile = blockIdx.x, first = 0;  // both count from the start of the job; first is the task's first tile
 #pragma unroll 1
     for (const u64 *at = words + HEADER; at < words + length() - flags(); at = Task(at).end()) {
       const Task task(at);
       const u64 bytes = task.bytes();
       if (bytes == 0) continue;
       const u32 rows = (bytes + ROW - 1) / ROW;
-      const u32 rows_per_tile = rows <= 2 * blocks ? 1 : task.op() == COPY ? COPY_ROWS : REDUCE_ROWS;
+      const u32 rows_per_tile = rows <= 2 * dealer.blocks ? 1 : task.op() == COPY ? COPY_ROWS : REDUCE_ROWS;
       const u32 tiles = (rows + rows_per_tile - 1) >> (__ffs(rows_per_tile) - 1), misalignment = task.misalignment();
-      u32 tile = first;
 #pragma unroll 1
-      for (; tile < tiles; tile += blocks) {
-        const u64 start = (u64)tile * rows_per_tile * ROW;
+      while (tile - first < tiles) {
+        const u32 claim = dealer.claim();
+        const u64 start = (u64)(tile - first) * rows_per_tile * ROW;
         const u32 size = min((u64)rows_per_tile * ROW, bytes - start);
         if (task.op() == COPY) {
           copy_tile(task, start, size, misalignment);
         } else {
           Reducer::reduce_tile(task, start, size, misalignment);
         }
+        tile = dealer.after(tile, claim);
       }
-      first = tile - tiles;
+      first += tiles;
     }
   }
 };

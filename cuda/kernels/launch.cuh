@@ -24,7 +24,7 @@ struct Launch {
 #define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS, 4) name(const Launch launch)
 
 // The thread blocks of a launch synchronize through the entry of its slot, which is zero again when the launch ends.
-__device__ struct { u32 finished; volatile u32 order; } launches[SLOTS];
+__device__ struct { u32 finished, claimed; volatile u32 order; } launches[SLOTS];
 
 // is_last counts a thread block as finished, and reports whether it is the last of that many. One thread of the block
 // calls it, after a barrier. In the last, the writes of all blocks are then visible to the host and to

@@ -65,6 +65,10 @@ struct Worker {
 
   __device__ u32 blocks() const { return number == launch.value ? gridDim.x : min(gridDim.x, LINK_BLOCKS); }
 
+  __device__ Dealer dealer(Job job) const {
+    return {blocks(), job.within_gpu() && blocks() > 1 ? &launches[launch.slot].claimed : nullptr};
+  }
+
   // begin returns the next job, or null if it is not to be run.
   __device__ __forceinline__ const u64 *begin(u64 *cache) {
     verdict = blockIdx.x == 0 ? fetch(launch, number, cache) : follow(launch, number, cache);
@@ -82,7 +86,11 @@ struct Worker {
     if (threadIdx.x == 0 && is_last(launch, blocks(), !ran || job.within_gpu())) {
       if (ran && job.flags() > 0) {
         for (u32 i = 0; i < job.flags(); i++) *job.flag(i) = job.flag_value();
-        __threadfence_system();  // the host takes the job's end to mean that the flags have been raised
+        if (!job.within_gpu()) __threadfence_system();  // the host takes the job's end to mean that the flags have been raised
+      }
+      if (blocks() > 1) {
+        launches[launch.slot].claimed = 0;
+        __threadfence();  // the next job may begin once the order is 0
       }
       launches[launch.slot].order = 0;
       if (launch.abort_flag) ((volatile u8 *)(launch.abort_flag + 1))[launch.slot] = 0;  // the host has set this running byte
