@@ -22,9 +22,19 @@ type frame struct {
 	pointer       pointerFacts
 	pointerFields [len(pointerAttributes)]unsafe.Pointer
 
-	launch     gpu.TaskLaunch
-	parameters [1]unsafe.Pointer
-	batch      [maxBatch]memoryOperation
+	launch      gpu.TaskLaunch
+	launchSize  uintptr
+	launchExtra launchExtra
+	batch       [maxBatch]memoryOperation
+}
+
+// launchExtra is the last argument of cuLaunchKernel. Unlike a list of parameters, it can give less than the kernel declares.
+type launchExtra struct {
+	bufferKey uintptr
+	buffer    *gpu.TaskLaunch
+	sizeKey   uintptr
+	size      *uintptr
+	_         uintptr // CU_LAUNCH_PARAM_END
 }
 
 var frames = sync.Pool{New: func() any {
@@ -34,7 +44,8 @@ var frames = sync.Pool{New: func() any {
 		unsafe.Pointer(&p.kind), unsafe.Pointer(&p.ordinal),
 		unsafe.Pointer(&p.found.ID), unsafe.Pointer(&p.found.Base), unsafe.Pointer(&p.found.Size),
 	}
-	f.parameters[0] = unsafe.Pointer(&f.launch)
+	const bufferPointer, bufferSize = 1, 2 // CU_LAUNCH_PARAM_BUFFER_POINTER and _SIZE
+	f.launchExtra = launchExtra{bufferKey: bufferPointer, buffer: &f.launch, sizeKey: bufferSize, size: &f.launchSize}
 	return f
 }}
 

@@ -73,13 +73,9 @@ func (d *driver) submitOne(f *frame, stream gpu.Stream, c *gpu.Command) error {
 	case gpu.WaitEvent:
 		return f.call(cuStreamWaitEvent, uintptr(stream), uintptr(c.Event), flags)
 	}
-	// A kernel that runs no tasks takes only the first part of a TaskLaunch.
-	f.launch.Worker, f.launch.Lockstep.Window = c.Launch, 0
-	if c.Lockstep != nil {
-		f.launch.Lockstep = *c.Lockstep
-	}
+	f.launchSize = uintptr(f.launch.Set(c))
 	return f.call(cuLaunchKernel, d.kernels[c.Kernel], uintptr(c.Size), 1, 1, gpu.Threads, 1, 1, 0,
-		uintptr(stream), uintptr(unsafe.Pointer(&f.parameters)), 0)
+		uintptr(stream), 0, uintptr(unsafe.Pointer(&f.launchExtra)))
 }
 
 func (d *driver) NewEvent() (event gpu.Event, err error) {

@@ -1,6 +1,9 @@
 package gpu
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+	"unsafe"
+)
 
 // The GPUs of a host can go through the ticks of a collective without their CPUs. Each rank has a flag in every rank's
 // window. The flag's lower half counts the ticks that the rank has finished, in all its collectives. Its upper half is the
@@ -124,4 +127,19 @@ func (l *Lockstep) SetTemplate(tasks []Task, flags []Pointer) bool {
 type TaskLaunch struct {
 	Worker   Launch
 	Lockstep Lockstep
+}
+
+// Set makes this the argument of a command's kernel, and returns how many of its bytes the kernel reads.
+// A launch takes longer with each byte, and most templates use a fraction of their room.
+func (t *TaskLaunch) Set(c *Command) (size int) {
+	t.Worker = c.Launch
+	switch {
+	case c.Lockstep != nil:
+		t.Lockstep = *c.Lockstep
+		return int(unsafe.Sizeof(*t)) - 8*(LockstepWords-int(t.Lockstep.Template[0]))
+	case c.Kernel.Family == ReduceFamily || c.Kernel.Family == CopyFamily:
+		t.Lockstep.Window = 0 // which tells the kernel that it is a worker
+		return int(unsafe.Sizeof(t.Worker) + unsafe.Sizeof(t.Lockstep.Window))
+	}
+	return int(unsafe.Sizeof(t.Worker))
 }
