@@ -296,6 +296,25 @@ func TestADeadlineNamesTheRankWhoseStreamHasNotArrived(t *testing.T) {
 	onFakes(t, "aaa apart", scenario)
 }
 
+func TestADeadlineNamesTheRankThatHasNotCalledThoughTheOwnStreamWasLate(t *testing.T) {
+	onFakes(t, "aa", func(w *world) {
+		data := w.alloc(64)
+		w.sum(data, 1)
+		if w.Rank() == 0 {
+			ctx, cancel := context.WithTimeout(w.ctx, 500*time.Millisecond)
+			defer cancel()
+			w.compute(50 * time.Millisecond)
+			err := Enqueue(ctx, w.Comm, Stream(w.stream), tutti.AllReduce(data, data, tutti.Sum)).Wait(w.ctx)
+			if wait, ok := errors.AsType[*tutti.WaitError](err); !ok || !slices.Equal(wait.Absent, []int{1}) {
+				w.Errorf("got %v", err)
+			}
+		}
+		w.meet("timed out")
+		w.Revoke()
+		w.drain()
+	})
+}
+
 func TestABrokenGPUFailsTheCommunicatorWithItsRank(t *testing.T) {
 	for _, l := range []layout{"aa", "aA", "ab"} {
 		for _, queued := range []bool{false, true} {

@@ -17,6 +17,7 @@ type collectives struct {
 
 	first, last *pendingOp // the queue of those that wait their turn
 	running     *pendingOp // the interpreter has its plan, unless its program is between parts
+	early       Stream     // that of the running collective, while it has been signed and its stream has not arrived
 	interpreter interpreter
 	plans       planCache
 }
@@ -38,6 +39,9 @@ func (c *collectives) advance() (moved bool) {
 	if c.running == nil {
 		c.beginNext()
 		moved = true
+	}
+	if c.early != nil && c.early.Arrived() {
+		c.arrive()
 	}
 	if !c.interpreter.loaded() {
 		return c.nextPart() || moved
@@ -61,33 +65,41 @@ func (c *collectives) beginNext() {
 	if op.Program == nil {
 		cached := c.plans.get(&op.Shape)
 		c.sign(&cached.shape.Call, cached.fingerprint, op.Factor)
+		c.arrive()
 		c.load(cached.Plan)
 	}
 }
 
-// sign gives the interpreter the next collective's call signature, and enters that in the call history.
+// sign gives the interpreter the next collective's call signature.
 func (c *collectives) sign(call *operation.Call, fingerprint uint64, factor float64) {
 	signature := &c.interpreter.signature
 	signature.Advance(call, fingerprint)
 	signature.Factor = factor
-	c.history.Append(&signature.Record)
+}
+
+// arrive numbers the running collective, which has been signed, and enters it in the call history.
+// From then on no deadline of a peer's lists this rank as absent.
+func (c *collectives) arrive() {
+	c.history.Append(&c.interpreter.signature.Record)
+	c.running.seq, c.early = c.interpreter.signature.Seq, nil
 }
 
 // load starts a plan for the running collective, which has been signed.
-func (c *collectives) load(p *plan.Plan) {
-	c.running.seq = c.interpreter.signature.Seq
-	c.interpreter.load(&c.running.Op, p)
-}
+func (c *collectives) load(p *plan.Plan) { c.interpreter.load(&c.running.Op, p) }
 
 // nextPart moves the running collective's program on, and reports whether it could.
 func (c *collectives) nextPart() bool {
 	op := c.running
 	turn := op.nextTurn(c.health)
 	c.interpreter.awaited = turn.Awaited
-	arrived := turn.Arrived || turn.Part != nil
-	if arrived && op.seq == 0 { // a rank has arrived only once its stream has
-		c.sign(&op.Call, op.Fingerprint(), op.Factor)
-		op.seq = c.interpreter.signature.Seq
+	begins := turn.Arrived || turn.Part != nil
+	if begins && op.seq == 0 {
+		if c.early == nil {
+			c.sign(&op.Call, op.Fingerprint(), op.Factor)
+		}
+		if c.early = turn.Early; c.early == nil { // a rank has arrived only once its stream has
+			c.arrive()
+		}
 	}
 	switch {
 	case turn.Done:
@@ -100,7 +112,7 @@ func (c *collectives) nextPart() bool {
 		c.interpreter.tasks = turn.Tasks
 		c.load(turn.Plan)
 	}
-	return arrived || turn.Done
+	return begins || turn.Done
 }
 
 func (c *collectives) finish() {
@@ -119,7 +131,7 @@ func (c *collectives) blockedOn() int {
 
 // dropAll forgets every collective, without ending its request.
 func (c *collectives) dropAll() {
-	c.first, c.last, c.running = nil, nil, nil
+	c.first, c.last, c.running, c.early = nil, nil, nil, nil
 	c.interpreter.awaited = nil
 	c.interpreter.unload()
 }
@@ -168,7 +180,7 @@ type lateOneShot struct {
 
 // resume has the interpreter run the rest of a late collective's plan.
 func (c *collectives) resume(op *pendingOp, late *lateOneShot) {
-	op.began = late.began
+	op.began, op.seq = late.began, c.interpreter.signature.Seq
 	c.running = op
 	c.load(late.plan)
 	c.interpreter.skipPublish()

@@ -21,9 +21,11 @@ type Program interface {
 
 // Turn is what a program wants next. The zero Turn is to be asked again.
 type Turn struct {
-	// Arrived says that the stream has reached a collective. A part says that too.
+	// Arrived says that the stream has reached a collective. A part says that too, unless Early is set.
 	Arrived bool
-	Done    bool
+	// Early is the stream of a collective whose part runs before that has arrived. No replay may come before the collective.
+	Early Stream
+	Done  bool
 
 	// Part is an operation on host memory. A message has Size bytes at its buffer, or else they pass through Pipeline.
 	// A collective follows Plan if that is set, and Tasks then runs the tasks of a device plan.
@@ -39,6 +41,12 @@ type Turn struct {
 	Failure *failure.Notice
 	// Symptom says that the failure only follows from another, whose notice is on its way.
 	Symptom bool
+}
+
+// Stream is the stream of an operation on device memory.
+type Stream interface {
+	// Arrived reports whether the stream has reached the operation.
+	Arrived() bool
 }
 
 // TaskRunner runs the tasks of a device plan, whose other steps the engine runs.

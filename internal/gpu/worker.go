@@ -212,6 +212,12 @@ func (w *Worker) AddFlags(flags []Pointer, value uint64) Ticket {
 	return w.add(entry{kernel: Kernel{Family: CopyFamily}, flags: flags, value: value})
 }
 
+// AddRelease has the kernel do what Release does, once all the tasks so far are done. That saves the stream a round trip to the host.
+// The worker must have one stage and not be captured, and only this GPU may read what those tasks write.
+func (w *Worker) AddRelease() Ticket {
+	return w.add(entry{kernel: Kernel{Family: CopyFamily}, withinGPU: true, flags: []Pointer{w.stages[0].gateAt}, value: released})
+}
+
 func (w *Worker) add(e entry) Ticket {
 	w.queue = append(w.queue, e)
 	w.added++

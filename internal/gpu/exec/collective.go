@@ -1,13 +1,10 @@
 package exec
 
 import (
-	"slices"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti/internal/algo"
 	"github.com/tutti-ccl/tutti/internal/engine"
 	"github.com/tutti-ccl/tutti/internal/gpu"
-	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
@@ -26,39 +23,10 @@ func (x *Executor) prepareCollective(op *deviceOp) demand {
 	return d
 }
 
-func (x *Executor) prepareMapped(op *deviceOp) demand {
-	toOtherProcess := slices.ContainsFunc(x.peers, x.needsIPC)
-	var dstOK, srcOK bool
-	op.dstRef, dstOK = x.export(op.dst, toOtherProcess)
-	op.srcRef, srcOK = x.export(op.src, toOtherProcess)
-	op.mappable = dstOK && srcOK && !algo.OverwritesUnread(&op.Shape, x.size())
-
-	d := demand{usesPeersBuffers: x.size() > 1, blocks: x.device.MaxTaskBlocks()}
-	if !op.Kind.Pairwise() { // otherwise the other ranks' counts are not known yet
-		rows := divideUp(largerBufferBytes(&op.Call, x.size()), gpu.Row)
-		if dst, src := op.Kind.Roles(true); dst == operation.Blocked && src == operation.Blocked {
-			rows *= x.size()
-		}
-		d.blocks = min(d.blocks, blocksFor(rows))
-	}
-	switch {
-	case !op.mappable:
-		d.window = true
-		d.jobs = x.planIfAllAreAlike(op).Ticks()
-		return d
-	case !op.Kind.Vector():
-		op.plan = x.planIfAllAreAlike(op)
-	}
-	if x.config.Rank == 0 { // which is the launcher if all can be mapped
-		d.jobs = 1
-	}
-	return d
-}
-
 // collective is the program of a collective, unless it takes the fast path.
 //
-// Once its stream has reached it, the ranks of the host all-gather their descriptors, if the plan depends on those.
-// The engine then runs the plan, and has the program run the tasks of each tick.
+// First the ranks of the host all-gather their descriptors, if the plan depends on those.
+// Once the stream has reached the collective, the engine runs the plan, and has the program run the tasks of each tick.
 type collective struct {
 	*batch
 	op     *deviceOp
@@ -80,6 +48,7 @@ type collectiveState int
 const (
 	awaitingStream collectiveState = iota
 	exchanging                     // the engine is moving the descriptors
+	planned                        // the plan is known, and waits for the stream
 	following                      // the engine is running the plan
 )
 
@@ -88,20 +57,29 @@ func (p *collective) Next() engine.Turn {
 	x := p.executor
 	switch p.state {
 	case awaitingStream:
-		if !p.hasTurn() {
-			return x.wait()
+		switch {
+		case p.hasTurn():
+			return p.begin()
+		case p.mayExchangeEarly():
+			turn := p.begin()
+			turn.Early = p.worker
+			return turn
 		}
-		return p.begin()
+		return x.wait()
 
 	case exchanging:
 		if mismatch := p.descriptors.checkCounts(); mismatch != nil {
 			return engine.Turn{Failure: mismatch}
 		}
-		switch {
-		case p.mapped && (p.plan == nil || !p.descriptors.allMappable()):
-			p.plan = x.mappedPlanOf(p.descriptors.members())
-		case p.op.Kind.Pairwise():
-			p.plan = x.planOf(&p.op.Shape, p.descriptors.largestBlock())
+		if err := p.planWithDescriptors(); err != nil {
+			return x.failOr(err)
+		}
+		p.state = planned
+		fallthrough
+
+	case planned:
+		if !p.arrived() {
+			return x.wait()
 		}
 		return p.follow()
 	}
@@ -126,7 +104,7 @@ func (p *collective) begin() engine.Turn {
 	if op.factor != nil {
 		p.engine.Factor = reduce.Value(unsafe.Pointer(op.factor), op.Type)
 	}
-	p.plan, p.mapped = op.plan, x.isMapped(&op.Call)
+	p.plan, p.mapped, p.addresses = op.plan, x.isMapped(&op.Call), &x.addresses
 	// The factors of a ScaledSum come with the call signatures, which only the exchange carries within a host.
 	if !p.mapped && (!p.plan.UsesStaging || !op.Kind.Pairwise() && op.Op != reduce.ScaledSum) {
 		return p.follow()
@@ -140,9 +118,21 @@ func (p *collective) begin() engine.Turn {
 	return engine.Turn{Part: &p.part, Plan: x.plans.exchangePlan(p.descriptors.stride)}
 }
 
+func (p *collective) planWithDescriptors() error {
+	if p.mapped {
+		return p.planMapped()
+	}
+	if p.op.Kind.Pairwise() {
+		p.plan = p.executor.planOf(&p.op.Shape, p.descriptors.largestBlock())
+	}
+	return nil
+}
+
 func (p *collective) follow() engine.Turn {
+	if p.mapped && p.inLockstep() {
+		p.executor.announceArrival()
+	}
 	p.state = following
-	p.addresses = &p.executor.addresses
 	p.addresses.src, p.addresses.dst = p.op.srcAt(), p.op.dstAt()
 	if p.plan.Transfers > 0 {
 		p.addresses.ring = p.executor.memory.ring.Load().At
@@ -189,6 +179,9 @@ func (p *collective) RunTasks(tick int, factors []float64) engine.Turn {
 		}
 		p.addTasks(factors)
 		if tick == p.lastTickWithJob() {
+			if p.kernelMayRelease() {
+				p.ticket = p.worker.AddRelease()
+			}
 			p.noMoreTasks(p.op)
 		}
 		p.tick++
@@ -219,13 +212,7 @@ func (p *collective) awaitTick() engine.Turn {
 			return turn
 		}
 	}
-	switch {
-	case p.tick > 0 || !p.plan.UsesStaging:
-		return engine.Turn{Done: true}
-	case p.mapped:
-		if err := p.mapBuffers(); err != nil {
-			return x.failOr(err)
-		}
+	if p.tick > 0 || !p.plan.UsesStaging || p.mapped {
 		return engine.Turn{Done: true}
 	}
 	return p.mapWindows()
@@ -245,33 +232,6 @@ func (p *collective) mapWindows() engine.Turn {
 		p.addresses.windows = append(p.addresses.windows, window)
 	}
 	return engine.Turn{Done: true}
-}
-
-// mapBuffers finds what this rank's part in the mapped algorithm uses of each rank: its buffers, or its window.
-func (p *collective) mapBuffers() (err error) {
-	x, a := p.executor, p.addresses
-	for _, list := range [...]*[]gpu.Pointer{&a.windows, &a.mappedSrc, &a.mappedDst} {
-		*list = append((*list)[:0], make([]gpu.Pointer, len(x.peers))...)
-	}
-	find := func(place plan.Place) bool {
-		owner := place.Owner
-		switch {
-		case place.Space == plan.Slot && a.windows[owner] == 0:
-			a.windows[owner], err = x.windowOf(x.peers[owner])
-		case place.Space == plan.MappedSrc && a.mappedSrc[owner] == 0:
-			a.mappedSrc[owner], err = x.resolve(x.peers[owner], &p.descriptors.of(owner).src, p.worker)
-		case place.Space == plan.MappedDst && a.mappedDst[owner] == 0:
-			a.mappedDst[owner], err = x.resolve(x.peers[owner], &p.descriptors.of(owner).dst, p.worker)
-		}
-		return err == nil
-	}
-	for i := 0; i < len(p.plan.Tasks()) && err == nil; i++ {
-		step := &p.plan.Tasks()[i]
-		if step.Sources(find); err == nil {
-			step.Outputs(find)
-		}
-	}
-	return err
 }
 
 // addTasks gives the worker the tasks of the next tick.

@@ -9,6 +9,7 @@
 //
 //   - A collective (collective.go) has the engine run its device plan. The engine does the Sends and Recvs, on the
 //     rank's ring. The program waits for the other ranks of the host (ticks.go) and gives the GPU each tick's tasks (tasks.go).
+//     Ranks that all share one GPU leave the tasks to one of them (mapped.go).
 //   - A message within a host (message.go) is copied by the receiver's GPU, from the sender's buffer or through its window.
 //   - Any other message (staged.go) goes through the ring, and to its peer is a message on host memory like any other.
 //
@@ -33,7 +34,7 @@
 // # Invariants
 //
 //   - A rank has one window and one ring, whatever it has queued (memory.go). Of another GPU's memory it maps only windows.
-//   - A batch's stream goes on only when the batch has succeeded. A failure thus holds the stream by doing nothing, and an
+//   - A batch's stream goes on only when its results are complete. A failure thus holds the stream by doing nothing, and an
 //     abort releases it by a store. Neither calls the driver, which the application may have locked by waiting for that very stream.
 //   - Once an operation has ended, no peer's kernel touches its buffers. A rank that fails sets the abort flag of every rank
 //     on its host, and waits for the kernels that are running. That works even if the launching process is stopped.
