@@ -21,7 +21,8 @@ __device__ __forceinline__ void run_tasks(const TaskLaunch &launch) {
   Stepper stepper{launch.lockstep};
   for (bool more = true; more;) {
     const Job job{in_lockstep ? stepper.begin(cache) : worker.begin(cache)};
-    if (job.words) job.run<Reducer>(in_lockstep ? Dealer{gridDim.x} : worker.dealer(job));
+    // NVRTC 12.0 would leave the counter undefined here if it were left out.
+    if (job.words) job.run<Reducer>(in_lockstep ? Dealer{gridDim.x, nullptr} : worker.dealer(job));
     more = in_lockstep ? stepper.end(job) : worker.end(job);
   }
 }
