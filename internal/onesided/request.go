@@ -3,14 +3,10 @@ package onesided
 import (
 	"context"
 	"fmt"
-	"runtime"
 	"slices"
-	"sync"
-	"time"
 
 	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/operation"
-	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
 // MaxNote is the most bytes in a notification.
@@ -63,13 +59,13 @@ type Request struct {
 	done   chan struct{}
 	err    error // written once, before done is closed
 
-	endsSoon bool // it is a pull between GPUs that waits behind no other transfer
+	mayEndSoon bool // it is a pull between GPUs that waits behind no other transfer
 }
 
 // Do runs a transfer, and returns its result.
 func (a *Agent) Do(ctx context.Context, op *Op) error {
 	r := a.Start(ctx, op)
-	r.stayAwake(r.ctx)
+	r.await(r.ctx)
 	<-r.done
 	return r.err
 }
@@ -119,7 +115,7 @@ func (a *Agent) start(r *Request, op *Op) error {
 	started, err := op.Local.admitOwn(f, func(alone bool) bool {
 		packsHead = alone && blocks != nil // behind other transfers, a head would only cost a launch and pinned memory
 		f.awaitsHead = packsHead
-		r.endsSoon = alone && f.pullsToLocalGPU()
+		r.mayEndSoon = alone && f.pullsToLocalGPU()
 		return p.post(f.initiate)
 	})
 	if started && packsHead {
@@ -145,34 +141,12 @@ func (r *Request) Wait(ctx context.Context) error {
 	if ctx == nil {
 		return inCall(errNilContext, "Wait")
 	}
-	r.stayAwake(ctx)
-	select {
-	case <-r.done:
-	case <-ctx.Done():
-		if !operation.Ended(r.done) && r.ctx.Err() == nil {
-			return inCall(ctx.Err(), "wait for a %v", &r.op)
-		}
-		<-r.done // it has been cancelled, and with the same context the caller expects its end
+	r.await(ctx)
+	if !operation.Ended(r.done) && r.ctx.Err() == nil {
+		return inCall(ctx.Err(), "wait for a %v", &r.op)
 	}
+	<-r.done // if it has been cancelled, a caller with the same context expects its end
 	return r.err
-}
-
-// awakeTime is how long a caller stays awake for a request that ends soon. A GPU copies about half a gigabyte in it.
-const awakeTime = 500 * time.Microsecond
-
-// oneIsAwake lets only one caller at a time stay awake, so that callers never keep the progress threads from running.
-var oneIsAwake sync.Mutex
-
-// stayAwake yields the CPU until the request has ended, if that will be soon. A caller that sleeps instead is woken on the
-// progress thread's CPU, and the two then trade places, which adds a fifth to the time of a pull.
-func (r *Request) stayAwake(ctx context.Context) {
-	if !r.endsSoon || runtime.GOMAXPROCS(0) <= 2 || !oneIsAwake.TryLock() {
-		return
-	}
-	defer oneIsAwake.Unlock()
-	for began := time.Now(); !operation.Ended(r.done) && ctx.Err() == nil && time.Since(began) < awakeTime; {
-		sys.Yield()
-	}
 }
 
 // Cancel stops the transfer, and returns its result.
