@@ -124,27 +124,8 @@ class DeviceQueue {
     for (const auto& comm : communicators()) {
       comm->checkGraphs();
       const bool mayCutReplayShort = comm->hasGraphs() && (!replaysHaveEnded || comm->failure());
-      if (!comm->hasUnfinishedFollowed() && !mayCutReplayShort) {
-        continue;
-      }
-      const Error cause = comm->failure().value_or(
-          Error(ncclInvalidUsage, "tutti: this work was queued behind that of a process group which has been aborted"));
-      std::vector<TaskPtr> others;
-      for (const auto& each : pendingInProcess().list()) {
-        if (const auto task = std::static_pointer_cast<DeviceTask>(each); task->comm_ != comm) {
-          task->comm_->noteFailure(cause, task->mustFinish());
-          task->cancel();
-          others.push_back(task);
-        }
-      }
-      for (const auto& other : GraphWatch::get().watched()) {
-        if (other != comm) {
-          other->failGraphs(cause);
-        }
-      }
-      const Clock::time_point deadline = Clock::now() + kCancelLimit;
-      for (const TaskPtr& task : others) {
-        task->endsWithin(deadline - Clock::now());
+      if (comm->hasUnfinishedFollowed() || mayCutReplayShort) {
+        cancelWorkOfAllBut(comm);
       }
     }
   }
@@ -162,6 +143,29 @@ class DeviceQueue {
  private:
   // This is the key of the group's communicator. A pair's key is the other rank.
   static constexpr int kWholeGroup = -1;
+
+  // cancelWorkOfAllBut fails the queued work and the graphs of the process's other communicators, and waits for that work to end.
+  static void cancelWorkOfAllBut(const std::shared_ptr<DeviceCommunicator>& comm) {
+    const Error cause = comm->failure().value_or(
+        Error(ncclInvalidUsage, "tutti: this work was queued behind that of a process group which has been aborted"));
+    std::vector<TaskPtr> others;
+    for (const auto& each : pendingInProcess().list()) {
+      if (const auto task = std::static_pointer_cast<DeviceTask>(each); task->comm_ != comm) {
+        task->comm_->noteFailure(cause, task->mustFinish());
+        task->cancel();
+        others.push_back(task);
+      }
+    }
+    for (const auto& other : GraphWatch::get().watched()) {
+      if (other != comm) {
+        other->failGraphs(cause);
+      }
+    }
+    const Clock::time_point deadline = Clock::now() + kCancelLimit;
+    for (const TaskPtr& task : others) {
+      task->endsWithin(deadline - Clock::now());
+    }
+  }
 
   // Place says where a call is queued.
   struct Place {
