@@ -130,7 +130,7 @@ type TaskLaunch struct {
 }
 
 // Set makes this the argument of a command's kernel, and returns how many of its bytes the kernel reads.
-// A launch takes longer with each byte, and most templates use a fraction of their room.
+// A launch takes longer with each byte, and most templates use a fraction of their room. NCCL cuts its arguments short too.
 func (t *TaskLaunch) Set(c *Command) (size int) {
 	t.Worker = c.Launch
 	switch {
