@@ -110,12 +110,17 @@ func (m *messages) advanceHeld() (moved bool) {
 	clear(m.blocked)
 	held := m.held
 	m.held = m.spareHeld
+	var waiting channel // of the last message that could not start, which spares a long run behind it the map
 	for _, op := range held {
-		if m.advance(op) {
+		own := channel{op.Kind, op.Peer, op.Tag}
+		if (op.seq != 0 || own != waiting) && m.advance(op) {
 			moved = true
-		} else {
-			m.held = append(m.held, op)
+			continue
 		}
+		if op.seq == 0 {
+			waiting = own
+		}
+		m.held = append(m.held, op)
 	}
 	clear(held)
 	m.spareHeld = held[:0]
