@@ -2,7 +2,10 @@ package cuda
 
 import (
 	"bytes"
+	"context"
+	"errors"
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -116,4 +119,45 @@ func TestNoFreeComesBetweenTheLaunchesOfOneProcess(t *testing.T) {
 func TestNoFreeComesBetweenTheLaunchesOfOneProcessOnAGPU(t *testing.T) {
 	skipUnderSanitizer(t, "waits for each launch")
 	onAGPU(t, "aa in one process", freeBetweenLaunches)
+}
+
+func TestAReplayDoesNotOvertakeAStartOnHostMemory(t *testing.T) {
+	for _, l := range []layout{"aA", "ab"} {
+		onFakes(t, l, func(w *world) {
+			data, host := w.alloc(64), tutti.BufferOf(make([]byte, 64))
+			w.sum(data, 1)
+			g := w.captureOps(tutti.AllReduce(data, data, tutti.Max))
+			for range 2000 {
+				started := w.Start(w.ctx, tutti.AllReduce(host, host, tutti.Max))
+				w.must(g.launch(w.stream), started.Wait(w.ctx))
+			}
+			w.drain()
+			w.must(g.destroy())
+		})
+	}
+}
+
+func TestACallBehindAReplayThatOneRankLeavesOut(t *testing.T) {
+	for _, l := range []layout{"aa", "aA", "ab"} {
+		onFakes(t, l, func(w *world) {
+			data := w.alloc(64)
+			w.sum(data, 1)
+			g := w.captureOps(tutti.AllReduce(data, data, tutti.Sum))
+			if w.Rank() == 0 {
+				w.must(g.launch(w.stream))
+				ctx, cancel := context.WithTimeout(w.ctx, 300*time.Millisecond)
+				defer cancel()
+				w.want(w.Do(ctx, tutti.Broadcast(data, data, 99)), tutti.ErrInvalidArgument)
+				w.must(w.Err())
+				err := w.Do(ctx, tutti.Barrier())
+				if wait, ok := errors.AsType[*tutti.WaitError](err); !ok || !slices.Equal(wait.Absent, []int{1}) {
+					w.Errorf("got %v", err)
+				}
+			}
+			w.meet("timed out")
+			w.Revoke()
+			w.drain()
+			w.must(g.destroy())
+		})
+	}
 }

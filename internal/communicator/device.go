@@ -135,13 +135,31 @@ func (c *Communicator) reportLaunched() {
 	}
 }
 
-// followStreams puts a call behind the collectives that the GPU has been given, and that the engine may not know of yet.
-// A call that will be queued on a stream is ordered behind the replays there.
-func (c *Communicator) followStreams(ctx context.Context, ops []operation.Op, queued bool) {
-	c.gpu.Report()
-	if !queued && c.gpu.HasGraphs() && hasCollective(ops) && !c.gpu.AwaitReplayedCollectives(ctx) {
-		c.fail(&failure.Notice{Cause: failure.CauseOf(ctx.Err()), Rank: c.rank})
+// mustFollowReplays reports whether a call that no stream orders must wait for the graphs that have been launched.
+func (c *Communicator) mustFollowReplays(ops []operation.Op) bool {
+	return c.gpu != nil && c.gpu.HasGraphs() && hasCollective(ops)
+}
+
+// followReplays waits for the collectives in those graphs, of which the engine may not know yet. If ctx ends first, the communicator fails.
+func (c *Communicator) followReplays(ctx context.Context) {
+	if !c.gpu.AwaitReplayedCollectives(ctx) {
+		c.engine.FailBehindReplay(ctx.Err())
 	}
+}
+
+// submitBetweenReplays is Submit for a call that must follow replays. It returns once no later replay can overtake the call.
+func (c *Communicator) submitBetweenReplays(ctx context.Context, ops []operation.Op, options *SubmitOptions) (*Request, error) {
+	if err := c.checkArguments(ops, options.AllowOverlap); err != nil {
+		return nil, err
+	}
+	c.followReplays(ctx)
+	checked := borrowChecked(len(ops))
+	defer returnChecked(checked)
+	request, err := c.submit(ctx, ops, *checked, options)
+	if request != nil {
+		c.engine.CatchUp()
+	}
+	return request, err
 }
 
 func hasCollective(ops []operation.Op) bool {
@@ -224,8 +242,8 @@ func (c *Communicator) enqueue(
 		return false, refusedByGPU(err)
 	}
 	if !useGPU { // no stream orders host memory, so the call itself must wait
-		if c.gpu != nil {
-			c.followStreams(ctx, ops, false)
+		if c.mustFollowReplays(ops) {
+			c.followReplays(ctx)
 		}
 		c.noteHostCollectives(ops)
 		c.engine.Start(ctx, request, 0)

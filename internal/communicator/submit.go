@@ -50,7 +50,10 @@ func (c *Communicator) Submit(ctx context.Context, ops []operation.Op, options S
 		return nil, failure.Invalid("Do or Start", errNilContext)
 	}
 	if c.gpu != nil {
-		c.followStreams(ctx, ops, options.Queueing != nil)
+		c.gpu.Report()
+		if options.Queueing == nil && c.mustFollowReplays(ops) {
+			return c.submitBetweenReplays(ctx, ops, &options)
+		}
 	}
 	// One operation and a pair of messages, which may take a fast path, are checked into the stack.
 	switch len(ops) {
@@ -161,7 +164,7 @@ func (c *Communicator) dispatch(ctx context.Context, request *engine.Request, op
 		return err
 	case !useGPU:
 		c.noteHostCollectives(ops)
-	case c.gpu.HasGraphs() && hasCollective(ops):
+	case c.mustFollowReplays(ops):
 		wait = UntilDone // since the program's next launch of a graph would not wait for it
 	}
 	c.engine.Start(ctx, request, wait)
@@ -169,10 +172,12 @@ func (c *Communicator) dispatch(ctx context.Context, request *engine.Request, op
 }
 
 // Check returns the error with which Submit would refuse operations for their arguments, and runs nothing.
-func (c *Communicator) Check(ops []operation.Op) error {
+func (c *Communicator) Check(ops []operation.Op) error { return c.checkArguments(ops, false) }
+
+func (c *Communicator) checkArguments(ops []operation.Op, allowOverlap bool) error {
 	checked := borrowChecked(len(ops))
 	defer returnChecked(checked)
-	if err := c.check(ops, *checked, false); err != nil || !onDevice(ops) {
+	if err := c.check(ops, *checked, allowOverlap); err != nil || !onDevice(ops) {
 		return err
 	}
 	_, _, err := c.deviceBuffers(ops, make([]exec.Buffers, 1))

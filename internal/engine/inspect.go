@@ -22,12 +22,13 @@ func (e *Engine) query(f func()) bool {
 }
 
 // CatchUp ends the collectives that a device has finished by itself, and returns once no collective can move at once.
-func (e *Engine) CatchUp() {
-	e.query(func() {
-		for !e.health.halted() && (e.replayer != nil && e.admitReplay() || e.requests.programs > 0 && e.collectives.advance()) {
-			continue
-		}
-	})
+// By then the requests that were started before it have their places in the order.
+func (e *Engine) CatchUp() { e.query(e.catchUp) }
+
+func (e *Engine) catchUp() {
+	for !e.health.halted() && (e.replayer != nil && e.admitReplay() || e.requests.programs > 0 && e.collectives.advance()) {
+		continue
+	}
 }
 
 // Inspect calls look with the flight recorder, and with the operations that have begun and not ended.

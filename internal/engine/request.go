@@ -67,6 +67,8 @@ type Request struct {
 	left       int // operations that have not finished
 	ended      bool
 	onStream   bool
+	// queuedInTime says that ctx had not ended when the request went to its stream, which may run it before it is admitted.
+	queuedInTime bool
 
 	// A request from NewRequest closes done when it ends. A reusable one sends on it instead, if its caller is blocked.
 	done          chan struct{}

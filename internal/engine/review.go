@@ -33,8 +33,8 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 	e.requests.watchAllBut(maxPolled)
 	for r := e.requests.firstToPoll(); r != nil; r = r.newer {
 		if r.ctx.Err() != nil && !e.health.halted() {
-			e.failForContext(r)
-			return limit
+			e.failUnlessFinished(r)
+			return 0
 		}
 		if deadline, ok := r.ctx.Deadline(); ok {
 			limit = min(limit, max(deadline.Sub(now), time.Millisecond))
@@ -58,10 +58,27 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 	return limit
 }
 
-// failForContext fails the communicator because a request's context has ended, and names the ranks that it waited for.
-func (e *Engine) failForContext(r *Request) {
-	notice := e.health.contextEnded(r.ctx.Err())
-	seq, absent := e.awaited(r)
+// failUnlessFinished fails the communicator because a request's context has ended. A stream may be ahead of the engine,
+// and a program that has seen it pass an operation may end that operation's context.
+func (e *Engine) failUnlessFinished(r *Request) {
+	if r.onStream {
+		if e.catchUp(); r.ended {
+			return
+		}
+	}
+	seq, peers := e.awaited(r)
+	e.failForContext(r.ctx.Err(), seq, peers)
+}
+
+// FailBehindReplay fails the communicator because a context has ended while its call waited for a replay.
+func (e *Engine) FailBehindReplay(ended error) {
+	e.query(func() { e.failForContext(ended, max(e.collectives.history.Latest(), 1), nil) })
+}
+
+// failForContext fails the communicator because a context has ended. It names the peers of the messages that were
+// awaited, and the ranks that have not come to a collective, unless seq is 0.
+func (e *Engine) failForContext(ended error, seq uint64, absent []int) {
+	notice := e.health.contextEnded(ended)
 	notice.FromCollective = seq > 0 && absent == nil
 	if seq > 0 {
 		absent = append(absent, e.health.monitor.Stragglers(seq)...)

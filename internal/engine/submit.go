@@ -104,7 +104,7 @@ const lingerTime = 100 * time.Microsecond
 
 // StartOnStream is Start for a request that a stream orders, and for which its caller therefore does not wait.
 func (e *Engine) StartOnStream(ctx context.Context, r *Request) {
-	r.onStream = true
+	r.onStream, r.queuedInTime = true, ctx.Err() == nil
 	e.handOver(ctx, r, 0)
 }
 
@@ -172,7 +172,7 @@ func (a *admission) Run() {
 func (e *Engine) admit(r *Request) {
 	e.enter(r)
 	switch err := r.ctx.Err(); {
-	case err != nil && r.left > 0:
+	case err != nil && r.left > 0 && !r.queuedInTime:
 		e.fail(e.health.contextEnded(err))
 	case e.Failure() != nil:
 		e.abandon()

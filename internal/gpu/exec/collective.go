@@ -206,6 +206,9 @@ func (p *collective) lastTickWithJob() int {
 // awaitTick returns a turn that is Done if the next tick can begin.
 func (p *collective) awaitTick() engine.Turn {
 	x := p.executor
+	if p.tick > p.lastTickWithJob() && p.kernelMayRelease() { // the stream has gone on, so the request must not wait for a peer
+		return engine.Turn{Done: true}
+	}
 	if p.inLockstep() {
 		own := p.flagAfter(p.tick)
 		if turn := x.awaitHost(p.count(), uint32(own), own.Signature()); !turn.Done {
