@@ -144,18 +144,38 @@ func TestACommunicatorThatIsMadeWhileAStreamWaitsStillFallsBackToStaging(t *test
 
 // farAhead has rank 0 queue more calls than a stream or a GPU takes, before the other rank of its process queues any.
 func farAhead(w *world) {
-	data := w.upload(w.alloc(8), bytes.Repeat([]byte{byte(w.Rank())}, 8))
-	w.meet("ready")
-	time.Sleep(time.Duration(w.Rank()) * 300 * time.Millisecond)
-	if w.Rank() == 1 && w.fake != nil && w.fake.busy.Load() > 1200 {
-		w.Errorf("rank 0 has queued %d commands, which would fill a real stream", w.fake.busy.Load())
+	data := w.alloc(8)
+	child, err := w.Split(w.ctx, 0, w.Rank())
+	w.must(err)
+	collective, message := tutti.AllReduce(data, data, tutti.Max), tutti.Send(data, 1, 0)
+	if w.Rank() == 1 {
+		message = tutti.Recv(data, 0, 0)
 	}
-	var last *tutti.Request
-	for range 1100 {
-		last = w.enqueue(tutti.AllReduce(data, data, tutti.Max))
+	for _, calls := range []struct {
+		name  string
+		op    tutti.Op
+		comms []*tutti.Comm
+	}{
+		{"collectives", collective, []*tutti.Comm{w.Comm}},
+		{"messages", message, []*tutti.Comm{w.Comm}},
+		{"two communicators", collective, []*tutti.Comm{w.Comm, child}},
+	} {
+		w.upload(data, bytes.Repeat([]byte{byte(1 - w.Rank())}, 8))
+		w.meet(calls.name)
+		time.Sleep(time.Duration(w.Rank()) * 300 * time.Millisecond)
+		if w.Rank() == 1 && w.fake != nil && w.fake.busy.Load() > 1200 {
+			w.Errorf("%s: rank 0 has queued %d commands, which would fill a real stream", calls.name, w.fake.busy.Load())
+		}
+		var last *tutti.Request
+		for i := range 1100 {
+			last = Enqueue(w.ctx, calls.comms[i%len(calls.comms)], Stream(w.stream), calls.op)
+		}
+		w.must(last.Wait(w.ctx))
+		w.drain()
+		w.holds(data, 1)
+		w.meet(calls.name + " done")
 	}
-	w.must(last.Wait(w.ctx))
-	w.holds(data, 1)
+	w.must(child.Close())
 }
 
 func TestARankFarAheadLeavesRoomForItsPeer(t *testing.T) { onFakes(t, "aa in one process", farAhead) }

@@ -28,6 +28,8 @@ type Device struct {
 	registerErr atomic.Pointer[error]  // written by TryRegister
 	onHold      atomic.Pointer[func()] // written by OnHold
 
+	Queues Queues
+
 	pinned, caches pool
 	accessible     sync.Map // the Identity of each peer that has passed TestAccess
 	exports        exportTable

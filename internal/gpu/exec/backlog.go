@@ -9,12 +9,12 @@ import (
 )
 
 // Ranks that share a process and a GPU also share its slots and its context. A rank that is far ahead must leave
-// both to the others, for whose calls its own are waiting.
+// both to the others, for whose calls its own are waiting. A rank that has nothing queued always finds room.
 
 // backlog counts what a rank has queued on callers' streams, and has not ended.
 type backlog struct {
 	workers atomic.Int32 // the batches on the general path, each of which has a slot
-	entries atomic.Int32 // the room that batches with collectives take in their streams' queues
+	entries atomic.Int32 // the room that its batches take in their streams' queues, if it shares its context
 }
 
 const (
@@ -25,18 +25,17 @@ const (
 	lockstepEntries, workerEntries, launchEntries = 3, 3, 2
 )
 
-// hasRoom reports whether the rank may queue another collective.
-func (x *Executor) hasRoom() bool {
-	return !x.paths.sharesContext || x.backlog.entries.Load() < maxEntries
+// hasRoom reports whether the rank may queue another call on a stream.
+func (x *Executor) hasRoom(stream gpu.Stream) bool {
+	return x.backlog.entries.Load() == 0 || x.device.Queues.Length(stream) < maxEntries
 }
 
-// awaitRoom waits until a batch may be queued. It returns an error if ctx or the communicator has ended.
-func (b *batch) awaitRoom(ctx context.Context) error {
-	x := b.executor
-	if x.hasRoom() || !b.hasCollective() {
+// awaitRoom waits until it may. It returns an error if ctx or the communicator has ended.
+func (x *Executor) awaitRoom(ctx context.Context, stream gpu.Stream) error {
+	if x.hasRoom(stream) {
 		return x.checkUsable()
 	}
-	return x.device.WaitUnless(func() error { return cmp.Or(ctx.Err(), x.checkUsable()) }, x.hasRoom)
+	return x.device.WaitUnless(func() error { return cmp.Or(ctx.Err(), x.checkUsable()) }, func() bool { return x.hasRoom(stream) })
 }
 
 func (x *Executor) acquireSlot(ctx context.Context) (gpu.Slot, error) {
@@ -44,18 +43,31 @@ func (x *Executor) acquireSlot(ctx context.Context) (gpu.Slot, error) {
 	return x.device.AcquireSlot(idle, func() error { return cmp.Or(ctx.Err(), x.checkUsable()) })
 }
 
-// joinBacklog counts a batch that is about to be queued.
-func (b *batch) joinBacklog() { b.changeBacklog(1) }
+// joinBacklog counts a batch that is about to be queued on a stream.
+func (b *batch) joinBacklog(stream gpu.Stream) {
+	for i := range b.ops {
+		b.ops[i].stream = stream
+	}
+	b.changeBacklog(1)
+}
 
 func (b *batch) leaveBacklog() { b.changeBacklog(-1) }
 
-func (b *batch) changeBacklog(sign int32) {
-	entries := lockstepEntries * len(b.ops)
+func (b *batch) changeBacklog(sign int) {
+	x := b.executor
 	if b.worker != nil {
-		b.executor.backlog.workers.Add(sign)
-		entries = workerEntries + launchEntries*b.worker.Launches()
+		x.backlog.workers.Add(int32(sign))
+		x.addEntries(b.ops[0].stream, sign*(workerEntries+launchEntries*b.worker.Launches()))
+		return
 	}
-	if b.hasCollective() {
-		b.executor.backlog.entries.Add(sign * int32(entries))
+	for i := range b.ops {
+		x.addEntries(b.ops[i].stream, sign*lockstepEntries)
+	}
+}
+
+func (x *Executor) addEntries(stream gpu.Stream, entries int) {
+	if x.paths.sharesContext {
+		x.backlog.entries.Add(int32(entries))
+		x.device.Queues.Add(stream, entries)
 	}
 }

@@ -22,21 +22,26 @@ const reportDelay = time.Millisecond
 type launched struct {
 	count atomic.Int32 // until the engine has them
 
-	// mu guards plans and timer. It is never held during a launch, which blocks for as long as a failure holds a full stream.
-	mu    sync.Mutex
-	plans []*cachedPlan
-	timer *time.Timer
+	// mu guards launches and timer. It is never held during a launch, which blocks for as long as a failure holds a full stream.
+	mu       sync.Mutex
+	launches []launch
+	timer    *time.Timer
 
 	reportMu sync.Mutex      // held during a report, which then does not delay the launches; it guards the rest
-	spare    []*cachedPlan   // the list that the last report emptied
+	spare    []launch        // the list that the last report emptied
 	latest   *engine.Request // the last that a report has started
+}
+
+type launch struct {
+	plan   *cachedPlan
+	stream gpu.Stream
 }
 
 // Launch queues a collective whose buffers have been located, if it can take the fast path, and reports whether it could.
 // The collective has no deadline. If it fails, so does the communicator, and its stream is held.
 func (x *Executor) Launch(op *operation.Checked, stream gpu.Stream) bool {
 	// A replay that is not on the fast path would have to wait for the report.
-	if !x.inLockstep.Load() || x.HasGraphs() || !x.hasRoom() || op.Kind.Vector() {
+	if !x.inLockstep.Load() || x.HasGraphs() || !x.hasRoom(stream) || op.Kind.Vector() {
 		return false
 	}
 	op.Direct = true
@@ -51,7 +56,7 @@ func (x *Executor) Launch(op *operation.Checked, stream gpu.Stream) bool {
 	defer x.device.EndPeerWait()
 	x.submitMu.Lock()
 	defer x.submitMu.Unlock()
-	if x.sequence.Load() == nil || x.checkUsable() != nil || !x.noteLaunch(plan) {
+	if x.sequence.Load() == nil || x.checkUsable() != nil || !x.noteLaunch(launch{plan, stream}) {
 		return false
 	}
 	if err := x.launchInLockstep(plan, op, stream, 0, 0); err != nil {
@@ -61,17 +66,17 @@ func (x *Executor) Launch(op *operation.Checked, stream gpu.Stream) bool {
 }
 
 // noteLaunch adds a collective to those that are to be reported, or reports false if it would have to wait.
-func (x *Executor) noteLaunch(plan *cachedPlan) bool {
+func (x *Executor) noteLaunch(made launch) bool {
 	l := &x.launched
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	first := len(l.plans) == 0 // their batch will give back what the first takes
+	first := len(l.launches) == 0 // their batch will give back what the first takes
 	if first && !x.mode.tryAcquire(streamOrdered) {
 		return false
 	}
-	l.plans = append(l.plans, plan)
+	l.launches = append(l.launches, made)
 	l.count.Add(1)
-	x.backlog.entries.Add(lockstepEntries) // which its batch will give back
+	x.addEntries(made.stream, lockstepEntries) // which its batch will give back
 	if first {
 		x.device.NotePeerWait()
 		if l.timer == nil {
@@ -91,26 +96,26 @@ func (x *Executor) Report() {
 	l.reportMu.Lock()
 	defer l.reportMu.Unlock()
 	l.mu.Lock()
-	plans := l.plans
-	l.plans = l.spare
+	launches := l.launches
+	l.launches = l.spare
 	l.mu.Unlock()
-	l.spare = plans[:0]
-	if len(plans) == 0 {
+	l.spare = launches[:0]
+	if len(launches) == 0 {
 		return
 	}
 	b := spareBatches.Get().(*batch)
 	b.executor, b.mode = x, streamOrdered
 	b.refs.Store(1)
-	checked := make([]operation.Checked, len(plans))
-	for i, plan := range plans {
-		checked[i].Call, checked[i].Bytes = plan.call, largerBufferBytes(&plan.call, x.size())
-		b.ops = append(b.ops, deviceOp{plan: plan})
+	checked := make([]operation.Checked, len(launches))
+	for i, made := range launches {
+		checked[i].Call, checked[i].Bytes = made.plan.call, largerBufferBytes(&made.plan.call, x.size())
+		b.ops = append(b.ops, deviceOp{plan: made.plan, stream: made.stream})
 	}
 	l.latest = engine.NewRequest(checked)
 	b.govern(l.latest)
 	x.config.Start(context.Background(), l.latest, 0)
-	l.count.Add(-int32(len(plans)))
-	clear(plans)
+	l.count.Add(-int32(len(launches)))
+	clear(launches)
 }
 
 // Launched returns a request that ends when all the collectives that have been launched have, or nil if there were none.

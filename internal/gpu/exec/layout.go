@@ -14,6 +14,7 @@ type Buffers struct{ Dst, Src memory.View }
 type deviceOp struct {
 	operation.Checked
 	dst, src memory.View
+	stream   gpu.Stream  // the caller's, on which it has been queued
 	factorAt gpu.Pointer // where the factor of a ScaledSum is in device memory, or 0 if it is in Factor
 
 	hasJobs bool        // it may give its batch's worker tasks

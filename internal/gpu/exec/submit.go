@@ -108,7 +108,7 @@ func (x *Executor) queue(ctx context.Context, b *batch, q *gpu.Queueing, request
 		return false, err
 	}
 	x.device.BeginPeerWait() // from here on, not even Close frees what the kernels use
-	err = b.awaitRoom(ctx)
+	err = x.awaitRoom(ctx, q.Stream)
 	if err == nil && !x.takesFastPath(b.ops) {
 		var slot gpu.Slot
 		if slot, err = x.acquireSlot(ctx); err == nil {
@@ -120,7 +120,7 @@ func (x *Executor) queue(ctx context.Context, b *batch, q *gpu.Queueing, request
 		x.device.EndPeerWait()
 		return false, err
 	}
-	b.joinBacklog()
+	b.joinBacklog(q.Stream)
 	b.refs.Store(2)
 	defer b.unref()
 	x.submitMu.Lock()
