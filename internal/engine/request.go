@@ -64,7 +64,8 @@ type Request struct {
 	ctx        context.Context
 	engine     *Engine // set only while the request is in the mailbox
 	operations []pendingOp
-	left       int // operations that have not finished
+	borrowed   *[]pendingOp // where operations came from, if they go back to spareOperations
+	left       int          // operations that have not finished
 	ended      bool
 	onStream   bool
 	// queuedInTime says that ctx had not ended when the request went to its stream, which may run it before it is admitted.
@@ -88,6 +89,18 @@ func NewRequest(ops []operation.Checked) *Request {
 	for i := range r.operations {
 		r.operations[i].Shape = r.operations[i].Clone()
 	}
+	return r
+}
+
+// spareOperations holds lists of operations that are zero.
+var spareOperations = sync.Pool{New: func() any { return new([]pendingOp) }}
+
+// NewRecycledRequest is NewRequest for collectives that have no counts, and whose programs have no parts. Nothing refers
+// to those once they have ended, so a later request takes their memory.
+func NewRecycledRequest(ops []operation.Checked) *Request {
+	r := &Request{done: make(chan struct{}), borrowed: spareOperations.Get().(*[]pendingOp)}
+	r.operations = *r.borrowed
+	r.fill(ops)
 	return r
 }
 
@@ -131,6 +144,12 @@ func (r *Request) end() {
 		listener <- struct{}{}
 	}
 	r.listeners = nil
+	if r.borrowed != nil {
+		clear(r.operations)
+		*r.borrowed = r.operations[:0]
+		spareOperations.Put(r.borrowed)
+		r.borrowed = nil
+	}
 	switch {
 	case !r.reusable:
 		r.operations, r.ctx = nil, nil

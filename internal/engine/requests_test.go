@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/progress"
 )
@@ -70,5 +71,20 @@ func TestADeviceMessageIsNotPolledWhileItWaitsForItsPeer(t *testing.T) {
 	op.Completed()
 	if len(e.messages.held) != 1 || e.messages.held[0] != op {
 		t.Errorf("after one part has ended, %d messages are held", len(e.messages.held))
+	}
+}
+
+func TestARecycledRequestStartsWithCleanOperationsThatItDidNotAllocate(t *testing.T) {
+	ops := make([]operation.Checked, 100)
+	allocations := testing.AllocsPerRun(100, func() {
+		r := NewRecycledRequest(ops)
+		if last := &r.operations[len(ops)-1]; last.done || last.seq != 0 {
+			t.Fatal("an operation has kept the state of an earlier one")
+		}
+		r.operations[len(ops)-1].done, r.operations[len(ops)-1].seq = true, 1
+		r.end()
+	})
+	if allocations > 2 && !need.Race {
+		t.Errorf("a request took %v allocations, and needs only itself and its channel", allocations)
 	}
 }

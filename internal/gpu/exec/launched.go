@@ -27,9 +27,10 @@ type launched struct {
 	launches []launch
 	timer    *time.Timer
 
-	reportMu sync.Mutex      // held during a report, which then does not delay the launches; it guards the rest
-	spare    []launch        // the list that the last report emptied
-	latest   *engine.Request // the last that a report has started
+	reportMu sync.Mutex          // held during a report, which then does not delay the launches; it guards the rest
+	spare    []launch            // the list that the last report emptied
+	checked  []operation.Checked // room for the operations of a report
+	latest   *engine.Request     // the last that a report has started
 }
 
 type launch struct {
@@ -106,12 +107,14 @@ func (x *Executor) Report() {
 	b := spareBatches.Get().(*batch)
 	b.executor, b.mode = x, streamOrdered
 	b.refs.Store(1)
-	checked := make([]operation.Checked, len(launches))
-	for i, made := range launches {
-		checked[i].Call, checked[i].Bytes = made.plan.call, largerBufferBytes(&made.plan.call, x.size())
+	l.checked = l.checked[:0]
+	for _, made := range launches {
+		var checked operation.Checked
+		checked.Call, checked.Bytes = made.plan.call, largerBufferBytes(&made.plan.call, x.size())
+		l.checked = append(l.checked, checked)
 		b.ops = append(b.ops, deviceOp{plan: made.plan, stream: made.stream})
 	}
-	l.latest = engine.NewRequest(checked)
+	l.latest = engine.NewRecycledRequest(l.checked) // a heap that grows takes page faults, which can stall the launches
 	b.govern(l.latest)
 	x.config.Start(context.Background(), l.latest, 0)
 	l.count.Add(-int32(len(launches)))
