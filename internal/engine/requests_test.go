@@ -4,9 +4,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tutti-ccl/tutti/internal/testutil/need"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/progress"
+	"github.com/tutti-ccl/tutti/internal/testutil/need"
 )
 
 // undriven returns an engine whose progress thread is the test, with some receives that nothing will match.
