@@ -97,7 +97,8 @@ func (c *collectives) nextPart() bool {
 		if c.early == nil {
 			c.sign(&op.Call, op.Fingerprint(), op.Factor)
 		}
-		if c.early = turn.Early; c.early == nil { // a rank has arrived only once its stream has
+		c.early = turn.Early
+		if c.early == nil { // a rank has arrived only once its stream has
 			c.arrive()
 		}
 	}

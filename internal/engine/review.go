@@ -62,7 +62,8 @@ func (e *Engine) review(idleSince time.Time) time.Duration {
 // and a program that has seen it pass an operation may end that operation's context.
 func (e *Engine) failUnlessFinished(r *Request) {
 	if r.onStream {
-		if e.catchUp(); r.ended {
+		e.catchUp()
+		if r.ended {
 			return
 		}
 	}

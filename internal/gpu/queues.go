@@ -15,7 +15,8 @@ func (q *Queues) Add(stream Stream, entries int) {
 	if q.lengths == nil {
 		q.lengths = make(map[Stream]int)
 	}
-	if q.lengths[stream] += entries; q.lengths[stream] == 0 {
+	q.lengths[stream] += entries
+	if q.lengths[stream] == 0 {
 		delete(q.lengths, stream)
 	}
 }
