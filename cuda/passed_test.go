@@ -36,6 +36,46 @@ func TestAContextMayEndOnceTheStreamHasPassed(t *testing.T) {
 	}
 }
 
+// One context governs many calls that the stream has passed, and a last one that the peer never makes.
+func TestAContextThatEndsAfterSomeCallsStillEndsTheLast(t *testing.T) {
+	const calls = 300
+	onFakes(t, "aA", func(w *world) {
+		data := w.alloc(64)
+		w.sum(data, 1)
+		op := tutti.AllReduce(data, data, tutti.Max)
+		if w.Rank() == 1 {
+			for range calls {
+				w.enqueue(op)
+			}
+			w.meet("cancelled")
+			return
+		}
+		ctx, cancel := context.WithCancel(w.ctx)
+		defer cancel()
+		gate, passed := w.newLatch(), w.newLatch()
+		w.submit(gpu.Command{Kind: gpu.WaitValue, Src: gate.at, Value: 1})
+		for range calls {
+			Enqueue(ctx, w.Comm, Stream(w.stream), op)
+		}
+		w.submit(gpu.Command{Kind: gpu.WriteValue, Dst: passed.at, Value: 1})
+		last := Enqueue(ctx, w.Comm, Stream(w.stream), op)
+		time.Sleep(60 * time.Millisecond) // after which the context is watched, and no longer polled
+		w.whileProgressIsPaused(func() {
+			gate.Store(1)
+			w.until("the stream has passed", func() bool { return passed.Load() == 1 })
+			cancel()
+			time.Sleep(10 * time.Millisecond) // for the watch to tell the progress thread
+		})
+		select {
+		case <-last.Done():
+			w.want(last.Wait(w.ctx), context.Canceled)
+		case <-w.ctx.Done():
+			w.Error("the last call has outlived its context")
+		}
+		w.meet("cancelled")
+	})
+}
+
 func TestTheLauncherMayCloseWhileAPeerIsPaused(t *testing.T) {
 	onFakes(t, "aa", func(w *world) {
 		data := w.alloc(64)
@@ -54,20 +94,27 @@ func TestTheLauncherMayCloseWhileAPeerIsPaused(t *testing.T) {
 			request := w.enqueue(tutti.AllReduce(data, data, tutti.Sum))
 			w.collect("queued")
 			time.Sleep(200 * time.Millisecond) // for this rank to announce its arrival
-			w.pauseProgress(time.Second)
+			w.whileProgressIsPaused(func() {
+				w.post("paused", "")
+				time.Sleep(time.Second)
+			})
 			w.must(request.Wait(w.ctx))
 		}
 		w.holds(data, 2)
 	})
 }
 
-// pauseProgress stalls the rank's progress thread, by a host operation whose end takes that long. It posts "paused" meanwhile.
-func (w *world) pauseProgress(d time.Duration) {
-	own, got := []byte{1}, []byte{0}
-	ops := operation.Descriptors([]tutti.Op{tutti.Send(own, w.Rank(), 0), tutti.Recv(got, w.Rank(), 0)})
+// whileProgressIsPaused calls a function while the end of a host operation stalls the rank's progress thread.
+func (w *world) whileProgressIsPaused(meanwhile func()) {
+	paused, resumed := make(chan struct{}), make(chan struct{})
+	ops := operation.Descriptors([]tutti.Op{tutti.Send([]byte{1}, w.Rank(), 0), tutti.Recv([]byte{0}, w.Rank(), 0)})
 	request, err := w.runtime().Submit(w.ctx, ops, communicator.SubmitOptions{OnEnd: func(bool) {
-		w.post("paused", "")
-		time.Sleep(d)
+		close(paused)
+		<-resumed
 	}})
-	w.must(err, request.Wait(w.ctx))
+	w.must(err)
+	<-paused
+	meanwhile()
+	close(resumed)
+	w.must(request.Wait(w.ctx))
 }

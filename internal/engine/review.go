@@ -64,6 +64,7 @@ func (e *Engine) failUnlessFinished(r *Request) {
 	if r.onStream {
 		e.catchUp()
 		if r.ended {
+			e.requests.contexts.ended = true // so that the next review polls the requests that this one has not come to
 			return
 		}
 	}
