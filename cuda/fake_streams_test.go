@@ -2,7 +2,9 @@ package cuda
 
 import (
 	"errors"
+	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
@@ -36,11 +38,26 @@ type fakeGraph struct {
 func (d *fakeDriver) NewStream() (gpu.Stream, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if gpu.Stream(len(d.streams)) == gpu.PerThreadStream {
+		d.streams = append(d.streams, new(fakeStream))
+	}
 	d.streams = append(d.streams, new(fakeStream))
 	return gpu.Stream(len(d.streams) - 1), d.err
 }
 
+// threadStreams has the stream that gpu.PerThreadStream names, by the id of a thread that uses it.
+var threadStreams sync.Map
+
+func resolveStream(s gpu.Stream) gpu.Stream {
+	if s != gpu.PerThreadStream {
+		return s
+	}
+	own, _ := threadStreams.Load(syscall.Gettid())
+	return own.(gpu.Stream)
+}
+
 func (d *fakeDriver) Inspect(s gpu.Stream) (gpu.Capture, error) {
+	s = resolveStream(s)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	switch {
@@ -96,7 +113,7 @@ func (d *fakeDriver) Submit(s gpu.Stream, commands []gpu.Command) error {
 	defer d.driverLock.RUnlock()
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	stream := d.streams[s]
+	stream := d.streams[resolveStream(s)]
 	for i := 0; i < len(commands) && d.err == nil; i++ {
 		c := commands[i]
 		if c.Lockstep != nil {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
 
@@ -140,14 +141,16 @@ func TestAReplayDoesNotOvertakeAStartOnHostMemory(t *testing.T) {
 func TestACallBehindAReplayThatOneRankLeavesOut(t *testing.T) {
 	for _, l := range []layout{"aa", "aA", "ab"} {
 		onFakes(t, l, func(w *world) {
-			data := w.alloc(64)
+			data, freed := w.alloc(64), w.alloc(4<<20)
 			w.sum(data, 1)
 			g := w.captureOps(tutti.AllReduce(data, data, tutti.Sum))
+			w.must(w.device.Free(freed))
 			if w.Rank() == 0 {
 				w.must(g.launch(w.stream))
 				ctx, cancel := context.WithTimeout(w.ctx, 300*time.Millisecond)
 				defer cancel()
 				w.want(w.Do(ctx, tutti.Broadcast(data, data, 99)), tutti.ErrInvalidArgument)
+				w.want(w.Do(ctx, tutti.AllReduce(freed, freed, tutti.Max)), tutti.ErrInvalidArgument)
 				w.must(w.Err())
 				err := w.Do(ctx, tutti.Barrier())
 				if wait, ok := errors.AsType[*tutti.WaitError](err); !ok || !slices.Equal(wait.Absent, []int{1}) {
@@ -160,4 +163,24 @@ func TestACallBehindAReplayThatOneRankLeavesOut(t *testing.T) {
 			w.must(g.destroy())
 		})
 	}
+}
+
+// A request of the C library's has a context of its own.
+func TestARequestsOwnTimeoutCoversTheWaitForAReplay(t *testing.T) {
+	onFakes(t, "aA", func(w *world) {
+		data, host := w.alloc(64), tutti.BufferOf(make([]byte, 64))
+		w.sum(data, 1)
+		g := w.captureOps(tutti.AllReduce(data, data, tutti.Sum))
+		if w.Rank() == 0 {
+			w.must(g.launch(w.stream))
+			defer context.AfterFunc(w.ctx, w.Revoke)()
+			options := communicator.SubmitOptions{OwnContext: true, Timeout: 300 * time.Millisecond}
+			request := submit(context.Background(), w.Comm, []tutti.Op{tutti.AllReduce(host, host, tutti.Max)}, options)
+			w.want(request.Wait(context.Background()), context.DeadlineExceeded)
+		}
+		w.meet("timed out")
+		w.Revoke()
+		w.drain()
+		w.must(g.destroy())
+	})
 }

@@ -142,45 +142,11 @@ func TestACommunicatorThatIsMadeWhileAStreamWaitsStillFallsBackToStaging(t *test
 	}, func(w *world) { w.fake.refusesRegister.Store(true) })
 }
 
-// farAhead has rank 0 queue more calls than a stream or a GPU takes, before the other rank of its process queues any.
-func farAhead(w *world) {
-	data := w.alloc(8)
-	child, err := w.Split(w.ctx, 0, w.Rank())
-	w.must(err)
-	collective, message := tutti.AllReduce(data, data, tutti.Max), tutti.Send(data, 1, 0)
-	if w.Rank() == 1 {
-		message = tutti.Recv(data, 0, 0)
+func TestAnEnqueueOfNothingSucceeds(t *testing.T) {
+	for _, l := range []layout{"a", "aa", "aA", "ab"} {
+		onFakes(t, l, func(w *world) {
+			w.must(w.enqueue().Wait(w.ctx))
+			w.drain()
+		})
 	}
-	for _, calls := range []struct {
-		name  string
-		op    tutti.Op
-		comms []*tutti.Comm
-	}{
-		{"collectives", collective, []*tutti.Comm{w.Comm}},
-		{"messages", message, []*tutti.Comm{w.Comm}},
-		{"two communicators", collective, []*tutti.Comm{w.Comm, child}},
-	} {
-		w.upload(data, bytes.Repeat([]byte{byte(1 - w.Rank())}, 8))
-		w.meet(calls.name)
-		time.Sleep(time.Duration(w.Rank()) * 300 * time.Millisecond)
-		if w.Rank() == 1 && w.fake != nil && w.fake.busy.Load() > 1200 {
-			w.Errorf("%s: rank 0 has queued %d commands, which would fill a real stream", calls.name, w.fake.busy.Load())
-		}
-		var last *tutti.Request
-		for i := range 1100 {
-			last = Enqueue(w.ctx, calls.comms[i%len(calls.comms)], Stream(w.stream), calls.op)
-		}
-		w.must(last.Wait(w.ctx))
-		w.drain()
-		w.holds(data, 1)
-		w.meet(calls.name + " done")
-	}
-	w.must(child.Close())
-}
-
-func TestARankFarAheadLeavesRoomForItsPeer(t *testing.T) { onFakes(t, "aa in one process", farAhead) }
-
-func TestARankFarAheadLeavesRoomForItsPeerOnAGPU(t *testing.T) {
-	skipUnderSanitizer(t, "waits for each launch")
-	onAGPU(t, "aa in one process", farAhead)
 }

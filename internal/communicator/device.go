@@ -149,6 +149,9 @@ func (c *Communicator) followReplays(ctx context.Context) {
 
 // submitBetweenReplays is Submit for a call that must follow replays. It returns once no later replay can overtake the call.
 func (c *Communicator) submitBetweenReplays(ctx context.Context, ops []operation.Op, options *SubmitOptions) (*Request, error) {
+	if options.OwnContext {
+		return c.submitUnderOwnContext(ops, *options)
+	}
 	if err := c.checkArguments(ops, options.AllowOverlap); err != nil {
 		return nil, err
 	}
@@ -160,6 +163,19 @@ func (c *Communicator) submitBetweenReplays(ctx context.Context, ops []operation
 		c.engine.CatchUp()
 	}
 	return request, err
+}
+
+// submitUnderOwnContext makes a call's context before its request, so that the timeout also covers the wait for replays.
+func (c *Communicator) submitUnderOwnContext(ops []operation.Op, options SubmitOptions) (*Request, error) {
+	ctx, cancel := Cancellable(options.Timeout)
+	options.OwnContext = false
+	request, err := c.submitBetweenReplays(ctx, ops, &options)
+	if request == nil {
+		cancel()
+		return nil, err
+	}
+	request.cancel = &cancel
+	return request, nil
 }
 
 func hasCollective(ops []operation.Op) bool {

@@ -180,7 +180,10 @@ func (c *Communicator) checkArguments(ops []operation.Op, allowOverlap bool) err
 	if err := c.check(ops, *checked, allowOverlap); err != nil || !onDevice(ops) {
 		return err
 	}
-	_, _, err := c.deviceBuffers(ops, make([]exec.Buffers, 1))
+	buffers, useGPU, err := c.deviceBuffers(ops, make([]exec.Buffers, 1))
+	if useGPU {
+		err = c.gpu.CheckBuffers(buffers)
+	}
 	return refusedByGPU(err)
 }
 

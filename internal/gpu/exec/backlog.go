@@ -25,17 +25,18 @@ const (
 	lockstepEntries, workerEntries, launchEntries = 3, 3, 2
 )
 
-// hasRoom reports whether the rank may queue another call on a stream.
-func (x *Executor) hasRoom(stream gpu.Stream) bool {
-	return x.backlog.entries.Load() == 0 || x.device.Queues.Length(stream) < maxEntries
+// hasRoom reports whether the rank may add a call with that many operations to a queue.
+func (x *Executor) hasRoom(queue gpu.Queue, operations int) bool {
+	return x.backlog.entries.Load() == 0 || x.device.Queues.Length(queue)+operations*lockstepEntries <= maxEntries
 }
 
 // awaitRoom waits until it may. It returns an error if ctx or the communicator has ended.
-func (x *Executor) awaitRoom(ctx context.Context, stream gpu.Stream) error {
-	if x.hasRoom(stream) {
+func (x *Executor) awaitRoom(ctx context.Context, queue gpu.Queue, operations int) error {
+	hasRoom := func() bool { return x.hasRoom(queue, operations) }
+	if hasRoom() {
 		return x.checkUsable()
 	}
-	return x.device.WaitUnless(func() error { return cmp.Or(ctx.Err(), x.checkUsable()) }, func() bool { return x.hasRoom(stream) })
+	return x.device.WaitUnless(func() error { return cmp.Or(ctx.Err(), x.checkUsable()) }, hasRoom)
 }
 
 func (x *Executor) acquireSlot(ctx context.Context) (gpu.Slot, error) {
@@ -43,10 +44,11 @@ func (x *Executor) acquireSlot(ctx context.Context) (gpu.Slot, error) {
 	return x.device.AcquireSlot(idle, func() error { return cmp.Or(ctx.Err(), x.checkUsable()) })
 }
 
-// joinBacklog counts a batch that is about to be queued on a stream.
-func (b *batch) joinBacklog(stream gpu.Stream) {
+// joinBacklog counts a batch that is about to be added to a queue.
+func (b *batch) joinBacklog(queue gpu.Queue) {
+	b.queue = queue
 	for i := range b.ops {
-		b.ops[i].stream = stream
+		b.ops[i].queue = queue
 	}
 	b.changeBacklog(1)
 }
@@ -57,17 +59,17 @@ func (b *batch) changeBacklog(sign int) {
 	x := b.executor
 	if b.worker != nil {
 		x.backlog.workers.Add(int32(sign))
-		x.addEntries(b.ops[0].stream, sign*(workerEntries+launchEntries*b.worker.Launches()))
+		x.addEntries(b.queue, sign*(workerEntries+launchEntries*b.worker.Launches()))
 		return
 	}
 	for i := range b.ops {
-		x.addEntries(b.ops[i].stream, sign*lockstepEntries)
+		x.addEntries(b.ops[i].queue, sign*lockstepEntries)
 	}
 }
 
-func (x *Executor) addEntries(stream gpu.Stream, entries int) {
+func (x *Executor) addEntries(queue gpu.Queue, entries int) {
 	if x.paths.sharesContext {
 		x.backlog.entries.Add(int32(entries))
-		x.device.Queues.Add(stream, entries)
+		x.device.Queues.Add(queue, entries)
 	}
 }

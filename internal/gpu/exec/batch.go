@@ -20,6 +20,7 @@ type batch struct {
 	ops      []deviceOp
 	mode     submitMode
 	worker   *gpu.Worker  // nil if the batch takes the fast path
+	queue    gpu.Queue    // the one that has the worker, if that is on a caller's stream
 	refs     atomic.Int32 // one for the engine, and one for a caller that is still submitting
 
 	hostCollectives uint32 // how many had been submitted before the batch

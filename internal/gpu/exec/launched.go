@@ -34,15 +34,16 @@ type launched struct {
 }
 
 type launch struct {
-	plan   *cachedPlan
-	stream gpu.Stream
+	plan  *cachedPlan
+	queue gpu.Queue
 }
 
 // Launch queues a collective whose buffers have been located, if it can take the fast path, and reports whether it could.
 // The collective has no deadline. If it fails, so does the communicator, and its stream is held.
 func (x *Executor) Launch(op *operation.Checked, stream gpu.Stream) bool {
+	queue := gpu.QueueOf(stream)
 	// A replay that is not on the fast path would have to wait for the report.
-	if !x.inLockstep.Load() || x.HasGraphs() || !x.hasRoom(stream) || op.Kind.Vector() {
+	if !x.inLockstep.Load() || x.HasGraphs() || !x.hasRoom(queue, 1) || op.Kind.Vector() {
 		return false
 	}
 	op.Direct = true
@@ -57,7 +58,7 @@ func (x *Executor) Launch(op *operation.Checked, stream gpu.Stream) bool {
 	defer x.device.EndPeerWait()
 	x.submitMu.Lock()
 	defer x.submitMu.Unlock()
-	if x.sequence.Load() == nil || x.checkUsable() != nil || !x.noteLaunch(launch{plan, stream}) {
+	if x.sequence.Load() == nil || x.checkUsable() != nil || !x.noteLaunch(launch{plan, queue}) {
 		return false
 	}
 	if err := x.launchInLockstep(plan, op, stream, 0, 0); err != nil {
@@ -77,7 +78,7 @@ func (x *Executor) noteLaunch(made launch) bool {
 	}
 	l.launches = append(l.launches, made)
 	l.count.Add(1)
-	x.addEntries(made.stream, lockstepEntries) // which its batch will give back
+	x.addEntries(made.queue, lockstepEntries) // which its batch will give back
 	if first {
 		x.device.NotePeerWait()
 		if l.timer == nil {
@@ -112,7 +113,7 @@ func (x *Executor) Report() {
 		var checked operation.Checked
 		checked.Call, checked.Bytes = made.plan.call, largerBufferBytes(&made.plan.call, x.size())
 		l.checked = append(l.checked, checked)
-		b.ops = append(b.ops, deviceOp{plan: made.plan, stream: made.stream})
+		b.ops = append(b.ops, deviceOp{plan: made.plan, queue: made.queue})
 	}
 	l.latest = engine.NewRecycledRequest(l.checked) // a heap that grows takes page faults, which can stall the launches
 	b.govern(l.latest)

@@ -14,7 +14,7 @@ type Buffers struct{ Dst, Src memory.View }
 type deviceOp struct {
 	operation.Checked
 	dst, src memory.View
-	stream   gpu.Stream  // the caller's, on which it has been queued
+	queue    gpu.Queue   // that of the caller's stream
 	factorAt gpu.Pointer // where the factor of a ScaledSum is in device memory, or 0 if it is in Factor
 
 	hasJobs bool        // it may give its batch's worker tasks
@@ -26,15 +26,25 @@ type deviceOp struct {
 	dstRef, srcRef gpu.Ref
 }
 
-// newBatch checks the buffers of a request's operations, unless they are known to be good, and returns their batch.
-// It also marks the operations that can meet only those on device memory.
-func (x *Executor) newBatch(mode submitMode, request *engine.Request, buffers []Buffers, located bool) (*batch, error) {
-	for i := 0; i < len(buffers) && !located; i++ {
+// CheckBuffers returns an error if a buffer is not in this GPU's memory.
+func (x *Executor) CheckBuffers(buffers []Buffers) error {
+	for i := range buffers {
 		_, err := x.device.Locate(buffers[i].Dst)
 		if err == nil {
 			_, err = x.device.Locate(buffers[i].Src)
 		}
 		if x.isCallersFault(err) {
+			return err
+		}
+	}
+	return nil
+}
+
+// newBatch checks the buffers of a request's operations, unless they are known to be good, and returns their batch.
+// It also marks the operations that can meet only those on device memory.
+func (x *Executor) newBatch(mode submitMode, request *engine.Request, buffers []Buffers, located bool) (*batch, error) {
+	if !located {
+		if err := x.CheckBuffers(buffers); err != nil {
 			return nil, err
 		}
 	}

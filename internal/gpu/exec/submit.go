@@ -108,7 +108,8 @@ func (x *Executor) queue(ctx context.Context, b *batch, q *gpu.Queueing, request
 		return false, err
 	}
 	x.device.BeginPeerWait() // from here on, not even Close frees what the kernels use
-	err = x.awaitRoom(ctx, q.Stream)
+	queue := gpu.QueueOf(q.Stream)
+	err = x.awaitRoom(ctx, queue, len(b.ops))
 	if err == nil && !x.takesFastPath(b.ops) {
 		var slot gpu.Slot
 		if slot, err = x.acquireSlot(ctx); err == nil {
@@ -120,7 +121,7 @@ func (x *Executor) queue(ctx context.Context, b *batch, q *gpu.Queueing, request
 		x.device.EndPeerWait()
 		return false, err
 	}
-	b.joinBacklog(q.Stream)
+	b.joinBacklog(queue)
 	b.refs.Store(2)
 	defer b.unref()
 	x.submitMu.Lock()
