@@ -139,6 +139,8 @@ def check_kill(rank: int, replays: int) -> str:
     """Rank 1 dies with two replays launched, and rank 0 launches six."""
     x = torch.zeros(LENGTH, device="cuda")
     dist.all_reduce(x)
+    if options.backend == "nccl":  # PyTorch's watchdog ends the process if it still lists that call when the peer dies.
+        dist.group.WORLD._wait_for_pending_works()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         dist.all_reduce(total := x.clone())
     for step in range(replays):
