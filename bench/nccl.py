@@ -14,7 +14,7 @@ import subprocess
 import sys
 from collections import defaultdict
 
-TURNS = 3
+TURNS = 5
 SWEEP = ["-b", "1K", "-e", "1G", "-f", "4", "-w", "20", "-n", "200"]
 THREADS = {"a thread for each rank": ["-t", "2"], "one thread": ["-g", "2"]}
 MOST_CHANNELS = {"NCCL_MIN_CTAS": "64", "NCCL_MAX_CTAS": "64", "NCCL_CGA_CLUSTER_SIZE": "0"}
