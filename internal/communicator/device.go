@@ -155,6 +155,9 @@ func (c *Communicator) submitBetweenReplays(ctx context.Context, ops []operation
 	if err := c.checkArguments(ops, options.AllowOverlap); err != nil {
 		return nil, err
 	}
+	if err := c.locateBuffers(ops); err != nil {
+		return nil, err
+	}
 	c.followReplays(ctx)
 	checked := borrowChecked(len(ops))
 	defer returnChecked(checked)
@@ -163,6 +166,18 @@ func (c *Communicator) submitBetweenReplays(ctx context.Context, ops []operation
 		c.engine.CatchUp()
 	}
 	return request, err
+}
+
+// locateBuffers returns an error if a device buffer of some valid operations is not in the GPU's memory.
+func (c *Communicator) locateBuffers(ops []operation.Op) error {
+	if !onDevice(ops) {
+		return nil
+	}
+	buffers, useGPU, err := c.deviceBuffers(ops, nil)
+	if useGPU {
+		err = c.gpu.CheckBuffers(buffers)
+	}
+	return refusedByGPU(err)
 }
 
 // submitUnderOwnContext makes a call's context before its request, so that the timeout also covers the wait for replays.

@@ -172,6 +172,7 @@ func (c *Communicator) dispatch(ctx context.Context, request *engine.Request, op
 }
 
 // Check returns the error with which Submit would refuse operations for their arguments, and runs nothing.
+// The caller has located the buffers, so the driver is not asked about them again.
 func (c *Communicator) Check(ops []operation.Op) error { return c.checkArguments(ops, false) }
 
 func (c *Communicator) checkArguments(ops []operation.Op, allowOverlap bool) error {
@@ -180,10 +181,7 @@ func (c *Communicator) checkArguments(ops []operation.Op, allowOverlap bool) err
 	if err := c.check(ops, *checked, allowOverlap); err != nil || !onDevice(ops) {
 		return err
 	}
-	buffers, useGPU, err := c.deviceBuffers(ops, make([]exec.Buffers, 1))
-	if useGPU {
-		err = c.gpu.CheckBuffers(buffers)
-	}
+	_, _, err := c.deviceBuffers(ops, make([]exec.Buffers, 1))
 	return refusedByGPU(err)
 }
 
