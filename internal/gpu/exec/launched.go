@@ -115,7 +115,7 @@ func (x *Executor) Report() {
 		l.checked = append(l.checked, checked)
 		b.ops = append(b.ops, deviceOp{plan: made.plan, queue: made.queue})
 	}
-	l.latest = engine.NewRecycledRequest(l.checked) // a heap that grows takes page faults, which can stall the launches
+	l.latest = engine.NewRecycledRequest(l.checked) // garbage leads to collections, which stall the launches
 	b.govern(l.latest)
 	x.config.Start(context.Background(), l.latest, 0)
 	l.count.Add(-int32(len(launches)))
