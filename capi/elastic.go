@@ -5,10 +5,13 @@ import "C"
 
 import (
 	"context"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
+	"math"
 	"runtime"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
@@ -22,7 +25,7 @@ type elasticMember struct {
 	location
 	lifetime context.Context
 	leave    context.CancelFunc
-	work     context.Context // ends with lifetime, or earlier if the program suspends; after that its only task is to save
+	work     context.Context // ends with lifetime, or earlier if the program suspends; after that its only tasks are to save and send the state
 	stop     context.CancelCauseFunc
 	tasks    chan C.tuttiTask_t
 	answers  chan answer
@@ -33,7 +36,8 @@ type elasticMember struct {
 	current *communicator.Communicator // the group's communicator in the last step
 	handle  C.uintptr_t                // the program's handle for that
 
-	pendingTask atomic.Int64 // the kind of task that the program has taken and not finished, or 0; its calls write it
+	opened      atomic.Pointer[elastic.Group] // is group, for the program's calls
+	pendingTask atomic.Int64                  // the kind of task that the program has taken and not finished, or 0; its calls write it
 }
 
 // answer is what the program gives back for a task.
@@ -48,7 +52,7 @@ var errLeft = misused("this member has left its group")
 var members = table[elasticMember]{what: "group"}
 
 //export coreOpenElastic
-func coreOpenElastic(self *C.caller, out *C.uintptr_t, name *C.char, minSize, maxSize C.int) C.ncclResult_t {
+func coreOpenElastic(self *C.caller, out *C.uintptr_t, name *C.char, minSize, maxSize, streamsState C.int) C.ncclResult_t {
 	return produce(self, out, func() error {
 		at, options, err := newRankOptions(deviceOf(self))
 		if err != nil {
@@ -58,6 +62,9 @@ func coreOpenElastic(self *C.caller, out *C.uintptr_t, name *C.char, minSize, ma
 		m.lifetime, m.leave = context.WithCancel(context.Background())
 		m.work, m.stop = context.WithCancelCause(m.lifetime)
 		config := elastic.Config{State: m, MinSize: int(minSize), MaxSize: int(maxSize), Name: C.GoString(name), OnChange: m.report}
+		if streamsState != 0 {
+			config.State = streamingMember{m}
+		}
 		m.ended = inBackground(func() error { return m.run(config, options) }, m.leave)
 		*out = members.add(m)
 		return nil
@@ -66,12 +73,13 @@ func coreOpenElastic(self *C.caller, out *C.uintptr_t, name *C.char, minSize, ma
 
 // run is the loop.
 func (m *elasticMember) run(config elastic.Config, options []tutti.Option) (err error) {
+	defer m.dropHandle()
 	m.group, err = elastic.Open(m.work, config, options...)
 	if err != nil {
 		return err
 	}
-	defer m.dropHandle()
 	defer m.group.Close()
+	m.opened.Store(m.group)
 	for {
 		a := m.ask(C.tuttiBetweenSteps, nil)
 		switch {
@@ -91,7 +99,7 @@ func (m *elasticMember) run(config elastic.Config, options []tutti.Option) (err 
 // ask has the program do a task.
 func (m *elasticMember) ask(kind C.tuttiTaskKind_t, data []byte) answer {
 	wanted := m.work
-	if kind == C.tuttiSave {
+	if handsOverState(kind) {
 		wanted = m.lifetime
 	}
 	if wanted.Err() != nil {
@@ -107,7 +115,7 @@ func (m *elasticMember) ask(kind C.tuttiTaskKind_t, data []byte) answer {
 	if m.group != nil {
 		task.steps = C.uint64_t(m.group.Steps())
 	}
-	if kind == C.tuttiCompute {
+	if kind == C.tuttiCompute || kind == C.tuttiSendState || kind == C.tuttiReceiveState {
 		*(*C.uintptr_t)(unsafe.Pointer(&task.comm)) = m.handle
 	}
 	select {
@@ -127,8 +135,18 @@ func (m *elasticMember) ask(kind C.tuttiTaskKind_t, data []byte) answer {
 	}
 }
 
-// compute has the program do a step, with a handle that lasts for as long as the group keeps the communicator.
+// handsOverState reports whether a member that is leaving still does a task, for the sake of a spare.
+func handsOverState(kind C.tuttiTaskKind_t) bool {
+	return kind == C.tuttiSave || kind == C.tuttiSendState
+}
+
 func (m *elasticMember) compute(_ context.Context, current *tutti.Comm) error {
+	m.lend(current)
+	return m.ask(C.tuttiCompute, nil).err
+}
+
+// lend gives the program a handle that lasts for as long as the group keeps the communicator.
+func (m *elasticMember) lend(current *tutti.Comm) {
 	next := (*communicator.Communicator)(current)
 	if next != m.current {
 		m.dropHandle()
@@ -137,7 +155,6 @@ func (m *elasticMember) compute(_ context.Context, current *tutti.Comm) error {
 		m.current = next
 		m.handle = comms.add(c)
 	}
-	return m.ask(C.tuttiCompute, nil).err
 }
 
 func (m *elasticMember) dropHandle() {
@@ -153,6 +170,26 @@ func (m *elasticMember) MarshalBinary() ([]byte, error) {
 
 func (m *elasticMember) UnmarshalBinary(state []byte) error { return m.ask(C.tuttiLoad, state).err }
 
+// streamingMember is the state of a member that has asked for the tasks that stream it.
+type streamingMember struct{ *elasticMember }
+
+func (m streamingMember) SendTo(_ context.Context, current *tutti.Comm, ranks []int) error {
+	return m.askAbout(C.tuttiSendState, current, ranks)
+}
+
+func (m streamingMember) ReceiveFrom(_ context.Context, current *tutti.Comm, rank int) error {
+	return m.askAbout(C.tuttiReceiveState, current, []int{rank})
+}
+
+func (m streamingMember) askAbout(kind C.tuttiTaskKind_t, current *tutti.Comm, ranks []int) error {
+	var data []byte
+	for _, rank := range ranks {
+		data = binary.NativeEndian.AppendUint32(data, uint32(rank))
+	}
+	m.lend(current)
+	return m.ask(kind, data).err
+}
+
 func (m *elasticMember) report(change elastic.Change) {
 	names := func(members []elastic.Member) []string {
 		list := []string{}
@@ -162,7 +199,7 @@ func (m *elasticMember) report(change elastic.Change) {
 		return list
 	}
 	text, _ := json.Marshal(map[string]any{
-		"steps": change.Steps, "members": names(change.Members),
+		"steps": change.Steps, "members": names(change.Members), "rank": change.Rank,
 		"joined": names(change.Joined), "left": names(change.Left), "took": change.Took.Seconds(),
 	})
 	m.ask(C.tuttiChanged, text)
@@ -212,6 +249,21 @@ func coreFinishTask(self *C.caller, handle C.uintptr_t, failure *C.char, state u
 	})
 }
 
+//export coreSetElasticTimeout
+func coreSetElasticTimeout(self *C.caller, handle C.uintptr_t, milliseconds C.int64_t) C.ncclResult_t {
+	return with(self, &members, handle, func(m *elasticMember) error {
+		if milliseconds < 0 || time.Duration(milliseconds) > math.MaxInt64/time.Millisecond {
+			return invalid("a timeout of %d ms", int64(milliseconds))
+		}
+		group := m.opened.Load()
+		if group == nil {
+			return misused("a member has no timeout before its first tuttiBetweenSteps")
+		}
+		group.SetTimeout(time.Duration(milliseconds) * time.Millisecond)
+		return nil
+	})
+}
+
 //export coreLeaveElastic
 func coreLeaveElastic(self *C.caller, handle C.uintptr_t, jobIsOver C.int) C.ncclResult_t {
 	return with(self, &members, handle, func(m *elasticMember) error {
@@ -231,7 +283,7 @@ func coreLeaveElastic(self *C.caller, handle C.uintptr_t, jobIsOver C.int) C.ncc
 func coreSuspendElastic(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 	return with(self, &members, handle, func(m *elasticMember) error {
 		m.stop(errLeft)
-		if m.pendingTask.Swap(0) == C.tuttiSave { // the loop has stopped waiting for any other kind
+		if handsOverState(C.tuttiTaskKind_t(m.pendingTask.Swap(0))) { // the loop has stopped waiting for any other kind
 			m.answers <- answer{err: errLeft}
 		}
 		return nil

@@ -49,6 +49,7 @@ func (g *Group) poll(ctx context.Context, maxSize int) (p pollResult, err error)
 // admit grows the group by the newcomers that a poll has found. Each member assigns ranks to those on its own wait
 // list, following the ones that lower ranks assign.
 func (g *Group) admit(ctx context.Context, p pollResult, maxSize int) (err error) {
+	g.stopWatch() // It must not shut the door while ranks are assigned there. No program can hold up what follows.
 	size := g.comm.Size()
 	g.stoppedAt = time.Now()
 	counts := make([]int, size)

@@ -16,6 +16,7 @@ package elastic
 //	elastic.go       Open, Config and Group
 //	step.go          the loop that commits or retries a step, and repairs the communicator
 //	statesync.go     state sync: on each new communicator, the members that lack the state get it
+//	late.go          the watch for members that are alive but late
 //	messages.go      the join request and its replies
 //	door.go          a member's side of a join request: the wait list
 //	admit.go         the poll before each step, and rank assignment
@@ -29,7 +30,7 @@ package elastic
 // The goroutine that calls Open, Step and Close owns the Group, and makes all calls on the communicator.
 // Beside it, the door has a goroutine for each newcomer that waits, and the registration has one, the refresher,
 // that maintains the record. Those share only what the locks of door, registration and splitBrain guard,
-// and one atomic count of steps.
+// and one atomic count of steps. The watch for late members has a goroutine too, which may shut the door and abort the communicator.
 //
 // Invariants:
 //   - compute runs only on a communicator all of whose ranks have the current state.

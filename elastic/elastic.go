@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/tutti-ccl/tutti"
@@ -28,6 +29,16 @@ var (
 type State interface {
 	encoding.BinaryMarshaler
 	encoding.BinaryUnmarshaler
+}
+
+// StreamedState is a State that is too large to be copied into one slice. Its MarshalBinary returns only a description,
+// and the rest travels as messages, from where it lies on one member straight into place on the others.
+type StreamedState interface {
+	State
+	// SendTo follows MarshalBinary, and sends the rest of the state to each of the ranks.
+	SendTo(ctx context.Context, comm *tutti.Comm, ranks []int) error
+	// ReceiveFrom follows UnmarshalBinary, and receives what that rank's SendTo sends.
+	ReceiveFrom(ctx context.Context, comm *tutti.Comm, rank int) error
 }
 
 // Config describes a member. It gets MinSize and MaxSize from the group, along with the state.
@@ -52,11 +63,12 @@ type Member struct {
 type Change struct {
 	Steps        uint64   // how many have been committed
 	Members      []Member // by rank
+	Rank         int      // this member's
 	Joined, Left []Member
 	Took         time.Duration // since this member stopped for it
 }
 
-// Group is one member's end of a group. Only Door may be called during another call.
+// Group is one member's end of a group. Only Door and SetTimeout may be called during another call.
 type Group struct {
 	config   Config
 	given    []tutti.Option // the options of Open, which each new communicator gets
@@ -83,6 +95,11 @@ type Group struct {
 	stoppedAt time.Time      // when steps stopped for the change; zero while they go on
 	closing   sync.WaitGroup // counts the closes in the background, which a silent rank can hold up
 	admission admissionTimeout
+
+	// Late members.
+	watch          *lateWatch    // nil until comm is synced
+	timeout        atomic.Int64  // as SetTimeout has set it
+	timeoutChanged chan struct{} // tells the watch of that
 
 	// Leaving.
 	inStep       bool            // Step is running, so a Close is a deferred call during a panic or an exit
@@ -122,7 +139,7 @@ func Open(ctx context.Context, config Config, opts ...tutti.Option) (*Group, err
 	g := &Group{
 		config: config, given: opts, settings: values, stoppedAt: time.Now(), lastContext: ctx,
 		minSize: config.MinSize, maxSize: min(cmp.Or(config.MaxSize, topo.MaxRanks), topo.MaxRanks),
-		admission: admissionTimeout{unit: values.Suspicion()},
+		admission: admissionTimeout{unit: values.Suspicion()}, timeoutChanged: make(chan struct{}, 1),
 	}
 	g.door, err = newDoor(values)
 	if err != nil {

@@ -91,7 +91,8 @@ func (g *Group) fail(call string, err error) error {
 // shutDown hands the state over if a spare waits, and frees all that the member holds. It returns the error of
 // closing the communicator.
 func (g *Group) shutDown(last directory.Phase) (err error) {
-	if !g.finished {
+	g.stopWatch()
+	if !g.finished && !g.wasLate() {
 		g.handOver()
 	}
 	g.door.close(g.finished)

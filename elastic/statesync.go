@@ -201,7 +201,11 @@ func (g *Group) sendState(ctx context.Context, ranks []int) error {
 	for _, rank := range ranks {
 		sends = append(sends, tutti.Send(header, rank, 0), tutti.Send(state, rank, 0))
 	}
-	return g.comm.Do(ctx, sends...)
+	streamed, isStreamed := g.config.State.(StreamedState)
+	if sent := g.comm.Do(ctx, sends...); sent != nil || err != nil || !isStreamed {
+		return sent
+	}
+	return streamed.SendTo(ctx, g.comm, ranks)
 }
 
 func (g *Group) receiveState(ctx context.Context, source int) error {
@@ -223,6 +227,9 @@ func (g *Group) receiveState(ctx context.Context, source int) error {
 	if err := g.config.State.UnmarshalBinary(state); err != nil {
 		return fmt.Errorf("load the state: %w", err)
 	}
+	if streamed, ok := g.config.State.(StreamedState); ok {
+		return streamed.ReceiveFrom(ctx, g.comm, source)
+	}
 	return nil
 }
 
@@ -240,11 +247,12 @@ func (g *Group) reportChange(all []memberInfo) {
 		return slices.DeleteFunc(slices.Clone(these), func(m Member) bool { return among[m] })
 	}
 	change := Change{
-		Steps: g.steps, Members: slices.Clone(members), Took: time.Since(g.stoppedAt),
+		Steps: g.steps, Members: slices.Clone(members), Rank: g.comm.Rank(), Took: time.Since(g.stoppedAt),
 		Joined: except(members, g.members), Left: except(g.members, members),
 	}
 	g.members = members
 	g.stoppedAt = time.Time{}
+	g.watchForLateMembers()
 	if g.config.OnChange != nil && len(change.Joined)+len(change.Left) > 0 {
 		g.config.OnChange(change)
 	}

@@ -77,7 +77,7 @@ func (g *Group) try(ctx context.Context, compute func(context.Context, *tutti.Co
 		return false, g.unlessRepairable(ctx, err) // the others count this member's Repair as a vote against the step
 	}
 	committed, err = g.comm.Agree(ctx, true)
-	if errors.Is(err, tutti.ErrEvicted) {
+	if errors.Is(err, tutti.ErrEvicted) || err != nil && g.wasLate() {
 		return false, nil // the repair that follows joins again
 	}
 	return committed, err
@@ -104,6 +104,7 @@ func (g *Group) markBroken() {
 
 // prepareStep returns when the group is repaired, has admitted the newcomers that it has room for, and is large enough.
 func (g *Group) prepareStep(ctx context.Context) error {
+	var tooFewFor time.Duration
 	for {
 		if err := g.ensureSynced(ctx); err != nil {
 			return err
@@ -127,8 +128,11 @@ func (g *Group) prepareStep(ctx context.Context) error {
 			socket.Sleep(ctx, retryInterval) // the next poll fails if ctx has ended
 		case g.comm.Size() >= g.minSize:
 			return nil
-		case !socket.Sleep(ctx, retryInterval):
-			return fmt.Errorf("the group has %d of the %d members that it needs: %w", g.comm.Size(), g.minSize, ctx.Err())
+		case g.hasTimedOut(tooFewFor) || !socket.Sleep(ctx, retryInterval):
+			cause := cmp.Or(ctx.Err(), context.DeadlineExceeded)
+			return fmt.Errorf("the group has %d of the %d members that it needs: %w", g.comm.Size(), g.minSize, cause)
+		default:
+			tooFewFor += retryInterval
 		}
 	}
 }
@@ -157,7 +161,7 @@ func (g *Group) ensureSynced(ctx context.Context) error {
 func (g *Group) repair(ctx context.Context) error {
 	// A member without the state has no vote, or newcomers could evict its last holder.
 	// By closing its communicator, it no longer counts towards a majority.
-	if g.holds == noState {
+	if g.holds == noState || g.wasLate() {
 		return g.rejoin(ctx)
 	}
 	began := time.Now()
@@ -178,7 +182,8 @@ func (g *Group) repair(ctx context.Context) error {
 		g.admission.observe(began, time.Now())
 		g.switchTo(repaired)
 	}
-	if !errors.Is(err, tutti.ErrEvicted) || g.leaving {
+	isEvicted := errors.Is(err, tutti.ErrEvicted) || g.wasLate()
+	if !isEvicted || g.leaving {
 		return err
 	}
 	if failed := g.rejoin(ctx); failed != nil {
@@ -199,6 +204,8 @@ func (g *Group) rejoin(ctx context.Context) error {
 // switchTo replaces the communicator, and closes the old one in the background.
 // The new one, which may be nil, needs a state sync.
 func (g *Group) switchTo(next *tutti.Comm) {
+	g.stopWatch()
+	g.watch = nil
 	if g.comm != nil {
 		old := g.comm
 		g.closing.Go(func() { _ = old.Close() }) // its errors no longer matter

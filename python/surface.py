@@ -30,7 +30,7 @@ def definition(path: Path, name: str) -> ast.ClassDef | ast.FunctionDef:
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
             return node
         if isinstance(node, ast.ImportFrom) and node.level and any(each.name == name for each in node.names):
-            return definition(path.parents[node.level - 1] / f"{node.module}.py", name)
+            return definition(path.parents[node.level - 1] / f"{str(node.module).replace('.', '/')}.py", name)
     raise LookupError(f"{path} has no class or function {name}")
 
 

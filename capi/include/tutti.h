@@ -119,7 +119,9 @@ typedef enum {
   tuttiApply,
   tuttiSave,   /* finish it with the state, which must stay until the next task has come, or the group is closed */
   tuttiLoad,   /* from data */
-  tuttiChanged /* data is JSON: steps, members, joined, left, and took in seconds */
+  tuttiChanged, /* data is JSON: steps, members, rank, joined, left, and took in seconds */
+  tuttiSendState,   /* follows tuttiSave: send the rest of the state on comm, to each of the ranks in data, an array of int */
+  tuttiReceiveState /* follows tuttiLoad: receive that on comm, from the one rank in data */
 } tuttiTaskKind_t;
 
 /* data is valid until the task is finished. */
@@ -127,6 +129,10 @@ typedef struct { tuttiTaskKind_t kind; uint64_t steps; ncclComm_t comm; const vo
 
 /* Begins to become a member. name may be NULL, and either size 0. */
 ncclResult_t tuttiElasticOpen(tuttiElastic_t *group, const char *name, int minSize, int maxSize);
+/* Is tuttiElasticOpen for a large state. What is saved and loaded is only a description, and two more tasks move the rest. */
+ncclResult_t tuttiElasticOpenStreaming(tuttiElastic_t *group, const char *name, int minSize, int maxSize);
+/* Has this member evicted once the group has waited that long for it. 0 sets no limit. */
+ncclResult_t tuttiElasticSetTimeout(tuttiElastic_t group, int64_t milliseconds);
 /* Returns ncclInProgress if no task has come in that time, or -1 for no limit. Any other error says why this member has left.
  * tuttiGetLastReason is then tuttiJobOver if it came after the job had ended, and tuttiSuperseded if its group gave way to another. */
 ncclResult_t tuttiElasticNext(tuttiElastic_t group, tuttiTask_t *task, int64_t milliseconds);

@@ -99,8 +99,14 @@ ncclResult_t tuttiSetDevice(int device) {
 }
 
 ncclResult_t tuttiElasticOpen(tuttiElastic_t *group, const char *name, int min_size, int max_size) {
-  return CORE(coreOpenElastic, OUT(group), name, min_size, max_size);
+  return CORE(coreOpenElastic, OUT(group), name, min_size, max_size, 0);
 }
+
+ncclResult_t tuttiElasticOpenStreaming(tuttiElastic_t *group, const char *name, int min_size, int max_size) {
+  return CORE(coreOpenElastic, OUT(group), name, min_size, max_size, 1);
+}
+
+ncclResult_t tuttiElasticSetTimeout(tuttiElastic_t group, int64_t milliseconds) { return CORE(coreSetElasticTimeout, HANDLE(group), milliseconds); }
 
 ncclResult_t tuttiElasticNext(tuttiElastic_t group, tuttiTask_t *task, int64_t milliseconds) { return CORE(coreNextTask, HANDLE(group), task, milliseconds); }
 

@@ -23,7 +23,7 @@ func (c *Communicator) name() string { return fmt.Sprintf("%08x", uint32(c.peers
 
 // registerStatus lets the rank be seen by "tutti status", and counted in metrics.
 func (c *Communicator) registerStatus() {
-	m := &status.Member{Communicator: c.name(), Port: c.listener.Port, Survey: c.survey}
+	m := &status.Member{Communicator: c.name(), Port: c.listener.Port, Survey: c.survey, Latecomers: c.Latecomers}
 	m.Pending = func() []status.Pending { return c.describe(c.pending(nil)) }
 	m.Count = func(totals *recorder.Totals) {
 		c.engine.Inspect(func(j *recorder.Recorder, _ []recorder.Entry) { totals.Add(&j.Totals) })

@@ -122,6 +122,18 @@ func (m *Monitor) Absent(t member.Topic) []int {
 	return m.absentFrom(t)
 }
 
+// Remaining returns how many ranks have neither closed nor died.
+func (m *Monitor) Remaining() (count int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for rank := range m.size() {
+		if !m.machine.Gone(rank) {
+			count++
+		}
+	}
+	return count
+}
+
 func (m *Monitor) absentFrom(t member.Topic) []int {
 	if m.size() > member.Clique {
 		// Votes go only towards the leader, but the answers to a query bring them here.

@@ -103,7 +103,7 @@ func (s *supervisor) supervise(signals <-chan os.Signal) error {
 		case e := <-s.exits:
 			s.running--
 			switch {
-			case e.replacement && s.endWasHeard.Load(): // it came too late, which says nothing of the job
+			case s.endWasHeard.Load() && (e.replacement || e.err != nil): // it came or woke too late, which says nothing of the job
 			case s.Elastic && e.err == nil:
 				result = nil
 				s.announceEnd(e.rank)

@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/tutti-ccl/tutti/internal/recorder"
 	"github.com/tutti-ccl/tutti/internal/socket"
@@ -19,6 +20,7 @@ type Member struct {
 	Secret       wire.Secret                     // what a client of Ask must prove; if it is zero, only AskLocally sees the rank
 	Survey       func(history bool) Communicator // asks all the communicator's ranks for their reports
 	Pending      func() []Pending                // lists this rank's operations in progress
+	Latecomers   func() []int                    // asks all ranks which of them the others are waiting for
 	Count        func(*recorder.Totals)          // adds this rank's counts
 }
 
@@ -100,4 +102,19 @@ func BusyElsewhere(communicator string) (longest *Elsewhere) {
 		}
 	}
 	return longest
+}
+
+// Latecomers returns the ranks for which this process has waited in a collective for some time, by communicator.
+func Latecomers(waited time.Duration) map[string][]int {
+	late := make(map[string][]int)
+	isOverdue := func(p Pending) bool { return p.Collective > 0 && p.Seconds >= waited.Seconds() }
+	for _, m := range members() {
+		if !slices.ContainsFunc(m.Pending(), isOverdue) {
+			continue
+		}
+		if ranks := m.Latecomers(); len(ranks) > 0 {
+			late[m.Communicator] = ranks
+		}
+	}
+	return late
 }

@@ -30,3 +30,7 @@ class Timeout(Error, TimeoutError):
 
 class JobOver(Error):
     """This process came too late: the job has ended, and there is nothing left to do."""
+
+
+class Unrecoverable(Error):
+    """A Trainer cannot go on, and another attempt at the step would not help."""

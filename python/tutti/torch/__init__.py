@@ -1,7 +1,8 @@
-"""Elastic data-parallel training. Importing this package also registers "tutti" with torch.distributed."""
+"""Training that survives the loss of workers. Importing this package also registers "tutti" with torch.distributed."""
 
 from .._backend import register
-from ._elastic import Sampler, Trainer
+from ._training.sampler import Sampler
+from ._training.trainer import Trainer
 
 __all__ = ["Sampler", "Trainer"]
 

@@ -11,17 +11,25 @@ from .._comm import Comm, init, new_id
 from .._errors import Error, Timeout
 from .._ops import barrier
 from . import _adapter
+from ._training import process_groups, roster, set_up
 
 
 def new_backend(options: Any) -> object:
     adapter = _adapter.load()
     _adapter.attach(os.getpid())
     rank, size = options.group_rank, options.group_size
+    global_ranks = options.global_ranks_in_group or list(range(size))
+    process_groups.check_may_add()
+    if not dist.is_initialized():
+        set_up.begin(roster.seat.recorded_calls() if roster.seat else None)
+    if roster.seat:  # There is no store.
+        if dist.is_initialized():
+            return adapter.child(process_groups.backend_of(dist.group.WORLD), global_ranks, options.timeout)
+        return adapter.new_backend(roster.seat.world, rank, global_ranks, options.timeout)
     try:
         comm = _init_through_store(options.store, size, rank, options.timeout.total_seconds())
     except Timeout as error:
         raise Timeout(adapter.timed_out(str(error))) from None
-    global_ranks = options.global_ranks_in_group or list(range(size))
     return adapter.new_backend(comm._handle.value, rank, global_ranks, options.timeout)
 
 

@@ -9,6 +9,7 @@
 
 #include "blocks.h"
 #include "group.h"
+#include "interception.h"
 #include "registry.h"
 
 namespace tutti {
@@ -25,9 +26,9 @@ class Backend : public c10d::Backend {
   };
 
   Backend(const std::shared_ptr<Communicator>& host, milliseconds timeout)
-      : c10d::Backend(host->rank(), host->size()), group_(std::make_shared<Group>(host, timeout)) {
-    Registry::get().add(group_);
+      : c10d::Backend(host->rank(), host->size()) {
     options_->timeout = timeout;
+    attach(host);
     options_->global_ranks_in_group = host->globalRanks();
     init();
   }
@@ -41,6 +42,27 @@ class Backend : public c10d::Backend {
     } catch (const std::exception& error) {
       LOG(WARNING) << error.what();
     }
+  }
+
+  // attach puts a new group behind this back end, so that whatever refers to the back end stays valid.
+  // No other thread may be using it.
+  void attach(const std::shared_ptr<Communicator>& host) {
+    if (group_) {
+      group_->abort();
+    }
+    group_ = std::make_shared<Group>(host, options_->timeout);
+    isNamed_.emplace();
+    Registry::get().add(group_);
+  }
+
+  Group& currentGroup() const { return *group_; }
+
+  // child returns the back end of some ranks, all of which call it.
+  c10::intrusive_ptr<Backend> child(const std::vector<int>& ranks, milliseconds timeout) {
+    Communicator& host = group_->host();
+    const bool isAlone = setUp == SetUp::replayed;
+    return c10::make_intrusive<Backend>(
+        isAlone ? host.unconnectedChild(ranks) : host.makeChild(ranks, kGroupTag, TUTTI_NO_DEVICE, timeout), timeout);
   }
 
   // The group itself
@@ -70,7 +92,7 @@ class Backend : public c10d::Backend {
   }
 
   void eagerConnectSingleDevice(at::Device device) override {
-    if (device.is_cuda()) {
+    if (device.is_cuda() && setUp != SetUp::replayed) {
       group_->connect(device);
     }
   }
@@ -87,8 +109,7 @@ class Backend : public c10d::Backend {
     if (std::ranges::find(ranks, rank_) == ranks.end()) {
       return nullptr;
     }
-    const auto child = group_->host().makeChild(ranks, kGroupTag, TUTTI_NO_DEVICE, options->timeout);
-    return c10::make_intrusive<Backend>(child, options->timeout);
+    return child(ranks, options->timeout);
   }
 
   // Messages of CUDA tensors need batches. Without them batch_isend_irecv returns a work for each message, as with
@@ -119,7 +140,7 @@ class Backend : public c10d::Backend {
     }
     Summary summary{OpType::_ALLREDUCE_SPARSE, "tutti:sparse_all_reduce", tensors, tensors};
     summary.timeout = options.timeout;
-    return group().submitSparseSum(summary, tensor, averages);
+    return intercept(rank_, summary, [&] { return group().submitSparseSum(summary, tensor, averages); });
   }
 
   AnyWork reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
@@ -231,16 +252,11 @@ class Backend : public c10d::Backend {
                     blocks().ofRows(input, inputRows), options);
   }
 
-  AnyWork barrier(const c10d::BarrierOptions& options) override {
-    return group().submitBarrier({.type = OpType::BARRIER, .title = "tutti:barrier", .timeout = options.timeout},
-                                 options.asyncOp);
-  }
+  AnyWork barrier(const c10d::BarrierOptions& options) override { return submitBarrier(options, options.asyncOp); }
 
   // Any barrier that times out names all the ranks that are late.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool /*waitForAllRanks*/) override {
-    group()
-        .submitBarrier({.type = OpType::BARRIER, .title = "tutti:barrier", .timeout = options.timeout}, true)
-        ->wait();
+    submitBarrier(options, true)->wait();
   }
 
   // Messages
@@ -263,7 +279,7 @@ class Backend : public c10d::Backend {
  private:
   // PyTorch names a group after it has made its back end.
   Group& group() {
-    std::call_once(isNamed_, [&] {
+    std::call_once(isNamed_.value(), [&] {
       group_->identity = std::make_shared<Recorder::Group>(
           Recorder::Group{getGroupUid(), getGroupDesc(), group_->host().globalRanks(), rank_});
     });
@@ -275,7 +291,12 @@ class Backend : public c10d::Backend {
   template <typename CallOptions>
   AnyWork submit(Summary summary, Call&& call, const CallOptions& options) {
     summary.timeout = options.timeout;
-    return group().submit(summary, std::move(call), options.asyncOp);
+    return intercept(rank_, summary, [&] { return group().submit(summary, std::move(call), options.asyncOp); });
+  }
+
+  AnyWork submitBarrier(const c10d::BarrierOptions& options, bool isAsync) {
+    const Summary summary{.type = OpType::BARRIER, .title = "tutti:barrier", .timeout = options.timeout};
+    return intercept(rank_, summary, [&] { return group().submitBarrier(summary, isAsync); });
   }
 
   AnyWork allReduceEach(const Summary& summary, const c10d::AllreduceOptions& options) {
@@ -323,14 +344,14 @@ class Backend : public c10d::Backend {
     const Access access = operation.kind == tuttiOpSend ? Access::read : Access::write;
     Call call = group_->newCall();
     call.addInPlace(std::move(operation), only(summary.inputs), access);
-    AnyWork work = group().submit(summary, std::move(call), true);
+    AnyWork work = intercept(rank_, summary, [&] { return group().submit(summary, std::move(call), true); });
     onError.release();
     return work;
   }
 
-  const std::shared_ptr<Group> group_;
+  std::shared_ptr<Group> group_;
   const c10::intrusive_ptr<Options> options_ = c10::make_intrusive<Options>();
-  std::once_flag isNamed_;
+  std::optional<std::once_flag> isNamed_;
 };
 
 }  // namespace tutti

@@ -33,6 +33,17 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Communicator(ncclComm_t handle, int rank, std::vector<uint64_t> globalRanks)
       : handle_(handle), rank_(rank), globalRanks_(std::move(globalRanks)) {}
 
+  // unconnected returns the communicator of a replacement that has yet to join its job.
+  static std::shared_ptr<Communicator> unconnected(int rank, std::vector<uint64_t> globalRanks) {
+    auto made = std::make_shared<Communicator>(nullptr, rank, std::move(globalRanks));
+    made->setCause(Error(ncclInvalidUsage, "tutti: a replacement's process groups work once it has made its Trainer"));
+    return made;
+  }
+
+  std::shared_ptr<Communicator> unconnectedChild(const std::vector<int>& members) const {
+    return unconnected(rankAmong(members), globalRanksOf(members));
+  }
+
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(globalRanks_.size()); }
   const std::vector<uint64_t>& globalRanks() const { return globalRanks_; }
@@ -178,6 +189,16 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     return result;
   }
 
+  int rankAmong(const std::vector<int>& members) const {
+    return static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+  }
+
+  std::vector<uint64_t> globalRanksOf(const std::vector<int>& members) const {
+    std::vector<uint64_t> globalRanks(members.size());
+    std::ranges::transform(members, globalRanks.begin(), [&](int member) { return globalRanks_[member]; });
+    return globalRanks;
+  }
+
   ncclUniqueId shareId(const std::vector<int>& members, int tag, milliseconds timeout) {
     ncclUniqueId id{};
     const auto message = [&](tuttiOpKind_t kind, int peer) {
@@ -199,11 +220,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   std::shared_ptr<Communicator> join(ncclUniqueId id, const std::vector<int>& members, int device,
                                      milliseconds timeout) {
-    const int rank = static_cast<int>(std::find(members.begin(), members.end(), rank_) - members.begin());
-    std::vector<uint64_t> globalRanks(members.size());
-    std::transform(members.begin(), members.end(), globalRanks.begin(),
-                   [&](int member) { return globalRanks_[member]; });
-    const auto child = std::make_shared<Communicator>(nullptr, rank, std::move(globalRanks));
+    const int rank = rankAmong(members);
+    const auto child = std::make_shared<Communicator>(nullptr, rank, globalRanksOf(members));
     auto abortChild = c10::make_scope_exit([&] { child->abort(); });
 
     // A group makes a request of the call, which a signal or a failure of this communicator can then end.

@@ -36,6 +36,9 @@ class DeviceTask : public Task {
       return;
     }
     // A graph cannot wait for work outside it, so the host waits before the graph exists.
+    if (!done_ && hasEnded() && !error()) {  // It was never queued, and its failure has been deferred.
+      return;
+    }
     if (limit == kNoTimeout && captureOf(current) == kNoCapture && follow()) {
       if (current != stream_) {
         done_->block(current);
@@ -57,7 +60,10 @@ class DeviceTask : public Task {
       refuseInOpenCapture("is_completed");
       return true;
     }
-    return error() || (done_ && done_->query() && (hasEnded() || !comm_->comm->hasEnded()));
+    if (!done_) {
+      return hasEnded();
+    }
+    return error() || (done_->query() && (hasEnded() || !comm_->comm->hasEnded()));
   }
 
   // A message's future waits on the host, since the message may never be matched.
@@ -98,7 +104,7 @@ class DeviceTask : public Task {
   friend class DeviceQueue;
 
   bool isFollowed() const { return comm_ && comm_->isFollowed(standing_); }
-  bool follow() { return !blocksHost_ && !error() && comm_->follow(standing_); }
+  bool follow() { return !blocksHost_ && done_ && !error() && comm_->follow(standing_); }
 
   void checkQueued() const {
     if (!comm_) {

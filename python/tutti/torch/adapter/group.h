@@ -120,6 +120,23 @@ class Group {
     }
   }
 
+  // revoke fails the group on every rank, and lets its streams go on with arbitrary results.
+  void revoke(const Error& cause) {
+    host_->revoke(cause);
+    for (const auto& each : deviceQueue_->communicators()) {
+      each->comm->revoke(cause);
+    }
+  }
+
+  // awaitPending returns when the calls so far have ended.
+  void awaitPending() {
+    for (const auto& task : pending_->list()) {
+      while (!task->endsWithin(kSlice)) {
+        runSignalHandlers();
+      }
+    }
+  }
+
   void cancelPendingFutures() {
     for (const auto& task : pending_->list()) {
       if (task->hasFuture() && !task->hasEnded()) {

@@ -3,6 +3,8 @@
 // It is one translation unit, since each would spend most of its time on PyTorch's headers. From the top down:
 //
 //   backend.h        PyTorch's methods, which check their arguments and describe them as a Call
+//   interception.h   skips or records calls, in an elastic job
+//   deferral.h       keeps failures from being raised within a Trainer's step
 //   group.h          routes calls, and ends a group
 //   work.h           what PyTorch waits for
 //   host_queue.h     runs calls on CPU tensors, one collective at a time
@@ -69,11 +71,61 @@ void useLibrary(uintptr_t handle) {
   libraryHandle = reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// The back end takes over a communicator that Python has made.
+// adopt takes over a communicator that Python has made. A replacement has none at first, and gives 0.
+std::shared_ptr<Communicator> adopt(uintptr_t handle, int rank, std::vector<uint64_t> globalRanks) {
+  if (handle == 0) {
+    return Communicator::unconnected(rank, std::move(globalRanks));
+  }
+  auto* const comm = reinterpret_cast<ncclComm_t>(handle);  // NOLINT(performance-no-int-to-ptr)
+  return std::make_shared<Communicator>(comm, rank, std::move(globalRanks));
+}
+
 c10::intrusive_ptr<Backend> newBackend(uintptr_t handle, int rank, std::vector<uint64_t> globalRanks,
                                        milliseconds timeout) {
-  auto* const comm = reinterpret_cast<ncclComm_t>(handle);  // NOLINT(performance-no-int-to-ptr)
-  return c10::make_intrusive<Backend>(std::make_shared<Communicator>(comm, rank, std::move(globalRanks)), timeout);
+  return c10::make_intrusive<Backend>(adopt(handle, rank, std::move(globalRanks)), timeout);
+}
+
+void attach(Backend& backend, uintptr_t handle) {
+  backend.attach(adopt(handle, backend.getRank(), backend.options()->global_ranks_in_group));
+}
+
+// spreadFailure fails all the groups once one has failed. That frees their streams, and their other ranks.
+void spreadFailure(const std::vector<c10::intrusive_ptr<Backend>>& backends) {
+  for (const auto& backend : backends) {
+    if (const std::optional<Error> failure = backend->currentGroup().failure()) {
+      Deferral::get().defer(*failure);
+    }
+  }
+  if (const std::optional<Error> failure = Deferral::get().failure()) {
+    for (const auto& backend : backends) {
+      backend->currentGroup().revoke(*failure);
+    }
+  }
+}
+
+void raiseDeferredFailure() {
+  if (const std::optional<Error> failure = Deferral::get().failure()) {
+    throw Error(*failure);
+  }
+}
+
+void bindElasticJobs(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> withoutGil;
+  py::enum_<SetUp>(module, "SetUp", py::module_local())
+      .value("ignored", SetUp::ignored)
+      .value("recorded", SetUp::recorded)
+      .value("replayed", SetUp::replayed);
+  module.def("treat_set_up_as", [](SetUp way) { setUp = way; });
+  module.def("child", &Backend::child, withoutGil);
+  module.def("attach", attach, withoutGil);
+  module.def("begin_deferral", [] { Deferral::get().begin(); });
+  module.def("end_deferral", [] { Deferral::get().end(); });
+  module.def("spread_failure", spreadFailure, withoutGil);
+  module.def("raise_deferred_failure", raiseDeferredFailure);
+  module.def("await_pending", [](const Backend& backend) { backend.currentGroup().awaitPending(); }, withoutGil);
+  module.def("revoke", [](const Backend& backend, const std::string& cause) {
+    backend.currentGroup().revoke({ncclInvalidUsage, cause});
+  }, withoutGil);
 }
 
 void bindBackend(py::module_& module) {
@@ -98,6 +150,7 @@ PYBIND11_MODULE(adapter, module) {
 
   py::register_exception_translator(raiseInPython);
   bindBackend(module);
+  bindElasticJobs(module);
   module.def("use_library", useLibrary);
   module.def("new_backend", newBackend);
   module.def("timed_out", timedOut);

@@ -14,6 +14,7 @@
 
 #include "call.h"
 #include "communicator.h"
+#include "deferral.h"
 #include "profiler.h"
 #include "recorder.h"
 #include "summary.h"
@@ -125,8 +126,9 @@ class Task : public std::enable_shared_from_this<Task> {
   void end(const std::exception_ptr& error) {
     Recorder::get().retire(record_, error == nullptr);
     profilerEvent.end();
+    const bool isDeferred = error && defersFailure_ && Deferral::get().defer(asError(error));
     std::unique_lock lock(mutex_);
-    error_ = error;
+    error_ = isDeferred ? nullptr : error;
     hasEnded_ = true;
     auto followers = std::move(followers_);
     lock.unlock();
@@ -161,6 +163,7 @@ class Task : public std::enable_shared_from_this<Task> {
 
  private:
   const Recorder::Id record_;
+  const bool defersFailure_ = Deferral::get().isOn();
   std::shared_ptr<PendingTasks> pending_;
 
   std::mutex mutex_;

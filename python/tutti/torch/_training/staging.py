@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._buffer import Buffer
-from .._errors import InvalidArgument
+from ..._buffer import Buffer
+from ..._errors import InvalidArgument
 
 
 class Staging:
@@ -14,7 +14,7 @@ class Staging:
         self._copies: list[tuple[Tensor, Tensor]] = []
 
     def buffer_of(self, tensor: Tensor) -> Buffer:
-        _check(tensor)
+        check_supported(tensor)
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             contiguous = tensor.new_empty(tensor.shape).copy_(tensor.detach())
             self._copies.append((tensor, contiguous))
@@ -29,7 +29,7 @@ class Staging:
             tensor.copy_(contiguous)
 
 
-def _check(tensor: Tensor) -> None:
+def check_supported(tensor: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise InvalidArgument(
             f"a Trainer does not support sparse, quantized or nested tensors: {tensor.layout}, {tensor.dtype}"
@@ -37,4 +37,4 @@ def _check(tensor: Tensor) -> None:
     if not (tensor.is_cpu or tensor.is_cuda):
         raise InvalidArgument(f"tutti does not support tensors on {tensor.device}")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise InvalidArgument(f"a Trainer does not support {type(tensor).__name__}: give it the plain model")
+        raise InvalidArgument(f"a Trainer does not support {type(tensor).__name__}")

@@ -1,0 +1,227 @@
+"""The state of a job, as tensors and a small description."""
+
+import copy
+import itertools
+import math
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..._errors import InvalidArgument
+from .models import Layout, Model
+from .sampler import Sampler
+
+Path = tuple[Any, ...]
+
+STEP_KEY = "tutti_step"
+"""The optimizer's first parameter group has the step under this key, so that its state_dict has the place in the data."""
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@dataclass
+class Progress:
+    """Where a job stands when it enters one of the script's calls of the Trainer."""
+
+    steps: int = 0
+    version: int = 0
+    """It rises with each call, and so names the state at the call's entry."""
+    call: str = "start"
+    """The kind of that call: start, step, evaluate or close."""
+    evaluations: int = 0
+    """How many there have been since the last step."""
+    has_stepped: bool = False
+    """Whether the script has got as far as its first step."""
+    loss: float = math.nan
+    results: dict[str, Any] = field(default_factory=dict)
+    """The last result of each function that has been given to evaluate."""
+
+
+class Entry(NamedTuple):
+    """Describes one rank's part of a tensor in the state."""
+
+    path: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    """That of the whole tensor."""
+    is_on_gpu: bool
+    layout: Layout
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.path))
+
+
+class Image(NamedTuple):
+    """One rank's state at one time. The tensors may be the model's own, or copies."""
+
+    skeleton: bytes
+    """The pickle of the state's nested dictionaries, with None in place of each tensor."""
+    entries: list[Entry]
+    tensors: list[Tensor]
+
+    def whole_tensors(self) -> list[Tensor]:
+        return [tensor for entry, tensor in zip(self.entries, self.tensors, strict=True) if entry.layout.dim is None]
+
+    def copied_to_host(self) -> "Image":
+        copies = [each.to("cpu", copy=True, memory_format=torch.contiguous_format) for each in self.tensors]
+        return self._replace(tensors=copies)
+
+
+class State:
+    """The model, the optimizer, the objects in also, and the job's progress."""
+
+    def __init__(self, model: Model, optimizer: Optimizer, also: Sequence[Stateful], sampler: Sampler) -> None:
+        self.model, self.optimizer, self.also, self.sampler = model, optimizer, list(also), sampler
+        self.optimizers = [each for each in (optimizer, *also) if isinstance(each, Optimizer)]
+        self.progress = Progress()
+
+    def capture(self) -> Image:
+        """Returns the present state. Its tensors are not copies."""
+        entries, tensors = [], []
+
+        def take_out(path: Path, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_quantized:
+                return leaf
+            local, layout = self.model.local_part(leaf)
+            entries.append(Entry(path, local.dtype, tuple(leaf.shape), local.is_cuda, layout))
+            tensors.append(local)
+            return None
+
+        tree = map_leaves(take_out, self._tree())
+        tree["progress"], tree["sampler"] = vars(self.progress), self.sampler._settings()
+        return Image(pickle.dumps(tree), entries, tensors)
+
+    def places_for(self, entries: Sequence[Entry]) -> list[Tensor]:
+        """Returns the tensors into which another state goes. They are the present state's, where that has them."""
+        present = self.capture()
+        found = {entry.path: (entry, tensor) for entry, tensor in zip(present.entries, present.tensors, strict=True)}
+        places = []
+        for entry in entries:
+            own, tensor = found.get(entry.path, (None, None))
+            if (
+                own
+                and tensor is not None
+                and (own.dtype, own.shape, own.layout) == (entry.dtype, entry.shape, entry.layout)
+            ):
+                places.append(tensor)
+            else:
+                device = self.model.device if entry.is_on_gpu else "cpu"
+                places.append(
+                    torch.empty(self.model.local_shape(entry.shape, entry.layout), dtype=entry.dtype, device=device)
+                )
+        return places
+
+    def install(self, image: Image) -> None:
+        """Makes an image the present state. Its tensors are those of places_for, and have been filled."""
+        tensors = {
+            entry.path: self.model.whole_of(tensor, entry.shape, entry.layout)
+            for entry, tensor in zip(image.entries, image.tensors, strict=True)
+        }
+        tree = pickle.loads(image.skeleton)
+        progress, sampler = tree.pop("progress"), tree.pop("sampler")
+        if sampler != self.sampler._settings():
+            raise InvalidArgument(
+                f"the job has used a Sampler with {sampler}, and this one has {self.sampler._settings()}"
+            )
+        if len(tree["also"]) != len(self.also):
+            raise InvalidArgument(f"the job has had {len(tree['also'])} objects in also, and has {len(self.also)} here")
+        tree = map_leaves(tensors.get, tree)
+        self.model.load_state(tree["model"], tree["caches"])
+        for each, saved in zip((self.optimizer, *self.also), (tree["optimizer"], *tree["also"]), strict=True):
+            if isinstance(each, Optimizer) and _is_standard(saved):
+                self._load_optimizer(each, saved)
+            else:
+                each.load_state_dict(saved)
+        self.progress = Progress(**progress)
+
+    @torch.no_grad()
+    def restore(self, image: Image) -> None:
+        """Copies an image into the present state."""
+        places = self.places_for(image.entries)
+        for place, tensor in zip(places, image.tensors, strict=True):
+            place.copy_(tensor)
+        self.install(image._replace(tensors=places))
+
+    def scalars(self) -> Iterator[tuple[Path, Any]]:
+        """Yields the numbers in the state that are not in tensors, such as learning rates."""
+        groups = [
+            {key: value for key, value in each.items() if key != "params"} for each in self.optimizer.param_groups
+        ]
+        others = [each.state_dict() for each in self.also]
+        for path, leaf in leaves({"optimizer": {"param_groups": groups}, "also": others}):
+            if isinstance(leaf, int | float):
+                yield path, leaf
+
+    def _tree(self) -> dict[str, Any]:
+        saved, caches = self.model.state()
+        optimizer, *also = (self._state_of(each) for each in (self.optimizer, *self.also))
+        return {"model": saved, "caches": caches, "optimizer": optimizer, "also": also}
+
+    def _state_of(self, stateful: Stateful) -> Any:
+        """An optimizer's state goes by the names of its parameters, as in torch.distributed.checkpoint."""
+        saved = stateful.state_dict()
+        if not isinstance(stateful, Optimizer) or not _is_standard(saved):
+            return saved
+        return _renamed(saved, self._names(stateful))
+
+    def _names(self, optimizer: Optimizer) -> list[str]:
+        parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+        return [self.model.names.get(id(each), f"parameter {index}") for index, each in enumerate(parameters)]
+
+    def _load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        names, saved_names = self._names(optimizer), _keys_of(saved)
+        if names != saved_names:
+            differing = sorted(set(names) ^ set(saved_names))[:3] or "their order"
+            raise InvalidArgument(f"the job's optimizer has had other parameters than this one: see {differing}")
+        optimizer.load_state_dict(_renamed(saved, range(len(names))))
+        # PyTorch has converted the state to its parameter's type, which would round the moments of 16-bit parameters.
+        parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+        for name, parameter in zip(names, parameters, strict=True):
+            for key, value in saved["state"].get(name, {}).items():
+                loaded = optimizer.state[parameter].get(key)
+                if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
+                    optimizer.state[parameter][key] = value.to(loaded.device)
+
+
+def _is_standard(saved: Any) -> bool:
+    return isinstance(saved, dict) and "state" in saved and "param_groups" in saved
+
+
+def _keys_of(saved: dict[str, Any]) -> list[Any]:
+    return [key for group in saved["param_groups"] for key in group["params"]]
+
+
+def _renamed(saved: dict[str, Any], keys: Sequence[Any]) -> dict[str, Any]:
+    """Returns an optimizer's state_dict with other keys for its parameters."""
+    new = dict(zip(_keys_of(saved), keys, strict=True))
+    return saved | {
+        "state": {new.get(key, key): value for key, value in saved["state"].items()},
+        "param_groups": [group | {"params": [new[key] for key in group["params"]]} for group in saved["param_groups"]],
+    }
+
+
+def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
+    """Copies nested dictionaries, lists and tuples, and puts the function's result in place of everything else."""
+    if isinstance(node, dict):
+        mapped = copy.copy(node)  # That keeps its class and its attributes.
+        for key, value in node.items():
+            mapped[key] = map_leaves(function, value, (*path, key))
+        return mapped
+    if type(node) in (list, tuple):
+        return type(node)([map_leaves(function, value, (*path, index)) for index, value in enumerate(node)])
+    return function(path, node)
+
+
+def leaves(tree: Any) -> list[tuple[Path, Any]]:
+    found: list[tuple[Path, Any]] = []
+    map_leaves(lambda path, leaf: found.append((path, leaf)), tree)
+    return found
