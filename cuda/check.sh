@@ -2,7 +2,7 @@
 # Checks the CUDA back end on a real GPU. That machine needs the CUDA toolkit and PyTorch, but not Go.
 #
 #   check.sh build                   makes the programs, in build/cuda; PYTHON_WITH_TORCH may name that machine's PyTorch
-#   check.sh [STEP]…                 runs those steps, or all: test sanitize hidden nccl parity endings training python graphs memory bench llama
+#   check.sh [STEP]…                 runs those steps, or all: test sanitize hidden nccl parity endings training python graphs memory bench llama trainer
 set -euo pipefail
 cd "$(dirname "$0")/.."
 programs=build/cuda
@@ -75,11 +75,12 @@ step() {
 	memory) with_each_back_end capi/testdata/gpu/memory.py ;;
 	bench) python3 bench/gpu.py $native/tutti ;;
 	llama) PYTHONPATH=$PWD/$programs/python python3 bench/llama.py "$ours" ;;
+	trainer) PYTHONPATH=$PWD/$programs/python python3 bench/trainer.py ;;
 	*) sed -n '2,5s/^# \?//p' "$0" >&2 && exit 2 ;;
 	esac
 }
 
-(($#)) || set -- test sanitize hidden nccl parity endings training python graphs memory bench llama
+(($#)) || set -- test sanitize hidden nccl parity endings training python graphs memory bench llama trainer
 for name; do
 	echo "== $name"
 	step "$name"

@@ -4,8 +4,12 @@ A replacement runs the same script when no other rank is calling them. So each f
 process that replaces it gets those results again.
 """
 
+import functools
+import inspect
 import math
 import os
+import sys
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,26 +34,48 @@ class RecordedCall(NamedTuple):
 
 
 _calls: list[RecordedCall] = []
-_replayed: int | None = None  # how many of them a replacement has repeated
-_bytes = 0
+_is_replaying = False
+_replayed = 0  # how many of the calls a replacement has repeated
+_bytes = 0  # how much a founder has recorded
 
 
 def begin(recorded: list[RecordedCall] | None) -> None:
     """A replacement gives its predecessor's calls. A founder records only if the job could get a replacement."""
-    global _calls, _replayed, _bytes
+    global _calls, _is_replaying, _replayed, _bytes
     adapter = _adapter.load()
-    _calls, _replayed, _bytes = recorded or [], None if recorded is None else 0, 0
+    _calls, _is_replaying, _replayed, _bytes = recorded or [], recorded is not None, 0, 0
     if recorded is not None:
         adapter.treat_set_up_as(adapter.SetUp.replayed)
+        _make_the_root_a_receiver()
     else:
         is_elastic = finds_group() or os.environ.get("TUTTI_DOOR")
         adapter.treat_set_up_as(adapter.SetUp.recorded if is_elastic else adapter.SetUp.ignored)
 
 
 def end() -> list[RecordedCall]:
+    global _is_replaying
+    _is_replaying = False
     adapter = _adapter.load()
     adapter.treat_set_up_as(adapter.SetUp.ignored)
     return _calls
+
+
+@functools.cache
+def _make_the_root_a_receiver() -> None:
+    """The root of broadcast_object_list keeps its own objects, but its replacement must get those that the others have."""
+    original = dist.broadcast_object_list
+
+    @functools.wraps(original)
+    def broadcast_object_list(*arguments: Any, **options: Any) -> Any:
+        bound = inspect.signature(original).bind(*arguments, **options).arguments
+        group = bound.get("group")
+        if _is_replaying and dist.get_rank(group) >= 0:
+            bound |= {"src": None, "group_src": (dist.get_rank(group) + 1) % dist.get_world_size(group)}
+        return original(**bound)
+
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType) and vars(module).get("broadcast_object_list") is original:
+            vars(module)["broadcast_object_list"] = broadcast_object_list
 
 
 @torch.no_grad()
@@ -58,7 +84,7 @@ def on_call(title: str, outputs: list[Tensor], work: Any) -> None:
     if not outputs:
         return
     description = f"{title.removeprefix('tutti:')} of {[(each.dtype, tuple(each.shape)) for each in outputs[:4]]}"
-    if _replayed is None:
+    if not _is_replaying:
         _record(description, outputs, work, is_message="recv" in title)
     else:
         _replay(description, outputs)
@@ -88,7 +114,6 @@ def _record(description: str, outputs: list[Tensor], work: Any, is_message: bool
 
 def _replay(description: str, outputs: list[Tensor]) -> None:
     global _replayed
-    assert _replayed is not None
     results = None
     if _replayed < len(_calls):
         expected, results = _calls[_replayed]
