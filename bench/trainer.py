@@ -80,7 +80,8 @@ def time_steps(llama: Any, tokens: torch.Tensor, options: argparse.Namespace) ->
         print("plain FSDP2, ms for a step:", spread([theirs for theirs, _ in times]))
         print("Trainer, ms for a step:", spread([own for _, own in times]))
         print("ratio:", spread([own / theirs for theirs, own in times]))
-        print(f"loss after {2 * STEPS_IN_A_TURN} steps: {turns[1][0][1]:.3f} on rank 0, and {turns[1][1][1]:.3f} in all")
+        (_, plain_loss), (_, own_loss) = turns[1]
+        print(f"loss after two turns: plain {plain_loss:.3f} on rank 0, Trainer {own_loss:.3f} on both")
 
 
 def train_with_trainer(llama: Any, tokens: torch.Tensor, options: argparse.Namespace) -> None:
@@ -105,7 +106,7 @@ def train_under_torchrun(llama: Any, tokens: torch.Tensor, options: argparse.Nam
     dist.init_process_group("tutti")
     training = Training(llama, tokens)
     model, optimizer, checkpoint = training.model, training.optimizer, options.directory / "checkpoint"
-    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    state: dict[str, Any] = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     if (checkpoint / ".metadata").exists():
         dcp.load(state, checkpoint_id=checkpoint)
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
@@ -155,7 +156,7 @@ def first_step_of_a_new_process(path: Path, killed_at: float) -> float:
 
 def run(kind: str, options: argparse.Namespace, directory: Path) -> None:
     worker = [__file__, kind, f"--directory={directory}", f"--turns={options.turns}", *["--cpu"] * options.cpu]
-    environment = os.environ | {"TUTTI_IFACE": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    environment = dict(os.environ) | {"TUTTI_IFACE": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     if kind == "torchrun":
         launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--max-restarts=1"]
         command = [*launcher, f"--nproc-per-node={RANKS}", *worker]

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint  # noqa: F401
 import torch.distributed.fsdp  # noqa: F401
 from tutti.elastic import JobOver
 
-PATIENCE = 40
+PATIENCE = 180
 
 
 class Cluster:

@@ -1,4 +1,4 @@
-"""FSDP2, HSDP and DDP jobs that lose ranks. Undisturbed runs are the reference, and are checked against plain PyTorch."""
+"""FSDP2, HSDP and DDP jobs that lose ranks. The reference is an undisturbed run, checked against plain PyTorch."""
 
 import os
 import random
@@ -90,7 +90,7 @@ def test_random_kills(cluster, device):
         cluster.wait_until(lambda step=step: any(cluster.has_happened(("between", step, rank)) for rank in range(4)))
         time.sleep(chance.uniform(0, 0.1))  # It chooses the moment within a step, or within an earlier kill's recovery.
         cluster.signal(signal.SIGKILL, [chance.randrange(4)])
-        cluster.wait_until(lambda: cluster.poll(0.01) or cluster.statuses.count(-signal.SIGKILL) > targets.index(step))
+        cluster.wait_until(lambda step=step: cluster.statuses.count(-signal.SIGKILL) > targets.index(step))
     assert_same(cluster.results(), expected)
     assert cluster.statuses.count(-signal.SIGKILL) == kills, f"seed {seed}"
 

@@ -220,12 +220,16 @@ from tutti.torch import Sampler, Trainer
 
 done, model = pathlib.Path(sys.argv[1]), torch.nn.Linear(1, 1)
 
+def have_others_ended():
+    return [os.path.exists(f"/proc/{each.name}") for each in done.iterdir()] == [False, False]
+
 def loss_of(batch):
-    while os.environ["RANK"] == "0" and len(list(done.iterdir())) < 2 or any(os.path.exists(f"/proc/{each.name}") for each in done.iterdir()):
+    while os.environ["RANK"] == "0" and not have_others_ended():
         time.sleep(0.05)
     return model(batch[:, None].float()).mean()
 
-with Trainer(model, torch.optim.SGD(model.parameters()), Sampler(9, 3), timeout=2, name=os.environ["RANK"], on_change=print) as trainer:
+optimizer = torch.optim.SGD(model.parameters())
+with Trainer(model, optimizer, Sampler(9, 3), timeout=2, name=os.environ["RANK"], on_change=print) as trainer:
     while trainer.steps < 5:
         trainer.step(loss_of)
 (done / str(os.getpid())).touch()

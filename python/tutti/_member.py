@@ -94,7 +94,7 @@ class Member:
         check(lib.tuttiElasticSetTimeout(self._handle, c_int64(math.ceil(min(seconds or 0, 1e9) * 1000))))
 
     def begin(self) -> Comm:
-        """Returns the communicator of the next attempt. It is the same object until the group changes or is repaired."""
+        """Returns the communicator of the next attempt. It stays the same until the group changes or is repaired."""
         if self.has_left:
             raise Error("this member has left its group")
         with self._leaving_on_error():

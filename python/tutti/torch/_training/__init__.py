@@ -5,12 +5,13 @@
     job.py             makes each call on all workers or on none, and writes the checkpoints that are due
     elastic_job.py     the job of a plain model, whose workers come and go
     fixed_job.py       the job of an FSDP2 or DDP model, whose ranks are replaced
+    stall.py           what the survivors do while a rank is missing
     recovery.py        decides from which copies the ranks recover, with no I/O
     roster.py          gives replacements their rank numbers
     set_up.py          answers the collectives that a replacement's script calls before it has a Trainer
     process_groups.py  rebuilds the process groups, and defers their failures
     replicas.py        what a rank can recover from: its replica of a DDP model, or snapshots of its shard
-    snapshots.py       a rank's last two states in host memory
+    snapshots.py       a rank's last two states in host memory;  slab.py has that memory
     mirror.py          the second copy of each snapshot, on another rank
     state.py           the state of a job as tensors and a small description
     checkpoints.py     a directory of checkpoints;  dcp.py has the format of one

@@ -22,7 +22,7 @@ KINDS = ["start", "step", "evaluate", "close"]
 
 
 class Call:
-    """This class does nothing, and so serves for the start and the close. Any part but commit may run more than once."""
+    """This class does nothing, and so serves for the start and the close. Every part may run again after a failure."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -69,7 +69,8 @@ class SkippedUpdates:
         if self._has_dropped:
             raise InvalidArgument(
                 "an earlier step's apply did not step the optimizer, and its gradients are gone: each step begins with "
-                "none. To accumulate gradients, use a larger batch and micro_batch_size. To skip a step, call zero_grad."
+                "none. To accumulate gradients, use a larger batch and micro_batch_size. To skip a step, "
+                "call zero_grad."
             )
 
     def close(self) -> None:

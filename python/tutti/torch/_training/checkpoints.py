@@ -7,8 +7,11 @@ import shutil
 from concurrent.futures import Future
 from pathlib import Path
 
+from ..._comm import Comm
 from ..._errors import InvalidArgument
+from ..._ops import barrier
 from .background import Background
+from .messages import gather_objects
 from .state import Image, State
 
 log = logging.getLogger("tutti")
@@ -39,6 +42,21 @@ class Checkpoints:
         self._writing: Future[None] | None = None
         self.failure: BaseException | None = None
         """What went wrong in this worker's last write."""
+
+    def check_is_shared(self, comm: Comm, random: int) -> None:
+        """Shards that lie in different directories would never make a checkpoint. All ranks give the same number."""
+        probe = self.directory / f".probe.{random:x}"
+        if comm.rank == 0:
+            probe.touch()
+        try:
+            comm.do(barrier())
+            sees_probe = gather_objects(comm, probe.exists())
+        finally:
+            if comm.rank == 0:
+                probe.unlink()
+        if not all(sees_probe):
+            count = sees_probe.count(False)
+            raise InvalidArgument(f"{count} ranks do not share the checkpoint_dir, {self.directory}, with the others")
 
     def path(self, step: int) -> Path:
         return self.directory / f"step-{step}"

@@ -71,7 +71,7 @@ def write_shard(directory: Path, image: Image, shard: int, model: Model) -> None
 
 
 def _values(node: Any, path: tuple[Any, ...], parents: set[Any]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Flattens a state as torch.distributed.checkpoint does, which keeps a list whole unless it has tensors or dicts."""
+    """Flattens a state as PyTorch does, which keeps a list whole unless it has tensors or dictionaries."""
     if isinstance(node, dict):
         for key, value in node.items():
             yield from _values(value, (*path, key), parents)

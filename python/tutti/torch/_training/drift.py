@@ -71,7 +71,7 @@ def _name(state: State, path: tuple[object, ...]) -> str:
 
 
 def compare_tensors(state: State, comm: Comm) -> None:
-    """Compares norms, with a tolerance, because different kinds of GPU or CPU may round an optimizer's step differently."""
+    """Compares norms, with a tolerance, because two kinds of processor may round an optimizer's step differently."""
     image, model = state.capture(), state.model
     has_replicas = comm.size > model.shards
     compared = [
@@ -80,7 +80,7 @@ def compare_tensors(state: State, comm: Comm) -> None:
         if entry.path[0] != "caches" and (has_replicas or entry.layout.dim is None)
     ]
     norms = _norms([tensor for _, tensor in compared])
-    # Each shard has a row with the largest norms, and one with the smallest. Whole tensors are all in the first shard's.
+    # Each shard has a row with the largest norms, and one with the smallest. Whole tensors count as shard 0.
     extremes = torch.full(
         (model.shards if has_replicas else 1, 2, len(compared)), -math.inf, dtype=torch.float64, device="cpu"
     )
@@ -98,15 +98,15 @@ def compare_tensors(state: State, comm: Comm) -> None:
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
-    norms = torch.empty(len(tensors), dtype=torch.float64, device="cpu")
+    norms = torch.zeros(len(tensors), dtype=torch.float64, device="cpu")
     for device in {each.device for each in tensors}:
         indices = [index for index, each in enumerate(tensors) if each.device == device]
-        norms[indices] = torch.stack([_norm(tensors[index]) for index in indices]).cpu()
+        floats = [_as_floats(tensors[index]) for index in indices]
+        norms[indices] = torch.stack(torch._foreach_norm(floats, 2, torch.float64)).cpu()
     return norms
 
 
-def _norm(tensor: Tensor) -> Tensor:
-    """It converts a piece at a time, so that a large tensor needs little memory."""
-    flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
-    pieces = [piece.double().square().sum() for piece in flat.split(1 << 22)]
-    return torch.stack(pieces).sum().sqrt()
+def _as_floats(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return tensor.abs()
+    return tensor if tensor.is_floating_point() and tensor.itemsize > 1 else tensor.float()

@@ -1,9 +1,7 @@
-"""The job of an FSDP2 or DDP model. Its ranks keep their numbers, and steps wait until a lost rank has been replaced."""
+"""The job of an FSDP2 or DDP model. Its ranks keep their numbers, and steps wait until a lost one is replaced."""
 
 import logging
-import os
 import secrets
-import time
 import zlib
 from collections.abc import Callable
 
@@ -17,19 +15,18 @@ from ..._member import Change
 from . import drift, recovery, roster, set_up
 from .calls import Call
 from .checkpoints import Checkpoints
-from .job import Job, Stopped
+from .job import Job
 from .messages import fail, gather_objects
 from .process_groups import ProcessGroups
-from .recovery import Plan, Status
+from .recovery import Status
 from .replicas import Replica, Shard
+from .stall import Stall
 from .state import Image, State
 
 log = logging.getLogger("tutti")
 
 ATTEMPTS = 3
 """A call that fails this often, with no change of the members, fails for a reason that no repair cures."""
-CHECKPOINT_SECONDS = 10
-"""The survivors write a checkpoint once they have waited this long for a replacement."""
 
 
 class FixedJob(Job):
@@ -61,8 +58,9 @@ class FixedJob(Job):
         self._replay: Call | None = None  # what this rank runs in place of its present call
         self._is_replaying = self._has_replayed = False  # whether any rank is, or was in the last call
         self._failures = 0
-        self._stalled_at: float | None = time.monotonic()
-        self._waiting: _Waiting | None = None
+        self._names_seen: set[str] = set()  # of the members in the last round of recovery
+        self._stall: Stall | None = None
+        self._writers: dict[int, int] = {}  # the member that writes each shard of a checkpoint
         try:
             self._take_seat(timeout)
         except BaseException:
@@ -192,26 +190,24 @@ class FixedJob(Job):
         return {shard: self.state.capture()} if self._writers[shard] == comm.rank else {}
 
     def _recover(self, comm: Comm, call: Call) -> None:
-        """Runs one round: it waits for the missing ranks, lets the newcomers have their numbers, or restores the state."""
-        self._stalled_at = self._stalled_at or time.monotonic()
+        """Runs one round, which waits for missing ranks, lets newcomers take their numbers, or restores the state."""
         if comm is not self._comm:
             self.abandon()
-        if self._waiting is None or self._waiting.comm is not comm:
-            self._waiting = _Waiting(comm, self._waiting)
-        statuses: list[Status] = gather_objects(comm, self._status())
-        if {each.name for each in statuses} != self._waiting.names:
-            self._waiting.names, self._failures = {each.name for each in statuses}, 0
+        stall = self._stall = self._stall or Stall(self._kept, self.checkpoints, self._replacement_timeout)
+        statuses: list[Status] = gather_objects(comm, self._status(comm, stall))
+        if (names := {each.name for each in statuses}) != self._names_seen:
+            self._names_seen, self._failures = names, 0
         is_valid = self._check(statuses, comm.rank)
         if comm.size < self._seat.facts.size or not is_valid:
-            self._wait(comm, statuses)
+            stall.wait(comm, statuses, self._seat.facts.size, self.state.model.shards, self.is_stopping)
         elif all(each.rank is not None for each in statuses):
             if comm is not self._comm:
                 self._rebuild(comm, statuses)
             self._restore(comm, statuses, call)
-            self._comm, self._has_replayed, self._waiting.since = comm, False, None
-            self._report(statuses)
+            self._comm, self._has_replayed, self._stall = comm, False, None
+            self._report(statuses, stall.seconds())
 
-    def _status(self) -> Status:
+    def _status(self, comm: Comm, stall: Stall) -> Status:
         status, checkpoints, model = self._seat.status(self._name), self.checkpoints, self.state.model
         described = [(model.names[id(each)], each.dtype, tuple(each.shape)) for each in model.parameters]
         status.fingerprint = zlib.crc32(repr((described, model.shards, checkpoints is None)).encode())
@@ -220,11 +216,10 @@ class FixedJob(Job):
         status.random = secrets.randbits(62)
         if self._seat.is_founder and not self._members:
             status.recorded_calls = self._recorded_calls
-        if checkpoints and self._waiting:
+        if checkpoints:
             status.is_writing = checkpoints.is_writing()
-            status.checkpoint = max(checkpoints.steps(), default=None) if self.member.rank == 0 else None
-            waited = self._waiting.seconds()
-            status.wants_checkpoint = self.is_stopping or waited > min(CHECKPOINT_SECONDS, self._replacement_timeout)
+            status.checkpoint = max(checkpoints.steps(), default=None) if comm.rank == 0 else None
+            status.wants_checkpoint = self.is_stopping or stall.wants_checkpoint()
         return status
 
     def _check(self, statuses: list[Status], member: int) -> bool:
@@ -234,40 +229,10 @@ class FixedJob(Job):
             raise InvalidArgument("this rank's model differs from the other ranks', or only some have a checkpoint_dir")
         return roster.check_rank_is_free(statuses, member) and len(set(fingerprints)) == 1
 
-    def _wait(self, comm: Comm, statuses: list[Status]) -> None:
-        waiting, plan = self._waiting, recovery.plan(statuses, self.state.model.shards)
-        assert waiting
-        missing = sorted(set(range(self._seat.facts.size)).difference(each.rank for each in statuses))
-        is_writing = any(each.is_writing for each in statuses)
-        saved = max((each.checkpoint or 0 for each in statuses))
-        lacks_checkpoint = self.checkpoints and plan and plan.steps > saved and not waiting.has_written
-        if (
-            self.checkpoints
-            and plan
-            and lacks_checkpoint
-            and not is_writing
-            and any(each.wants_checkpoint for each in statuses)
-        ):
-            waiting.has_written = True
-            own = [shard for shard, source in plan.sources.items() if source == comm.rank]
-            images = {shard: self._kept.image(shard, plan.version) for shard in own}
-            self.checkpoints.begin(plan.steps, statuses[0].random, images)
-        elif not lacks_checkpoint and not is_writing:
-            if self.is_stopping:
-                raise Stopped
-            if waiting.seconds() > self._replacement_timeout:
-                outcome = f"the newest checkpoint has step {saved}" if saved else "there is no checkpoint"
-                raise _NoReplacement(
-                    f"ranks {missing} have not been replaced within {self._replacement_timeout} s, and {outcome}"
-                )
-        if waiting.is_warning_due() and comm.rank == 0:
-            log.warning("tutti: training has waited %.0f s for a replacement of ranks %s", waiting.seconds(), missing)
-        time.sleep(roster.IDLE_SECONDS)
-
     def _rebuild(self, comm: Comm, statuses: list[Status]) -> None:
         facts = self._seat.facts
         if self.checkpoints and all(each.recorded_calls is not None for each in statuses):
-            self._check_directory_is_shared(comm, statuses)
+            self.checkpoints.check_is_shared(comm, statuses[0].random)
         facts.has_started = True
         for each in statuses:
             if each.rank is not None and each.recorded_calls is not None:
@@ -276,20 +241,6 @@ class FixedJob(Job):
         self._kept.rebuild(comm, statuses)
         self.state.model.restart()
         self._writers = {each.shard: member for member, each in reversed(list(enumerate(statuses)))}
-
-    def _check_directory_is_shared(self, comm: Comm, statuses: list[Status]) -> None:
-        assert self.checkpoints
-        probe = self.checkpoints.directory / f".probe.{statuses[0].random:x}"
-        if comm.rank == 0:
-            probe.touch()
-        try:
-            gather_objects(comm, None)
-            seen = gather_objects(comm, os.path.exists(probe))
-        finally:
-            if comm.rank == 0:
-                probe.unlink()
-        if blind := sorted(each.rank or 0 for each, sees in zip(statuses, seen, strict=True) if not sees):
-            raise InvalidArgument(f"ranks {blind} do not share the checkpoint_dir, {probe.parent}, with the others")
 
     def _restore(self, comm: Comm, statuses: list[Status], call: Call) -> None:
         plan = recovery.plan(statuses, self.state.model.shards)
@@ -329,33 +280,9 @@ class FixedJob(Job):
         self.state.progress.version = recovery.unused_version(statuses)
         self._kept.keep()
 
-    def _report(self, statuses: list[Status]) -> None:
+    def _report(self, statuses: list[Status], took: float) -> None:
         before, self._members = self._members, [each.name for each in sorted(statuses, key=lambda each: each.rank or 0)]
-        took, self._stalled_at = time.monotonic() - (self._stalled_at or 0), None
         if self._on_change and before != self._members:
             joined = [name for name in self._members if name not in before]
             left = [name for name in before if name not in self._members]
             self._on_change(Change((self._awaited or self.state.progress).steps, self._members, joined, left, took))
-
-
-class _NoReplacement(Timeout):
-    pass
-
-
-class _Waiting:
-    """A wait for replacements, as it stands on one communicator."""
-
-    def __init__(self, comm: Comm, earlier: "_Waiting | None") -> None:
-        self.comm, self.has_written = comm, False
-        self.since: float | None = earlier and earlier.since or time.monotonic()
-        self.names: set[str] = earlier.names if earlier else set()
-        self._warn_at = time.monotonic() + CHECKPOINT_SECONDS
-
-    def seconds(self) -> float:
-        return time.monotonic() - self.since if self.since else 0
-
-    def is_warning_due(self) -> bool:
-        if time.monotonic() < self._warn_at:
-            return False
-        self._warn_at += roster.WARNING_SECONDS
-        return True

@@ -86,7 +86,8 @@ class Gradients:
             raise InvalidArgument("loss_of must return a weight for every micro-batch, or for none")
         if weight is not None and calls and (self._model.uses_process_groups or place.micro_batches > 1):
             raise InvalidArgument(
-                "loss_of has called backward before it gave its weight: leave that to the Trainer, and set micro_batch_size"
+                "loss_of has called backward before it gave its weight: "
+                "leave that to the Trainer, and set micro_batch_size"
             )
         weight = samples if weight is None else weight
         # The mean of nothing is NaN. Ranks that reduce during the backward pass cannot leave that pass out.

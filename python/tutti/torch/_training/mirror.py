@@ -8,7 +8,8 @@ from ..._ops import recv, send
 from . import recovery
 from .background import Background
 from .messages import bytes_of, exchange_objects
-from .snapshots import Address, Label, Slab, Snapshot
+from .slab import Address, Slab
+from .snapshots import Label, Snapshot
 
 
 class Mirror:
@@ -89,5 +90,5 @@ class Mirror:
             slab.token = 0
         else:
             slab = Slab.of_size(label.size)
-        self._held[key] = Snapshot(label._replace(copy=label.copy._replace(is_own=False)), slab)
+        self._held[key] = Snapshot(label.as_own(False), slab)
         return self._held[key]

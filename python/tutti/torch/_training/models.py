@@ -97,6 +97,15 @@ class Model:
         """Returns the persistent buffers. The others are caches."""
         return [self.module.get_buffer(name) for name in self._buffer_names]
 
+    def tensors(self) -> list[Tensor | None]:
+        """Returns the parameters and buffers that the modules have now. It is many times faster than state_dict."""
+        found: list[Tensor | None] = []
+        waiting = [self.module]
+        for module in waiting:
+            found += *module._parameters.values(), *module._buffers.values()
+            waiting += (each for each in module._modules.values() if each is not None)
+        return found
+
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Returns the state_dict, and the caches that a new worker cannot make by itself."""
         return _with_keys(self.module.state_dict(keep_vars=True), _public_name), {}
@@ -199,7 +208,7 @@ class DDPModel(Model):
             yield
 
     def restart(self) -> None:
-        """A reducer changes its buckets after its first backward pass, so all ranks get a new one, as a pickle would."""
+        """A reducer changes its buckets after its first backward pass, so every rank gets a new one."""
         wrapper = self._wrapper
         wrapper._remove_autograd_hooks()
         hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
@@ -211,7 +220,7 @@ class DDPModel(Model):
 
 
 class ShardedModel(Model):
-    """A model under fully_shard, on a mesh of all ranks. Its last dimension has the shards, and any other has replicas."""
+    """A model under fully_shard, on a mesh of all ranks. The mesh's last dimension has the shards."""
 
     uses_process_groups = is_sharded = True
 
@@ -232,7 +241,8 @@ class ShardedModel(Model):
         super().__init__(module)
         if self.device.type != mesh.device_type:
             raise InvalidArgument(
-                f"the model is on {self.device} and its mesh on {mesh.device_type}: a Trainer does not support offloading"
+                f"the model is on {self.device} and its mesh on {mesh.device_type}: "
+                "a Trainer does not support offloading"
             )
         for parameter in self.parameters:
             if parameter.requires_grad and not is_dtensor(parameter):
@@ -253,7 +263,8 @@ class ShardedModel(Model):
             map(repr, self._placements(layout))
         ):
             raise InvalidArgument(
-                f"a Trainer supports the placements of FSDP2 and HSDP, and not {tensor.placements} on {tensor.device_mesh}"
+                f"a Trainer supports the placements of FSDP2 and HSDP, "
+                f"and not {tensor.placements} on {tensor.device_mesh}"
             )
         return layout
 

@@ -37,7 +37,8 @@ def backend_of(group: Any) -> Any:
     backends = {id(backend): backend for backend in map(group._get_backend, group._device_types)}
     if len(backends) != 1 or not isinstance(backend := backends.popitem()[1], _adapter.load().Backend):
         raise InvalidArgument(
-            f'a Trainer can rebuild only process groups of the back end "tutti", and one has "{dist.get_backend(group)}". '
+            f'a Trainer can rebuild only process groups of the back end "tutti", '
+            f'and one has "{dist.get_backend(group)}". '
             "TORCH_DISTRIBUTED_DEBUG=DETAIL is not supported either."
         )
     return backend

@@ -49,7 +49,7 @@ class Status:
 
 
 def assign_ranks(statuses: Sequence[Status], size: int) -> list[int]:
-    """Returns every member's rank. Newcomers get the ranks that they want, and otherwise neighbours on a host get neighbouring ones."""
+    """Returns every member's rank. Newcomers get the ranks that they want, or else the vacant ones, host by host."""
     ranks = [each.rank for each in statuses]
     vacant = sorted(set(range(size)).difference(ranks))
     for member, each in enumerate(statuses):

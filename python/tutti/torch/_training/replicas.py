@@ -7,6 +7,7 @@ from .background import Background
 from .messages import exchange_objects, receive_tensors, send_tensors
 from .mirror import Mirror
 from .recovery import Copy, Plan, Status
+from .slab import Slab
 from .snapshots import Snapshot, Snapshots
 from .state import Image, State
 
@@ -94,11 +95,11 @@ class Shard(Replica):
                     payload.copy_(held.payload())
             elif comm.rank == source:
                 snapshot = self._best(statuses[destination].shard, plan.version)
-                exchange_objects(comm, {destination: snapshot.label})
-                send_tensors(comm, [snapshot.payload()], [destination])
+                exchange_objects(comm, {destination: (snapshot.label, snapshot.slab.address)})
+                if exchange_objects(comm, {}, [destination])[destination]:
+                    send_tensors(comm, [snapshot.payload()], [destination])
             elif comm.rank == destination:
-                with self._snapshots.receiving(exchange_objects(comm, {}, [source])[source]) as payload:
-                    receive_tensors(comm, [payload], source)
+                self._fetch(comm, source, statuses[source].host == statuses[destination].host)
         self._state.restore(self._snapshots.get(plan.version).image())
         for source, destination in plan.corrections(statuses):
             if comm.rank == source:
@@ -106,6 +107,18 @@ class Shard(Replica):
             elif comm.rank == destination:
                 _receive(comm, self._state, source, with_shards=False)
                 self.keep()
+
+    def _fetch(self, comm: Comm, source: int, is_near: bool) -> None:
+        """A replacement on its predecessor's host takes over that memory, and needs no copy."""
+        label, address = exchange_objects(comm, {}, [source])[source]
+        slab = Slab.at(address) if is_near else None
+        if slab and slab.claim():
+            self._snapshots.adopt(label, slab)
+            exchange_objects(comm, {source: False})
+            return
+        with self._snapshots.receiving(label) as payload:
+            exchange_objects(comm, {source: True})
+            receive_tensors(comm, [payload], source)
 
     def kept_image(self) -> Image | None:
         self._snapshots.wait()

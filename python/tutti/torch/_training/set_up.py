@@ -62,7 +62,7 @@ def end() -> list[RecordedCall]:
 
 @functools.cache
 def _make_the_root_a_receiver() -> None:
-    """The root of broadcast_object_list keeps its own objects, but its replacement must get those that the others have."""
+    """The root of broadcast_object_list keeps its own objects, but its replacement must get the original ones."""
     original = dist.broadcast_object_list
 
     @functools.wraps(original)

@@ -1,15 +1,10 @@
 """A rank's state at the entry of its last two calls, in host memory that other processes can map."""
 
 import contextlib
-import ctypes
-import functools
 import itertools
 import math
-import mmap
-import os
 import pickle
 import secrets
-import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -19,72 +14,13 @@ from torch import Tensor
 
 from .background import Background
 from .recovery import Copy
+from .slab import Slab
 from .state import Entry, Image, State
 
 ALIGNMENT = 64
 SMALL = 64 << 10
-
-
-class Address(NamedTuple):
-    """Says how another process of the same host can open a slab."""
-
-    process: int
-    descriptor: int
-    inode: int
-
-
-class Slab:
-    """Memory that lasts while any process has it open. Its first bytes name the snapshot that it holds, or are 0."""
-
-    def __init__(self, descriptor: int, is_own: bool) -> None:
-        self._descriptor, self.is_own = descriptor, is_own
-        weakref.finalize(self, os.close, descriptor)
-        found = os.fstat(descriptor)
-        self.size, self.address = found.st_size, Address(os.getpid(), descriptor, found.st_ino)
-        self._is_pinned = False
-
-    @staticmethod
-    def of_size(size: int) -> "Slab":
-        # conda's Python lacks os.memfd_create. The flag is MFD_CLOEXEC.
-        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tutti snapshot", 1)
-        if descriptor < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        os.ftruncate(descriptor, size)
-        return Slab(descriptor, is_own=True)
-
-    @staticmethod
-    def at(address: Address) -> "Slab | None":
-        """Returns None if the process is out of reach, as it is in another container."""
-        path = f"/proc/{address.process}/fd/{address.descriptor}"
-        try:
-            if not os.readlink(path).startswith("/memfd:tutti snapshot"):
-                return None
-            slab = Slab(os.open(path, os.O_RDWR), is_own=False)
-        except OSError:
-            return None
-        return slab if slab.address.inode == address.inode else None
-
-    @property
-    def token(self) -> int:
-        return int.from_bytes(os.pread(self._descriptor, 8, 0))
-
-    @token.setter
-    def token(self, token: int) -> None:
-        os.pwrite(self._descriptor, token.to_bytes(8), 0)
-
-    @functools.cached_property
-    def data(self) -> Tensor:
-        mapping = mmap.mmap(self._descriptor, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        mapping.madvise(mmap.MADV_DONTFORK)
-        return torch.frombuffer(mapping, dtype=torch.uint8)
-
-    def pin(self) -> None:
-        """Lets the current GPU copy to it in the background. Copies still work if CUDA refuses."""
-        if not self._is_pinned:
-            self._is_pinned = True
-            driver, data = ctypes.CDLL("libcuda.so.1"), self.data
-            if driver.cuMemHostRegister_v2(ctypes.c_void_p(data.data_ptr()), ctypes.c_size_t(self.size), 0) == 0:
-                weakref.finalize(self, lambda: driver.cuMemHostUnregister(ctypes.c_void_p(data.data_ptr())))
+PIECE = 32 << 20
+"""A GPU copies to the host in one queue. With only this much in it, the step's own loss.item() waits about 1 ms."""
 
 
 class Label(NamedTuple):
@@ -96,6 +32,9 @@ class Label(NamedTuple):
     skeleton: bytes
     packing: bytes
     """The pickle of a list that has an Entry, a shape and an offset for each tensor."""
+
+    def as_own(self, is_own: bool = True) -> "Label":
+        return self._replace(copy=self.copy._replace(is_own=is_own))
 
 
 class Snapshot(NamedTuple):
@@ -127,8 +66,11 @@ class Snapshots:
         self._state, self._background = state, background
         self._slots: dict[int, Snapshot] = {}  # by the version's parity
         self._views: dict[int, list[Tensor]] = {}  # of each slot's tensors
-        self._entries: list[Entry] = []  # those of the last snapshot, for which the next two fields hold
+        self._entries: list[Entry] = []  # those of the last snapshot, for which the next four fields hold
         self._packing, self._size = pickle.dumps([]), ALIGNMENT
+        self._steady: list[int] = []  # the tensors that are copied in the background
+        self._changing: list[int] = []  # and the others
+        self._next_slab: Slab | None = None
         self._filling: Future[None] | None = None
         device = state.model.device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -143,19 +85,18 @@ class Snapshots:
         snapshot = self._make_room(Label(copy, secrets.randbits(63) + 1, self._size, image.skeleton, self._packing))
         if (views := self._views.get(progress.version % 2)) is None:
             views = self._views[progress.version % 2] = snapshot.image().tensors
-        later: list[tuple[Tensor, Tensor]] = []
-        for entry, view, tensor in zip(image.entries, views, image.tensors, strict=True):
-            if self._is_steady(entry, tensor):
-                later.append((view, tensor))
-            else:
-                view.copy_(tensor, non_blocking=True)
+        for index in self._changing:
+            views[index].copy_(image.tensors[index], non_blocking=True)
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        self._filling = self._background.submit(lambda: self._fill(snapshot, later))
+        self._filling = self._background.submit(lambda: self._fill(snapshot, views, image.tensors))
 
     def _pack(self, image: Image) -> None:
         sizes = (-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in image.tensors)
         *offsets, self._size = itertools.accumulate(sizes, initial=ALIGNMENT)
+        is_steady = list(map(self._is_steady, image.entries, image.tensors))
+        self._steady = [index for index, each in enumerate(is_steady) if each]
+        self._changing = [index for index, each in enumerate(is_steady) if not each]
         shapes = [tuple(tensor.shape) for tensor in image.tensors]
         self._entries, self._packing = (
             image.entries,
@@ -168,35 +109,50 @@ class Snapshots:
             return tensor.nbytes > SMALL
         return entry.path[0] == "optimizer" or entry.path in self._parameters
 
-    def _fill(self, snapshot: Snapshot, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        views, tensors = [view for view, _ in pairs], [tensor for _, tensor in pairs]
-        if self._stream:
-            with torch.cuda.stream(self._stream):
-                torch._foreach_copy_(views, tensors, non_blocking=True)
-                copied = torch.cuda.Event(blocking=True)
-                copied.record()
-                copied.synchronize()
-        else:
-            torch._foreach_copy_(views, tensors)
+    def _fill(self, snapshot: Snapshot, views: list[Tensor], tensors: list[Tensor]) -> None:
+        """One call makes all the copies, one after another, without the GIL."""
+        destinations: list[Tensor] = []
+        sources: list[Tensor] = []
+        for index in self._steady:
+            view, tensor = views[index], tensors[index]
+            pieces = -(-view.nbytes // PIECE)
+            destinations += view.chunk(pieces) if pieces > 1 else [view]
+            sources += tensor.chunk(pieces) if pieces > 1 else [tensor]
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            torch._foreach_copy_(destinations, sources)
+            if self._stream:
+                self._stream.synchronize()
         snapshot.slab.token = snapshot.label.token
+
+    def adopt(self, label: Label, slab: Slab) -> None:
+        """Takes over a dead rank's snapshot, whose slab this process has claimed."""
+        self._make_room(label.as_own(), slab)
+        self._prepare_next_slab(label)
 
     @contextlib.contextmanager
     def receiving(self, label: Label) -> Iterator[Tensor]:
         """Yields the place for the payload of another rank's snapshot, which then becomes this rank's own."""
-        snapshot = self._make_room(label._replace(copy=label.copy._replace(is_own=True)))
+        snapshot = self._make_room(label.as_own())
+        self._prepare_next_slab(label)
         yield snapshot.payload()
         snapshot.slab.token = label.token
 
-    def _make_room(self, label: Label) -> Snapshot:
-        """Returns a snapshot whose tensors are yet to be written."""
+    def _prepare_next_slab(self, label: Label) -> None:
+        if len(self._slots) < 2:
+            self._next_slab = Slab.of_size(label.size)
+
+    def _make_room(self, label: Label, slab: Slab | None = None) -> Snapshot:
+        """Puts a snapshot in its slot. Its tensors are yet to be written, unless its slab is given."""
         parity = label.copy.version % 2
         old = self._slots.pop(parity, None)
         if old:
             old.slab.token = 0
-        if not old or old.label.packing != label.packing:
+        if slab or not old or old.label.packing != label.packing:
             self._views.pop(parity, None)
-        slab = old.slab if old and old.slab.size >= label.size else Slab.of_size(label.size)
+        slab, self._next_slab = slab or (old.slab if old else self._next_slab), None
         del old
+        if not slab or slab.size < label.size:
+            slab = Slab.of_size(label.size)
         if self._stream:
             with torch.cuda.device(self._stream.device):
                 slab.pin()
@@ -223,3 +179,4 @@ class Snapshots:
     def close(self) -> None:
         self._slots.clear()
         self._views.clear()
+        self._next_slab = None

@@ -19,7 +19,7 @@ from .sampler import Sampler
 Path = tuple[Any, ...]
 
 STEP_KEY = "tutti_step"
-"""The optimizer's first parameter group has the step under this key, so that its state_dict has the place in the data."""
+"""The optimizer's first parameter group keeps the step under this key, which so travels in its state_dict."""
 
 
 class Stateful(Protocol):
@@ -76,6 +76,32 @@ class Image(NamedTuple):
         return self._replace(tensors=copies)
 
 
+class _Section(NamedTuple):
+    """A part of an image, and the objects that it was made from."""
+
+    tree: Any
+    entries: list[Entry]
+    tensors: list[Tensor]
+    sources: Sequence[Any] = ()
+    identities: Sequence[int] = ()
+
+    def made_of(self, sources: list[Any]) -> "_Section":
+        return self._replace(sources=sources, identities=_identities(sources))
+
+    def is_made_of(self, sources: list[Any]) -> bool:
+        return self.identities == _identities(sources)
+
+
+def _identities(sources: list[Any]) -> list[int]:
+    local_parts = (getattr(each, "_local_tensor", each) for each in sources)
+    return [*map(id, sources), *(each.data_ptr() for each in local_parts if _is_dense(each))]
+
+
+def _is_dense(leaf: Any) -> bool:
+    """Any other tensor is small or rare, and goes into the skeleton."""
+    return isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_quantized
+
+
 class State:
     """The model, the optimizer, the objects in also, and the job's progress."""
 
@@ -83,22 +109,60 @@ class State:
         self.model, self.optimizer, self.also, self.sampler = model, optimizer, list(also), sampler
         self.optimizers = [each for each in (optimizer, *also) if isinstance(each, Optimizer)]
         self.progress = Progress()
+        self._model_section: _Section | None = None
+        self._moments_section: _Section | None = None
 
     def capture(self) -> Image:
-        """Returns the present state. Its tensors are not copies."""
+        """Returns the present state. Its tensors are not copies.
+
+        A GPU is idle while this runs between two steps. So the two large sections are described anew only if they have
+        other tensors than before.
+        """
+        optimizer, *also = (self._state_of(each) for each in (self.optimizer, *self.also))
+        model, moments = self._describe_model(), self._describe_moments(optimizer)
+        if moments.tree:
+            optimizer = optimizer | {"state": {}}
+        rest = self._describe((), {"optimizer": optimizer, "also": also})
+        tree = model.tree | rest.tree | {"progress": vars(self.progress), "sampler": self.sampler._settings()}
+        if moments.tree:
+            tree["optimizer"]["state"] = moments.tree
+        entries = [*model.entries, *moments.entries, *rest.entries]
+        return Image(pickle.dumps(tree), entries, [*model.tensors, *moments.tensors, *rest.tensors])
+
+    def _describe_model(self) -> _Section:
+        if self._model_section and self._model_section.is_made_of(self.model.tensors()):
+            return self._model_section
+        saved, caches = self.model.state()
+        sources = self.model.tensors()
+        section, known = self._describe((), {"model": saved, "caches": caches}), set(map(id, sources))
+        has_extra_state = not all(_is_dense(each) and id(each) in known for each in saved.values())
+        self._model_section = None if has_extra_state else section.made_of(sources)
+        return section
+
+    def _describe_moments(self, optimizer: Any) -> _Section:
+        """The moments are the optimizer's state for each parameter."""
+        moments = optimizer["state"] if _is_standard(optimizer) else {}
+        sources = [value for each in moments.values() for value in (each.values() if type(each) is dict else [each])]
+        section = self._moments_section
+        if section and section.tree.keys() == moments.keys() and section.is_made_of(sources):
+            return section
+        section = self._describe(("optimizer", "state"), moments)
+        is_flat = all(_is_dense(each) or isinstance(each, int | float | None) for each in sources)
+        self._moments_section = section.made_of(sources) if is_flat else None
+        return section
+
+    def _describe(self, path: Path, tree: Any) -> _Section:
         entries, tensors = [], []
 
         def take_out(path: Path, leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_quantized:
+            if not _is_dense(leaf):
                 return leaf
             local, layout = self.model.local_part(leaf)
             entries.append(Entry(path, local.dtype, tuple(leaf.shape), local.is_cuda, layout))
             tensors.append(local)
             return None
 
-        tree = map_leaves(take_out, self._tree())
-        tree["progress"], tree["sampler"] = vars(self.progress), self.sampler._settings()
-        return Image(pickle.dumps(tree), entries, tensors)
+        return _Section(map_leaves(take_out, tree, path), entries, tensors)
 
     def places_for(self, entries: Sequence[Entry]) -> list[Tensor]:
         """Returns the tensors into which another state goes. They are the present state's, where that has them."""
@@ -141,7 +205,7 @@ class State:
                 self._load_optimizer(each, saved)
             else:
                 each.load_state_dict(saved)
-        self.progress = Progress(**progress)
+        self.progress, self._moments_section = Progress(**progress), None
 
     @torch.no_grad()
     def restore(self, image: Image) -> None:
@@ -160,11 +224,6 @@ class State:
         for path, leaf in leaves({"optimizer": {"param_groups": groups}, "also": others}):
             if isinstance(leaf, int | float):
                 yield path, leaf
-
-    def _tree(self) -> dict[str, Any]:
-        saved, caches = self.model.state()
-        optimizer, *also = (self._state_of(each) for each in (self.optimizer, *self.also))
-        return {"model": saved, "caches": caches, "optimizer": optimizer, "also": also}
 
     def _state_of(self, stateful: Stateful) -> Any:
         """An optimizer's state goes by the names of its parameters, as in torch.distributed.checkpoint."""

@@ -113,7 +113,7 @@ class Trainer:
         return float(self._run(step))
 
     def evaluate(self, function: Callable[[int, int], T], op: Reduction = "sum") -> Any:
-        """Calls function(rank, size) on every worker, in evaluation mode and without gradients, and reduces the results.
+        """Calls function(rank, size) on every worker, in evaluation mode without gradients, and reduces the results.
 
         The function returns numbers or tensors, which may be in tuples, lists or dictionaries. The result has the same
         form, on the CPU, and a tensor of no dimensions becomes a number. The function runs again if a worker dies.
@@ -131,7 +131,7 @@ class Trainer:
         self._leave_after(self._job.member.error_being_handled())
 
     def suspend(self) -> None:
-        """Writes a checkpoint, if there is a checkpoint_dir, and leaves a job that is not done. It may be started again."""
+        """Writes a checkpoint, if there is a checkpoint_dir, and leaves a job that may be started again."""
         self._leave(self._job.stop, self._job.member.suspend)
 
     def finish(self) -> None:
