@@ -162,10 +162,10 @@ def run(kind: str, options: argparse.Namespace, directory: Path) -> None:
         command = [*launcher, f"--nproc-per-node={RANKS}", *worker]
         processes = [subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)]  # It reports each kill.
     else:
-        environment |= {"TUTTI_RENDEZVOUS": f"file://{directory}/rendezvous", "WORLD_SIZE": str(RANKS)}
+        environment.update(TUTTI_RENDEZVOUS=f"file://{directory}/rendezvous", WORLD_SIZE=str(RANKS))
         hosts = [{"TUTTI_HOST_ID": f"host{each}"} if options.hosts else {} for each in range(RANKS + options.kills)]
         chosen = hosts[:RANKS] if kind == "step" else hosts
-        processes = [subprocess.Popen([sys.executable, *worker], env=environment | each) for each in chosen]
+        processes = [subprocess.Popen([sys.executable, *worker], env={**environment, **each}) for each in chosen]
     try:
         if kind == "step":
             if any(each.wait(PATIENCE) for each in processes):

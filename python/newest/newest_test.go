@@ -24,4 +24,6 @@ func TestTheBackEndWithTheNewestPyTorch(t *testing.T) {
 		command = append(command, checkout+"/python/tests/test_"+name+".py")
 	}
 	install.Run(t, command...)
+	install.Run(t, python, "-m", "pytest", "-p", "no:cacheprovider", checkout+"/python/tests/training",
+		"-k", "deaths_everywhere or pytorch_reads or first_collectives")
 }

@@ -97,11 +97,3 @@ def free_address():
         reserved.bind(("127.0.0.1", 0))
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         yield f"127.0.0.1:{reserved.getsockname()[1]}"
-
-
-@pytest.fixture
-def cluster(tmp_path):
-    from cluster import Cluster
-
-    yield (made := Cluster(tmp_path))
-    made.signal(signal.SIGKILL)

@@ -30,11 +30,7 @@ class Gradients:
 
     def __init__(self, state: State, batches: Batches, place: Place) -> None:
         self._model, self._batches, self._place = state.model, batches, place
-        optimized = (
-            each for optimizer in state.optimizers for group in optimizer.param_groups for each in group["params"]
-        )
-        unique = {id(each): each for each in (*state.model.parameters, *optimized)}
-        self.parameters = [each for each in unique.values() if each.requires_grad]
+        self._parameters = state.parameters()
         self._unit: Number = 1.0
         self._sums = torch.zeros(2, dtype=torch.float64, device=self._model.device)  # of weight × loss, and of weight
         self._is_weighted = False
@@ -43,7 +39,7 @@ class Gradients:
 
     def compute(self, loss_of: LossOf, comm: Comm) -> None:
         """Leaves the global batch's gradients in the model, and changes nothing else of it."""
-        for parameter in self.parameters:
+        for parameter in self._parameters:
             parameter.grad = None
         before = [buffer.clone() for buffer in self._model.buffers()]
         try:
@@ -138,13 +134,13 @@ class Gradients:
 
     def _reduce(self, comm: Comm) -> None:
         """Sums a plain model's gradients. The buffers come from the last rank, whose share is never empty."""
-        has_gradient = [each.grad is not None for each in self.parameters]
+        has_gradient = [each.grad is not None for each in self._parameters]
         totals = torch.tensor([*self._sums.tolist(), *has_gradient], dtype=torch.float64, device="cpu")
         comm.do(all_reduce(summed := Staging().buffer_of(totals), summed))
         self._sums, users = totals[:2], totals[2:].tolist()
         self._scale(self._unit / (float(self._sums[1]) or 1.0))
         staging, ops = Staging(), []
-        for parameter in (each for each, count in zip(self.parameters, users, strict=True) if count):
+        for parameter in (each for each, count in zip(self._parameters, users, strict=True) if count):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             ops.append(all_reduce(summed := staging.buffer_of(parameter.grad), summed))
@@ -159,7 +155,7 @@ class Gradients:
             torch._foreach_mul_(gradients, factor)
 
     def _local_gradients(self) -> list[Tensor]:
-        return [self._model.local_part(each.grad)[0] for each in self.parameters if each.grad is not None]
+        return [self._model.local_part(each.grad)[0] for each in self._parameters if each.grad is not None]
 
 
 @contextlib.contextmanager

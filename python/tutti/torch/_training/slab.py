@@ -67,8 +67,8 @@ class Slab:
 
     def claim(self) -> bool:
         """Makes this process the owner, unless the last one is still alive. It begins to map the pages."""
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:  # Unlike flock, this lock does not last while the GPU's driver frees a dead process's memory.
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         self.is_own = True

@@ -1,7 +1,6 @@
 """The state of a job, as tensors and a small description."""
 
 import copy
-import itertools
 import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -215,6 +214,12 @@ class State:
             place.copy_(tensor)
         self.install(image._replace(tensors=places))
 
+    def parameters(self) -> list[Tensor]:
+        """Returns those that get gradients. A plain model's optimizers may have more than the model does."""
+        optimized = (each for optimizer in self.optimizers for each in _parameters_of(optimizer))
+        others = {id(each): each for each in optimized if id(each) not in self.model.names}
+        return [each for each in (*self.model.parameters, *others.values()) if each.requires_grad]
+
     def scalars(self) -> Iterator[tuple[Path, Any]]:
         """Yields the numbers in the state that are not in tensors, such as learning rates."""
         groups = [
@@ -233,7 +238,7 @@ class State:
         return _renamed(saved, self._names(stateful))
 
     def _names(self, optimizer: Optimizer) -> list[str]:
-        parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+        parameters = _parameters_of(optimizer)
         return [self.model.names.get(id(each), f"parameter {index}") for index, each in enumerate(parameters)]
 
     def _load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -243,12 +248,16 @@ class State:
             raise InvalidArgument(f"the job's optimizer has had other parameters than this one: see {differing}")
         optimizer.load_state_dict(_renamed(saved, range(len(names))))
         # PyTorch has converted the state to its parameter's type, which would round the moments of 16-bit parameters.
-        parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+        parameters = _parameters_of(optimizer)
         for name, parameter in zip(names, parameters, strict=True):
             for key, value in saved["state"].get(name, {}).items():
                 loaded = optimizer.state[parameter].get(key)
                 if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
                     optimizer.state[parameter][key] = value.to(loaded.device)
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def _is_standard(saved: Any) -> bool:

@@ -236,12 +236,6 @@ def _check_options(
         return
     if sizes != (1, None):
         raise InvalidArgument("min_size and max_size are for plain models: with DDP or FSDP2, the size is WORLD_SIZE")
-    own = set(map(id, state.model.parameters))
-    if any(
-        id(each) not in own
-        for optimizer in state.optimizers
-        for group in optimizer.param_groups
-        for each in group["params"]
-    ):
+    if any(id(each) not in state.model.names for each in state.parameters()):
         raise InvalidArgument("the optimizer has parameters that are not the model's: make it after fully_shard or DDP")
     state.capture()  # It refuses DTensors that a checkpoint could not describe.

@@ -10,7 +10,7 @@ import pytest
 import script
 import torch
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def test_the_example_learns_through_a_kill_and_saves_a_model(tmp_path):

@@ -99,7 +99,7 @@ def test_skipping_apply_to_accumulate_is_an_error(cluster, device, kind):
                 trainer.step(loop.loss_of)
             return trainer.steps
 
-    assert cluster.run(worker, 3 if kind == "plain" else 1) in ([4] * 3, [4])
+    assert cluster.run(worker, 3) == [4] * 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -191,7 +191,7 @@ def test_a_worker_that_hangs_is_evicted_and_joins_again(cluster, device, kind, p
             time.sleep(0.05)
 
     def worker(slot):
-        options = {"timeout": 3, "name": f"worker{slot}"} | ({"min_size": 3} if kind == "plain" else {})
+        options = {"timeout": 5, "name": f"worker{slot}"} | ({"min_size": 3} if kind == "plain" else {})
         return Script(cluster.once, kind, device, 6, {(place, 3, 0): hang}, options=options)()["weights"]
 
     assert_as_one_process(cluster, device, worker)
@@ -229,7 +229,7 @@ def loss_of(batch):
     return model(batch[:, None].float()).mean()
 
 optimizer = torch.optim.SGD(model.parameters())
-with Trainer(model, optimizer, Sampler(9, 3), timeout=2, name=os.environ["RANK"], on_change=print) as trainer:
+with Trainer(model, optimizer, Sampler(9, 3), timeout=5, name=os.environ["RANK"], on_change=print) as trainer:
     while trainer.steps < 5:
         trainer.step(loss_of)
 (done / str(os.getpid())).touch()
