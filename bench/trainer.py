@@ -11,6 +11,7 @@ It needs transformers, and the package tutti on Python's path.
 
 import argparse
 import copy
+import fcntl
 import os
 import random
 import signal
@@ -35,7 +36,7 @@ from tutti.torch import Sampler, Trainer
 RANKS = 2
 STEPS_IN_A_TURN = 10
 MOST_STEPS = 10_000
-PATIENCE = 300
+PATIENCE = 120
 
 
 class Training:
@@ -85,7 +86,10 @@ def time_steps(llama: Any, tokens: torch.Tensor, options: argparse.Namespace) ->
 
 
 def train_with_trainer(llama: Any, tokens: torch.Tensor, options: argparse.Namespace) -> None:
-    warm_up(llama, tokens[: len(tokens) // RANKS])
+    with (options.directory / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The GPU has no room for all spares' activations at once.
+        warm_up(llama, tokens[: len(tokens) // RANKS])
+        torch.cuda.empty_cache()
     note(options, "ready")
     dist.init_process_group("tutti")
     training = Training(llama, tokens)

@@ -52,3 +52,20 @@ SCENARIO(an_elastic_job_ends_by_leaving_and_not_by_failing, 1) {
   is_over();
   CHECK(system(cleanup) == 0);
 }
+
+SCENARIO(an_elastic_member_takes_a_timeout_once_it_is_open, 1) {
+  setenv("TUTTI_SECRET", "a secret", 1);
+  tuttiElastic_t group;
+  tuttiTask_t task;
+  OK(tuttiElasticOpenStreaming(&group, NULL, 2, 0));
+  CHECK(!tuttiElasticNext(group, &task, -1) && task.kind == tuttiChanged);
+  GIVES(ncclInvalidUsage, tuttiElasticSetTimeout(group, 50));
+  OK(tuttiElasticFinish(group, NULL, NULL, 0));
+  CHECK(!tuttiElasticNext(group, &task, -1) && task.kind == tuttiBetweenSteps);
+  GIVES(ncclInvalidArgument, tuttiElasticSetTimeout(group, -1));
+  OK(tuttiElasticSetTimeout(group, 50));
+  OK(tuttiElasticFinish(group, NULL, NULL, 0));
+  GIVES(ncclTimeout, tuttiElasticNext(group, &task, -1));
+  SAYS("1 of the 2 members");
+  OK(tuttiElasticClose(group));
+}

@@ -3,7 +3,9 @@
 import json
 import os
 import resource
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import script
@@ -12,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from script import Script
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from tutti.elastic import JobOver
 from tutti.torch._training import dcp as writing
 
 
@@ -159,3 +162,19 @@ def test_a_checkpoint_that_does_not_fit_is_an_error(cluster, device, directory):
     fails("move it away")
     (directory / "step-12" / "tutti.json").write_text('{"version": 2}')
     fails("it has version 2")
+
+
+def test_a_checkpoint_of_version_1_resumes(cluster, device, directory):
+    """Two ranks of FSDP2 wrote it. It stays as it is, since every release must read it."""
+    shutil.copytree(Path(__file__).with_name("version-1"), directory)
+    assert_resumes(cluster, device, directory, "fsdp", 3, first=5)
+
+
+def test_a_plain_job_that_has_closed_with_a_checkpoint_is_over(cluster, device, directory):
+    def worker(_):
+        Script(cluster.once, "plain", device, options={"checkpoint_dir": directory})()
+        with pytest.raises(JobOver):
+            Script(cluster.once, "plain", device, options={"checkpoint_dir": directory})()
+
+    cluster.run(worker, 1)
+    assert names(directory) == ["step-12"]

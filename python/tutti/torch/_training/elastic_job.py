@@ -70,6 +70,10 @@ class ElasticJob(Job):
         try:
             if is_performed := self._check_in(comm, call):
                 call.compute(comm, comm.rank, comm.size)
+        except Stopped:  # Only a member that is between two steps can end the job.
+            if self.member.vote():
+                self.member.apply()
+            raise
         except Unrecoverable:
             raise
         except Exception as failure:

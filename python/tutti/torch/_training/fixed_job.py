@@ -282,7 +282,11 @@ class FixedJob(Job):
 
     def _report(self, statuses: list[Status], took: float) -> None:
         before, self._members = self._members, [each.name for each in sorted(statuses, key=lambda each: each.rank or 0)]
+        joined = [name for name in self._members if name not in before]
+        left = [name for name in before if name not in self._members]
+        steps = (self._awaited or self.state.progress).steps
+        if left and self.member.rank == 0:
+            ranks = [before.index(name) for name in left]
+            log.warning("tutti: ranks %s have been replaced, and training goes on from step %d", ranks, steps)
         if self._on_change and before != self._members:
-            joined = [name for name in self._members if name not in before]
-            left = [name for name in before if name not in self._members]
-            self._on_change(Change((self._awaited or self.state.progress).steps, self._members, joined, left, took))
+            self._on_change(Change(steps, self._members, joined, left, took))

@@ -33,6 +33,7 @@ class Gradients:
         self._parameters = state.parameters()
         self._unit: Number = 1.0
         self._sums = torch.zeros(2, dtype=torch.float64, device=self._model.device)  # of weight × loss, and of weight
+        self._summing: Any = None  # the all_reduce of those, which runs beside the last backward pass
         self._is_weighted = False
         self._next_buffers: list[Tensor] = []
         self._is_ready: torch.cuda.Event | None = None
@@ -86,11 +87,16 @@ class Gradients:
                 "leave that to the Trainer, and set micro_batch_size"
             )
         weight = samples if weight is None else weight
+        self._add_to_sums(loss.detach(), weight)
+        if self._model.uses_process_groups and index == place.micro_batches - 1:
+            self._summing = dist.all_reduce(self._sums, async_op=True)
         # The mean of nothing is NaN. Ranks that reduce during the backward pass cannot leave that pass out.
         if loss.requires_grad and (self._model.uses_process_groups or weight):
             torch.autograd.backward(loss * (weight / self._unit))
-        weight = torch.full_like(self._sums[0], weight) if isinstance(weight, int | float) else weight
-        self._sums += torch.stack([torch.where(weight > 0, weight * loss.detach().to(weight.device), 0), weight])
+
+    def _add_to_sums(self, loss: Tensor, weight: Number) -> None:
+        weight = weight if isinstance(weight, Tensor) else torch.full_like(self._sums[0], weight)
+        self._sums += torch.stack([torch.where(weight > 0, weight * loss.to(weight.device), 0), weight])
 
     def _checked(self, result: Any, has_called_backward: bool) -> tuple[Tensor, Number | None]:
         loss, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
@@ -120,7 +126,7 @@ class Gradients:
 
     def _finish_reduced(self) -> None:
         """DDP and FSDP2 have averaged the gradients over the ranks. The buffers come from rank 0, as in DDP."""
-        dist.all_reduce(self._sums)
+        self._summing.wait()
         if self._is_weighted and self._place.micro_batches > 1:
             total = self._sums[1]
             self._scale(torch.where(total > 0, self._unit * self._place.size / total, 0))

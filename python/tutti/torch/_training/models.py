@@ -93,6 +93,10 @@ class Model:
             check_supported(local)
         return local
 
+    def all_parameter_names(self) -> list[str]:
+        """A tied parameter has several."""
+        return [_public_name(name) for name, _ in self.module.named_parameters(remove_duplicate=False)]
+
     def buffers(self) -> list[Tensor]:
         """Returns the persistent buffers. The others are caches."""
         return [self.module.get_buffer(name) for name in self._buffer_names]

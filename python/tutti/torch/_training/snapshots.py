@@ -5,6 +5,7 @@ import itertools
 import math
 import pickle
 import secrets
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -19,8 +20,10 @@ from .state import Entry, Image, State
 
 ALIGNMENT = 64
 SMALL = 64 << 10
-PIECE = 32 << 20
+BATCH = 32 << 20
 """A GPU copies to the host in one queue. With only this much in it, the step's own loss.item() waits about 1 ms."""
+HEAD_START = 0.01
+"""A large copy waits this many seconds, in which the step's thread has the GIL to itself and gets ahead of its GPU."""
 
 
 class Label(NamedTuple):
@@ -74,7 +77,7 @@ class Snapshots:
         self._filling: Future[None] | None = None
         device = state.model.device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._parameters = {("model", name) for name in state.model.names.values()}
+        self._parameters = {("model", name) for name in state.model.all_parameter_names()}
 
     def take(self, is_replayed: bool = False) -> None:
         self.wait()
@@ -110,18 +113,16 @@ class Snapshots:
         return entry.path[0] == "optimizer" or entry.path in self._parameters
 
     def _fill(self, snapshot: Snapshot, views: list[Tensor], tensors: list[Tensor]) -> None:
-        """One call makes all the copies, one after another, without the GIL."""
-        destinations: list[Tensor] = []
-        sources: list[Tensor] = []
-        for index in self._steady:
-            view, tensor = views[index], tensors[index]
-            pieces = -(-view.nbytes // PIECE)
-            destinations += view.chunk(pieces) if pieces > 1 else [view]
-            sources += tensor.chunk(pieces) if pieces > 1 else [tensor]
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            torch._foreach_copy_(destinations, sources)
-            if self._stream:
-                self._stream.synchronize()
+        pairs = [(views[index], tensors[index]) for index in self._steady]
+        if self._stream is None:
+            torch._foreach_copy_([view for view, _ in pairs], [tensor for _, tensor in pairs])
+        else:
+            time.sleep(HEAD_START if snapshot.label.size > BATCH else 0)
+            with torch.cuda.stream(self._stream):
+                for destinations, sources in _batches(pairs):
+                    torch._foreach_copy_(destinations, sources, non_blocking=True)
+                    (copied := torch.cuda.Event(blocking=True)).record()
+                    copied.synchronize()
         snapshot.slab.token = snapshot.label.token
 
     def adopt(self, label: Label, slab: Slab) -> None:
@@ -180,3 +181,22 @@ class Snapshots:
         self._slots.clear()
         self._views.clear()
         self._next_slab = None
+
+
+def _batches(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """Cuts and joins pairs of a destination and a source into batches of about BATCH bytes."""
+    destinations: list[Tensor] = []
+    sources: list[Tensor] = []
+    size = 0
+    for view, tensor in pairs:
+        count = -(-view.nbytes // BATCH)
+        for destination, source in (
+            zip(view.chunk(count), tensor.chunk(count), strict=True) if count > 1 else [(view, tensor)]
+        ):
+            if size + destination.nbytes > BATCH and destinations:
+                yield destinations, sources
+                destinations, sources, size = [], [], 0
+            destinations.append(destination)
+            sources.append(source)
+            size += destination.nbytes
+    yield destinations, sources

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._errors import InvalidArgument
-from .models import Layout, Model
+from .models import Layout, Model, is_dtensor
 from .sampler import Sampler
 
 Path = tuple[Any, ...]
@@ -76,24 +77,29 @@ class Image(NamedTuple):
 
 
 class _Section(NamedTuple):
-    """A part of an image, and the objects that it was made from."""
+    """A part of an image."""
 
     tree: Any
     entries: list[Entry]
     tensors: list[Tensor]
-    sources: Sequence[Any] = ()
-    identities: Sequence[int] = ()
 
-    def made_of(self, sources: list[Any]) -> "_Section":
-        return self._replace(sources=sources, identities=_identities(sources))
+
+class _Cached:
+    """A section, and the objects that it was made from. It tells quickly whether they are still the same."""
+
+    def __init__(self, section: _Section, sources: list[Any]) -> None:
+        self.section, self._sources = section, sources
+        self._dtensors = [each for each in sources if is_dtensor(each)]
+        self._others = [each for each in sources if _is_dense(each) and not is_dtensor(each)]
+        self._addresses = self._present_addresses()
 
     def is_made_of(self, sources: list[Any]) -> bool:
-        return self.identities == _identities(sources)
+        are_same = len(sources) == len(self._sources) and all(map(operator.is_, sources, self._sources))
+        return are_same and self._present_addresses() == self._addresses
 
-
-def _identities(sources: list[Any]) -> list[int]:
-    local_parts = (getattr(each, "_local_tensor", each) for each in sources)
-    return [*map(id, sources), *(each.data_ptr() for each in local_parts if _is_dense(each))]
+    def _present_addresses(self) -> list[int]:
+        local_parts = map(operator.attrgetter("_local_tensor"), self._dtensors)
+        return list(map(Tensor.data_ptr, (*local_parts, *self._others)))
 
 
 def _is_dense(leaf: Any) -> bool:
@@ -108,8 +114,8 @@ class State:
         self.model, self.optimizer, self.also, self.sampler = model, optimizer, list(also), sampler
         self.optimizers = [each for each in (optimizer, *also) if isinstance(each, Optimizer)]
         self.progress = Progress()
-        self._model_section: _Section | None = None
-        self._moments_section: _Section | None = None
+        self._cached_model: _Cached | None = None
+        self._cached_moments: _Cached | None = None
 
     def capture(self) -> Image:
         """Returns the present state. Its tensors are not copies.
@@ -129,25 +135,25 @@ class State:
         return Image(pickle.dumps(tree), entries, [*model.tensors, *moments.tensors, *rest.tensors])
 
     def _describe_model(self) -> _Section:
-        if self._model_section and self._model_section.is_made_of(self.model.tensors()):
-            return self._model_section
+        if self._cached_model and self._cached_model.is_made_of(self.model.tensors()):
+            return self._cached_model.section
         saved, caches = self.model.state()
         sources = self.model.tensors()
         section, known = self._describe((), {"model": saved, "caches": caches}), set(map(id, sources))
         has_extra_state = not all(_is_dense(each) and id(each) in known for each in saved.values())
-        self._model_section = None if has_extra_state else section.made_of(sources)
+        self._cached_model = None if has_extra_state else _Cached(section, sources)
         return section
 
     def _describe_moments(self, optimizer: Any) -> _Section:
         """The moments are the optimizer's state for each parameter."""
         moments = optimizer["state"] if _is_standard(optimizer) else {}
         sources = [value for each in moments.values() for value in (each.values() if type(each) is dict else [each])]
-        section = self._moments_section
-        if section and section.tree.keys() == moments.keys() and section.is_made_of(sources):
-            return section
+        cached = self._cached_moments
+        if cached and cached.section.tree.keys() == moments.keys() and cached.is_made_of(sources):
+            return cached.section
         section = self._describe(("optimizer", "state"), moments)
         is_flat = all(_is_dense(each) or isinstance(each, int | float | None) for each in sources)
-        self._moments_section = section.made_of(sources) if is_flat else None
+        self._cached_moments = _Cached(section, sources) if is_flat else None
         return section
 
     def _describe(self, path: Path, tree: Any) -> _Section:
@@ -204,7 +210,7 @@ class State:
                 self._load_optimizer(each, saved)
             else:
                 each.load_state_dict(saved)
-        self.progress, self._moments_section = Progress(**progress), None
+        self.progress, self._cached_moments = Progress(**progress), None
 
     @torch.no_grad()
     def restore(self, image: Image) -> None:

@@ -158,6 +158,8 @@ class Trainer:
     def _leave_after(self, error: BaseException | None) -> None:
         member = self._job.member
         if not is_success(error):
+            if isinstance(error, PeerError) and self._is_open:
+                self._job.abandon()  # That lets a held CUDA stream go on.
             # After any other exception, the other workers may be in a collective that this one has left.
             is_between_steps = isinstance(error, PeerError | SystemExit)
             self._leave(self._job.stop if is_between_steps else self._job.abandon, member.suspend)
