@@ -16,7 +16,7 @@ func TestTheTrainer(t *testing.T) {
 	checkout := install.Checkout(t, "../..")
 	python := install.NewEnvironment(t, need.Torch(t))
 	install.Run(t, python, "-m", "pip", "install", checkout)
-	for _, name := range []string{"recovery", "trainer", "checkpoints", "finetune", "plans"} {
+	for _, name := range []string{"recovery", "trainer", "checkpoints", "catching_up", "finetune", "plans"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			install.Run(t, python, "-m", "pytest", "-p", "no:cacheprovider", checkout+"/python/tests/training/test_"+name+".py")

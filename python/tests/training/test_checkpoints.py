@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from script import Script
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from tutti.elastic import JobOver
+from tutti.torch import Sampler, Trainer
 from tutti.torch._training import dcp as writing
 
 
@@ -178,3 +180,24 @@ def test_a_plain_job_that_has_closed_with_a_checkpoint_is_over(cluster, device, 
 
     cluster.run(worker, 1)
     assert names(directory) == ["step-12"]
+
+
+def test_an_exception_between_steps_writes_no_checkpoint(cluster, device, directory):
+    """The scheduler has not had its step then."""
+    events = {("between", 3, 0): lambda: sys.exit(3)}
+    cluster.start(Script(cluster.once, "ddp", device, events=events, options={"checkpoint_dir": directory}), 1)
+    cluster.wait()
+    assert cluster.statuses == [3] and names(directory) == []
+
+
+def test_replicas_that_differ_at_the_end_get_no_checkpoint(cluster, device, directory):
+    def worker(slot):
+        model = script.new_model(device)
+        x, optimizer = script.samples()[0].to(device), torch.optim.SGD(model.parameters())
+        with Trainer(model, optimizer, Sampler(100, 4), checkpoint_dir=directory, min_size=2) as trainer:
+            for _ in range(3):
+                trainer.step(lambda batch: model(x[batch]).mean())
+            model[0].bias.data += slot
+
+    assert ["the workers differ in model.0.bias" in each for each in cluster.fail(worker, 2)] == [True] * 2
+    assert names(directory) == []

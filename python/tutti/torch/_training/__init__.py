@@ -3,6 +3,7 @@
     trainer.py         the public class
     calls.py           a step and an evaluation, in the parts that a job runs
     job.py             makes each call on all workers or on none, and writes the checkpoints that are due
+    following.py       a worker that must catch up with the others in the script
     elastic_job.py     the job of a plain model, whose workers come and go
     fixed_job.py       the job of an FSDP2 or DDP model, whose ranks are replaced
     stall.py           what the survivors do while a rank is missing

@@ -1,6 +1,8 @@
 """The calls that a script makes of its Trainer, in the parts that a job runs one after another."""
 
 import contextlib
+import copy
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -35,7 +37,7 @@ class Call:
 
     def commit(self, progress: Progress) -> None:
         progress.version += 1
-        progress.call = "step"
+        progress.call = "start"
 
     def result(self, progress: Progress) -> Any:
         """Returns what this call has returned, to this worker or to the others."""
@@ -99,8 +101,12 @@ class Step(Call):
     def commit(self, progress: Progress) -> None:
         super().commit(progress)
         progress.steps, progress.evaluations, progress.has_stepped = progress.steps + 1, 0, True
-        progress.loss = self._gradients.loss()
+        progress.loss = self.loss()
+        self._state.note_schedulers()
         self._state.optimizer.param_groups[0][STEP_KEY] = progress.steps
+
+    def loss(self) -> float:
+        return self._gradients.loss()
 
     def result(self, progress: Progress) -> float:
         return progress.loss
@@ -126,8 +132,11 @@ class Evaluation(Call):
     def __init__(self, state: State, function: Callable[[int, int], Any], op: Reduction) -> None:
         super().__init__("evaluate")
         self._model, self._function, self._op = state.model, function, op
+        while isinstance(function, functools.partial):
+            function = function.func
         code = getattr(function, "__code__", None)
-        self._name = f"{code.co_qualname}:{code.co_firstlineno}" if code else type(function).__name__
+        self._name = f"{code.co_qualname}:{code.co_firstlineno}" if code else type(function).__qualname__
+        self._reduced: Any = math.nan
 
     def compute(self, comm: Comm, rank: int, size: int) -> None:
         with self._model.evaluating():
@@ -138,20 +147,25 @@ class Evaluation(Call):
         self._reduced = self._reduce(own, comm)
 
     def _reduce(self, tree: Any, comm: Comm) -> Any:
+        """A result is made of whole numbers only if every worker's is, so a flag for each part is reduced as well."""
         parts = [_as_tensor(leaf) for _, leaf in leaves(tree) if leaf is not None]
-        flat = torch.cat([each.reshape(-1).double() for each in parts] or [torch.zeros(1, device="cpu")])
+        sign = -1 if self._op == "min" else 1
+        flags = torch.tensor([sign * each.is_floating_point() for each in parts] or [0], device="cpu")
+        flat = torch.cat([each.reshape(-1).double() for each in (*parts, flags)])
         if self._model.uses_process_groups:  # Their order of ranks, and so their rounding, is the same after a death.
             dist.all_reduce(flat, getattr(dist.ReduceOp, str(self._op).upper()))
         else:
             comm.do(all_reduce(buffer := Staging().buffer_of(flat), buffer, self._op))
-        reduced = iter(flat.split([each.numel() for each in parts] or 1))
+        *values, has_floats = flat.split([each.numel() for each in (*parts, flags)])
+        reduced = zip(parts, values, has_floats, strict=False)
 
         def like(_: object, leaf: Any) -> Any:
             if leaf is None:
                 return None
-            own = _as_tensor(leaf)
-            is_whole = not own.is_floating_point() and self._op != "avg"
-            result = next(reduced).view(own.shape).to(torch.int64 if is_whole else torch.float64, copy=True)
+            own, value, is_float = next(reduced)
+            result = value.view(own.shape).to(
+                torch.float64 if is_float or self._op == "avg" else torch.int64, copy=True
+            )
             return result if isinstance(leaf, Tensor) and leaf.dim() else result.tolist()
 
         return map_leaves(like, tree)
@@ -159,10 +173,14 @@ class Evaluation(Call):
     def commit(self, progress: Progress) -> None:
         super().commit(progress)
         progress.evaluations += 1
-        progress.results[self._name] = self._reduced
+        progress.results[self._name] = progress.results[f"{self._name} {progress.evaluations}"] = self._reduced
 
     def result(self, progress: Progress) -> Any:
-        return progress.results.get(self._name, math.nan)
+        """A function may be evaluated several times between two steps. If none is recorded, the result is unknown."""
+        for name in f"{self._name} {progress.evaluations}", self._name:
+            if name in progress.results:
+                return copy.deepcopy(progress.results[name])
+        return map_leaves(lambda _, leaf: None if leaf is None else leaf * math.nan, self._reduced)
 
 
 def _as_tensor(leaf: Any) -> Tensor:

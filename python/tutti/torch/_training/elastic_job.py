@@ -47,7 +47,7 @@ class ElasticJob(Job):
         self.member.evict_when_late(timeout)
         self.member.wait_limit = timeout and 2 * timeout + REPAIR_SECONDS
         self.member.while_waiting = self._stop_if_asked
-        if self._awaited is None:
+        if not self._following:
             self._follow()
 
     @property
@@ -61,7 +61,7 @@ class ElasticJob(Job):
         self.state.progress.call = call.kind
         try:
             comm = self.member.begin()
-            return self._awaited is None and self._perform(comm, call)
+            return not self._following and self._perform(comm, call)
         except (Timeout, Stopped):
             self._write_alone()
             raise
@@ -104,7 +104,7 @@ class ElasticJob(Job):
 
     def _resume_if_founder(self) -> None:
         if not self._has_looked_for_checkpoint and self.checkpoints and (steps := self.checkpoints.steps()):
-            self._resume(steps[-1], "start")
+            self._resume(steps[-1], is_start=True)
         self._has_looked_for_checkpoint = True
 
     def _describe(self) -> bytes:
@@ -133,4 +133,4 @@ class ElasticJob(Job):
     def _report(self, change: Change) -> None:
         self._resume_if_founder()
         if self._on_change:
-            self._on_change(dataclasses.replace(change, steps=(self._awaited or self.state.progress).steps))
+            self._on_change(dataclasses.replace(change, steps=self._steps_of_job))

@@ -13,10 +13,11 @@ from ..._comm import Comm
 from ..._errors import Error, InvalidArgument, PeerError, Timeout, Unrecoverable
 from ..._member import Change
 from . import drift, recovery, roster, set_up
-from .calls import Call
+from .calls import Call, Step
 from .checkpoints import Checkpoints
 from .job import Job
 from .messages import fail, gather_objects
+from .models import reshard_all
 from .process_groups import ProcessGroups
 from .recovery import Status
 from .replicas import Replica, Shard
@@ -34,7 +35,17 @@ class FixedJob(Job):
 
     A rank that dies may not have given its latest state to its holder. All then go back to the call before. The
     replacement makes that call from its script, and the survivors *replay* it from the functions that they have kept.
+
+    When the script is in the call of version n, _attempt goes through these phases:
+
+        keep     The state becomes version n, unless it came from a recovery and is kept already.
+        recover  If the communicator is new, all ranks go to the newest complete version. If that is n - 1,
+        replay   the survivors run their previous call, and
+        recover  once more, all go to version n: the survivors' own, and what the replacement has just computed.
+        perform  The call itself runs. Any failure leads to a new communicator.
     """
+
+    _has_run = False  # in this process
 
     def __init__(
         self,
@@ -46,6 +57,11 @@ class FixedJob(Job):
         timeout: float | None,
         replacement_timeout: float,
     ) -> None:
+        if FixedJob._has_run and finds_group():
+            raise InvalidArgument(
+                "a job whose ranks can be replaced has one Trainer, since a replacement would join from the script's "
+                "first: switch between phases by trainer.steps"
+            )
         super().__init__(state, checkpoints)
         self._name, self._on_change, self._replacement_timeout = name, on_change, replacement_timeout
         self._groups = ProcessGroups(timeout)
@@ -99,7 +115,7 @@ class FixedJob(Job):
         try:
             return super().run(call)
         finally:
-            if self._awaited:  # The others have finished whatever this rank calls until it has caught up.
+            if self._following:  # The others have finished whatever this rank calls until it has caught up.
                 set_up.begin([])
 
     def close(self) -> None:
@@ -166,6 +182,8 @@ class FixedJob(Job):
                     self._kept.wait_until_kept()
                     call.apply()
         self._kept.finish_mirroring()
+        if isinstance(call, Step):
+            set_up.check_loss(call.loss())
         return True
 
     def _compute(self, comm: Comm, call: Call) -> None:
@@ -233,12 +251,13 @@ class FixedJob(Job):
         facts = self._seat.facts
         if self.checkpoints and all(each.recorded_calls is not None for each in statuses):
             self.checkpoints.check_is_shared(comm, statuses[0].random)
-        facts.has_started = True
+        facts.has_started = FixedJob._has_run = True
         for each in statuses:
             if each.rank is not None and each.recorded_calls is not None:
                 facts.recorded_calls[each.rank] = each.recorded_calls
         self._groups.rebuild(comm, statuses)
         self._kept.rebuild(comm, statuses)
+        reshard_all()
         self.state.model.restart()
         self._writers = {each.shard: member for member, each in reversed(list(enumerate(statuses)))}
 
@@ -276,7 +295,7 @@ class FixedJob(Job):
             log.warning(
                 "tutti: the state of ranks %s is lost, so the job goes back to its checkpoint of step %d", ranks, step
             )
-        self._resume(step, "start" if is_start else "step")
+        self._resume(step, is_start)
         self.state.progress.version = recovery.unused_version(statuses)
         self._kept.keep()
 
@@ -284,7 +303,7 @@ class FixedJob(Job):
         before, self._members = self._members, [each.name for each in sorted(statuses, key=lambda each: each.rank or 0)]
         joined = [name for name in self._members if name not in before]
         left = [name for name in before if name not in self._members]
-        steps = (self._awaited or self.state.progress).steps
+        steps = self._steps_of_job
         if left and self.member.rank == 0:
             ranks = [before.index(name) for name in left]
             log.warning("tutti: ranks %s have been replaced, and training goes on from step %d", ranks, steps)

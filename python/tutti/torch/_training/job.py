@@ -1,6 +1,6 @@
 """Makes each of the script's calls on all workers or on none, and writes the checkpoints that are due."""
 
-import dataclasses
+import contextlib
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -14,8 +14,9 @@ from ..._ops import all_reduce
 from . import drift
 from .calls import KINDS, Call, SkippedUpdates
 from .checkpoints import Checkpoints
+from .following import Following
 from .roster import IDLE_SECONDS
-from .state import Image, Progress, State
+from .state import Image, State
 
 
 class Stopped(BaseException):
@@ -30,6 +31,7 @@ class CheckIn(NamedTuple):
     checksum: int
     minus_checksum: int
     is_stopping: int
+    is_going_on: int
     wants_checkpoint: int
     is_writing: int
     has_failed_to_write: int
@@ -39,9 +41,7 @@ class CheckIn(NamedTuple):
 
 
 class Job(ABC):
-    """A worker that gets the state may be elsewhere in the script than the others. It then *follows* them: its calls
-    return their recorded results at once, until it comes to the call that the others are in.
-    """
+    """What the jobs of all kinds of model have in common."""
 
     member: Member
 
@@ -49,15 +49,14 @@ class Job(ABC):
         self.state, self.checkpoints = state, checkpoints
         self.skipped = SkippedUpdates(state.optimizers)
         self.is_stopping = False
-        self._awaited: Progress | None = None  # where the others are, while this worker follows them
-        self._awaited_state: Image | None = None  # what this worker goes back to when it gets there
+        self._following: Following | None = None
         self._checked_in_on: Comm | None = None
         self._steps_at_change = self._steps_compared = self._steps_checkpointed = -1
 
     @property
     def is_writer(self) -> bool:
         """The oldest member has run all of the script so far."""
-        return self.member.rank == 0 and self._awaited is None
+        return self.member.rank == 0 and not self._following
 
     @property
     @abstractmethod
@@ -86,58 +85,44 @@ class Job(ABC):
             self.checkpoints.close()
 
     def run(self, call: Call) -> Any:
-        while not self._passes_over(call):
+        while not (self._following and self._following.passes_over(call)):
+            self._following = None
+            if call.kind == "step":
+                self._finish_resuming()
             if self._attempt(call):
                 break
         return call.result(self.state.progress)
 
     def stop(self) -> None:
-        """Has the job write a checkpoint, if it has a directory for them."""
-        if self.checkpoints and self._awaited is None:
+        """Has the job write a checkpoint, if it has a directory for them. The script is between two calls."""
+        if self.checkpoints and not self._following:
             self.is_stopping = True
-            try:
-                self.run(Call("step"))
-            except Stopped:
-                return
+            with contextlib.suppress(Stopped):
+                self.run(Call("start"))
+
+    @property
+    def _steps_of_job(self) -> int:
+        return (self._following.awaited if self._following else self.state.progress).steps
 
     def _follow(self, copy: Image | None = None) -> None:
         """Is for a worker that has just got the state. The copy, if there is one, is of that state."""
-        progress = self.state.progress
-        self._awaited = self._awaited_state = None
-        if progress.call == "start":
-            return
-        self._awaited = dataclasses.replace(progress)
-        if progress.call != "step":  # Only a pass through the loop's body leads to that call.
-            self._awaited_state = copy or self.state.capture().copied_to_host()
-            progress.steps -= progress.has_stepped
-            progress.evaluations = 0
+        self._following = None if self.state.progress.call == "start" else Following(self.state, copy)
 
-    def _passes_over(self, call: Call) -> bool:
-        awaited, progress = self._awaited, self.state.progress
-        if awaited is None:
-            return False
-        is_behind = progress.steps < awaited.steps
-        if call.kind == "step" and is_behind:
-            progress.steps, progress.evaluations = progress.steps + 1, 0
-            return True
-        is_awaited = awaited.call == "evaluate" and not is_behind and progress.evaluations == awaited.evaluations
-        if call.kind == "evaluate" and not is_awaited:
-            progress.evaluations += 1
-            return True
-        if call.kind == "start":
-            return True
-        if self._awaited_state:
-            self.state.restore(self._awaited_state)
-        self.state.progress, self._awaited, self._awaited_state = awaited, None, None
-        return False
-
-    def _resume(self, step: int, call: str) -> None:
-        """Loads a checkpoint. Unless that was written on the way into an evaluation, the job goes on with this call."""
+    def _resume(self, step: int, is_start: bool) -> None:
+        """Loads a checkpoint, either as the job starts or while the other workers are in their loops."""
         assert self.checkpoints
         self.checkpoints.load(step)
         progress = self.state.progress
         if progress.call != "evaluate":
-            progress.call, progress.evaluations, progress.has_stepped = call, 0, False
+            progress.resumed_from = step if is_start and progress.call == "step" else None
+            progress.call, progress.evaluations, progress.has_stepped = "start" if is_start else "step", 0, False
+
+    def _finish_resuming(self) -> None:
+        """Undoes what the script has done on its way to the first step, since the checkpoint had been through that."""
+        progress = self.state.progress
+        if self.checkpoints and progress.resumed_from is not None:
+            self.checkpoints.load(progress.resumed_from, with_bulk=False)
+            self.state.progress, progress.resumed_from = progress, None
 
     def _check_in(self, comm: Comm, call: Call) -> bool:
         """Compares the workers, and begins a checkpoint if one is due. It reports False if the call must wait."""
@@ -149,23 +134,18 @@ class Job(ABC):
         comm.do(all_reduce(values := array("q", own), values, "max"))
         everyones = CheckIn._make(values)
         self.skipped.merge(everyones.has_kept_gradients, everyones.has_had_infinities)
-        if not everyones.is_stopping:  # A worker that stops may have left its loop's body early.
-            self._compare(comm, everyones, call.kind == "close" or bool(everyones.wants_checkpoint))
-
         is_last = everyones.is_stopping or call.kind == "close"
+        if not (everyones.is_stopping and everyones.is_going_on):  # The two may be at different places in the script.
+            self._compare(comm, everyones, bool(is_last or everyones.wants_checkpoint))
+
         if checkpoints and everyones.wants_checkpoint and not everyones.is_writing:
             self._steps_checkpointed = steps
             checkpoints.begin(steps, everyones.random, self._shards_to_write(comm))
         # Training goes on while a checkpoint is written, but the next checkpoint and the end of the job wait for it.
         is_busy = everyones.wants_checkpoint or everyones.is_writing
         must_wait = is_busy if is_last else everyones.wants_checkpoint and everyones.is_writing
-        if (
-            checkpoints
-            and is_last
-            and not must_wait
-            and everyones.has_failed_to_write
-            and self._steps_checkpointed == steps
-        ):
+        has_failed = everyones.has_failed_to_write and self._steps_checkpointed == steps
+        if checkpoints and is_last and has_failed and not must_wait:
             cause = checkpoints.failure or "another worker's log says why"
             raise Unrecoverable(f"cannot write the last checkpoint, {checkpoints.path(steps)}: {cause}")
         if own.is_stopping and not must_wait:
@@ -184,13 +164,13 @@ class Job(ABC):
             wants_checkpoint = is_due and steps != self._steps_checkpointed and checkpoints.lacks(steps)
             is_writing = checkpoints.is_writing()
             has_failed = checkpoints.failure is not None
-        flags = is_stopping, wants_checkpoint, is_writing, has_failed, *self.skipped.flags
+        flags = is_stopping, not is_stopping, wants_checkpoint, is_writing, has_failed, *self.skipped.flags
         return CheckIn(kind, -kind, checksum, -checksum, *flags, secrets.randbits(62))
 
     def _compare(self, comm: Comm, everyones: CheckIn, is_kept: bool) -> None:
         """is_kept says that this state will be kept, in a checkpoint or as the job's result."""
         steps = self.state.progress.steps
-        if everyones.kind != -everyones.minus_kind:
+        if everyones.kind != -everyones.minus_kind and not everyones.is_stopping:
             calls = f"{KINDS[-everyones.minus_kind]} and others {KINDS[everyones.kind]}"
             raise Unrecoverable(
                 f"after {steps} steps, some workers call {calls}: all must make the same calls of the Trainer"

@@ -49,7 +49,17 @@ def is_dtensor(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def _is_fsdp(module: nn.Module) -> bool:
+def reshard_all() -> None:
+    """Frees what any FSDP2 module of this process has gathered, such as a teacher, so that all ranks gather it anew.
+
+    A model's root stays gathered after a forward pass without gradients.
+    """
+    if registry := sys.modules.get("torch.distributed._composable_state"):
+        for module in filter(_is_fsdp, list(registry._module_state_mapping)):
+            module.reshard()
+
+
+def _is_fsdp(module: Any) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
@@ -150,6 +160,7 @@ class Model:
         try:
             with torch.no_grad():
                 yield
+            reshard_all()
         finally:
             for each, mode in modes:
                 each.training = mode

@@ -4,11 +4,13 @@ A replacement runs the same script when no other rank is calling them. So each f
 process that replaces it gets those results again.
 """
 
+import ctypes
 import functools
 import inspect
 import math
 import os
 import sys
+import weakref
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -22,8 +24,8 @@ from .. import _adapter
 
 JOB_BYTES = 64 << 20
 """The most that all ranks record together. Every rank keeps all of it."""
-FLOAT_BYTES = 16 << 10
-"""A larger result in floats is taken for weights, which a replacement gets with the state."""
+SMALL_BYTES = 16 << 10
+"""Larger results in floats are mostly weights, which a replacement gets with the state. They may fill half of that."""
 CALLS = 4096
 """A program that calls more than this is training without a Trainer."""
 
@@ -34,18 +36,19 @@ class RecordedCall(NamedTuple):
 
 
 _calls: list[RecordedCall] = []
-_is_replaying = False
-_replayed = 0  # how many of the calls a replacement has repeated
+_is_alone = False
+_answered = 0  # how many of the calls a replacement has repeated
 _bytes = 0  # how much a founder has recorded
+_unknown: list[tuple[str, "weakref.ref[torch.UntypedStorage]"]] = []  # the results that a replacement has got as NaN
 
 
 def begin(recorded: list[RecordedCall] | None) -> None:
     """A replacement gives its predecessor's calls. A founder records only if the job could get a replacement."""
-    global _calls, _is_replaying, _replayed, _bytes
+    global _calls, _is_alone, _answered, _bytes
     adapter = _adapter.load()
-    _calls, _is_replaying, _replayed, _bytes = recorded or [], recorded is not None, 0, 0
+    _calls, _is_alone, _answered, _bytes = recorded or [], recorded is not None, 0, 0
     if recorded is not None:
-        adapter.treat_set_up_as(adapter.SetUp.replayed)
+        adapter.treat_set_up_as(adapter.SetUp.answered)
         _make_the_root_a_receiver()
     else:
         is_elastic = finds_group() or os.environ.get("TUTTI_DOOR")
@@ -53,8 +56,8 @@ def begin(recorded: list[RecordedCall] | None) -> None:
 
 
 def end() -> list[RecordedCall]:
-    global _is_replaying
-    _is_replaying = False
+    global _is_alone
+    _is_alone = False
     adapter = _adapter.load()
     adapter.treat_set_up_as(adapter.SetUp.ignored)
     return _calls
@@ -69,7 +72,7 @@ def _make_the_root_a_receiver() -> None:
     def broadcast_object_list(*arguments: Any, **options: Any) -> Any:
         bound = inspect.signature(original).bind(*arguments, **options).arguments
         group = bound.get("group")
-        if _is_replaying and dist.get_rank(group) >= 0:
+        if _is_alone and dist.get_rank(group) >= 0:
             bound |= {"src": None, "group_src": (dist.get_rank(group) + 1) % dist.get_world_size(group)}
         return original(**bound)
 
@@ -84,40 +87,38 @@ def on_call(title: str, outputs: list[Tensor], work: Any) -> None:
     if not outputs:
         return
     description = f"{title.removeprefix('tutti:')} of {[(each.dtype, tuple(each.shape)) for each in outputs[:4]]}"
-    if not _is_replaying:
+    if not _is_alone:
         _record(description, outputs, work, is_message="recv" in title)
     else:
-        _replay(description, outputs)
+        _answer(description, outputs)
 
 
 def _record(description: str, outputs: list[Tensor], work: Any, is_message: bool) -> None:
     """A message is not recorded, because waiting for it here could deadlock."""
     global _bytes
     size = sum(each.numel() * each.element_size() for each in outputs)
-    is_wanted = size <= FLOAT_BYTES or not outputs[0].is_floating_point()
-    has_room = _bytes + size <= JOB_BYTES // (dist.get_world_size() if dist.is_initialized() else 1)
+    room = JOB_BYTES // (dist.get_world_size() if dist.is_initialized() else 1)
+    has_room = _bytes + size <= (room // 2 if size > SMALL_BYTES and outputs[0].is_floating_point() else room)
     is_readable = outputs[0].layout == torch.strided and not (
         outputs[0].is_cuda and torch.cuda.is_current_stream_capturing()
     )
     results = None
-    if is_wanted and has_room and is_readable and not is_message:
+    if has_room and is_readable and not is_message:
         if work:
             work.wait()
-        results = [
-            bytes(_bytes_of(each.cpu().clone(memory_format=torch.contiguous_format)).tolist()) for each in outputs
-        ]
+        results = [_bytes_of(each) for each in outputs]
         _bytes += size
     _calls.append(RecordedCall(description, results))
     if len(_calls) == CALLS:
         end()
 
 
-def _replay(description: str, outputs: list[Tensor]) -> None:
-    global _replayed
+def _answer(description: str, outputs: list[Tensor]) -> None:
+    global _answered
     results = None
-    if _replayed < len(_calls):
-        expected, results = _calls[_replayed]
-        _replayed += 1
+    if _answered < len(_calls):
+        expected, results = _calls[_answered]
+        _answered += 1
         if description != expected:
             raise Unrecoverable(
                 f"this replacement calls {description} where the rank that it replaces called {expected}"
@@ -130,9 +131,25 @@ def _replay(description: str, outputs: list[Tensor]) -> None:
     for index, output in enumerate(outputs):
         if results is None:
             output.fill_(math.nan)
+            _unknown.append((description, weakref.ref(output.untyped_storage())))
         elif output.numel():
             output.copy_(torch.frombuffer(bytearray(results[index]), dtype=output.dtype).view(output.shape))
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)
+def check_loss(loss: float) -> None:
+    """Keeps a replacement from committing a step that has used a result which was not recorded.
+
+    The first step shows a copy of such a result, as in a teacher's weights. Later steps may show the result itself.
+    """
+    global _unknown
+    if math.isnan(loss) and _unknown:
+        raise Unrecoverable(
+            f"the loss is NaN in a replacement, whose script has got NaN from the {_unknown[-1][0]}, because that was "
+            "too large to record. Put such a tensor in the state, or let each rank load it alone."
+        )
+    _unknown = [(description, storage) for description, storage in _unknown if storage() is not None]
+
+
+def _bytes_of(tensor: Tensor) -> bytes:
+    on_host = tensor.cpu().contiguous()
+    return ctypes.string_at(on_host.data_ptr(), on_host.nbytes)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..._errors import InvalidArgument
 from .models import Layout, Model, is_dtensor
@@ -35,11 +36,15 @@ class Progress:
     version: int = 0
     """It rises with each call, and so names the state at the call's entry."""
     call: str = "start"
-    """The kind of that call: start, step, evaluate or close."""
+    """The kind of that call: step, evaluate or close. It is "start" in the constructor, and between calls."""
     evaluations: int = 0
     """How many there have been since the last step."""
     has_stepped: bool = False
     """Whether the script has got as far as its first step."""
+    resumed_from: int | None = None
+    """The checkpoint that the job has started from, until its first step."""
+    schedulers: bytes = b""
+    """The pickle of the learning-rate schedulers' states, as they were when the last step returned."""
     loss: float = math.nan
     results: dict[str, Any] = field(default_factory=dict)
     """The last result of each function that has been given to evaluate."""
@@ -59,6 +64,11 @@ class Entry(NamedTuple):
     def name(self) -> str:
         return ".".join(map(str, self.path))
 
+    @property
+    def is_bulk(self) -> bool:
+        """The model and the optimizer's moments are nearly all of the state, and change only in steps."""
+        return self.path[0] in ("model", "caches") or self.path[:2] == ("optimizer", "state")
+
 
 class Image(NamedTuple):
     """One rank's state at one time. The tensors may be the model's own, or copies."""
@@ -71,9 +81,13 @@ class Image(NamedTuple):
     def whole_tensors(self) -> list[Tensor]:
         return [tensor for entry, tensor in zip(self.entries, self.tensors, strict=True) if entry.layout.dim is None]
 
-    def copied_to_host(self) -> "Image":
-        copies = [each.to("cpu", copy=True, memory_format=torch.contiguous_format) for each in self.tensors]
-        return self._replace(tensors=copies)
+    def copied_to_host(self, with_bulk: bool = True) -> "Image":
+        def copy_of(entry: Entry, tensor: Tensor) -> Tensor:
+            if entry.is_bulk and not with_bulk:
+                return tensor
+            return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+        return self._replace(tensors=list(map(copy_of, self.entries, self.tensors)))
 
 
 class _Section(NamedTuple):
@@ -113,6 +127,7 @@ class State:
     def __init__(self, model: Model, optimizer: Optimizer, also: Sequence[Stateful], sampler: Sampler) -> None:
         self.model, self.optimizer, self.also, self.sampler = model, optimizer, list(also), sampler
         self.optimizers = [each for each in (optimizer, *also) if isinstance(each, Optimizer)]
+        self._schedulers = [each for each in also if isinstance(each, LRScheduler)]
         self.progress = Progress()
         self._cached_model: _Cached | None = None
         self._cached_moments: _Cached | None = None
@@ -219,6 +234,15 @@ class State:
         for place, tensor in zip(places, image.tensors, strict=True):
             place.copy_(tensor)
         self.install(image._replace(tensors=places))
+
+    def note_schedulers(self) -> None:
+        self.progress.schedulers = pickle.dumps([each.state_dict() for each in self._schedulers])
+
+    def rewind_schedulers(self) -> None:
+        """Lets the script step them once more. OneCycleLR refuses to go beyond its last step."""
+        if self.progress.schedulers:
+            for each, saved in zip(self._schedulers, pickle.loads(self.progress.schedulers), strict=True):
+                each.load_state_dict(saved)
 
     def parameters(self) -> list[Tensor]:
         """Returns those that get gradients. A plain model's optimizers may have more than the model does."""

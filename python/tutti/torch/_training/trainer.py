@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ..._errors import Error, InvalidArgument, PeerError
+from ..._errors import Error, InvalidArgument
 from ..._exits import cause_of_exit, is_success
 from ..._member import Change
 from ..._ops import Reduction
@@ -74,7 +74,7 @@ class Trainer:
             if state.model.uses_process_groups
             else ElasticJob(state, checkpoints, min_size=min_size, max_size=max_size, **common)
         )
-        self._process, self._is_open = os.getpid(), True
+        self._process, self._is_open, self._is_in_call = os.getpid(), True, False
         self._earlier_handler: Any = None
         if state.model.uses_process_groups:
             self._run(Call("start"))
@@ -126,7 +126,7 @@ class Trainer:
         """Writes a last checkpoint, if there is a checkpoint_dir, and leaves the job.
 
         With a plain model the others may go on, and the last worker hands the state to a waiting spare.
-        With FSDP2 or DDP, all ranks call it together. While an exception is being handled, it acts like suspend.
+        With FSDP2 or DDP, all ranks call it together. During an exception, it leaves at once with no checkpoint.
         """
         self._leave_after(self._job.member.error_being_handled())
 
@@ -147,6 +147,9 @@ class Trainer:
     def _run(self, call: Call) -> Any:
         if not self._is_open:
             raise Error("this worker has left its job")
+        if self._is_in_call:
+            raise InvalidArgument("call step and evaluate from the script's loop, and not from within each other")
+        self._is_in_call = True
         try:
             return self._job.run(call)
         except BaseException as error:
@@ -154,15 +157,13 @@ class Trainer:
             if isinstance(error, Stopped):
                 self._end_for_sigterm()
             raise
+        finally:
+            self._is_in_call = False
 
     def _leave_after(self, error: BaseException | None) -> None:
         member = self._job.member
-        if not is_success(error):
-            if isinstance(error, PeerError) and self._is_open:
-                self._job.abandon()  # That lets a held CUDA stream go on.
-            # After any other exception, the other workers may be in a collective that this one has left.
-            is_between_steps = isinstance(error, PeerError | SystemExit)
-            self._leave(self._job.stop if is_between_steps else self._job.abandon, member.suspend)
+        if not is_success(error):  # The state may be half changed, so it gets no checkpoint.
+            self._leave(self._job.abandon, member.suspend)
         elif self._state.model.uses_process_groups:
             self.finish()
         else:

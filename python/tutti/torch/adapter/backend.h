@@ -60,7 +60,7 @@ class Backend : public c10d::Backend {
   // child returns the back end of some ranks, all of which call it.
   c10::intrusive_ptr<Backend> child(const std::vector<int>& ranks, milliseconds timeout) {
     Communicator& host = group_->host();
-    const bool isAlone = setUp == SetUp::replayed;
+    const bool isAlone = setUp == SetUp::answered;
     return c10::make_intrusive<Backend>(
         isAlone ? host.unconnectedChild(ranks) : host.makeChild(ranks, kGroupTag, TUTTI_NO_DEVICE, timeout), timeout);
   }
@@ -92,7 +92,7 @@ class Backend : public c10d::Backend {
   }
 
   void eagerConnectSingleDevice(at::Device device) override {
-    if (device.is_cuda() && setUp != SetUp::replayed) {
+    if (device.is_cuda() && setUp != SetUp::answered) {
       group_->connect(device);
     }
   }

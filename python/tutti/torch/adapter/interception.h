@@ -39,7 +39,7 @@ class SkippedWork : public c10d::Work {
 
 // Until a script has made its Trainer, a founder's calls are recorded, and a replacement's are answered from that record.
 // Python does both, in a function that takes a call's title, its outputs, and its work, or None if it has none.
-enum class SetUp : uint8_t { ignored, recorded, replayed };
+enum class SetUp : uint8_t { ignored, recorded, answered };
 inline std::atomic<SetUp> setUp = SetUp::ignored;
 
 inline void reportSetUpCall(const Summary& summary, const AnyWork& work) {
@@ -62,7 +62,7 @@ inline void zeroUnlessInPlace(const Summary& summary) {
 // intercept calls submit, unless the call is to be skipped.
 template <typename Submit>
 AnyWork intercept(int rank, const Summary& summary, Submit&& submit) {
-  if (setUp == SetUp::replayed) {
+  if (setUp == SetUp::answered) {
     reportSetUpCall(summary, nullptr);
     return c10::make_intrusive<SkippedWork>(rank, summary);
   }

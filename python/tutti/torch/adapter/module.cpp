@@ -114,7 +114,7 @@ void bindElasticJobs(py::module_& module) {
   py::enum_<SetUp>(module, "SetUp", py::module_local())
       .value("ignored", SetUp::ignored)
       .value("recorded", SetUp::recorded)
-      .value("replayed", SetUp::replayed);
+      .value("answered", SetUp::answered);
   module.def("treat_set_up_as", [](SetUp way) { setUp = way; });
   module.def("child", &Backend::child, withoutGil);
   module.def("attach", attach, withoutGil);
