@@ -68,6 +68,9 @@ class SkippedUpdates:
 
     def _before_step(self, *_: object) -> None:
         self._has_stepped = True
+        self.check()
+
+    def check(self) -> None:
         if self._has_dropped:
             raise InvalidArgument(
                 "an earlier step's apply did not step the optimizer, and its gradients are gone: each step begins with "

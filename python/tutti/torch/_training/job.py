@@ -134,6 +134,8 @@ class Job(ABC):
         comm.do(all_reduce(values := array("q", own), values, "max"))
         everyones = CheckIn._make(values)
         self.skipped.merge(everyones.has_kept_gradients, everyones.has_had_infinities)
+        if self.state.model.is_sharded:  # Its apply runs before the vote, where an error would not reach all ranks.
+            self.skipped.check()
         is_last = everyones.is_stopping or call.kind == "close"
         if not (everyones.is_stopping and everyones.is_going_on):  # The two may be at different places in the script.
             self._compare(comm, everyones, bool(is_last or everyones.wants_checkpoint))
