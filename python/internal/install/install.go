@@ -99,3 +99,17 @@ func Main(m *testing.M) {
 	defer os.RemoveAll(cache)
 	m.Run()
 }
+
+// CheckTrainer installs the package, and runs some files of python/tests/training by the names after "test_". They run
+// side by side, because their jobs spend much of their time in waits for a rendezvous or a timeout.
+func CheckTrainer(t *testing.T, root string, names ...string) {
+	checkout := Checkout(t, root)
+	python := NewEnvironment(t, need.Torch(t))
+	Run(t, python, "-m", "pip", "install", checkout)
+	for _, name := range names {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			Run(t, python, "-m", "pytest", "-p", "no:cacheprovider", checkout+"/python/tests/training/test_"+name+".py")
+		})
+	}
+}
