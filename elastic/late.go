@@ -72,7 +72,9 @@ func (g *Group) wasLate() bool { return g.watch != nil && g.watch.evicted.Load()
 
 // run counts its checks in place of time, which a pause of the whole job would add to.
 func (w *lateWatch) run(ctx context.Context) {
-	var waited, stalled time.Duration // for some latecomer, and since this member's last collective
+	var stalled time.Duration // since this member's last collective
+	var waited time.Duration  // how long this member has waited for others, or they for it
+	var wasLate bool          // which of the two that is
 	for progress := w.comm.Progress(); ; {
 		interval, warnAfter := w.periods()
 		select {
@@ -86,15 +88,20 @@ func (w *lateWatch) run(ctx context.Context) {
 			progress, waited, stalled = latest, 0, 0
 			continue
 		}
+		late := w.comm.Latecomers()
+		isLate := slices.Contains(late, w.comm.Rank())
+		if isLate != wasLate {
+			wasLate, waited = isLate, 0
+		}
 		stalled += interval
 		waited += interval
-		switch late := w.comm.Latecomers(); {
+		switch {
 		case len(late) == 0:
 			waited = 0
 			if isDue(stalled, interval, warnAfter) {
 				w.warnOfOtherCommunicators(warnAfter / 2)
 			}
-		case !slices.Contains(late, w.comm.Rank()):
+		case !isLate:
 			if isDue(waited, interval, warnAfter) {
 				w.group.settings.Log.Warn("tutti: the group is waiting for members that are alive but late", "late", w.names(late), "waited", waited)
 			}

@@ -54,6 +54,46 @@ func TestAMemberThatHangsIsEvictedAndJoinsAgain(t *testing.T) {
 	}
 }
 
+// The time that a member has spent waiting for a latecomer must not count against it, when it is itself the last to
+// come to the repair that follows.
+func TestAMemberThatHasWaitedForALatecomerIsNotEvictedWithIt(t *testing.T) {
+	const timeout = 2 * time.Second
+	a := startMember(t, elastic.Config{Name: "a", MinSize: 2}, barrier, quiet)
+	a.sees(t, "a +a -")
+	door := tutti.WithJoin(<-a.door)
+	state, stepped := new(counter), make(chan error, 1)
+	patient := open(t, elastic.Config{Name: "b", State: state}, door)
+	patient.SetTimeout(timeout)
+	a.sees(t, "ab +b -")
+	go func() {
+		var err error
+		for hasWaited := false; !hasWaited && err == nil; {
+			err = patient.Step(t.Context(), func(ctx context.Context, c *tutti.Comm) error {
+				if c.Size() == 3 {
+					hasWaited = true
+					err := barrier(ctx, c)
+					time.Sleep(timeout / 4) // It is slow to leave its compute, for two of the watch's checks.
+					return err
+				}
+				return barrier(ctx, c)
+			}, state.apply)
+		}
+		stepped <- err
+	}()
+	late := open(t, elastic.Config{Name: "c", State: new(counter)}, door)
+	late.SetTimeout(timeout)
+	a.sees(t, "abc +c -")
+	ctx, wake := context.WithCancel(t.Context())
+	_ = late.Step(ctx, func(context.Context, *tutti.Comm) error {
+		defer wake()
+		a.sees(t, "ab + -c")
+		return ctx.Err()
+	}, func() error { return nil })
+	if err := <-stepped; err != nil {
+		t.Error(err)
+	}
+}
+
 func TestAStepFailsIfTheGroupStaysTooSmallForItsTimeout(t *testing.T) {
 	state := new(counter)
 	group := open(t, elastic.Config{State: state, MinSize: 2})

@@ -58,6 +58,8 @@ class Cluster:
         logging.basicConfig(force=True, level=logging.WARNING)
         try:
             result = self.worker(slot)
+            if torch.distributed.is_initialized():  # A forked process runs no exit handlers, and would seem to die.
+                torch.distributed.destroy_process_group()
         except JobOver:
             return
         except Exception as error:
@@ -93,7 +95,7 @@ class Cluster:
 
     def results(self):
         self.wait()
-        assert not self.errors(), self.log()
+        assert not self.errors() and set(self.statuses) <= {0, -signal.SIGKILL}, self.log()
         return [pickle.loads(path.read_bytes()) for path in self.output.glob("result *")]
 
     def fail(self, worker, size, **options):
