@@ -10,4 +10,6 @@ import (
 
 func TestMain(m *testing.M) { install.Main(m) }
 
-func TestOrdinaryLoops(t *testing.T) { install.CheckTrainer(t, "../..", "trainer", "checkpoints", "finetune") }
+func TestOrdinaryLoops(t *testing.T) {
+	install.CheckTrainer(t, "../..", "trainer", "checkpoints", "finetune")
+}
