@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 from ..._comm import Comm
 from ..._errors import InvalidArgument
-from ..._ops import Reduction, all_reduce
+from ..._ops import Reduction
 from .batches import Batches
 from .gradients import Gradients, LossOf
-from .staging import Staging
+from .messages import all_reduce_tensor
 from .state import STEP_KEY, Progress, State, leaves, map_leaves
 
 KINDS = ["start", "step", "evaluate", "close"]
@@ -158,7 +158,7 @@ class Evaluation(Call):
         if self._model.uses_process_groups:  # Their order of ranks, and so their rounding, is the same after a death.
             dist.all_reduce(flat, getattr(dist.ReduceOp, str(self._op).upper()))
         else:
-            comm.do(all_reduce(buffer := Staging().buffer_of(flat), buffer, self._op))
+            all_reduce_tensor(comm, flat, self._op)
         *values, has_floats = flat.split([each.numel() for each in (*parts, flags)])
         reduced = zip(parts, values, has_floats, strict=False)
 

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from ..._comm import Comm
 from ..._errors import InvalidArgument, Unrecoverable
-from ..._ops import all_reduce
-from .messages import gather_objects
-from .staging import Staging
+from .messages import all_reduce_tensor, gather_objects
 from .state import State
 
 PERIOD = 64
@@ -86,7 +84,7 @@ def compare_tensors(state: State, comm: Comm) -> None:
     )
     rows = [0 if entry.layout.dim is None else model.shard for entry, _ in compared]
     extremes[rows, :, range(len(compared))] = torch.stack([norms, -norms], 1)
-    comm.do(all_reduce(buffer := Staging().buffer_of(extremes), buffer, "max"))
+    all_reduce_tensor(comm, extremes, "max")
     spreads = (extremes.sum(1) / extremes[:, 0].clamp(min=1e-30)).nan_to_num(0).amax(0).tolist()
     names = [
         _name(state, entry.path)

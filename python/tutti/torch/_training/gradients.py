@@ -13,6 +13,7 @@ from ..._comm import Comm
 from ..._errors import InvalidArgument
 from ..._ops import all_reduce, broadcast
 from .batches import Batches
+from .messages import all_reduce_tensor
 from .sampler import Place
 from .staging import Staging
 from .state import State
@@ -142,7 +143,7 @@ class Gradients:
         """Sums a plain model's gradients. The buffers come from the last rank, whose share is never empty."""
         has_gradient = [each.grad is not None for each in self._parameters]
         totals = torch.tensor([*self._sums.tolist(), *has_gradient], dtype=torch.float64, device="cpu")
-        comm.do(all_reduce(summed := Staging().buffer_of(totals), summed))
+        all_reduce_tensor(comm, totals)
         self._sums, users = totals[:2], totals[2:].tolist()
         self._scale(self._unit / (float(self._sums[1]) or 1.0))
         staging, ops = Staging(), []

@@ -12,12 +12,19 @@ from torch import Tensor
 from ..._buffer import Buffer
 from ..._comm import Comm
 from ..._errors import Error
-from ..._ops import all_gather, recv, send
+from ..._ops import Reduction, all_gather, all_reduce, recv, send
+from .staging import Staging
 
 PIECE = 64 << 20
 """A tensor that is not in host memory travels in pieces of this many bytes."""
 
 _UNUSED_TAG = 1
+
+
+def all_reduce_tensor(comm: Comm, tensor: Tensor, op: Reduction = "sum") -> None:
+    """Works in place, on a contiguous tensor in host memory."""
+    buffer = Staging().buffer_of(tensor)
+    comm.do(all_reduce(buffer, buffer, op))
 
 
 def gather_objects(comm: Comm, own: object) -> list[Any]:

@@ -124,7 +124,8 @@ class Model:
         """Returns the state_dict, and the caches that a new worker cannot make by itself."""
         return _with_keys(self.module.state_dict(keep_vars=True), _public_name), {}
 
-    def load_state(self, saved: dict[str, Any], caches: dict[str, Tensor]) -> None:
+    def load_state(self, saved: dict[str, Any]) -> None:
+        """The caches need no loading, since they are filled in place."""
         self.module.load_state_dict(_with_keys(saved, lambda name: self._keys.get(name, name)))
 
     def local_part(self, tensor: Tensor) -> tuple[Tensor, Layout]:
@@ -135,11 +136,10 @@ class Model:
         """It undoes local_part."""
         return local
 
-    def local_shape(self, shape: tuple[int, ...], layout: Layout, shard: int | None = None) -> tuple[int, ...]:
+    def local_shape(self, shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
         if layout.dim is None:
             return shape
-        shard = self.shard if shard is None else shard
-        start, end = (self.offsets(shape, layout, each)[layout.dim] for each in (shard, shard + 1))
+        start, end = (self.offsets(shape, layout, each)[layout.dim] for each in (self.shard, self.shard + 1))
         return (*shape[: layout.dim], end - start, *shape[layout.dim + 1 :])
 
     def offsets(self, shape: tuple[int, ...], layout: Layout, shard: int) -> tuple[int, ...]:

@@ -219,7 +219,7 @@ class State:
         if len(tree["also"]) != len(self.also):
             raise InvalidArgument(f"the job has had {len(tree['also'])} objects in also, and has {len(self.also)} here")
         tree = map_leaves(tensors.get, tree)
-        self.model.load_state(tree["model"], tree["caches"])
+        self.model.load_state(tree["model"])
         for each, saved in zip((self.optimizer, *self.also), (tree["optimizer"], *tree["also"]), strict=True):
             if isinstance(each, Optimizer) and _is_standard(saved):
                 self._load_optimizer(each, saved)

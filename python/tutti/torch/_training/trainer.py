@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +26,6 @@ from .job import Job, Stopped
 from .models import model_of
 from .sampler import Sampler
 from .state import STEP_KEY, State, Stateful
-
-T = TypeVar("T")
 
 
 class Trainer:
@@ -112,7 +110,7 @@ class Trainer:
         step = Step(self._state, self._batches, self._job.skipped, loss_of, apply or self._state.optimizer.step)
         return float(self._run(step))
 
-    def evaluate(self, function: Callable[[int, int], T], op: Reduction = "sum") -> Any:
+    def evaluate(self, function: Callable[[int, int], Any], op: Reduction = "sum") -> Any:
         """Calls function(rank, size) on every worker, in evaluation mode without gradients, and reduces the results.
 
         The function returns numbers or tensors, which may be in tuples, lists or dictionaries. The result has the same
