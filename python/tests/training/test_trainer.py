@@ -72,6 +72,20 @@ def test_a_closure_that_calls_backward_on_early_micro_batches(cluster, device, k
     assert_as_one_process(cluster, device, worker)
 
 
+def test_a_closure_that_calls_backward_and_gives_a_weight_is_an_error(cluster, device):
+    """Its own backward passes have been weighted by samples, before its weight was known."""
+
+    def worker(_):
+        def loss_of(batch):
+            (loop.loss_of(batch) / 2).backward()
+            return loop.loss_of(batch) / 2, len(batch)
+
+        (loop := Loop("plain", device, is_complete=False)).train(1, loss_of)
+
+    (error,) = cluster.fail(worker, 1)
+    assert "called backward before it gave its weight" in error
+
+
 def padded_loss(model, x, y):
     is_token = y > 0.3
     return ((model(x) - y).square() * is_token).sum() / is_token.sum().clamp(min=1), is_token.sum()

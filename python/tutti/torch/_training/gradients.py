@@ -82,7 +82,7 @@ class Gradients:
             self._unit = self._unit_of_samples() if weight is None else self._unit_of_weights(weight)
         if self._is_weighted != (weight is not None):
             raise InvalidArgument("loss_of must return a weight for every micro-batch, or for none")
-        if weight is not None and calls and (self._model.uses_process_groups or place.micro_batches > 1):
+        if weight is not None and calls:
             raise InvalidArgument(
                 "loss_of has called backward before it gave its weight: "
                 "leave that to the Trainer, and set micro_batch_size"
