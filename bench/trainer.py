@@ -47,6 +47,7 @@ class Training:
         for module in *llama.model.layers, llama:
             fully_shard(module, mesh=mesh, mp_policy=policy)
         self.optimizer = torch.optim.AdamW(llama.parameters(), lr=1e-4, fused=True)
+        self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, MOST_STEPS)
         self.sampler = Sampler(len(tokens), len(tokens), shuffle=False)
 
     def loss_of(self, batch: torch.Tensor) -> Any:
@@ -59,8 +60,17 @@ class Training:
         loss = self.loss_of(self.sampler.share(self.steps, dist.get_rank(), RANKS))
         loss.backward()
         self.optimizer.step()
+        self.scheduler.step()
         self.steps += 1
         return loss.detach()
+
+    def new_trainer(self) -> Trainer:
+        return Trainer(self.model, self.optimizer, self.sampler, also=[self.scheduler])
+
+    def trainer_step(self, trainer: Trainer) -> float:
+        loss = trainer.step(self.loss_of)
+        self.scheduler.step()
+        return loss
 
 
 def time_steps(llama: Any, tokens: torch.Tensor, options: argparse.Namespace) -> None:
@@ -74,8 +84,8 @@ def time_steps(llama: Any, tokens: torch.Tensor, options: argparse.Namespace) ->
         dist.barrier()
         return (time.perf_counter() - began) / STEPS_IN_A_TURN * 1e3, float(losses[-1])
 
-    with Trainer(ours.model, ours.optimizer, ours.sampler) as trainer:
-        turns = [(turn(plain.plain_step), turn(lambda: trainer.step(ours.loss_of))) for _ in range(1 + options.turns)]
+    with ours.new_trainer() as trainer:
+        turns = [(turn(plain.plain_step), turn(lambda: ours.trainer_step(trainer))) for _ in range(1 + options.turns)]
     if dist.get_rank() == 0:
         times = [(theirs, own) for (theirs, _), (own, _) in turns[1:]]  # The first turn warms up.
         print("plain FSDP2, ms for a step:", spread([theirs for theirs, _ in times]))
@@ -93,9 +103,9 @@ def train_with_trainer(llama: Any, tokens: torch.Tensor, options: argparse.Names
     note(options, "ready")
     dist.init_process_group("tutti")
     training = Training(llama, tokens)
-    with Trainer(training.model, training.optimizer, training.sampler) as trainer:
+    with training.new_trainer() as trainer:
         while trainer.steps < MOST_STEPS:
-            trainer.step(training.loss_of)
+            training.trainer_step(trainer)
             note(options, "steps", trainer.steps)
 
 
@@ -137,14 +147,15 @@ def notes(path: Path, is_enough: Callable[[list[tuple[int, int, float]]], object
     raise TimeoutError(f"the workers have stopped writing {path}")
 
 
-def kill_one(path: Path, chance: random.Random) -> tuple[int, float]:
-    """Kills a rank that is training steadily, at some moment of a step."""
+def kill_one(path: Path, chance: random.Random) -> float:
+    """Kills the oldest worker at some moment of a step, so that the ranks take turns, and returns the time."""
     began = time.monotonic()
-    recent = notes(path, lambda found: sum(at > began for _, _, at in found) >= 8 * RANKS)[-2 * RANKS :]
-    victim = chance.choice(sorted({process for process, _, _ in recent}))
+    found = notes(path, lambda found: sum(at > began for _, _, at in found) >= 8 * RANKS)
+    processes = [process for process, _, _ in found]
+    victim = min(processes[-2 * RANKS :], key=processes.index)
     time.sleep(chance.uniform(0, 0.1))
     os.kill(victim, signal.SIGKILL)
-    return victim, time.monotonic()
+    return time.monotonic()
 
 
 def first_step_of_a_new_process(path: Path, killed_at: float) -> float:
@@ -179,7 +190,7 @@ def run(kind: str, options: argparse.Namespace, directory: Path) -> None:
             notes(directory / "ready", lambda found: len(found) == len(processes))
         chance, seconds = random.Random(0), []
         for _ in range(options.kills if kind == "recovery" else 1):
-            _, killed_at = kill_one(directory / "steps", chance)
+            killed_at = kill_one(directory / "steps", chance)
             seconds.append(first_step_of_a_new_process(directory / "steps", killed_at) - killed_at)
         print(f"{kind}, s from each kill to the next step:", *(f"{each:.2f}" for each in seconds))
     finally:
