@@ -75,7 +75,10 @@ step() {
 	memory) with_each_back_end capi/testdata/gpu/memory.py ;;
 	bench) python3 bench/gpu.py $native/tutti ;;
 	llama) PYTHONPATH=$PWD/$programs/python python3 bench/llama.py "$ours" ;;
-	trainer) PYTHONPATH=$PWD/$programs/python python3 bench/trainer.py ;;
+	trainer)
+		PYTHONPATH=$PWD/$programs/python python3 bench/trainer.py --kills 5
+		PYTHONPATH=$PWD/$programs/python python3 bench/trainer.py step recovery --hosts
+		;;
 	*) sed -n '2,5s/^# \?//p' "$0" >&2 && exit 2 ;;
 	esac
 }

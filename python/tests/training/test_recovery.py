@@ -30,8 +30,8 @@ def test_an_undisturbed_job_trains_as_one_process_does(cluster, device, kind):
         assert result["history"][12][1]["count"] == 3 * script.SAMPLES and len(result["changes"]) == 1
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_deaths_everywhere_change_no_bit(cluster, device, kind):
+@pytest.mark.parametrize(("kind", "hosts"), [*((kind, 1) for kind in KINDS), ("fsdp", 2)])
+def test_deaths_everywhere_change_no_bit(cluster, device, kind, hosts):
     deaths = [
         ("forward", 0, 1),
         ("forward", 2, 0),
@@ -41,7 +41,7 @@ def test_deaths_everywhere_change_no_bit(cluster, device, kind):
         ("between", 11, 1),
         ("evaluation", 16, 0),
         ("forward", 18, 0),
-        ("recovery", 18, 2 if kind != "hsdp" else 1),
+        ("recovery", 18, 1 if kind == "hsdp" or hosts == 2 else 2),  # That rank does not hold the copy of rank 0.
         ("between", 20, 3),
         ("optimizer", 23, 1),
         ("end", 24, 2),
@@ -49,7 +49,7 @@ def test_deaths_everywhere_change_no_bit(cluster, device, kind):
     ]
     options = {"steps": 24, "is_noisy": True, "has_loader": True}
     expected, *_ = cluster.run(Script(cluster.once, kind, device, **options), 4)
-    results = cluster.run(Script(cluster.once, kind, device, events=deaths, **options), 4)
+    results = cluster.run(Script(cluster.once, kind, device, events=deaths, **options), 4, hosts=hosts)
     assert cluster.statuses.count(-signal.SIGKILL) == len(deaths)
     assert_same(results, expected)
 
@@ -77,15 +77,15 @@ def test_survivors_see_each_step_once_and_keep_their_processes(cluster, device):
 
 
 def test_random_kills(cluster, device):
-    """KILLS and SEED choose another run. A kill may take a shard's last copy, and the job then uses its checkpoint."""
+    """KILLS, SEED, KIND and HOSTS choose another run. If a kill takes a shard's last copy, the checkpoint serves."""
     kills, seed = int(os.environ.get("KILLS", 8)), int(os.environ.get("SEED", 1))
-    chance, kind = random.Random(seed), os.environ.get("KIND", "fsdp")
+    chance, kind, hosts = random.Random(seed), os.environ.get("KIND", "fsdp"), int(os.environ.get("HOSTS", 1))
     targets = sorted(chance.sample(range(1, 4 * kills), kills))
     events = {("between", step, rank): tuple for step in targets for rank in range(4)}
     options = {"steps": 4 * kills + 40, "is_noisy": True}
     expected, *_ = cluster.run(Script(cluster.once, kind, device, **options), 4)
     checkpoints = {"checkpoint_dir": cluster.directory / "checkpoints", "checkpoint_every": 1, "keep_checkpoints": 1}
-    cluster.start(Script(cluster.once, kind, device, events=events, options=checkpoints, **options), 4)
+    cluster.start(Script(cluster.once, kind, device, events=events, options=checkpoints, **options), 4, hosts=hosts)
     for step in targets:
         cluster.wait_until(lambda step=step: any(cluster.has_happened(("between", step, rank)) for rank in range(4)))
         time.sleep(chance.uniform(0, 0.1))  # It chooses the moment within a step, or within an earlier kill's recovery.
