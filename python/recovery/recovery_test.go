@@ -10,4 +10,6 @@ import (
 
 func TestMain(m *testing.M) { install.Main(m) }
 
-func TestRecovery(t *testing.T) { install.CheckTrainer(t, "../..", "recovery", "catching_up", "plans") }
+func TestRecovery(t *testing.T) {
+	install.CheckTrainer(t, "../..", "recovery", "catching_up", "control_flow", "plans")
+}

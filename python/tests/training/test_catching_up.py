@@ -29,8 +29,13 @@ class Counter:
         self.count = state["count"]
 
 
+@torch.no_grad()
+def shrink(model):
+    next(model.parameters()).mul_(0.9)
+
+
 def worker_of(cluster, kind, device, deaths=(), **options):
-    """It evaluates at the top of its loop and twice at its end, and with FSDP2 learns from a sharded teacher."""
+    """It evaluates and changes weights between its steps, and with FSDP2 learns from a sharded teacher."""
 
     def worker(slot):
         def at(place):
@@ -58,9 +63,12 @@ def worker_of(cluster, kind, device, deaths=(), **options):
                 if trainer.steps % 2 == 0:
                     plateau.step(trainer.evaluate(functools.partial(error_of, "top", slice(20)))["error"])
                 counter.count += 1
+                shrink(model)
                 trainer.step(loss_of)
                 cycle.step()
+                shrink(model)
             ends = [trainer.evaluate(functools.partial(error_of, end, slice(30, 60 + end))) for end in (0, 1)]
+            at("close")
         return script.weights_of(model), counter.count, plateau.last_epoch, ends
 
     return worker
@@ -74,7 +82,7 @@ def assert_same(results, expected):
 def test_deaths_and_a_resume_count_nothing_twice(cluster, device, tmp_path, kind):
     options = {"checkpoint_dir": tmp_path / "checkpoints", "checkpoint_every": 4}
     expected, *_ = cluster.run(worker_of(cluster, kind, device, **options), 3)
-    deaths = [("forward", 2, 0), ("top", 6, 1), ("forward", 9, 2), (1, 12, 0)]
+    deaths = [("forward", 2, 0), ("top", 6, 1), ("forward", 9, 2), (1, 12, 0), ("close", 12, 1)]
     assert_same(cluster.run(worker_of(cluster, kind, device, deaths), 3), expected)
     assert all(map(cluster.has_happened, deaths))
     for step in 8, 12:
@@ -90,11 +98,13 @@ def test_going_back_to_a_checkpoint_within_an_evaluation(cluster, device, tmp_pa
 
 
 def table_worker(cluster, device, job_bytes):
+    """From its third step on, it uses a copy of a broadcast tensor."""
+
     def worker(slot):
         set_up.JOB_BYTES = job_bytes
         model, table = script.wrapped(script.new_model(device), "ddp", device), torch.full((10_000,), 1.0 + slot)
         dist.broadcast(table, 0)
-        x = script.samples()[0].to(device)
+        x, table = script.samples()[0].to(device), table / 2
         with Trainer(
             model, torch.optim.SGD(model.parameters()), Sampler(SAMPLES, BATCH), replacement_timeout=5
         ) as trainer:
@@ -123,6 +133,8 @@ def test_an_evaluation_gives_all_workers_one_result_and_calls_do_not_nest(cluste
                 trainer.evaluate(max)
 
         with Trainer(*arguments) as trainer:
+            counts = trainer.evaluate(lambda rank, _: {"cat": 1, "dog": 10} if rank else {"dog": 10, "cat": 1})
+            assert counts == {"cat": 3, "dog": 30}
             results = [trainer.evaluate(lambda rank, _: (0.25 if rank else 0, rank), op) for op in ("sum", "min")]
             trainer.evaluate(nests)
         with pytest.raises(tutti.InvalidArgument, match="has one Trainer"):
@@ -130,3 +142,16 @@ def test_an_evaluation_gives_all_workers_one_result_and_calls_do_not_nest(cluste
         return repr(results)
 
     assert cluster.run(worker, 3) == ["[(0.5, 3), (0.0, 0)]"] * 3
+
+
+@pytest.mark.parametrize("kind", ["plain", "ddp"])
+def test_results_with_different_keys_are_an_error(cluster, device, kind):
+    def worker(_):
+        model, options = (
+            script.wrapped(script.new_model(device), kind, device),
+            {"min_size": 2} if kind == "plain" else {},
+        )
+        with Trainer(model, torch.optim.SGD(model.parameters()), Sampler(SAMPLES, BATCH), **options) as trainer:
+            trainer.evaluate(lambda rank, _: {"dog" if rank else "cat": 1})
+
+    assert ["the same keys and shapes from every worker" in each for each in cluster.fail(worker, 2)] == [True] * 2

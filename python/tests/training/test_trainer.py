@@ -116,6 +116,23 @@ def test_skipping_apply_to_accumulate_is_an_error(cluster, device, kind):
     assert cluster.run(worker, 3) == [4] * 3
 
 
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_second_optimizer_cannot_accumulate_either(cluster, device, kind):
+    def worker(_):
+        loop = Loop(kind, device)
+        parameters = list(loop.model.parameters())
+        first, second = torch.optim.SGD(parameters[:2]), torch.optim.SGD(parameters[2:])
+        also = [second, torch.amp.GradScaler(device, enabled=False)]
+        with Trainer(loop.model, first, Sampler(SAMPLES, BATCH), also=also) as trainer:
+            trainer.step(loop.loss_of, lambda: (first.step(), second.zero_grad()))
+            trainer.step(loop.loss_of)
+            with pytest.raises(tutti.InvalidArgument, match="did not step an optimizer"):
+                trainer.step(loop.loss_of)
+            return trainer.steps
+
+    assert cluster.run(worker, 2) == [2] * 2
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_scheduler_that_sees_each_workers_own_loss_is_found(cluster, device, kind):
     def worker(_):

@@ -1,7 +1,7 @@
 """Trainer and its parts. docs/architecture.md says how they work together.
 
     trainer.py         the public class
-    calls.py           a step and an evaluation, in the parts that a job runs
+    calls.py           a step, in the parts that a job runs;  evaluation.py has a call of evaluate
     job.py             makes each call on all workers or on none, and writes the checkpoints that are due
     following.py       a worker that must catch up with the others in the script
     elastic_job.py     the job of a plain model, whose workers come and go
@@ -18,6 +18,7 @@
     checkpoints.py     a directory of checkpoints;  dcp.py has the format of one
     models.py          what differs between plain, DDP and FSDP2 models
     gradients.py       the backward passes of a step, and their weights
+    skipped.py         finds gradients that no optimizer has used
     drift.py           compares the replicas
     sampler.py         the global batches;  batches.py loads a worker's part of them
     messages.py        objects and tensors on a communicator;  staging.py makes buffers of tensors

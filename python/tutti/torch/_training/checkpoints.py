@@ -76,8 +76,8 @@ class Checkpoints:
         if self._writing:
             self._writing.result()
 
-    def load(self, step: int, with_bulk: bool = True) -> None:
-        self._dcp.load(self.path(step), self._state, with_bulk)
+    def load(self, step: int) -> None:
+        self._dcp.load(self.path(step), self._state)
 
     def is_writing(self) -> bool:
         return self._writing is not None and not self._writing.done()

@@ -109,7 +109,7 @@ def _write(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def load(directory: Path, state: State, with_bulk: bool) -> None:
+def load(directory: Path, state: State) -> None:
     """Reads this rank's part straight into place, however many ranks wrote the checkpoint."""
     try:
         version = json.loads((directory / "tutti.json").read_bytes())["version"]
@@ -121,7 +121,6 @@ def load(directory: Path, state: State, with_bulk: bool) -> None:
         wanted = {
             entry.name: state.model.whole_of(place, entry.shape, entry.layout)
             for entry, place in zip(entries, places, strict=True)
-            if with_bulk or not entry.is_bulk
         }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")

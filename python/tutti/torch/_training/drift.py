@@ -33,12 +33,13 @@ def check_scalers(state: State) -> None:
     """Refuses a GradScaler that is in use and is not in also. A shard has no replica in which that would show."""
     for each in gc.get_objects():
         is_scaler = issubclass(type(each), torch.amp.GradScaler)
-        if is_scaler and each._scale is not None and not any(each is other for other in state.also):
+        is_in_use = is_scaler and each.is_enabled() and each._scale is not None
+        if is_in_use and not any(each is other for other in state.also):
             raise InvalidArgument("put the GradScaler in also, or a replacement would not get its scale")
 
 
 def tensors_are_due(steps_since_change: int) -> bool:
-    return steps_since_change % PERIOD == 0 or steps_since_change.bit_count() == 1
+    return steps_since_change > 0 and (steps_since_change % PERIOD == 0 or steps_since_change.bit_count() == 1)
 
 
 def checksum_of_scalars(state: State) -> int:

@@ -58,7 +58,7 @@ class ElasticJob(Job):
         self.stop()
 
     def _attempt(self, call: Call) -> bool:
-        self.state.progress.call = call.kind
+        call.enter(self.state.progress)
         try:
             comm = self.member.begin()
             return not self._following and self._perform(comm, call)

@@ -112,11 +112,11 @@ class FixedJob(Job):
 
     def run(self, call: Call) -> object:
         set_up.end()
-        try:
-            return super().run(call)
-        finally:
-            if self._following:  # The others have finished whatever this rank calls until it has caught up.
-                set_up.begin([])
+        return super().run(call)
+
+    def _recall(self, call: Call) -> object:
+        set_up.begin([])  # The others have finished whatever collectives this rank calls until it has caught up.
+        return super()._recall(call)
 
     def close(self) -> None:
         self.run(Call("close"))
@@ -133,7 +133,8 @@ class FixedJob(Job):
 
     def _attempt(self, call: Call) -> bool:
         if self._must_keep:
-            self.state.progress.call, self._position = call.kind, self.state.progress.version
+            call.enter(self.state.progress)
+            self._position = self.state.progress.version
             self._kept.keep(is_replayed=self._has_replayed and self._replay is None)
             self._must_keep = False
         comm = self.member.begin()

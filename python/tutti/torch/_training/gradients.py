@@ -67,10 +67,6 @@ class Gradients:
         total, weight = self._sums.tolist()
         return float(total / weight) if weight else 0.0
 
-    def are_left_and_finite(self) -> tuple[bool, bool]:
-        gradients = self._local_gradients()
-        return any(each.any() for each in gradients), all(each.isfinite().all() for each in gradients)
-
     def _backward(self, loss_of: LossOf, batch: Any, samples: int, index: int) -> None:
         place = self._place
         by_samples = samples / self._unit_of_samples()

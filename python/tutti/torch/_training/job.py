@@ -1,8 +1,10 @@
 """Makes each of the script's calls on all workers or on none, and writes the checkpoints that are due."""
 
 import contextlib
+import logging
 import secrets
 import time
+import zlib
 from abc import ABC, abstractmethod
 from array import array
 from typing import Any, NamedTuple
@@ -12,11 +14,15 @@ from ..._errors import Unrecoverable
 from ..._member import Member
 from ..._ops import all_reduce
 from . import drift
-from .calls import KINDS, Call, SkippedUpdates
+from .calls import KINDS, ONE_STEP_IN_A_PASS, Call, Step
 from .checkpoints import Checkpoints
 from .following import Following
+from .models import reshard_all
 from .roster import IDLE_SECONDS
+from .skipped import SkippedUpdates
 from .state import Image, State
+
+log = logging.getLogger("tutti")
 
 
 class Stopped(BaseException):
@@ -28,6 +34,9 @@ class CheckIn(NamedTuple):
 
     kind: int
     minus_kind: int
+    function: int
+    minus_function: int
+    has_new_function: int
     checksum: int
     minus_checksum: int
     is_stopping: int
@@ -47,11 +56,12 @@ class Job(ABC):
 
     def __init__(self, state: State, checkpoints: Checkpoints | None) -> None:
         self.state, self.checkpoints = state, checkpoints
-        self.skipped = SkippedUpdates(state.optimizers)
+        self.skipped = SkippedUpdates(state)
         self.is_stopping = False
         self._following: Following | None = None
         self._checked_in_on: Comm | None = None
-        self._steps_at_change = self._steps_compared = self._steps_checkpointed = -1
+        self._steps_at_change = self._steps_checkpointed = -1
+        self._steps_compared = self._version_compared = -1
 
     @property
     def is_writer(self) -> bool:
@@ -87,11 +97,14 @@ class Job(ABC):
     def run(self, call: Call) -> Any:
         while not (self._following and self._following.passes_over(call)):
             self._following = None
-            if call.kind == "step":
-                self._finish_resuming()
+            if isinstance(call, Step):
+                self._finish_resuming(call)
             if self._attempt(call):
-                break
-        return call.result(self.state.progress)
+                return call.result
+        return self._recall(call)
+
+    def _recall(self, call: Call) -> Any:
+        return call.recall(*self.place)
 
     def stop(self) -> None:
         """Has the job write a checkpoint, if it has a directory for them. The script is between two calls."""
@@ -117,19 +130,28 @@ class Job(ABC):
             progress.resumed_from = step if is_start and progress.call == "step" else None
             progress.call, progress.evaluations, progress.has_stepped = "start" if is_start else "step", 0, False
 
-    def _finish_resuming(self) -> None:
+    def _finish_resuming(self, step: Step) -> None:
         """Undoes what the script has done on its way to the first step, since the checkpoint had been through that."""
         progress = self.state.progress
-        if self.checkpoints and progress.resumed_from is not None:
-            self.checkpoints.load(progress.resumed_from, with_bulk=False)
-            self.state.progress, progress.resumed_from = progress, None
+        if not self.checkpoints or progress.resumed_from is None:
+            return
+        rates = self._learning_rates()
+        reshard_all()
+        self.checkpoints.load(progress.resumed_from)
+        step.check_stands_for(self.state.progress.function)
+        self.state.progress, progress.resumed_from = progress, None
+        if rates != self._learning_rates() and self.is_writer:
+            log.warning("tutti: the first step has the checkpoint's learning rates, and not the script's %s", rates)
+
+    def _learning_rates(self) -> list[float]:
+        return [float(group.get("lr", 0)) for each in self.state.optimizers for group in each.param_groups]
 
     def _check_in(self, comm: Comm, call: Call) -> bool:
         """Compares the workers, and begins a checkpoint if one is due. It reports False if the call must wait."""
         steps, checkpoints = self.state.progress.steps, self.checkpoints
         if comm is not self._checked_in_on:
             self._checked_in_on, self._steps_at_change = comm, steps
-            self._steps_compared, self._steps_checkpointed = steps, -1
+            self._steps_compared = self._version_compared = self._steps_checkpointed = -1
         own = self._own_check_in(call)
         comm.do(all_reduce(values := array("q", own), values, "max"))
         everyones = CheckIn._make(values)
@@ -139,6 +161,8 @@ class Job(ABC):
         is_last = everyones.is_stopping or call.kind == "close"
         if not (everyones.is_stopping and everyones.is_going_on):  # The two may be at different places in the script.
             self._compare(comm, everyones, bool(is_last or everyones.wants_checkpoint))
+        if isinstance(call, Step) and not everyones.is_stopping:
+            self._compare_functions(everyones, call)
 
         if checkpoints and everyones.wants_checkpoint and not everyones.is_writing:
             self._steps_checkpointed = steps
@@ -167,7 +191,9 @@ class Job(ABC):
             is_writing = checkpoints.is_writing()
             has_failed = checkpoints.failure is not None
         flags = is_stopping, not is_stopping, wants_checkpoint, is_writing, has_failed, *self.skipped.flags
-        return CheckIn(kind, -kind, checksum, -checksum, *flags, secrets.randbits(62))
+        function = zlib.crc32(call.function.encode())
+        functions = function, -function, call.function not in self.state.progress.step_functions
+        return CheckIn(kind, -kind, *functions, checksum, -checksum, *flags, secrets.randbits(62))
 
     def _compare(self, comm: Comm, everyones: CheckIn, is_kept: bool) -> None:
         """is_kept says that this state will be kept, in a checkpoint or as the job's result."""
@@ -181,6 +207,15 @@ class Job(ABC):
             return
         if everyones.checksum != -everyones.minus_checksum:
             raise drift.differing_scalars(self.state, comm)
-        if steps != self._steps_compared and (is_kept or drift.tensors_are_due(steps - self._steps_at_change)):
-            self._steps_compared = steps
+        is_due = steps != self._steps_compared and drift.tensors_are_due(steps - self._steps_at_change)
+        if is_due or is_kept and self.state.progress.version != self._version_compared:
+            self._steps_compared, self._version_compared = steps, self.state.progress.version
             drift.compare_tensors(self.state, comm)
+
+    def _compare_functions(self, everyones: CheckIn, step: Step) -> None:
+        if everyones.function == -everyones.minus_function:
+            self.state.progress.step_functions |= {step.function}
+        elif not everyones.has_new_function:
+            raise Unrecoverable(
+                f"after {step.number} steps, the workers give step different functions. {ONE_STEP_IN_A_PASS}"
+            )

@@ -10,7 +10,9 @@ import inspect
 import math
 import os
 import sys
+import traceback
 import weakref
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -39,7 +41,7 @@ _calls: list[RecordedCall] = []
 _is_alone = False
 _answered = 0  # how many of the calls a replacement has repeated
 _bytes = 0  # how much a founder has recorded
-_unknown: list[tuple[str, "weakref.ref[torch.UntypedStorage]"]] = []  # the results that a replacement has got as NaN
+_unknown: list[tuple[str, Callable[[], object]]] = []  # results that a replacement has got as NaN, and if each matters
 
 
 def begin(recorded: list[RecordedCall] | None) -> None:
@@ -131,15 +133,23 @@ def _answer(description: str, outputs: list[Tensor]) -> None:
     for index, output in enumerate(outputs):
         if results is None:
             output.fill_(math.nan)
-            _unknown.append((description, weakref.ref(output.untyped_storage())))
+            _unknown.append((description, weakref.ref(output.untyped_storage()) if _is_pytorchs_call() else object))
         elif output.numel():
             output.copy_(torch.frombuffer(bytearray(results[index]), dtype=output.dtype).view(output.shape))
+
+
+def _is_pytorchs_call() -> bool:
+    """Reports whether the collective comes from a part of PyTorch, such as DDP's constructor, or from the script."""
+    on_the_way = "tutti.", "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger", "torch.utils."
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((each for each in modules if not each.startswith(on_the_way)), "").startswith("torch.")
 
 
 def check_loss(loss: float) -> None:
     """Keeps a replacement from committing a step that has used a result which was not recorded.
 
-    The first step shows a copy of such a result, as in a teacher's weights. Later steps may show the result itself.
+    The script may use a copy of such a result in any step. PyTorch's own copies are weights, which show in the first
+    step, so its results matter only until they are freed.
     """
     global _unknown
     if math.isnan(loss) and _unknown:
@@ -147,7 +157,7 @@ def check_loss(loss: float) -> None:
             f"the loss is NaN in a replacement, whose script has got NaN from the {_unknown[-1][0]}, because that was "
             "too large to record. Put such a tensor in the state, or let each rank load it alone."
         )
-    _unknown = [(description, storage) for description, storage in _unknown if storage() is not None]
+    _unknown = [(description, matters) for description, matters in _unknown if matters() is not None]
 
 
 def _bytes_of(tensor: Tensor) -> bytes:

@@ -5,13 +5,12 @@ import math
 import operator
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from ..._errors import InvalidArgument
 from .models import Layout, Model, is_dtensor
@@ -37,17 +36,24 @@ class Progress:
     """It rises with each call, and so names the state at the call's entry."""
     call: str = "start"
     """The kind of that call: step, evaluate or close. It is "start" in the constructor, and between calls."""
+    function: str = ""
+    """The name of the function that the call has been given."""
+    step_functions: frozenset[str] = frozenset()
+    """The names of those that all workers have given to some step. Others may come from an edit of the script."""
     evaluations: int = 0
     """How many there have been since the last step."""
     has_stepped: bool = False
     """Whether the script has got as far as its first step."""
     resumed_from: int | None = None
     """The checkpoint that the job has started from, until its first step."""
-    schedulers: bytes = b""
-    """The pickle of the learning-rate schedulers' states, as they were when the last step returned."""
     loss: float = math.nan
     results: dict[str, Any] = field(default_factory=dict)
     """The last result of each function that has been given to evaluate."""
+    journal: dict[tuple[int, int], tuple[str, Any, bytes]] = field(default_factory=dict)
+    """The calls from the last step but one onward, by the steps and the evaluations with which each has ended.
+
+    Each has the name of its function, its result, and State.numbers.
+    """
 
 
 class Entry(NamedTuple):
@@ -64,11 +70,6 @@ class Entry(NamedTuple):
     def name(self) -> str:
         return ".".join(map(str, self.path))
 
-    @property
-    def is_bulk(self) -> bool:
-        """The model and the optimizer's moments are nearly all of the state, and change only in steps."""
-        return self.path[0] in ("model", "caches") or self.path[:2] == ("optimizer", "state")
-
 
 class Image(NamedTuple):
     """One rank's state at one time. The tensors may be the model's own, or copies."""
@@ -81,13 +82,9 @@ class Image(NamedTuple):
     def whole_tensors(self) -> list[Tensor]:
         return [tensor for entry, tensor in zip(self.entries, self.tensors, strict=True) if entry.layout.dim is None]
 
-    def copied_to_host(self, with_bulk: bool = True) -> "Image":
-        def copy_of(entry: Entry, tensor: Tensor) -> Tensor:
-            if entry.is_bulk and not with_bulk:
-                return tensor
-            return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-        return self._replace(tensors=list(map(copy_of, self.entries, self.tensors)))
+    def copied_to_host(self) -> "Image":
+        copies = [each.to("cpu", copy=True, memory_format=torch.contiguous_format) for each in self.tensors]
+        return self._replace(tensors=copies)
 
 
 class _Section(NamedTuple):
@@ -127,7 +124,6 @@ class State:
     def __init__(self, model: Model, optimizer: Optimizer, also: Sequence[Stateful], sampler: Sampler) -> None:
         self.model, self.optimizer, self.also, self.sampler = model, optimizer, list(also), sampler
         self.optimizers = [each for each in (optimizer, *also) if isinstance(each, Optimizer)]
-        self._schedulers = [each for each in also if isinstance(each, LRScheduler)]
         self.progress = Progress()
         self._cached_model: _Cached | None = None
         self._cached_moments: _Cached | None = None
@@ -225,7 +221,10 @@ class State:
                 self._load_optimizer(each, saved)
             else:
                 each.load_state_dict(saved)
-        self.progress, self._cached_moments = Progress(**progress), None
+        self.progress = Progress(
+            **{each.name: progress[each.name] for each in fields(Progress) if each.name in progress}
+        )
+        self._cached_moments = None
 
     @torch.no_grad()
     def restore(self, image: Image) -> None:
@@ -235,18 +234,29 @@ class State:
             place.copy_(tensor)
         self.install(image._replace(tensors=places))
 
-    def note_schedulers(self) -> None:
-        self.progress.schedulers = pickle.dumps([each.state_dict() for each in self._schedulers])
+    def numbers(self) -> bytes:
+        """Returns what a script may decide by: the numbers and strings of the schedulers, counters and such in also."""
 
-    def rewind_schedulers(self) -> None:
-        """Lets the script step them once more. OneCycleLR refuses to go beyond its last step."""
-        if self.progress.schedulers:
-            for each, saved in zip(self._schedulers, pickle.loads(self.progress.schedulers), strict=True):
-                each.load_state_dict(saved)
+        def kept(_: Path, leaf: Any) -> Any:
+            return leaf if isinstance(leaf, int | float | str | None) else ...
+
+        small = ((index, each) for index, each in enumerate(self.also) if not isinstance(each, nn.Module | Optimizer))
+        return pickle.dumps({index: map_leaves(kept, each.state_dict()) for index, each in small})
+
+    def rewind(self, numbers: bytes, only: type = object) -> None:
+        """Puts earlier numbers back into the objects of one class, and leaves the rest of their states as it is."""
+        for index, saved in pickle.loads(numbers).items():
+            stateful = self.also[index]
+            if issubclass(type(stateful), only):
+                stateful.load_state_dict(_with_gaps_filled(saved, stateful.state_dict()))
+
+    def rewind_to_last_step(self, only: type = object) -> None:
+        if last := self.progress.journal.get((self.progress.steps, 0)):
+            self.rewind(last[2], only)
 
     def parameters(self) -> list[Tensor]:
         """Returns those that get gradients. A plain model's optimizers may have more than the model does."""
-        optimized = (each for optimizer in self.optimizers for each in _parameters_of(optimizer))
+        optimized = (each for optimizer in self.optimizers for each in parameters_of(optimizer))
         others = {id(each): each for each in optimized if id(each) not in self.model.names}
         return [each for each in (*self.model.parameters, *others.values()) if each.requires_grad]
 
@@ -268,7 +278,7 @@ class State:
         return _renamed(saved, self._names(stateful))
 
     def _names(self, optimizer: Optimizer) -> list[str]:
-        parameters = _parameters_of(optimizer)
+        parameters = parameters_of(optimizer)
         return [self.model.names.get(id(each), f"parameter {index}") for index, each in enumerate(parameters)]
 
     def _load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -278,7 +288,7 @@ class State:
             raise InvalidArgument(f"the job's optimizer has had other parameters than this one: see {differing}")
         optimizer.load_state_dict(_renamed(saved, range(len(names))))
         # PyTorch has converted the state to its parameter's type, which would round the moments of 16-bit parameters.
-        parameters = _parameters_of(optimizer)
+        parameters = parameters_of(optimizer)
         for name, parameter in zip(names, parameters, strict=True):
             for key, value in saved["state"].get(name, {}).items():
                 loaded = optimizer.state[parameter].get(key)
@@ -286,7 +296,7 @@ class State:
                     optimizer.state[parameter][key] = value.to(loaded.device)
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
@@ -305,6 +315,11 @@ def _renamed(saved: dict[str, Any], keys: Sequence[Any]) -> dict[str, Any]:
         "state": {new.get(key, key): value for key, value in saved["state"].items()},
         "param_groups": [group | {"params": [new[key] for key in group["params"]]} for group in saved["param_groups"]],
     }
+
+
+def _with_gaps_filled(tree: Any, other: Any) -> Any:
+    others = dict(leaves(other))
+    return map_leaves(lambda path, leaf: others.get(path) if leaf is ... else leaf, tree)
 
 
 def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:

@@ -18,9 +18,10 @@ from ..._member import Change
 from ..._ops import Reduction
 from . import roster
 from .batches import Batches
-from .calls import Call, Evaluation, Step
+from .calls import Call, Step
 from .checkpoints import Checkpoints
 from .elastic_job import ElasticJob
+from .evaluation import Evaluation
 from .fixed_job import FixedJob
 from .job import Job, Stopped
 from .models import model_of
