@@ -13,7 +13,7 @@
     process_groups.py  rebuilds the process groups, and defers their failures
     replicas.py        what a rank can recover from: its replica of a DDP model, or snapshots of its shard
     snapshots.py       a rank's last two states in host memory;  slab.py has that memory
-    mirror.py          the second copy of each snapshot, on another rank
+    mirror.py          the second copy of each snapshot, on another rank;  channels.py carries it
     state.py           the state of a job as tensors and a small description
     checkpoints.py     a directory of checkpoints;  dcp.py has the format of one
     models.py          what differs between plain, DDP and FSDP2 models

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..._comm import Comm
 from .background import Background
+from .channels import Channels
 from .messages import exchange_objects, receive_tensors, send_tensors
 from .mirror import Mirror
 from .recovery import Copy, Plan, Status
@@ -76,7 +77,8 @@ class Shard(Replica):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._background = Background("tutti snapshots")
-        self._snapshots, self._mirror = Snapshots(state, self._background), Mirror(self._background)
+        self._channels = Channels()
+        self._snapshots, self._mirror = Snapshots(state, self._background), Mirror(self._background, self._channels)
 
     def keep(self, is_replayed: bool = False) -> None:
         self._snapshots.take(is_replayed)
@@ -97,7 +99,7 @@ class Shard(Replica):
                 snapshot = self._best(statuses[destination].shard, plan.version)
                 exchange_objects(comm, {destination: (snapshot.label, snapshot.slab.address)})
                 if exchange_objects(comm, {}, [destination])[destination]:
-                    send_tensors(comm, [snapshot.payload()], [destination])
+                    self._channels.exchange(outgoing={destination: snapshot.payload()}, incoming={})
             elif comm.rank == destination:
                 self._fetch(comm, source, statuses[source].host == statuses[destination].host)
         self._state.restore(self._snapshots.get(plan.version).image())
@@ -118,14 +120,16 @@ class Shard(Replica):
             return
         with self._snapshots.receiving(label) as payload:
             exchange_objects(comm, {source: True})
-            receive_tensors(comm, [payload], source)
+            self._channels.exchange(outgoing={}, incoming={source: payload})
 
     def kept_image(self) -> Image | None:
         self._snapshots.wait()
         return self._snapshots.get(self._state.progress.version).image()
 
     def rebuild(self, comm: Comm, statuses: Sequence[Status]) -> None:
-        self._mirror.rebuild(comm, statuses)
+        self._mirror.abort()
+        self._channels.split_from(comm, hosts=len({each.host for each in statuses}))
+        self._mirror.rebuild(comm.rank, statuses)
 
     def begin_mirroring(self) -> None:
         version = self._state.progress.version
