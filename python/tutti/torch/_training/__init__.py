@@ -4,6 +4,7 @@
     calls.py           a step, in the parts that a job runs;  evaluation.py has a call of evaluate
     job.py             makes each call on all workers or on none, and writes the checkpoints that are due
     following.py       a worker that must catch up with the others in the script
+    small_state.py     what a script may branch by;  names.py identifies its functions and calls
     elastic_job.py     the job of a plain model, whose workers come and go
     fixed_job.py       the job of an FSDP2 or DDP model, whose ranks are replaced
     stall.py           what the survivors do while a rank is missing
@@ -14,7 +15,7 @@
     replicas.py        what a rank can recover from: its replica of a DDP model, or snapshots of its shard
     snapshots.py       a rank's last two states in host memory;  slab.py has that memory
     mirror.py          the second copy of each snapshot, on another rank;  channels.py carries it
-    state.py           the state of a job as tensors and a small description
+    state.py           the state of a job as tensors and a small description;  trees.py walks it
     checkpoints.py     a directory of checkpoints;  dcp.py has the format of one
     models.py          what differs between plain, DDP and FSDP2 models
     gradients.py       the backward passes of a step, and their weights

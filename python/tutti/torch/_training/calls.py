@@ -1,8 +1,6 @@
 """The calls that a script makes of its Trainer, in the parts that a job runs one after another."""
 
 import contextlib
-import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +10,7 @@ from ..._comm import Comm
 from ..._errors import Unrecoverable
 from .batches import Batches
 from .gradients import Gradients, LossOf
+from .names import name_of
 from .skipped import SkippedUpdates
 from .state import STEP_KEY, Progress, State
 
@@ -47,18 +46,6 @@ class Call:
         """Returns what this call has returned to the other workers. It is for a worker that is catching up."""
 
 
-def name_of(*functions: Callable[..., object]) -> str:
-    """Returns a name that the same functions have in every process."""
-    names = []
-    for function in functions:
-        while isinstance(function, functools.partial):
-            function = function.func
-        name = getattr(function, "__qualname__", type(function).__qualname__)
-        is_lambda = inspect.isfunction(function) and function.__name__ == "<lambda>"
-        names.append(f"{name} in line {function.__code__.co_firstlineno}" if is_lambda else name)
-    return " with ".join(names)
-
-
 class Step(Call):
     def __init__(
         self, state: State, batches: Batches, skipped: SkippedUpdates, loss_of: LossOf, apply: Callable[[], object]
@@ -83,6 +70,7 @@ class Step(Call):
             self._gradients.compute(self._loss_of, comm)
 
     def apply(self) -> None:
+        self._before = self._state.small.record()
         self._gradients.update_buffers()
         with self._skipped.watching():
             self._apply()
@@ -92,15 +80,18 @@ class Step(Call):
         progress.steps, progress.evaluations, progress.has_stepped = progress.steps + 1, 0, True
         progress.loss = self.result = self.loss()
         progress.journal = {key: each for key, each in progress.journal.items() if key[0] == progress.steps - 1}
-        progress.journal[progress.steps, 0] = self.function, self.result, self._state.numbers()
+        progress.journal[progress.steps, 0] = self.function, self.result, self._state.small.record()
+        progress.before_last_step = self._before
         self._state.optimizer.param_groups[0][STEP_KEY] = progress.steps
 
     def loss(self) -> float:
         return self._gradients.loss()
 
     def recall(self, rank: int, size: int) -> float:
-        self._state.rewind_to_last_step()
-        return self._state.progress.loss
+        progress = self._state.progress
+        if last := progress.journal.get((progress.steps, 0)):
+            self._state.small.rewind(last[2])
+        return progress.loss
 
 
 @contextlib.contextmanager

@@ -13,15 +13,19 @@ from torch import Tensor
 from ..._comm import Comm
 from ..._errors import InvalidArgument, Unrecoverable
 from ..._ops import Reduction
-from .calls import Call, name_of
+from . import set_up
+from .calls import Call
 from .messages import all_reduce_tensor
-from .state import Progress, State, leaves, map_leaves
+from .names import name_of
+from .state import Progress, State
+from .trees import leaves, map_leaves
 
 
 class Evaluation(Call):
-    def __init__(self, state: State, function: Callable[[int, int], Any], op: Reduction) -> None:
+    def __init__(self, state: State, function: Callable[[int, int], Any], op: Reduction, site: str) -> None:
         super().__init__("evaluate", name_of(function))
         self._state, self._model, self._function, self._op = state, state.model, function, op
+        self._site = f"{self.function} at {site}"
 
     def compute(self, comm: Comm, rank: int, size: int) -> None:
         with self._model.evaluating():
@@ -68,27 +72,26 @@ class Evaluation(Call):
         super().commit(progress)
         progress.evaluations += 1
         if progress.resumed_from is not None and (key := self._key_in_journal(progress)):
-            self._state.rewind(progress.journal[key][2])  # The checkpoint has been through the code that follows.
+            self._state.small.rewind(progress.journal[key][2])  # The checkpoint has been through the code that follows.
         progress.results[self.function] = result = copy.deepcopy(self.result)
-        progress.journal[progress.steps, progress.evaluations] = self.function, result, self._state.numbers()
+        progress.journal[progress.steps, progress.evaluations] = self._site, result, self._state.small.record()
 
     def recall(self, rank: int, size: int) -> Any:
         progress = self._state.progress
         if key := self._key_in_journal(progress):
-            _, result, numbers = progress.journal[key]
-            self._state.rewind(numbers)
+            _, result, recorded = progress.journal[key]
+            self._state.small.rewind(recorded)
             return copy.deepcopy(result)
         if self.function in progress.results:
             return copy.deepcopy(progress.results[self.function])
-        with self._model.evaluating():  # The job has gone back to before any such call, so only the form can be had.
+        with set_up.rehearsing(), self._model.evaluating():  # The job has gone back to before any such call.
             own = self._function(rank, size)
         return map_leaves(lambda _, leaf: None if leaf is None else _unknown_like(leaf), own)
 
     def _key_in_journal(self, progress: Progress) -> tuple[int, int] | None:
-        """A function may be evaluated several times between two steps, and a newcomer may skip the first ones."""
-        journal = progress.journal
-        keys = [key for key, (name, _, _) in journal.items() if (key[0], name) == (progress.steps, self.function)]
-        return max((key for key in keys if key[1]), key=lambda key: (key[1] == progress.evaluations, key), default=None)
+        """A site may be reached several times between two steps, and a newcomer may skip the calls before it."""
+        keys = [key for key, each in progress.journal.items() if (key[0], each[0]) == (progress.steps, self._site)]
+        return max(keys, key=lambda key: (key[1] == progress.evaluations, key), default=None)
 
 
 def _unknown_like(leaf: Any) -> Any:

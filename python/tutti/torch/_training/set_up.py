@@ -4,6 +4,7 @@ A replacement runs the same script when no other rank is calling them. So each f
 process that replaces it gets those results again.
 """
 
+import contextlib
 import ctypes
 import functools
 import inspect
@@ -12,7 +13,7 @@ import os
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class RecordedCall(NamedTuple):
 
 
 _calls: list[RecordedCall] = []
-_is_alone = False
+_is_alone = _is_rehearsing = False
 _answered = 0  # how many of the calls a replacement has repeated
 _bytes = 0  # how much a founder has recorded
 _unknown: list[tuple[str, Callable[[], object]]] = []  # results that a replacement has got as NaN, and if each matters
@@ -63,6 +64,17 @@ def end() -> list[RecordedCall]:
     adapter = _adapter.load()
     adapter.treat_set_up_as(adapter.SetUp.ignored)
     return _calls
+
+
+@contextlib.contextmanager
+def rehearsing() -> Iterator[None]:
+    """Answers every collective with zeros, for a function of whose result only the form is needed."""
+    global _is_rehearsing
+    _is_rehearsing = True
+    try:
+        yield
+    finally:
+        _is_rehearsing = False
 
 
 @functools.cache
@@ -91,6 +103,8 @@ def on_call(title: str, outputs: list[Tensor], work: Any) -> None:
     description = f"{title.removeprefix('tutti:')} of {[(each.dtype, tuple(each.shape)) for each in outputs[:4]]}"
     if not _is_alone:
         _record(description, outputs, work, is_message="recv" in title)
+    elif _is_rehearsing:
+        torch._foreach_zero_(outputs)
     else:
         _answer(description, outputs)
 
@@ -133,7 +147,8 @@ def _answer(description: str, outputs: list[Tensor]) -> None:
     for index, output in enumerate(outputs):
         if results is None:
             output.fill_(math.nan)
-            _unknown.append((description, weakref.ref(output.untyped_storage()) if _is_pytorchs_call() else object))
+            may_be_kept = bool(_calls) and not _is_pytorchs_call()  # No calls are recorded for the loop.
+            _unknown.append((description, object if may_be_kept else weakref.ref(output.untyped_storage())))
         elif output.numel():
             output.copy_(torch.frombuffer(bytearray(results[index]), dtype=output.dtype).view(output.shape))
 
@@ -148,14 +163,14 @@ def _is_pytorchs_call() -> bool:
 def check_loss(loss: float) -> None:
     """Keeps a replacement from committing a step that has used a result which was not recorded.
 
-    The script may use a copy of such a result in any step. PyTorch's own copies are weights, which show in the first
-    step, so its results matter only until they are freed.
+    The script may use a copy of a result of its set-up in any step. PyTorch's own copies are weights, which show in the
+    first step, so its results matter only until they are freed.
     """
     global _unknown
     if math.isnan(loss) and _unknown:
         raise Unrecoverable(
-            f"the loss is NaN in a replacement, whose script has got NaN from the {_unknown[-1][0]}, because that was "
-            "too large to record. Put such a tensor in the state, or let each rank load it alone."
+            f"the loss is NaN in a replacement, whose script has got NaN from the {_unknown[-1][0]}, which was too "
+            "large to record or came between two steps. Put such a tensor in the state, or let each rank load it alone."
         )
     _unknown = [(description, matters) for description, matters in _unknown if matters() is not None]
 

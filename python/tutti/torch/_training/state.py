@@ -1,22 +1,21 @@
 """The state of a job, as tensors and a small description."""
 
-import copy
 import math
 import operator
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._errors import InvalidArgument
 from .models import Layout, Model, is_dtensor
 from .sampler import Sampler
-
-Path = tuple[Any, ...]
+from .small_state import Recorded, SmallState
+from .trees import Path, leaves, map_leaves
 
 STEP_KEY = "tutti_step"
 """The optimizer's first parameter group keeps the step under this key, which so travels in its state_dict."""
@@ -49,11 +48,12 @@ class Progress:
     loss: float = math.nan
     results: dict[str, Any] = field(default_factory=dict)
     """The last result of each function that has been given to evaluate."""
-    journal: dict[tuple[int, int], tuple[str, Any, bytes]] = field(default_factory=dict)
+    journal: dict[tuple[int, int], tuple[str, Any, Recorded]] = field(default_factory=dict)
     """The calls from the last step but one onward, by the steps and the evaluations with which each has ended.
 
-    Each has the name of its function, its result, and State.numbers.
+    Each has a step's function or an evaluation's call site, the result, and the small state that the call has left.
     """
+    before_last_step: Recorded = field(default_factory=dict)
 
 
 class Entry(NamedTuple):
@@ -124,6 +124,7 @@ class State:
     def __init__(self, model: Model, optimizer: Optimizer, also: Sequence[Stateful], sampler: Sampler) -> None:
         self.model, self.optimizer, self.also, self.sampler = model, optimizer, list(also), sampler
         self.optimizers = [each for each in (optimizer, *also) if isinstance(each, Optimizer)]
+        self.small = SmallState([optimizer, *also])
         self.progress = Progress()
         self._cached_model: _Cached | None = None
         self._cached_moments: _Cached | None = None
@@ -234,26 +235,6 @@ class State:
             place.copy_(tensor)
         self.install(image._replace(tensors=places))
 
-    def numbers(self) -> bytes:
-        """Returns what a script may decide by: the numbers and strings of the schedulers, counters and such in also."""
-
-        def kept(_: Path, leaf: Any) -> Any:
-            return leaf if isinstance(leaf, int | float | str | None) else ...
-
-        small = ((index, each) for index, each in enumerate(self.also) if not isinstance(each, nn.Module | Optimizer))
-        return pickle.dumps({index: map_leaves(kept, each.state_dict()) for index, each in small})
-
-    def rewind(self, numbers: bytes, only: type = object) -> None:
-        """Puts earlier numbers back into the objects of one class, and leaves the rest of their states as it is."""
-        for index, saved in pickle.loads(numbers).items():
-            stateful = self.also[index]
-            if issubclass(type(stateful), only):
-                stateful.load_state_dict(_with_gaps_filled(saved, stateful.state_dict()))
-
-    def rewind_to_last_step(self, only: type = object) -> None:
-        if last := self.progress.journal.get((self.progress.steps, 0)):
-            self.rewind(last[2], only)
-
     def parameters(self) -> list[Tensor]:
         """Returns those that get gradients. A plain model's optimizers may have more than the model does."""
         optimized = (each for optimizer in self.optimizers for each in parameters_of(optimizer))
@@ -315,26 +296,3 @@ def _renamed(saved: dict[str, Any], keys: Sequence[Any]) -> dict[str, Any]:
         "state": {new.get(key, key): value for key, value in saved["state"].items()},
         "param_groups": [group | {"params": [new[key] for key in group["params"]]} for group in saved["param_groups"]],
     }
-
-
-def _with_gaps_filled(tree: Any, other: Any) -> Any:
-    others = dict(leaves(other))
-    return map_leaves(lambda path, leaf: others.get(path) if leaf is ... else leaf, tree)
-
-
-def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
-    """Copies nested dictionaries, lists and tuples, and puts the function's result in place of everything else."""
-    if isinstance(node, dict):
-        mapped = copy.copy(node)  # That keeps its class and its attributes.
-        for key, value in node.items():
-            mapped[key] = map_leaves(function, value, (*path, key))
-        return mapped
-    if type(node) in (list, tuple):
-        return type(node)([map_leaves(function, value, (*path, index)) for index, value in enumerate(node)])
-    return function(path, node)
-
-
-def leaves(tree: Any) -> list[tuple[Path, Any]]:
-    found: list[tuple[Path, Any]] = []
-    map_leaves(lambda path, leaf: found.append((path, leaf)), tree)
-    return found

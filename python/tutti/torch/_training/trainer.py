@@ -25,6 +25,7 @@ from .evaluation import Evaluation
 from .fixed_job import FixedJob
 from .job import Job, Stopped
 from .models import model_of
+from .names import CallSites
 from .sampler import Sampler
 from .state import STEP_KEY, State, Stateful
 
@@ -74,6 +75,7 @@ class Trainer:
             else ElasticJob(state, checkpoints, min_size=min_size, max_size=max_size, **common)
         )
         self._process, self._is_open, self._is_in_call = os.getpid(), True, False
+        self._sites = CallSites()
         self._earlier_handler: Any = None
         if state.model.uses_process_groups:
             self._run(Call("start"))
@@ -119,7 +121,7 @@ class Trainer:
         """
         if op not in ("sum", "avg", "min", "max"):
             raise InvalidArgument(f'evaluate takes "sum", "avg", "min" or "max", and not {op!r}')
-        return self._run(Evaluation(self._state, function, op))
+        return self._run(Evaluation(self._state, function, op, self._sites.present()))
 
     def close(self) -> None:
         """Writes a last checkpoint, if there is a checkpoint_dir, and leaves the job.
