@@ -10,13 +10,13 @@ import torch.distributed as dist
 
 from ..._backend import finds_group
 from ..._comm import Comm
-from ..._errors import Error, InvalidArgument, PeerError, Timeout, Unrecoverable
+from ..._errors import Error, InvalidArgument, Unrecoverable
 from ..._member import Change
 from . import drift, recovery, roster, set_up
 from .calls import Call, Step
 from .checkpoints import Checkpoints
 from .job import Job
-from .messages import fail, gather_objects
+from .messages import fail, gather_objects, is_failure
 from .models import reshard_all
 from .process_groups import ProcessGroups
 from .recovery import Status
@@ -160,7 +160,7 @@ class FixedJob(Job):
         try:
             work()
         except Error as failure:
-            if type(failure) not in (Error, PeerError, Timeout):
+            if not is_failure(failure):
                 raise
             self._failures += 1
             if self._failures >= ATTEMPTS:
@@ -191,7 +191,8 @@ class FixedJob(Job):
         try:
             call.compute(comm, *self.place)
         except Exception as error:
-            if self._groups.has_failed() and not self.state.model.recover_from_exception():
+            is_in_model = not is_failure(error)  # The model's collectives defer their failures.
+            if is_in_model and self._groups.has_failed() and not self.state.model.recover_from_exception():
                 raise Unrecoverable(
                     "a rank has failed, and then an exception has left FSDP2 unable to go on"
                 ) from error

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._buffer import Buffer
 from ..._comm import Comm
-from ..._errors import Error
+from ..._errors import Error, PeerError, Timeout
 from ..._ops import Reduction, all_gather, all_reduce, recv, send
 from .staging import Staging
 
@@ -89,3 +89,8 @@ def fail(comm: Comm) -> None:
         request = comm.start(recv(bytearray(1), (comm.rank + 1) % comm.size, _UNUSED_TAG))
         request.cancel()
         request.wait()
+
+
+def is_failure(error: BaseException) -> bool:
+    """Reports whether the error is that of a failed communicator, which a repair may cure."""
+    return type(error) in (Error, PeerError, Timeout)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ..._comm import Comm
 from ..._errors import Error, InvalidArgument, Unrecoverable
 from .. import _adapter
+from .messages import is_failure
 from .recovery import Status
 
 log = logging.getLogger("tutti")
@@ -100,7 +101,7 @@ class ProcessGroups:
         except Unrecoverable:
             raise
         except Exception as error:
-            if self.has_failed():
+            if self.has_failed() and not is_failure(error):
                 log.warning("tutti: ignoring %r, which a failed collective's arbitrary result may have caused", error)
             self.raise_failure()
             raise
