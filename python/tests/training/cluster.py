@@ -105,6 +105,12 @@ class Cluster:
         assert not list(self.output.glob("result *")), self.log()
         return self.errors()
 
+    def first_error(self, worker, size, **options):
+        """Returns what a worker has raised, and leaves the others waiting for its replacement."""
+        self.start(worker, size, **options)
+        self.wait_until(lambda: 1 in self.statuses)
+        return next(filter(None, self.errors()))
+
     def errors(self):
         return [path.read_text() for path in self.output.glob("error *")]
 

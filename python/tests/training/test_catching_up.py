@@ -105,9 +105,7 @@ def table_worker(cluster, device, job_bytes):
         model, table = script.wrapped(script.new_model(device), "ddp", device), torch.full((10_000,), 1.0 + slot)
         dist.broadcast(table, 0)
         x, table = script.samples()[0].to(device), table / 2
-        with Trainer(
-            model, torch.optim.SGD(model.parameters()), Sampler(SAMPLES, BATCH), replacement_timeout=5
-        ) as trainer:
+        with Trainer(model, torch.optim.SGD(model.parameters()), Sampler(SAMPLES, BATCH)) as trainer:
             while trainer.steps < 4:
                 if (trainer.steps, slot) == (1, 1) and cluster.once("death"):
                     script.die()
@@ -120,7 +118,7 @@ def table_worker(cluster, device, job_bytes):
 def test_a_large_result_of_the_set_up_is_recorded_or_else_never_trained_on(cluster, device):
     first, second = cluster.run(table_worker(cluster, device, 1 << 20), 2)
     assert first == second
-    assert any("too large to record" in each for each in cluster.fail(table_worker(cluster, device, 1 << 17), 2))
+    assert "too large to record" in cluster.first_error(table_worker(cluster, device, 1 << 17), 2)
 
 
 def test_an_evaluation_gives_all_workers_one_result_and_calls_do_not_nest(cluster, device):

@@ -60,7 +60,7 @@ def worker_of(cluster, kind, device, loop, deaths=(), **options):
     def worker(slot):
         tasks = Tasks(cluster, kind, device, slot, deaths)
         arguments = tasks.model, tasks.optimizer, Sampler(SAMPLES, BATCH)
-        with Trainer(*arguments, also=[tasks.notes], replacement_timeout=5, **options) as tasks.trainer:
+        with Trainer(*arguments, also=[tasks.notes], **options) as tasks.trainer:
             loop(tasks, tasks.trainer)
         return tasks.trainer.steps, script.weights_of(tasks.model)
 
@@ -173,8 +173,8 @@ def three_steps_in_a_pass(tasks, trainer):
 
 @pytest.mark.parametrize("death", [("first", 4, 1), ("second", 5, 1)], ids=["first", "second"])
 def test_a_replacement_that_is_out_of_step_raises(cluster, device, death):
-    errors = cluster.fail(worker_of(cluster, "ddp", device, three_steps_in_a_pass, [death]), 2)
-    assert any("after 5 steps" in each and "calls step once in each pass" in each for each in errors)
+    error = cluster.first_error(worker_of(cluster, "ddp", device, three_steps_in_a_pass, [death]), 2)
+    assert "after 5 steps" in error and "calls step once in each pass" in error
 
 
 def test_a_job_that_resumes_out_of_step_raises(cluster, device, tmp_path):
