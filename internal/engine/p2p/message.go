@@ -49,12 +49,14 @@ type Pipeline interface {
 // Pending reports whether the message has started and not completed.
 func (m *Message) Pending() bool { return m.pending }
 
-// rest returns the buffer of a rendezvous from where it has got to, or nil if its pipeline is not ready.
-func (m *Message) rest() []byte {
+// rest returns the buffer of a rendezvous from where it has got to, and whether that is ready. Only a pipeline's may not be.
+// The buffer of an empty message is nil.
+func (m *Message) rest() (buffer []byte, ready bool) {
 	if m.Pipeline != nil {
-		return m.Pipeline.Bytes(m.moved)
+		buffer = m.Pipeline.Bytes(m.moved)
+		return buffer, buffer != nil
 	}
-	return m.Data[m.moved:]
+	return m.Data[m.moved:], true
 }
 
 func (m *Message) size() int {

@@ -186,8 +186,8 @@ func (p *peer) expectsData(size int) bool {
 // beginData has the next part of a rendezvous read into its receive, or reports false if that has no room for it yet.
 func (p *peer) beginData(size int) bool {
 	recv := p.awaitingData.head
-	room := recv.rest()
-	if room == nil {
+	room, ready := recv.rest()
+	if !ready {
 		return false
 	}
 	p.inbound = inboundFrame{target: recv, into: room[:size]}

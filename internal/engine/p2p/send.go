@@ -115,9 +115,9 @@ const dataAhead = 8
 // sendData sends the data of the messages that have had their CTS, in that order.
 func (p *peer) sendData() {
 	for m := p.cleared.head; m != nil && p.frames-p.released < dataAhead; m = p.cleared.head {
-		part := m.nextPart(p.conn.MaxPayload())
+		part, ready := m.nextPart(p.conn.MaxPayload())
 		m.Header.Frame = wire.Data
-		if part == nil || !p.send(&m.Header, part) {
+		if !ready || !p.send(&m.Header, part) {
 			return
 		}
 		m.moved += len(part)
@@ -130,13 +130,13 @@ func (p *peer) sendData() {
 	}
 }
 
-// nextPart returns the payload of a send's next frame, or nil if its pipeline does not have that yet.
-func (m *Message) nextPart(most int) []byte {
+// nextPart returns the payload of a send's next frame, and whether that is ready.
+func (m *Message) nextPart(most int) (part []byte, ready bool) {
 	if m.chunked {
 		most = min(most, PipelineChunk-m.moved%PipelineChunk)
 	}
-	rest := m.rest()
-	return rest[:min(len(rest), most)]
+	rest, ready := m.rest()
+	return rest[:min(len(rest), most)], ready
 }
 
 // sentChunk is a chunk of a pipeline that the link has yet to release.
