@@ -72,13 +72,44 @@ func WithTransports(names ...string) Option {
 	return option(settings.Transport, strings.Join(names, ","))
 }
 
-// WithRDMADevices uses only the named RDMA devices, each as "mlx5_0" or with a port as "mlx5_0:1" (TUTTI_RDMA_DEVICES).
+// WithRDMADevices names the RDMA devices that ranks may choose from, each as
+// "mlx5_0" or with a port as "mlx5_0:1" (TUTTI_RDMA_DEVICES).
 func WithRDMADevices(names ...string) Option {
 	return option(settings.RDMADevices, strings.Join(names, ","))
 }
 
-// WithRDMAGID uses the GID at that index on every RDMA port (TUTTI_RDMA_GID).
+// WithRDMAGID uses the GID at that index on RoCE ports. It does not apply to InfiniBand ports (TUTTI_RDMA_GID).
 func WithRDMAGID(index int) Option { return option(settings.RDMAGID, strconv.Itoa(index)) }
+
+// WithRDMATrafficClass sets the traffic class of RDMA packets, from 0 to 255.
+// It is the whole byte: DSCP×4 + ECN (TUTTI_RDMA_TRAFFIC_CLASS).
+func WithRDMATrafficClass(class int) Option {
+	return option(settings.RDMATrafficClass, strconv.Itoa(class))
+}
+
+// WithRDMAServiceLevel sets the service level of RDMA packets, from 0 to 15 (TUTTI_RDMA_SERVICE_LEVEL).
+func WithRDMAServiceLevel(level int) Option {
+	return option(settings.RDMAServiceLevel, strconv.Itoa(level))
+}
+
+// WithRDMAPKeyIndex uses the partition key at that index in the port's table.
+// It takes the index, and not the key itself (TUTTI_RDMA_PKEY_INDEX).
+func WithRDMAPKeyIndex(index int) Option { return option(settings.RDMAPKeyIndex, strconv.Itoa(index)) }
+
+// WithRDMATimeout sets a queue pair's acknowledgement timeout to 4.096 µs × 2^exponent. The
+// exponent is at most 31, and 0 means no timeout. The default is 20, or 4.3 s (TUTTI_RDMA_TIMEOUT).
+func WithRDMATimeout(exponent int) Option {
+	return option(settings.RDMATimeout, strconv.Itoa(exponent))
+}
+
+// WithRDMARetries sets how many times a queue pair resends an unacknowledged
+// packet before it fails, from 0 to 7. The default is 7 (TUTTI_RDMA_RETRIES).
+func WithRDMARetries(count int) Option { return option(settings.RDMARetries, strconv.Itoa(count)) }
+
+// WithGPUDirect says whether RDMA adapters read and write device memory directly, at any distance from
+// the GPU. By default they do so only if the adapter and the GPU are joined by PCIe switches alone
+// (PIX or PXB). In both cases a test with data must pass first (TUTTI_GPUDIRECT).
+func WithGPUDirect(on bool) Option { return option(settings.GPUDirect, strconv.FormatBool(on)) }
 
 // WithSingleCopy says whether processes on one host read large messages from each other's memory (TUTTI_SINGLE_COPY).
 func WithSingleCopy(on bool) Option { return option(settings.SingleCopy, strconv.FormatBool(on)) }

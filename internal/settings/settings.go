@@ -83,13 +83,49 @@ var (
 	}
 	RDMADevices = &Setting{
 		Variable: "TUTTI_RDMA_DEVICES", Option: "WithRDMADevices",
-		Doc:   "The RDMA devices to use, each as `mlx5_0` or with a port as `mlx5_0:1`. If it is unset, all are used.",
+		Doc: "The RDMA devices that ranks may choose from, each as `mlx5_0` or with a port as `mlx5_0:1`. If it is unset, they " +
+			"may choose from all.",
 		parse: func(v *Values, text string) error { v.RDMADevices = splitList(text); return nil },
 	}
 	RDMAGID = &Setting{
 		Variable: "TUTTI_RDMA_GID", Option: "WithRDMAGID",
-		Doc:   "The index of the GID to use on every RDMA port. If it is unset, a routable RoCE v2 GID is chosen, IPv4 first.",
-		parse: func(v *Values, text string) error { return parseInt(&v.RDMAGID, text, 0, 255) },
+		Doc: "The index of the GID to use on RoCE ports. It does not apply to InfiniBand ports. If it is unset, a routable " +
+			"RoCE v2 GID is chosen, IPv4 first.",
+		parse: func(v *Values, text string) error { return parseField(&v.RDMAGID, text, 255) },
+	}
+	RDMATrafficClass = &Setting{
+		Variable: "TUTTI_RDMA_TRAFFIC_CLASS", Option: "WithRDMATrafficClass", Default: "0",
+		Doc:   "The traffic class of RDMA packets, from 0 to 255. It is the whole byte, DSCP × 4 + ECN, so DSCP 26 with ECN 2 is 106.",
+		parse: func(v *Values, text string) error { return parseField(&v.RDMATrafficClass, text, 255) },
+	}
+	RDMAServiceLevel = &Setting{
+		Variable: "TUTTI_RDMA_SERVICE_LEVEL", Option: "WithRDMAServiceLevel", Default: "0",
+		Doc:   "The service level of RDMA packets, from 0 to 15.",
+		parse: func(v *Values, text string) error { return parseField(&v.RDMAServiceLevel, text, 15) },
+	}
+	RDMAPKeyIndex = &Setting{
+		Variable: "TUTTI_RDMA_PKEY_INDEX", Option: "WithRDMAPKeyIndex", Default: "0",
+		Doc: "The index of the partition key in the port's table, and not the key itself. The table is the directory `" +
+			pkeyTable + "`, in which each file is named by an index and holds a key.",
+		parse: parsePKeyIndex,
+	}
+	RDMATimeout = &Setting{
+		Variable: "TUTTI_RDMA_TIMEOUT", Option: "WithRDMATimeout", Default: "20",
+		Doc: "The exponent n of a queue pair's acknowledgement timeout, 4.096 µs × 2ⁿ. It is at most 31, and 0 means no " +
+			"timeout. 20 is 4.3 s.",
+		parse: parseRDMATimeout,
+	}
+	RDMARetries = &Setting{
+		Variable: "TUTTI_RDMA_RETRIES", Option: "WithRDMARetries", Default: "7",
+		Doc:   "How many times a queue pair resends an unacknowledged packet before it fails, from 0 to 7.",
+		parse: func(v *Values, text string) error { return parseField(&v.RDMARetries, text, MaxRDMARetries) },
+	}
+	GPUDirect = &Setting{
+		Variable: "TUTTI_GPUDIRECT", Option: "WithGPUDirect", Default: "auto",
+		Doc: "Whether RDMA adapters read and write device memory directly. With `auto` they do if the adapter and the GPU " +
+			"are joined by PCIe switches alone (PIX or PXB), with `on` at any distance, and with `off` never. " +
+			"With `auto` or `on`, a test with data must pass first.",
+		parse: func(v *Values, text string) error { return parseSwitch(&v.GPUDirect, text) },
 	}
 	IPC = &Setting{
 		Variable: "TUTTI_CUDA_IPC", Option: "WithCUDAIPC", Default: "on",
@@ -192,7 +228,8 @@ var (
 // TLS must follow Transport, and SecretFile must follow Secret.
 var Table = []*Setting{
 	Rank, Size, Rendezvous, Job, Secret, SecretFile, Insecure,
-	Transport, TLS, RDMADevices, RDMAGID, IPC, SeparateGPUs, SingleCopy, Interfaces, Ports, Advertised,
+	Transport, TLS, RDMADevices, RDMAGID, RDMATrafficClass, RDMAServiceLevel, RDMAPKeyIndex, RDMATimeout, RDMARetries,
+	GPUDirect, IPC, SeparateGPUs, SingleCopy, Interfaces, Ports, Advertised,
 	HostID, Silence, Strict, Door, Join, IDLifetime, Reproducible, Algorithm, ChunkSize, Faults, Log, Metrics, Traces,
 }
 

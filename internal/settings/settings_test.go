@@ -59,6 +59,21 @@ func TestSpellingsReadAsMeant(t *testing.T) {
 		{Rendezvous, " [::1]:9 ", "Rendezvous:[::1]:9"},
 		{Algorithm, "tree| TREE", "Algorithm:tree"},
 		{Algorithm, "|Auto", "Algorithm:"},
+		{RDMAGID, "3|0x3", "RDMAGID:3"},
+		{RDMATrafficClass, "106|0x6a| 0X6A |0106", "RDMATrafficClass:106"},
+		{RDMATrafficClass, "|0|0x00", "RDMATrafficClass:0"},
+		{RDMAServiceLevel, "15|0xf", "RDMAServiceLevel:15"},
+		{RDMAServiceLevel, "", "RDMAServiceLevel:0"},
+		{RDMAPKeyIndex, "1023|0x03ff", "RDMAPKeyIndex:1023"},
+		{RDMAPKeyIndex, "", "RDMAPKeyIndex:0"},
+		{RDMATimeout, "|20|0x14|020", "RDMATimeout:20"},
+		{RDMATimeout, "0", "RDMATimeout:0"},
+		{RDMATimeout, "31", "RDMATimeout:31"},
+		{RDMARetries, "|7", "RDMARetries:7"},
+		{RDMARetries, "0", "RDMARetries:0"},
+		{GPUDirect, "|auto| AUTO", "GPUDirect:auto"},
+		{GPUDirect, "1|on|True|yes", "GPUDirect:on"},
+		{GPUDirect, "0|OFF|false|no", "GPUDirect:off"},
 		{Rank, "0| 0 ", "Rank:0"},
 		{Rank, "", "Rank:-1"},
 	} {
@@ -88,6 +103,13 @@ func TestBadValueNamesItsVariableAndNeverTheSecret(t *testing.T) {
 		Algorithm:    "best",
 		ChunkSize:    "-1|1X|M|0.5|NaN|inf|1e30",
 		Log:          "loud",
+
+		RDMATrafficClass: "-1|256|0x100|6a|0x|0x-1|1_0",
+		RDMAServiceLevel: "-1|16",
+		RDMAPKeyIndex:    "-1|1024",
+		RDMATimeout:      "-1|32",
+		RDMARetries:      "-1|8",
+		GPUDirect:        "2|PXB",
 	} {
 		for text := range strings.SplitSeq(values, "|") {
 			t.Setenv(setting.Variable, text)
@@ -98,6 +120,22 @@ func TestBadValueNamesItsVariableAndNeverTheSecret(t *testing.T) {
 				if got := fmt.Sprint(err); !strings.HasPrefix(got, fmt.Sprintf("%s is %q: ", source, text)) || strings.Contains(got, "swordfish") {
 					t.Errorf("%s of %q gave %v", source, text, err)
 				}
+			}
+		}
+	}
+}
+
+func TestAKeyOrADurationIsToldWhatIsWanted(t *testing.T) {
+	for _, test := range []struct {
+		setting      *Setting
+		values, want string
+	}{
+		{RDMAPKeyIndex, "0x8001|0x7fff|0xFFFF|ffff|8001|32769", "not the key itself: the index is the name of the file in /sys/class/"},
+		{RDMATimeout, "30s|500ms|4.3|3600", "not a duration: the timeout is 4.096 µs × 2^n"},
+	} {
+		for text := range strings.SplitSeq(test.values, "|") {
+			if err := test.setting.Check(text); !strings.Contains(fmt.Sprint(err), test.want) {
+				t.Errorf("%s=%s gave %v", test.setting.Variable, text, err)
 			}
 		}
 	}

@@ -37,6 +37,14 @@ type Values struct {
 	SeparateGPUs bool
 	Device       any // a *gpu.Device that is not nil, or nil
 
+	// The RDMA fabric.
+	RDMATrafficClass int // the whole byte: DSCP×4 + ECN
+	RDMAServiceLevel int
+	RDMAPKeyIndex    int // an index in the port's table of partition keys
+	RDMATimeout      int // n, for an acknowledgement timeout of 4.096 µs × 2^n; 0 for none
+	RDMARetries      int
+	GPUDirect        Switch
+
 	// Failures.
 	Silence       time.Duration // the silence limit
 	SilenceIsSet  bool          // by the user; otherwise Silence is one of the defaults
