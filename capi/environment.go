@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"fmt"
 	"log/slog"
+	"math"
 	"net"
 	"os"
 	"path/filepath"
@@ -20,6 +21,7 @@ import (
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/parse"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/transport/kind"
 )
 
 // environ lists C's environment, and what NCCL's files add to it. Go's environment is a copy from when the core was loaded.
@@ -54,9 +56,15 @@ func unquote(text string) string {
 }
 
 var (
-	leadingNumber   = regexp.MustCompile(`^[-+]?(0x[0-9a-f]+|[0-9]+)`)
-	warnedOfNumbers sync.Map // by name
+	leadingNumber  = regexp.MustCompile(`^[-+]?(0x[0-9a-f]+|[0-9]+)`)
+	warnedOfValues sync.Map // by name
 )
+
+// leadingInteger reads the number at the start of a text, in any of C's bases.
+func leadingInteger(text string) (int, error) {
+	number, err := strconv.ParseInt(leadingNumber.FindString(plainValue(text)), 0, 32)
+	return int(number), err
+}
 
 // ncclNumber reads a variable that NCCL takes as an integer. Like NCCL it ignores what follows the
 // number, and runs with any value. The usual words for a switch count as 0 and 1.
@@ -65,21 +73,27 @@ func ncclNumber(name string, unset int) int {
 	if text == "" {
 		return unset
 	}
-	number, err := strconv.ParseInt(leadingNumber.FindString(plainValue(text)), 0, 32)
+	number, err := leadingInteger(text)
 	if err == nil {
-		return int(number)
+		return number
 	}
-	if _, before := warnedOfNumbers.LoadOrStore(name, true); !before {
-		slog.Warn("tutti: ignoring a variable, from the environment or from nccl.conf, that is not a whole number",
-			"name", name, "value", text)
-	}
+	warnOfValue(name, "a whole number")
 	return unset
+}
+
+// warnOfValue says that a variable's value is not what was wanted, once in the life of the process.
+func warnOfValue(name, wanted string) {
+	if _, before := warnedOfValues.LoadOrStore(name, true); !before {
+		slog.Warn("tutti: ignoring a variable, from the environment or from nccl.conf, that is not "+wanted,
+			"name", name, "value", ncclVariable(name))
+	}
 }
 
 // environment returns the options that the variables stand for now. One of tutti's wins over its counterpart of NCCL's.
 func environment() (options []tutti.Option, err error) {
 	loadConfFiles()
 	variables := settings.ReadEnvironment()
+	var badRoute error // of a variable that matters only if RDMA is on
 	for _, s := range settings.Table {
 		value, err := variables.Lookup(s.Variable)
 		if err != nil {
@@ -91,6 +105,10 @@ func environment() (options []tutti.Option, err error) {
 		if err != nil {
 			return nil, err
 		}
+		if name := routeVariables[s]; value == "" && name != "" {
+			value, err = chosenRoute(name, s)
+			badRoute = cmp.Or(badRoute, err)
+		}
 		options = append(options, tutti.Option(settings.Give(s, value)))
 	}
 	if _, known := logLevels[strings.ToUpper(ncclVariable("NCCL_DEBUG"))]; known {
@@ -98,9 +116,13 @@ func environment() (options []tutti.Option, err error) {
 	}
 	// The stand-in for a secret leaves the secret's file unread, since that may be a pipe.
 	values, err := settings.Resolve(nil, append(slices.Clone(options), tutti.WithSecret("unused")))
-	if err == nil { // otherwise the call that takes the options reports the bad one
-		warnOfUnhonoured(values)
+	if err != nil {
+		return options, nil //nolint:nilerr // the call that takes the options reports the bad one
 	}
+	if badRoute != nil && values.Transports.Has(kind.RDMA) {
+		return nil, badRoute
+	}
+	warnOfUnhonoured(values)
 	return options, nil
 }
 
@@ -110,9 +132,19 @@ var counterparts = map[*settings.Setting]func() (string, error){
 	settings.Log:         func() (string, error) { return logLevels[strings.ToUpper(ncclVariable("NCCL_DEBUG"))], nil },
 	settings.RDMADevices: func() (string, error) { return chosenPorts(), nil },
 	settings.Interfaces:  chosenInterfaces,
-	settings.RDMAGID:     chosenGID,
+	settings.RDMAGID:     func() (string, error) { return chosenRoute("NCCL_IB_GID_INDEX", settings.RDMAGID) },
+	settings.RDMATimeout: func() (string, error) { return clamped("NCCL_IB_TIMEOUT", settings.MaxRDMATimeout), nil },
+	settings.RDMARetries: func() (string, error) { return clamped("NCCL_IB_RETRY_CNT", settings.MaxRDMARetries), nil },
+	settings.GPUDirect:   func() (string, error) { return chosenGPUDirect().String(), nil },
 	settings.Transport:   chosenTransports,
 	settings.IPC:         chosenIPC,
+}
+
+// routeVariables has further counterparts. A bad value of one is an error only if RDMA is on, since NCCL would not read it otherwise.
+var routeVariables = map[*settings.Setting]string{
+	settings.RDMATrafficClass: "NCCL_IB_TC",
+	settings.RDMAServiceLevel: "NCCL_IB_SL",
+	settings.RDMAPKeyIndex:    "NCCL_IB_PKEY",
 }
 
 func chosenInterfaces() (string, error) {
@@ -136,14 +168,52 @@ func chosenPorts() string {
 	return choose(filter, rdmaPorts())
 }
 
-// chosenGID leaves text that is no number to the setting, which refuses it. To guess would send the traffic another way.
-func chosenGID() (string, error) {
-	text := ncclVariable("NCCL_IB_GID_INDEX")
-	index := cmp.Or(leadingNumber.FindString(plainValue(text)), text)
-	if index == "-1" {
+// chosenRoute reads a number that decides which way RDMA traffic goes, and for which -1 means unset.
+// It refuses a value that the setting would refuse, since to guess would send the traffic another way.
+func chosenRoute(name string, s *settings.Setting) (string, error) {
+	text := ncclVariable(name)
+	value := text
+	if number, err := leadingInteger(text); err == nil {
+		value = strconv.Itoa(number)
+	}
+	if value == "" || value == "-1" {
 		return "", nil
 	}
-	return index, nil
+	if err := s.Check(value); err != nil {
+		return "", invalid("%s is %q: %v", name, text, err)
+	}
+	return value, nil
+}
+
+// clamped reads a limit on waiting, which NCCL hands to the driver unchecked. Job scripts have values beyond the
+// range, and mean "as much as possible" by them. That goes for a negative one too, which NCCL takes as unsigned.
+func clamped(name string, most int) string {
+	const unset = math.MinInt
+	number := ncclNumber(name, unset)
+	if number == unset {
+		return ""
+	}
+	if number < 0 || number > most {
+		number = most
+	}
+	return strconv.Itoa(number)
+}
+
+// chosenGPUDirect reads the greatest distance between an adapter and a GPU at which NCCL would use GPUDirect RDMA.
+func chosenGPUDirect() settings.Switch {
+	const phb = 3 // in NCCL's numbers for distances, of which any higher one is SYS
+	const name = "NCCL_NET_GDR_LEVEL"
+	level := plainValue(ncclVariable(name))
+	number, err := leadingInteger(level)
+	switch {
+	case level == "loc", err == nil && number == 0:
+		return settings.Off
+	case level == "phb", level == "sys", err == nil && number >= phb:
+		return settings.On
+	case err != nil && !slices.Contains([]string{"", "nvl", "nvb", "c2c", "pix", "pxb", "p2c", "pxn"}, level):
+		warnOfValue(name, "a distance such as LOC, PXB or SYS")
+	}
+	return settings.Auto
 }
 
 func chosenTransports() (string, error) {

@@ -23,8 +23,8 @@ type unhonoured struct {
 var off = []string{"0"}
 
 // unhonouredVariables leaves out those that only tune NCCL: its algorithms, buffers,
-// threads, timeouts and picture of the topology. It also leaves out those that turn off
-// what tutti never uses, such as NVLS, GPUDirect RDMA and the cuMem allocator.
+// threads and picture of the topology, and the details of how it uses GPUDirect RDMA. It also
+// leaves out those that turn off what tutti never uses, such as NVLS and the cuMem allocator.
 var unhonouredVariables = []unhonoured{
 	// Paths within a host.
 	{name: "NCCL_P2P_LEVEL", harmless: []string{"loc", "0", "sys", "4", "5"}, instead: settings.IPC},
@@ -46,11 +46,8 @@ var unhonouredVariables = []unhonoured{
 	{name: "NCCL_IB_ADDR_RANGE", instead: settings.RDMAGID, ofRDMA: true},
 	{name: "NCCL_IB_ROCE_VERSION_NUM", harmless: []string{"2"}, instead: settings.RDMAGID, ofRDMA: true},
 	{name: "NCCL_IB_ROUTABLE_FLID_GID_INDEX", instead: settings.RDMAGID, ofRDMA: true},
-	{name: "NCCL_IB_PKEY", harmless: off, ofRDMA: true},
-	{name: "NCCL_IB_PKEY_VALUE", harmless: []string{"-1"}, ofRDMA: true},
-	{name: "NCCL_IB_SL", harmless: []string{"0", "-1"}, ofRDMA: true},
-	{name: "NCCL_IB_TC", harmless: []string{"0", "-1"}, ofRDMA: true},
-	{name: "NCCL_IB_FIFO_TC", harmless: []string{"0", "-1"}, ofRDMA: true},
+	{name: "NCCL_IB_PKEY_VALUE", harmless: []string{"-1"}, instead: settings.RDMAPKeyIndex, ofRDMA: true},
+	{name: "NCCL_IB_FIFO_TC", harmless: []string{"-1"}, instead: settings.RDMATrafficClass, ofRDMA: true},
 	{name: "NCCL_IBVERBS_LIB", ofRDMA: true},
 
 	// Safety: who may connect, deadlocks between communicators, and a source of further variables.
@@ -78,6 +75,8 @@ func (u unhonoured) matters(values *settings.Values) bool {
 		return false
 	case u.ofRDMA && !values.Transports.Has(kind.RDMA), u.instead == settings.IPC && !values.IPC:
 		return false
+	case u.instead == settings.RDMATrafficClass && plainValue(value) == strconv.Itoa(values.RDMATrafficClass):
+		return false // all of tutti's RDMA traffic has that class
 	}
 	return u.instead == nil || getenv(u.instead.Variable) == ""
 }

@@ -29,11 +29,15 @@ func TestVariablesThatAreNotHonouredGetOneWarning(t *testing.T) {
 	report := reporter(t)
 	for variables, want := range map[string][]string{
 		"NCCL_SHM_DISABLE=1":                       {"name=NCCL_SHM_DISABLE see=TUTTI_TRANSPORT"},
-		"NCCL_P2P_LEVEL=NVL NCCL_IB_PKEY=0x2":      {"name=NCCL_P2P_LEVEL see=TUTTI_CUDA_IPC", "name=NCCL_IB_PKEY"},
+		"NCCL_P2P_LEVEL=NVL NCCL_IBVERBS_LIB=x":    {"name=NCCL_P2P_LEVEL see=TUTTI_CUDA_IPC", "name=NCCL_IBVERBS_LIB"},
+		"NCCL_IB_PKEY_VALUE=0x8001":                {"name=NCCL_IB_PKEY_VALUE see=TUTTI_RDMA_PKEY_INDEX"},
+		"NCCL_IB_TC=106 NCCL_IB_FIFO_TC=0":         {"name=NCCL_IB_FIFO_TC see=TUTTI_RDMA_TRAFFIC_CLASS"},
+		"NCCL_IB_TC=106 NCCL_IB_FIFO_TC=0x6a":      nil,
+		"NCCL_IB_SL=3 NCCL_IB_RETRY_CNT=13":        nil,
 		"NCCL_LAUNCH_ORDER_IMPLICIT=True":          {"name=NCCL_LAUNCH_ORDER_IMPLICIT"},
 		"NCCL_SHM_DISABLE=1 TUTTI_LOG=off":         nil,
 		"NCCL_SHM_DISABLE=1 TUTTI_TRANSPORT=tcp":   nil,
-		"NCCL_IB_TC=106 NCCL_IB_DISABLE=1":         nil,
+		"NCCL_IB_FIFO_TC=106 NCCL_IB_DISABLE=1":    nil,
 		"NCCL_P2P_LEVEL=NVL NCCL_P2P_DISABLE=1":    nil,
 		"NCCL_NET=Socket NCCL_P2P_LEVEL=LOC":       nil,
 		`NCCL_SHM_DISABLE="false" NCCL_IB_SL=0x0`:  nil,
@@ -102,6 +106,8 @@ func TestAConfFileIsHonouredOrItsFaultIsNamed(t *testing.T) {
 		writeFile(t, "conf", "NCCL_SOCKET_IFNAME==absent\n"):                `NCCL_SOCKET_IFNAME is "=absent", which leaves none`,
 		writeFile(t, "conf", loopback+"NCCL_P2P_DISABLE=$OFF"):              "not a whole number name=NCCL_P2P_DISABLE",
 		writeFile(t, "conf", "NCCL_DEBUG=WARN\nNCCL_SOCKET_IFNAME==absent"): "NCCL WARN ncclGetUniqueId",
+		writeFile(t, "conf", loopback+"NCCL_NET_GDR_LEVEL=PBH"):             "LOC, PXB or SYS name=NCCL_NET_GDR_LEVEL",
+		writeFile(t, "conf", loopback+"NCCL_IB_PKEY=0x8001"):                `NCCL_IB_PKEY is "0x8001": want the index`,
 		writeFile(t, "conf", utf16):                                         "name=NCCL_SHM_DISABLE",
 		writeFile(t, "conf", loopback+"\nNCCL_IB_DISABLE 1"):                "lines=[3]",
 	} {
