@@ -18,6 +18,7 @@ type Link struct {
 // LinkStats is what a link has done, or many links have.
 type LinkStats struct {
 	BytesSent, BytesReceived uint64 // with headers, and with what was sent again
+	BytesCopied              uint64 // of those, what the CPU copied into or out of RDMA's own buffers
 	Retries                  int    // attempts to connect that failed
 	Recoveries               int    // connections that took the place of another
 	Failovers                int    // recoveries on another path
@@ -31,7 +32,7 @@ type Timing struct {
 }
 
 func linkStats(s link.Stats) LinkStats {
-	return LinkStats{s.BytesSent, s.BytesReceived, s.Retries, s.Recoveries, s.Failovers, Timing(s.Link), Timing(s.Unlink)}
+	return LinkStats{s.BytesSent, s.BytesReceived, s.BytesCopied, s.Retries, s.Recoveries, s.Failovers, Timing(s.Link), Timing(s.Unlink)}
 }
 
 // Links describes the links that this rank has needed so far, by peer. It is local, and outlasts Close.

@@ -4,8 +4,11 @@ package cuda
 
 import (
 	"errors"
+	"runtime"
 	"sync"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
 )
@@ -195,6 +198,24 @@ func (d *driver) EnablePeerAccess(ordinal int) error {
 		d.peersEnabled.Store(ordinal, true)
 	}
 	return err
+}
+
+// Attachment asks for a flush before Hopper. It also does on Grace, where the host's flags reach the GPU over another link than PCIe.
+func (d *driver) Attachment() (pciAddress string, needsFlush bool) {
+	const hopper = 9
+	address, _ := pciAddressOf(int(d.self.Ordinal)) // without it, the GPU is only at an unknown distance from the adapters
+	major, _ := attribute(d.device, capabilityMajor)
+	return address.String(), major < hopper || runtime.GOARCH == "arm64"
+}
+
+func (d *driver) ExportDmabuf(at gpu.Pointer, size int) (int, error) {
+	const asDmabuf = 1
+	var fd int32
+	if err := d.do(cuMemGetHandleForAddressRange, uintptr(unsafe.Pointer(&fd)), uintptr(at), uintptr(size), asDmabuf, 0); err != nil {
+		return -1, err
+	}
+	unix.CloseOnExec(int(fd))
+	return int(fd), nil
 }
 
 func (d *driver) NewStream() (s gpu.Stream, err error) {

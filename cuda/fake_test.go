@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/transport/verbs/verbstest"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -38,6 +39,10 @@ type fakeDriver struct {
 	beforeMap                                          func()
 	spoilMapping                                       func(shared []byte) []byte // if set, returns what a mapping shows
 
+	// fabricHost, unless it is nil, has adapters that may reach the GPU, which then needs a flush.
+	fabricHost *verbstest.Host
+	base gpu.Pointer // is added to all device addresses, for a test whose processes must not share any
+
 	launches, lockstepLaunches, calls atomic.Int64
 	widest                            atomic.Int64 // the most thread blocks in a launch
 	reduced, hostBytes                atomic.Int64 // the bytes that kernels have reduced, and have read or written in host memory
@@ -54,6 +59,7 @@ type fakeArea struct {
 	gpu.Allocation
 	bytes []byte
 	kind  string // own, mapped or host
+	unmap func() // takes it from the fabric; may be nil
 }
 
 func (m *fakeMachine) process(ordinal int) *fakeDriver {
@@ -62,8 +68,9 @@ func (m *fakeMachine) process(ordinal int) *fakeDriver {
 }
 
 // open returns a new process and its device. The GPU is reset when the test ends, since a process can have only so many.
-func (m *fakeMachine) open(ordinal int) (*fakeDriver, *gpu.Device) {
-	fake := m.process(ordinal)
+func (m *fakeMachine) open(ordinal int) (*fakeDriver, *gpu.Device) { return m.openDriver(m.process(ordinal)) }
+
+func (m *fakeMachine) openDriver(fake *fakeDriver) (*fakeDriver, *gpu.Device) {
 	device, err := gpu.Open(fake)
 	if err != nil {
 		panic(err)
@@ -79,18 +86,36 @@ func (d *fakeDriver) Identity() gpu.Identity     { return d.self }
 func (d *fakeDriver) MaxBlocks() int             { return 4 * gpu.LinkBlocks }
 func (d *fakeDriver) EnablePeerAccess(int) error { return nil }
 
+func (d *fakeDriver) Attachment() (pciAddress string, needsFlush bool) {
+	if d.fabricHost == nil {
+		return "", true
+	}
+	return d.fabricHost.Sysfs.GPUs[d.self.Ordinal].Address.String(), true
+}
+
+func (d *fakeDriver) ExportDmabuf(at gpu.Pointer, size int) (int, error) {
+	if d.fabricHost == nil {
+		return -1, errors.New("not supported")
+	}
+	return d.fabricHost.ExportDmabuf(uintptr(at), size)
+}
+
 func (d *fakeDriver) add(kind string, bytes []byte) gpu.Pointer {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	at := gpu.Pointer(uintptr(unsafe.Pointer(&bytes[0])))
 	if kind != "host" {
-		at = 0x3000 << 32
+		at = 0x3000<<32 + d.base
 		for slices.ContainsFunc(d.areas, func(a *fakeArea) bool { return a.Base == at }) {
 			at += 1 << 32
 		}
 	}
 	d.lastID++
-	d.areas = append(d.areas, &fakeArea{gpu.Allocation{ID: d.lastID, Base: at, Size: len(bytes)}, bytes, kind})
+	area := &fakeArea{Allocation: gpu.Allocation{ID: d.lastID, Base: at, Size: len(bytes)}, bytes: bytes, kind: kind}
+	if kind == "own" && d.fabricHost != nil {
+		area.unmap = d.fabricHost.MapMemoryOfGPU(int(d.self.Ordinal), uintptr(at), bytes, true)
+	}
+	d.areas = append(d.areas, area)
 	return at
 }
 
@@ -113,7 +138,12 @@ func (d *fakeDriver) remove(at gpu.Pointer) {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.areas = slices.DeleteFunc(d.areas, func(a *fakeArea) bool { return a.Base == at })
+	d.areas = slices.DeleteFunc(d.areas, func(a *fakeArea) bool {
+		if a.Base == at && a.unmap != nil {
+			a.unmap()
+		}
+		return a.Base == at
+	})
 }
 
 func (d *fakeDriver) find(at gpu.Pointer) *fakeArea {

@@ -67,6 +67,8 @@ var (
 	cuIpcOpen                 = declare("cuIpcOpenMemHandle_v2")
 	cuIpcClose                = declare("cuIpcCloseMemHandle")
 
+	cuMemGetHandleForAddressRange = declare("cuMemGetHandleForAddressRange")
+
 	cuStreamCreate     = declare("cuStreamCreate")
 	cuStreamQuery      = declare("cuStreamQuery")
 	cuStreamDestroy    = declare("cuStreamDestroy_v2")

@@ -41,7 +41,13 @@ func BenchmarkSendRecv(b *testing.B) {
 	g := derive(b, 2, func(rank int) (*tutti.Comm, error) {
 		return tutti.Init(ctx, id, 2, rank, optionsOf(rank, tutti.WithRDMADevices([]string{"rxe0a", "rxe0b"}[rank]))...)
 	})
-	ops := []tutti.Op{tutti.Send(slices.Repeat([]byte{1}, messageSize), 1, 0), tutti.Recv(make([]byte, messageSize), 0, 0)}
+	b.Run("ordinary", func(b *testing.B) { race(b, g, slices.Repeat([]byte{1}, messageSize), make([]byte, messageSize)) })
+	b.Run("shareable", func(b *testing.B) { race(b, g, shareable[byte](b, messageSize), shareable[byte](b, messageSize)) })
+}
+
+func race(b *testing.B, g group, src, dst []byte) {
+	ctx := bounded(b)
+	ops := []tutti.Op{tutti.Send(src, 1, 0), tutti.Recv(dst, 0, 0)}
 	stream := func(count int) float64 {
 		began := time.Now()
 		must(b, g.each(func(rank int, c *tutti.Comm) (err error) {
@@ -53,6 +59,7 @@ func BenchmarkSendRecv(b *testing.B) {
 		return float64(count*messageSize>>20) / time.Since(began).Seconds()
 	}
 	stream(1)
+	before := tutti.TotalLinkStats()
 	var ours, theirs []float64
 	for b.Loop() {
 		ours, theirs = append(ours, stream(messages)), append(theirs, perftest(b))
@@ -62,4 +69,6 @@ func BenchmarkSendRecv(b *testing.B) {
 	b.ReportMetric(ours[len(ours)/2], "tutti-MiB/s")
 	b.ReportMetric(theirs[len(ours)/2], "ib_write_bw-MiB/s")
 	b.ReportMetric(ours[len(ours)/2]/theirs[len(ours)/2], "ratio")
+	after := tutti.TotalLinkStats()
+	b.ReportMetric(float64(after.BytesCopied-before.BytesCopied)/float64(after.BytesSent-before.BytesSent), "copies")
 }

@@ -19,7 +19,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 )
 
-func init() { verbs.Provide(load) }
+func init() { verbs.Host = verbs.NewSystem("/sys", load) }
 
 // load opens libibverbs. It runs once, when RDMA is first needed.
 func load() (*verbs.Library, error) {
@@ -38,6 +38,7 @@ type Port struct {
 	RoCE     bool // and not InfiniBand
 	GID      netip.Addr
 	GIDIndex int
+	Slow     bool  // others are at least twice as fast, so it is a last resort
 	Err      error // why it cannot be used, if it cannot
 }
 
@@ -48,10 +49,10 @@ func Probe(opts ...tutti.Option) ([]Port, error) {
 	if err != nil {
 		return nil, fmt.Errorf("rdma: Probe: %w: %w", tutti.ErrInvalidArgument, err)
 	}
-	found, troubles, err := network.RDMAPorts(values).Check()
+	found, troubles, err := network.RDMA(values).Check()
 	var ports []Port
 	for i, p := range found {
-		ports = append(ports, Port{p.Name, p.Gbps, p.Ethernet, p.GID.Unmap(), p.GIDIndex, troubles[i]})
+		ports = append(ports, Port{p.Name, p.Gbps, p.Ethernet, p.GID.Unmap(), p.GIDIndex, p.Slow, troubles[i]})
 	}
 	return ports, err
 }

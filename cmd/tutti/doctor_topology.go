@@ -64,8 +64,8 @@ func reportTopology(h topo.Hardware) topologyReport {
 	r := topologyReport{GPUs: []gpuEntry{}, HiddenGPUs: len(h.HiddenGPUs), Adapters: []adapterEntry{}}
 	for ordinal, gpu := range h.GPUs {
 		e := gpuEntry{deviceEntry: describe(fmt.Sprint("GPU", ordinal), gpu.Location), Model: gpu.Model}
-		if nearest := h.NearestAdapters(ordinal, h.FastAdapters()); len(nearest) > 0 {
-			e.NearestAdapter = nearest[0].Name
+		if nearest, found := h.NearestAdapter(ordinal); found {
+			e.NearestAdapter = nearest.Name
 		}
 		r.GPUs = append(r.GPUs, e)
 	}

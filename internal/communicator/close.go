@@ -45,6 +45,7 @@ func (c *Communicator) stop() (heldStreams bool) {
 		c.childRendezvous.Close()
 	}
 	c.releasePort(leftTombstone)
+	c.ownSlots.Deregister() // before either of the next two unmaps the segment
 	heldStreams = c.stopDevice()
 	c.stopSharedMemory()
 	return heldStreams

@@ -13,6 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/gpu/exec"
 	"github.com/tutti-ccl/tutti/internal/inject"
 	"github.com/tutti-ccl/tutti/internal/liveness"
+	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/monitor"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/settings"
@@ -53,9 +54,10 @@ type Communicator struct {
 	history     operation.History // the engine appends to it and the monitor reads it, under its own lock
 
 	// The transports: transports.go.
-	segment     *shm.Segment  // nil if the rank is alone on its host
-	ownDoorbell *shm.Doorbell // nil unless the rank is alone on its host
-	singleCopy  bool          // the host's ranks read each other's buffers
+	segment     *shm.Segment       // nil if the rank is alone on its host
+	ownDoorbell *shm.Doorbell      // nil unless the rank is alone on its host
+	ownSlots    *memory.Registered // its part of the staging buffer, which adapters use in place; nil if it has none
+	singleCopy  bool               // the host's ranks read each other's buffers
 	shmFaults   inject.Shm
 	links       *network.Links
 	connecting  sync.WaitGroup // counts the goroutines that are building links

@@ -52,6 +52,8 @@ func (c *Communicator) executorConfig() exec.Config {
 		Explain:       c.errorContext("").explain,
 		Start:         c.engine.Start,
 		Follow:        c.engine.Follow,
+		ReachesGPU:    c.linksReachGPU,
+		ReachDevice:   c.links.ReachDevice,
 		Silence:       c.settings.Suspicion(),
 		Log:           c.settings.Log,
 		Transactional: c.settings.Transactional,
@@ -60,6 +62,18 @@ func (c *Communicator) executorConfig() exec.Config {
 		config.SharedState, config.Release = c.segment.GPUState, c.segment.Close
 	}
 	return config
+}
+
+// linksReachGPU reports whether the rank's adapters can use its GPU's memory in place. If it has any, it logs why they cannot.
+func (c *Communicator) linksReachGPU() bool {
+	if c.peers[c.rank].Transports.Bypasses() == 0 {
+		return false
+	}
+	err := c.links.ReachesGPU()
+	if err != nil {
+		c.settings.Log.Info("tutti: no GPUDirect, so device memory crosses the network from pinned memory", "rank", c.rank, "reason", err)
+	}
+	return err == nil
 }
 
 // hasGPUPeers reports whether at least two of a host's ranks offer their device memory.

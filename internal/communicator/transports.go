@@ -7,7 +7,9 @@ import (
 	"net/netip"
 
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/transport"
@@ -21,7 +23,8 @@ import (
 // A rank's links to other hosts divide these among them, so that its memory does not grow with the number of peers.
 const (
 	replayBudget = 512 << 10 // for copies of frames that are not yet acknowledged
-	streamBudget = 1 << 20   // for each direction of streams, such as RDMA's rings
+	ringBudget   = 1 << 20   // for each direction of RDMA's rings
+	maxInFlight  = 4 << 20   // for each direction of the slots through which RDMA copies large payloads
 )
 
 // detectTransports returns the transports between hosts that this process can use, and why it lacks any that are allowed.
@@ -57,6 +60,7 @@ func (c *Communicator) startSharedMemory(singleCopy bool) (transport.Staging, tr
 		c.monitor.Broadcast(notice)
 	}}
 	if len(c.topology.HostOf(c.rank)) > 1 {
+		c.ownSlots = memory.Register(c.segment.OwnSlots())
 		return c.shmFaults.Staging(c.segment.Staging(), c.topology.Index(c.rank)), c.segment.Doorbell(), nil
 	}
 	doorbell, err := shm.NewDoorbell(c.size > 1)
@@ -87,13 +91,14 @@ func (c *Communicator) openLinkRoute() {
 func (c *Communicator) startLinks() {
 	local := len(c.topology.HostOf(c.rank))
 	remote := max(c.size-local, 1)
-	streamSize := streamBudget / remote
-	if local > 1 {
-		streamSize /= 4 // the staging buffer has most of this rank's allowance of memory, and its host's ranks share the adapters
+	rank := network.Rank{InPlace: true, RingSize: ringBudget / remote, MaxInFlight: maxInFlight}
+	if c.settings.Device != nil {
+		rank.GPU = c.settings.Device.(*gpu.Device).ForAdapters
+	} else if c.peers[c.rank].Transports.Bypasses() != 0 {
+		rank.Claim = c.peers.ClaimOf(c.rank)
 	}
-	c.links = network.NewLinks(c.settings, streamSize, link.Config{
+	c.links = network.NewLinks(c.settings, rank, link.Config{
 		Rank:       c.rank,
-		Stall:      c.settings.Suspicion() / 3, // so that a silent connection is replaced before its peer is suspected
 		ReplaySize: replayBudget / remote,
 		Log:        c.settings.Log,
 		Allowed:    func(peer int) kind.Set { return c.peers.Between(c.rank, peer) },

@@ -139,6 +139,7 @@ func (c *collectives) dropAll() {
 
 // free lets go of all memory, since a closed communicator may stay reachable.
 func (c *collectives) free() {
+	c.interpreter.registration.Deregister()
 	c.interpreter = interpreter{}
 	c.plans = planCache{}
 }

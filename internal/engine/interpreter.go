@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/engine/p2p"
+	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/progress"
@@ -42,11 +43,12 @@ type interpreter struct {
 	base       uint64 // the staging buffer's round for round 0 of this plan, or of the next
 
 	// Memory that each plan uses in turn.
-	transfers []p2p.Message // for each round in progress
-	scratch   []byte
-	factors   factors
-	job       reduce.Job
-	stores    reduce.StorePolicy // decides by trial whether the staging buffer is written past the cache
+	transfers    []p2p.Message // for each round in progress
+	scratch      []byte
+	registration *memory.Registered // of scratch, so that adapters receive into it and send from it
+	factors      factors
+	job          reduce.Job
+	stores       reduce.StorePolicy // decides by trial whether the staging buffer is written past the cache
 }
 
 // factors holds each rank's factor in a ScaledSum, which comes with that rank's call signature. It implements p2p.Owner.
@@ -67,7 +69,9 @@ func (it *interpreter) load(op *Op, p *plan.Plan) {
 		it.transfers = make([]p2p.Message, need)
 	}
 	if need := p.Scratch * p.Depth; need > len(it.scratch) && it.tasks == nil {
+		it.registration.Deregister()
 		it.scratch = make([]byte, min(max(need, 2*len(it.scratch)), plan.ScratchSize))
+		it.registration = memory.Register(it.scratch)
 	}
 	if it.signature.Op == reduce.ScaledSum {
 		it.factors = slices.Grow(it.factors[:0], it.size)[:it.size]
@@ -216,7 +220,10 @@ func (it *interpreter) startTransfer(step *plan.Step, round, size int) {
 		m.Header.Count = int64(step.Left / it.signature.Type.Size())
 	}
 	m.NonTemporal = it.op.Bytes >= plan.NonTemporalFrom && !it.plan.OnDevice
-	m.Owner = nil
+	m.Owner, m.Mirror = nil, nil
+	if it.tasks != nil && size > 0 {
+		m.Mirror = it.tasks.Mirror()
+	}
 	if it.signature.Op == reduce.ScaledSum {
 		m.Owner = &it.factors
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/engine/p2p"
 	"github.com/tutti-ccl/tutti/internal/failure"
 	"github.com/tutti-ccl/tutti/internal/plan"
+	"github.com/tutti-ccl/tutti/internal/transport"
 )
 
 // Program stands in for an operation on device memory. It has the engine run parts, and waits for the device in between.
@@ -53,6 +54,8 @@ type Stream interface {
 type TaskRunner interface {
 	// Ring returns the pinned memory in which the plan's scratch space lies.
 	Ring() unsafe.Pointer
+	// Mirror returns nil unless the scratch space lies on the GPU, and the ring only stands for it.
+	Mirror() transport.Mirror
 	// RunTasks is called for a tick until its turn is Done. If the reduction is a ScaledSum, factors has that of each rank
 	// from which the plan, or an earlier part, has had anything.
 	RunTasks(tick int, factors []float64) Turn

@@ -15,7 +15,8 @@ import (
 
 // A driver may grant peer access that does not work, as where an IOMMU or a PCI switch drops what one GPU sends another.
 // So each device has a sample, which is memory that it never frees, and a peer tests its access on that with data.
-// The first word of a sample identifies its device. A peer may write any other word, but only with that word's pattern.
+// The first word of a sample identifies its device. Network adapters test their access on the second. A peer may write
+// any other word, but only with that word's pattern.
 
 // sampleSize leaves a peer little chance of choosing a word that another has written before.
 const sampleSize = 64 << 10
@@ -104,7 +105,7 @@ func (d *Device) exchangeWords(ctx context.Context, w *Worker, sample Pointer, m
 		})
 		return errors.Join(broken, err)
 	}
-	spot := sample + 8 + Pointer(8*(d.self.mark()%(sampleSize/8-1)))
+	spot := sample + adapterSampleSize + Pointer(8*(d.self.mark()%((sampleSize-adapterSampleSize)/8)))
 	pattern := ^uint64(spot - sample)
 	at, words := w.list.NewJob(3)
 	words[0], words[1], words[2] = ^mark, pattern, 0

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
@@ -22,6 +23,7 @@ type Device struct {
 	sharedStream, copyStream Stream
 	sample                   Pointer             // the job caches of the slots follow it
 	exportSample             func() (Ref, error) // asks the driver only once
+	forAdapters              func() *memory.GPU  // likewise
 	latchWords               *Block
 
 	broken      atomic.Pointer[error]  // written by Check
@@ -66,6 +68,7 @@ func Open(driver Driver) (*Device, error) {
 	d.pinned = pool{alloc: d.allocPinned, scheduleTrim: d.ScheduleCleanup}
 	d.caches = pool{alloc: d.allocCache, scheduleTrim: d.ScheduleCleanup}
 	d.exportSample = sync.OnceValues(func() (Ref, error) { return d.exportOwn(d.sample) })
+	d.forAdapters = sync.OnceValue(d.describeForAdapters)
 	for slot := fixedSlots; slot < queuedSlots; slot++ {
 		d.freeSlots = append(d.freeSlots, slot)
 	}

@@ -67,6 +67,11 @@ type Driver interface {
 	// EnablePeerAccess makes the memory of another of this process's GPUs accessible to this one.
 	EnablePeerAccess(ordinal int) error
 
+	// Attachment returns the GPU's PCI address, and whether what an adapter writes to its memory needs a flush.
+	Attachment() (pciAddress string, needsFlush bool)
+	// ExportDmabuf returns a dmabuf file of whole host pages of device memory. The caller closes it.
+	ExportDmabuf(at Pointer, size int) (fd int, err error)
+
 	// NewStream returns a stream that does not synchronize with the default stream. Only Open calls it.
 	NewStream() (Stream, error)
 	// Inspect returns an error if commands cannot be queued on a caller's stream, and otherwise the capture that it is in.

@@ -3,6 +3,8 @@ package gpu
 import (
 	"errors"
 	"sync"
+
+	"github.com/tutti-ccl/tutti/internal/memory"
 )
 
 // A window is device memory of tutti's own that the other ranks of a host map. The driver keeps it for as long as another
@@ -82,6 +84,23 @@ func dropWindow(key origin, at Pointer) {
 
 // NewRing returns pinned host memory that is not from the pool, and so is never used again once it has been freed.
 func (d *Device) NewRing(size int) (*Block, error) { return d.allocPinned(size) }
+
+// NewRingOnDevice returns device memory that adapters may use in place.
+func (d *Device) NewRingOnDevice(size int) (*memory.Registered, error) {
+	at, err := d.driver.Alloc(size)
+	if err != nil {
+		return nil, err
+	}
+	ring := d.RegisterForAdapters(at, size)
+	ring.Publish()
+	return ring, nil
+}
+
+// FreeRingOnDevice frees what NewRingOnDevice returned, in the background.
+func (d *Device) FreeRingOnDevice(ring *memory.Registered) {
+	ring.Deregister()
+	d.Defer(func() { _ = d.driver.Free(PointerTo(ring.Bytes)) }) // if that fails, the memory has gone with its context
+}
 
 // FreeRing frees what NewRing returned, in the background.
 func (d *Device) FreeRing(b *Block) { d.Defer(b.free) }

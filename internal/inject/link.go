@@ -78,9 +78,23 @@ func (c *linkConn) Send(header *wire.Header, payload []byte) bool {
 }
 
 func (c *linkConn) SendParts(header *wire.Header, parts [][]byte) bool {
-	if !c.Link.SendParts(header, parts) {
-		return false
+	queued := c.Link.SendParts(header, parts)
+	if queued {
+		c.strikeFrame()
 	}
+	return queued
+}
+
+func (c *linkConn) SendMirrored(header *wire.Header, payload []byte, mirror transport.Mirror) bool {
+	queued := c.Link.SendMirrored(header, payload, mirror)
+	if queued {
+		c.strikeFrame()
+	}
+	return queued
+}
+
+// strikeFrame consults the rules about the frame that has just been queued.
+func (c *linkConn) strikeFrame() {
 	connection, transport := c.Connection()
 	switch strike := c.site.sending(transport, c.peer, c.wake); {
 	case strike.Fault == "" || connection == 0:
@@ -90,7 +104,6 @@ func (c *linkConn) SendParts(header *wire.Header, parts [][]byte) bool {
 	case !c.held():
 		c.strike, c.connection = strike, connection
 	}
-	return true
 }
 
 func (c *linkConn) Flush() uint64 {
@@ -114,6 +127,13 @@ func (c *linkConn) ReadParts(parts [][]byte) (int, bool) {
 		return 0, false
 	}
 	return c.Link.ReadParts(parts)
+}
+
+func (c *linkConn) ReadMirrored(dst []byte, mirror transport.Mirror) (int, bool) {
+	if c.stalled() {
+		return 0, false
+	}
+	return c.Link.ReadMirrored(dst, mirror)
 }
 
 func (c *linkConn) Interest() (int, int16) {

@@ -13,12 +13,8 @@ func (s Site) Verbs() verbs.Wrapper {
 	if s.Set == nil {
 		return nil
 	}
-	return func(peer, index int, open func() (*verbs.Operations, error)) (*verbs.Operations, error) {
+	return func(peer, index int, originals *verbs.Operations) (*verbs.Operations, error) {
 		if err := s.refusal(kind.RDMA, peer, index); err != nil {
-			return nil, err
-		}
-		originals, err := open()
-		if err != nil {
 			return nil, err
 		}
 		r := &rail{site: s, peer: peer, index: index, device: deviceOf(originals)}

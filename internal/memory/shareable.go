@@ -16,6 +16,8 @@ type Shareable struct {
 	Bytes []byte
 	FD    int
 
+	registered *Registered
+
 	// The lock of allocations guards these.
 	holders int // one for the caller of Alloc until it calls Free, and one for each Hold
 	freed   bool
@@ -41,7 +43,7 @@ func Alloc(size int) ([]byte, error) {
 	}
 	allocations.Lock()
 	defer allocations.Unlock()
-	s := &Shareable{Bytes: bytes, FD: fd, holders: 1}
+	s := &Shareable{Bytes: bytes, FD: fd, registered: Register(bytes), holders: 1}
 	allocations.all = slices.Insert(allocations.all, indexOf(unsafe.Pointer(&bytes[0])), s)
 	return bytes, nil
 }
@@ -103,6 +105,7 @@ func (s *Shareable) release() {
 	if s.holders == 0 {
 		i := indexOf(unsafe.Pointer(&s.Bytes[0]))
 		allocations.all = slices.Delete(allocations.all, i, i+1)
+		s.registered.Deregister()
 		_ = unix.Munmap(s.Bytes)
 		_ = unix.Close(s.FD)
 	}

@@ -1,8 +1,8 @@
 // Package memory describes the caller's buffers to the packages that move them, and allocates shareable memory, which
-// other processes on the host can map.
+// other processes on the host can map. It also lists the memory that network adapters may use in place.
 //
-// A [View] is a plain value. The table of [Shareable] allocations belongs to the process and has one lock, so any
-// goroutine may use it. Of tutti's packages, memory imports only elem and sys.
+// A [View] is a plain value. The tables of [Shareable] and of [Registered] memory belong to the process and have locks, so any
+// goroutine may use them. Of tutti's packages, memory imports only elem and sys.
 package memory
 
 import (

@@ -124,7 +124,7 @@ func (s *scattering) Cancel() {
 
 // awaitsGPU reports whether there is work that will wake nobody when it is done.
 func (p *peer) awaitsGPU() bool {
-	return len(p.pending) > 0 && p.pending[0].flow.region.mem.Device != nil
+	return len(p.pending) > 0 && p.pending[0].flow.region.mem.Device != nil && !p.pending[0].byAdapter()
 }
 
 // returnBounceBuffers gives back the bounce buffers that a link still has. The connection must have closed.

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/rma"
+	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
 // readState is the part of a peer that reads the other agent's memory, in rendezvous.
@@ -17,6 +18,12 @@ type pendingRead struct {
 	rma.Completion
 	flow *flow
 	size int
+}
+
+// byAdapter reports whether it is an RDMA read, whose failure says nothing of the GPU.
+func (r pendingRead) byAdapter() bool {
+	_, is := r.Completion.(*link.RemoteRead)
+	return is
 }
 
 // maxPending bounds the reads in flight on one link, and so what a new transfer may find ahead of it.
@@ -83,7 +90,7 @@ func (p *peer) pollReads() (moved bool) {
 				p.bytesRead += uint64(oldest.size)
 			}
 			f.land(oldest.size)
-		case f.region.mem.Device != nil:
+		case f.region.mem.Device != nil && !oldest.byAdapter():
 			f.abort(gpuFailed(err))
 		default:
 			f.fallBack()

@@ -75,12 +75,12 @@ func (a *Agent) newRegion(name string, view memory.View, access Access, layout L
 	if err != nil {
 		return nil, invalid("%v", err)
 	}
-	if mem.Device == nil {
-		register := func(bytes []byte) (transport.Registration, error) {
-			return network.Register(a.values, a.info.Transports, bytes)
+	if a.info.Transports.Bypasses() != 0 {
+		pin := func(m *memory.Registered) (transport.Registration, error) {
+			return network.Pin(a.values, a.info.Transports, m)
 		}
-		if err := mem.Pin(register); err != nil {
-			a.values.Log.Info("tutti: a region will be copied through RDMA rings", "region", name, "reason", err)
+		if err := mem.Pin(pin); err != nil {
+			a.values.Log.Info("tutti: a region will be copied through RDMA's own buffers", "region", name, "reason", err)
 		}
 	}
 	r := &Region{

@@ -28,8 +28,8 @@ type remoteConn struct {
 }
 
 const (
-	replaySize = 64 << 10 // for copies of the frames that the peer has not acknowledged
-	ringSize   = 1 << 20  // of a link's RDMA rings
+	replaySize = 64 << 10  // for copies of the frames that the peer has not acknowledged
+	streamSize = 512 << 10 // of a link's RDMA ring in each direction, and again of its slots
 )
 
 // connectRemote makes the connection to a peer on another host. The end that asked for the link dials, since it is
@@ -50,10 +50,9 @@ func (s *linkSetup) connectRemote(ctx context.Context, p *peer) (peerConn, error
 		lifeline:      newLifeline(p, linkRoute),
 		stopAccepting: func() { a.port.Unhandle(linkRoute) },
 	}
-	c.links = network.NewLinks(a.values, ringSize, link.Config{
+	c.links = network.NewLinks(a.values, network.Rank{RingSize: streamSize, MaxInFlight: streamSize}, link.Config{
 		Rank:       rank,
 		Limit:      func() time.Duration { return 2 * a.info.Silence }, // so that the heartbeats end a silent link first
-		Stall:      a.values.Suspicion() / 3,
 		ReplaySize: replaySize,
 		Log:        a.values.Log.With("agent", p.address),
 		Allowed:    func(int) kind.Set { return a.info.commonTransports(&p.info) },

@@ -1,6 +1,7 @@
 package rma
 
 import (
+	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/link"
@@ -10,10 +11,20 @@ import (
 // Smaller ones are faster when they are packed into the link's rings.
 const MinRDMAPiece = 4 << 10
 
-// Pin registers host memory with the RDMA adapters. Call it before the memory's first use with a Domain.
-// If it fails, the memory can be used as before.
-func (m *Memory) Pin(register func([]byte) (transport.Registration, error)) (err error) {
-	m.pinned, err = register(m.View.Bytes())
+// Pin pins the memory with the RDMA adapters. Call it before the memory's first use with a Domain.
+// If it fails, the memory can be used as before. Host memory that is pinned also serves communicators in place.
+func (m *Memory) Pin(pin func(*memory.Registered) (transport.Registration, error)) (err error) {
+	if m.Device != nil {
+		m.registered = m.Device.RegisterForAdapters(gpu.AddressOf(m.View), m.View.Size())
+	} else {
+		m.registered = &memory.Registered{Bytes: m.View.Bytes(), Whole: true}
+	}
+	m.pinned, err = pin(m.registered)
+	if m.pinned == nil {
+		m.registered.Deregister()
+	} else if m.Device == nil && m.shareable == nil {
+		m.registered.Publish()
+	}
 	return err
 }
 
@@ -26,10 +37,14 @@ type RDMA struct{ Link link.Conn }
 
 // Export implements [Domain].
 func (d RDMA) Export(m *Memory, pieceSize int) *Descriptor {
-	if m.pinned == nil || pieceSize < MinRDMAPiece || len(d.Link.Info().Rails) == 0 {
+	if m.pinned == nil || pieceSize < MinRDMAPiece {
 		return nil
 	}
-	return &Descriptor{rdma: m.pinned.Remote()}
+	remote := m.pinned.Remote(d.Link.Info().Rails)
+	if remote.Keys == nil {
+		return nil
+	}
+	return &Descriptor{rdma: remote}
 }
 
 // Map implements [Domain].

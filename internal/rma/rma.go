@@ -78,6 +78,7 @@ type Memory struct {
 	id         uint64
 	shareable  *memory.Shareable      // the allocation that it lies in, or nil
 	allocation gpu.Allocation         // the same on a device
+	registered *memory.Registered     // nil until Pin
 	pinned     transport.Registration // nil unless RDMA adapters can reach it
 }
 
@@ -99,9 +100,7 @@ func Register(view memory.View, id uint64) (*Memory, error) {
 
 // Release undoes Register and Pin. An RDMA read of the memory that is still in flight then breaks the reader's path.
 func (m *Memory) Release() {
-	if m.pinned != nil {
-		m.pinned.Close()
-	}
+	m.registered.Deregister()
 	if m.shareable != nil {
 		m.shareable.Release()
 	}

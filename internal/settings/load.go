@@ -33,20 +33,28 @@ type Option struct {
 	given  Given
 	abort  bool
 	faults *rule.Set
-	device any
+	value  any // of a setting that has no text
 }
 
 // GiveDevice returns the option that gives a communicator its *gpu.Device, or none if that is nil.
 func GiveDevice[D any](d *D) Option {
 	option := Option{given: Given{Setting: device}}
 	if d != nil {
-		option.device = d
+		option.value = d
 	}
 	return option
 }
 
-// device is a setting that has no variable.
-var device = &Setting{Option: "WithDevice"}
+// GiveRDMASystem returns the option that puts a *verbs.System in the place of this machine's, so that a test can make up hosts.
+func GiveRDMASystem(system any) Option {
+	return Option{given: Given{Setting: rdmaSystem}, value: system}
+}
+
+// These settings have no variable.
+var (
+	device     = &Setting{Option: "WithDevice"}
+	rdmaSystem = &Setting{Option: "Option"}
+)
 
 // GiveFaults returns the option that puts a set in the place of TUTTI_FAULTS.
 func GiveFaults(set *rule.Set) Option { return Option{given: Given{Setting: Faults}, faults: set} }
@@ -73,15 +81,15 @@ func Resolve[O ~struct {
 	given  Given
 	abort  bool
 	faults *rule.Set
-	device any
+	value  any // of a setting that has no text
 }](parent *Values, options []O) (*Values, error) {
 	var given []Given
 	var faults *rule.Set
-	var ownDevice any
+	var ownDevice, system any
 	if parent != nil {
 		given = slices.Clone(parent.texts)
 		faults = parent.Faults
-		ownDevice = parent.Device
+		ownDevice, system = parent.Device, parent.RDMASystem
 	}
 	for _, public := range options {
 		o := Option(public)
@@ -93,7 +101,9 @@ func Resolve[O ~struct {
 		case Faults:
 			faults = o.faults
 		case device:
-			ownDevice = o.device
+			ownDevice = o.value
+		case rdmaSystem:
+			system = o.value
 		}
 	}
 	v, err := Load(given)
@@ -101,7 +111,7 @@ func Resolve[O ~struct {
 		return nil, err
 	}
 	v.Faults = cmp.Or(faults, v.Faults)
-	v.Device = ownDevice
+	v.Device, v.RDMASystem = ownDevice, system
 	v.Transactional = slices.ContainsFunc(given, func(g Given) bool { return g.Setting == elastic })
 	if v.Transactional || parent != nil && parent.Repairable {
 		v.AssumeRepairable()

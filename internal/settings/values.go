@@ -36,6 +36,7 @@ type Values struct {
 	IPC          bool
 	SeparateGPUs bool
 	Device       any // a *gpu.Device that is not nil, or nil
+	RDMASystem   any // a *verbs.System, or nil for this machine's
 
 	// The RDMA fabric.
 	RDMATrafficClass int // the whole byte: DSCP×4 + ECN

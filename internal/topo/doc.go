@@ -7,9 +7,9 @@
 // A machine is the ranks that run under one kernel, and so compete for its cores. A host is the ranks that share a staging
 // buffer. One machine may have several hosts, such as containers that cannot share memory.
 //
-// [Hardware] holds a machine's GPUs and adapters, the [Distance] between any two, and which adapter each GPU should use.
+// [Hardware] holds a machine's GPUs and adapters, the [Distance] between any two, and which adapters each rank should use.
 // Each process reads it for itself, so a choice that all ranks must make alike cannot depend on it directly.
 //
-// Only [ReadHardware] and [VisibleGPUs] do I/O. Values do not change once they are made, so any goroutine may read them.
+// Only [ReadHardware], [Locate] and [VisibleGPUs] do I/O. Values do not change once they are made, so any goroutine may read them.
 // The package lies below the planner, and of tutti's packages imports only wire and transport/kind.
 package topo

@@ -1,6 +1,9 @@
 package topo
 
-import "slices"
+import (
+	"math/big"
+	"slices"
+)
 
 // Hardware describes the GPUs and network adapters of one machine. [ReadHardware] makes it.
 type Hardware struct {
@@ -10,6 +13,8 @@ type Hardware struct {
 	HiddenGPUs []Location
 	// Adapters are ordered by PCI address, and then by name.
 	Adapters []Adapter
+	// NodeCPUs has a bit for each CPU of each NUMA node.
+	NodeCPUs map[int]*big.Int
 }
 
 // GPU is a GPU that the CUDA driver shows to this process.

@@ -1,7 +1,6 @@
 package topo_test
 
 import (
-	"slices"
 	"strings"
 	"testing"
 
@@ -16,6 +15,11 @@ func names(adapters []topo.Adapter) string {
 		list = append(list, strings.TrimPrefix(a.Name, "mlx5_"))
 	}
 	return strings.Join(list, " ")
+}
+
+func nearest(h topo.Hardware, ordinal int) topo.Adapter {
+	adapter, _ := h.NearestAdapter(ordinal)
+	return adapter
 }
 
 func TestAdaptersAreSharedOutAlikeWhicheverGPUsAreVisible(t *testing.T) {
@@ -49,9 +53,9 @@ func TestAdaptersAreSharedOutAlikeWhicheverGPUsAreVisible(t *testing.T) {
 		all := c.sysfs.Read()
 		var together, alone []topo.Adapter
 		for ordinal, gpu := range c.sysfs.GPUs {
-			together = append(together, all.NearestAdapters(ordinal, all.FastAdapters())[0])
+			together = append(together, nearest(all, ordinal))
 			one := topo.ReadHardware(c.sysfs.Root, []topo.GPU{gpu})
-			alone = append(alone, one.NearestAdapters(0, one.FastAdapters())[0])
+			alone = append(alone, nearest(one, 0))
 		}
 		if names(together) != c.want || names(alone) != c.want {
 			t.Errorf("%s: got %q, and %q with one GPU visible, want %q", name, names(together), names(alone), c.want)
@@ -59,25 +63,10 @@ func TestAdaptersAreSharedOutAlikeWhicheverGPUsAreVisible(t *testing.T) {
 	}
 }
 
-func TestTheOtherAdaptersFollowByDistanceAndAddress(t *testing.T) {
-	h := topotest.DGX(t).Read()
-	candidates := h.FastAdapters()
-	slices.Reverse(candidates)
-	if got := names(h.NearestAdapters(7, candidates)); got != "7 6 4 5 0 1 2 3" {
-		t.Error("got", got)
-	}
-	if got := names(candidates); got != "7 6 5 4 3 2 1 0" {
-		t.Error("the candidates became", got)
-	}
-	if got := h.NearestAdapters(7, nil); got != nil {
-		t.Error("got", got)
-	}
-}
-
 func TestGPUsThatSysfsDoesNotShowStillGetTheirOwnAdapters(t *testing.T) {
 	h := topo.ReadHardware(topotest.FlatVM(t, 0, 2).Root, topotest.DGX(t).GPUs[:2])
-	for ordinal, want := range []string{"0 1", "1 0"} {
-		if got := names(h.NearestAdapters(ordinal, h.FastAdapters())); got != want {
+	for ordinal, want := range []string{"0", "1"} {
+		if got := names([]topo.Adapter{nearest(h, ordinal)}); got != want {
 			t.Errorf("GPU %d: got %s, want %s", ordinal, got, want)
 		}
 	}

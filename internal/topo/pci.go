@@ -15,6 +15,9 @@ const (
 	functionMask PCIAddress = 7
 )
 
+// NoSuchAddress stands for the address of a device that is known to exist, but not where.
+const NoSuchAddress = ^PCIAddress(0)
+
 // ParsePCIAddress reads an address such as 0000:3b:00.0, in either case. The domain may have up to 32 bits.
 func ParsePCIAddress(text string) (PCIAddress, error) {
 	var domain uint32

@@ -2,6 +2,7 @@ package topo
 
 import (
 	"fmt"
+	"math/big"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,16 +12,16 @@ import (
 // ReadHardware describes the machine whose sysfs is mounted at a directory, normally /sys. The GPUs are those that
 // [VisibleGPUs] returned. It cannot fail: whatever sysfs does not show is left unknown, as containers often hide parts of it.
 func ReadHardware(sysfs string, visible []GPU) Hardware {
-	h := Hardware{GPUs: slices.Clone(visible), Adapters: readAdapters(sysfs)}
+	h := Hardware{GPUs: slices.Clone(visible), Adapters: readAdapters(sysfs), NodeCPUs: readNodes(sysfs)}
 	devices := filepath.Join(sysfs, "bus/pci/devices")
 	for i, gpu := range visible {
-		h.GPUs[i].Location = locate(filepath.Join(devices, gpu.Address.String()))
+		h.GPUs[i].Location = Locate(filepath.Join(devices, gpu.Address.String()))
 		h.GPUs[i].Address = gpu.Address
 	}
 	for _, dir := range entries(devices) {
 		isVisible := slices.ContainsFunc(visible, func(g GPU) bool { return g.Address.String() == filepath.Base(dir) })
 		if !isVisible && isNVIDIAGPU(dir) {
-			h.HiddenGPUs = append(h.HiddenGPUs, locate(dir))
+			h.HiddenGPUs = append(h.HiddenGPUs, Locate(dir))
 		}
 	}
 	return h
@@ -30,6 +31,28 @@ func ReadHardware(sysfs string, visible []GPU) Hardware {
 func isNVIDIAGPU(dir string) bool {
 	const nvidia, displayController = "0x10de", "0x03"
 	return attribute(dir, "vendor") == nvidia && strings.HasPrefix(attribute(dir, "class"), displayController)
+}
+
+// readNodes reads the CPUs of each NUMA node, which sysfs lists as in "0-15,32-47".
+func readNodes(sysfs string) map[int]*big.Int {
+	nodes := make(map[int]*big.Int)
+	for _, dir := range entries(filepath.Join(sysfs, "devices/system/node")) {
+		var node int
+		if _, err := fmt.Sscanf(filepath.Base(dir), "node%d", &node); err != nil {
+			continue
+		}
+		nodes[node] = new(big.Int)
+		for span := range strings.SplitSeq(attribute(dir, "cpulist"), ",") {
+			first, last := 0, -1
+			if found, _ := fmt.Sscanf(span, "%d-%d", &first, &last); found == 1 {
+				last = first
+			}
+			for cpu := first; cpu <= last; cpu++ {
+				nodes[node].SetBit(nodes[node], cpu, 1)
+			}
+		}
+	}
+	return nodes
 }
 
 func readAdapters(sysfs string) (adapters []Adapter) {
@@ -53,7 +76,7 @@ func readAdapters(sysfs string) (adapters []Adapter) {
 }
 
 func readRDMADevice(dir string) Adapter {
-	a := Adapter{Location: locate(filepath.Join(dir, "device")), Name: filepath.Base(dir), RDMA: true}
+	a := Adapter{Location: Locate(filepath.Join(dir, "device")), Name: filepath.Base(dir), RDMA: true}
 	for _, port := range entries(filepath.Join(dir, "ports")) {
 		if strings.HasSuffix(attribute(port, "state"), " ACTIVE") {
 			a.Up = true
@@ -64,7 +87,7 @@ func readRDMADevice(dir string) Adapter {
 }
 
 func readInterface(dir string) Adapter {
-	a := Adapter{Location: locate(filepath.Join(dir, "device")), Name: filepath.Base(dir)}
+	a := Adapter{Location: Locate(filepath.Join(dir, "device")), Name: filepath.Base(dir)}
 	state := attribute(dir, "operstate")
 	a.Up = state == "up" || state == "unknown" // a driver that does not track its link leaves a working one unknown
 	if a.Up {
@@ -73,9 +96,9 @@ func readInterface(dir string) Adapter {
 	return a
 }
 
-// locate follows a link to a device's directory, whose parents are the bridges above it. If the device is not itself a PCI
+// Locate follows a link to a device's directory, whose parents are the bridges above it. If the device is not itself a PCI
 // function, as a virtio device is not, its location is that of the function that it lies under.
-func locate(link string) Location {
+func Locate(link string) Location {
 	dir, _ := filepath.EvalSymlinks(link) // a broken link gives an empty path, which has no PCI function in it
 	for addressOf(dir) == 0 {
 		if dir == filepath.Dir(dir) {

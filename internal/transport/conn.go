@@ -6,7 +6,7 @@ import (
 
 // Conn carries frames to and from one peer, reliably and in order.
 //
-// No method blocks, and none may be called concurrently. Unless it is a SingleCopier, a Conn
+// No method blocks, and none may be called concurrently. Unless it is a Revoker, a Conn
 // touches the caller's memory only inside a call, which is what lets a failed
 // operation give its buffers back at once.
 type Conn interface {
@@ -50,13 +50,46 @@ type Socket interface {
 	Interest() (fd int, events int16)
 }
 
-// SingleCopier is a Conn whose peer may read a payload in place, until Flush has released it.
+// Revoker is a Conn whose peer or adapter may use the caller's memory between calls: a payload until Flush
+// has released it, and the destination of a Read until that is done.
+type Revoker interface {
+	// Revoke gives all such memory back at once. Nothing writes it and no read of it succeeds after that, and the Conn is of no more use.
+	Revoke()
+}
+
+// SingleCopier is a Conn whose peer may read any large payload in place.
 type SingleCopier interface {
+	Revoker
+
 	// MaxBuffered is the size of the largest payload that can be released before the peer has looked at it.
 	MaxBuffered() int
+}
 
-	// Revoke gives every payload back at once. No read of one succeeds after that, and the Conn is of no more use.
-	Revoke()
+// ZeroCopier is a Conn whose adapter uses registered memory in place, for as long as the Conn runs over a Stream.
+type ZeroCopier interface {
+	Revoker
+
+	// MaxData is the size of the largest payload that suits the present connection. It is at least MaxPayload.
+	MaxData() int
+
+	// SendsInPlace reports whether the present connection would send a payload with no copy.
+	SendsInPlace(payload []byte) bool
+
+	// SendMirrored and ReadMirrored are Send and Read for device memory, which they are given as its place in a Mirror.
+	SendMirrored(header *wire.Header, payload []byte, mirror Mirror) bool
+	ReadMirrored(dst []byte, mirror Mirror) (moved int, done bool)
+}
+
+// Mirror is host memory that stands for device memory of the same size. A connection that can reach the GPU leaves
+// the host memory alone. Any other goes through it, so that a link can fail over to TCP in the middle of a payload.
+// Only the Conn's user calls it, from within its calls of the Conn.
+type Mirror interface {
+	// OnDevice returns the device memory for which a part stands.
+	OnDevice(part []byte) []byte
+	// CopyToHost starts to fill a part from the device. The function reports whether that is done.
+	CopyToHost(part []byte) (done func() bool)
+	// CopyToDevice says that data has arrived in a part, and must be copied to the device before it is used there.
+	CopyToDevice(part []byte)
 }
 
 // Vectored is a Conn whose payloads may lie in many parts.

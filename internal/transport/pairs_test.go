@@ -154,15 +154,16 @@ func linkPair(t *testing.T, devices [][]string) (a, b transport.Conn) {
 		var providers []transport.Provider
 		if devices != nil {
 			allowed = kind.SetOf(kind.RDMA)
-			ports := verbs.Choice{Devices: devices[rank], GID: -1}
-			providers = append(providers, &verbs.Provider{Choice: ports, RingSize: 128 << 10, ProbeLimit: 10 * time.Second})
+			ports := verbs.Config{System: verbs.Host, Devices: devices[rank], GID: -1, Timeout: 20, Retries: 7, ProbeLimit: 10 * time.Second}
+			providers = append(providers, &verbs.Provider{Config: ports, RingSize: 128 << 10})
 		}
 		sets[rank] = link.NewSet(link.Config{
 			Providers: providers, Allowed: func(int) kind.Set { return allowed },
-			Rank: rank, Limit: func() time.Duration { return time.Minute }, Stall: time.Minute, ReplaySize: 512 << 10,
-			Log:   slog.New(slog.DiscardHandler),
-			Dial:  func(context.Context, int) (net.Conn, error) { return net.Dial("tcp", listener.Addr().String()) },
-			Ready: func(_ int, conn transport.Conn) { ends[rank] <- conn }, Wake: func(int) {}, Halted: func() bool { return false },
+			Rank: rank, Limit: func() time.Duration { return time.Minute }, Stall: time.Minute, Patience: time.Minute,
+			ReplaySize: 512 << 10,
+			Log:        slog.New(slog.DiscardHandler),
+			Dial:       func(context.Context, int) (net.Conn, error) { return net.Dial("tcp", listener.Addr().String()) },
+			Ready:      func(_ int, conn transport.Conn) { ends[rank] <- conn }, Wake: func(int) {}, Halted: func() bool { return false },
 		})
 		t.Cleanup(sets[rank].Close)
 	}

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"context"
 	"errors"
 	"net"
 
@@ -17,14 +18,31 @@ type Provider interface {
 	// Kind identifies the transport.
 	Kind() kind.Kind
 
-	// Rails returns how many rails a new stream could have now. A link that has fewer tries to make a new stream.
-	Rails() int
+	// Ready reports whether this end has a port that is up. A link on TCP then tries to make a stream now and then.
+	Ready() bool
 
-	// Dial negotiates a stream with a peer that calls Accept at the other end of socket. Both may block until the socket is closed.
+	// Negotiate makes a stream with a peer that calls it at the other end of socket. It may block until the socket is closed.
+	// Once ctx has ended, which must have a deadline, it settles for what works so far.
 	// If the transport does not work between the two, both return an *UnusableError, and leave nothing unread on the socket.
-	// An end that is given a veto takes part only to tell its peer that this is why there will be no stream.
-	Dial(socket net.Conn, peer int, veto error) (Stream, error)
-	Accept(socket net.Conn, peer int, veto error) (Stream, error)
+	Negotiate(ctx context.Context, socket net.Conn, terms Terms) (Stream, error)
+
+	// ReachesGPU returns nil if streams on the rank's own ports could use its GPU's memory in place, and otherwise why not.
+	ReachesGPU() error
+
+	// Close releases what the streams share, once they have all been closed.
+	Close()
+}
+
+// Terms are one end's conditions for a new stream.
+type Terms struct {
+	Peer   int
+	Dialed bool // true at exactly one end
+	// Veto, unless it is nil, has this end take part only to tell its peer that this is why there will be no stream.
+	Veto error
+	// MinGrade is the least grade of a stream that is worth making.
+	MinGrade int
+	// Wake is called from any goroutine when the stream has failed in a way that its descriptor would not show. It must not block.
+	Wake func()
 }
 
 // UnusableError says why two ranks have no stream, although the socket between them is fine.
@@ -35,17 +53,42 @@ type UnusableError struct {
 
 func (e *UnusableError) Error() string { return "no " + e.Kind.Title() + " path: " + e.Reason }
 
+// MaxStreamPayload is the size of the largest frame's payload on a stream. A receiver fetches one frame at a time,
+// so a frame must take much longer than a round trip. This one takes 84 µs at 400 Gbit/s.
+const MaxStreamPayload = 4 << 20
+
 // Stream is a reliable, ordered stream of bytes that runs beside a link's TCP socket and carries the frames in its place.
 // The socket stays open, only to show when the peer has given the stream up.
 //
 // No method blocks, and none may be called concurrently.
 type Stream interface {
 	// Write and Read move as many bytes as they can, and return that number. They may change the slices in parts.
+	//
+	// A stream may use [memory.Registered] memory in place. Such a part of a Write must stay unchanged until the peer has read it.
+	// If the first part of a Read is such memory, the next Read must begin with what is left of that part.
 	Write(parts [][]byte) int
 	Read(parts [][]byte) int
 
+	// SendsInPlace reports whether Write would leave a part where it is, for the peer to read.
+	SendsInPlace(part []byte) bool
+	// HoldsBuffers reports whether an adapter may still touch memory that was given to the stream. Close stops that.
+	HoldsBuffers() bool
+	// Copied returns how many bytes the CPU has copied into and out of the stream's own memory. It outlasts Close.
+	Copied() uint64
+
+	// ReachesDevice reports whether WriteDevice and ReadMirrored may be given some registered device memory.
+	ReachesDevice(part []byte) bool
+	// WriteDevice is Write for device memory, and takes all of it or nothing.
+	WriteDevice(part []byte) int
+	// ReadMirrored is Read into a buffer that has a place in host memory and one on the GPU. It says where the bytes went.
+	ReadMirrored(host, device []byte) (read int, onDevice bool)
+
 	// Err returns what broke the stream, or nil.
 	Err() error
+
+	// Stalled reports whether the network has yet to acknowledge the probe that an earlier call sent. Otherwise it sends one.
+	// The peer's adapter answers a probe by itself, so this tells a path that is congested or dead from a peer that is silent.
+	Stalled() bool
 
 	// Watch has the descriptor that Arm returns also become readable when socket does.
 	Watch(socket int) error
@@ -57,7 +100,10 @@ type Stream interface {
 	// Rails names the local ports that the stream uses. There is at least one.
 	Rails() []string
 
-	// Degraded returns why the stream does without some rail, or nil.
+	// Grade says how well the stream's rails suit its two ends, from 1 up, and what the grade would be if all ports worked.
+	Grade() (grade, best int)
+
+	// Degraded returns why the stream does without some rail that is up, or nil.
 	Degraded() error
 
 	// Close releases the stream.
@@ -66,17 +112,14 @@ type Stream interface {
 
 // Registrar is a Provider whose streams are RemoteReaders.
 type Registrar interface {
-	// Register pins memory, which must not be empty, so that it can be the source or the destination of one-sided reads.
-	Register(bytes []byte) (Registration, error)
+	// Pin pins registered memory whole, so that it can be the source or the destination of one-sided reads until it is deregistered.
+	Pin(m *memory.Registered) (Registration, error)
 }
 
-// Registration is memory that a Registrar has pinned.
+// Registration is memory that a Registrar has pinned. Once that is deregistered, a peer's read of it fails that peer's stream.
 type Registration interface {
-	// Remote returns what a peer needs to read the memory.
-	Remote() *RemoteMemory
-
-	// Close unpins the memory. A peer's read of it then fails that peer's stream.
-	Close()
+	// Remote returns what a peer needs to read the memory through some of this end's rails.
+	Remote(rails []string) *RemoteMemory
 }
 
 // RemoteMemory describes a Registration to a peer.

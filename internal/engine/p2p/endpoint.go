@@ -89,6 +89,7 @@ func (e *Endpoint) connect() {
 func (e *Endpoint) Attach(rank int, conn transport.Conn) {
 	p := e.peer(rank)
 	p.conn = conn
+	p.zeroCopy, _ = conn.(transport.ZeroCopier)
 	p.asked = true
 	p.broken = nil
 	p.maxEager = [streams]int{conn.MaxPayload(), conn.MaxPayload()}
@@ -185,8 +186,8 @@ func (e *Endpoint) Halt() { e.halted = true }
 func (e *Endpoint) Abandon() {
 	e.Halt()
 	for _, p := range e.active {
-		if copier, ok := p.conn.(transport.SingleCopier); ok {
-			copier.Revoke()
+		if revoker, ok := p.conn.(transport.Revoker); ok {
+			revoker.Revoke()
 		}
 	}
 	e.wildcards.posted = index{}

@@ -129,6 +129,9 @@ func (e *Endpoint) deliver(p *peer, recv, buffered *Message) {
 	switch {
 	case buffered.Header.Frame == wire.Eager:
 		copy(recv.Data, buffered.Data)
+		if recv.Mirror != nil {
+			recv.Mirror.CopyToDevice(recv.Data)
+		}
 		p.completeEager(recv)
 	case recv.travelsInRTS():
 		copy(recv.Data, buffered.Data)

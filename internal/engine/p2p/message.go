@@ -1,6 +1,9 @@
 package p2p
 
-import "github.com/tutti-ccl/tutti/internal/wire"
+import (
+	"github.com/tutti-ccl/tutti/internal/transport"
+	"github.com/tutti-ccl/tutti/internal/wire"
+)
 
 // Message is one send or receive. Its caller fills in the exported fields, and must leave it alone while it is pending.
 // The endpoint also keeps each unexpected message in one.
@@ -10,6 +13,9 @@ type Message struct {
 
 	Owner    Owner    // may be nil
 	Pipeline Pipeline // may be nil; it is dropped when the message completes
+
+	// Mirror, unless it is nil, says that Data stands for device memory. The link must be a transport.ZeroCopier.
+	Mirror transport.Mirror
 
 	// NonTemporal says that a receive is part of a result so large that it should be stored past the cache.
 	NonTemporal bool

@@ -22,14 +22,15 @@ func streamOf(h *wire.Header) int {
 // peer is the traffic with one other rank, or with this rank itself.
 type peer struct {
 	rank     int
-	conn     transport.Conn // nil until the link is ready
-	local    bool           // conn is in shared memory
-	asked    bool           // a link has been asked for
-	broken   error          // why there is no usable link
-	departed bool           // the peer has closed, and all that it sent has arrived
-	draining bool           // this rank is closing, and may send nothing more
-	active   bool           // the peer is in Endpoint.active
-	pending  int            // messages that have not completed
+	conn     transport.Conn       // nil until the link is ready
+	zeroCopy transport.ZeroCopier // conn, or nil if it is none
+	local    bool                 // conn is in shared memory
+	asked    bool                 // a link has been asked for
+	broken   error                // why there is no usable link
+	departed bool                 // the peer has closed, and all that it sent has arrived
+	draining bool                 // this rank is closing, and may send nothing more
+	active   bool                 // the peer is in Endpoint.active
+	pending  int                  // messages that have not completed
 
 	// Flow control.
 	maxEager [streams]int // bytes in the largest eager message
@@ -72,10 +73,22 @@ func (p *peer) send(header *wire.Header, payload []byte) bool {
 	return true
 }
 
+// sendPart is send for a part of a message's data.
+func (p *peer) sendPart(m *Message, part []byte) bool {
+	if m.Mirror == nil {
+		return p.send(&m.Header, part)
+	}
+	if !p.zeroCopy.SendMirrored(&m.Header, part, m.Mirror) {
+		return false
+	}
+	p.frames++
+	return true
+}
+
 // complete gives a message back to its owner, who may reuse it at once.
 func (p *peer) complete(m *Message) {
 	m.pending = false
-	m.Data, m.Pipeline = nil, nil
+	m.Data, m.Pipeline, m.Mirror = nil, nil, nil
 	p.pending--
 	if m.Owner != nil {
 		m.Owner.Completed()

@@ -88,6 +88,9 @@ func (e *Endpoint) receive(p *peer) bool {
 // readPayload reads what has come of the inbound frame. A link that is given a payload in parts stores it past the cache, if it can.
 func (p *peer) readPayload() (moved int, done bool) {
 	in := &p.inbound
+	if in.target != nil && in.target.Mirror != nil {
+		return p.zeroCopy.ReadMirrored(in.into, in.target.Mirror)
+	}
 	if in.kind == wire.Data && in.target.NonTemporal {
 		if vectored, ok := p.conn.(transport.Vectored); ok {
 			in.parts[0] = in.into

@@ -58,7 +58,7 @@ func (e *Endpoint) sendNew(p *peer) (received bool) {
 	creditMayWait := true
 	for m := p.unsent.head; m != nil && !e.halted; m = p.unsent.head {
 		cost := p.cost(&m.Header, len(m.Data))
-		fits := len(m.Data) <= p.maxEager[streamOf(&m.Header)] && cost <= p.window && m.Pipeline == nil
+		fits := len(m.Data) <= p.maxEager[streamOf(&m.Header)] && cost <= p.window && m.Pipeline == nil && !p.prefersRendezvous(m)
 		if fits && cost > p.credit && creditMayWait {
 			creditMayWait = e.receive(p) // a rank that only sends has had no other reason to read its credit
 			received = received || creditMayWait
@@ -74,6 +74,16 @@ func (e *Endpoint) sendNew(p *peer) (received bool) {
 		}
 	}
 	return received
+}
+
+// prefersRendezvous reports whether a collective's transfer needs no copy, which it would get if it came before its receive.
+// A tagged message stays eager all the same, since a program may count on its Send ending before the Recv has begun.
+func (p *peer) prefersRendezvous(m *Message) bool {
+	const minInPlace = 16 << 10 // no link sends less in place, so small transfers need not ask
+	if m.Mirror != nil {
+		return true
+	}
+	return len(m.Data) >= minInPlace && p.zeroCopy != nil && streamOf(&m.Header) == ordered && p.zeroCopy.SendsInPlace(m.Data)
 }
 
 // sendEager sends the first unsent message whole, or reports false if it must wait.
@@ -109,15 +119,28 @@ func (p *peer) awaitRelease(m *Message) {
 	p.unreleased.push(m)
 }
 
-// dataAhead bounds the frames that long messages queue, so that a short one never waits behind many.
-const dataAhead = 8
+// dataFrames returns the size of the frames of long messages, and how many of them may be queued.
+// The bound keeps a short message from waiting behind much.
+func (p *peer) dataFrames() (size int, ahead uint64) {
+	size = p.conn.MaxPayload()
+	if p.zeroCopy != nil {
+		if larger := p.zeroCopy.MaxData(); larger > size {
+			return larger, 4
+		}
+	}
+	return size, 8
+}
 
 // sendData sends the data of the messages that have had their CTS, in that order.
 func (p *peer) sendData() {
-	for m := p.cleared.head; m != nil && p.frames-p.released < dataAhead; m = p.cleared.head {
-		part, ready := m.nextPart(p.conn.MaxPayload())
+	if p.cleared.head == nil {
+		return
+	}
+	size, ahead := p.dataFrames()
+	for m := p.cleared.head; m != nil && p.frames-p.released < ahead; m = p.cleared.head {
+		part, ready := m.nextPart(size)
 		m.Header.Frame = wire.Data
-		if !ready || !p.send(&m.Header, part) {
+		if !ready || !p.sendPart(m, part) {
 			return
 		}
 		m.moved += len(part)

@@ -195,6 +195,13 @@ func (b *batch) awaitTicket(ticket gpu.Ticket) engine.Turn {
 	return engine.Turn{Done: true}
 }
 
+// failOutsideTurn fails the communicator for the turn's failure, if it has one. A pipeline or a mirror has no turn to return.
+func (b *batch) failOutsideTurn(turn engine.Turn) {
+	if config := &b.executor.config; turn.Failure != nil && !turn.Symptom && config.Failure() == nil {
+		config.Fail(turn.Failure)
+	}
+}
+
 // stop is called when the batch's request is about to fail. It takes the buffers back from the kernels of other ranks,
 // and ends this rank's own.
 func (b *batch) stop() {

@@ -38,6 +38,7 @@ type collective struct {
 	plan        *cachedPlan
 	mapped      bool
 	addresses   *addresses
+	mirror      *mirror // nil unless the scratch space is on the GPU
 
 	tick   int        // the next whose tasks are to be given to the worker
 	ticket gpu.Ticket // of the last that have been
@@ -135,7 +136,7 @@ func (p *collective) follow() engine.Turn {
 	p.state = following
 	p.addresses.src, p.addresses.dst = p.op.srcAt(), p.op.dstAt()
 	if p.plan.Transfers > 0 {
-		p.addresses.ring = p.executor.memory.ring.Load().At
+		p.placeScratch()
 	}
 	return engine.Turn{Part: &p.part, Plan: p.plan.Plan, Tasks: p}
 }
@@ -177,8 +178,11 @@ func (p *collective) RunTasks(tick int, factors []float64) engine.Turn {
 		if turn := p.awaitTick(); !turn.Done {
 			return turn
 		}
+		if turn := p.mirror.awaitArrivals(); !turn.Done {
+			return turn
+		}
 		p.addTasks(factors)
-		if tick == p.lastTickWithJob() {
+		if tick == p.lastTickWithJob() && p.mirror == nil { // a mirror may need the worker for as long as anything is sent
 			if p.kernelMayRelease() {
 				p.ticket = p.worker.AddRelease()
 			}

@@ -39,6 +39,11 @@ type Config struct {
 	Start  func(context.Context, *engine.Request, time.Duration)
 	Follow func(engine.Replayer)
 
+	// ReachesGPU reports whether the rank's adapters can use the GPU's memory in place. It may take some milliseconds.
+	// ReachDevice reports whether the links to some peers can use some of that memory, as they are now.
+	ReachesGPU  func() bool
+	ReachDevice func(peers []int, device []byte) bool
+
 	// Transactional says that the program uses no result until the ranks have agreed that nothing failed.
 	// A failure then holds no stream.
 	Transactional bool

@@ -6,6 +6,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/engine/p2p"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/plan"
 )
 
@@ -15,6 +16,8 @@ import (
 //
 //	window:  header | the plans' slots | slots for messages
 //	ring:    the plans' scratch space | slots for sends | slots for receives
+//
+// With GPUDirect the plans' scratch space has a second place, on the GPU, as mirror.go describes.
 //
 // A message takes a slot only once its peer has called too, so it never keeps others waiting for long. Sends and
 // receives have separate slots, since two ranks whose slots were all full of sends could not receive from each other.
@@ -33,11 +36,41 @@ const (
 // needs says which of the two an operation uses.
 type needs struct{ window, ring bool }
 
+// ring is a rank's ring, which adapters use in place.
+type ring struct {
+	*gpu.Block
+	registration *memory.Registered
+	onDevice     *memory.Registered // nil without GPUDirect
+}
+
+func (x *Executor) newRing() (*ring, error) {
+	block, err := x.device.NewRing(ringSize)
+	if err != nil {
+		return nil, err
+	}
+	r := &ring{Block: block, registration: &memory.Registered{Bytes: block.Bytes, Whole: true}}
+	r.registration.Publish()
+	if x.config.ReachesGPU() {
+		if r.onDevice, err = x.device.NewRingOnDevice(plan.RingSize); err != nil {
+			x.config.Log.Warn("tutti: device memory will cross the network from pinned memory", "rank", x.config.Rank, "reason", err)
+		}
+	}
+	return r, nil
+}
+
+func (x *Executor) freeRing(r *ring) {
+	r.registration.Deregister()
+	x.device.FreeRing(r.Block)
+	if r.onDevice != nil {
+		x.device.FreeRingOnDevice(r.onDevice)
+	}
+}
+
 // fixedMemory holds a rank's ring, and the state of its slots. Its window is in its own peer entry.
 type fixedMemory struct {
 	allocMu sync.Mutex // held to allocate or free either, which may block in the driver
 	freed   bool       // guarded by allocMu
-	ring    atomic.Pointer[gpu.Block]
+	ring    atomic.Pointer[ring]
 
 	suspended bool // the window is to be freed once no peer maps it; guarded by Executor.mu
 
@@ -57,7 +90,7 @@ func (x *Executor) allocate(n needs) error {
 		return errEnded
 	}
 	if n.ring && m.ring.Load() == nil {
-		ring, err := x.device.NewRing(ringSize)
+		ring, err := x.newRing()
 		if err != nil {
 			return err
 		}
@@ -126,7 +159,7 @@ func (x *Executor) releaseRingAndPeers() {
 		}
 	}
 	if ring := x.memory.ring.Swap(nil); ring != nil {
-		x.device.FreeRing(ring)
+		x.freeRing(ring)
 	}
 }
 

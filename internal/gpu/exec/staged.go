@@ -44,13 +44,6 @@ func (m *message) movePiped(pipeline p2p.Pipeline) engine.Turn {
 	return engine.Turn{Part: &m.part, Pipeline: pipeline}
 }
 
-// failInPipeline fails the communicator for the turn's failure, if it has one. A pipeline has no turn to return.
-func (m *message) failInPipeline(turn engine.Turn) {
-	if turn.Failure != nil && !turn.Symptom && m.executor.config.Failure() == nil {
-		m.executor.config.Fail(turn.Failure)
-	}
-}
-
 // stagedSend is the program of a staged Send, and its pipeline.
 type stagedSend struct {
 	message
@@ -100,7 +93,7 @@ func (p *stagedSend) bytesFrom(offset int) ([]byte, engine.Turn) {
 // Bytes implements p2p.Pipeline.
 func (p *stagedSend) Bytes(offset int) []byte {
 	bytes, turn := p.bytesFrom(offset)
-	p.failInPipeline(turn)
+	p.failOutsideTurn(turn)
 	return bytes
 }
 
@@ -147,7 +140,7 @@ func (p *stagedRecv) Bytes(offset int) []byte {
 		p.slot, p.hasSlot = p.executor.memory.receiveSlots.take()
 	}
 	if !p.hasSlot {
-		p.failInPipeline(p.awaitTicket(p.ticket))
+		p.failOutsideTurn(p.awaitTicket(p.ticket))
 		return nil
 	}
 	_, bytes := p.ringSlot(ringReceivesAt, p.slot)
@@ -162,5 +155,5 @@ func (p *stagedRecv) Passed(bytes int) {
 		p.executor.memory.receiveSlots.putOnceCopied(chunk{p.slot, p.worker, p.ticket})
 		p.moved, p.hasSlot = bytes, false
 	}
-	p.failInPipeline(p.awaitTicket(p.ticket))
+	p.failOutsideTurn(p.awaitTicket(p.ticket))
 }

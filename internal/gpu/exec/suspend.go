@@ -8,13 +8,16 @@ import (
 
 // Usage returns the bytes of device memory that Suspend would free, and those that it would keep.
 func (x *Executor) Usage() (releasable, kept int) {
-	switch {
-	case !x.hasWindow():
-		return 0, gpu.KeptBytes
-	case x.graphs.any():
-		return 0, gpu.KeptBytes + windowSize
+	if x.hasWindow() {
+		releasable = windowSize
 	}
-	return windowSize, gpu.KeptBytes
+	if ring := x.memory.ring.Load(); ring != nil && ring.onDevice != nil {
+		releasable += len(ring.onDevice.Bytes)
+	}
+	if x.graphs.any() {
+		return 0, gpu.KeptBytes + releasable
+	}
+	return releasable, gpu.KeptBytes
 }
 
 // Suspend waits until no stream of the GPU waits for a peer. It then unmaps the peers' buffers, and gives back the window

@@ -18,12 +18,14 @@ import (
 var (
 	errUnlinked = errors.New("the peer has closed the link")
 	errSilent   = errors.New("the connection fell silent")
+	errStalled  = errors.New("the network stopped acknowledging data")
 )
 
 // Conn is what Config.Ready is given: a *Link, or a wrapper around one.
 type Conn interface {
 	transport.Socket
 	transport.Vectored
+	transport.ZeroCopier
 	Delivered() bool
 	Info() Info
 	ReadRemote(into transport.Registration, from *transport.RemoteMemory, pieces []memory.Piece) (*RemoteRead, error)
@@ -54,6 +56,7 @@ type Link struct {
 
 	negotiation
 	watch
+	searches
 }
 
 // MaxPayload implements transport.Conn.
@@ -106,13 +109,18 @@ func (l *Link) Read(dst []byte) (int, bool) { return l.ReadParts([][]byte{dst}) 
 
 // ReadParts implements transport.Vectored.
 func (l *Link) ReadParts(parts [][]byte) (int, bool) {
+	return l.read(func() (int, bool) { return l.conn.ReadParts(parts) })
+}
+
+// read reads from the connection, if there is one.
+func (l *Link) read(from func() (int, bool)) (int, bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if !l.connected() {
 		return 0, false
 	}
 	l.noteUse()
-	moved, done := l.conn.ReadParts(parts)
+	moved, done := from()
 	if !done {
 		l.checkConnection()
 	}

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"slices"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/socket"
@@ -55,7 +54,6 @@ type negotiation struct {
 
 var (
 	errCrossed   = errors.New("it said that it was dialing this rank, but no connection came")
-	errMoreRails = errors.New("there is a path of more rails")
 	errPeerMoved = errors.New("the peer asked for it")
 )
 
@@ -71,7 +69,7 @@ func (l *Link) startDialing() {
 	first := l.state == Connecting
 	final := func(err error) bool { return l.set.Halted() || first && socket.LastingShortage(err) }
 	l.set.running.Go(func() {
-		_, err := socket.RetryUntil(ctx, final, func() (net.Conn, error) { return nil, l.attempt(ctx, 0) })
+		_, err := socket.RetryUntil(ctx, final, func() (net.Conn, error) { return nil, l.attempt(ctx, nil) })
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		switch {
@@ -84,43 +82,21 @@ func (l *Link) startDialing() {
 	})
 }
 
-// searchForRails makes one attempt, beside a connection that works, at a path of more rails than that has.
-func (l *Link) searchForRails() {
-	ctx, stop := context.WithCancel(l.set.life)
-	l.stopDialing = stop
-	l.searching = true
-	width := l.route.width()
-	wider := func(p transport.Provider) bool { return p.Rails() > width }
-	l.set.running.Go(func() {
-		defer stop()
-		var err error
-		if slices.ContainsFunc(l.set.providersFor(l.peer), wider) {
-			err = l.attempt(ctx, width+1)
-		}
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.searching = false
-		if err != nil && !l.over() {
-			l.log(slog.LevelDebug, "tutti: a link found no more rails", "error", err)
-		}
-	})
-}
-
-// attempt dials once, for a connection of at least minRails rails. That is 0 unless the link has a connection already.
-func (l *Link) attempt(dialing context.Context, minRails int) error {
+// attempt dials once. The search is nil unless the link has a connection already.
+func (l *Link) attempt(dialing context.Context, s *search) error {
 	ctx, cancel := context.WithTimeout(dialing, l.set.attemptLimit())
 	defer cancel()
 	conn, err := l.set.Dial(ctx, l.peer)
 	reached := err == nil
 	if reached {
-		if err = l.negotiate(ctx, dialing, conn, minRails); err != nil {
+		if err = l.negotiate(ctx, dialing, conn, s); err != nil {
 			err = fmt.Errorf("tried %v (%w)", conn.RemoteAddr(), err)
 		}
 	}
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if err != nil && dialing.Err() == nil && minRails == 0 {
+	if err != nil && dialing.Err() == nil && s == nil {
 		l.dialErr = err
 		l.stats.Retries++
 		if reached && ctx.Err() != nil {
@@ -131,21 +107,22 @@ func (l *Link) attempt(dialing context.Context, minRails int) error {
 }
 
 // negotiate is the dialer's side of a new connection. The attempt ends with ctx, and the link wants it until dialing ends.
-func (l *Link) negotiate(ctx, dialing context.Context, conn net.Conn, minRails int) error {
+func (l *Link) negotiate(ctx, dialing context.Context, conn net.Conn, s *search) error {
 	defer conn.Close()
 	var p path
 	defer p.discard()
+	terms := transport.Terms{Peer: l.peer, Dialed: true}
+	if s != nil {
+		terms.MinGrade = s.minGrade
+	}
 	err := socket.WithContext(ctx, conn, func() (err error) {
-		p, err = l.set.connect(conn, l.peer, true)
+		p, err = l.set.connect(ctx, conn, terms)
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	if p.route().width() < minRails {
-		return errors.Join(errors.New("no better path"), p.degraded)
-	}
-	asked, err := l.newRequest(dialing)
+	asked, err := l.newRequest(dialing, &p, s)
 	if err != nil {
 		return err
 	}
@@ -170,24 +147,27 @@ func (l *Link) negotiate(ctx, dialing context.Context, conn net.Conn, minRails i
 		l.used = asked.Number
 		err = l.resume(&p, got.At)
 	}
-	if err != nil && minRails > 0 && l.state == Recovering {
+	if err != nil && s != nil && l.state == Recovering {
 		l.startDialing() // the link gave up a working connection for this one
 	}
 	return err
 }
 
 // newRequest suspends the link's connection, so that the position in the request stays true.
-func (l *Link) newRequest(dialing context.Context) (request, error) {
+func (l *Link) newRequest(dialing context.Context, p *path, s *search) (request, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if dialing.Err() != nil {
 		return request{}, errors.New("too late")
 	}
-	if l.connected() {
+	if s != nil {
+		if !l.takes(s, p.route()) {
+			return request{}, errors.Join(errors.New("no better path"), p.degraded)
+		}
 		// The link gives up a working connection for a better one. This attempt is its recovery, so enter must not start another.
 		l.state = Recovering
 		l.ticks = 0
-		l.cause = errMoreRails
+		l.cause = s.cause
 		l.noteUse()
 		l.wake()
 	}
@@ -239,12 +219,13 @@ func (l *Link) resume(p *path, theirs tcp.Position) error {
 		}
 		return err
 	}
+	l.stats.BytesCopied = l.currentStats().BytesCopied
 	l.stream, p.stream = p.stream, nil
 	l.recordConnection(route, p.degraded)
 	l.connections++
 	l.route = route
 	l.cause, l.dialErr = nil, nil
-	l.ticks = 0
+	l.ticks, l.stalledTicks = 0, 0
 	l.connectedAt = time.Now()
 	l.nextSearch = l.lasted(firstRailSearch)
 	if l.failures >= maxFailures {

@@ -1,10 +1,12 @@
 package link
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
 	"slices"
+	"time"
 
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/kind"
@@ -21,20 +23,21 @@ type path struct {
 var errCarriedNothing = errors.New("the last ones carried nothing")
 
 // connect makes the best path that a socket leads to. Both ends call it, and so try the same providers in the same order.
-func (s *Set) connect(socket net.Conn, peer int, dialed bool) (path, error) {
+// Each provider gets three quarters of the time that ctx has left.
+func (s *Set) connect(ctx context.Context, socket net.Conn, terms transport.Terms) (path, error) {
 	p := path{socket: socket, transport: kind.TCP}
+	peer := terms.Peer
+	terms.Wake = func() { s.Wake(peer) }
 	untried := s.Allowed(peer)
 	for _, provider := range s.providersFor(peer) {
 		untried = untried.Without(provider.Kind())
-		var veto error
 		if untried.Has(kind.TCP) && s.excludesStreams(peer) {
-			veto = errCarriedNothing
+			terms.Veto = errCarriedNothing
 		}
-		negotiate := provider.Accept
-		if dialed {
-			negotiate = provider.Dial
-		}
-		stream, err := negotiate(socket, peer, veto)
+		deadline, _ := ctx.Deadline()
+		share, cancel := context.WithTimeout(ctx, time.Until(deadline)*3/4)
+		stream, err := provider.Negotiate(share, socket, terms)
+		cancel()
 		if err == nil {
 			return path{socket, provider.Kind(), stream, errors.Join(p.degraded, stream.Degraded())}, nil
 		}
@@ -59,9 +62,7 @@ func (s *Set) providersFor(peer int) []transport.Provider {
 
 // excludesStreams reports whether the link to a peer has failed so often that it should keep to plain TCP for a while.
 func (s *Set) excludesStreams(peer int) bool {
-	s.mu.Lock()
-	l := s.links[peer]
-	s.mu.Unlock()
+	l := s.find(peer)
 	if l == nil {
 		return false
 	}
@@ -79,15 +80,17 @@ func (p *path) discard() {
 
 // route describes a path, for statistics and the log, and to tell a failover from a recovery on the same path.
 type route struct {
-	transport kind.Kind
-	rails     []string // a stream's local ports, or for TCP the peer's address
+	transport   kind.Kind
+	rails       []string // a stream's local ports, or for TCP the peer's address
+	grade, best int      // as Stream.Grade returns them; the grade of TCP is 0
 }
 
 func (p *path) route() route {
 	if p.stream != nil {
-		return route{p.transport, p.stream.Rails()}
+		grade, best := p.stream.Grade()
+		return route{p.transport, p.stream.Rails(), grade, best}
 	}
-	return route{p.transport, []string{p.socket.RemoteAddr().(*net.TCPAddr).IP.String()}}
+	return route{transport: p.transport, rails: []string{p.socket.RemoteAddr().(*net.TCPAddr).IP.String()}}
 }
 
 func (r route) equal(other route) bool {

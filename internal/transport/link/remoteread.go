@@ -42,7 +42,7 @@ func (l *Link) ReadRemote(into transport.Registration, from *transport.RemoteMem
 }
 
 // Done reports whether the reads have landed. After an error, no more of them will.
-func (r *RemoteRead) Done() (bool, error) { return r.poll(r.began, r.link.set.Stall, errSilent) }
+func (r *RemoteRead) Done() (bool, error) { return r.poll(r.began, r.link.set.Patience, errStalled) }
 
 // Cancel returns once none of the reads can land any more.
 func (r *RemoteRead) Cancel() {
@@ -61,11 +61,18 @@ func (r *RemoteRead) poll(since time.Time, limit time.Duration, late error) (boo
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	done, err := r.pending.Done()
-	if !done && err == nil && time.Since(since) > limit {
-		err = late
+	if done || !l.connected() || l.connections != r.connection { // an earlier connection is closed already
+		return done, err
 	}
-	if err != nil && l.connected() && l.connections == r.connection { // an earlier connection is closed already
+	switch waited := time.Since(since); {
+	case err != nil:
+	case waited > limit:
+		err = late
+	case waited > l.set.Stall && l.stream.Stalled():
+		l.searchForDetour()
+	}
+	if err != nil {
 		l.lose(err)
 	}
-	return done, err
+	return false, err
 }

@@ -20,13 +20,14 @@ import (
 type Config struct {
 	Rank       int
 	Stall      time.Duration // how long a connection may leave a frame unacknowledged in silence before it is replaced
+	Patience   time.Duration // the same for a stream whose network is congested or dead, if there is no way around
 	ReplaySize int           // bytes in each link's replay ring
 	Log        *slog.Logger
 
 	// Limit returns how long a Build or a recovery may take. The answer may shrink over time. It must not block.
 	Limit func() time.Duration
 
-	// Providers make streams that are faster than TCP, the preferred one first.
+	// Providers make streams that are faster than TCP, the preferred one first. The set closes them.
 	Providers []transport.Provider
 
 	// Allowed returns the transports that the link to a peer may use, each of which is TCP or has a provider.
@@ -38,7 +39,7 @@ type Config struct {
 
 	// Ready hands a link, which is a [Conn], to its user. It is called once for a peer, whichever end dialed.
 	// Wake asks the user to call a link, which has news that its descriptor would not show.
-	// Both run under the link's lock, so neither may block or call the link.
+	// Both may run under the link's lock, so neither may block or call the link.
 	Ready func(peer int, conn transport.Conn)
 	Wake  func(peer int)
 
@@ -80,6 +81,13 @@ func (s *Set) all() []*Link {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.SortedFunc(maps.Values(s.links), func(a, b *Link) int { return a.peer - b.peer })
+}
+
+// find returns the link to a peer, or nil if there has been none.
+func (s *Set) find(peer int) *Link {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.links[peer]
 }
 
 // lockLink returns the link to a peer with its lock held, and makes it if need be. It returns nil if the set is closed.
@@ -136,7 +144,7 @@ func (s *Set) Accept(peer int, conn net.Conn) {
 	var p path
 	defer p.discard()
 	err := socket.WithContext(ctx, conn, func() (err error) {
-		if p, err = s.connect(conn, peer, false); err != nil {
+		if p, err = s.connect(ctx, conn, transport.Terms{Peer: peer}); err != nil {
 			return err
 		}
 		return wire.Read(conn, &r)
@@ -159,5 +167,8 @@ func (s *Set) Close() {
 		l.Close()
 	}
 	s.running.Wait()
+	for _, provider := range s.Providers {
+		provider.Close()
+	}
 	process.retire(s)
 }

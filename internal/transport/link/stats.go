@@ -38,6 +38,7 @@ func (t *Timing) add(other Timing) {
 // Stats is what a link has done, or many links have.
 type Stats struct {
 	BytesSent, BytesReceived       uint64
+	BytesCopied                    uint64 // by the CPU, into and out of the memory of streams
 	Retries, Recoveries, Failovers int
 	Link, Unlink                   Timing
 }
@@ -46,6 +47,7 @@ type Stats struct {
 func (s *Stats) Add(other Stats) {
 	s.BytesSent += other.BytesSent
 	s.BytesReceived += other.BytesReceived
+	s.BytesCopied += other.BytesCopied
 	s.Retries += other.Retries
 	s.Recoveries += other.Recoveries
 	s.Failovers += other.Failovers
@@ -73,6 +75,9 @@ func (l *Link) currentStats() Stats {
 	stats := l.stats
 	progress := l.conn.Progress()
 	stats.BytesSent, stats.BytesReceived = progress.Sent, progress.Received
+	if l.stream != nil {
+		stats.BytesCopied += l.stream.Copied()
+	}
 	return stats
 }
 

@@ -20,8 +20,6 @@ const (
 	// maxFailures is how many connections in a row may carry nothing before a link keeps to plain TCP, if that is allowed.
 	// A stream can pass its provider's test and still carry nothing.
 	maxFailures = 2
-	// A link in use looks for a rail that has come back this many ticks after it connects, and then ever more rarely.
-	firstRailSearch, rarestRailSearch = ticksToStall, 32 * ticksToStall
 )
 
 // watchdog ticks those of a set's links that are in use or without a connection. Its goroutine exists only while there are any.
@@ -37,14 +35,11 @@ type watch struct {
 	watched      bool   // the watchdog has the link
 	ticks        int    // since the link entered its state, or last made progress
 	stuckTicks   int    // since the last progress, across connections
+	stalledTicks int    // since the last progress or connection, at which the network had not answered a stream's probe
 	received     uint64 // bytes, at the last progress
 	acknowledged uint64 // frames, at the last progress
 	failures     int    // connections that have carried nothing since the last progress
 	warned       bool   // the log says that the link is stuck
-
-	searching   bool          // searchForRails is under way
-	connectedAt time.Time     // of the latest connection
-	nextSearch  time.Duration // after connectedAt
 }
 
 // noteUse gives the link to the watchdog, unless that has it. On the data path it costs one test of a flag.
@@ -123,11 +118,13 @@ func (l *Link) tick() (idle bool) {
 	case l.lasted(l.stuckTicks) > l.set.Limit()+graceStalls*l.set.Stall:
 		l.fail(fmt.Errorf("has a link over %v on which connections are made, but nothing gets through", l.route))
 	case l.stuckTicks == 0:
-		l.ticks, l.failures = 0, 0
+		l.ticks, l.stalledTicks, l.failures = 0, 0, 0
 		if heard && progress.Reading { // on a slow path, the sender of a large frame would hear nothing else for long
 			l.conn.Acknowledge()
 			l.wake()
 		}
+	case l.stream != nil && l.streamIsStalled():
+		l.outwaitStall()
 	case l.ticks == 1: // a small frame has not asked for an acknowledgement
 		l.conn.Ping()
 		l.wake()
@@ -143,12 +140,34 @@ func (l *Link) tick() (idle bool) {
 	return idle
 }
 
+// streamIsStalled probes the stream's network.
+func (l *Link) streamIsStalled() bool {
+	defer l.wake() // the stream may have found data or an error, of which its descriptor will not tell
+	return l.stream.Stalled()
+}
+
+// outwaitStall handles a tick at which the network, and not the peer, is what holds a stream up. Congestion can do that
+// for many seconds, and another connection on the same path would only lose what is in flight. So the link waits
+// for Config.Patience, and meanwhile looks for a way around. The tick counts toward no other limit.
+func (l *Link) outwaitStall() {
+	l.ticks--
+	l.stuckTicks--
+	l.stalledTicks++
+	switch lasted := l.lasted(l.stalledTicks); {
+	case lasted > l.set.Patience:
+		l.failures++
+		l.lose(errStalled)
+	case lasted >= l.set.Stall:
+		l.searchForDetour()
+	}
+}
+
 // dialingFirst reports whether this end is dialing for the link's first connection.
 func (l *Link) dialingFirst() bool { return l.state == Connecting && l.stopDialing != nil }
 
 // warnIfStuck logs once for each spell in which a link cannot be made, or moves nothing.
 func (l *Link) warnIfStuck() {
-	stuck := l.stuckTicks
+	stuck := l.stuckTicks + l.stalledTicks
 	if l.state == Recovering || l.dialingFirst() {
 		stuck = max(stuck, l.ticks)
 	}
@@ -166,16 +185,4 @@ func (l *Link) lasted(ticks int) time.Duration { return time.Duration(ticks) * l
 
 func (l *Link) unrecovered(dialErr error) error {
 	return fmt.Errorf("lost its link (%w), and could not make it again: %w", l.cause, cmp.Or(dialErr, errSilent))
-}
-
-// searchForRailsIfDue has the lower rank of the two look for more rails now and then. The times
-// are by the clock, so that a search that fell due while the link was idle is made at its next use.
-func (l *Link) searchForRailsIfDue() {
-	if l.set.Rank > l.peer || l.searching || l.set.Allowed(l.peer).Bypasses() == 0 {
-		return
-	}
-	if age := time.Since(l.connectedAt); age >= l.nextSearch {
-		l.nextSearch = age + min(age, l.lasted(rarestRailSearch))
-		l.searchForRails()
-	}
 }

@@ -5,7 +5,7 @@
 // To add a transport between hosts, implement transport.Provider in a package of its own, name it in package kind,
 // and give it a row in this package's table.
 //
-// The package imports settings, inject, link and every provider. It has no state.
+// The package imports settings, topo, memory, inject, link and every provider. It has no state.
 package network
 
 import (
@@ -13,7 +13,9 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/inject"
+	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/kind"
 	"github.com/tutti-ccl/tutti/internal/transport/link"
@@ -26,33 +28,63 @@ type row struct {
 	// is there, since a port that is down may come up. With verify set, the transport must work now.
 	detect func(values *settings.Values, verify bool) error
 	// provider returns one rank's provider. It opens nothing yet.
-	provider func(values *settings.Values, p parameters) transport.Provider
+	provider func(values *settings.Values, rank Rank, faults inject.Site) transport.Provider
 }
 
-// parameters are what a provider may need beyond the settings.
-type parameters struct {
-	bufferSize int           // the bytes that each stream may take for each direction
-	probeLimit time.Duration // how long the test of a new stream may take
-	faults     inject.Site
+// Rank is what the providers need to know of a rank beyond its settings.
+type Rank struct {
+	// GPU describes its GPU, and is nil if it has none. Claim says where it runs in that case.
+	GPU   func() *memory.GPU
+	Claim topo.Claim
+	// InPlace lets adapters use registered payloads in place. The links' user must then revoke them to end an operation early.
+	InPlace bool
+	// RingSize is the bytes that each link may take for each direction. MaxInFlight is what all of them may take beyond that.
+	RingSize, MaxInFlight int
 }
 
 var table = map[kind.Kind]row{
 	kind.RDMA: {
 		detect: func(values *settings.Values, verify bool) error {
-			if err := RDMAPorts(values).Present(); err != nil || !verify {
+			if err := RDMA(values).Present(); err != nil || !verify {
 				return err
 			}
-			return RDMAPorts(values).Usable()
+			return RDMA(values).Usable()
 		},
-		provider: func(values *settings.Values, p parameters) transport.Provider {
-			return &verbs.Provider{Choice: RDMAPorts(values), RingSize: p.bufferSize, ProbeLimit: p.probeLimit, Wrap: p.faults.Verbs()}
+		provider: func(values *settings.Values, rank Rank, faults inject.Site) transport.Provider {
+			return &verbs.Provider{
+				Config: *RDMA(values), GPU: rank.GPU, Claim: rank.Claim, InPlace: rank.InPlace,
+				RingSize: rank.RingSize, MaxInFlight: rank.MaxInFlight, Wrap: faults.Verbs(),
+			}
 		},
 	},
 }
 
-// RDMAPorts returns the settings' choice of RDMA ports.
-func RDMAPorts(values *settings.Values) verbs.Choice {
-	return verbs.Choice{Devices: values.RDMADevices, GID: values.RDMAGID}
+// RDMA returns what the settings say of RDMA.
+func RDMA(values *settings.Values) *verbs.Config {
+	system, given := values.RDMASystem.(*verbs.System)
+	if !given {
+		system = verbs.Host
+	}
+	gpuDistances := map[settings.Switch]topo.Distance{settings.Off: topo.Self, settings.Auto: topo.PXB, settings.On: topo.UnknownDistance}
+	return &verbs.Config{
+		System: system, Devices: values.RDMADevices, GID: values.RDMAGID,
+		TrafficClass: uint8(values.RDMATrafficClass), ServiceLevel: uint8(values.RDMAServiceLevel), PKeyIndex: uint16(values.RDMAPKeyIndex),
+		Timeout: uint8(values.RDMATimeout), Retries: uint8(values.RDMARetries),
+		MaxGPUDistance: gpuDistances[values.GPUDirect], ProbeLimit: stall(values),
+	}
+}
+
+// stall is how long a connection may be silent. It is short enough that one is replaced before its peer is suspected.
+func stall(values *settings.Values) time.Duration { return values.Suspicion() / 3 }
+
+// patience is how long a stream may wait for the network: until its queue pairs should have given up, but not for
+// longer than the job would wait for a silent rank.
+func patience(values *settings.Values) time.Duration {
+	if values.RDMATimeout == 0 {
+		return values.Silence
+	}
+	retrying := 4096 * time.Nanosecond << values.RDMATimeout * time.Duration(values.RDMARetries+1)
+	return min(max(retrying, stall(values)), values.Silence)
 }
 
 // Detect returns the transports between hosts that the settings allow and this process has,
@@ -68,12 +100,12 @@ func Detect(values *settings.Values, verify bool) (available kind.Set, missing [
 	return available, missing
 }
 
-// Register pins memory for one-sided reads, with the best of the available transports that can do them.
+// Pin pins registered memory for one-sided reads, with the best of the available transports that can do them.
 // It returns nil and no error if none can.
-func Register(values *settings.Values, available kind.Set, bytes []byte) (transport.Registration, error) {
+func Pin(values *settings.Values, available kind.Set, m *memory.Registered) (transport.Registration, error) {
 	for _, k := range available.Bypasses().Kinds() {
-		if registrar, ok := table[k].provider(values, parameters{}).(transport.Registrar); ok {
-			return registrar.Register(bytes)
+		if registrar, ok := table[k].provider(values, Rank{}, inject.Site{}).(transport.Registrar); ok {
+			return registrar.Pin(m)
 		}
 	}
 	return nil, nil
@@ -85,12 +117,12 @@ type Links struct {
 	accept func(peer int, conn net.Conn)
 }
 
-// NewLinks returns a set of links with the providers and the faults that the settings give. Close releases it.
-// BufferSize is the bytes that each link's stream may take for each direction.
-func NewLinks(values *settings.Values, bufferSize int, config link.Config) *Links {
+// NewLinks returns a set of links with the providers, the faults and the times that the settings give. Close releases it.
+func NewLinks(values *settings.Values, rank Rank, config link.Config) *Links {
+	config.Stall, config.Patience = stall(values), patience(values)
 	faults := inject.Site{Set: values.Faults, Rank: config.Rank, Log: values.Log}
 	for _, k := range values.Transports.Bypasses().Kinds() {
-		config.Providers = append(config.Providers, table[k].provider(values, parameters{bufferSize, config.Stall, faults}))
+		config.Providers = append(config.Providers, table[k].provider(values, rank, faults))
 	}
 	set := link.NewSet(faults.Links(config))
 	return &Links{set, faults.Accept(set.Accept)}

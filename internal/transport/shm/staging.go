@@ -42,6 +42,12 @@ func (s *Segment) Staging() *Staging {
 	return &Staging{self: s.self, regions: s.regions, doorbells: s.doorbells, free: transport.Slots}
 }
 
+// OwnSlots returns the memory of this rank's slots in the staging buffer.
+func (s *Segment) OwnSlots() []byte {
+	slots := &s.regions[s.self].staging.slots
+	return unsafe.Slice(&slots[0][0], unsafe.Sizeof(*slots))
+}
+
 // Claim implements transport.Staging.
 func (b *Staging) Claim(round uint64) (reader int, free bool) {
 	if round < b.free {

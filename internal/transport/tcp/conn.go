@@ -10,7 +10,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
-// MaxPayload is the size of the largest frame's payload.
+// MaxPayload is the size of the largest payload that suits a socket. A frame that was queued for a stream may be larger.
 const MaxPayload = 512 << 10
 
 // prefix begins every frame, and is all of a bare acknowledgement. It travels as it lies in memory.
@@ -66,7 +66,7 @@ func (c *Conn) Interest() (int, int16) {
 	if c.stream != nil {
 		return c.streamInterest()
 	}
-	if c.out.unwritten() || c.cipher != nil && (c.cipher.holding || c.cipher.unsent() && !c.out.broken) {
+	if c.out.needsRoom() || c.cipher != nil && (c.cipher.holding || c.cipher.unsent() && !c.out.broken) {
 		return c.fd, unix.POLLIN | unix.POLLOUT
 	}
 	return c.fd, unix.POLLIN

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"unsafe"
 
+	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -67,7 +68,7 @@ func (c *Conn) check(p *prefix) error {
 	switch {
 	case !bare && p.number != c.in.read+1:
 		return fmt.Errorf("frame %d came after frame %d", p.number, c.in.read)
-	case p.size > MaxPayload || p.size > 0 && (bare || p.flags&fence != 0):
+	case p.size > transport.MaxStreamPayload || p.size > 0 && (bare || p.flags&fence != 0):
 		return fmt.Errorf("frame %d claims %d bytes", p.number, p.size)
 	case p.ack > c.out.written:
 		return fmt.Errorf("frame %d was acknowledged, but only %d were sent", p.ack, c.out.written)
@@ -96,12 +97,17 @@ func (c *Conn) ReadParts(parts [][]byte) (int, bool) {
 	if lacking > 0 {
 		in.got += c.fill(lacking)
 	}
-	done := in.got == int(in.current.size)
 	moved := in.got - before
-	if done {
+	return moved, in.finishIfWhole()
+}
+
+// finishIfWhole reports whether all of the current frame has been read, and then finishes it.
+func (in *inbound) finishIfWhole() bool {
+	whole := in.got == int(in.current.size)
+	if whole {
 		in.finish()
 	}
-	return moved, done
+	return whole
 }
 
 // finish counts the current frame as read.

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
@@ -26,6 +27,7 @@ type held struct {
 	cloned   bool      // ReleaseBuffers has put a copy in its place
 	size     int       // of prefix and payload
 	end      uint64    // position in the replay ring after this frame
+	mirrored           // zero unless the payload is device memory
 }
 
 // outbound is the sending half. Its counts of frames keep
@@ -48,22 +50,29 @@ type outbound struct {
 	bareAck prefix
 	unacked []byte // what is left to write of bareAck
 	broken  bool   // a write failed; reading will find out why
+
+	awaitsGPU bool // the next bytes to write are being copied to the host
 }
 
 func (o *outbound) unwritten() bool {
 	return !o.broken && (o.written < o.queued || len(o.unacked) > 0)
 }
 
+// needsRoom reports whether room on the connection would let more be written. Whoever awaits a GPU polls for it.
+func (o *outbound) needsRoom() bool { return o.unwritten() && !o.awaitsGPU }
+
 // Send implements transport.Conn.
 func (c *Conn) Send(header *wire.Header, payload []byte) bool {
-	return c.queue(header, [][]byte{payload}, 0)
+	return c.queue(header, [][]byte{payload}, 0, nil)
 }
 
 // SendParts implements transport.Vectored.
-func (c *Conn) SendParts(header *wire.Header, parts [][]byte) bool { return c.queue(header, parts, 0) }
+func (c *Conn) SendParts(header *wire.Header, parts [][]byte) bool {
+	return c.queue(header, parts, 0, nil)
+}
 
 // queue numbers a frame and holds it for Flush. It reports false if there is no room, or no connection.
-func (c *Conn) queue(header *wire.Header, parts [][]byte, flags uint32) bool {
+func (c *Conn) queue(header *wire.Header, parts [][]byte, flags uint32, mirror transport.Mirror) bool {
 	o := &c.out
 	if c.err != nil || o.queued-o.acked == maxHeld {
 		return false
@@ -74,7 +83,10 @@ func (c *Conn) queue(header *wire.Header, parts [][]byte, flags uint32) bool {
 	}
 	size := uint64(prefixSize)
 	ring := uint64(len(o.replay))
-	small := payload <= min(maxCopied, len(o.replay)/4)
+	small := payload <= min(maxCopied, len(o.replay)/4) && mirror == nil
+	if small && header.Frame == wire.Data && c.stream != nil && len(parts) == 1 {
+		small = !c.stream.SendsInPlace(parts[0]) // its receive is posted, so the acknowledgement will not be long
+	}
 	if small {
 		size += uint64(payload)
 	} else {
@@ -104,6 +116,7 @@ func (c *Conn) queue(header *wire.Header, parts [][]byte, flags uint32) bool {
 	*frame.prefix() = prefix{number: o.queued, size: uint32(payload), flags: flags, header: *header}
 	if !small {
 		frame.borrowed = append(frame.onePart[:0], parts...)
+		frame.mirror = mirror
 		return true
 	}
 	for room := frame.copied[prefixSize:]; len(room) > 0; parts = parts[1:] {
@@ -169,18 +182,34 @@ func (c *Conn) write() bool {
 	}
 	add(o.unacked)
 	skip = o.partial
+	var onDevice []byte // what follows the vector
+	o.awaitsGPU = false
 	for i := o.written; i < o.queued && len(c.vector) < fullCall; i++ {
 		frame := &o.frames[i%maxHeld]
 		if skip == 0 {
 			frame.prefix().ack = c.in.read
 		}
 		add(frame.copied)
+		if frame.mirror != nil {
+			onDevice, o.awaitsGPU = c.locate(frame, skip)
+			if onDevice != nil || o.awaitsGPU {
+				break
+			}
+		}
 		for _, part := range frame.borrowed {
 			add(part)
 		}
 	}
-	n, err := c.transfer(true)
-	o.broken = err != nil
+	var n int
+	if total > 0 {
+		var err error
+		n, err = c.transfer(true)
+		o.broken = err != nil
+	}
+	if n == total && onDevice != nil {
+		n += c.stream.WriteDevice(onDevice)
+		total += len(onDevice)
+	}
 	if n == 0 {
 		return false
 	}
@@ -196,7 +225,7 @@ func (c *Conn) write() bool {
 		o.partial -= frame.size
 		o.ackSent = max(o.ackSent, frame.prefix().ack)
 	}
-	return n == total
+	return n == total && !o.awaitsGPU
 }
 
 // acknowledge lets go of the first count frames.
@@ -216,7 +245,7 @@ func (o *outbound) acknowledge(count uint64) {
 // its unsent tail, so Drain waits for the peer's acknowledgement and not just for the kernel.
 func (c *Conn) Drain() bool {
 	if !c.out.fenced {
-		c.out.fenced = c.queue(new(wire.Header), nil, fence|ackNow)
+		c.out.fenced = c.queue(new(wire.Header), nil, fence|ackNow, nil)
 	}
 	c.Flush()
 	return c.Drained()

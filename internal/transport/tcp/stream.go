@@ -20,15 +20,20 @@ func (c *Conn) transferOnStream(writing bool, parts []unix.Iovec) (n int, err er
 		n = c.stream.Read(views)
 	}
 	clear(views)
+	return n, c.streamError(n)
+}
+
+// streamError returns the error of a call of the stream that has moved that many bytes.
+func (c *Conn) streamError(moved int) error {
 	switch {
-	case n > 0:
-		return n, nil
+	case moved > 0:
+		return nil
 	case c.stream.Err() != nil:
-		return 0, c.stream.Err()
+		return c.stream.Err()
 	case c.hungUp:
-		return 0, errClosedByPeer
+		return errClosedByPeer
 	}
-	return 0, nil
+	return nil
 }
 
 // streamInterest is Interest for a connection that has a stream. Nothing is ever sent on the socket
@@ -38,7 +43,7 @@ func (c *Conn) streamInterest() (int, int16) {
 	if _, err := unix.Read(c.fd, b[:]); !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) {
 		c.hungUp = true
 	}
-	if fd, ready := c.stream.Arm(c.out.unwritten()); !ready && !c.hungUp {
+	if fd, ready := c.stream.Arm(c.out.needsRoom()); !ready && !c.hungUp {
 		return fd, unix.POLLIN
 	}
 	return c.fd, unix.POLLOUT // an idle socket is always writable, so the caller does not sleep

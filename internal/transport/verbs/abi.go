@@ -13,6 +13,14 @@ type cContext struct {
 	_           [12]uintptr
 	postSend    uintptr `c:"ops.post_send"`
 	postRecv    uintptr `c:"ops.post_recv"`
+	_           [5]uintptr
+	_           int32
+	asyncFD     int32 `c:"async_fd"`
+}
+
+type cAsyncEvent struct {
+	element uintptr `c:"element"`
+	kind    uint32  `c:"event_type"`
 }
 
 type cChannel struct {
@@ -44,9 +52,13 @@ type cDeviceAttr struct {
 }
 
 type cPortAttr struct {
-	_   [2]uint32
-	mtu uint32 `c:"active_mtu"`
-	_   [29]uint32
+	_     [2]uint32
+	mtu   uint32 `c:"active_mtu"`
+	_     [5]uint32
+	pkeys uint16 `c:"pkey_tbl_len"`
+	_     [13]uint8
+	flags uint8 `c:"flags"`
+	_     [20]uint32
 }
 
 type cInitAttr struct {
@@ -77,12 +89,16 @@ type cAttr struct {
 	_            uint32
 	gidIndex     uint8 `c:"ah_attr.grh.sgid_index"`
 	hopLimit     uint8 `c:"ah_attr.grh.hop_limit"`
-	_            [2]uint8
+	trafficClass uint8 `c:"ah_attr.grh.traffic_class"`
+	_            uint8
 	lid          uint16 `c:"ah_attr.dlid"`
-	_            [3]uint8
+	serviceLevel uint8  `c:"ah_attr.sl"`
+	_            [2]uint8
 	global       uint8 `c:"ah_attr.is_global"`
 	pathPort     uint8 `c:"ah_attr.port_num"`
-	_            [1 + 32 + 6]uint8
+	_            [1 + 32]uint8
+	pkeyIndex    uint16 `c:"pkey_index"`
+	_            [4]uint8
 	reads        uint8 `c:"max_rd_atomic"`
 	peerReads    uint8 `c:"max_dest_rd_atomic"`
 	notReadyWait uint8 `c:"min_rnr_timer"`
@@ -132,21 +148,32 @@ type Completion struct {
 
 // Constants of <infiniband/verbs.h>, which the same test checks.
 const (
-	accessLocalWrite  = 1
-	accessRemoteWrite = 2
-	accessRemoteRead  = 4
-	reliableConnected = 2
-	stateInit         = 1
-	stateReceiving    = 2
-	stateSending      = 3
-	maskInit          = 0x39
-	maskReceiving     = 0x129181
-	maskSending       = 0x12e01
-	writeWithImm      = 1
-	rdmaRead          = 4
-	flagSignaled      = 2
-	flagInline        = 8
-	completedRecv     = 128
+	accessLocalWrite      = 1
+	accessRemoteWrite     = 2
+	accessRemoteRead      = 4
+	accessRelaxedOrdering = 1 << 20
+	portNeedsGRH          = 1
+	reliableConnected     = 2
+	stateInit             = 1
+	stateReceiving        = 2
+	stateSending          = 3
+	maskInit              = 0x39
+	maskReceiving         = 0x129181
+	maskSending           = 0x12e01
+	rdmaWrite             = 0
+	writeWithImm          = 1
+	rdmaRead              = 4
+	flagSignaled          = 2
+	flagInline            = 8
+	completedRecv         = 128
+
+	eventQueueError       = 0
+	eventPairFatal        = 1
+	eventPairRequestError = 2
+	eventPairAccessError  = 3
+	eventDeviceFatal      = 8
+	eventPortError        = 10
+	eventLIDChange        = 11
 )
 
 // at returns a pointer to a structure that the library has allocated.

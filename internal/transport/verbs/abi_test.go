@@ -28,6 +28,7 @@ func TestStructsAndConstantsMatchTheRealHeader(t *testing.T) {
 		"context": {cContext{}, ">="}, "comp_channel": {cChannel{}, ">="}, "mr": {cRegion{}, ">="}, "qp": {QueuePair{}, ">="},
 		"device_attr": {cDeviceAttr{}, "=="}, "port_attr": {cPortAttr{}, "<="}, "qp_init_attr": {cInitAttr{}, "=="}, "qp_attr": {cAttr{}, "=="},
 		"sge": {cPart{}, "=="}, "send_wr": {cSend{}, "=="}, "recv_wr": {cRecv{}, "=="}, "wc": {Completion{}, "=="},
+		"async_event": {cAsyncEvent{}, "=="},
 	} {
 		mirror := reflect.TypeOf(c.mirror)
 		assert("sizeof(struct ibv_%s) %s %d", name, c.size, mirror.Size())
@@ -41,6 +42,10 @@ func TestStructsAndConstantsMatchTheRealHeader(t *testing.T) {
 		"IBV_ACCESS_LOCAL_WRITE": accessLocalWrite, "IBV_ACCESS_REMOTE_WRITE": accessRemoteWrite, "IBV_QPT_RC": reliableConnected,
 		"IBV_ACCESS_REMOTE_READ": accessRemoteRead, "IBV_WR_RDMA_READ": rdmaRead,
 		"IBV_QPS_INIT": stateInit, "IBV_QPS_RTR": stateReceiving, "IBV_QPS_RTS": stateSending, "IBV_WR_RDMA_WRITE_WITH_IMM": writeWithImm,
+		"IBV_ACCESS_RELAXED_ORDERING": accessRelaxedOrdering, "IBV_QPF_GRH_REQUIRED": portNeedsGRH, "IBV_WR_RDMA_WRITE": rdmaWrite,
+		"IBV_EVENT_CQ_ERR": eventQueueError, "IBV_EVENT_QP_FATAL": eventPairFatal, "IBV_EVENT_QP_REQ_ERR": eventPairRequestError,
+		"IBV_EVENT_QP_ACCESS_ERR": eventPairAccessError, "IBV_EVENT_DEVICE_FATAL": eventDeviceFatal,
+		"IBV_EVENT_PORT_ERR": eventPortError, "IBV_EVENT_LID_CHANGE": eventLIDChange,
 		"IBV_SEND_SIGNALED": flagSignaled, "IBV_SEND_INLINE": flagInline, "IBV_WC_RECV": completedRecv, "IBV_WC_RETRY_EXC_ERR": 12,
 		"IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS":                                                            maskInit,
 		"IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER": maskReceiving,

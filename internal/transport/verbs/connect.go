@@ -1,298 +1,113 @@
 package verbs
 
 import (
-	"cmp"
+	"context"
 	"errors"
 	"fmt"
-	"math/bits"
-	"net"
-	"net/netip"
-	"slices"
-	"strings"
+	"syscall"
 	"time"
-
-	"github.com/tutti-ccl/tutti/internal/transport"
-	"github.com/tutti-ccl/tutti/internal/transport/kind"
-	"github.com/tutti-ccl/tutti/internal/wire"
+	"unsafe"
 )
 
-// A stream is set up over a socket. The dialer offers a queue pair on each of its
-// ports, and the acceptor answers each with one of its own, or with none. The
-// dialer then tries a write on each path, and says which arrived.
+// resolveTime is how long the kernel waits for a neighbour's address when a RoCE queue pair moves to RTR.
+const resolveTime = time.Second
 
-const (
-	minRing = 32 << 10
-	maxRing = 1 << 20
-	// probeSize is two of the largest packets, which a switch with a smaller MTU would drop.
-	probeSize = 8 << 10
-)
-
-// address is how to reach one end of a rail. The zero value is none.
-type address struct {
-	Name                string
-	Gbps                int
-	Ethernet            bool
-	GID                 [16]byte
-	LID                 uint16
-	MTU, Pair, PSN, Key uint64
-	Reads               uint64 // that may be in flight
-}
-
-func (a address) String() string {
-	return fmt.Sprintf("%s (%v, queue pair %d)", a.Name, netip.AddrFrom16(a.GID).Unmap(), a.Pair)
-}
-
-// offer is one end's incoming ring and its queue pairs. The acceptor's has an entry, perhaps empty, for each of the dialer's.
-type offer struct {
-	Ring    uint64 // its address
-	Size    int
-	Rails   []address
-	Trouble string // why there are no more
-}
-
-func (o *offer) Fields(c *wire.Codec) {
-	wire.Number(c, &o.Ring)
-	wire.Number(c, &o.Size)
-	c.String(&o.Trouble)
-	wire.List(c, &o.Rails, func(c *wire.Codec, a *address) {
-		gid := a.GID[:]
-		c.Bytes(&gid)
-		copy(a.GID[:], gid)
-		c.String(&a.Name)
-		c.Bool(&a.Ethernet)
-		wire.Number(c, &a.Gbps)
-		wire.Number(c, &a.LID)
-		for _, number := range [...]*uint64{&a.MTU, &a.Pair, &a.PSN, &a.Key, &a.Reads} {
-			wire.Number(c, number)
-		}
-		c.Require(a.Gbps > 0 || a.Name == "")
-	})
-}
-
-// probeResult is the dialer's last word: which of its offer's rails carried a write.
-type probeResult struct {
-	Working []bool
-	Trouble string
-}
-
-func (v *probeResult) Fields(c *wire.Codec) {
-	wire.List(c, &v.Working, (*wire.Codec).Bool)
-	c.String(&v.Trouble)
-}
-
-// setUp is a stream in the making.
-type setUp struct {
-	*Stream
-	provider *Provider
-	peer     int
-	troubles []string // why some rails are left out
-}
-
-// begin maps rings of at most maxSize bytes, and returns the ports on which to open rails.
-// If it cannot it returns no ports, and the negotiation goes on so that the peer learns why.
-func (p *Provider) begin(peer, maxSize int, veto error) (*setUp, []Port) {
-	s := &setUp{provider: p, peer: peer}
-	ports, err := p.Ports()
-	err = cmp.Or(veto, err)
+// connect takes the queue pair through the states RTR and RTS. On RoCE that may block for resolveTime, and then fail with ETIMEDOUT.
+func (r *rail) connect(theirs endpoint) error {
+	r.theirs = theirs
+	c := r.config
+	reads := uint8(min(r.own.Reads, theirs.Reads))
+	path := cAttr{
+		state: stateReceiving, mtu: uint32(min(r.own.MTU, theirs.MTU)), peer: uint32(theirs.Pair), recvPSN: uint32(theirs.PSN),
+		notReadyWait: 12, peerReads: reads, pathPort: r.number, lid: theirs.port.LID, serviceLevel: c.ServiceLevel,
+	}
+	otherSubnet := [8]byte(r.own.port.GID[:]) != [8]byte(theirs.port.GID[:])
+	if r.Ethernet || otherSubnet || r.own.NeedsGRH || theirs.NeedsGRH {
+		path.global = 1
+		path.gid = theirs.port.GID
+		path.gidIndex = uint8(r.GIDIndex)
+		path.hopLimit = 255
+		path.trafficClass = c.TrafficClass
+	}
+	err := r.modify(maskReceiving, path)
 	if err == nil {
-		size := max(min(p.RingSize, maxSize), minRing)
-		s.Stream, err = newStream(1 << (bits.Len(uint(size)) - 1))
+		// With 7 for notReadyTry, the queue pair waits for ever for a peer that has no receive request posted.
+		err = r.modify(maskSending, cAttr{
+			state: stateSending, sendPSN: uint32(r.own.PSN), timeout: c.Timeout, retries: c.Retries, notReadyTry: 7, reads: reads,
+		})
 	}
-	if !s.fine(err) {
-		s.Stream = &Stream{poller: -1}
-		return s, nil
-	}
-	return s, ports
+	return r.named(err)
 }
 
-// fine reports whether err is nil, and otherwise records it among the troubles.
-func (s *setUp) fine(err error) bool {
-	if err != nil {
-		s.troubles = append(s.troubles, err.Error())
-	}
-	return err == nil
+func (r *rail) modify(mask uintptr, attr cAttr) error {
+	return r.device.do("ibv_modify_qp", addressOf(r.qp), uintptr(unsafe.Pointer(&attr)), mask)
 }
 
-// add opens a rail, and returns nil if it cannot.
-func (s *setUp) add(ports []Port, index int) *rail {
-	r := &rail{Port: ports[index]}
-	operations := r.device.openOperations
-	if wrap := s.provider.Wrap; wrap != nil {
-		operations = func() (*Operations, error) { return wrap(s.peer, index, r.device.openOperations) }
+// connectAll connects rails all at once, and returns an error for each that fails. It closes those, if need be after it has
+// returned, since the kernel's wait cannot be cut short. It retries for half of ctx's time, to leave the rest to other rails.
+func connectAll(ctx context.Context, rails []*rail, theirs []endpoint) []error {
+	type result struct {
+		index int
+		err   error
 	}
-	err := r.open(operations, s.incoming, s.outgoing)
-	if err == nil {
-		err = s.Watch(r.descriptor())
-	}
-	if err != nil {
-		s.fine(fmt.Errorf("%s: %w", r.Name, err))
-		r.close()
-		return nil
-	}
-	s.rails = append(s.rails, r)
-	return r
-}
-
-func (s *setUp) offer(rails []address) *offer {
-	o := &offer{Size: len(s.incoming), Rails: rails, Trouble: strings.Join(s.troubles, "; ")}
-	if o.Size > 0 {
-		o.Ring = uint64(addressOf(&s.incoming[0]))
-	}
-	return o
-}
-
-// adopt takes on the peer's ring. Both ends use the smaller of the two sizes.
-func (s *setUp) adopt(theirs *offer) {
-	if theirs.Trouble != "" {
-		s.troubles = append(s.troubles, "at the peer, "+theirs.Trouble)
-	}
-	s.remote = theirs.Ring
-	if theirs.Size >= minRing && theirs.Size < len(s.incoming) {
-		s.incoming, s.outgoing = s.incoming[:theirs.Size], s.outgoing[:theirs.Size]
-	}
-}
-
-// finish keeps the rails that work.
-func (s *setUp) finish(working func(*rail) bool, err error) (transport.Stream, error) {
-	s.rails = slices.DeleteFunc(s.rails, func(r *rail) bool {
-		if err != nil || working(r) {
-			return false
-		}
-		r.close()
-		return true
-	})
-	if err == nil && len(s.rails) == 0 {
-		reason := cmp.Or(strings.Join(s.troubles, "; "), "the two hosts have no ports of one kind")
-		err = &transport.UnusableError{Kind: kind.RDMA, Reason: reason}
-	}
-	if err != nil {
-		s.Close()
-		return nil, err
-	}
-	if s.troubles != nil {
-		s.degraded = errors.New(strings.Join(s.troubles, "; "))
-	}
-	return s.Stream, nil
-}
-
-// Dial implements transport.Provider.
-func (p *Provider) Dial(conn net.Conn, peer int, veto error) (transport.Stream, error) {
-	s, ports := p.begin(peer, maxRing, veto)
-	var own []address
-	for i := range ports {
-		if r := s.add(ports, i); r != nil {
-			own = append(own, r.own)
-		}
-	}
-	var theirs offer
-	err := wire.Write(conn, s.offer(own))
-	if err == nil {
-		err = wire.Read(conn, &theirs)
-	}
-	if err == nil && len(theirs.Rails) != len(own) {
-		err = wire.ErrMalformed
-	}
-	var v probeResult
-	if err == nil {
-		s.adopt(&theirs)
-		v.Working = s.probe(theirs.Rails)
-		v.Trouble = strings.Join(s.troubles, "; ")
-		err = wire.Write(conn, &v)
-	}
-	rails := slices.Clone(s.rails)
-	return s.finish(func(r *rail) bool { return v.Working[slices.Index(rails, r)] }, err)
-}
-
-// probe reports on which rails a write is acknowledged, which proves both directions.
-func (s *setUp) probe(theirs []address) []bool {
-	working := make([]bool, len(theirs))
-	waiting := make(map[int]*rail)
-	for i, r := range s.rails {
-		if theirs[i].Name != "" && s.fine(r.connect(theirs[i])) {
-			r.stage(s.outgoing[:probeSize], s.remote, creditMark)
-			if s.fine(r.flush(true)) {
-				waiting[i] = r
-			}
-		}
-	}
-	var waited time.Duration // a sum of sleeps, which leaves out this process's own pauses
-	for pause := 50 * time.Microsecond; len(waiting) > 0; pause = min(2*pause, 20*time.Millisecond) {
-		for i, r := range waiting {
-			err := r.reap(s.arrive)
-			if err == nil && r.completed == 0 && waited > s.provider.ProbeLimit {
-				err = r.named(errors.New("a test write never completed"))
-			}
-			working[i] = s.fine(err) && r.completed > 0
-			if working[i] || err != nil {
-				delete(waiting, i)
-			}
-		}
-		if len(waiting) > 0 {
-			time.Sleep(pause)
-			waited += pause
-		}
-	}
-	return working
-}
-
-// Accept implements transport.Provider.
-func (p *Provider) Accept(conn net.Conn, peer int, veto error) (transport.Stream, error) {
-	var theirs offer
-	if err := wire.Read(conn, &theirs); err != nil {
-		return nil, err
-	}
-	s, ports := p.begin(peer, theirs.Size, veto)
-	own := make([]address, len(theirs.Rails))
-	slots := make(map[*rail]int)
-	for slot, index := range pair(theirs.Rails, ports) {
-		if index < 0 {
+	deadline, _ := ctx.Deadline()
+	lastTry := time.Now().Add(time.Until(deadline)/2 - resolveTime)
+	errs, results, pending := make([]error, len(rails)), make(chan result), 0
+	for i, r := range rails {
+		if r == nil {
 			continue
 		}
-		if r := s.add(ports, index); r != nil && s.fine(r.connect(theirs.Rails[slot])) {
-			own[slot], slots[r] = r.own, slot
+		pending++
+		errs[i] = fmt.Errorf("from %v to %v: the peer's address was not resolved in time", r.own, theirs[i])
+		go func() {
+			err := r.connect(theirs[i])
+			for errors.Is(err, syscall.ETIMEDOUT) && time.Now().Before(lastTry) && ctx.Err() == nil {
+				time.Sleep(resolveTime / 100) // in case the kernel has answered from its cache
+				err = r.connect(theirs[i])
+			}
+			if err != nil {
+				r.close()
+			}
+			select {
+			case results <- result{i, err}:
+			case <-ctx.Done():
+				r.close()
+			}
+		}()
+	}
+	for ; pending > 0; pending-- {
+		select {
+		case got := <-results:
+			errs[got.index] = got.err
+		case <-ctx.Done():
+			return errs
 		}
 	}
-	var v probeResult
-	err := wire.Write(conn, s.offer(own))
-	s.adopt(&theirs)
-	if err == nil {
-		err = wire.Read(conn, &v)
-	}
-	if v.Trouble != "" {
-		s.troubles = []string{"as the peer sees it, " + v.Trouble}
-	}
-	return s.finish(func(r *rail) bool {
-		slot, offered := slots[r]
-		return offered && slot < len(v.Working) && v.Working[slot]
-	}, err)
+	return errs
 }
 
-// pair returns the index of a port, or -1, for each of the peer's.
-// Those whose addresses are most alike, as on one subnet, go together.
-func pair(theirs []address, ports []Port) []int {
-	type candidate struct{ slot, index, likeness int }
-	var candidates []candidate
-	for slot, a := range theirs {
-		for index, p := range ports {
-			gid, likeness := p.GID.As16(), 0
-			for likeness < len(gid)-1 && gid[likeness] == a.GID[likeness] && (p.Ethernet || likeness < 8) {
-				likeness++
+// awaitCompletion waits until each rail has completed all that it has posted, and returns an error for each that has not.
+func awaitCompletion(rails []*rail, hear func(notice uint32, length int) error, limit time.Duration) []error {
+	errs := make([]error, len(rails))
+	var waited time.Duration // a sum of sleeps, which leaves out this process's own pauses
+	for pause := 50 * time.Microsecond; ; pause = min(2*pause, 20*time.Millisecond) {
+		waiting := false
+		for i, r := range rails {
+			if r == nil || errs[i] != nil || r.completed == r.posted {
+				continue
 			}
-			likeness *= 2
-			if p.Name == a.Name { // hosts of one kind are most often cabled alike
-				likeness++
-			}
-			if p.Ethernet == a.Ethernet && p.GID.Is4In6() == netip.AddrFrom16(a.GID).Is4In6() {
-				candidates = append(candidates, candidate{slot, index, likeness})
+			errs[i] = r.reap(hear)
+			if errs[i] == nil && r.completed < r.posted {
+				waiting = true
+				if waited > limit {
+					errs[i] = r.named(errors.New("a test was never acknowledged"))
+				}
 			}
 		}
-	}
-	slices.SortStableFunc(candidates, func(a, b candidate) int { return cmp.Compare(b.likeness, a.likeness) })
-	chosen := slices.Repeat([]int{-1}, len(theirs))
-	for _, c := range candidates {
-		if chosen[c.slot] < 0 && !slices.Contains(chosen, c.index) {
-			chosen[c.slot] = c.index
+		if !waiting {
+			return errs
 		}
+		time.Sleep(pause)
+		waited += pause
 	}
-	return chosen
 }

@@ -8,5 +8,6 @@ import (
 )
 
 func FuzzMessages(f *testing.F) {
-	wiretest.Fuzz(f, &offer{Rails: []address{{Name: "rxe0"}}}, new(probeResult), new(transport.RemoteMemory))
+	wiretest.Fuzz(f, &greeting{RingSize: minRing, Ports: []portFacts{{Name: "rxe0"}}},
+		&endpoints{make([]endpoint, 1)}, new(outcome), new(transport.RemoteMemory))
 }

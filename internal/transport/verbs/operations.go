@@ -18,9 +18,9 @@ type Operations struct {
 // and then sets bad, unless that is nil, to the first request that it did not take.
 type PostFunc func(f *Frame, qp *QueuePair, first uintptr, bad *uintptr) syscall.Errno
 
-// Wrapper stands between a rail and its adapter. It calls open to get the adapter's own operations, and returns those
-// that the rail is to use, or an error to do without the rail. Rails are numbered as [Choice.Ports] lists them.
-type Wrapper func(peer, rail int, open func() (*Operations, error)) (*Operations, error)
+// Wrapper stands between a rail and its adapter. It is given the adapter's own operations, and returns those
+// that the rail is to use, or an error to do without the rail. Rails are numbered as [Config.Check] lists them.
+type Wrapper func(peer, rail int, own *Operations) (*Operations, error)
 
 // Complete reports whether there are all three verbs.
 func (o *Operations) Complete() bool {
@@ -33,20 +33,20 @@ type Frame struct {
 	bad  uintptr
 }
 
-func (f *Frame) call(function, a, b, c uintptr) int {
+func (f *Frame) call(lib *Library, function, a, b, c uintptr) int {
 	f.args = [3]uintptr{a, b, c}
 	result, _, _ := lib.Call(function, f.args[:]...)
 	return int(int32(result))
 }
 
 // operationsOf returns the operations in a device context's table.
-func operationsOf(c *cContext) *Operations {
+func operationsOf(lib *Library, c *cContext) *Operations {
 	post := func(function uintptr) PostFunc {
 		if function == 0 {
 			return nil
 		}
 		return func(f *Frame, qp *QueuePair, first uintptr, bad *uintptr) syscall.Errno {
-			result := f.call(function, addressOf(qp), first, addressOf(&f.bad))
+			result := f.call(lib, function, addressOf(qp), first, addressOf(&f.bad))
 			if result != 0 && bad != nil {
 				*bad = f.bad
 			}
@@ -56,7 +56,7 @@ func operationsOf(c *cContext) *Operations {
 	ops := &Operations{PostSend: post(c.postSend), PostRecv: post(c.postRecv)}
 	if c.pollCQ != 0 {
 		ops.Poll = func(f *Frame, cq uintptr, into []Completion) int {
-			return f.call(c.pollCQ, cq, uintptr(len(into)), addressOf(&into[0]))
+			return f.call(lib, c.pollCQ, cq, uintptr(len(into)), addressOf(&into[0]))
 		}
 	}
 	return ops

@@ -7,17 +7,13 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
-	"path"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
-)
 
-// Choice overrides which ports are used, and how.
-type Choice struct {
-	Devices []string // names, each with or without :port; all if empty
-	GID     int      // an index in each port's table, or -1
-}
+	"github.com/tutti-ccl/tutti/internal/topo"
+)
 
 // Port is one end of a possible rail.
 type Port struct {
@@ -26,120 +22,160 @@ type Port struct {
 	Ethernet bool
 	GID      netip.Addr
 	GIDIndex int
+	// Slow says that the port is a last resort, because others are much faster.
+	Slow bool
 
-	device *device
-	number uint8
-	lid    uint16
+	down     error // why it cannot be used now, or nil
+	rail     int   // its number among the ports that are up
+	adapter  string
+	number   uint8
+	lid      uint16
+	dir      string // in sysfs
+	location topo.Location
 }
 
-// Ports returns the ports that are active now. If there are none, it says why.
-func (c Choice) Ports() ([]Port, error) {
-	devices, err := listDevices()
-	if err != nil {
-		return nil, err
-	}
-	return c.portsIn(os.DirFS("/sys/class/infiniband"), devices)
-}
+// errLinkLayer marks a port that can never be used.
+var errLinkLayer = errors.New("is neither InfiniBand nor RoCE: such adapters, like EFA, have no reliable-connected queue pairs")
 
-// Present returns nil if there is a device to use, even if none of its ports is active now.
-func (c Choice) Present() error {
-	devices, err := listDevices()
-	chosen := func(d *device) bool {
-		named := func(name string) bool { return strings.HasPrefix(name+":", d.name+":") }
-		return c.Devices == nil || slices.ContainsFunc(c.Devices, named)
-	}
-	if err == nil && !slices.ContainsFunc(devices, chosen) {
-		_, err = c.Ports()
-	}
-	return err
-}
-
-func (c Choice) portsIn(sysfs fs.FS, devices []*device) (ports []Port, err error) {
-	var all, reasons []string
-	for _, d := range devices {
-		entries, _ := fs.ReadDir(sysfs, path.Join(d.name, "ports"))
+// scan returns the ports that the settings allow, up or down, by PCI address, with the slow ones last.
+// If none of them is up it also says why.
+func (c *Config) scan() (ports []Port, err error) {
+	var names, reasons []string
+	err = c.System.eachDevice(func(_ *Library, adapter string, _ uintptr) {
+		dir := filepath.Join(c.System.sysfs, "class/infiniband", adapter)
+		entries, _ := os.ReadDir(filepath.Join(dir, "ports"))
 		for _, entry := range entries {
-			p := Port{Name: d.name + ":" + entry.Name(), device: d}
-			all = append(all, p.Name)
-			if c.Devices != nil && !slices.Contains(c.Devices, d.name) && !slices.Contains(c.Devices, p.Name) {
+			p := Port{Name: adapter + ":" + entry.Name(), adapter: adapter, dir: filepath.Join(dir, "ports", entry.Name())}
+			names = append(names, p.Name)
+			if c.Devices != nil && !slices.Contains(c.Devices, adapter) && !slices.Contains(c.Devices, p.Name) {
 				continue
 			}
 			number, _ := strconv.Atoi(entry.Name())
 			p.number = uint8(number)
-			dir, _ := fs.Sub(sysfs, path.Join(d.name, "ports", entry.Name()))
-			if err := p.describe(dir, c.GID); err != nil {
-				reasons = append(reasons, p.Name+" "+err.Error())
-			} else {
+			p.location = topo.Locate(filepath.Join(dir, "device"))
+			if p.down = p.describe(os.DirFS(p.dir), c.GID); p.down != nil {
+				reasons = append(reasons, p.Name+" "+p.down.Error())
+			}
+			if !errors.Is(p.down, errLinkLayer) {
 				ports = append(ports, p)
 			}
 		}
-	}
-	slices.SortFunc(ports, func(a, b Port) int { return cmp.Compare(a.Name, b.Name) })
+	})
 	switch {
-	case ports != nil:
-		return ports, nil
+	case err != nil:
+		return nil, err
+	case slices.ContainsFunc(ports, Port.isUp):
+		return arrange(ports), nil
 	case reasons != nil:
-		return nil, errors.New(strings.Join(reasons, "; "))
-	case all != nil:
-		return nil, fmt.Errorf("TUTTI_RDMA_DEVICES names none of %v", all)
+		return ports, errors.New(strings.Join(reasons, "; "))
+	case names != nil:
+		return nil, fmt.Errorf("TUTTI_RDMA_DEVICES names none of %v", names)
 	}
 	return nil, errors.New("there is no RDMA device")
 }
 
-func read(dir fs.FS, name string) string {
+func (p Port) isUp() bool { return p.down == nil }
+
+// arrange marks the slow ports, and puts all in order. A port that is down keeps its place, so that those after it pair with
+// the same ports of a peer as before. Its speed is unknown, so it counts as fast if it has the link layer of the fastest.
+func arrange(ports []Port) []Port {
+	up := slices.DeleteFunc(slices.Clone(ports), func(p Port) bool { return !p.isUp() })
+	fastest := slices.MaxFunc(up, func(a, b Port) int { return a.Gbps - b.Gbps })
+	var fast, slow []Port
+	slices.SortFunc(ports, func(a, b Port) int {
+		return cmp.Or(cmp.Compare(a.location.Address, b.location.Address), cmp.Compare(a.Name, b.Name))
+	})
+	for _, p := range ports {
+		p.Slow = p.Ethernet != fastest.Ethernet
+		if p.isUp() {
+			p.Slow = topo.IsSlow(float64(p.Gbps), float64(fastest.Gbps))
+		}
+		if p.Slow {
+			slow = append(slow, p)
+		} else {
+			fast = append(fast, p)
+		}
+	}
+	ports = append(fast, slow...)
+	rails := 0
+	for i := range ports {
+		if ports[i].isUp() {
+			ports[i].rail = rails
+			rails++
+		}
+	}
+	return ports
+}
+
+func attribute(dir fs.FS, name string) string {
 	text, _ := fs.ReadFile(dir, name) // a hole in the table of GIDs fails to read
 	return strings.TrimSpace(string(text))
 }
 
-// describe fills in a port from its directory in sysfs, with the best GID, or with the one at the index forced unless that is -1.
-func (p *Port) describe(dir fs.FS, forced int) error {
-	if state := read(dir, "state"); !strings.HasSuffix(state, " ACTIVE") {
+// checkState returns an error unless the port with this directory in sysfs is active.
+func checkState(dir fs.FS) error {
+	if state := attribute(dir, "state"); !strings.HasSuffix(state, " ACTIVE") {
 		return fmt.Errorf("is not active (%s)", state)
 	}
-	var rate float64
-	_, _ = fmt.Sscan(read(dir, "rate"), &rate)
-	lid, _ := strconv.ParseUint(read(dir, "lid"), 0, 16)
-	p.Gbps = max(int(rate), 1)
-	p.lid = uint16(lid)
-	p.Ethernet = read(dir, "link_layer") == "Ethernet"
-
-	best := 0
-	table, _ := fs.ReadDir(dir, "gids")
-	for index := range min(len(table), 256) {
-		if forced >= 0 && index != forced {
-			continue
-		}
-		gid, err := netip.ParseAddr(read(dir, fmt.Sprint("gids/", index)))
-		if err != nil || gid.IsUnspecified() || gid == netip.MustParseAddr("fe80::") {
-			continue
-		}
-		score := 1
-		if p.Ethernet && forced < 0 {
-			score = routability(gid, read(dir, fmt.Sprint("gid_attrs/types/", index)))
-		}
-		if score > best {
-			best, p.GID, p.GIDIndex = score, gid, index
-		}
-		if score == 3 || !p.Ethernet {
-			break
-		}
-	}
-	switch {
-	case best > 0:
-		return nil
-	case forced >= 0:
-		return fmt.Errorf("has no GID at index %d", forced)
-	}
-	return errors.New("has no routable RoCE v2 GID: give its interface an address")
+	return nil
 }
 
-// routability scores a RoCE GID: 3 for IPv4, 2 for IPv6, and 0 for one that cannot cross a router.
-func routability(gid netip.Addr, kind string) int {
-	switch {
-	case kind != "RoCE v2" || gid.IsLinkLocalUnicast():
-		return 0
-	case gid.Is4In6():
-		return 3
+// describe fills in a port from its directory in sysfs. On RoCE it takes the GID at the index forced, or the best if that is -1.
+func (p *Port) describe(dir fs.FS, forced int) error {
+	switch attribute(dir, "link_layer") {
+	case "Ethernet":
+		p.Ethernet = true
+	case "InfiniBand":
+		forced = 0 // the only entry that such a port is sure to have
+	default:
+		return errLinkLayer
 	}
-	return 2
+	if err := checkState(dir); err != nil {
+		return err
+	}
+	var rate float64
+	_, _ = fmt.Sscan(attribute(dir, "rate"), &rate)
+	lid, _ := strconv.ParseUint(attribute(dir, "lid"), 0, 16)
+	p.Gbps = max(int(rate), 1)
+	p.lid = uint16(lid)
+
+	if forced >= 0 {
+		p.GID, p.GIDIndex = gidAt(dir, forced), forced
+		if !p.GID.IsValid() {
+			return fmt.Errorf("has no GID at index %d", forced)
+		}
+		return nil
+	}
+	table, _ := fs.ReadDir(dir, "gids")
+	for index := 0; index < min(len(table), 256) && !p.GID.Is4In6(); index++ {
+		gid := gidAt(dir, index)
+		routable := gid.IsValid() && !gid.IsLinkLocalUnicast() && attribute(dir, fmt.Sprint("gid_attrs/types/", index)) == "RoCE v2"
+		if routable && (gid.Is4In6() || !p.GID.IsValid()) {
+			p.GID, p.GIDIndex = gid, index
+		}
+	}
+	if !p.GID.IsValid() {
+		return errors.New("has no routable RoCE v2 GID: give its interface an address")
+	}
+	return nil
+}
+
+// gidAt returns an entry of a port's table of GIDs, which is invalid if the entry is empty.
+func gidAt(dir fs.FS, index int) netip.Addr {
+	gid, _ := netip.ParseAddr(attribute(dir, fmt.Sprint("gids/", index)))
+	if gid.IsUnspecified() || gid == netip.MustParseAddr("fe80::") {
+		return netip.Addr{}
+	}
+	return gid
+}
+
+// assign shares the fast ports out among the ranks of this host. Those come first, so the indices hold for all of ports.
+func (c *Config) assign(claim topo.Claim, ports []Port) topo.Assignment {
+	var adapters []topo.Adapter
+	for _, p := range ports {
+		if !p.Slow {
+			adapters = append(adapters, topo.Adapter{Location: p.location, Name: p.Name, Up: p.isUp()})
+		}
+	}
+	return c.System.hardware().Assign(claim, adapters)
 }

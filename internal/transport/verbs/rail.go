@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -16,24 +17,40 @@ const (
 	sendDepth = 64
 	recvDepth = 256
 	batch     = transport.MaxRemotePieces // requests in a post, and completions in a poll
-	maxInline = 188                       // bytes that a write may carry in its work request, if the device allows
 )
+
+// inlineSizes are the amounts of inline data to ask for, in turn, since no call tells how much a device takes.
+// The first fills four cache lines of a request on mlx5. irdma takes 101 bytes, and some bnxt_re 96.
+var inlineSizes = [...]int{188, 128, 96, 64, 32, 0}
+
+// The directions of a rail's load.
+const outgoing, incoming = 0, 1
 
 // rail is one queue pair between a local port and one of the peer's, with all that belongs to it alone.
 type rail struct {
+	// The device's goroutine reads these, which do not change while the rail is attached to it.
 	Port
-	own, theirs address
-
-	operations     *Operations
-	channel, queue uintptr    // the completion channel, and the one completion queue of sends and receives
-	regions        [2]uintptr // of the incoming ring, and the outgoing one
+	wake           func()  // may be nil
+	channel, queue uintptr // the completion channel, and the one completion queue of sends and receives
 	qp             *QueuePair
-	inline         int  // the most bytes that the queue pair takes inline
-	armed          bool // the completion queue has been asked for an event
+
+	failure atomic.Pointer[error] // set by the device's goroutine
+
+	config      *Config
+	device      *device // nil once the rail is closed
+	operations  *Operations
+	own, theirs endpoint
+	inline      int   // the most bytes that the queue pair takes inline
+	armed       bool  // the completion queue has been asked for an event
+	loopback    *rail // for flushes of device memory; nil until the first
+
+	localKey uint32 // of the stream's private memory
+	slotKeys keys
 
 	posted, completed uint64 // send requests so far
-	lastRead          uint64 // posted, after the last one-sided read
-	load              uint64 // bytes written, over the rail's speed
+	lastRead          uint64 // posted, after the last read
+	lastProbe         uint64 // posted, after the last probe
+	load              [2]uint64 // bytes written and bytes fetched, over the rail's speed
 	unposted          int    // receive requests that have been used up
 	staged            int    // send requests that await the next flush
 
@@ -46,45 +63,83 @@ type rail struct {
 	completions [batch]Completion
 }
 
-// open registers the rings and makes the queue pair. Whether or not it fails, close must follow.
-func (r *rail) open(operations func() (*Operations, error), incoming, outgoing []byte) (err error) {
-	if r.operations, err = operations(); err != nil {
-		return err
+// newRail returns a queue pair that is ready to be connected. Wrap, unless it is nil, stands between it and its adapter.
+func (c *Config) newRail(port *Port, wrap func(own *Operations) (*Operations, error), wake func()) (*rail, error) {
+	d, err := c.System.open(port.adapter)
+	if err != nil {
+		return nil, err
 	}
+	r := &rail{Port: *port, wake: wake, config: c, device: d, operations: d.operations}
+	if wrap != nil {
+		r.operations, err = wrap(d.operations)
+	}
+	if err == nil {
+		err = r.createQueues()
+	}
+	if err == nil {
+		err = d.attach(r)
+	}
+	if err == nil {
+		err = r.initialize()
+	}
+	if err != nil {
+		r.close()
+		return nil, err
+	}
+	return r, nil
+}
+
+func (r *rail) createQueues() (err error) {
 	d := r.device
-	for i, ring := range [][]byte{incoming, outgoing} {
-		access := [...]uintptr{accessLocalWrite | accessRemoteWrite, 0}[i]
-		r.regions[i], err = create("ibv_reg_mr", d.domain, addressOf(&ring[0]), uintptr(len(ring)), access)
-		if err != nil {
-			return withMemlock(err)
-		}
-	}
-	if r.channel, err = create("ibv_create_comp_channel", d.context); err != nil {
+	if r.channel, err = d.create("ibv_create_comp_channel", d.context); err != nil {
 		return err
 	}
 	if err = unix.SetNonblock(r.descriptor(), true); err != nil {
 		return err
 	}
-	if r.queue, err = create("ibv_create_cq", d.context, sendDepth+recvDepth, 0, r.channel, 0); err != nil {
+	if r.queue, err = d.create("ibv_create_cq", d.context, sendDepth+recvDepth, 0, r.channel, 0); err != nil {
 		return withMemlock(err)
 	}
-	if err = r.createPair(); err != nil {
-		return err
+	for _, r.inline = range inlineSizes {
+		if r.inline > int(d.inline.Load()) {
+			continue
+		}
+		attr := cInitAttr{
+			sendCQ: r.queue, recvCQ: r.queue, sends: sendDepth, recvs: recvDepth,
+			sendParts: 1, recvParts: 1, inline: uint32(r.inline), kind: reliableConnected,
+		}
+		var qp uintptr
+		if qp, err = d.create("ibv_create_qp", d.domain, uintptr(unsafe.Pointer(&attr))); err == nil {
+			r.qp = at[QueuePair](qp)
+			d.inline.Store(int32(r.inline))
+			return nil
+		}
+		if errors.Is(err, unix.ENOMEM) {
+			break // less inline data might fit, but the device would then keep to that for good
+		}
 	}
+	return withMemlock(err)
+}
+
+// initialize takes the queue pair to the state INIT, and posts its receives.
+func (r *rail) initialize() error {
+	d := r.device
 	var port cPortAttr
-	if err = do("ibv_query_port", d.context, uintptr(r.number), uintptr(unsafe.Pointer(&port))); err != nil {
+	if err := d.do("ibv_query_port", d.context, uintptr(r.number), uintptr(unsafe.Pointer(&port))); err != nil {
 		return err
 	}
-	var limits cDeviceAttr
-	if err = do("ibv_query_device", d.context, uintptr(unsafe.Pointer(&limits))); err != nil {
-		return err
+	r.own = endpoint{
+		port: r.facts(), MTU: uint64(port.mtu), Pair: uint64(r.qp.Number), PSN: rand.Uint64N(1 << 24), Reads: uint64(d.reads),
+		NeedsGRH: port.flags&portNeedsGRH != 0,
 	}
-	r.own = address{
-		Reads: uint64(min(max(min(limits.reads, limits.peerReads), 1), batch)),
-		Name:  r.Name, Gbps: r.Gbps, Ethernet: r.Ethernet, GID: r.GID.As16(), LID: r.lid, MTU: uint64(port.mtu),
-		Pair: uint64(r.qp.Number), PSN: rand.Uint64N(1 << 24), Key: uint64(at[cRegion](r.regions[0]).rkey),
+	attr := cAttr{state: stateInit, port: r.number, access: accessRemoteWrite | accessRemoteRead}
+	if !r.Ethernet {
+		attr.pkeyIndex = r.config.PKeyIndex
 	}
-	if err = r.modify(maskInit, cAttr{state: stateInit, port: r.number, access: accessRemoteWrite | accessRemoteRead}); err != nil {
+	if attr.pkeyIndex > 0 && attr.pkeyIndex >= port.pkeys {
+		return fmt.Errorf("TUTTI_RDMA_PKEY_INDEX is %d, but the port has %d partition keys", attr.pkeyIndex, port.pkeys)
+	}
+	if err := r.modify(maskInit, attr); err != nil {
 		return err
 	}
 	for i := range len(r.recvs) - 1 {
@@ -94,60 +149,7 @@ func (r *rail) open(operations func() (*Operations, error), incoming, outgoing [
 	return r.replenish()
 }
 
-// withMemlock names the memlock limit in an error that it may have caused.
-func withMemlock(err error) error {
-	var limit unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY ||
-		!errors.Is(err, unix.ENOMEM) && !errors.Is(err, unix.EPERM) {
-		return err
-	}
-	return fmt.Errorf("%w: the memlock limit of %d KiB is too low (ulimit -l)", err, limit.Cur>>10)
-}
-
 func (r *rail) descriptor() int { return int(at[cChannel](r.channel).fd) }
-
-func (r *rail) createPair() (err error) {
-	for _, r.inline = range []int{maxInline, 0} { // no call tells how much a device takes
-		attr := cInitAttr{
-			sendCQ: r.queue, recvCQ: r.queue, sends: sendDepth, recvs: recvDepth,
-			sendParts: 1, recvParts: 1, inline: uint32(r.inline), kind: reliableConnected,
-		}
-		var qp uintptr
-		if qp, err = create("ibv_create_qp", r.device.domain, uintptr(unsafe.Pointer(&attr))); err == nil {
-			r.qp = at[QueuePair](qp)
-			return nil
-		}
-	}
-	return withMemlock(err)
-}
-
-func (r *rail) modify(mask uintptr, attr cAttr) error {
-	return do("ibv_modify_qp", addressOf(r.qp), uintptr(unsafe.Pointer(&attr)), mask)
-}
-
-func (r *rail) connect(theirs address) error {
-	r.theirs = theirs
-	reads := uint8(min(r.own.Reads, theirs.Reads))
-	path := cAttr{
-		state: stateReceiving, mtu: uint32(min(r.own.MTU, theirs.MTU)), peer: uint32(theirs.Pair), recvPSN: uint32(theirs.PSN),
-		notReadyWait: 12, peerReads: reads, pathPort: r.number, lid: theirs.LID,
-	}
-	if r.Ethernet || [8]byte(r.own.GID[:]) != [8]byte(theirs.GID[:]) { // InfiniBand needs a GID only between subnets
-		path.global = 1
-		path.gid = theirs.GID
-		path.gidIndex = uint8(r.GIDIndex)
-		path.hopLimit = 255
-	}
-	err := r.modify(maskReceiving, path)
-	if err == nil {
-		// The queue pair gives up on a peer after about half a second; with 7 retries Soft-RoCE never would.
-		// It waits for ever for a peer that has no receive request posted.
-		err = r.modify(maskSending, cAttr{
-			state: stateSending, sendPSN: uint32(r.own.PSN), timeout: 14, retries: 6, notReadyTry: 7, reads: reads,
-		})
-	}
-	return r.named(err)
-}
 
 // named adds both ends of the rail to an error.
 func (r *rail) named(err error) error {
@@ -157,18 +159,21 @@ func (r *rail) named(err error) error {
 	return fmt.Errorf("from %v to %v: %w", r.own, r.theirs, err)
 }
 
+// close may be called again. Once it has returned, the adapter does nothing more for this queue pair or its peer.
 func (r *rail) close() {
+	d := r.device
+	if d == nil {
+		return
+	}
+	r.device = nil
+	d.detach(r)
 	if r.operations != nil && r.operations.Release != nil {
 		r.operations.Release()
 	}
-	if r.qp != nil {
-		destroy("ibv_destroy_qp", addressOf(r.qp))
-	}
-	destroy("ibv_destroy_cq", r.queue)
-	destroy("ibv_destroy_comp_channel", r.channel)
-	for _, region := range r.regions {
-		destroy("ibv_dereg_mr", region)
-	}
+	d.destroy("ibv_destroy_qp", addressOf(r.qp))
+	d.destroy("ibv_destroy_cq", r.queue)
+	d.destroy("ibv_destroy_comp_channel", r.channel)
+	d.release()
 }
 
 func (r *rail) post(name string, post PostFunc, first uintptr) error {
@@ -188,20 +193,36 @@ func (r *rail) replenish() error {
 	return nil
 }
 
-func (r *rail) hasRoom() bool {
-	return r.staged < batch && r.posted+uint64(r.staged)-r.completed < sendDepth
+func (r *rail) addLoad(direction, bytes int) {
+	r.load[direction] += uint64(bytes) << 10 / uint64(min(r.Gbps, r.theirs.port.Gbps))
 }
 
-// stage adds a write to the next post.
-func (r *rail) stage(data []byte, remote uint64, immediate uint32) {
-	write := cSend{opcode: writeWithImm, immediate: immediate, remote: remote, rkey: uint32(r.theirs.Key)}
+// hasRoom reports whether that many more requests may be staged.
+func (r *rail) hasRoom(requests int) bool {
+	return r.staged+requests <= batch && r.posted+uint64(r.staged+requests)-r.completed <= sendDepth
+}
+
+// hasRoomForReads is hasRoom for reads, which leave a part of the queue to the stream's writes.
+func (r *rail) hasRoomForReads(reads int) bool {
+	return r.hasRoom(reads) && r.posted+uint64(r.staged+reads)-r.completed <= sendDepth-batch
+}
+
+// stageWrite adds a write from the stream's private memory to the next post. The peer hears the notice when that has landed.
+func (r *rail) stageWrite(data []byte, remote uint64, notice uint32) {
+	write := cSend{opcode: writeWithImm, immediate: notice, remote: remote, rkey: uint32(r.theirs.Key)}
 	if len(data) > 0 && len(data) <= r.inline {
 		write.flags = flagInline
 	}
-	r.add(write, data, at[cRegion](r.regions[1]).lkey)
+	r.stage(write, data, r.localKey)
 }
 
-func (r *rail) add(request cSend, local []byte, key uint32) {
+// stageRead adds a read to the next post.
+func (r *rail) stageRead(into []byte, localKey uint32, remote uint64, remoteKey uint32) {
+	r.stage(cSend{opcode: rdmaRead, remote: remote, rkey: remoteKey}, into, localKey)
+	r.lastRead = r.posted + uint64(r.staged)
+}
+
+func (r *rail) stage(request cSend, local []byte, key uint32) {
 	send, part := &r.sends[r.staged], &r.parts[r.staged]
 	*send = request
 	if len(local) > 0 {
@@ -231,8 +252,11 @@ func (r *rail) flush(confirmed bool) error {
 	return r.post("post-send", r.operations.PostSend, addressOf(&r.sends[0]))
 }
 
-// reap empties the completion queue, and calls arrived for each of the peer's writes.
-func (r *rail) reap(arrived func(immediate uint32, length int) error) (err error) {
+// reap empties the completion queue, and calls hear for each of the peer's writes.
+func (r *rail) reap(hear func(notice uint32, length int) error) (err error) {
+	if failure := r.failure.Load(); failure != nil {
+		return r.named(*failure)
+	}
 	for n := batch; n == batch; {
 		n = r.operations.Poll(&r.Frame, r.queue, r.completions[:])
 		if n < 0 {
@@ -246,7 +270,7 @@ func (r *rail) reap(arrived func(immediate uint32, length int) error) (err error
 				r.completed = c.id
 			default:
 				r.unposted++
-				err = arrived(c.immediate, int(c.length))
+				err = hear(c.immediate, int(c.length))
 			}
 			if err != nil {
 				return r.named(err)
@@ -258,14 +282,15 @@ func (r *rail) reap(arrived func(immediate uint32, length int) error) (err error
 
 // arm has the next completion make the channel readable.
 func (r *rail) arm() error {
+	d := r.device
 	if r.armed {
-		if r.call(getEvent, r.channel, addressOf(&r.event[0]), addressOf(&r.event[1])) != 0 {
+		if r.call(d.Library, d.getEvent, r.channel, addressOf(&r.event[0]), addressOf(&r.event[1])) != 0 {
 			return nil // it has not fired
 		}
-		r.call(ackEvents, r.queue, 1, 0)
+		r.call(d.Library, d.ackEvents, r.queue, 1, 0)
 	}
 	r.armed = true
-	if result := r.call(at[cContext](r.device.context).reqNotifyCQ, r.queue, 0, 0); result != 0 {
+	if result := r.call(d.Library, at[cContext](d.context).reqNotifyCQ, r.queue, 0, 0); result != 0 {
 		return r.named(fmt.Errorf("ibv_req_notify_cq: %w", syscall.Errno(result)))
 	}
 	return nil

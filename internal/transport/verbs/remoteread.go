@@ -1,118 +1,147 @@
 package verbs
 
 import (
-	"errors"
+	"cmp"
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/transport"
 )
 
-// Memory is a caller's memory, registered with adapters. It implements transport.Registration.
-type Memory struct {
-	bytes    []byte
-	regions  map[*device]uintptr // an ibv_mr for each device
-	readOnly bool                // some device cannot write it
+// reads is some RDMA reads on one rail.
+type reads struct {
+	rail   *rail
+	ticket uint64 // they have completed once the rail has completed that many send requests
+
+	// These are set if the reads write device memory that needs a flush.
+	flushAt     uint64
+	flushKey    uint32
+	flushTicket uint64 // on the rail's loopback; 0 until the flush has been posted
 }
 
-// Register implements transport.Registrar, for the devices whose ports are active.
-func (c Choice) Register(bytes []byte) (transport.Registration, error) {
-	ports, err := c.Ports()
+// hasLanded reports whether the data of some reads can be used. It starts the flush that this may need.
+func (s *Stream) hasLanded(r *reads) bool {
+	if r.rail.completed < r.ticket {
+		return false
+	}
+	if r.flushAt != 0 && r.flushTicket == 0 && s.err == nil {
+		r.flushTicket = s.flushGPU(r.rail, r.flushAt, r.flushKey)
+	}
+	return r.flushAt == 0 || r.flushTicket > 0 && r.rail.loopback.completed >= r.flushTicket
+}
+
+// region is a caller's memory for one-sided reads. It implements transport.Registration.
+type region struct {
+	system   *System
+	memory   *memory.Registered
+	adapters []string // those that may use it
+}
+
+// Pin implements transport.Registrar. It pins host memory with every adapter that is up, and device memory with those that reach it.
+func (c *Config) Pin(m *memory.Registered) (transport.Registration, error) {
+	ports, err := c.scan()
 	if err != nil {
 		return nil, err
 	}
-	if !mayLockFreely() {
-		return nil, errors.New("memlock is limited (ulimit -l), and what it allows is kept for links")
+	if _, limited := memlockLimit(); limited && m.GPU == nil {
+		return nil, errMemlock
 	}
-	m := &Memory{bytes: bytes, regions: make(map[*device]uintptr)}
-	for _, p := range ports {
-		if m.regions[p.device] == 0 && err == nil {
-			err = m.registerWith(p.device)
+	g := &region{system: c.System, memory: m}
+	var nearestErr error
+	nearest := topo.UnknownDistance + 1
+	for i, port := range ports {
+		if !port.isUp() || slices.Contains(g.adapters, port.adapter) {
+			continue
 		}
-	}
-	if err != nil {
-		m.Close()
-		return nil, err
-	}
-	return m, nil
-}
-
-func (m *Memory) registerWith(d *device) (err error) {
-	if err := d.open(); err != nil {
-		return err
-	}
-	for _, access := range []uintptr{accessRemoteRead | accessLocalWrite, accessRemoteRead} { // a file may be mapped read-only
-		m.regions[d], err = create("ibv_reg_mr", d.domain, addressOf(&m.bytes[0]), uintptr(len(m.bytes)), access)
+		var distance topo.Distance
+		var err error
+		if m.GPU != nil {
+			distance = c.System.hardware().DistanceOf(claimOf(m.GPU), port.location)
+			err = c.reachesGPU(&ports[i], m.GPU)
+		}
 		if err == nil {
-			return nil
+			_, err = g.keysOn(port.adapter)
 		}
-		m.readOnly = true
+		if err == nil {
+			g.adapters = append(g.adapters, port.adapter)
+		} else if distance < nearest {
+			nearest, nearestErr = distance, err
+		}
 	}
-	return err
+	if g.adapters == nil {
+		return nil, nearestErr
+	}
+	return g, nil
 }
 
-// mayLockFreely reports whether this process may pin any amount of memory.
-func mayLockFreely() bool {
-	var limit unix.Rlimit
-	var capabilities [2]unix.CapUserData
-	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit)
-	_ = unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &capabilities[0])
-	return limit.Cur == unix.RLIM_INFINITY || capabilities[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0
+// keysOn returns the memory's keys on an adapter. After a reset of the adapter, that pins the memory again.
+func (g *region) keysOn(adapter string) (keys, error) {
+	d, err := g.system.open(adapter)
+	if err != nil {
+		return keys{}, err
+	}
+	defer d.release()
+	return d.pin(g.memory, g.memory.Bytes, forReads)
 }
 
 // Remote implements transport.Registration.
-func (m *Memory) Remote() *transport.RemoteMemory {
-	r := &transport.RemoteMemory{Address: uint64(addressOf(&m.bytes[0]))}
-	for d, region := range m.regions {
-		r.Keys = append(r.Keys, transport.RemoteKey{Device: d.name, Value: uint64(at[cRegion](region).rkey)})
+func (g *region) Remote(rails []string) *transport.RemoteMemory {
+	r := &transport.RemoteMemory{Address: uint64(addressOf(&g.memory.Bytes[0]))}
+	for _, adapter := range g.adapters {
+		if !slices.ContainsFunc(rails, func(port string) bool { return isPortOf(adapter, port) }) {
+			continue
+		}
+		if keys, err := g.keysOn(adapter); err == nil {
+			r.Keys = append(r.Keys, transport.RemoteKey{Device: adapter, Value: uint64(keys.remote)})
+		}
 	}
 	return r
 }
 
-// Close implements transport.Registration.
-func (m *Memory) Close() {
-	for _, region := range m.regions {
-		destroy("ibv_dereg_mr", region)
-	}
-	m.regions = nil
+func isPortOf(adapter, port string) bool {
+	rest, found := strings.CutPrefix(port, adapter)
+	return found && strings.HasPrefix(rest, ":")
 }
 
 // ReadRemote implements transport.RemoteReader, on the rail that has the fewest reads in flight.
 func (s *Stream) ReadRemote(
 	registration transport.Registration, from *transport.RemoteMemory, pieces []memory.Piece,
 ) (transport.PendingRead, error) {
-	into, ours := registration.(*Memory)
+	into, ours := registration.(*region)
 	if !ours {
 		return nil, transport.ErrNoRail
 	}
 	s.reap()
 	var best *rail
-	var key uint64
+	var remoteKey uint32
 	for _, r := range s.rails {
-		i := slices.IndexFunc(from.Keys, func(k transport.RemoteKey) bool { return strings.HasPrefix(r.theirs.Name, k.Device+":") })
-		if i >= 0 && into.regions[r.device] != 0 && (best == nil || r.readBacklog() < best.readBacklog()) {
-			best, key = r, from.Keys[i].Value
+		i := slices.IndexFunc(from.Keys, func(k transport.RemoteKey) bool { return isPortOf(k.Device, r.theirs.port.Name) })
+		if i >= 0 && slices.Contains(into.adapters, r.adapter) && (best == nil || r.readBacklog() < best.readBacklog()) {
+			best, remoteKey = r, uint32(from.Keys[i].Value)
 		}
 	}
+	if s.err != nil || best == nil {
+		return nil, cmp.Or(s.err, transport.ErrNoRail)
+	}
+	bytes := into.memory.Bytes
+	own, err := best.device.pin(into.memory, bytes, forReads)
 	switch {
-	case s.err != nil:
-		return nil, s.err
-	case best == nil || into.readOnly:
+	case err != nil || own.readOnly:
 		return nil, transport.ErrNoRail
-	case best.posted-best.completed+uint64(len(pieces)) > sendDepth-batch: // the rest is for the stream's own writes
+	case !best.hasRoomForReads(len(pieces)):
 		return nil, nil
 	}
-	local := at[cRegion](into.regions[best.device]).lkey
 	for _, p := range pieces {
-		read := cSend{opcode: rdmaRead, remote: from.Address + uint64(p.Src), rkey: uint32(key)}
-		best.add(read, into.bytes[p.Dst:][:p.Size], local)
+		best.stageRead(bytes[p.Dst:][:p.Size], own.local, from.Address+uint64(p.Src), remoteKey)
 	}
 	s.note(best.flush(true))
-	best.lastRead = best.posted
-	return &pendingRead{s, best, best.posted}, s.err
+	pending := &pendingRead{s, reads{rail: best, ticket: best.posted}}
+	if gpu := into.memory.GPU; gpu != nil && gpu.NeedsFlush {
+		pending.flushAt, pending.flushKey = uint64(addressOf(&bytes[0])), own.remote
+	}
+	return pending, s.err
 }
 
 // readBacklog returns the number of requests in flight, or 0 if no read is among them.
@@ -124,20 +153,20 @@ func (r *rail) readBacklog() uint64 {
 	return r.posted - r.completed
 }
 
-// pendingRead is done once its rail has completed that many send requests.
+// pendingRead implements transport.PendingRead.
 type pendingRead struct {
 	stream *Stream
-	rail   *rail
-	posted uint64
+	reads
 }
 
 // Done implements transport.PendingRead.
 func (p *pendingRead) Done() (bool, error) {
-	if p.rail.completed < p.posted {
-		p.stream.reap()
+	s := p.stream
+	if !s.hasLanded(&p.reads) {
+		s.reap()
 	}
-	if p.rail.completed >= p.posted {
+	if s.hasLanded(&p.reads) {
 		return true, nil
 	}
-	return false, p.stream.err
+	return false, s.err
 }

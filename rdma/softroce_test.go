@@ -3,7 +3,6 @@
 package rdma_test
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -11,7 +10,6 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -23,49 +21,14 @@ import (
 	"github.com/tutti-ccl/tutti/rdma"
 )
 
-// These tests need the devices of guest.sh. Ranks take the two ends of its rails in turn.
-
-type group []*tutti.Comm
-
-func must(t testing.TB, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
-
-func (g group) each(f func(rank int, c *tutti.Comm) error) []error {
-	errs := make([]error, len(g))
-	var running sync.WaitGroup
-	for rank, c := range g {
-		running.Go(func() { errs[rank] = f(rank, c) })
-	}
-	running.Wait()
-	return errs
-}
-
-func bounded(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 7*time.Minute)
-	t.Cleanup(cancel)
-	return ctx
-}
+// These tests need the devices of guest.sh. Ranks take the two ends of its rails in turn, each as a host of its own.
 
 func optionsOf(rank int, more ...tutti.Option) []tutti.Option {
 	end := string("ab"[rank%2])
 	return append([]tutti.Option{
-		tutti.WithRDMADevices("rxe0"+end, "rxe1"+end), tutti.WithTransports("rdma"), tutti.WithSilenceLimit(20 * time.Second), tutti.WithLogLevel(slog.LevelError),
+		tutti.WithRDMADevices("rxe0"+end, "rxe1"+end), tutti.WithHostID(fmt.Sprint(rank)), tutti.WithTransports("rdma"),
+tutti.WithSilenceLimit(20 * time.Second), tutti.WithLogLevel(slog.LevelError),
 	}, more...)
-}
-
-// derive returns the communicators that a call gives some ranks.
-func derive(t testing.TB, ranks int, call func(rank int) (*tutti.Comm, error)) group {
-	g := make(group, ranks)
-	must(t, g.each(func(rank int, _ *tutti.Comm) (err error) {
-		g[rank], err = call(rank)
-		return err
-	})...)
-	t.Cleanup(func() { g.each(func(_ int, c *tutti.Comm) error { return c.Close() }) })
-	return g
 }
 
 func start(t testing.TB, ranks int, more ...tutti.Option) group {
@@ -75,40 +38,6 @@ func start(t testing.TB, ranks int, more ...tutti.Option) group {
 	return derive(t, ranks, func(rank int) (*tutti.Comm, error) {
 		return tutti.Init(ctx, id, ranks, rank, optionsOf(rank, more...)...)
 	})
-}
-
-func values(count int, value func(i int) int) []int {
-	list := make([]int, count)
-	for i := range list {
-		list[i] = value(i)
-	}
-	return list
-}
-
-func (g group) sum(ctx context.Context, count int) []error {
-	return g.each(func(rank int, c *tutti.Comm) error {
-		data := values(count, func(i int) int { return i * (rank + 1) })
-		err := c.Do(ctx, tutti.AllReduce(data, data, tutti.Sum))
-		if err == nil && !slices.Equal(data, values(count, func(i int) int { return i * len(g) * (len(g) + 1) / 2 })) {
-			return fmt.Errorf("rank %d has a wrong sum", rank)
-		}
-		return err
-	})
-}
-
-func (g group) path() string {
-	l := g[0].Links()[0]
-	return strings.Join(append([]string{l.Transport}, l.Rails...), " ")
-}
-
-func (g group) mustTake(t testing.TB, path string) {
-	t.Helper()
-	for ctx := bounded(t); ; {
-		must(t, g.sum(ctx, 100_000)...)
-		if g.path() == path {
-			return
-		}
-	}
 }
 
 const bothRails = "rdma rxe0a:1 rxe1a:1"
@@ -152,6 +81,39 @@ func TestInGuestEveryCollectiveAndAGrowAndShrink(t *testing.T) {
 	grown.mustTake(t, bothRails)
 	shrunk := derive(t, 2, func(rank int) (*tutti.Comm, error) { return grown[rank+1].Shrink(ctx, []int{0}) })
 	shrunk.mustTake(t, "rdma rxe0b:1 rxe1b:1")
+}
+
+func packetsSentBy(t *testing.T, device string) (packets int) {
+	text, err := os.ReadFile("/sys/class/infiniband/" + device + "/ports/1/hw_counters/sent_pkts")
+	must(t, err)
+	_, err = fmt.Sscan(string(text), &packets)
+	must(t, err)
+	return packets
+}
+
+func TestInGuestTwoRanksOnEachHostTakeARailEach(t *testing.T) {
+	id, err := tutti.NewID()
+	must(t, err)
+	ctx := bounded(t)
+	g := derive(t, 4, func(rank int) (*tutti.Comm, error) {
+		host := []tutti.Option{tutti.WithHostID(fmt.Sprint(rank % 2)), tutti.WithTransports("shm", "rdma")}
+		return tutti.Init(ctx, id, 4, rank, optionsOf(rank, host...)...)
+	})
+	before := [2]int{packetsSentBy(t, "rxe0a"), packetsSentBy(t, "rxe1a")}
+	const size = 8 << 20
+	must(t, g.sum(ctx, size/8)...)
+	for rail, rank := range []int{0, 2} {
+		device := fmt.Sprintf("rxe%da", rail)
+		packets := packetsSentBy(t, device) - before[rail]
+		t.Logf("%s sent %d packets", device, packets)
+		if rails := g[rank].Links()[0].Rails; !slices.Equal(rails, []string{device + ":1"}) || packets < size/2/4096 {
+			t.Errorf("rank %d is on %v", rank, rails)
+		}
+	}
+}
+
+func TestInGuestShareableBuffersAreNotCopied(t *testing.T) {
+	start(t, 2).mustNotCopyShareableBuffers(t)
 }
 
 func setLink(t *testing.T, device, state string) {
@@ -242,7 +204,7 @@ func TestInGuestAWaitingRankSleepsAndLinksLeaveNothingBehind(t *testing.T) {
 			t.Errorf("two ranks used %v in a wait of 2 s", used)
 		}
 	})
-	if after := descriptors(); after > before+8 { // each device keeps two
+	if after := descriptors(); after > before+12 { // each device keeps three
 		t.Errorf("%d descriptors became %d", before, after)
 	}
 }
