@@ -41,7 +41,7 @@ type fakeDriver struct {
 
 	// fabricHost, unless it is nil, has adapters that may reach the GPU, which then needs a flush.
 	fabricHost *verbstest.Host
-	base gpu.Pointer // is added to all device addresses, for a test whose processes must not share any
+	base       gpu.Pointer // is added to all device addresses, for a test whose processes must not share any
 
 	launches, lockstepLaunches, calls atomic.Int64
 	widest                            atomic.Int64 // the most thread blocks in a launch
@@ -68,7 +68,9 @@ func (m *fakeMachine) process(ordinal int) *fakeDriver {
 }
 
 // open returns a new process and its device. The GPU is reset when the test ends, since a process can have only so many.
-func (m *fakeMachine) open(ordinal int) (*fakeDriver, *gpu.Device) { return m.openDriver(m.process(ordinal)) }
+func (m *fakeMachine) open(ordinal int) (*fakeDriver, *gpu.Device) {
+	return m.openDriver(m.process(ordinal))
+}
 
 func (m *fakeMachine) openDriver(fake *fakeDriver) (*fakeDriver, *gpu.Device) {
 	device, err := gpu.Open(fake)

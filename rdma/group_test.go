@@ -51,8 +51,8 @@ func derive(t testing.TB, ranks int, call func(rank int) (*tutti.Comm, error)) g
 	return g
 }
 
-func values(count int, value func(i int) int) []int {
-	list := make([]int, count)
+func values[E any](count int, value func(i int) E) []E {
+	list := make([]E, count)
 	for i := range list {
 		list[i] = value(i)
 	}

@@ -25,7 +25,7 @@ func TestOnSoftRoCE(t *testing.T) {
 		need.Skip(t, "amd64, and what rdma/guest.sh fetch gets")
 	}
 	run := []string{"run", strings.Join([]string{
-		"set -e", "export TUTTI_RDMA_DEVICES=rxe0a,rxe1a", "tutti doctor", "tutti bench --transport rdma --sizes 8,1M --duration 50ms",
+		"set -e", "export TUTTI_RDMA_DEVICES=rxe0a,rxe1a", "tutti doctor -n 2", "tutti bench --transport rdma --sizes 8,1M --duration 50ms",
 		"unset TUTTI_RDMA_DEVICES", "conformance", "guest -test.v -test.run InGuest",
 		"transfer -test.v -test.short -test.skip 'ManyShortLived|Overtake|Unread|BadArguments'",
 	}, "; ")}
@@ -43,7 +43,7 @@ func TestOnSoftRoCE(t *testing.T) {
 	}
 	output, err := exec.Command("./guest.sh", run...).CombinedOutput()
 	t.Logf("%s", output)
-	if err != nil || !strings.Contains(string(output), "rail 1 is rxe1a:1: RoCE") {
+	if err != nil || !strings.Contains(string(output), "rail 1 is rxe1a:1: RoCE") || !strings.Contains(string(output), "rank 1  no GPU  rxe1a:1") {
 		t.Fatal("the guest failed:", err)
 	}
 }

@@ -27,7 +27,7 @@ func optionsOf(rank int, more ...tutti.Option) []tutti.Option {
 	end := string("ab"[rank%2])
 	return append([]tutti.Option{
 		tutti.WithRDMADevices("rxe0"+end, "rxe1"+end), tutti.WithHostID(fmt.Sprint(rank)), tutti.WithTransports("rdma"),
-tutti.WithSilenceLimit(20 * time.Second), tutti.WithLogLevel(slog.LevelError),
+		tutti.WithSilenceLimit(20 * time.Second), tutti.WithLogLevel(slog.LevelError),
 	}, more...)
 }
 

@@ -19,6 +19,8 @@ type diagnosis struct {
 	CPU        finding           `json:"cpu"`
 	CUDA       gpuReport         `json:"cuda"`
 	Transports []finding         `json:"transports"`
+	GPUDirect  finding           `json:"gpudirect"`
+	LocalRanks []localRank       `json:"local_ranks"`
 	Interfaces []finding         `json:"interfaces"`
 	Topology   topologyReport    `json:"topology"`
 	Limits     []finding         `json:"limits"`
@@ -50,14 +52,17 @@ func found(name string, usable bool, remedy string, details ...string) finding {
 	return f
 }
 
+// maxLocalRanks is more than any machine runs.
+const maxLocalRanks = 1024
+
 func doctorCommand() *cobra.Command {
 	var asJSON, requireGPU bool
-	var ordinal int
+	var ordinal, ranks int
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Say what works on this machine, and what to do about the rest",
 		Long: `Say what works on this machine with the present TUTTI_ variables, and what to do about the rest.
-Show the GPUs and network adapters, and the distances between them.
+Show the GPUs and network adapters, the distances between them, and which RDMA ports each local rank would take.
 It sends nothing. Paths and secrets are left out, so the output is safe to paste.`,
 		Args: cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
@@ -68,7 +73,10 @@ It sends nothing. Paths and secrets are left out, so the output is safe to paste
 			if ordinal < 0 {
 				return errors.New("--gpu must not be negative")
 			}
-			d := diagnose(values, ordinal)
+			if ranks < 0 || ranks > maxLocalRanks {
+				return fmt.Errorf("--ranks must be from 1 to %d", maxLocalRanks)
+			}
+			d := diagnose(values, ordinal, ranks)
 			if asJSON {
 				encoder := json.NewEncoder(os.Stdout)
 				encoder.SetEscapeHTML(false)
@@ -86,6 +94,7 @@ It sends nothing. Paths and secrets are left out, so the output is safe to paste
 	f.BoolVar(&asJSON, "json", false, "print JSON")
 	f.BoolVar(&requireGPU, "require-gpu", false, "exit with 1 if the GPU cannot be used")
 	f.IntVar(&ordinal, "gpu", 0, "which GPU to probe")
+	f.IntVarP(&ranks, "ranks", "n", 0, "how many local ranks to give RDMA ports to (default one for each GPU)")
 	return cmd
 }
 
@@ -99,7 +108,10 @@ func (d *diagnosis) print() {
 	for _, section := range []struct {
 		title    string
 		findings []finding
-	}{{"Processors", []finding{d.CPU, gpu}}, {"Transports", d.Transports}, {"Interfaces", d.Interfaces}, {"Limits", d.Limits}} {
+	}{
+		{"Processors", []finding{d.CPU, gpu}}, {"Transports", append(slices.Clip(d.Transports), d.GPUDirect)},
+		{"Interfaces", d.Interfaces}, {"Limits", d.Limits},
+	} {
 		fmt.Println(section.title)
 		for _, f := range section.findings {
 			lines := f.Details
@@ -114,6 +126,7 @@ func (d *diagnosis) print() {
 		}
 	}
 	d.Topology.print(os.Stdout)
+	printLocalRanks(os.Stdout, d.LocalRanks)
 	fmt.Println("Settings")
 	for _, s := range settings.Table {
 		if text, set := d.Settings[s.Variable]; set {

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net"
 	"runtime"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -13,18 +12,25 @@ import (
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/sys"
+	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/transport/kind"
+	"github.com/tutti-ccl/tutti/internal/transport/network"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
-	"github.com/tutti-ccl/tutti/rdma"
 )
 
-// diagnose examines the machine under some settings, and the GPU with the given ordinal.
-func diagnose(values *settings.Values, ordinal int) diagnosis {
+// diagnose examines the machine under some settings, and the GPU with the given ordinal. It gives RDMA ports to that many ranks.
+func diagnose(values *settings.Values, ordinal, ranks int) diagnosis {
+	gpus, gpusErr := topo.VisibleGPUs()
 	d := diagnosis{
 		CPU:        examineCPU(),
 		CUDA:       gpuReport{Report: cuda.Assess(cuda.Probe(ordinal))},
 		Interfaces: examineInterfaces(values),
-		Topology:   examineTopology(),
+		Topology:   examineTopology(gpus, gpusErr),
+		GPUDirect:  examineGPUDirect(ordinal),
+		LocalRanks: []localRank{},
+	}
+	if values.Transports.Has(kind.RDMA) {
+		d.LocalRanks = assignPorts(network.RDMA(values), gpus, ranks)
 	}
 	if d.CUDA.Fallback != nil {
 		d.CUDA.Remedy = gpuRemedies[d.CUDA.Fallback.Reason]
@@ -89,28 +95,6 @@ func examineShm() finding {
 	}
 	segment.Close()
 	return found("shm", true, "", "between the ranks of this machine")
-}
-
-func examineRDMA() finding {
-	ports, err := rdma.Probe()
-	if err != nil {
-		const remedy = "if there is an adapter, install libibverbs and its provider, load ib_uverbs, and check TUTTI_RDMA_DEVICES"
-		return found("rdma", false, remedy, err.Error())
-	}
-	var details []string
-	for rail, p := range ports {
-		kind := "InfiniBand"
-		if p.RoCE {
-			kind = "RoCE"
-		}
-		line := fmt.Sprintf("rail %d is %s: %s, %d Gbit/s, GID %d is %v", rail, p.Name, kind, p.Gbps, p.GIDIndex, p.GID)
-		if p.Err != nil {
-			line += "; unusable: " + p.Err.Error()
-		}
-		details = append(details, line)
-	}
-	usable := slices.ContainsFunc(ports, func(p rdma.Port) bool { return p.Err == nil })
-	return found("rdma", usable, "set ulimit -l unlimited, and give this user access to the devices", details...)
 }
 
 func examineTCP(values *settings.Values) finding {

@@ -44,8 +44,8 @@ type adapterEntry struct {
 	Gbps       float64  `json:"gbit_per_s,omitempty"`
 }
 
-func examineTopology() topologyReport {
-	gpus, err := topo.VisibleGPUs()
+// examineTopology takes the results of topo.VisibleGPUs.
+func examineTopology(gpus []topo.GPU, err error) topologyReport {
 	r := reportTopology(topo.ReadHardware("/sys", gpus))
 	if err != nil {
 		r.Detail = cuda.Sanitize(err.Error())

@@ -86,7 +86,7 @@ type Stream interface {
 	// Err returns what broke the stream, or nil.
 	Err() error
 
-	// Stalled reports whether the network has yet to acknowledge the probe that an earlier call sent. Otherwise it sends one.
+	// Stalled reports whether the network may be what holds up this end's data. It sends a probe, which the next call looks at.
 	// The peer's adapter answers a probe by itself, so this tells a path that is congested or dead from a peer that is silent.
 	Stalled() bool
 

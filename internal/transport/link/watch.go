@@ -35,7 +35,7 @@ type watch struct {
 	watched      bool   // the watchdog has the link
 	ticks        int    // since the link entered its state, or last made progress
 	stuckTicks   int    // since the last progress, across connections
-	stalledTicks int    // since the last progress or connection, at which the network had not answered a stream's probe
+	stalledTicks int    // since the last progress or connection, at which the stream was stalled
 	received     uint64 // bytes, at the last progress
 	acknowledged uint64 // frames, at the last progress
 	failures     int    // connections that have carried nothing since the last progress
@@ -146,7 +146,7 @@ func (l *Link) streamIsStalled() bool {
 	return l.stream.Stalled()
 }
 
-// outwaitStall handles a tick at which the network, and not the peer, is what holds a stream up. Congestion can do that
+// outwaitStall handles a tick at which the network may be what holds a stream up. Congestion can do that
 // for many seconds, and another connection on the same path would only lose what is in flight. So the link waits
 // for Config.Patience, and meanwhile looks for a way around. The tick counts toward no other limit.
 func (l *Link) outwaitStall() {

@@ -47,7 +47,7 @@ func (c *Config) scan() (ports []Port, err error) {
 		for _, entry := range entries {
 			p := Port{Name: adapter + ":" + entry.Name(), adapter: adapter, dir: filepath.Join(dir, "ports", entry.Name())}
 			names = append(names, p.Name)
-			if c.Devices != nil && !slices.Contains(c.Devices, adapter) && !slices.Contains(c.Devices, p.Name) {
+			if !c.allows(&p) {
 				continue
 			}
 			number, _ := strconv.Atoi(entry.Name())
@@ -61,6 +61,11 @@ func (c *Config) scan() (ports []Port, err error) {
 			}
 		}
 	})
+	for _, p := range c.System.vanished(ports) {
+		if c.allows(&p) {
+			ports, reasons = append(ports, p), append(reasons, p.Name+" "+p.down.Error())
+		}
+	}
 	switch {
 	case err != nil:
 		return nil, err
@@ -72,6 +77,28 @@ func (c *Config) scan() (ports []Port, err error) {
 		return nil, fmt.Errorf("TUTTI_RDMA_DEVICES names none of %v", names)
 	}
 	return nil, errors.New("there is no RDMA device")
+}
+
+func (c *Config) allows(p *Port) bool {
+	return c.Devices == nil || slices.Contains(c.Devices, p.adapter) || slices.Contains(c.Devices, p.Name)
+}
+
+// vanished notes the ports that are present, and returns the others that have been. They count as down, since an adapter
+// leaves sysfs while it is reset. It may come back under another name.
+func (s *System) vanished(present []Port) (gone []Port) {
+	s.seenMu.Lock()
+	defer s.seenMu.Unlock()
+	for _, old := range s.seen {
+		isBack := func(p Port) bool {
+			return p.Name == old.Name || old.location.Address != 0 && p.location.Address == old.location.Address && p.number == old.number
+		}
+		if !slices.ContainsFunc(present, isBack) {
+			old.down = errors.New("has gone")
+			gone = append(gone, old)
+		}
+	}
+	s.seen = slices.Concat(present, gone)
+	return gone
 }
 
 func (p Port) isUp() bool { return p.down == nil }

@@ -47,12 +47,12 @@ type rail struct {
 	localKey uint32 // of the stream's private memory
 	slotKeys keys
 
-	posted, completed uint64 // send requests so far
-	lastRead          uint64 // posted, after the last read
-	lastProbe         uint64 // posted, after the last probe
+	posted, completed uint64    // send requests so far
+	lastRead          uint64    // posted, after the last read
+	lastProbe         uint64    // posted, after the last probe
 	load              [2]uint64 // bytes written and bytes fetched, over the rail's speed
-	unposted          int    // receive requests that have been used up
-	staged            int    // send requests that await the next flush
+	unposted          int       // receive requests that have been used up
+	staged            int       // send requests that await the next flush
 
 	// The library reads and writes these, so they must not lie on a stack.
 	Frame

@@ -20,8 +20,8 @@ type receiver struct {
 	ring  []byte
 	spare []byte
 
-	writes uint64 // the numbered writes that have been taken, in order
-	early map[uint64]arrival // those that have overtaken one on another rail, by number
+	writes uint64             // the numbered writes that have been taken, in order
+	early  map[uint64]arrival // those that have overtaken one on another rail, by number
 
 	arrived, read, granted uint64 // bytes in the ring; granted is what the peer knows of read
 

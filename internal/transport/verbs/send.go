@@ -1,8 +1,8 @@
 package verbs
 
 import (
-"slices"
-"unsafe"
+	"slices"
+	"unsafe"
 )
 
 // minInPlace is the size from which registered memory is offered in place. Below it, the copies through
@@ -21,7 +21,7 @@ type sender struct {
 	ring   []byte // its size is a power of two
 	remote uint64 // the address of the peer's table, which its ring follows
 
-	writes uint64 // of data and of offers
+	writes            uint64 // of data and of offers
 	sent, taken       uint64 // bytes put in the ring, and read from there by the peer
 	offered, finished uint64 // offers made, and finished with by the peer
 	lastInPlace       uint64 // offered, after the last offer of the caller's own memory
@@ -179,7 +179,9 @@ func (s *Stream) writeToRing(parts [][]byte) (n int) {
 	return n
 }
 
-func (s *Stream) hasRoomForOffer() bool { return s.out.offered-s.out.finished < maxOffers && s.rails[0].hasRoom(1) }
+func (s *Stream) hasRoomForOffer() bool {
+	return s.out.offered-s.out.finished < maxOffers && s.rails[0].hasRoom(1)
+}
 
 func (s *Stream) offerInPlace(part []byte, byRail *[maxRails]keys) int {
 	s.stageOffer(part, byRail)

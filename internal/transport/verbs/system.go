@@ -22,6 +22,9 @@ type System struct {
 
 	mu      sync.Mutex
 	devices map[string]*device // those that are open and have not failed, by name; guarded by mu
+
+	seenMu sync.Mutex
+	seen   []Port // all that have been present; guarded by seenMu
 }
 
 // NewSystem returns the stack of the machine whose sysfs is mounted at a directory. It calls load when RDMA is first needed.
