@@ -14,7 +14,9 @@ const (
 	// bytesPerGbps is what a port sends in 80 µs. That is a round trip through a loaded fabric, with the time that the
 	// two ends take to notice. It makes 4 MiB at 400 Gbit/s.
 	bytesPerGbps = 10 << 10
-	minInFlight  = 4 * slotSize
+	// usualInFlight also serves slower ports, since a rank that has gone to sleep takes longer than that to notice.
+	usualInFlight = 2 << 20
+	minInFlight   = 4 * slotSize
 )
 
 // bytesInFlight returns the bandwidth-delay product of ports of some total speed, in whole slots.
@@ -22,7 +24,7 @@ func bytesInFlight(gbps, most int) int {
 	if limit, limited := memlockLimit(); limited {
 		most = min(most, int(limit/16)) // the rest is for rings, failover and other communicators
 	}
-	return (max(min(gbps*bytesPerGbps, most), minInFlight) + slotSize - 1) / slotSize * slotSize
+	return (max(min(max(gbps*bytesPerGbps, usualInFlight), most), minInFlight) + slotSize - 1) / slotSize * slotSize
 }
 
 // slots is the memory through which a rank's streams copy the large parts that are not in registered memory.
