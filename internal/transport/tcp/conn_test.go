@@ -187,7 +187,7 @@ func TestBadPrefixBreaksTheConnectionAfterWhatCameBefore(t *testing.T) {
 	}{
 		"skipped number":        {prefix{number: 3}, "frame 3 came after frame 1"},
 		"repeated number":       {prefix{number: 1}, "frame 1 came after frame 1"},
-		"size just too large":   {prefix{number: 2, size: MaxPayload + 1}, "claims 524289 bytes"},
+		"size just too large":   {prefix{number: 2, size: transport.MaxStreamPayload + 1}, "claims 4194305 bytes"},
 		"huge size":             {prefix{number: 2, size: 1<<32 - 1}, "claims 4294967295 bytes"},
 		"bare with a payload":   {prefix{size: 1}, "claims 1 bytes"},
 		"fence with a payload":  {prefix{number: 2, size: 1, flags: fence}, "claims 1 bytes"},
