@@ -48,6 +48,7 @@ var unhonouredVariables = []unhonoured{
 	{name: "NCCL_IB_ROUTABLE_FLID_GID_INDEX", instead: settings.RDMAGID, ofRDMA: true},
 	{name: "NCCL_IB_PKEY_VALUE", harmless: []string{"-1"}, instead: settings.RDMAPKeyIndex, ofRDMA: true},
 	{name: "NCCL_IB_FIFO_TC", harmless: []string{"-1"}, instead: settings.RDMATrafficClass, ofRDMA: true},
+	{name: "NCCL_IB_PCI_RELAXED_ORDERING", harmless: []string{"1", "2"}, ofRDMA: true},
 	{name: "NCCL_IBVERBS_LIB", ofRDMA: true},
 
 	// Safety: who may connect, deadlocks between communicators, and a source of further variables.

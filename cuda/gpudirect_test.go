@@ -13,6 +13,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/testutil/rdmahost"
 	"github.com/tutti-ccl/tutti/internal/transport/network"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs/verbstest"
@@ -21,6 +22,9 @@ import (
 // fakeProcesses counts the fake drivers on fabrics, whose device addresses must all differ as those of one process do.
 var fakeProcesses atomic.Uint64
 
+// limitedHost is the letter of a host that has a memlock limit.
+const limitedHost = 'l'
+
 // onFabric runs a scenario on hosts that a fake RDMA fabric joins. The ranks of a host take its GPUs in turn, from the last.
 func onFabric(t *testing.T, l layout, newHost func(*verbstest.Fabric) *verbstest.Host, scenario func(*world), options ...tutti.Option) {
 	fabric, machine := verbstest.NewFabric(t), &fakeMachine{t: t}
@@ -28,10 +32,11 @@ func onFabric(t *testing.T, l layout, newHost func(*verbstest.Fabric) *verbstest
 	inGoroutines(t, l, scenario, func(w *world) {
 		letter := l[w.number]
 		if hosts[letter] == nil {
-			host := newHost(fabric)
-			library := &verbs.Library{Symbol: host.Symbol, Call: host.Call}
-			hosts[letter], systems[letter] = host, verbs.NewSystem(host.Sysfs.Root, func() (*verbs.Library, error) { return library, nil })
-			t.Cleanup(systems[letter].Close)
+			hosts[letter] = newHost(fabric)
+			systems[letter] = rdmahost.System(t, hosts[letter])
+			if letter == limitedHost {
+				rdmahost.LimitMemlock(systems[letter])
+			}
 		}
 		w.fake = machine.process(len(hosts[letter].Sysfs.GPUs) - 1 - strings.Count(string(l[:w.number]), string(letter)))
 		w.fake.fabricHost, w.fake.base = hosts[letter], gpu.Pointer(fakeProcesses.Add(1)%128+1)<<38
@@ -182,6 +187,21 @@ func TestGPUDirectGoesOnThroughThePinnedRingWhenItsAdapterGoesDown(t *testing.T)
 			w.Errorf("got %+v", link)
 		}
 	})
+}
+
+// The lone rank's rings are small, and its peers' replay rings are not. So their frames are offered whole, header and all.
+func TestAFrameThatWasFetchedForItsHeaderReachesTheGPUThroughTheRing(t *testing.T) {
+	onFabric(t, "allllllll", dgxWith(true, false), func(w *world) {
+		counts := append([]int{0, 256 << 10}, slices.Repeat([]int{64 << 10}, 7)...)
+		dst, src := w.alloc(704<<10), w.alloc(256<<10).Slice(0, counts[w.Rank()])
+		for value := range byte(2) { // the first call makes the links
+			w.upload(src, slices.Repeat([]byte{value + 1}, src.Len()))
+			w.must(w.Do(w.ctx, tutti.GatherV(dst, src, counts, nil, 0)))
+			if w.Rank() == 0 {
+				w.holds(dst, value+1)
+			}
+		}
+	}, tutti.WithGPUDirect(true))
 }
 
 func TestAdaptersReadDeviceRegionsInPlace(t *testing.T) {

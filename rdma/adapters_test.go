@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/tutti-ccl/tutti"
+	"github.com/tutti-ccl/tutti/internal/testutil/rdmahost"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs/verbstest"
 )
 
@@ -104,6 +105,16 @@ func TestOrdinaryBuffersCrossTheNetworkFromTheStagingSlotsWithNoFurtherCopy(t *t
 	g := newCluster(t, sriov).start(2, tutti.WithAlgorithm("slices"))
 	if copies := g.copies(func() { must(t, g.sum(bounded(t), large)...) }); copies > headersOnly {
 		t.Errorf("each byte was copied %.2f times", copies)
+	}
+}
+
+func TestUnderAMemlockLimitLittleIsPinnedAndAllIsCopied(t *testing.T) {
+	c := newCluster(t, routedRoCE(1))
+	rdmahost.LimitMemlock(c.systems[0])
+	g := c.start(1)
+	copies := g.copies(func() { g.send(t, shareable[int64](t, large), shareable[int64](t, large)) })
+	if pinned := c.hosts[0].RegisteredBytes(); copies < 1 || copies > 1+headersOnly || pinned > 3<<20 {
+		t.Errorf("each byte was copied %.2f times, and %d KiB are pinned", copies, pinned>>10)
 	}
 }
 

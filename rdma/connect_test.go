@@ -1,7 +1,11 @@
 package rdma_test
 
 import (
+	"log"
+	"log/slog"
+	"os"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/tutti-ccl/tutti"
@@ -96,6 +100,35 @@ func TestPortsThatAreCabledCrosswiseFindEachOther(t *testing.T) {
 	c.hosts[1].Adapter("mlx5_2").SetRail(1)
 	g := c.start(1)
 	mustShareEqually(t, c.hosts[0].Adapters(), func() { must(t, g.sum(bounded(t), 4*large)...) })
+}
+
+// warnings is a log that can be read while ranks write it.
+type warnings struct {
+	sync.Mutex
+	text strings.Builder
+}
+
+func (w *warnings) Write(line []byte) (int, error) {
+	w.Lock()
+	defer w.Unlock()
+	return w.text.Write(line)
+}
+
+func (w *warnings) has(text string) bool {
+	w.Lock()
+	defer w.Unlock()
+	return strings.Contains(w.text.String(), text)
+}
+
+// The default logger is the whole process's, but no other test here lets its ranks warn.
+func TestAWarningNamesARanksOwnPortThatIsDown(t *testing.T) {
+	c := newCluster(t, routedRoCE(2))
+	c.hosts[1].Adapter("mlx5_1").SetUp(false)
+	var logged warnings
+	log.SetOutput(&logged)
+	defer log.SetOutput(os.Stderr)
+	c.start(1, tutti.WithLogLevel(slog.LevelWarn)).mustBeOn(t, onRails(0))
+	c.await("the warning comes", func() bool { return logged.has("at the peer, mlx5_1:1 is not active") })
 }
 
 func TestEFAIsSkippedAndProbeSaysWhy(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/testutil/rdmahost"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs/verbstest"
 )
@@ -27,12 +28,10 @@ func newCluster(t *testing.T, newHost func(*verbstest.Fabric) *verbstest.Host) *
 	c := &cluster{Fabric: verbstest.NewFabric(t), t: t}
 	for i := range c.hosts {
 		host := newHost(c.Fabric)
-		library := &verbs.Library{Symbol: host.Symbol, Call: host.Call}
-		c.hosts[i], c.systems[i] = host, verbs.NewSystem(host.Sysfs.Root, func() (*verbs.Library, error) { return library, nil })
+		t.Cleanup(func() { c.await("the devices are closed", func() bool { return host.Open() == verbstest.Objects{} }) })
+		c.hosts[i], c.systems[i] = host, rdmahost.System(t, host)
 		t.Cleanup(func() {
 			c.await("all but the devices is closed", func() bool { return host.Open().QPs+host.Open().MRs == 0 })
-			c.systems[i].Close()
-			c.await("the devices are closed", func() bool { return host.Open() == verbstest.Objects{} })
 		})
 	}
 	return c

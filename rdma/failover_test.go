@@ -1,6 +1,7 @@
 package rdma_test
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -54,6 +55,19 @@ func TestAPortThatGoesDownIsLeftOnItsEventAndTakenAgainWhenItIsBack(t *testing.T
 		}
 	}
 	g.mustTake(t, onRails(0))
+}
+
+func TestAFailoverDoesNotWaitForARailThatCannotResolve(t *testing.T) {
+	c := newCluster(t, routedRoCE(4))
+	g := c.start(4, patient...)
+	g.mustBeOn(t, onRails(0))
+	c.hosts[0].Adapter("mlx5_3").FailResolutions(2) // one for each end's dial; a retry would bring this rail in
+	c.hosts[1].Adapter("mlx5_0").SetUp(false)
+	c.await("the link has moved", func() bool { return g.path() != onRails(0) })
+	must(t, g.sum(bounded(t), large)...)
+	if path := g.path(); !strings.HasPrefix(path, onRails(1, 2)) || strings.Contains(path, "mlx5_3") {
+		t.Error("the link is on", path)
+	}
 }
 
 func TestADeadPathIsLeftForARailThatWorksLongBeforeItsQueuePairGivesUp(t *testing.T) {

@@ -38,7 +38,11 @@ func diagnose(values *settings.Values, ordinal, ranks int) diagnosis {
 	for _, t := range []struct {
 		kind    kind.Kind
 		examine func() finding
-	}{{kind.Shm, examineShm}, {kind.RDMA, examineRDMA}, {kind.TCP, func() finding { return examineTCP(values) }}} {
+	}{
+		{kind.Shm, examineShm},
+		{kind.RDMA, func() finding { return examineRDMA(network.RDMA(values)) }},
+		{kind.TCP, func() finding { return examineTCP(values) }},
+	} {
 		f := found(t.kind.String(), false, "add it to TUTTI_TRANSPORT", "TUTTI_TRANSPORT rules it out")
 		if values.Transports.Has(t.kind) {
 			f = t.examine()

@@ -19,7 +19,7 @@ import (
 	"github.com/tutti-ccl/tutti/rdma"
 )
 
-func examineRDMA() finding {
+func examineRDMA(config *verbs.Config) finding {
 	ports, err := rdma.Probe()
 	if err != nil {
 		const remedy = "if there is an adapter, install libibverbs and its provider, load ib_uverbs, and check TUTTI_RDMA_DEVICES"
@@ -39,6 +39,10 @@ func examineRDMA() finding {
 			line += "; unusable: " + p.Err.Error()
 		}
 		details = append(details, line)
+	}
+	details = append(details, config.Down()...)
+	if _, limited := config.System.MemlockLimit(); limited {
+		details = append(details, "memlock is limited, so the CPU copies all host memory that crosses the network: set ulimit -l unlimited")
 	}
 	usable := slices.ContainsFunc(ports, func(p rdma.Port) bool { return p.Err == nil })
 	return found("rdma", usable, "set ulimit -l unlimited, and give this user access to the devices", details...)

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/tutti-ccl/tutti/internal/testutil/rdmahost"
 	"github.com/tutti-ccl/tutti/internal/topo"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs"
 	"github.com/tutti-ccl/tutti/internal/transport/verbs/verbstest"
@@ -13,9 +14,8 @@ func TestDoctorShowsWhichAdapterEachLocalRankTakesAndWhy(t *testing.T) {
 	fabric := verbstest.NewFabric(t)
 	want := func(host *verbstest.Host, gpus []topo.GPU, ranks int, want string) {
 		t.Helper()
-		load := func() (*verbs.Library, error) { return &verbs.Library{Symbol: host.Symbol, Call: host.Call}, nil }
 		var text strings.Builder
-		printLocalRanks(&text, assignPorts(&verbs.Config{System: verbs.NewSystem(host.Sysfs.Root, load), GID: -1}, gpus, ranks))
+		printLocalRanks(&text, assignPorts(&verbs.Config{System: rdmahost.System(t, host), GID: -1}, gpus, ranks))
 		if text.String() != want {
 			t.Errorf("got\n%s", &text)
 		}

@@ -41,6 +41,8 @@ type Terms struct {
 	Veto error
 	// MinGrade is the least grade of a stream that is worth making.
 	MinGrade int
+	// Urgent says that data is waiting for a link that has lost its path, so that a stream soon is better than the best one.
+	Urgent bool
 	// Wake is called from any goroutine when the stream has failed in a way that its descriptor would not show. It must not block.
 	Wake func()
 }
@@ -103,7 +105,7 @@ type Stream interface {
 	// Grade says how well the stream's rails suit its two ends, from 1 up, and what the grade would be if all ports worked.
 	Grade() (grade, best int)
 
-	// Degraded returns why the stream does without some rail that is up, or nil.
+	// Degraded returns why the stream does without some rail, or nil.
 	Degraded() error
 
 	// Close releases the stream.

@@ -111,10 +111,7 @@ func (l *Link) negotiate(ctx, dialing context.Context, conn net.Conn, s *search)
 	defer conn.Close()
 	var p path
 	defer p.discard()
-	terms := transport.Terms{Peer: l.peer, Dialed: true}
-	if s != nil {
-		terms.MinGrade = s.minGrade
-	}
+	terms := l.terms(s)
 	err := socket.WithContext(ctx, conn, func() (err error) {
 		p, err = l.set.connect(ctx, conn, terms)
 		return err
@@ -151,6 +148,17 @@ func (l *Link) negotiate(ctx, dialing context.Context, conn net.Conn, s *search)
 		l.startDialing() // the link gave up a working connection for this one
 	}
 	return err
+}
+
+// terms returns the dialer's terms for a stream. The search may be nil.
+func (l *Link) terms(s *search) transport.Terms {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	terms := transport.Terms{Peer: l.peer, Dialed: true, Urgent: l.state == Recovering}
+	if s != nil {
+		terms.MinGrade, terms.Urgent = s.minGrade, errors.Is(s.cause, errStalled)
+	}
+	return terms
 }
 
 // newRequest suspends the link's connection, so that the position in the request stays true.

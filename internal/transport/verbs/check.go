@@ -36,6 +36,17 @@ func (c *Config) Check() (ports []Port, troubles []error, err error) {
 	return ports, troubles, nil
 }
 
+// Down says what is wrong with each port that Check leaves out because it is not up.
+func (c *Config) Down() (reasons []string) {
+	ports, _ := c.scan() // Check reports the error
+	for _, p := range ports {
+		if !p.isUp() {
+			reasons = append(reasons, p.Name+" "+p.down.Error())
+		}
+	}
+	return reasons
+}
+
 // Usable returns nil if Check finds a port with nothing in its way.
 func (c *Config) Usable() error {
 	_, troubles, err := c.Check()

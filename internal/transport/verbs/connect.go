@@ -45,11 +45,14 @@ func (r *rail) modify(mask uintptr, attr cAttr) error {
 
 // connectAll connects rails all at once, and returns an error for each that fails. It closes those, if need be after it has
 // returned, since the kernel's wait cannot be cut short. It retries for half of ctx's time, to leave the rest to other rails.
-func connectAll(ctx context.Context, rails []*rail, theirs []endpoint) []error {
+// If it is urgent it does not retry, and once one rail has connected it gives the others only a moment.
+func connectAll(ctx context.Context, rails []*rail, theirs []endpoint, urgent bool) []error {
 	type result struct {
 		index int
 		err   error
 	}
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
 	deadline, _ := ctx.Deadline()
 	lastTry := time.Now().Add(time.Until(deadline)/2 - resolveTime)
 	errs, results, pending := make([]error, len(rails)), make(chan result), 0
@@ -61,7 +64,7 @@ func connectAll(ctx context.Context, rails []*rail, theirs []endpoint) []error {
 		errs[i] = fmt.Errorf("from %v to %v: the peer's address was not resolved in time", r.own, theirs[i])
 		go func() {
 			err := r.connect(theirs[i])
-			for errors.Is(err, syscall.ETIMEDOUT) && time.Now().Before(lastTry) && ctx.Err() == nil {
+			for errors.Is(err, syscall.ETIMEDOUT) && !urgent && time.Now().Before(lastTry) && ctx.Err() == nil {
 				time.Sleep(resolveTime / 100) // in case the kernel has answered from its cache
 				err = r.connect(theirs[i])
 			}
@@ -79,6 +82,9 @@ func connectAll(ctx context.Context, rails []*rail, theirs []endpoint) []error {
 		select {
 		case got := <-results:
 			errs[got.index] = got.err
+			if urgent && got.err == nil {
+				time.AfterFunc(resolveTime/5, giveUp)
+			}
 		case <-ctx.Done():
 			return errs
 		}

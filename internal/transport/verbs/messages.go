@@ -15,7 +15,8 @@ type greeting struct {
 	RingSize int
 	Ports    []portFacts
 	MinGrade int
-	Trouble  string // why it has no ports
+	Urgent   bool
+	Trouble  string // why it has no ports, or lacks one of its own
 }
 
 // portFacts is what an end tells of one of its ports.
@@ -32,6 +33,7 @@ func (g *greeting) Fields(c *wire.Codec) {
 	wire.Number(c, &g.Ring)
 	wire.Number(c, &g.RingSize)
 	wire.Number(c, &g.MinGrade)
+	c.Bool(&g.Urgent)
 	c.String(&g.Trouble)
 	wire.List(c, &g.Ports, func(c *wire.Codec, p *portFacts) {
 		gid := p.GID[:]

@@ -109,7 +109,7 @@ func (n *negotiation) hear(trouble string) {
 }
 
 func (n *negotiation) greet() error {
-	ours, theirs := greeting{MinGrade: n.terms.MinGrade}, greeting{}
+	ours, theirs := greeting{MinGrade: n.terms.MinGrade, Urgent: n.terms.Urgent}, greeting{}
 	if n.fine(n.terms.Veto) {
 		n.fine(n.prepare(&ours))
 	}
@@ -118,6 +118,7 @@ func (n *negotiation) greet() error {
 		return err
 	}
 	n.hear(theirs.Trouble)
+	n.terms.Urgent = ours.Urgent || theirs.Urgent
 	if ours.Ports == nil || theirs.Ports == nil {
 		return n.unusable("the peer has no ports")
 	}
@@ -147,6 +148,9 @@ func (n *negotiation) prepare(ours *greeting) (err error) {
 		facts := n.ports[i].facts()
 		facts.Own, facts.Taken = slices.Contains(assignment.Own, i), slices.Contains(assignment.Taken, i)
 		ours.Ports = append(ours.Ports, facts)
+		if facts.Own && !facts.Up {
+			n.fine(fmt.Errorf("%s %w", facts.Name, n.ports[i].down))
+		}
 	}
 	return nil
 }
@@ -161,7 +165,7 @@ func (n *negotiation) try(ctx context.Context, candidates []pair) error {
 	if err != nil {
 		return err
 	}
-	for i, err := range connectAll(ctx, n.rails, theirs) {
+	for i, err := range connectAll(ctx, n.rails, theirs, n.terms.Urgent) {
 		if !n.fine(err) {
 			n.rails[i] = nil // connectAll closes it
 		}

@@ -125,7 +125,6 @@ func (d *device) register(bytes []byte, access uintptr) (region uintptr, err err
 	return region, withMemlock(err)
 }
 
-// memlockLimit returns how many bytes this process may pin, and reports false if there is no limit.
 func memlockLimit() (bytes uint64, limited bool) {
 	var limit unix.Rlimit
 	var capabilities [2]unix.CapUserData

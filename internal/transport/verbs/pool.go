@@ -20,8 +20,9 @@ const (
 )
 
 // bytesInFlight returns the bandwidth-delay product of ports of some total speed, in whole slots.
-func bytesInFlight(gbps, most int) int {
-	if limit, limited := memlockLimit(); limited {
+func (p *Provider) bytesInFlight(gbps int) int {
+	most := p.MaxInFlight
+	if limit, limited := p.System.MemlockLimit(); limited {
 		most = min(most, int(limit/16)) // the rest is for rings, failover and other communicators
 	}
 	return (max(min(max(gbps*bytesPerGbps, usualInFlight), most), minInFlight) + slotSize - 1) / slotSize * slotSize

@@ -90,7 +90,7 @@ func (p *Provider) holdSlots(gbps int) (_ *slots, err error) {
 		return nil, errors.New("the rank has closed")
 	}
 	if p.slots == nil {
-		if p.slots, err = newSlots(bytesInFlight(gbps, p.MaxInFlight)); err != nil {
+		if p.slots, err = newSlots(p.bytesInFlight(gbps)); err != nil {
 			return nil, err
 		}
 	}

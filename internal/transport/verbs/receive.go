@@ -117,11 +117,13 @@ func (s *Stream) Read(parts [][]byte) (read int) {
 
 // ReadMirrored implements transport.Stream.
 func (s *Stream) ReadMirrored(host, device []byte) (read int, onDevice bool) {
-	onDevice = s.startRead()
-	if onDevice {
-		read = s.readOffers([][]byte{device}, true)
-	} else {
+	switch in := &s.in; {
+	case !s.startRead():
 		read = s.readRing([][]byte{host})
+	case len(in.fetches) == 0 || in.fetches[0].slot == nil:
+		read, onDevice = s.readOffers([][]byte{device}, true), true
+	case s.hasLanded(&in.fetches[0].reads): // the offer began with the frame's header, and so was fetched into a slot
+		read = s.give(&in.fetches[0], host)
 	}
 	s.grant()
 	return read, onDevice

@@ -45,7 +45,7 @@ func (c *Config) Pin(m *memory.Registered) (transport.Registration, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, limited := memlockLimit(); limited && m.GPU == nil {
+	if _, limited := c.System.MemlockLimit(); limited && m.GPU == nil {
 		return nil, errMemlock
 	}
 	g := &region{system: c.System, memory: m}

@@ -81,7 +81,7 @@ type Stream struct {
 
 // newStream returns a stream that has no rails yet. The speed is that of the rank's own ports together.
 func (p *Provider) newStream(ringSize, gbps int) (_ *Stream, err error) {
-	_, limited := memlockLimit()
+	_, limited := p.System.MemlockLimit()
 	s := &Stream{provider: p, poller: -1, inPlace: p.InPlace && !limited}
 	s.hear = s.onNotice
 	ringSize = 1 << (bits.Len(uint(min(max(ringSize, minRing), maxRing))) - 1)

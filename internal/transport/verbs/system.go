@@ -16,6 +16,9 @@ import (
 
 // System is the RDMA stack of one machine. It is safe for concurrent use.
 type System struct {
+	// MemlockLimit returns how many bytes the process may pin, and false if there is no limit. A test may replace it before any use.
+	MemlockLimit func() (bytes uint64, limited bool)
+
 	sysfs    string
 	library  func() (*Library, error)
 	hardware func() topo.Hardware // only its GPUs and NUMA nodes count, since adapters come and go
@@ -30,9 +33,10 @@ type System struct {
 // NewSystem returns the stack of the machine whose sysfs is mounted at a directory. It calls load when RDMA is first needed.
 func NewSystem(sysfs string, load func() (*Library, error)) *System {
 	return &System{
-		sysfs:    sysfs,
-		hardware: sync.OnceValue(func() topo.Hardware { return topo.ReadHardware(sysfs, nil) }),
-		devices:  make(map[string]*device),
+		MemlockLimit: memlockLimit,
+		sysfs:        sysfs,
+		hardware:     sync.OnceValue(func() topo.Hardware { return topo.ReadHardware(sysfs, nil) }),
+		devices:      make(map[string]*device),
 		library: sync.OnceValues(func() (*Library, error) {
 			lib, err := load()
 			if err == nil {
