@@ -34,6 +34,7 @@ func perftest(b *testing.B) float64 {
 }
 
 // BenchmarkSendRecv takes turns with ib_write_bw, on one rail and in one direction, and reports medians.
+// The emulator's speed drifts, so each ratio is that of one turn.
 func BenchmarkSendRecv(b *testing.B) {
 	id, err := tutti.NewID()
 	must(b, err)
@@ -60,15 +61,19 @@ func race(b *testing.B, g group, src, dst []byte) {
 	}
 	stream(1)
 	before := tutti.TotalLinkStats()
-	var ours, theirs []float64
+	var ours, theirs, ratios []float64
 	for b.Loop() {
-		ours, theirs = append(ours, stream(messages)), append(theirs, perftest(b))
+		own, peer := stream(messages), perftest(b)
+		ours, theirs, ratios = append(ours, own), append(theirs, peer), append(ratios, own/peer)
 	}
 	slices.Sort(ours)
 	slices.Sort(theirs)
+	slices.Sort(ratios)
 	b.ReportMetric(ours[len(ours)/2], "tutti-MiB/s")
 	b.ReportMetric(theirs[len(ours)/2], "ib_write_bw-MiB/s")
-	b.ReportMetric(ours[len(ours)/2]/theirs[len(ours)/2], "ratio")
+	for quartile, unit := range []string{"ratio-q1", "ratio", "ratio-q3"} {
+		b.ReportMetric(ratios[len(ratios)*(quartile+1)/4], unit)
+	}
 	after := tutti.TotalLinkStats()
 	b.ReportMetric(float64(after.BytesCopied-before.BytesCopied)/float64(after.BytesSent-before.BytesSent), "copies")
 }

@@ -30,7 +30,7 @@ func parseField(v *int, text string, most int) error {
 func parsePKeyIndex(v *Values, text string) error {
 	if parseField(&v.RDMAPKeyIndex, text, maxPKeyIndex) != nil {
 		return fmt.Errorf("want the index of a partition key, from 0 to %d, and not the key itself: "+
-			"the index is the name of the file in %s that holds the key", maxPKeyIndex, pkeyTable)
+			"the index is the name of the file that holds the key, in the port's directory pkeys in sysfs", maxPKeyIndex)
 	}
 	return nil
 }

@@ -32,7 +32,6 @@ func (p *Provider) bytesInFlight(gbps int) int {
 // Each direction has a pool of its own, since two ranks whose slots were all full of sends could not receive from each other.
 type slots struct {
 	memory             *memory.Registered
-	inFlight           int // the bytes in each pool
 	sending, receiving pool
 	refs               atomic.Int32 // one for the provider, and one for each stream
 }
@@ -42,7 +41,7 @@ func newSlots(inFlight int) (*slots, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &slots{memory: mapped, inFlight: inFlight}
+	s := &slots{memory: mapped}
 	s.refs.Store(1)
 	for at := 0; at < inFlight; at += slotSize {
 		s.sending.put(mapped.Bytes[at:][:slotSize:slotSize])

@@ -216,11 +216,11 @@ func (s *Stream) dropFetches() {
 	}
 }
 
-// fetchAhead posts reads for the offers that are due, up to the bytes that may be in flight.
+// fetchAhead posts reads for the offers that are due, as far as there is room for their bytes.
 // They go straight to dst, which is where the bytes of the oldest fetch belong, if that is registered.
 func (s *Stream) fetchAhead(dst []byte, onDevice bool) {
 	in := &s.in
-	mayFetch := func() bool { return s.err == nil && in.isDue(in.fetched) && in.ahead < s.slots.inFlight }
+	mayFetch := func() bool { return s.err == nil && in.isDue(in.fetched) }
 	if len(dst) == 0 || !mayFetch() {
 		return
 	}
