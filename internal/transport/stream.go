@@ -88,9 +88,11 @@ type Stream interface {
 	// Err returns what broke the stream, or nil.
 	Err() error
 
-	// Stalled reports whether the network may be what holds up this end's data. It sends a probe, which the next call looks at.
+	// Stalled reports whether the network has yet to acknowledge the probe that an earlier call sent. Otherwise it sends one.
 	// The peer's adapter answers a probe by itself, so this tells a path that is congested or dead from a peer that is silent.
 	Stalled() bool
+	// IsBeingRead reports whether the peer has yet to fetch some of this end's data. This end cannot see how fast that goes.
+	IsBeingRead() bool
 
 	// Watch has the descriptor that Arm returns also become readable when socket does.
 	Watch(socket int) error

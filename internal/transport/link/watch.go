@@ -35,7 +35,7 @@ type watch struct {
 	watched      bool   // the watchdog has the link
 	ticks        int    // since the link entered its state, or last made progress
 	stuckTicks   int    // since the last progress, across connections
-	stalledTicks int    // since the last progress or connection, at which the stream was stalled
+	stalledTicks int    // since the last progress or connection, spent in outwaitNetwork
 	received     uint64 // bytes, at the last progress
 	acknowledged uint64 // frames, at the last progress
 	failures     int    // connections that have carried nothing since the last progress
@@ -109,6 +109,7 @@ func (l *Link) tick() (idle bool) {
 		l.received, l.acknowledged = progress.Received, progress.Acknowledged
 	}
 	l.warnIfStuck()
+	stalled := l.stuckTicks > 0 && l.hasStream() && l.streamIsStalled()
 	switch {
 	case l.dialingFirst() && l.lasted(l.ticks) > l.set.Limit():
 		l.fail(cmp.Or(l.dialErr, errSilent))
@@ -123,8 +124,8 @@ func (l *Link) tick() (idle bool) {
 			l.conn.Acknowledge()
 			l.wake()
 		}
-	case l.stream != nil && l.streamIsStalled():
-		l.outwaitStall()
+	case stalled || l.stream != nil && l.stream.IsBeingRead():
+		l.outwaitNetwork(stalled)
 	case l.ticks == 1: // a small frame has not asked for an acknowledgement
 		l.conn.Ping()
 		l.wake()
@@ -146,10 +147,10 @@ func (l *Link) streamIsStalled() bool {
 	return l.stream.Stalled()
 }
 
-// outwaitStall handles a tick at which the network may be what holds a stream up. Congestion can do that
+// outwaitNetwork handles a tick at which the network may be what holds a stream up. Congestion can do that
 // for many seconds, and another connection on the same path would only lose what is in flight. So the link waits
-// for Config.Patience, and meanwhile looks for a way around. The tick counts toward no other limit.
-func (l *Link) outwaitStall() {
+// for Config.Patience, and looks for a way around if its probe is stalled. The tick counts toward no other limit.
+func (l *Link) outwaitNetwork(stalled bool) {
 	l.ticks--
 	l.stuckTicks--
 	l.stalledTicks++
@@ -157,7 +158,7 @@ func (l *Link) outwaitStall() {
 	case lasted > l.set.Patience:
 		l.failures++
 		l.lose(errStalled)
-	case lasted >= l.set.Stall:
+	case stalled && lasted >= l.set.Stall:
 		l.searchForDetour()
 	}
 }

@@ -45,7 +45,7 @@ func (r *rail) modify(mask uintptr, attr cAttr) error {
 
 // connectAll connects rails all at once, and returns an error for each that fails. It closes those, if need be after it has
 // returned, since the kernel's wait cannot be cut short. It retries for half of ctx's time, to leave the rest to other rails.
-// If it is urgent it does not retry, and once one rail has connected it gives the others only a moment.
+// If it is urgent it does not retry, and once one RoCE rail has connected it gives the others only a moment.
 func connectAll(ctx context.Context, rails []*rail, theirs []endpoint, urgent bool) []error {
 	type result struct {
 		index int
@@ -82,7 +82,7 @@ func connectAll(ctx context.Context, rails []*rail, theirs []endpoint, urgent bo
 		select {
 		case got := <-results:
 			errs[got.index] = got.err
-			if urgent && got.err == nil {
+			if urgent && got.err == nil && rails[got.index].Ethernet { // InfiniBand has no neighbours to resolve
 				time.AfterFunc(resolveTime/5, giveUp)
 			}
 		case <-ctx.Done():

@@ -31,13 +31,13 @@ type device struct {
 	failure  error      // why the device has been retired
 	rails    map[*rail]bool
 	pins     map[pinKey]*pin
-	gpuTests map[*memory.GPU]bool // the GPUs that have passed the test of GPUDirect
+	gpuTests map[*memory.GPU]attempt // the latest test of GPUDirect with each GPU
 }
 
 func openDevice(system *System, lib *Library, name string, handle uintptr) (*device, error) {
 	d := &device{
 		Library: lib, system: system, name: name,
-		rails: make(map[*rail]bool), pins: make(map[pinKey]*pin), gpuTests: make(map[*memory.GPU]bool),
+		rails: make(map[*rail]bool), pins: make(map[pinKey]*pin), gpuTests: make(map[*memory.GPU]attempt),
 	}
 	d.refs.Store(1)
 	d.inline.Store(int32(inlineSizes[0]))
@@ -58,7 +58,8 @@ func (d *device) setUp(handle uintptr) (err error) {
 	if d.context, err = d.create("ibv_open_device", handle); err != nil {
 		return err
 	}
-	if d.operations = operationsOf(d.Library, at[cContext](d.context)); !d.operations.Complete() {
+	d.operations = operationsOf(d.Library, at[cContext](d.context))
+	if !d.operations.Complete() {
 		return errors.New("its provider cannot post and poll")
 	}
 	var limits cDeviceAttr

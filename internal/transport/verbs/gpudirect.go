@@ -60,17 +60,17 @@ func (c *Config) reachesGPU(port *Port, gpu *memory.GPU) error {
 	gpu.SampleMu.Lock()
 	defer gpu.SampleMu.Unlock()
 	d.mu.Lock()
-	passed := d.gpuTests[gpu]
+	test := d.gpuTests[gpu]
 	d.mu.Unlock()
-	if passed {
-		return nil
+	if test.isStale() {
+		test.record(c.testGPU(port, gpu))
+		d.mu.Lock()
+		d.gpuTests[gpu] = test
+		d.mu.Unlock()
 	}
-	if err := c.testGPU(port, gpu); err != nil {
-		return fmt.Errorf("%s: %w", port.Name, err)
+	if test.err != nil {
+		return fmt.Errorf("%s: %w", port.Name, test.err)
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.gpuTests[gpu] = true
 	return nil
 }
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -37,7 +38,22 @@ type pin struct {
 	mu     sync.Mutex // guards the rest
 	region uintptr
 	keys   keys
-	err    error // why there is no region, and will be none
+	closed bool
+	attempt
+}
+
+// attempt is the outcome of something that is too dear to try each time that it is wanted, but whose failure may pass.
+type attempt struct {
+	err  error
+	made time.Time // zero before the first
+}
+
+func (a *attempt) record(err error) { *a = attempt{err, time.Now()} }
+
+// isStale reports whether it is time for another attempt.
+func (a *attempt) isStale() bool {
+	const pause = 10 * time.Second
+	return a.made.IsZero() || a.err != nil && time.Since(a.made) > pause
 }
 
 var errDeregistered = errors.New("the memory has been deregistered")
@@ -57,10 +73,8 @@ func (d *device) pin(m *memory.Registered, buffer []byte, access uintptr) (keys,
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.region == 0 && p.err == nil {
-		if p.err = p.open(d, m, bytes, access); p.err == nil {
-			d.refs.Add(1)
-		}
+	if p.region == 0 && !p.closed && p.isStale() {
+		p.record(p.open(d, m, bytes, access))
 	}
 	return p.keys, p.err
 }
@@ -92,11 +106,15 @@ func (d *device) pinAt(key pinKey) (*pin, error) {
 func (p *pin) open(d *device, m *memory.Registered, bytes []byte, access uintptr) (err error) {
 	if m.GPU != nil {
 		p.region, err = d.registerOnGPU(m, access)
-	} else if p.region, err = d.register(bytes, access); errors.Is(err, unix.EFAULT) { // a file may be mapped read-only
-		p.keys.readOnly = true
+	} else {
+		p.region, err = d.register(bytes, access)
+	}
+	p.keys.readOnly = m.GPU == nil && errors.Is(err, unix.EFAULT) // a file may be mapped so
+	if p.keys.readOnly {
 		p.region, err = d.register(bytes, accessRemoteRead)
 	}
 	if err == nil {
+		d.refs.Add(1)
 		p.keys.local, p.keys.remote = at[cRegion](p.region).lkey, at[cRegion](p.region).rkey
 	}
 	return err
@@ -106,7 +124,7 @@ func (p *pin) close(d *device) {
 	p.mu.Lock()
 	region := p.region
 	d.destroy("ibv_dereg_mr", region)
-	p.region, p.err = 0, errDeregistered
+	p.region, p.closed, p.err = 0, true, errDeregistered
 	p.mu.Unlock()
 	if region != 0 {
 		d.release()

@@ -53,7 +53,8 @@ func (c *Config) scan() (ports []Port, err error) {
 			number, _ := strconv.Atoi(entry.Name())
 			p.number = uint8(number)
 			p.location = topo.Locate(filepath.Join(dir, "device"))
-			if p.down = p.describe(os.DirFS(p.dir), c.GID); p.down != nil {
+			p.down = p.describe(os.DirFS(p.dir), c.GID)
+			if p.down != nil {
 				reasons = append(reasons, p.Name+" "+p.down.Error())
 			}
 			if !errors.Is(p.down, errLinkLayer) {

@@ -245,10 +245,12 @@ func (s *Stream) ReachesDevice(part []byte) bool { return s.pinDevice(part, new(
 // HoldsBuffers implements transport.Stream.
 func (s *Stream) HoldsBuffers() bool { return s.out.lastInPlace > s.out.finished || s.in.inPlace > 0 }
 
+// IsBeingRead implements transport.Stream.
+func (s *Stream) IsBeingRead() bool { return s.out.finished < s.out.offered }
+
 // Stalled implements transport.Stream. It also looks at the ports, in case an event was lost.
 func (s *Stream) Stalled() (stalled bool) {
 	s.reap()
-	stalled = s.out.finished < s.out.offered // the peer's reads may be slow, of which this end would see nothing
 	for _, r := range s.rails {
 		if r.completed >= r.lastProbe && r.hasRoom(1) {
 			r.stage(cSend{opcode: rdmaWrite, remote: s.out.remote, rkey: uint32(r.theirs.Key)}, nil, 0)
