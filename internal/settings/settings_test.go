@@ -130,7 +130,7 @@ func TestAKeyOrADurationIsToldWhatIsWanted(t *testing.T) {
 		setting      *Setting
 		values, want string
 	}{
-		{RDMAPKeyIndex, "0x8001|0x7fff|0xFFFF|ffff|8001|32769", "not the key itself: the index is the name of the file in /sys/class/"},
+		{RDMAPKeyIndex, "0x8001|0x7fff|0xFFFF|ffff|8001|32769", "not the key itself: the index is the name of the file that holds the key"},
 		{RDMATimeout, "30s|500ms|4.3|3600", "not a duration: the timeout is 4.096 µs × 2^n"},
 	} {
 		for text := range strings.SplitSeq(test.values, "|") {
