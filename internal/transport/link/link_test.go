@@ -156,6 +156,11 @@ func TestEachPairGetsOneLinkWhenAllDialAtOnce(t *testing.T) {
 		batches.Wait()
 		for rank := range 3 {
 			j.expectLink(t, rank, (rank+1)%3)
+			for _, l := range j.sets[rank].all() {
+				if info := l.Info(); info.Retries+info.Recoveries > 0 {
+					t.Errorf("round %d: rank %d took crossed dials for trouble: %+v", round, rank, info)
+				}
+			}
 		}
 		j.close()
 	}

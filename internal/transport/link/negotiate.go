@@ -98,7 +98,9 @@ func (l *Link) attempt(dialing context.Context, s *search) error {
 	defer l.mu.Unlock()
 	if err != nil && dialing.Err() == nil && s == nil {
 		l.dialErr = err
-		l.stats.Retries++
+		if !errors.Is(err, errCrossed) { // the ranks of a healthy job often dial each other at once
+			l.stats.Retries++
+		}
 		if reached && ctx.Err() != nil {
 			l.failures = maxFailures // a stream's set-up has hung, and there is no time for another such attempt
 		}
