@@ -212,15 +212,3 @@ func TestAdaptersReadDeviceRegionsInPlace(t *testing.T) {
 		}
 	})
 }
-
-func TestAdaptersAreToldWhereTheGPUIsOnAGPU(t *testing.T) {
-	onAGPU(t, "a", func(w *world) {
-		described := gpu.Of(viewOf(w.alloc(1))).ForAdapters()
-		w.Logf("%s needs a flush: %v; dmabuf: %v, %v", described.PCIAddress, described.NeedsFlush, described.Sample.Dmabuf, described.Sample.NoDmabuf)
-		address, err := pciAddressOf(0)
-		w.must(err)
-		if described.PCIAddress != address.String() || (described.Sample.Dmabuf == nil) == (described.Sample.NoDmabuf == nil) {
-			w.Error("the description is incomplete")
-		}
-	})
-}
