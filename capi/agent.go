@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"strings"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti"
@@ -65,17 +66,24 @@ func coreCloseAgent(self *C.caller, handle C.uintptr_t) C.ncclResult_t {
 	})
 }
 
+func addressesAt(peers **C.char, count C.int) (addresses []string, err error) {
+	if count < 0 || count > 0 && peers == nil {
+		return nil, invalid("%d peers at %p", count, peers)
+	}
+	for _, peer := range unsafe.Slice(peers, count) {
+		addresses = append(addresses, C.GoString(peer))
+	}
+	return addresses, nil
+}
+
 // forPeers runs a call that has a result for each of some peers.
 func forPeers(self *C.caller, handle C.uintptr_t, peers **C.char, count C.int, results *C.ncclResult_t,
 	call func(*transfer.Agent, context.Context, ...string) []error,
 ) C.ncclResult_t {
 	return with(self, &agents, handle, func(a *agent) error {
-		if count < 0 || count > 0 && peers == nil {
-			return invalid("%d peers at %p", count, peers)
-		}
-		var addresses []string
-		for _, peer := range unsafe.Slice(peers, count) {
-			addresses = append(addresses, C.GoString(peer))
+		addresses, err := addressesAt(peers, count)
+		if err != nil {
+			return err
 		}
 		ctx, cancel := contextOf(self)
 		defer cancel()
@@ -92,6 +100,23 @@ func coreLink(self *C.caller, handle C.uintptr_t, peers **C.char, count C.int, r
 	return forPeers(self, handle, peers, count, results, (*transfer.Agent).Link)
 }
 
+//export coreStartLink
+func coreStartLink(self *C.caller, handle C.uintptr_t, peers **C.char, count C.int, out *C.uintptr_t) C.ncclResult_t {
+	return produce(self, out, func() error {
+		a, agentErr := agents.get(handle)
+		addresses, err := addressesAt(peers, count)
+		if err = cmp.Or(agentErr, err); err != nil {
+			return err
+		}
+		ctx, cancel := cancellable(self)
+		*out = requests.add(inBackground(func() error {
+			defer cancel()
+			return cmp.Or(a.Link(ctx, addresses...)...)
+		}, cancel))
+		return nil
+	})
+}
+
 //export coreUnlink
 func coreUnlink(self *C.caller, handle C.uintptr_t, peers **C.char, count, force C.int, results *C.ncclResult_t) C.ncclResult_t {
 	return forPeers(self, handle, peers, count, results, func(a *transfer.Agent, ctx context.Context, addresses ...string) []error {
@@ -100,6 +125,30 @@ func coreUnlink(self *C.caller, handle C.uintptr_t, peers **C.char, count, force
 		}
 		a.ForceUnlink(addresses...)
 		return make([]error, len(addresses))
+	})
+}
+
+//export corePeers
+func corePeers(self *C.caller, handle C.uintptr_t, into *C.tuttiPeer_t, room C.size_t, count *C.size_t) C.ncclResult_t {
+	return with(self, &agents, handle, func(a *agent) error {
+		if count == nil || into == nil && room > 0 {
+			return errNullOutput
+		}
+		peers := a.Peers()
+		*count = C.size_t(len(peers))
+		described := unsafe.Slice(into, min(room, *count))
+		for i := range described {
+			p, out := &peers[i], &described[i]
+			*out = C.tuttiPeer_t{
+				recoveries: C.uint64_t(p.Stats.Recoveries), failovers: C.uint64_t(p.Stats.Failovers),
+				bytesSent: C.uint64_t(p.Stats.BytesSent), bytesReceived: C.uint64_t(p.Stats.BytesReceived),
+			}
+			putString(&out.address[0], len(out.address), p.Address)
+			putString(&out.state[0], len(out.state), p.State)
+			putString(&out.transport[0], len(out.transport), p.Transport)
+			putString(&out.rails[0], len(out.rails), strings.Join(p.Rails, ","))
+		}
+		return nil
 	})
 }
 
@@ -134,6 +183,9 @@ func coreNextEvent(self *C.caller, handle C.uintptr_t, into *C.tuttiEvent_t, mil
 		into.kind, into.reason = C.tuttiEventKind_t(e.Kind), reasonOf(e.Err)
 		putString(&into.peer[0], len(into.peer), e.Peer)
 		putString(&into.region[0], len(into.region), e.Region)
+		if e.Kind == transfer.Expired {
+			e.Note = []byte(e.Grant)
+		}
 		into.noteSize = C.size_t(copy(unsafe.Slice((*byte)(unsafe.Pointer(&into.note)), len(into.note)), e.Note))
 		return err
 	})

@@ -3,7 +3,12 @@ package main
 // #include "core.h"
 import "C"
 
-import "github.com/tutti-ccl/tutti/internal/operation"
+import (
+	"context"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti/internal/operation"
+)
 
 // request is what a tuttiRequest_t stands for.
 type request struct {
@@ -14,6 +19,16 @@ type request struct {
 }
 
 var requests = table[request]{what: "request"}
+
+// Wait makes a request a condition for a transfer.
+func (r *request) Wait(ctx context.Context) error {
+	select {
+	case <-r.done:
+		return r.result()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
 
 // inBackground returns the request that is done when wait has returned.
 func inBackground(wait func() error, cancel func()) *request {
@@ -43,6 +58,23 @@ func coreWait(self *C.caller, handle C.uintptr_t, milliseconds C.int64_t) C.nccl
 		err := r.result()
 		_, _ = requests.take(handle)
 		return err
+	})
+}
+
+//export coreTestAll
+func coreTestAll(self *C.caller, handles *C.uintptr_t, count C.size_t, ended *C.int) C.ncclResult_t {
+	return serve(self, func() error {
+		if count > maxCount || count > 0 && (handles == nil || ended == nil) {
+			return invalid("%d requests at %p, and their flags at %p", uint64(count), handles, ended)
+		}
+		flags := unsafe.Slice(ended, count)
+		for i, handle := range unsafe.Slice(handles, count) {
+			flags[i] = 0
+			if r, err := requests.get(handle); err != nil || operation.Ended(r.done) {
+				flags[i] = 1
+			}
+		}
+		return nil
 	})
 }
 

@@ -79,6 +79,25 @@ func WithDevice(d *Device) tutti.Option {
 // Stream is a CUstream or cudaStream_t of the device's primary context. 0 is the default stream.
 type Stream uintptr
 
+// Event is a CUDA event as a condition for a transfer, which then waits for the GPU without holding up its caller.
+type Event struct {
+	Device *Device
+	Handle uintptr // a CUevent or cudaEvent_t that has been recorded, and is not destroyed while anything waits for it
+}
+
+// Wait returns once the GPU has passed the event's latest recording, or has broken, or ctx has ended.
+// After a fallback it returns at once.
+func (e Event) Wait(ctx context.Context) error {
+	if e.Device.gpu == nil {
+		return nil
+	}
+	err := e.Device.gpu.AwaitEvent(gpu.Event(e.Handle), ctx.Err)
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	return e.Device.explain(err)
+}
+
 // Enqueue is [tutti.Comm.Start] in the order of a stream. The operations begin when the stream gets to them, and
 // the stream goes on when they have succeeded. Their buffers are in use until the stream is past them.
 //

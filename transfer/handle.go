@@ -25,7 +25,10 @@ func (h Handle) Name() string { return onesided.Handle(h).Name() }
 // Size returns the region's size in bytes.
 func (h Handle) Size() int { return onesided.Handle(h).Size() }
 
-// Layout returns the region's layout.
+// Named returns the handle of the region's grant that has a name. It does not ask whether there is one.
+func (h Handle) Named(grant string) Handle { return Handle(onesided.Handle(h).Named(grant)) }
+
+// Layout returns the region's layout, which includes the type of its elements.
 func (h Handle) Layout() Layout { return Layout(onesided.Handle(h).Layout()) }
 
 func (h Handle) String() string { return onesided.Handle(h).String() }

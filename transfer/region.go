@@ -25,6 +25,15 @@ type Layout struct {
 	Layers, Blocks, BlockSize int
 	// If both are zero, each layer's blocks lie end to end, and so do the layers.
 	LayerStride, BlockStride int
+
+	// If Heads is not 0, a block consists of Rows equal rows, each of which has that many equal heads, so that [Blocks]
+	// can slice it. Rows is 1, or 0, if a block holds its heads one after another. If it holds its tokens one after
+	// another, Rows is their number.
+	Heads, Rows int
+
+	// Type is PyTorch's name for the type of the elements, and by default that of the buffer's. Transfers between
+	// different types are refused. Bytes (uint8) go with any type, and a handle gives their type as "".
+	Type string
 }
 
 // Region is memory that an agent has registered. It is safe for concurrent use.
@@ -44,6 +53,21 @@ func (a *Agent) RegisterCache(name string, data tutti.Buffer, access Access, lay
 	return (*Region)(r), err
 }
 
+// MaxBuffers is the most buffers that [Agent.RegisterLayers] takes: 1,024.
+const MaxBuffers = onesided.MaxBuffers
+
+// RegisterLayers is [Agent.RegisterCache] for a cache that has a buffer for each layer, all on the host or on one GPU.
+// They may be separate allocations, or interleaved parts of one. The layout describes one layer, so leave its Layers and
+// LayerStride at 0. Transfers to and from the region take blocks, and no ranges.
+func (a *Agent) RegisterLayers(name string, layers []tutti.Buffer, access Access, layout Layout) (*Region, error) {
+	views := make([]memory.View, len(layers))
+	for i, layer := range layers {
+		views[i] = memory.Opaque(layer).View()
+	}
+	r, err := a.impl().RegisterLayers(name, views, onesided.Access(access), onesided.Layout(layout))
+	return (*Region)(r), err
+}
+
 // Handle returns what [Agent.Lookup] gives a peer.
 func (r *Region) Handle() Handle { return Handle(r.impl().Handle()) }
 
@@ -54,22 +78,3 @@ func (r *Region) Revoke() { r.impl().Revoke() }
 
 // Deregister is [Region.Revoke] for good. It frees the name, and the agent's hold on the memory.
 func (r *Region) Deregister() { r.impl().Deregister() }
-
-// Grant opens some blocks of a region to whoever has its handle, until it is revoked.
-// Give each request's pages a grant of their own, in a [Private] region.
-type Grant onesided.Grant
-
-func (g *Grant) impl() *onesided.Grant { return (*onesided.Grant)(g) }
-
-// Grant opens blocks, in all layers, for pulls or for pushes too. A [ReadOnly] region grants only pulls.
-func (r *Region) Grant(access Access, blocks []int) (*Grant, error) {
-	g, err := r.impl().Grant(onesided.Access(access), blocks)
-	return (*Grant)(g), err
-}
-
-// Handle returns the handle through which a peer uses the grant. Blocks keep their numbers in the region.
-func (g *Grant) Handle() Handle { return Handle(g.impl().Handle()) }
-
-// Revoke ends the grant and the transfers that use it, and needs nothing from any peer. Once it returns,
-// none of them changes a byte, and none that was reading succeeds. It may be repeated.
-func (g *Grant) Revoke() { g.impl().Revoke() }

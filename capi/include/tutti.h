@@ -70,6 +70,8 @@ typedef struct tuttiRequest *tuttiRequest_t;
 ncclResult_t tuttiGroupEndAsync(tuttiRequest_t *request);
 /* Returns ncclInProgress if the request has not ended in that time: 0 polls, and -1 has no limit. Otherwise it returns its result, and frees it. */
 ncclResult_t tuttiRequestWait(tuttiRequest_t request, int64_t milliseconds);
+/* Sets ended[i] if requests[i] has ended, or has been freed. It does not wait, and frees none. */
+ncclResult_t tuttiRequestTestAll(const tuttiRequest_t *requests, size_t count, int *ended);
 /* Asks a request to end. It must still be waited for. */
 ncclResult_t tuttiRequestCancel(tuttiRequest_t request);
 /* Has ended(argument) called exactly once after the request has ended, even if it has already. The call comes on a thread of the
@@ -160,6 +162,9 @@ typedef struct tuttiGrant *tuttiGrant_t;
 typedef enum { tuttiPrivate, tuttiReadOnly, tuttiWritable } tuttiAccess_t;
 /* Block b of layer l starts at byte l * layerStride + b * blockStride. Strides of 0 put all end to end, layer by layer. */
 typedef struct { size_t layers, blocks, blockSize, layerStride, blockStride; } tuttiLayout_t;
+/* A layout with more facts. If heads is not 0, a block has that many heads in each of its rows (0 for one), and can be sliced.
+ * type is PyTorch's name for the elements' type, or empty for bytes. Transfers between different types are refused. */
+typedef struct { tuttiLayout_t layout; size_t heads, rows; char type[24]; } tuttiCacheLayout_t;
 /* Names a peer's region, or a grant on it. It is a string, which may travel by any means. */
 typedef struct { char text[640]; } tuttiHandle_t;
 typedef struct { size_t dst, src, size; } tuttiRange_t;
@@ -174,7 +179,16 @@ typedef struct {
   size_t noteSize;
 } tuttiTransfer_t;
 
-typedef enum { tuttiLinked = 1, tuttiUnlinked, tuttiNotified } tuttiEventKind_t;
+/* More of a transfer. Fields that are 0 have no effect. */
+typedef struct {
+  size_t dstHead, srcHead, heads; /* only these heads of each block move */
+  tuttiRequest_t after;           /* it begins when this has succeeded, and fails if that does; it does not free it */
+  cudaEvent_t event;              /* it begins when the GPU has passed this, which must last as long as the transfer */
+  int device;                     /* the event's */
+} tuttiTransferOptions_t;
+
+/* The note of a tuttiExpired is the name of the grant. */
+typedef enum { tuttiLinked = 1, tuttiUnlinked, tuttiNotified, tuttiExpired } tuttiEventKind_t;
 
 typedef enum {
   tuttiNoReason, tuttiUnknownRegion, tuttiOutOfBounds, tuttiNotWritable, tuttiRevoked, tuttiStale, tuttiBacklog, tuttiNotLinked, tuttiCancelled,
@@ -192,6 +206,12 @@ typedef struct {
 
 typedef struct { uint64_t peers, links, failedLinks, unlinks, failedUnlinks, recoveries, failovers, bytesSent, bytesReceived; } tuttiAgentStats_t;
 
+/* state is ready, recovering or unlinking, and transport is shm, rdma or tcp. rails has the RDMA ports in use, with commas. */
+typedef struct {
+  char address[TUTTI_ADDRESS_BYTES], state[16], transport[16], rails[256];
+  uint64_t recoveries, failovers, bytesSent, bytesReceived;
+} tuttiPeer_t;
+
 /* Why this thread's last call failed, as a tuttiReason_t. */
 int tuttiGetLastReason(void);
 
@@ -202,6 +222,10 @@ ncclResult_t tuttiAgentClose(tuttiAgent_t agent);
 /* Each returns the first failure. results, unless it is NULL, gets one for each peer. */
 ncclResult_t tuttiAgentLink(tuttiAgent_t agent, const char *const *peers, int count, ncclResult_t *results);
 ncclResult_t tuttiAgentUnlink(tuttiAgent_t agent, const char *const *peers, int count, int force, ncclResult_t *results);
+/* Is tuttiAgentLink in the background. */
+ncclResult_t tuttiAgentStartLink(tuttiAgent_t agent, const char *const *peers, int count, tuttiRequest_t *request);
+/* Sets *count to the number of links, and describes as many of them as there is room for. */
+ncclResult_t tuttiAgentPeers(tuttiAgent_t agent, tuttiPeer_t *peers, size_t room, size_t *count);
 ncclResult_t tuttiAgentStats(tuttiAgent_t agent, tuttiAgentStats_t *stats);
 /* Returns ncclInProgress if none has come in that time: 0 polls, and -1 has no limit. */
 ncclResult_t tuttiAgentNextEvent(tuttiAgent_t agent, tuttiEvent_t *event, int64_t milliseconds);
@@ -214,17 +238,34 @@ ncclResult_t tuttiShareableFree(void *memory);
 /* The memory is on the host or on a GPU. layout may be NULL. */
 ncclResult_t tuttiRegionRegister(tuttiRegion_t *region, tuttiAgent_t agent, const char *name, void *memory, size_t size, tuttiAccess_t access,
                                  const tuttiLayout_t *layout);
+/* Registers count buffers of size bytes each. If layout->layout.layers is 0, each is one layer, and transfers take only blocks.
+ * Otherwise there must be one buffer, which holds all layers. */
+ncclResult_t tuttiRegionRegisterCache(tuttiRegion_t *region, tuttiAgent_t agent, const char *name, void *const *buffers, size_t count, size_t size,
+                                      tuttiAccess_t access, const tuttiCacheLayout_t *layout);
 ncclResult_t tuttiRegionHandle(tuttiRegion_t region, tuttiHandle_t *handle);
 ncclResult_t tuttiRegionRevoke(tuttiRegion_t region);
 ncclResult_t tuttiRegionDeregister(tuttiRegion_t region);
 ncclResult_t tuttiRegionGrant(tuttiGrant_t *grant, tuttiHandle_t *handle, tuttiRegion_t region, tuttiAccess_t access, const size_t *blocks, size_t count);
 ncclResult_t tuttiGrantRevoke(tuttiGrant_t grant); /* and frees it */
+/* A named grant is known only by its name, and needs no freeing. It expires unless its lease, if that is not 0, is renewed in time.
+ * To renew one that has ended fails with the reason tuttiRevoked, and to revoke one that has ended does nothing. */
+ncclResult_t tuttiRegionGrantNamed(tuttiRegion_t region, const char *name, tuttiAccess_t access, const size_t *blocks, size_t count, int64_t leaseMilliseconds);
+ncclResult_t tuttiRegionRenewNamed(tuttiRegion_t region, const char *name, int64_t leaseMilliseconds);
+ncclResult_t tuttiRegionRevokeNamed(tuttiRegion_t region, const char *name);
+/* Makes the handle of a named grant from that of its region. */
+ncclResult_t tuttiHandleNamed(tuttiHandle_t *grant, const tuttiHandle_t *region, const char *name);
+ncclResult_t tuttiHandleLayout(const tuttiHandle_t *handle, tuttiCacheLayout_t *layout);
 /* peer and layout may each be NULL. */
 ncclResult_t tuttiHandleInfo(const tuttiHandle_t *handle, char peer[TUTTI_ADDRESS_BYTES], size_t *size, tuttiLayout_t *layout);
 
 /* With a NULL request, these wait. */
 ncclResult_t tuttiPush(const tuttiHandle_t *dst, tuttiRegion_t src, const tuttiTransfer_t *what, tuttiRequest_t *request);
 ncclResult_t tuttiPull(tuttiRegion_t dst, const tuttiHandle_t *src, const tuttiTransfer_t *what, tuttiRequest_t *request);
+ncclResult_t tuttiPushWith(const tuttiHandle_t *dst, tuttiRegion_t src, const tuttiTransfer_t *what, const tuttiTransferOptions_t *options, tuttiRequest_t *request);
+ncclResult_t tuttiPullWith(tuttiRegion_t dst, const tuttiHandle_t *src, const tuttiTransfer_t *what, const tuttiTransferOptions_t *options, tuttiRequest_t *request);
+/* These two move no data. The first gives a linked peer a note, and the second starts the lease of a peer's grant over. */
+ncclResult_t tuttiAgentNotify(tuttiAgent_t agent, const char *peer, const void *note, size_t noteSize, tuttiRequest_t *request);
+ncclResult_t tuttiAgentRenew(tuttiAgent_t agent, const tuttiHandle_t *grant, tuttiRequest_t *request);
 
 #ifdef __cplusplus
 }

@@ -106,6 +106,7 @@ ncclResult_t tuttiRequestNotify(tuttiRequest_t request, void (*ended)(void *), v
 }
 
 ncclResult_t tuttiRequestWait(tuttiRequest_t request, int64_t milliseconds) { return CORE(coreWait, HANDLE(request), milliseconds); }
+ncclResult_t tuttiRequestTestAll(const tuttiRequest_t *requests, size_t count, int *ended) { return CORE(coreTestAll, (uintptr_t *)requests, count, ended); }
 ncclResult_t tuttiRequestCancel(tuttiRequest_t request) { return CORE(coreCancel, HANDLE(request)); }
 
 ncclResult_t tuttiSetTimeout(int64_t milliseconds) {

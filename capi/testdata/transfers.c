@@ -80,3 +80,54 @@ SCENARIO(transfers, 2) {
   OK(tuttiAgentClose(agent));
   BAD(tuttiAgentClose(agent));
 }
+
+// The second head of two layers that lie apart is pulled under a named grant, once the link is up.
+SCENARIO(caches, 1) {
+  tuttiAgent_t owner, user;
+  tuttiRegion_t cache, own, floats;
+  tuttiHandle_t whole, granted;
+  tuttiRequest_t link, pull;
+  tuttiCacheLayout_t layout = {.layout = {.blocks = 2, .blockSize = 4}, .heads = 2, .type = "bfloat16"};
+  char first[] = "aabbccdd", second[] = "AABBCCDD", into[] = "....", address[TUTTI_ADDRESS_BYTES];
+  const char *peers[] = {address};
+  OK(tuttiAgentListen(&owner, "127.0.0.1:0", "a secret"));
+  OK(tuttiAgentListen(&user, "127.0.0.1:0", "a secret"));
+  OK(tuttiAgentAddress(owner, address));
+  BAD(tuttiRegionRegisterCache(&cache, owner, "kv", (void *[]){first, first}, 2, 8, tuttiPrivate, &layout));
+  OK(tuttiRegionRegisterCache(&cache, owner, "kv", (void *[]){first, second}, 2, 8, tuttiPrivate, &layout));
+  OK(tuttiRegionHandle(cache, &whole));
+  OK(tuttiRegionGrantNamed(cache, "request", tuttiReadOnly, (size_t[]){1}, 1, 0));
+  OK(tuttiHandleNamed(&granted, &whole, "request"));
+  CHECK(!tuttiHandleLayout(&granted, &layout) && layout.layout.layers == 2 && layout.rows == 1 && !strcmp(layout.type, "bfloat16"));
+
+  layout = (tuttiCacheLayout_t){.layout = {.layers = 2, .blocks = 1, .blockSize = 2}, .heads = 1, .type = "bfloat16"};
+  OK(tuttiRegionRegisterCache(&own, user, "kv", (void *[]){into}, 1, 4, tuttiPrivate, &layout));
+  const tuttiTransfer_t what = {.count = 1, .dstBlocks = (size_t[]){0}, .srcBlocks = (size_t[]){1}};
+  OK(tuttiAgentStartLink(user, peers, 1, &link));
+  tuttiTransferOptions_t options = {.srcHead = 1, .heads = 1, .after = link};
+  OK(tuttiPullWith(own, &granted, &what, &options, &pull));
+  CHECK(!tuttiRequestWait(pull, -1) && !strcmp(into, "ddDD"));
+  int ended[2];
+  CHECK(!tuttiRequestTestAll((tuttiRequest_t[]){link, pull}, 2, ended) && ended[0] && ended[1]);
+  OK(tuttiRequestWait(link, 0));
+  BAD(tuttiPullWith(own, &granted, &what, &options, NULL));
+  options.after = NULL;
+  layout.type[0] = 'x';
+  OK(tuttiRegionRegisterCache(&floats, user, "floats", (void *[]){into}, 1, 4, tuttiPrivate, &layout));
+  BAD(tuttiPullWith(floats, &granted, &what, &options, NULL));
+
+  tuttiPeer_t peer;
+  size_t count;
+  CHECK(!tuttiAgentPeers(user, &peer, 1, &count) && count == 1 && !strcmp(peer.address, address) && !strcmp(peer.transport, "shm"));
+  OK(tuttiAgentNotify(user, address, "hello", 5, NULL));
+  await_event(owner, tuttiNotified);
+  CHECK(event.noteSize == 5 && !memcmp(event.note, "hello", 5));
+  OK(tuttiAgentRenew(user, &granted, NULL));
+  OK(tuttiRegionRenewNamed(cache, "request", 1));
+  await_event(owner, tuttiExpired);
+  CHECK(event.noteSize == 7 && !memcmp(event.note, "request", 7) && !strcmp(event.region, "kv"));
+  CHECK(tuttiRegionRenewNamed(cache, "request", 1) && tuttiGetLastReason() == tuttiRevoked);
+  OK(tuttiRegionRevokeNamed(cache, "request"));
+  OK(tuttiAgentClose(user));
+  OK(tuttiAgentClose(owner));
+}

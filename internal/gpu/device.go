@@ -193,3 +193,11 @@ func (d *Device) WaitUnless(stop func() error, done func() bool) error {
 	})
 	return cmp.Or(broken, stopped)
 }
+
+// AwaitEvent is WaitUnless for the latest recording of one of the program's events.
+func (d *Device) AwaitEvent(event Event, stop func() error) error {
+	if err := d.WaitUnless(stop, func() bool { return d.driver.Reached(event) }); err != nil {
+		return err
+	}
+	return d.Check() // an event also counts as reached if the GPU has broken
+}

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 
 	"github.com/tutti-ccl/tutti/internal/failure"
+	"github.com/tutti-ccl/tutti/internal/rma"
 	"github.com/tutti-ccl/tutti/internal/settings"
 	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/status"
@@ -29,8 +30,9 @@ type Agent struct {
 	info   agentInfo
 	port   *socket.Port
 	events *eventQueue
+	empty  *Region // has no name and no memory, and stands in for a region in notes and renewals
 
-	numbers atomic.Uint64 // the last number given to a region or a link
+	numbers atomic.Uint64 // the last number given to a region, a segment or a link
 
 	life    context.Context // ends when Close begins
 	end     context.CancelFunc
@@ -62,6 +64,7 @@ func listen(address string, opts []settings.Option) (*Agent, error) {
 		values: values, secret: values.Key(), events: newEventQueue(),
 		regions: make(map[string]*Region), peerTable: newPeerTable(),
 	}
+	a.empty = a.newRegion(regionRef{}, ReadOnly, new(rma.Segments), nil)
 	transports, missing := network.Detect(values, false)
 	a.info = agentInfo{Incarnation: wire.Random() | 1, Transports: transports, Silence: values.Silence}
 	if values.Transports.Has(kind.Shm) {
@@ -131,7 +134,7 @@ func (a *Agent) Close() error {
 		a.mu.Unlock()
 		a.end()
 		a.setups.Wait()
-		for _, r := range regions {
+		for _, r := range append(regions, a.empty) {
 			r.deregister(errorOfKind("its agent has closed", ErrClosed, ErrRevoked))
 		}
 		ctx, cancel := context.WithTimeout(context.Background(), a.values.Suspicion())

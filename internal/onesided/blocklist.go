@@ -18,21 +18,42 @@ type blockList struct {
 
 var pairPool slicePool[memory.BlockPair]
 
-// blockShape says which bytes the pairs of a blockList stand for. It is a [wire.Message].
+// blockShape says which bytes a pair of blocks stands for. It is a [wire.Message].
 type blockShape struct {
 	dst, src           Layout
 	firstLayer, layers int
+	dstStart, srcStart int // where in a block the first byte that moves is
+	size               int // how many bytes of a block move
 }
 
 func (s *blockShape) Fields(c *wire.Codec) {
 	s.dst.fields(c)
 	s.src.fields(c)
-	wire.Number(c, &s.firstLayer)
-	wire.Number(c, &s.layers)
+	for _, number := range [...]*int{&s.firstLayer, &s.layers, &s.dstStart, &s.srcStart, &s.size} {
+		wire.Number(c, number)
+	}
 	_, dstErr := s.dst.within(math.MaxInt)
 	_, srcErr := s.src.within(math.MaxInt)
-	c.Require(dstErr == nil && srcErr == nil && s.dst.BlockSize == s.src.BlockSize)
+	c.Require(dstErr == nil && srcErr == nil)
+	c.Require(s.size > 0 && fits(s.dstStart, s.size, s.dst.BlockSize) && fits(s.srcStart, s.size, s.src.BlockSize))
 	c.Require(s.layers > 0 && fits(s.firstLayer, s.layers, min(s.dst.Layers, s.src.Layers)))
+}
+
+// rows returns in how many pieces a block moves. A blockList takes only shapes that have one.
+func (s *blockShape) rows() int {
+	if s.size == s.dst.BlockSize && s.size == s.src.BlockSize {
+		return 1
+	}
+	return max(s.src.Rows, 1)
+}
+
+// piece returns the bytes that move between two blocks, in a layer that counts from the first that moves.
+func (s *blockShape) piece(layer, dst, src int) memory.Piece {
+	return memory.Piece{
+		Dst:  s.dst.offset(s.firstLayer+layer, dst) + s.dstStart,
+		Src:  s.src.offset(s.firstLayer+layer, src) + s.srcStart,
+		Size: s.size,
+	}
 }
 
 // layoutAt returns the layout of the source, or else of the destination.
@@ -48,18 +69,18 @@ func (s *blockShape) blockMajor() bool {
 	return s.layers > 1 && s.dst.blockMajor() && s.src.blockMajor()
 }
 
-// size returns how many bytes that many pairs move.
-func (s *blockShape) size(pairs int) int { return pairs * s.layers * s.src.BlockSize }
+// bytes returns how many bytes that many pairs move.
+func (s *blockShape) bytes(pairs int) int { return pairs * s.layers * s.size }
 
 // whole returns the list in the form that package rma takes.
 func (l *blockList) whole() *memory.Blocks {
-	grid := func(layout *Layout) memory.Grid {
+	grid := func(layout *Layout, start int) memory.Grid {
 		return memory.Grid{
-			Start: layout.offset(l.firstLayer, 0), LayerStride: layout.LayerStride, BlockStride: layout.BlockStride,
+			Start: layout.offset(l.firstLayer, 0) + start, LayerStride: layout.LayerStride, BlockStride: layout.BlockStride,
 			End: layout.offset(l.firstLayer+l.layers-1, layout.Blocks-1) + layout.BlockSize,
 		}
 	}
-	return &memory.Blocks{Pairs: l.pairs, Layers: l.layers, Size: l.src.BlockSize, Dst: grid(&l.dst), Src: grid(&l.src)}
+	return &memory.Blocks{Pairs: l.pairs, Layers: l.layers, Size: l.size, Dst: grid(&l.dst, l.dstStart), Src: grid(&l.src, l.srcStart)}
 }
 
 func (l *blockList) entries() (all []byte, entrySize int) { return memoryOf(l.pairs) }
@@ -79,17 +100,17 @@ func (l *blockList) check(g *Grant, source bool, first, end int) (size int, err 
 			return 0, notOpen(layout.offset(l.firstLayer, block), layout.BlockSize)
 		}
 	}
-	return l.size(end - first), nil
+	return l.bytes(end - first), nil
 }
 
 func (l *blockList) after(at position, bytes int) position {
 	within := at.within + bytes
-	return position{at.index + within/l.src.BlockSize, within % l.src.BlockSize, at.left - bytes}
+	return position{at.index + within/l.size, within % l.size, at.left - bytes}
 }
 
 // chunkAt lists whole blocks, and then cuts off what lies before the position and beyond the bytes.
 func (l *blockList) chunkAt(at position, room *pieceList, bytes, count int) (chunk pieceList, size int) {
-	blockSize := l.src.BlockSize
+	blockSize := l.size
 	end := at.index + (at.within+bytes+blockSize-1)/blockSize
 	chunk = slices.Grow((*room)[:0], min(count, end-at.index))
 	next := at.index
@@ -117,22 +138,18 @@ func (l *blockList) addLayers(chunk pieceList, index, blocks int) (_ pieceList, 
 	pair, first := l.pairs[index/l.layers], index%l.layers
 	added = min(blocks, l.layers-first)
 	for i := range added {
-		layer := l.firstLayer + first + i
-		chunk.add(memory.Piece{
-			Dst: l.dst.offset(layer, int(pair.Dst)), Src: l.src.offset(layer, int(pair.Src)), Size: l.src.BlockSize,
-		})
+		chunk.add(l.piece(first+i, int(pair.Dst), int(pair.Src)))
 	}
 	return chunk, added
 }
 
 // addPairs adds up to that many blocks from an index on, as far as they lie in one layer, and returns how many it added.
 func (l *blockList) addPairs(chunk pieceList, index, blocks int) (_ pieceList, added int) {
-	layer, pairs := l.firstLayer+index/len(l.pairs), l.pairs[index%len(l.pairs):]
+	origin, pairs := l.piece(index/len(l.pairs), 0, 0), l.pairs[index%len(l.pairs):]
 	pairs = pairs[:min(blocks, len(pairs))]
-	dst, src := l.dst.offset(layer, 0), l.src.offset(layer, 0)
-	dstStride, srcStride, size := l.dst.BlockStride, l.src.BlockStride, l.src.BlockSize
+	dstStride, srcStride := l.dst.BlockStride, l.src.BlockStride
 	for _, pair := range pairs {
-		chunk.add(memory.Piece{Dst: dst + int(pair.Dst)*dstStride, Src: src + int(pair.Src)*srcStride, Size: size})
+		chunk.add(memory.Piece{Dst: origin.Dst + int(pair.Dst)*dstStride, Src: origin.Src + int(pair.Src)*srcStride, Size: origin.Size})
 	}
 	return chunk, len(pairs)
 }

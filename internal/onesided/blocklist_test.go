@@ -39,7 +39,7 @@ func TestChunksOfPairsAddUpToThePiecesAndAreTheSameAtBothEnds(t *testing.T) {
 			t.Fatalf("seed %d: %v", seed, err)
 		}
 		var got, senderRoom, receiverRoom pieceList
-		for c := (cursor{pairs, position{left: shape.size(count)}}); !c.atEnd(); {
+		for c := (cursor{pairs, position{left: shape.bytes(count)}}); !c.atEnd(); {
 			bytes, pieces := 1+random.IntN(100), 1+random.IntN(6)
 			sent, size := c.nextChunk(&senderRoom, bytes, pieces)
 			received, _ := c.nextChunk(&receiverRoom, size, pieces)
@@ -67,7 +67,7 @@ func TestAGrantOpensTheSamePairsWithAndWithoutABitmap(t *testing.T) {
 			t.Fatalf("among %d blocks, the grant has a bitmap of %d words: %v", blocks, len(g.blocks), err)
 		}
 		for _, block := range []int{0, 2, 3, 4, 5, blocks - 2, blocks - 1, blocks, blocks + 3} {
-			l := &blockList{blockShape{layout, layout, 1, 1}, []memory.BlockPair{{Src: uint32(block)}, {Dst: uint32(block)}}}
+			l := &blockList{blockShape{layout, layout, 1, 1, 0, 0, 8}, []memory.BlockPair{{Src: uint32(block)}, {Dst: uint32(block)}}}
 			_, asSource := l.check(g, true, 0, 1)
 			_, asDestination := l.check(g, false, 1, 2)
 			refused := !slices.Contains(granted, block)
@@ -105,7 +105,7 @@ func TestAHandleThatMisdescribesItsRegionIsRefused(t *testing.T) {
 	wider.ref.layout.BlockStride *= 2
 	for _, h := range []Handle{larger, wider} {
 		err := own.agent.Do(t.Context(), &Op{Local: own, Remote: h, Blocks: &Blocks{Dst: all, Src: all}})
-		if !errors.Is(err, ErrOutOfBounds) || slices.Max(own.mem.View.Bytes()) != 0 {
+		if !errors.Is(err, ErrOutOfBounds) || slices.Max(own.mem.Bytes(0, own.ref.size)) != 0 {
 			t.Errorf("a pull with %+v wrote something, or returned %v", h.ref, err)
 		}
 	}

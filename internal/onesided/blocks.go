@@ -10,11 +10,11 @@ import (
 	"github.com/tutti-ccl/tutti/internal/rma"
 )
 
-// Blocks sends block Src[i] to block Dst[i], in each of some layers.
+// Blocks sends block Src[i] to block Dst[i], in each of some layers. Package transfer documents its fields.
 type Blocks struct {
-	Dst, Src   []int
-	FirstLayer int
-	Layers     int // 0 for all from FirstLayer on
+	Dst, Src                []int
+	FirstLayer, Layers      int
+	DstHead, SrcHead, Heads int
 }
 
 const (
@@ -32,7 +32,7 @@ func (b *Blocks) list(dst, src *Layout) (transferList, error) {
 		return nil, err
 	}
 	few := len(b.Src)*shape.layers < minPaired
-	if few || src.BlockSize < minPairedBlock || max(dst.Blocks, src.Blocks) > math.MaxUint32 {
+	if few || shape.rows() > 1 || shape.size < minPairedBlock || max(dst.Blocks, src.Blocks) > math.MaxUint32 {
 		return b.pieces(&shape)
 	}
 	return b.pairs(&shape)
@@ -45,16 +45,49 @@ func (b *Blocks) shape(dst, src *Layout) (shape blockShape, err error) {
 	switch {
 	case len(b.Dst) != len(b.Src):
 		err = invalid("%d destination blocks for %d source blocks", len(b.Dst), len(b.Src))
-	case dst.BlockSize != src.BlockSize:
-		err = invalid("the destination's blocks have %d bytes, and the source's %d", dst.BlockSize, src.BlockSize)
 	case b.Layers == 0 && dst.Layers != src.Layers:
 		err = invalid("the destination has %d layers and the source %d: say how many are meant", dst.Layers, src.Layers)
 	case b.FirstLayer < 0 || layers < 1 || layers > common-b.FirstLayer:
 		err = fmt.Errorf("%w: %d layers from layer %d, of %d", ErrOutOfBounds, layers, b.FirstLayer, common)
-	case len(b.Src) > MaxPieces/layers:
+	}
+	shape = blockShape{dst: *dst, src: *src, firstLayer: b.FirstLayer, layers: layers}
+	if err == nil {
+		err = b.slice(&shape)
+	}
+	if err == nil && len(b.Src) > MaxPieces/layers/shape.rows() {
 		err = invalid("%d blocks in %d layers are more than the limit of %d pieces", len(b.Src), layers, MaxPieces)
 	}
-	return blockShape{*dst, *src, b.FirstLayer, layers}, err
+	return shape, err
+}
+
+// slice works out which bytes of each block move.
+func (b *Blocks) slice(s *blockShape) error {
+	dst, src := &s.dst, &s.src
+	known := dst.Heads > 0 && src.Heads > 0
+	whole := b.Heads == 0 && b.DstHead == 0 && b.SrcHead == 0
+	switch {
+	case known && dst.Rows != src.Rows:
+		return invalid("the destination's blocks have %d rows of heads, and the source's %d", dst.Rows, src.Rows)
+	case known && dst.headSize() != src.headSize():
+		return invalid("the destination's heads have %d bytes in a block, and the source's %d", dst.headSize(), src.headSize())
+	case known && whole && dst.Heads != src.Heads:
+		return invalid("the destination has %d heads and the source %d: say which are meant", dst.Heads, src.Heads)
+	case whole && dst.BlockSize != src.BlockSize:
+		return invalid("the destination's blocks have %d bytes, and the source's %d", dst.BlockSize, src.BlockSize)
+	case whole:
+		s.size = src.BlockSize
+		return nil
+	case !known:
+		return invalid("blocks can be sliced only if the layouts of both regions have heads")
+	case b.Heads < 1:
+		return invalid("a slice of %d heads", b.Heads)
+	case !fits(b.DstHead, b.Heads, dst.Heads) || !fits(b.SrcHead, b.Heads, src.Heads):
+		return fmt.Errorf("%w: %d heads, from head %d of %d to head %d of %d",
+			ErrOutOfBounds, b.Heads, b.SrcHead, src.Heads, b.DstHead, dst.Heads)
+	}
+	inRow := src.headSize() / src.Rows
+	s.dstStart, s.srcStart, s.size = b.DstHead*inRow, b.SrcHead*inRow, b.Heads*src.headSize()
+	return nil
 }
 
 // checkNumbers checks that all blocks exist, and that none is a destination twice.
@@ -73,13 +106,14 @@ func (b *Blocks) pieces(s *blockShape) (pieceList, error) {
 	if err := b.checkNumbers(s); err != nil {
 		return nil, err
 	}
-	pieces := newPieceList(s.layers * len(b.Src))
+	rows := s.rows()
+	dstRow, srcRow := s.dst.BlockSize/rows, s.src.BlockSize/rows
+	pieces := newPieceList(s.layers * len(b.Src) * rows)
 	for layer, i := range walk(s.layers, len(b.Src), s.blockMajor()) {
-		pieces.add(memory.Piece{
-			Dst:  s.dst.offset(s.firstLayer+layer, b.Dst[i]),
-			Src:  s.src.offset(s.firstLayer+layer, b.Src[i]),
-			Size: s.src.BlockSize,
-		})
+		block := s.piece(layer, b.Dst[i], b.Src[i])
+		for row := range rows {
+			pieces.add(memory.Piece{Dst: block.Dst + row*dstRow, Src: block.Src + row*srcRow, Size: s.size / rows})
+		}
 	}
 	return pieces, nil
 }

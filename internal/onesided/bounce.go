@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/rma"
 )
 
 // Eager data of a region on a GPU goes through bounce buffers in pinned host memory. The source's GPU gathers each
@@ -14,15 +15,17 @@ import (
 func gpuFailed(err error) error { return fmt.Errorf("the GPU failed: %w", err) }
 
 // packed returns a copy of the pieces whose destinations, or else whose sources, lie end to end as in a bounce buffer.
-func (l pieceList) packed(destinations bool) pieceList {
+// Their other ends are in a region's memory, and count from the address of its first byte.
+func (l pieceList) packed(destinations bool, mem *rma.Segments) pieceList {
 	l = slices.Clone(l)
-	at := 0
+	at, first := 0, mem.Address(0)
 	for i := range l {
+		inBuffer, inRegion := &l[i].Src, &l[i].Dst
 		if destinations {
-			l[i].Dst = at
-		} else {
-			l[i].Src = at
+			inBuffer, inRegion = inRegion, inBuffer
 		}
+		*inBuffer = at
+		*inRegion = int(mem.Address(*inRegion) - first)
 		at += l[i].Size
 	}
 	return l
@@ -47,11 +50,11 @@ func (p *peer) sendGathered(f *flow, size int) bool {
 
 // gather copies the chunk from the GPU into a bounce buffer, and waits for that.
 func (f *flow) gather(size int) (err error) {
-	device := f.region.mem.Device
+	mem, device := f.region.mem, f.region.mem.Device
 	if f.gathered, err = device.Borrow(f.peer.conn.MaxPayload()); err != nil {
 		return err
 	}
-	copying, err := device.CopyPieces(f.gathered.At, gpu.AddressOf(f.region.mem.View), f.peer.chunk.packed(true), size, nil)
+	copying, err := device.CopyPieces(f.gathered.At, mem.Address(0), f.peer.chunk.packed(true, mem), size, nil)
 	if err == nil {
 		copying.Cancel() // which waits for the copy
 		_, err = copying.Done()
@@ -94,12 +97,12 @@ func (p *peer) bouncePayload(f *flow, size int) ([][]byte, error) {
 func (f *flow) scatter(size int) {
 	p := f.peer
 	mem := f.region.mem
-	copying, err := mem.Device.CopyPieces(gpu.AddressOf(mem.View), p.bounce.block.At, p.chunk.packed(false), size, nil)
+	copying, err := mem.Device.CopyPieces(mem.Address(0), p.bounce.block.At, p.chunk.packed(false, mem), size, nil)
 	if err != nil {
 		f.abort(gpuFailed(err))
 		return
 	}
-	p.pending = append(p.pending, pendingRead{&scattering{copying, p.bounce}, f, size})
+	p.pending = append(p.pending, pendingRead{&scattering{copying, p.bounce}, f, size, false})
 	p.bounce = bounceBuffer{}
 }
 
@@ -124,7 +127,7 @@ func (s *scattering) Cancel() {
 
 // awaitsGPU reports whether there is work that will wake nobody when it is done.
 func (p *peer) awaitsGPU() bool {
-	return len(p.pending) > 0 && p.pending[0].flow.region.mem.Device != nil && !p.pending[0].byAdapter()
+	return len(p.pending) > 0 && p.pending[0].flow.region.mem.Device != nil && !p.pending[0].byAdapter
 }
 
 // returnBounceBuffers gives back the bounce buffers that a link still has. The connection must have closed.

@@ -8,7 +8,8 @@
 // remote, over TCP or RDMA. Both are the transports that communicators use. The initiator of a transfer is the agent
 // that starts it, and the other is its target. Either may be the source of the data, and the other is then the
 // destination. A [flow] is one end of one transfer. A piece is a run of bytes with an offset in each of the two
-// regions, and a chunk is the pieces that one frame or one read moves.
+// regions, and a chunk is the pieces that one frame or one read moves. A region may consist of several buffers, its
+// segments. Their offsets have gaps between them, so no piece spans two.
 //
 // Data moves in one of two ways. Eager data is sent in frames. In a rendezvous the source sends only a descriptor of
 // its memory, and the destination reads that through package rma. messages.go has the protocol.
@@ -17,7 +18,8 @@
 //
 // Each link has one goroutine, its progress thread, which owns the link's connection and its flows. Other goroutines
 // post commands to its mailbox. A link is set up on the goroutine that called Link, and at the other end on one
-// that the listening port starts. A remote link's lifeline has goroutines of its own.
+// that the listening port starts. A remote link's lifeline has goroutines of its own, and so has a
+// transfer while it waits for its conditions.
 //
 // The Agent's lock guards its tables of regions and peers, and a Region's lock guards its grants and its list of flows.
 // The event queue's lock may be taken under the Agent's, and a mailbox's lock under a Region's.

@@ -16,13 +16,15 @@ const (
 	Linked EventKind = iota + 1
 	Unlinked
 	Notified
+	Expired
 )
 
 // Event is something that an agent tells its application.
 type Event struct {
 	Kind   EventKind
 	Peer   string
-	Region string // of Notified
+	Region string // of Notified and Expired
+	Grant  string // of Expired
 	Note   []byte // of Notified
 	Err    error  // of Unlinked
 }
@@ -35,7 +37,7 @@ const maxUnread = 1 << 14
 type eventQueue struct {
 	mu         sync.Mutex      // guards the next three fields
 	all        list.List       // of Event
-	linkEvents []*list.Element // the Linked and Unlinked events among them, which may be dropped
+	linkEvents []*list.Element // the events among them that are no notifications, which may be dropped
 	reserved   int             // notifications that transfers in progress may still add
 
 	// unread holds a token while an event is unread. The token wakes one reader, which passes it on if more is left.

@@ -42,12 +42,12 @@ type flow struct {
 	next        cursor // the next byte to send, to receive or to read
 	landed      int    // how many bytes are in place, at the destination
 
-	rendezvous bool       // a descriptor has been sent or received
-	reader     rma.Reader // set while the destination reads the source's memory
-	readByPeer int        // at the source, how many bytes the destination reads for itself
-	gathered   *gpu.Block // the next chunk of a source on a GPU, in a bounce buffer
-	head       *gpu.Head  // of a pull to a GPU; may be nil
-	awaitsHead bool       // the goroutine that started the flow is still reading the list, to pack its head
+	rendezvous bool               // a descriptor has been sent or received
+	reader     *rma.SegmentReader // set while the destination reads the source's memory
+	readByPeer int                // at the source, how many bytes the destination reads for itself
+	gathered   *gpu.Block         // the next chunk of a source on a GPU, in a bounce buffer
+	head       *gpu.Head          // of a pull to a GPU; may be nil
+	awaitsHead bool               // the goroutine that started the flow is still reading the list, to pack its head
 
 	cause error         // why the initiator gave up
 	stops []func() bool // cancel the callbacks of the request's context and of timers
@@ -100,8 +100,12 @@ func (f *flow) initiate() {
 func (p *peer) open(id uint64, o openMessage) {
 	f := p.newFlow(!o.Push, o)
 	f.id = id
+	r := p.agent.empty
+	if o.Name != "" {
+		r = p.agent.region(o.Name)
+	}
 	var err error
-	switch r := p.agent.region(o.Name); {
+	switch {
 	case r == nil:
 		err = ErrUnknownRegion
 	case r.ref.generation != o.Generation:
@@ -153,8 +157,8 @@ func (f *flow) offerRendezvous() {
 	if f.Size == 0 || f.Size <= eagerLimit && !onDevice {
 		return
 	}
-	descriptor := f.peer.conn.rma().Export(f.region.mem, f.Size/f.Entries)
-	if descriptor == nil {
+	export := f.region.mem.Export(f.peer.conn.rma(), f.Size/f.Entries)
+	if export == nil {
 		return
 	}
 	f.rendezvous = true
@@ -164,7 +168,7 @@ func (f *flow) offerRendezvous() {
 	if onDevice {
 		f.peer.deviceOffers++
 	}
-	f.peer.queueFrame(descriptorFrame, f.id, descriptor)
+	f.peer.queueFrame(descriptorFrame, f.id, export)
 }
 
 // sendEager has the source send the data in frames, from a given byte on. The destination has read what lies before that.

@@ -9,12 +9,19 @@ import (
 // Grant opens some blocks of a region to whoever has its handle, until it is revoked.
 type Grant struct {
 	region *Region
-	id     uint64 // unique in the region
+	id     uint64 // unique among the region's live grants
+	name   string // or empty
 	access Access
-	spans  []span   // the bytes that it opens: in order, and merged where they touch
-	blocks bitmap   // the blocks that it opens, or nil if only the spans tell
-	flows  flowList // those that it has admitted; guarded by the region's lock
+	spans  []span // the bytes that it opens: in order, and merged where they touch
+	blocks bitmap // the blocks that it opens, or nil if only the spans tell
+
+	// The region's lock guards the rest.
+	flows flowList // those that it has admitted
+	lease lease
+	ended bool // it admits no more flows
 }
+
+var errGrantEnded = errorOfKind("the grant has expired, or has been revoked", ErrRevoked)
 
 // span is the bytes of a region from start up to, but not including, end.
 type span struct{ start, end int }
@@ -22,7 +29,13 @@ type span struct{ start, end int }
 // Grant opens blocks, in all layers, for pulls or for pushes too. A [ReadOnly] region grants only pulls.
 func (r *Region) Grant(access Access, blocks []int) (*Grant, error) {
 	g, err := r.newGrant(access, blocks)
-	return g, inCall(err, "grant blocks of %q", r.ref.name)
+	if err == nil {
+		err = r.addGrant(g)
+	}
+	if err != nil {
+		return nil, inCall(err, "grant blocks of %q", r.ref.name)
+	}
+	return g, nil
 }
 
 func (r *Region) newGrant(access Access, blocks []int) (*Grant, error) {
@@ -42,15 +55,27 @@ func (r *Region) newGrant(access Access, blocks []int) (*Grant, error) {
 			g.blocks.add(block)
 		}
 	}
+	return g, nil
+}
+
+// addGrant gives a new grant its id, and puts it in force.
+func (r *Region) addGrant(g *Grant) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.gone != nil {
-		return nil, r.gone
+		return r.gone
 	}
 	r.lastGrant++
 	g.id = r.lastGrant
+	if g.name != "" {
+		g.id = idOfName(g.name)
+	}
+	if r.grants[g.id] != nil {
+		return invalid("the name is taken")
+	}
 	r.grants[g.id] = g
-	return g, nil
+	g.restartLease()
+	return nil
 }
 
 // spans returns the bytes of some blocks, in all layers.
@@ -75,8 +100,22 @@ func (g *Grant) Handle() Handle {
 }
 
 // Revoke ends the grant and its flows, and returns once those have let go of the region.
-func (g *Grant) Revoke() {
-	g.region.revoke(g, errorOfKind("its owner has revoked the grant", ErrRevoked))
+func (g *Grant) Revoke() { g.revoke(errorOfKind("its owner has revoked the grant", ErrRevoked)) }
+
+func (g *Grant) revoke(why error) {
+	r := g.region
+	r.mu.Lock()
+	g.end()
+	flows := slices.Collect(g.flows.all())
+	r.mu.Unlock()
+	abortAll(flows, why)
+	r.forget(g)
+}
+
+// end closes the grant to new flows. The caller holds the region's lock.
+func (g *Grant) end() {
+	g.ended = true
+	g.lease.stop()
 }
 
 // opensBlock reports whether the region has a block, and the grant opens it. A grant opens the same blocks in each layer.

@@ -18,6 +18,7 @@ type regionRef struct {
 	grant         uint64 // the id of a Grant, or defaultGrant
 	size          int
 	layout        Layout
+	blocksOnly    bool // it was registered layer by layer, so its offsets mean nothing to the application
 }
 
 // Peer returns the address of the region's agent.
@@ -27,15 +28,26 @@ func (h Handle) Peer() string { return h.ref.address }
 func (h Handle) Name() string { return h.ref.name }
 
 // Size returns the region's size in bytes.
-func (h Handle) Size() int { return h.ref.size }
+func (h Handle) Size() int {
+	if l := &h.ref.layout; h.ref.blocksOnly {
+		return l.Layers * l.Blocks * l.BlockSize
+	}
+	return h.ref.size
+}
 
 // Layout returns the region's layout.
-func (h Handle) Layout() Layout { return h.ref.layout }
+func (h Handle) Layout() Layout {
+	l := h.ref.layout
+	if h.ref.blocksOnly {
+		l.LayerStride = 0
+	}
+	return l
+}
 
 func (h Handle) String() string { return fmt.Sprintf("%q at %s", h.ref.name, h.ref.address) }
 
 // handleFormat is the version number with which an encoded handle begins.
-const handleFormat = 1
+const handleFormat = 2
 
 func (r *regionRef) Fields(c *wire.Codec) {
 	format := handleFormat
@@ -47,8 +59,9 @@ func (r *regionRef) Fields(c *wire.Codec) {
 	}
 	wire.Number(c, &r.size)
 	r.layout.fields(c)
-	_, err := r.layout.within(r.size)
-	c.Require(format == handleFormat && (err == nil || *r == regionRef{}))
+	c.Bool(&r.blocksOnly)
+	filled, err := r.layout.within(r.size)
+	c.Require(format == handleFormat && (err == nil && filled == r.layout || *r == regionRef{}))
 }
 
 // MarshalText implements [encoding.TextMarshaler].

@@ -12,7 +12,7 @@ import (
 // the flow is posted.
 func (f *flow) blocksForHead() *memory.Blocks {
 	l, isBlocks := f.list.(*blockList)
-	if !isBlocks || !f.pullsToLocalGPU() {
+	if !isBlocks || !f.pullsToLocalGPU() || !f.region.mem.IsOne() {
 		return nil
 	}
 	if blocks := l.whole(); gpu.WantsHead(blocks) {

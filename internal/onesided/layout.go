@@ -6,31 +6,83 @@ import (
 	"iter"
 	"slices"
 
+	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/wire"
 )
 
 // MaxPieces is the most ranges in one transfer, and the most blocks times layers.
 const MaxPieces = 1 << 22
 
-// Layout describes a region as a paged cache. Block b of layer l has BlockSize bytes,
-// and starts at byte l*LayerStride + b*BlockStride. Keys and values that lie apart count as two layers.
+// maxTypeName keeps the text of a handle within the room that C has for it.
+const maxTypeName = 20
+
+// Layout describes a region as a paged cache. Package transfer documents its fields.
 type Layout struct {
 	Layers, Blocks, BlockSize int
-	// If both are zero, each layer's blocks lie end to end, and so do the layers.
-	LayerStride, BlockStride int
+	LayerStride, BlockStride  int
+	Heads, Rows               int
+	Type                      string
 }
 
 // fields lists the layout's fields to a codec, for a message that contains it.
 func (l *Layout) fields(c *wire.Codec) {
-	for _, number := range [...]*int{&l.Layers, &l.Blocks, &l.BlockSize, &l.LayerStride, &l.BlockStride} {
+	for _, number := range [...]*int{&l.Layers, &l.Blocks, &l.BlockSize, &l.LayerStride, &l.BlockStride, &l.Heads, &l.Rows} {
 		wire.Number(c, number)
 	}
+	c.String(&l.Type)
 }
 
-// within returns the layout with its strides filled in, if it fits in that many bytes.
+// typeName returns PyTorch's name for an element type.
+func typeName(t elem.Type) string {
+	switch t {
+	case elem.Float8E4M3:
+		return "float8_e4m3fn"
+	case elem.Float8E5M2:
+		return "float8_e5m2"
+	}
+	return t.String()
+}
+
+// withType returns the layout with its type filled in. Bytes have no type, so that they go with any.
+func (l Layout) withType(t elem.Type) Layout {
+	l.Type = cmp.Or(l.Type, typeName(t))
+	if l.Type == typeName(elem.Uint8) {
+		l.Type = ""
+	}
+	return l
+}
+
+// checkTypes refuses a transfer between elements of different types.
+func checkTypes(dst, src *Layout) error {
+	if dst.Type != src.Type && dst.Type != "" && src.Type != "" {
+		return invalid("the destination holds %s, and the source %s", dst.Type, src.Type)
+	}
+	return nil
+}
+
+// withHeads returns the layout with its rows filled in, if its blocks can be divided into those heads.
+func (l Layout) withHeads() (Layout, error) {
+	if l.Heads > 0 && l.Rows == 0 {
+		l.Rows = 1
+	}
+	switch {
+	case l.Heads == 0 && l.Rows == 0:
+	case l.Heads < 1 || l.Rows < 1 || l.BlockSize%l.Rows != 0 || l.BlockSize/l.Rows%l.Heads != 0:
+		return l, invalid("a block of %d bytes cannot have %d rows of %d heads", l.BlockSize, l.Rows, l.Heads)
+	}
+	return l, nil
+}
+
+// headSize returns the bytes that a head has in a block, in all rows together.
+func (l *Layout) headSize() int { return l.BlockSize / l.Heads }
+
+// within returns the layout with its strides and rows filled in, if it fits in that many bytes.
 func (l Layout) within(size int) (Layout, error) {
 	if l.Layers < 1 || l.Blocks < 1 || l.BlockSize < 1 || l.LayerStride < 0 || l.BlockStride < 0 {
 		return l, invalid("the layout %+v needs positive counts and strides", l)
+	}
+	if len(l.Type) > maxTypeName {
+		return l, invalid("the name of the type %q has more than %d bytes", l.Type, maxTypeName)
 	}
 	if l.Blocks > size/l.BlockSize/l.Layers {
 		return l, invalid("the layout %+v does not fit in %d bytes", l, size)
@@ -52,7 +104,7 @@ func (l Layout) within(size int) (Layout, error) {
 		}
 		reach += (a.count - 1) * a.stride
 	}
-	return l, nil
+	return l.withHeads()
 }
 
 func (l *Layout) offset(layer, block int) int { return layer*l.LayerStride + block*l.BlockStride }

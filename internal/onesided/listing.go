@@ -45,7 +45,7 @@ func (o *openMessage) describe(l transferList) {
 		o.Size = l.size()
 	case *blockList:
 		o.Entries = len(l.pairs)
-		o.Size = l.size(len(l.pairs))
+		o.Size = l.bytes(len(l.pairs))
 		o.Shape = &l.blockShape
 	}
 }

@@ -22,7 +22,7 @@ const (
 	openFrame       wire.Frame = iota + 1 // an openMessage
 	listFrame                             // the next entries of the list
 	dataFrame                             // the next chunk
-	descriptorFrame                       // an rma.Descriptor
+	descriptorFrame                       // an rma.Export, which has a descriptor for each segment
 	fallbackFrame                         // the destination cannot read after all, and asks for eager data from byte Count on
 	doneFrame                             // the destination has all the data
 	confirmFrame                          // the source of a push has held its region throughout
@@ -38,19 +38,20 @@ const (
 	listRequestFrame // the target needs the list that was withheld
 )
 
-// maxControl bounds the payload of every frame but list and data.
+// maxControl bounds the payload of every frame but list, descriptor and data.
 const maxControl = MaxNote + 2048
 
 // openMessage starts a transfer.
 type openMessage struct {
 	Push              bool
-	Name              string
+	Name              string // of the target's region, or empty for a note without data
 	Generation, Grant uint64
 	RegionSize        int         // of the target's region, as the handle has it
 	Entries           int         // how many the list has
 	Size              int         // how many bytes it moves
 	Shape             *blockShape // nil if its entries are pieces
 	Withheld          bool        // the list follows only if it is needed
+	Renew             bool        // the grant's lease starts over
 	Notify            bool
 	Note              []byte
 }
@@ -65,6 +66,7 @@ func (o *openMessage) Fields(c *wire.Codec) {
 	wire.Number(c, &o.Size)
 	wire.Optional(c, &o.Shape)
 	c.Bool(&o.Withheld)
+	c.Bool(&o.Renew)
 	c.Bool(&o.Notify)
 	c.Bytes(&o.Note)
 	c.Require(o.Entries >= 0 && o.Entries <= MaxPieces && len(o.Name) <= maxName)

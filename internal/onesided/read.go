@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/rma"
-	"github.com/tutti-ccl/tutti/internal/transport/link"
 )
 
 // readState is the part of a peer that reads the other agent's memory, in rendezvous.
@@ -16,14 +15,9 @@ type readState struct {
 // pendingRead is a copy into a region that an adapter or a GPU has not finished.
 type pendingRead struct {
 	rma.Completion
-	flow *flow
-	size int
-}
-
-// byAdapter reports whether it is an RDMA read, whose failure says nothing of the GPU.
-func (r pendingRead) byAdapter() bool {
-	_, is := r.Completion.(*link.RemoteRead)
-	return is
+	flow      *flow
+	size      int
+	byAdapter bool // it is an RDMA read, whose failure says nothing of the GPU
 }
 
 // maxPending bounds the reads in flight on one link, and so what a new transfer may find ahead of it.
@@ -37,13 +31,13 @@ func (f *flow) takesDescriptor() bool {
 	return f.stage == moving && f.next.left == f.Size || f.withholding
 }
 
-// startReading has the destination start to read the memory that a descriptor names.
-func (f *flow) startReading(descriptor *rma.Descriptor) {
+// startReading has the destination start to read the memory that the source has exported.
+func (f *flow) startReading(export *rma.Export) {
 	f.rendezvous = true
 	f.withholding = false
 	f.stage = moving
 	f.rewind()
-	f.reader = f.peer.conn.rma().Map(descriptor, f.region.mem)
+	f.reader = f.region.mem.Map(f.peer.conn.rma(), export)
 	if f.reader == nil {
 		f.fallBack()
 		return
@@ -90,7 +84,7 @@ func (p *peer) pollReads() (moved bool) {
 				p.bytesRead += uint64(oldest.size)
 			}
 			f.land(oldest.size)
-		case f.region.mem.Device != nil && !oldest.byAdapter():
+		case f.region.mem.Device != nil && !oldest.byAdapter:
 			f.abort(gpuFailed(err))
 		default:
 			f.fallBack()
@@ -102,16 +96,17 @@ func (p *peer) pollReads() (moved bool) {
 
 // readChunk is a flow's turn in the scheduler of reads.
 func (p *peer) readChunk(f *flow) (taken, again bool) {
-	size, started, completion, err := f.readNext()
+	size, completion, err := f.readNext()
 	switch {
 	case err != nil:
 		f.fallBack()
 		return true, false
-	case !started:
+	case size == 0:
 		return false, true
 	case completion != nil:
 		f.next.advance(size)
-		p.pending = append(p.pending, pendingRead{completion, f, size})
+		_, byAdapter := p.conn.(*remoteConn)
+		p.pending = append(p.pending, pendingRead{completion, f, size, byAdapter})
 	default:
 		f.next.advance(size)
 		p.bytesRead += uint64(size)
@@ -124,19 +119,19 @@ func (p *peer) readChunk(f *flow) (taken, again bool) {
 	return true, true
 }
 
-// readNext starts the next read, and returns its size. That is all of a list of blocks, if the reader takes it as it is.
-func (f *flow) readNext() (size int, started bool, completion rma.Completion, err error) {
-	blocks, isBlocks := f.list.(*blockList)
-	if reader, takesBlocks := f.reader.(rma.BlockReader); isBlocks && takesBlocks && f.next.left == f.Size {
-		completion, err = reader.ReadBlocks(blocks.whole(), f.head)
+// readNext starts the next read, and returns its size, or 0 if there is no room for it.
+// It reads all of a list of blocks, if the reader takes that as it is.
+func (f *flow) readNext() (size int, completion rma.Completion, err error) {
+	if blocks, isBlocks := f.list.(*blockList); isBlocks && f.next.left == f.Size {
+		completion, err = f.reader.ReadBlocks(blocks.whole(), f.head)
 		if completion != nil || err != nil {
-			return f.Size, err == nil, completion, err
+			return f.Size, completion, err
 		}
 	}
 	bytes, count := f.reader.Limits()
 	pieces, size := f.next.nextChunk(&f.peer.chunkBuffer, bytes, count)
-	started, completion, err = f.reader.Read(pieces)
-	return size, started, completion, err
+	left, completion, err := f.reader.Read(pieces)
+	return size - left, completion, err
 }
 
 // cancelReads cancels a flow's pending reads, and returns once none of them can land any more.

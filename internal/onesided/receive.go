@@ -61,7 +61,7 @@ func (p *peer) payloadBuffers(kind wire.Frame, f *flow, size int) ([][]byte, err
 		return append(parts, payload), err
 	}
 	if kind != dataFrame || f == nil {
-		if size > maxControl && kind != dataFrame && kind != listFrame {
+		if size > maxControl && kind != dataFrame && kind != listFrame && kind != descriptorFrame {
 			return nil, fmt.Errorf("%w: a frame of kind %d has %d bytes", errProtocol, kind, size)
 		}
 		p.scratch = slices.Grow(p.scratch[:0], size)[:size]
@@ -77,9 +77,8 @@ func (p *peer) payloadBuffers(kind wire.Frame, f *flow, size int) ([][]byte, err
 	if f.region.mem.Device != nil {
 		return p.bouncePayload(f, size)
 	}
-	bytes := f.region.mem.View.Bytes()
 	for _, piece := range p.chunk {
-		parts = append(parts, bytes[piece.Dst:][:piece.Size])
+		parts = append(parts, f.region.mem.Bytes(piece.Dst, piece.Size))
 	}
 	return parts, nil
 }
@@ -142,11 +141,11 @@ func (f *flow) handle(h *wire.Header, size int) error {
 		f.withholding = false
 		f.peer.sending.add(f)
 	case kind == descriptorFrame && f.takesDescriptor():
-		var descriptor rma.Descriptor
-		if err := wire.Decode(payload, &descriptor); err != nil {
+		var export rma.Export
+		if err := wire.Decode(payload, &export); err != nil {
 			return err
 		}
-		f.startReading(&descriptor)
+		f.startReading(&export)
 	case kind == fallbackFrame && f.source && f.rendezvous && f.stage == waiting && f.next.left == f.Size &&
 		f.listed == f.Entries && uint64(h.Count) < uint64(f.Size):
 		f.sendEager(int(h.Count))

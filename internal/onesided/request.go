@@ -2,58 +2,15 @@ package onesided
 
 import (
 	"context"
-	"fmt"
+	"errors"
 	"slices"
 
-	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
-// MaxNote is the most bytes in a notification.
-const MaxNote = 16 << 10
-
-// Op describes a transfer between a local region and a peer's.
-type Op struct {
-	Push   bool
-	Local  *Region
-	Remote Handle
-	Ranges []memory.Piece
-	Blocks *Blocks // if set, it takes the place of Ranges
-	Notify bool    // the target gets Note as an event
-	Note   []byte
-}
-
-// String names the direction and the peer's region.
-func (o Op) String() string {
-	if o.Push {
-		return fmt.Sprint("push to ", o.Remote)
-	}
-	return fmt.Sprint("pull from ", o.Remote)
-}
-
-// list checks a transfer's arguments, and returns what it moves.
-func (o *Op) list(a *Agent) (transferList, error) {
-	switch {
-	case o.Local == nil || o.Local.agent != a:
-		return nil, invalid("the local region is not this agent's")
-	case o.Remote == Handle{}:
-		return nil, invalid("the zero Handle names no region")
-	case len(o.Note) > MaxNote:
-		return nil, invalid("a note of %d bytes is past the limit of %d", len(o.Note), MaxNote)
-	}
-	dst, src := &o.Local.ref, &o.Remote.ref
-	if o.Push {
-		dst, src = src, dst
-	}
-	if o.Blocks != nil {
-		return o.Blocks.list(&dst.layout, &src.layout)
-	}
-	return rangePieces(o.Ranges, dst.size, src.size)
-}
-
 // Request is a transfer that has been started. It is safe for concurrent use.
 type Request struct {
-	op     Op // only what names it in errors
+	op     Op // only what names it in errors, and its target
 	ctx    context.Context
 	cancel context.CancelFunc
 	done   chan struct{}
@@ -73,7 +30,7 @@ func (a *Agent) Do(ctx context.Context, op *Op) error {
 // Start starts a transfer, which the end of ctx cancels. It keeps no reference to op, to its lists or to its note.
 func (a *Agent) Start(ctx context.Context, op *Op) *Request {
 	r := &Request{
-		op:     Op{Push: op.Push, Remote: op.Remote},
+		op:     Op{Kind: op.Kind, Remote: op.Remote, Peer: op.Peer},
 		ctx:    context.Background(),
 		cancel: func() {},
 		done:   make(chan struct{}),
@@ -89,37 +46,85 @@ func (a *Agent) Start(ctx context.Context, op *Op) *Request {
 	return r
 }
 
-// start makes the initiator's flow, and posts it to the link's progress thread.
-func (a *Agent) start(r *Request, op *Op) error {
-	moved, err := op.list(a)
+// accepted is a transfer whose arguments have been checked.
+type accepted struct {
+	*Request
+	local *Region
+	term  context.Context // the local region's when the transfer was started, so that a later revocation ends it
+	list  transferList
+	open  openMessage
+}
+
+// start checks a transfer, and begins it at once or when its conditions hold.
+func (a *Agent) start(r *Request, op *Op) (err error) {
+	t := accepted{Request: r}
+	if t.local, t.list, err = op.check(a); err != nil {
+		return err
+	}
+	if t.term, err = t.local.currentTerm(); err != nil {
+		return err
+	}
+	t.open = op.open()
+	if len(op.After) == 0 {
+		return t.begin(true)
+	}
+	go t.beginAfter(slices.Clone(op.After))
+	return nil
+}
+
+func (t accepted) beginAfter(conditions []Condition) {
+	err := t.awaitAll(conditions)
+	if err == nil {
+		err = t.begin(false)
+	}
+	if err != nil {
+		t.end(err)
+	}
+}
+
+func (t *accepted) awaitAll(conditions []Condition) error {
+	ctx, cancel := context.WithCancel(t.ctx)
+	defer cancel()
+	defer context.AfterFunc(t.term, cancel)()
+	for _, c := range conditions {
+		if err := c.Wait(ctx); err != nil {
+			if errors.Is(err, context.Canceled) && t.term.Err() != nil {
+				return t.local.endedLocally(context.Cause(t.term))
+			}
+			return err
+		}
+	}
+	return nil
+}
+
+// begin makes the initiator's flow, and posts it to the link's progress thread.
+// OnCaller says that Start has not returned yet, so that no other goroutine has the request.
+func (t *accepted) begin(onCaller bool) error {
+	if err := t.ctx.Err(); err != nil {
+		return err
+	}
+	r := t.Request
+	p, err := r.op.target(t.local.agent)
 	if err != nil {
 		return err
 	}
-	if err := r.ctx.Err(); err != nil {
-		return err
-	}
-	p, err := a.ownerOf(&op.Remote.ref)
-	if err != nil {
-		return err
-	}
-	f := p.newFlow(op.Push, openMessage{
-		Push: op.Push, Name: op.Remote.ref.name, Generation: op.Remote.ref.generation, Grant: op.Remote.ref.grant,
-		RegionSize: op.Remote.ref.size, Notify: op.Notify, Note: slices.Clone(op.Note),
-	})
+	f := p.newFlow(t.open.Push, t.open)
 	f.request = r
-	f.region = op.Local
-	f.list = moved
-	f.describe(moved)
+	f.region = t.local
+	f.list = t.list
+	f.describe(t.list)
 	blocks := f.blocksForHead()
 	var packsHead bool
-	started, err := op.Local.admitOwn(f, func(alone bool) bool {
+	started, err := t.local.admitOwn(t.term, f, func(alone bool) bool {
 		packsHead = alone && blocks != nil // behind other transfers, a head would only cost a launch and pinned memory
 		f.awaitsHead = packsHead
-		r.mayEndSoon = alone && f.pullsToLocalGPU()
+		if onCaller {
+			r.mayEndSoon = alone && f.pullsToLocalGPU()
+		}
 		return p.post(f.initiate)
 	})
 	if started && packsHead {
-		f.packHead(op.Local.mem.Device, blocks)
+		f.packHead(t.local.mem.Device, blocks)
 	}
 	if !started && err == nil { // the link is ending, and its cause may take a liveness probe to find
 		go func() { r.end(p.awaitEnd()) }()

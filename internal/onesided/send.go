@@ -159,9 +159,8 @@ func (p *peer) sendData(f *flow) (taken, again bool) {
 // sendInPlace sends the chunk straight from a region in host memory.
 func (p *peer) sendInPlace(f *flow, size int) bool {
 	parts := p.parts[:0]
-	bytes := f.region.mem.View.Bytes()
 	for _, piece := range p.chunk {
-		parts = append(parts, bytes[piece.Src:][:piece.Size])
+		parts = append(parts, f.region.mem.Bytes(piece.Src, piece.Size))
 	}
 	return p.send(headerOf(dataFrame, f.id), size, parts)
 }

@@ -194,7 +194,7 @@ func (p *peer) unexport(r *Region) {
 		answer = make(chan *result, 1)
 	}
 	posted := p.post(func() {
-		if key, unmap := p.conn.rma().Revoke(r.mem); unmap {
+		for _, key := range r.mem.Revoke(p.conn.rma()) {
 			p.queueFrame(unmapFrame, key, nil)
 		}
 		if answer != nil {

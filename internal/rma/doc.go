@@ -6,8 +6,8 @@
 //	cudaipc.go  device memory, which a peer on this host maps by CUDA IPC and copies with a kernel
 //	rdma.go     pinned host memory, which a peer on another host reads with its RDMA adapter
 //
-// A read goes like this. Both ends [Register] their memory. The source calls Export, and sends the [Descriptor] to the
-// destination by its own means. The destination calls Map for a [Reader], and reads. Before the source releases its
+// A read goes like this. Both ends register their memory as [Segments]. The source calls Export, and sends the result to the
+// destination by its own means. The destination calls Map for a reader, and reads. Before the source releases its
 // memory it calls Revoke, and has the destination call Unmap. Export and Map may decline, and a read may fail.
 // The caller must then move the data in another way.
 //
@@ -15,7 +15,7 @@
 // writes without a peer's help. To take back a key that a peer's adapter is writing with would break the queue pair
 // for all other transfers.
 //
-// A Domain, its Readers and their Completions belong to one goroutine. A [Memory] does not change once it is registered
+// A Domain, its Readers and their Completions belong to one goroutine. Segments do not change once they are registered
 // and pinned, and may be used with any number of Domains. The package starts no goroutine, and never waits for a peer's
 // process. It imports the transports, gpu and what lies below those, and knows nothing of transfers or communicators.
 package rma

@@ -11,9 +11,8 @@ import (
 // Smaller ones are faster when they are packed into the link's rings.
 const MinRDMAPiece = 4 << 10
 
-// Pin pins the memory with the RDMA adapters. Call it before the memory's first use with a Domain.
-// If it fails, the memory can be used as before. Host memory that is pinned also serves communicators in place.
-func (m *Memory) Pin(pin func(*memory.Registered) (transport.Registration, error)) (err error) {
+// pin pins the memory with the RDMA adapters. Host memory that is pinned also serves communicators in place.
+func (m *Memory) pin(pin func(*memory.Registered) (transport.Registration, error)) (err error) {
 	if m.Device != nil {
 		m.registered = m.Device.RegisterForAdapters(gpu.AddressOf(m.View), m.View.Size())
 	} else {
@@ -27,9 +26,6 @@ func (m *Memory) Pin(pin func(*memory.Registered) (transport.Registration, error
 	}
 	return err
 }
-
-// IsPinned reports whether Pin has succeeded.
-func (m *Memory) IsPinned() bool { return m.pinned != nil }
 
 // RDMA is the [Domain] of two processes on different hosts. Reads use the rails of the link between them.
 // While that link runs over TCP, nothing is exported and reads fail.
@@ -55,7 +51,7 @@ func (d RDMA) Map(src *Descriptor, dst *Memory) Reader {
 	return &rdmaReader{link: d.Link, src: src.rdma, dst: dst.pinned}
 }
 
-// Revoke implements [Domain]. The peer holds only keys, which [Memory.Release] makes invalid.
+// Revoke implements [Domain]. The peer holds only keys, which [Segments.Release] makes invalid.
 func (RDMA) Revoke(*Memory) (key uint64, unmap bool) { return 0, false }
 
 // Unmap implements [Domain].

@@ -52,7 +52,10 @@ type Completion interface {
 	Cancel()
 }
 
-var errOutOfBounds = errors.New("a piece lies outside the mapped memory")
+var (
+	errOutOfBounds = errors.New("a piece lies outside the mapped memory")
+	errNotMapped   = errors.New("a segment cannot be mapped")
+)
 
 // Descriptor tells a peer where to read exported memory. It travels as a [wire.Message].
 type Descriptor struct {
@@ -70,7 +73,7 @@ func (d *Descriptor) Fields(c *wire.Codec) {
 	c.Bytes(&d.device)
 }
 
-// Memory is a caller's memory that has been registered, as the source or the destination of reads.
+// Memory is one of the [Segments] that a caller has registered, as the source or the destination of reads.
 type Memory struct {
 	View   memory.View
 	Device *gpu.Device // nil for host memory
@@ -78,13 +81,13 @@ type Memory struct {
 	id         uint64
 	shareable  *memory.Shareable      // the allocation that it lies in, or nil
 	allocation gpu.Allocation         // the same on a device
-	registered *memory.Registered     // nil until Pin
+	registered *memory.Registered     // nil until it is pinned
 	pinned     transport.Registration // nil unless RDMA adapters can reach it
 }
 
-// Register finds out what kind of memory a view is, and keeps a shareable allocation alive until [Memory.Release].
+// register finds out what kind of memory a view is, and keeps a shareable allocation alive until release.
 // The id must differ from that of any other memory that is exported through the same Domain.
-func Register(view memory.View, id uint64) (*Memory, error) {
+func register(view memory.View, id uint64) (*Memory, error) {
 	m := &Memory{View: view, Device: gpu.Of(view), id: id}
 	if m.Device == nil {
 		m.shareable = memory.Hold(view)
@@ -98,8 +101,7 @@ func Register(view memory.View, id uint64) (*Memory, error) {
 	return m, nil
 }
 
-// Release undoes Register and Pin. An RDMA read of the memory that is still in flight then breaks the reader's path.
-func (m *Memory) Release() {
+func (m *Memory) release() {
 	m.registered.Deregister()
 	if m.shareable != nil {
 		m.shareable.Release()

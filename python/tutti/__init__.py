@@ -22,7 +22,7 @@ from ._ops import (
     scatter,
     send,
 )
-from ._request import Request
+from ._request import Request, poll
 
 __all__ = [
     "Comm",
@@ -41,6 +41,7 @@ __all__ = [
     "init",
     "init_from_env",
     "new_id",
+    "poll",
     "recv",
     "reduce",
     "reduce_scatter",

@@ -20,9 +20,10 @@ class Buffer(NamedTuple):
     stream: int | None = None
     """The CUDA stream that may still be writing the contents."""
 
-    def wait_until_ready(self) -> None:
-        if self.stream and (result := ctypes.CDLL("libcuda.so.1").cuStreamSynchronize(ctypes.c_void_p(self.stream))):
-            raise Error(f"waiting for the array's stream gave CUDA error {result}")
+
+def wait_for_stream(stream: int | None) -> None:
+    if stream and (result := ctypes.CDLL("libcuda.so.1").cuStreamSynchronize(ctypes.c_void_p(stream))):
+        raise Error(f"waiting for the array's stream gave CUDA error {result}")
 
 
 class _PyBuffer(ctypes.Structure):
@@ -41,6 +42,12 @@ _FORMATS = {
 
 def _name(kind: str | None, itemsize: int, otherwise: str) -> str:
     return "bool" if kind == "b" else f"{_KINDS[kind]}{8 * itemsize}" if kind in _KINDS else otherwise
+
+
+def type_name(typestr: str) -> tuple[str, int]:
+    """Returns the name and the size of a type of NumPy's array interface."""
+    itemsize = int(typestr[2:].partition("[")[0] or 0)
+    return _name(None if typestr[0] == ">" else typestr[1], itemsize, typestr), itemsize
 
 
 def buffer_of(data: Any) -> Buffer:
@@ -64,10 +71,9 @@ def buffer_of(data: Any) -> Buffer:
 
 def _on_device(data: object, interface: dict[str, Any]) -> Buffer:
     shape, typestr, strides = interface["shape"], interface["typestr"], interface.get("strides") or ()
-    length, itemsize = math.prod(shape), int(typestr[2:].partition("[")[0])
+    length, (dtype, itemsize) = math.prod(shape), type_name(typestr)
     gaps = any(shape[i] > 1 and stride != itemsize * math.prod(shape[i + 1 :]) for i, stride in enumerate(strides))
     if gaps and length or interface.get("mask") is not None:
         raise InvalidArgument("a device array must be contiguous in C's order, and have no mask")
     address, readonly = interface["data"]
-    dtype = _name(None if typestr[0] == ">" else typestr[1], itemsize, typestr)
     return Buffer(address or 0, length, dtype, itemsize, True, not readonly, data, interface.get("stream"))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_void_p
 
+from ._buffer import wait_for_stream
 from ._errors import Error, InvalidArgument, PeerError
 from ._library import IN_PROGRESS, SLICE_MS, Id, Operation, check, error_of, lib, number, on_device, time_limit
 from ._ops import Op
@@ -40,7 +41,7 @@ class Comm:
                     raise InvalidArgument(f"{len(counts)} counts for {self.size} ranks")
             if op._value.on_device:
                 for buffer in op._buffers:
-                    buffer.wait_until_ready()
+                    wait_for_stream(buffer.stream)
         values = byref(ops[0]._value) if len(ops) == 1 else (Operation * len(ops))(*(op._value for op in ops))
         handle = c_void_p()
         try:

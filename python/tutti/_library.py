@@ -1,8 +1,10 @@
 """The C library, as tutti.h declares it. ctypes releases the GIL for each call."""
 
+import array
 import contextlib
 import ctypes
 import math
+import operator
 import re
 import threading
 from collections.abc import Iterator
@@ -122,13 +124,31 @@ def on_device(device: int | None) -> Iterator[None]:
 
 def number(value: int, what: str, limit: int = 1 << 31) -> int:
     """Returns value as an int, and refuses a value out of range, which ctypes would silently truncate."""
-    if not 0 <= value < limit:
-        raise InvalidArgument(f"the {what} is {value}")
-    return value.__index__()
+    try:
+        whole = operator.index(value)  # A tensor or a NumPy integer might not be able to hold the limit.
+    except TypeError:
+        raise InvalidArgument(f"the {what} is {value!r}, which is no integer") from None
+    if not 0 <= whole < limit:
+        raise InvalidArgument(f"the {what} is {whole}")
+    return whole
 
 
-def sizes(values: Any, what: str) -> "ctypes.Array[c_size_t]":
-    return (c_size_t * len(values))(*(number(value, what, 1 << 63) for value in values))
+class Sizes(array.array):  # type: ignore[type-arg]
+    """An array of size_t."""
+
+    @property
+    def address(self) -> int:
+        return self.buffer_info()[0]
+
+
+def sizes(values: Any, what: str) -> Sizes:
+    """Copies a sequence, an array or a tensor of integers, without a loop in Python."""
+    if "bool" in str(getattr(values, "dtype", "")):
+        raise InvalidArgument(f"the {what} are a mask: want integers")
+    try:
+        return Sizes("Q", values.tolist() if hasattr(values, "tolist") else list(values))
+    except (TypeError, OverflowError) as error:
+        raise InvalidArgument(f"the {what} must be a flat list of integers that are not negative: {error}") from None
 
 
 def interruptibly(timeout: float | None, function: Any, *arguments: Any) -> None:

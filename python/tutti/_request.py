@@ -1,14 +1,16 @@
 """Requests, which stand for operations and transfers that run in the background."""
 
 import copy
+import itertools
 import math
 import threading
 import time
-from collections.abc import Callable
-from ctypes import c_void_p
+from collections.abc import Callable, Iterable
+from ctypes import c_int, c_size_t, c_void_p
+from typing import Literal
 
 from ._errors import Error, Timeout
-from ._library import IN_PROGRESS, SLICE_MS, error_of, lib
+from ._library import IN_PROGRESS, SLICE_MS, check, error_of, lib
 
 
 class Request:
@@ -52,9 +54,27 @@ class Request:
         finally:
             self._lock.release()
 
+    @classmethod
+    def _failed(cls, error: Error) -> "Request":
+        request = cls(c_void_p(), None)
+        request._error = error
+        return request
+
     def done(self) -> bool:
         """Reports whether the work has ended, with or without an error."""
         return self._handle is None or self._poll(0)
+
+    @property
+    def status(self) -> Literal["running", "succeeded", "failed"]:
+        """How the work stands. It does not wait."""
+        if not self.done():
+            return "running"
+        return "failed" if self._error else "succeeded"
+
+    @property
+    def error(self) -> Error | None:
+        """The error with which the work has ended, or None if it has succeeded or is still running."""
+        return copy.copy(self._error) if self.done() else None
 
     def wait(self, timeout: float | None = None) -> None:
         """Waits for the work and raises its error, if any. If timeout passes, the work continues. Ctrl-C cancels it."""
@@ -83,3 +103,16 @@ class Request:
         """Asks the work to end. That fails the communicator of an operation, but a transfer fails alone."""
         if handle := self._handle:
             lib.tuttiRequestCancel(handle)  # It fails only if the work has ended already.
+
+
+def have_ended(requests: list[Request]) -> Iterable[int]:
+    """Asks the library about all requests in one call. It collects no result."""
+    handles, ended = (c_void_p * len(requests))(*(each._handle for each in requests)), (c_int * len(requests))()
+    check(lib.tuttiRequestTestAll(handles, c_size_t(len(requests)), ended))
+    return ended
+
+
+def poll(requests: Iterable[Request]) -> list[Request]:
+    """Returns those of some requests that have ended, with or without an error. It does not wait."""
+    requests = list(requests)
+    return [each for each in itertools.compress(requests, have_ended(requests)) if each.done()]

@@ -1,0 +1,79 @@
+"""Handles, and the layouts that they carry."""
+
+import ctypes
+from ctypes import byref, c_char, c_size_t
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._errors import InvalidArgument
+from .._library import check, lib, number
+
+ADDRESS_BYTES = 288
+_HandleText = c_char * 640
+
+
+class Layout(NamedTuple):
+    """Block b of layer l starts at l * layer_stride + b * block_stride. Strides of 0 mean contiguous."""
+
+    layers: int
+    blocks: int
+    block_size: int
+    layer_stride: int = 0
+    block_stride: int = 0
+    heads: int = 0
+    """If this is not 0, a block has that many heads in each of its rows, and Blocks can slice it."""
+    rows: int = 0
+    """1 or 0 if a block holds its heads one after another. If it holds its tokens one after another, their number."""
+
+
+class CacheLayout(ctypes.Structure):
+    _fields_ = (("numbers", c_size_t * len(Layout._fields)), ("dtype", c_char * 24))
+
+    @classmethod
+    def of(cls, layout: Layout, dtype: str) -> "CacheLayout":
+        numbers = tuple(number(value, name, 1 << 63) for name, value in Layout(*layout)._asdict().items())
+        return cls(numbers, dtype.encode()[:23])
+
+
+def encoded(text: str, what: str) -> bytes:
+    """Returns a name or an address for C, which would silently cut it at a NUL."""
+    if not isinstance(text, str) or "\0" in text:
+        raise InvalidArgument(f"the {what} is {text!r}: want a string without a NUL")
+    return text.encode(errors="surrogatepass")
+
+
+def text_buffer(text: str = "") -> "ctypes.Array[c_char]":
+    buffer = _HandleText()
+    buffer.value = encoded(text, "handle's text")[: len(buffer) - 1]
+    return buffer
+
+
+@dataclass(frozen=True)
+class Handle:
+    """Names a peer's region, or a grant on it. Send its text to other processes in any way you like."""
+
+    text: str
+
+    @property
+    def peer(self) -> str:
+        """The address to link to. Its host may be a list of IP addresses, which link tries in turn."""
+        check(lib.tuttiHandleInfo(text_buffer(self.text), address := text_buffer(), byref(c_size_t()), None))
+        return address.value.decode()
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(*self._cache_layout().numbers)
+
+    @property
+    def dtype(self) -> str:
+        """PyTorch's name for the type of the elements, such as bfloat16. Only uint8 goes with other types."""
+        return str(self._cache_layout().dtype.decode()) or "uint8"
+
+    def named(self, grant: str) -> "Handle":
+        """Returns the handle of the region's grant that has a name. It does not ask whether there is one."""
+        check(lib.tuttiHandleNamed(text := text_buffer(), text_buffer(self.text), encoded(grant, "grant's name")))
+        return Handle(text.value.decode())
+
+    def _cache_layout(self) -> CacheLayout:
+        check(lib.tuttiHandleLayout(text_buffer(self.text), byref(layout := CacheLayout())))
+        return layout

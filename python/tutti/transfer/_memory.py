@@ -1,0 +1,137 @@
+"""Finds where the elements of tensors and arrays lie, and allocates shareable memory."""
+
+import math
+import sys
+import weakref
+from collections.abc import Iterable
+from ctypes import byref, c_char, c_size_t, c_void_p
+from typing import Any, NamedTuple
+
+from .._buffer import buffer_of, type_name, wait_for_stream
+from .._errors import InvalidArgument
+from .._library import check, lib, number
+from ._handle import Layout
+
+
+class Array(NamedTuple):
+    """The memory of a tensor or an array, whose strides are in bytes. It stays valid while owner is alive."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    itemsize: int
+    writable: bool
+    owner: object
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+def _contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _is_tensor(data: object) -> bool:
+    return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
+
+
+def _of_tensor(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    if not plain or tensor.device.type not in ("cpu", "cuda"):
+        raise InvalidArgument("want a plain dense tensor, on the CPU or on CUDA")
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()  # The kernel that fills it may not have run yet.
+    itemsize, dtype = tensor.element_size(), str(tensor.dtype).removeprefix("torch.")
+    strides = tuple(stride * itemsize for stride in tensor.stride())
+    # The storage outlives an assignment to the tensor's data.
+    return Array(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, itemsize, True, tensor.untyped_storage())
+
+
+def _of_interface(data: Any, interface: dict[str, Any]) -> Array:
+    shape, (address, readonly) = tuple(interface["shape"]), interface["data"]
+    dtype, itemsize = type_name(interface["typestr"])
+    if interface["typestr"][1] == "O" or interface.get("mask") is not None:
+        raise InvalidArgument("an array must hold no Python objects, and have no mask")
+    wait_for_stream(interface.get("stream"))
+    strides = tuple(interface.get("strides") or _contiguous_strides(shape, itemsize))
+    return Array(address or 0, shape, strides, dtype, itemsize, not readonly, data)
+
+
+def strided(data: Any) -> Array:
+    """Describes a tensor or an array that may have any strides, once its contents are ready."""
+    if _is_tensor(data):
+        return _of_tensor(data)
+    for name in ("__cuda_array_interface__", "__array_interface__"):
+        if (interface := getattr(data, name, None)) is not None:
+            return _of_interface(data, interface)
+    raise InvalidArgument(f"want a tensor or an array, and not {type(data).__name__}")
+
+
+def contiguous(data: Any) -> Array:
+    """Describes a contiguous tensor, array or buffer, once its contents are ready."""
+    if not _is_tensor(data):
+        found = buffer_of(data)
+        wait_for_stream(found.stream)
+        dtype = found.dtype if found.dtype.isidentifier() else "uint8"  # Records have no one type.
+        return Array(found.address, (found.length,), (found.itemsize,), dtype, found.itemsize, found.writable, found)
+    array = _of_tensor(data)
+    if not data.is_contiguous():
+        raise InvalidArgument("the tensor is not contiguous; register_cache takes strided views")
+    return array
+
+
+def layers_of(cache: Iterable[Any], head_axis: int | None) -> tuple[list[Array], Layout]:
+    """Describes the layers of a cache, and returns the layout of one."""
+    layers = [strided(layer) for layer in cache]
+    if not layers or not layers[0].shape or not layers[0].size:
+        raise InvalidArgument("a cache needs at least one layer, whose first axis counts its blocks")
+    first = layers[0]
+    for index, layer in enumerate(layers):
+        if _form(layer) != _form(first):
+            raise InvalidArgument(f"layer {index} has {_form(layer)}, and layer 0 has {_form(first)}")
+
+    # The axes of a block may lie in memory in any order, but must leave no gap.
+    block_size = first.itemsize
+    for stride, length in sorted(zip(first.strides[1:], first.shape[1:], strict=True)):
+        if length > 1 and stride != block_size:
+            raise InvalidArgument(
+                f"the blocks of a layer that has {_form(first)} are not each in one piece. "
+                "The first axis must count the blocks; give keys and values that lie apart as two layers."
+            )
+        block_size *= length
+    blocks = first.shape[0]
+    block_stride = first.strides[0] if blocks > 1 else block_size
+    if block_stride < block_size:
+        raise InvalidArgument(f"the blocks of a layer that has {_form(first)} overlap, or run backwards")
+    return layers, Layout(0, blocks, block_size, 0, block_stride, *_heads_and_rows(first, head_axis))
+
+
+def _form(array: Array) -> str:
+    return f"the type {array.dtype}, the shape {array.shape} and the strides {array.strides} in bytes"
+
+
+def _heads_and_rows(layer: Array, head_axis: int | None) -> tuple[int, int]:
+    if head_axis is None:
+        return 0, 0
+    axes = len(layer.shape)
+    if not -axes < head_axis < axes or head_axis == 0:
+        raise InvalidArgument(f"the head axis is {head_axis}, in a layer of {axes} axes whose first counts the blocks")
+    # The rows are the axes that lie outside the heads. One that has the stride of a single head counts as outside it.
+    axis = head_axis % axes
+    outside = (other for other in range(1, axes) if other != axis and layer.strides[other] >= layer.strides[axis])
+    return layer.shape[axis], math.prod(layer.shape[other] for other in outside)
+
+
+def alloc(size: int) -> memoryview:
+    """Returns memory that an agent on the same host can copy from without staging.
+
+    Wrap it with torch.frombuffer or numpy.frombuffer.
+    """
+    address = c_void_p()
+    check(lib.tuttiShareableAlloc(byref(address), c_size_t(number(size, "size", 1 << 63))))
+    memory = (c_char * size).from_address(address.value or 0)
+    weakref.finalize(memory, lib.tuttiShareableFree, address).atexit = False  # type: ignore[misc]
+    return memoryview(memory).cast("B")
