@@ -1,0 +1,30 @@
+"""Answers through prefill and decode are those of a single server."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from prompts import prompts
+from servers import BLOCK
+
+
+def test_fifty_prompts_are_moved_and_not_recomputed(serve, distilgpt2):
+    servers = serve(distilgpt2), serve(distilgpt2, "kv_producer"), serve(distilgpt2, "kv_consumer")
+    single, prefill, decode = (server.ready() for server in servers)
+    texts = prompts(50)
+    with ThreadPoolExecutor(6) as pool:
+        expected = list(pool.map(single.answer, texts))
+        assert list(pool.map(lambda text: decode.answer(text, prefill.prefill(text)), texts)) == expected
+
+    prefill.await_free_blocks()
+    decode.await_free_blocks()
+    tokens = {
+        source: decode.metric("prompt_tokens_by_source_total", source=source)
+        for source in ("local_compute", "local_cache_hit", "external_kv_transfer")
+    }
+    print(tokens)
+    assert tokens["local_compute"] == 50 and tokens["local_cache_hit"] > 1000 and tokens["external_kv_transfer"] > 1000
+    lacking = sum(-(-(len(text.split()) - 1) // BLOCK) for text in texts) - tokens["local_cache_hit"] / BLOCK
+    assert decode.metric("tutti_loaded_blocks_total") == lacking
+    block_bytes = 6 * BLOCK * 2 * 768 * 4  # In all layers, keys and values.
+    assert 1 <= decode.metric("tutti_received_bytes_total") / (lacking * block_bytes) < 1.01
+    assert decode.metric("tutti_loads_total") == decode.metric("tutti_loads_total", outcome="succeeded") >= 45
+    assert prefill.metric("tutti_handoffs_total", outcome="released") == 50
