@@ -1,9 +1,11 @@
 """These tests run vLLM's own servers, on the platform in plugin/. Each is forked from a process that has imported vLLM."""
 
+import functools
 import os
 import sys
 from pathlib import Path
 
+import models
 import pytest
 from servers import Server
 
@@ -38,6 +40,16 @@ def distilgpt2():
     from huggingface_hub import snapshot_download
 
     return snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    @functools.cache
+    def model(kind="plain"):
+        models.save_tiny(kind, directory := tmp_path_factory.mktemp(kind))
+        return directory
+
+    return model
 
 
 @pytest.fixture

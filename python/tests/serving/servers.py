@@ -5,10 +5,12 @@ import http.client
 import json
 import multiprocessing
 import os
+import random
 import signal
 import socket
 import sys
 import time
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -23,12 +25,20 @@ SMALL = [
     *("--block-size", str(BLOCK), "--kv-cache-memory-bytes", str(256 << 20)),
     *("--enforce-eager", "--kernel-config", '{"enable_jit_warmup": false}'),
 ]
+TOKENS_ONLY = ["--skip-tokenizer-init", "--return-tokens-as-token-ids"]
+
+# The kernel gives these ports to nobody, so one stays free while its server starts or restarts.
+_PORTS = iter(range(random.randrange(10_000, 30_000), 32_000))
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def free_ports(count=1):
+    """Returns the first of some consecutive ports that nothing uses."""
+    while True:
+        ports = [next(_PORTS) for _ in range(count)]
+        with contextlib.suppress(OSError):
+            for port in ports:
+                socket.create_server(("127.0.0.1", port)).close()
+            return ports[0]
 
 
 def until(what, holds):
@@ -120,12 +130,14 @@ def _serve(arguments, environment, log):
 
 
 class Server(Client):
-    """After a restart it has the same address for HTTP, and the same ports for its agents."""
+    """After a restart it has the same address."""
 
     def __init__(self, log, model, role=None, *more, policy="fail", extra=None, environment=None):
-        super().__init__(free_port())
+        super().__init__(free_ports())
         self.log, self.environment = log, environment or {}
         self.arguments = [str(model), "--host", "127.0.0.1", "--port", str(self.port), *SMALL, *map(str, more)]
+        if not Path(model, "vocab.json").exists():
+            self.arguments += TOKENS_ONLY
         if role:
             config = {"kv_connector": "TuttiConnector", "kv_connector_module_path": "tutti.vllm", "kv_role": role}
             config |= {"engine_id": role, "kv_load_failure_policy": policy, "kv_connector_extra_config": extra or {}}

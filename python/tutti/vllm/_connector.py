@@ -181,7 +181,7 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):
             self._decode.loaded(request, request in connector_output.failed_recving)
 
     def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, dict[str, Any] | None]:
-        self._decode.finish(request.request_id)
+        self._decode.finish(request)
         ticket = self._prefill.finish(request, self._orders, self._engine, self._agent.address)
         if ticket is None:
             return False, None

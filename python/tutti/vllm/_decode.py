@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from .._errors import Error
 from .._handoff.control import Control
@@ -114,13 +114,12 @@ class Decode:
             self._stats.time_load(time.monotonic() - claim.began)
         self._release(request_id)
 
-    def finish(self, request_id: str) -> None:
+    def finish(self, request: Request) -> None:
         """Follows the end of a request. One that is loading keeps its claim until the workers have stopped."""
-        if claim := self._claims.get(request_id):
+        if claim := self._claims.get(request.request_id):
+            claim.aborted = request.status == RequestStatus.FINISHED_ABORTED
             if claim.began is None:
-                self._release(request_id)
-            else:
-                claim.aborted = True
+                self._release(request.request_id)
 
     def _release(self, request_id: str) -> None:
         if ticket := self._claims.pop(request_id).ticket:

@@ -10,6 +10,7 @@ _COUNTERS = {
     "loads": ("Loads of a request's blocks from a prefill engine.", ("succeeded", "failed", "aborted")),
     "loaded_blocks": ("Blocks that successful loads have brought.", ()),
     "received_bytes": ("Bytes that the workers have received from prefill engines.", ()),
+    "claims": ("Requests whose held blocks a decode engine has claimed.", ()),
     "handoffs": ("Requests whose blocks were held for a decode engine.", ("released", "expired", "decoder_gone")),
 }
 _BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10

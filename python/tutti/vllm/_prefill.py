@@ -98,6 +98,8 @@ class Prefill:
             if grant not in self._open:
                 continue
             if message.verb == "claim":
+                if self._open[grant].claimant is None:
+                    self._stats.count("claims")
                 self._open[grant].claimant = message.peer
                 orders.renewals.add(grant)
             else:

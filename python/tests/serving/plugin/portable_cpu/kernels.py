@@ -15,7 +15,7 @@ def register():
     for function in _KERNELS:
         setattr(torch.ops._C, function.__name__, function)
     # Layers look these up when they are made, and then use their PyTorch forms, because custom operators are off.
-    torch.ops._C.gelu_new = torch.ops._C.silu_and_mul = None
+    torch.ops._C.gelu_new = torch.ops._C.gelu_tanh_and_mul = torch.ops._C.silu_and_mul = None
 
 
 def requests(rows, starts):
