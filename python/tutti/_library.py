@@ -143,10 +143,12 @@ class Sizes(array.array):  # type: ignore[type-arg]
 
 def sizes(values: Any, what: str) -> Sizes:
     """Copies a sequence, an array or a tensor of integers, without a loop in Python."""
-    if "bool" in str(getattr(values, "dtype", "")):
-        raise InvalidArgument(f"the {what} are a mask: want integers")
     try:
-        return Sizes("Q", values.tolist() if hasattr(values, "tolist") else list(values))
+        if not isinstance(values, list):
+            values = values.tolist() if hasattr(values, "tolist") else list(values)
+        if values and isinstance(values[0], bool):
+            raise TypeError("they are a mask")
+        return Sizes("Q", values)
     except (TypeError, OverflowError) as error:
         raise InvalidArgument(f"the {what} must be a flat list of integers that are not negative: {error}") from None
 

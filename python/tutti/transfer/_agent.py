@@ -11,7 +11,7 @@ from .._errors import Error, InvalidArgument
 from .._library import IN_PROGRESS, SLICE_MS, check, interruptibly, lib, time_limit
 from .._request import Request, have_ended
 from ._handle import CacheLayout, Handle, Layout, encoded, text_buffer
-from ._lists import What, describe, note_bytes
+from ._lists import What, describe, note_bytes, options
 from ._memory import Array, contiguous, layers_of
 from ._region import Access, Region, access_code
 from ._reports import Event, Peer, RawEvent, RawPeer, Stats
@@ -93,7 +93,7 @@ class Agent:
         The call returns at once. With after, the copy begins only when that request has succeeded, or when the GPU has
         passed that event. Give one if a kernel is still to write the source, or to use the destination of a pull.
         """
-        return _start(lib.tuttiPushWith, (text_buffer(dst.text), src._pointer), what, note, after, timeout)
+        return _start(lib.tuttiPushWith, (dst._bytes(), src._pointer), what, note, after, timeout)
 
     def pull(
         self,
@@ -108,7 +108,7 @@ class Agent:
         """Starts to copy from a peer, as push does to one."""
         if not dst._writable:
             raise InvalidArgument("the region's buffer is read-only")
-        return _start(lib.tuttiPullWith, (dst._pointer, text_buffer(src.text)), what, note, after, timeout)
+        return _start(lib.tuttiPullWith, (dst._pointer, src._bytes()), what, note, after, timeout)
 
     def notify(self, peer: str, note: bytes, *, timeout: float | None = None) -> Request:
         """Starts to send a linked peer a note without data."""
@@ -118,7 +118,7 @@ class Agent:
 
     def renew(self, grant: Handle, *, timeout: float | None = None) -> Request:
         """Asks a linked peer to start the lease of its grant over."""
-        return _started(timeout, lib.tuttiAgentRenew, self._pointer, text_buffer(grant.text))
+        return _started(timeout, lib.tuttiAgentRenew, self._pointer, grant._bytes())
 
     def next_event(self, timeout: float | None = None) -> Event | None:
         """Returns the next event, or None if there is none within timeout."""
@@ -164,8 +164,12 @@ def _addresses(peers: Sequence[str]) -> "ctypes.Array[c_char_p]":
 
 
 def _started(timeout: float | None, function: Any, *arguments: Any, keep: object = None) -> Request:
-    with time_limit(timeout):
-        check(function(*arguments, byref(request := c_void_p())))
+    request = c_void_p()
+    if timeout is None:
+        check(function(*arguments, byref(request)))
+    else:
+        with time_limit(timeout):
+            check(function(*arguments, byref(request)))
     return Request(request, keep)
 
 
@@ -177,17 +181,15 @@ def _start(
     after: Condition | None,
     timeout: float | None,
 ) -> Request:
-    transfer, options = describe(what, note)
-    arguments = *ends, byref(transfer), byref(options)
+    transfer, heads, _lists = describe(what, note)  # The lists must last until the library has copied them.
+    event = device = 0
     if isinstance(after, Request):
         if handle := after._handle:
-            options.after = handle
             try:
-                return _started(timeout, function, *arguments)
+                return _started(timeout, function, *ends, transfer, options(heads, request=handle.value or 0))
             except InvalidArgument:
                 if not all(have_ended([after])):  # Otherwise another thread may have just freed the handle.
                     raise
-            options.after = None
         try:
             after.wait()
         except Error as error:
@@ -195,5 +197,5 @@ def _start(
     elif after is not None:
         if not getattr(after, "cuda_event", None):
             raise InvalidArgument(f"after is {after!r}: want a Request, or a torch.cuda.Event that has been recorded")
-        options.event, options.device = after.cuda_event, after.device.index
-    return _started(timeout, function, *arguments, keep=after)
+        event, device = after.cuda_event, after.device.index
+    return _started(timeout, function, *ends, transfer, options(heads, event=event, device=device), keep=after)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from .._errors import InvalidArgument
 from .._library import check, lib, number
 
-ADDRESS_BYTES = 288
-_HandleText = c_char * 640
+ADDRESS_BYTES, _HANDLE_BYTES = 288, 640
 
 
 class Layout(NamedTuple):
@@ -42,10 +41,9 @@ def encoded(text: str, what: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def text_buffer(text: str = "") -> "ctypes.Array[c_char]":
-    buffer = _HandleText()
-    buffer.value = encoded(text, "handle's text")[: len(buffer) - 1]
-    return buffer
+def text_buffer() -> "ctypes.Array[c_char]":
+    """Returns room for a handle or an address."""
+    return ctypes.create_string_buffer(_HANDLE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Handle:
     @property
     def peer(self) -> str:
         """The address to link to. Its host may be a list of IP addresses, which link tries in turn."""
-        check(lib.tuttiHandleInfo(text_buffer(self.text), address := text_buffer(), byref(c_size_t()), None))
+        check(lib.tuttiHandleInfo(self._bytes(), address := text_buffer(), byref(c_size_t()), None))
         return address.value.decode()
 
     @property
@@ -71,9 +69,13 @@ class Handle:
 
     def named(self, grant: str) -> "Handle":
         """Returns the handle of the region's grant that has a name. It does not ask whether there is one."""
-        check(lib.tuttiHandleNamed(text := text_buffer(), text_buffer(self.text), encoded(grant, "grant's name")))
+        check(lib.tuttiHandleNamed(text := text_buffer(), self._bytes(), encoded(grant, "grant's name")))
         return Handle(text.value.decode())
 
+    def _bytes(self) -> bytes:
+        """Returns a tuttiHandle_t."""
+        return encoded(self.text, "handle's text").ljust(_HANDLE_BYTES, b"\0")
+
     def _cache_layout(self) -> CacheLayout:
-        check(lib.tuttiHandleLayout(text_buffer(self.text), byref(layout := CacheLayout())))
+        check(lib.tuttiHandleLayout(self._bytes(), byref(layout := CacheLayout())))
         return layout

@@ -1,9 +1,9 @@
 """What a transfer moves, and its form in C."""
 
-import ctypes
+import array
 import itertools
+import struct
 from collections.abc import Sequence
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
 from .._errors import InvalidArgument
@@ -38,43 +38,27 @@ What = Blocks | Sequence[Range] | Any
 """Blocks, or ranges: a sequence of Range, or an array or a tensor with a row for each."""
 
 
-class Options(ctypes.Structure):
-    _fields_ = (
-        *((name, c_size_t) for name in ("dst_head", "src_head", "heads")),
-        *((name, c_void_p) for name in ("after", "event")),
-        ("device", c_int),
-    )
+# tuttiTransfer_t and tuttiTransferOptions_t. Packing them takes a fraction of the time of a ctypes.Structure, which
+# matters because a server starts transfers with its caches cold.
+_TRANSFER, _OPTIONS = struct.Struct("NPPPNNPN"), struct.Struct("NNNPPi")
 
 
-class Transfer(ctypes.Structure):
-    _fields_ = (
-        ("count", c_size_t),
-        *((name, c_void_p) for name in ("ranges", "dst", "src")),
-        *((name, c_size_t) for name in ("first_layer", "layers")),
-        ("note", c_char_p),
-        ("note_size", c_size_t),
-    )
+def describe(what: What, note: bytes | None) -> tuple[bytes, list[int], object]:
+    """Returns a tuttiTransfer_t, the heads for its options, and the memory that it points into."""
+    text = array.array("B") if note is None else array.array("B", note_bytes(note) + b"\0")
+    noted = (text.buffer_info()[0], len(text) - 1) if text else (0, 0)
+    if not isinstance(what, Blocks):
+        ranges = sizes(_flattened(what), "offsets and sizes")
+        return _TRANSFER.pack(len(ranges) // 3, ranges.address, 0, 0, 0, 0, *noted), [0, 0, 0], (ranges, text)
+    dst, src = sizes(what.dst, "blocks"), sizes(what.src, "blocks")
+    if len(dst) != len(src):
+        raise InvalidArgument(f"{len(src)} blocks are to go to {len(dst)}")
+    first, layers, *heads = map(number, what[2:], Blocks._fields[2:])
+    return _TRANSFER.pack(len(dst), 0, dst.address, src.address, first, layers, *noted), heads, (dst, src, text)
 
 
-def describe(what: What, note: bytes | None) -> tuple[Transfer, Options]:
-    transfer, options = Transfer(), Options()
-    if isinstance(what, Blocks):
-        transfer.lists = dst, src = sizes(what.dst, "blocks"), sizes(what.src, "blocks")
-        if len(dst) != len(src):
-            raise InvalidArgument(f"{len(src)} blocks are to go to {len(dst)}")
-        transfer.count, transfer.dst, transfer.src = len(dst), dst.address, src.address
-        transfer.first_layer = number(what.first_layer, "first layer")
-        transfer.layers = number(what.layers, "number of layers")
-        options.dst_head = number(what.dst_head, "destination's head")
-        options.src_head = number(what.src_head, "source's head")
-        options.heads = number(what.heads, "number of heads")
-    else:
-        transfer.lists = ranges = sizes(_flattened(what), "offsets and sizes")
-        transfer.count, transfer.ranges = len(ranges) // 3, ranges.address
-    if note is not None:
-        transfer.note = note = note_bytes(note)
-        transfer.note_size = len(note)
-    return transfer, options
+def options(heads: list[int], request: int = 0, event: int = 0, device: int = 0) -> bytes:
+    return _OPTIONS.pack(*heads, request, event, device)
 
 
 def note_bytes(note: bytes) -> bytes:
