@@ -4,11 +4,13 @@ python3 bench/kvcache.py [--block-kib 64] [--rounds 3] [--device cuda]
 
 It compares tutti with NIXL and with a plain copy, over shared memory and over TCP on loopback. Each layer is a
 bfloat16 tensor of its own. NIXL is called as vLLM's connector calls it, and the fastest of several settings counts.
-Each contender runs in two new processes in each round. It needs PyTorch and tutti, and compares NIXL if it is installed.
+Each contender runs in two new processes in each round. It needs tutti and PyTorch, and NIXL is optional.
+NIXL's wheel needs PyTorch from PyPI: beside conda-forge's, it crashes on import.
 """
 
 import argparse
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -22,7 +24,7 @@ import torch
 from tutti import transfer
 
 LAYERS, BLOCKS, MOVED = 32, 512, 256
-PULLS, WARM_UP = 12, 2
+PULLS, BURST, WARM_UP = 12, 5, 2
 PATIENCE = 300
 
 Cache = list[torch.Tensor]
@@ -85,7 +87,9 @@ def with_nixl(cache: Cache, other: Connection, serves: bool, ucx: dict[str, str]
     own, layers = agent.prep_xfer_dlist("NIXL_INIT_AGENT", blocks, kind), BLOCKS * np.arange(LAYERS)[:, None]
 
     def start(dst: list[int], src: list[int]) -> Wait:
-        request = agent.make_prepped_xfer("READ", own, (layers + dst).ravel(), theirs, (layers + src).ravel(), b"request")
+        request = agent.make_prepped_xfer(
+            "READ", own, (layers + dst).ravel(), theirs, (layers + src).ravel(), b"request"
+        )
         agent.transfer(request)
 
         def wait() -> None:
@@ -107,27 +111,43 @@ def with_copy(cache: Cache, source: Cache) -> Start:
             for own, theirs in pairs:
                 own[to] = theirs[origin]
             return torch.cuda.synchronize
-        for own, theirs in ((own.view(torch.int16).numpy(), theirs.view(torch.int16).numpy()) for own, theirs in pairs):
+        for pair in pairs:
+            rows, their_rows = (layer.view(torch.int16).numpy() for layer in pair)
             for block, their_block in zip(dst, src, strict=True):
-                own[block] = theirs[their_block]
+                rows[block] = their_rows[their_block]
         return lambda: None
 
     return start
 
 
-def time_pulls(cache: Cache, start: Start) -> list[tuple[float, float]]:
-    """Returns the seconds that each pull took to start, and to end."""
-    times = []
+class Times(NamedTuple):
+    """In seconds."""
+
+    whole: list[float]
+    first_start: list[float]
+    """Of a pull that finds the CPU's caches flushed by the last one, and the library's threads asleep."""
+    next_start: list[float]
+    """Of a pull that is started straight after another, as when one step of a server admits several requests."""
+
+
+def time_pulls(cache: Cache, start: Start) -> Times:
+    def timed(dst: list[int], src: list[int], starts: list[float]) -> Wait:
+        began = time.perf_counter()
+        wait = start(dst, src)
+        starts.append(time.perf_counter() - began)
+        return wait
+
+    times = Times([], [], [])
     for _ in range(WARM_UP + PULLS):
         dst, src = (torch.randperm(BLOCKS)[:MOVED].tolist() for _ in range(2))
         began = time.perf_counter()
-        wait = start(dst, src)
-        started = time.perf_counter()
-        wait()
-        times.append((started - began, time.perf_counter() - began))
+        timed(dst, src, times.first_start)()
+        times.whole.append(time.perf_counter() - began)
         for index, layer in enumerate(cache):
             assert (layer.view(torch.int16)[dst, -1] - index * BLOCKS).tolist() == src, "the blocks are wrong"
-    return times[WARM_UP:]
+    for wait in [timed(dst, src, times.next_start) for _ in range(WARM_UP + BURST)]:
+        wait()
+    return Times(*(each[WARM_UP:] for each in times))
 
 
 def run_end(contender: Contender | None, options: Any, other: Connection, results: Connection | None) -> None:
@@ -139,13 +159,17 @@ def run_end(contender: Contender | None, options: Any, other: Connection, result
     else:
         os.environ |= contender.environment | {"NIXL_LOG_LEVEL": "WARN"}
         serves = results is None
-        start = with_tutti(cache, other, serves) if contender.ucx is None else with_nixl(cache, other, serves, contender.ucx)
+        start = (
+            with_tutti(cache, other, serves)
+            if contender.ucx is None
+            else with_nixl(cache, other, serves, contender.ucx)
+        )
     assert results
     results.send(time_pulls(cache, start))
     other.recv()
 
 
-def run(contender: Contender | None, options: Any) -> list[tuple[float, float]]:
+def run(contender: Contender | None, options: Any) -> Times:
     forks = multiprocessing.get_context("fork")
     (ours, theirs), (results, into) = forks.Pipe(), forks.Pipe()
     ends = [(ours, into), (theirs, None)][: 2 if contender else 1]
@@ -155,7 +179,7 @@ def run(contender: Contender | None, options: Any) -> list[tuple[float, float]]:
     try:
         if results not in multiprocessing.connection.wait([results, *(each.sentinel for each in processes)], PATIENCE):
             raise SystemExit(f"{contender} has failed")
-        return list(results.recv())
+        return Times(*results.recv())
     finally:
         for process in processes:
             process.kill()
@@ -170,23 +194,24 @@ def main() -> None:
     options = parser.parse_args()
     rows: list[tuple[str, Contender | None]] = [("", None)]
     rows += [(transport, each) for transport in ("shm", "tcp") for each in contenders(transport, options.device)]
-    times: list[list[tuple[float, float]]] = [[] for _ in rows]
+    times: list[list[Times]] = [[] for _ in rows]
     for _ in range(options.rounds):
-        for (_, contender), measured in zip(rows, times, strict=True):
-            measured += run(contender, options)
+        for (_, contender), rounds in zip(rows, times, strict=True):
+            rounds.append(run(contender, options))
 
     fastest: dict[tuple[str, bool], float] = {}
-    print(f"{'':34}{'ms':>9}{'GB/s':>8}{'start, µs':>12}{'slowest':>9}")
-    for (transport, contender), measured in zip(rows, times, strict=True):
-        starts, whole = [each[0] for each in measured], statistics.median(each[1] for each in measured)
+    print(f"{'medians':34}{'ms':>9}{'GB/s':>8}{'first start, µs':>18}{'next start':>12}")
+    for (transport, contender), rounds in zip(rows, times, strict=True):
+        whole, first, later = (statistics.median(itertools.chain(*each)) for each in zip(*rounds, strict=True))
         rate = LAYERS * MOVED * (options.block_kib << 10) / whole / 1e9
         name = f"{transport} {contender.name}" if contender else "a plain copy in one thread"
-        print(f"{name:34}{whole * 1e3:9.2f}{rate:8.2f}{statistics.median(starts) * 1e6:12.0f}{max(starts) * 1e6:9.0f}")
+        print(f"{name:34}{whole * 1e3:9.2f}{rate:8.2f}{first * 1e6:18.0f}{later * 1e6:12.0f}")
         key = transport, contender is not None and contender.ucx is not None
         fastest[key] = min(whole, fastest.get(key, whole))
     for transport in "shm", "tcp":
         if (transport, True) in fastest:
-            print(f"{transport}: tutti is {fastest[transport, True] / fastest[transport, False]:.2f} times as fast as NIXL")
+            ratio = fastest[transport, True] / fastest[transport, False]
+            print(f"{transport}: tutti is {ratio:.2f} times as fast as NIXL")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 # Checks the CUDA back end on a real GPU. That machine needs the CUDA toolkit and PyTorch, but not Go.
 #
 #   check.sh build                   makes the programs, in build/cuda; PYTHON_WITH_TORCH may name that machine's PyTorch
-#   check.sh [STEP]…                 runs those steps, or all: test sanitize hidden nccl parity endings training python graphs memory bench llama trainer
+#   check.sh [STEP]…                 runs those steps, or all: test sanitize hidden nccl parity endings training python graphs memory bench llama trainer kvcache
 set -euo pipefail
 cd "$(dirname "$0")/.."
 programs=build/cuda
@@ -64,7 +64,7 @@ step() {
 		LD_PRELOAD=$ours TORCH_NCCL_ASYNC_ERROR_HANDLING=1 python3 capi/testdata/gpu/failures.py --seed 1
 		;;
 	python) # the package's tests, on CUDA tensors
-		PATH=$PWD/$native:$PATH PYTHONPATH=$PWD/$programs/python python3 -m pytest -q -p no:cacheprovider python/tests --device cuda
+		PATH=$PWD/$native:$PATH PYTHONPATH=$PWD/$programs/python python3 -m pytest -q -p no:cacheprovider python/tests --ignore python/tests/serving --device cuda
 		;;
 	graphs) # long runs of replays and a death in one, preloaded and through the back end
 		with_each_back_end capi/testdata/gpu/graphs.py
@@ -75,6 +75,7 @@ step() {
 	memory) with_each_back_end capi/testdata/gpu/memory.py ;;
 	bench) python3 bench/gpu.py $native/tutti ;;
 	llama) PYTHONPATH=$PWD/$programs/python python3 bench/llama.py "$ours" ;;
+	kvcache) PYTHONPATH=$PWD/$programs/python python3 bench/kvcache.py --device cuda ;;
 	trainer)
 		PYTHONPATH=$PWD/$programs/python python3 bench/trainer.py --kills 5
 		PYTHONPATH=$PWD/$programs/python python3 bench/trainer.py step recovery --hosts
@@ -83,7 +84,7 @@ step() {
 	esac
 }
 
-(($#)) || set -- test sanitize hidden nccl parity endings training python graphs memory bench llama trainer
+(($#)) || set -- test sanitize hidden nccl parity endings training python graphs memory bench llama trainer kvcache
 for name; do
 	echo "== $name"
 	step "$name"

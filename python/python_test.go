@@ -16,5 +16,6 @@ func TestThePackageFromAWheel(t *testing.T) {
 	install.Run(t, python, "-m", "pip", "wheel", "--wheel-dir", wheels, checkout)
 	install.Run(t, python, "-m", "pip", "install", "--find-links", wheels, "tutti")
 	install.CheckDDP(t, python, checkout)
-	install.Run(t, python, "-m", "pytest", "-p", "no:cacheprovider", checkout+"/python/tests", "--ignore", checkout+"/python/tests/training")
+	tests := checkout + "/python/tests"
+	install.Run(t, python, "-m", "pytest", "-p", "no:cacheprovider", tests, "--ignore", tests+"/training", "--ignore", tests+"/serving")
 }

@@ -95,7 +95,9 @@ def proxy(session: aiohttp.ClientSession, prefill: Server, decode: Server) -> we
 async def main() -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     gpus = visible if visible[0] else [str(index) for index in range(torch.cuda.device_count())] or [""]
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("model")
     parser.add_argument("--port", type=int, default=8000, help="the proxy's; the servers take the next two")
     parser.add_argument("--prefill-gpus", default=gpus[0], help="as in CUDA_VISIBLE_DEVICES")

@@ -61,7 +61,7 @@ func (c *cursor) atEnd() bool { return c.left == 0 }
 type slicePool[T any] struct{ pool sync.Pool }
 
 // minPooled is the capacity from which a slice is pooled.
-const minPooled = 1024
+const minPooled = 64
 
 // get returns a slice of that length, whose elements may have any values.
 func (p *slicePool[T]) get(length int) []T {

@@ -65,7 +65,10 @@ def test_tensor_parallel_sizes_that_differ_give_exact_caches(
 
     def start(agent, seed, rank, ranks):
         caches = [own_heads(whole_cache(seed, *kind), rank, ranks).contiguous().to(device) for kind in kinds]
-        layers = [Layers(0, min(ranks, heads), cache.view(dtype), 1) for cache, (heads, dtype) in zip(caches, kinds, strict=True)]
+        layers = [
+            Layers(0, min(ranks, heads), cache.view(dtype), 1)
+            for cache, (heads, dtype) in zip(caches, kinds, strict=True)
+        ]
         return caches, Worker(agent, rank, ranks, layers, 3600, logging.getLogger())
 
     def prefill(agent, rank):

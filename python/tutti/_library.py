@@ -133,22 +133,14 @@ def number(value: int, what: str, limit: int = 1 << 31) -> int:
     return whole
 
 
-class Sizes(array.array):  # type: ignore[type-arg]
-    """An array of size_t."""
-
-    @property
-    def address(self) -> int:
-        return self.buffer_info()[0]
-
-
-def sizes(values: Any, what: str) -> Sizes:
-    """Copies a sequence, an array or a tensor of integers, without a loop in Python."""
+def sizes(values: Any, what: str) -> "array.array[int]":
+    """Copies a sequence, an array or a tensor of integers to an array of size_t, without a loop in Python."""
     try:
         if not isinstance(values, list):
             values = values.tolist() if hasattr(values, "tolist") else list(values)
         if values and isinstance(values[0], bool):
             raise TypeError("they are a mask")
-        return Sizes("Q", values)
+        return array.array("Q", values)
     except (TypeError, OverflowError) as error:
         raise InvalidArgument(f"the {what} must be a flat list of integers that are not negative: {error}") from None
 

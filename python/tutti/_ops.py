@@ -4,12 +4,13 @@ Where a buffer has a block for each rank, the blocks are contiguous, and have eq
 An operation works in place if dst is src, or if the smaller of the two is this rank's block of the larger.
 """
 
+import array
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from ._buffer import Buffer, buffer_of
 from ._errors import InvalidArgument
-from ._library import Operation, Side, Sizes, number, sizes
+from ._library import Operation, Side, number, sizes
 
 Reduction = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"] | float
 """A number means a scaled sum: each rank's elements are multiplied by that rank's number, and then added."""
@@ -91,7 +92,7 @@ class Op:
         datatype, width = _TYPES.get(reference.dtype, (_UINT8, reference.itemsize))
         code, factor = (0, 0.0) if op is None else _reduction(op, reference.dtype)
         self._buffers = to, source
-        self._counts: list[Sizes] = []
+        self._counts: list[array.array[int]] = []
         self._value = Operation(
             kind + (dst_counts is not None or src_counts is not None),
             datatype,
@@ -108,7 +109,7 @@ class Op:
         if counts is None or len(counts) == 0:
             return Side(buffer.address, buffer.length * width)
         self._counts.append(sizes([number(count, "count", 1 << 63) * width for count in counts], "counts"))
-        return Side(buffer.address, buffer.length * width, self._counts[-1].address)
+        return Side(buffer.address, buffer.length * width, self._counts[-1].buffer_info()[0])
 
 
 def all_reduce(dst: Any, src: Any, op: Reduction = "sum") -> Op:

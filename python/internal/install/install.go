@@ -1,8 +1,9 @@
 // Package install helps tests to install the Python package as its users would. The tests of one binary share a
-// cache directory, which Main creates, and run one at a time.
+// cache directory, which Main creates, and run one at a time. All binaries share the adapters for PyTorch.
 package install
 
 import (
+	"errors"
 	"log"
 	"os"
 	"os/exec"
@@ -68,11 +69,12 @@ func Checkout(t *testing.T, root string) string {
 func NewEnvironment(t *testing.T, base string) (python string) {
 	t.Helper()
 	const siteOf = "import sysconfig; print(sysconfig.get_path('purelib'), end='')"
+	const allSitesOf = "import site; print(*site.getsitepackages(), sep='\\n')"
 	FetchBuildBackEnd(t, base)
 	directory := t.TempDir()
 	Run(t, base, "-m", "venv", "--without-pip", directory)
 	python = directory + "/bin/python"
-	err := os.WriteFile(Run(t, python, "-c", siteOf)+"/base.pth", []byte(Run(t, base, "-c", siteOf)), 0o644)
+	err := os.WriteFile(Run(t, python, "-c", siteOf)+"/base.pth", []byte(Run(t, base, "-c", allSitesOf)), 0o644)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -89,15 +91,44 @@ func CheckDDP(t *testing.T, python, checkout string) {
 	}
 }
 
-// Main runs a binary's tests with one temporary cache, which they share because each adapter takes a minute to build.
+// Main runs a binary's tests with a temporary cache.
 func Main(m *testing.M) {
 	var err error
-	cache, err = os.MkdirTemp("", "tutti-adapters")
+	cache, err = os.MkdirTemp("", "tutti-cache")
+	if err == nil {
+		err = shareAdapters()
+	}
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer os.RemoveAll(cache)
 	m.Run()
+}
+
+// shareAdapters has all test binaries keep their adapters in one directory, because each takes a minute to build.
+// An adapter's name has a digest of its sources, so a stale one is never used.
+func shareAdapters() error {
+	userCache, err := os.UserCacheDir()
+	if err != nil {
+		return err
+	}
+	shared := filepath.Join(userCache, "tutti-test-adapters")
+	return errors.Join(os.MkdirAll(shared, 0o755), os.Symlink(shared, filepath.Join(cache, "tutti")))
+}
+
+// CheckServing installs the package beside vLLM, and runs some files of python/tests/serving by the names after "test_".
+func CheckServing(t *testing.T, root string, names ...string) {
+	checkout, base := Checkout(t, root), os.Getenv("PYTHON_WITH_VLLM")
+	if base == "" {
+		need.Skip(t, "PYTHON_WITH_VLLM, a Python that python/tests/serving/install.sh has made")
+	}
+	python := NewEnvironment(t, base)
+	Run(t, python, "-m", "pip", "install", checkout)
+	command := []string{python, "-m", "pytest", "-p", "no:cacheprovider"}
+	for _, name := range names {
+		command = append(command, checkout+"/python/tests/serving/test_"+name+".py")
+	}
+	Run(t, command...)
 }
 
 // CheckTrainer installs the package, and runs some files of python/tests/training by the names after "test_". They run

@@ -1,4 +1,4 @@
-"""These tests run vLLM's own servers, on the platform in plugin/. Each is forked from a process that has imported vLLM."""
+"""These tests run vLLM's own servers, on the platform in plugin/. Each is forked from preload.py."""
 
 import functools
 import os

@@ -59,7 +59,9 @@ class Client:
 
     def send(self, path, body=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
-        connection.request("POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"})
+        connection.request(
+            "POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"}
+        )
         return connection
 
     def call(self, path, body=None):
@@ -107,7 +109,11 @@ class Answer:
 
     def __init__(self, response):
         choice = response["choices"][0]
-        self.text, self.tokens, self.logprobs = choice["text"], choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        self.text, self.tokens, self.logprobs = (
+            choice["text"],
+            choice["token_ids"],
+            choice["logprobs"]["token_logprobs"],
+        )
 
     def __eq__(self, other):
         close = all(abs(ours - theirs) < 5e-4 for ours, theirs in zip(self.logprobs, other.logprobs, strict=True))
@@ -164,4 +170,6 @@ class Server(Client):
         self.process.join()
 
     def await_free_blocks(self):
-        until("all blocks are free", lambda: not self.metric("tutti_held_requests") + self.metric("kv_cache_usage_perc"))
+        until(
+            "all blocks are free", lambda: not self.metric("tutti_held_requests") + self.metric("kv_cache_usage_perc")
+        )

@@ -8,7 +8,7 @@ from servers import Failed, completion, until
 
 
 def spoilt(params, other):
-    """Yields what a confused proxy or a curious client might send. other is the ticket of a prompt of the same length."""
+    """Yields what a confused proxy or a curious client might send. other is the ticket of another prompt."""
     blocks, name = params["remote_block_ids"], params["remote_request_id"]
     yield other
     yield {"do_remote_prefill": True}
@@ -76,7 +76,7 @@ def test_engines_that_differ_are_refused_at_the_handshake(serve, tiny):
 
 
 def queue(prefill, decode, prompt):
-    """Has a request wait behind others, in a decode server that runs one at a time. It returns all their connections."""
+    """Has a request wait behind others, in a decode server that runs one at a time. It returns the connections."""
     ahead = [decode.send("/v1/completions", completion([1], None, 500)) for _ in range(100)]
     until("the others have come", lambda: decode.metric("num_requests_waiting") > 90)
     claims = prefill.metric("tutti_claims_total")

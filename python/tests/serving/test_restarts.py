@@ -1,4 +1,4 @@
-"""Either server is killed under load. KILLS says how often, SEED varies the load, and MODEL=distilgpt2 is a real one."""
+"""Either server is killed under load. KILLS says how often, SEED varies the load, and MODEL may be distilgpt2."""
 
 import collections
 import contextlib

@@ -73,7 +73,10 @@ class Read(NamedTuple):
 
 
 def reads(rank: int, ranks: int, dst: Part, src: Part) -> Iterator[Read]:
-    """Yields the reads that give one of some ranks all its heads. Where several ranks have a head, the readers take turns."""
+    """Yields the reads that give one of some ranks all its heads.
+
+    Where several ranks of the other engine have a head, the readers are spread over them.
+    """
     first = rank // (ranks // dst.shards) * dst.heads
     end, replicas = first + dst.heads, len(src.handles) // src.shards
     for shard in range(first // src.heads, (end - 1) // src.heads + 1):

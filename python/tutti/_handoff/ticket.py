@@ -14,7 +14,6 @@ from .._library import number
 from .manifest import Refused
 from .worker import Tables
 
-
 _HALF = 32  # The characters in each half of a grant's name.
 
 
@@ -64,8 +63,10 @@ class Ticket:
             value = params.get(key)
             if isinstance(value, float) and value.is_integer():  # Protobuf's Struct has no integers.
                 value = int(value)
-            if type(value) is not kind or kind is str and not value.isprintable():
-                raise Refused(f"kv_transfer_params has {key}={value!r:.80}, where the prefill engine's has a {kind.__name__}")
+            if type(value) is not kind or isinstance(value, str) and not value.isprintable():
+                raise Refused(
+                    f"kv_transfer_params has {key}={value!r:.80}, where the prefill engine's has a {kind.__name__}"
+                )
             return value
 
         engine, host, port = get("remote_engine_id", str), get("remote_host", str), get("remote_port", int)

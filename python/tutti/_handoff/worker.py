@@ -60,7 +60,9 @@ class Results:
 
 
 class Worker:
-    def __init__(self, agent: Agent, rank: int, ranks: int, cache: Iterable[Layers], lease: float, log: logging.Logger) -> None:
+    def __init__(
+        self, agent: Agent, rank: int, ranks: int, cache: Iterable[Layers], lease: float, log: logging.Logger
+    ) -> None:
         self._agent, self._rank, self._ranks, self._lease, self._log = agent, rank, ranks, lease, log
         self.parts: list[Part] = []
         """They have only this rank's handles."""

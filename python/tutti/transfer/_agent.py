@@ -11,7 +11,7 @@ from .._errors import Error, InvalidArgument
 from .._library import IN_PROGRESS, SLICE_MS, check, interruptibly, lib, time_limit
 from .._request import Request, have_ended
 from ._handle import CacheLayout, Handle, Layout, encoded, text_buffer
-from ._lists import What, describe, note_bytes, options
+from ._lists import What, describe, note_bytes
 from ._memory import Array, contiguous, layers_of
 from ._region import Access, Region, access_code
 from ._reports import Event, Peer, RawEvent, RawPeer, Stats
@@ -181,21 +181,24 @@ def _start(
     after: Condition | None,
     timeout: float | None,
 ) -> Request:
-    transfer, heads, _lists = describe(what, note)  # The lists must last until the library has copied them.
-    event = device = 0
-    if isinstance(after, Request):
-        if handle := after._handle:
-            try:
-                return _started(timeout, function, *ends, transfer, options(heads, request=handle.value or 0))
-            except InvalidArgument:
-                if not all(have_ended([after])):  # Otherwise another thread may have just freed the handle.
-                    raise
-        try:
-            after.wait()
-        except Error as error:
-            return Request._failed(error)
-    elif after is not None:
+    def start(request: int = 0, event: int = 0, device: int = 0) -> Request:
+        transfer, options, _lists = describe(what, note, (request, event, device))  # The library copies the lists.
+        return _started(timeout, function, *ends, transfer, options, keep=after if event else None)
+
+    if after is None:
+        return start()
+    if not isinstance(after, Request):
         if not getattr(after, "cuda_event", None):
             raise InvalidArgument(f"after is {after!r}: want a Request, or a torch.cuda.Event that has been recorded")
-        event, device = after.cuda_event, after.device.index
-    return _started(timeout, function, *ends, transfer, options(heads, event=event, device=device), keep=after)
+        return start(event=after.cuda_event, device=after.device.index)
+    if handle := after._handle:
+        try:
+            return start(request=handle.value or 0)
+        except InvalidArgument:
+            if not all(have_ended([after])):  # Otherwise another thread may have just freed the handle.
+                raise
+    try:
+        after.wait()
+    except Error as error:
+        return Request._failed(error)
+    return start()

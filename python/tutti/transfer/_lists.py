@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._errors import InvalidArgument
-from .._library import number, sizes
+from .._library import sizes
 
 Numbers = Sequence[int] | Any
 """A sequence of integers, or an array or a tensor of them that has one dimension."""
@@ -40,25 +40,25 @@ What = Blocks | Sequence[Range] | Any
 
 # tuttiTransfer_t and tuttiTransferOptions_t. Packing them takes a fraction of the time of a ctypes.Structure, which
 # matters because a server starts transfers with its caches cold.
-_TRANSFER, _OPTIONS = struct.Struct("NPPPNNPN"), struct.Struct("NNNPPi")
+_TRANSFER, _OPTIONS = struct.Struct("8N"), struct.Struct("5Ni")
 
 
-def describe(what: What, note: bytes | None) -> tuple[bytes, list[int], object]:
-    """Returns a tuttiTransfer_t, the heads for its options, and the memory that it points into."""
-    text = array.array("B") if note is None else array.array("B", note_bytes(note) + b"\0")
+def describe(what: What, note: bytes | None, after: tuple[int, int, int]) -> tuple[bytes, bytes, object]:
+    """Returns a tuttiTransfer_t, its options, and the memory that it points into. after is the options' last fields."""
+    text = None if note is None else array.array("B", note_bytes(note) + b"\0")
     noted = (text.buffer_info()[0], len(text) - 1) if text else (0, 0)
     if not isinstance(what, Blocks):
         ranges = sizes(_flattened(what), "offsets and sizes")
-        return _TRANSFER.pack(len(ranges) // 3, ranges.address, 0, 0, 0, 0, *noted), [0, 0, 0], (ranges, text)
+        transfer = _TRANSFER.pack(len(ranges) // 3, ranges.buffer_info()[0], 0, 0, 0, 0, *noted)
+        return transfer, _OPTIONS.pack(0, 0, 0, *after), (ranges, text)
     dst, src = sizes(what.dst, "blocks"), sizes(what.src, "blocks")
     if len(dst) != len(src):
         raise InvalidArgument(f"{len(src)} blocks are to go to {len(dst)}")
-    first, layers, *heads = map(number, what[2:], Blocks._fields[2:])
-    return _TRANSFER.pack(len(dst), 0, dst.address, src.address, first, layers, *noted), heads, (dst, src, text)
-
-
-def options(heads: list[int], request: int = 0, event: int = 0, device: int = 0) -> bytes:
-    return _OPTIONS.pack(*heads, request, event, device)
+    try:
+        transfer = _TRANSFER.pack(len(dst), 0, dst.buffer_info()[0], src.buffer_info()[0], *what[2:4], *noted)
+        return transfer, _OPTIONS.pack(*what[4:], *after), (dst, src, text)
+    except (struct.error, TypeError, OverflowError):
+        raise InvalidArgument(f"the layers and heads are {what[2:7]}: want integers that are not negative") from None
 
 
 def note_bytes(note: bytes) -> bytes:
@@ -68,7 +68,7 @@ def note_bytes(note: bytes) -> bytes:
 
 
 def _flattened(ranges: Any) -> Numbers:
-    if len(shape := getattr(ranges, "shape", ())) == 2 and shape[1] == 3:
+    if getattr(ranges, "ndim", 0) == 2 and ranges.shape[1] == 3:
         return ranges.reshape(-1)
     try:
         if set(map(len, ranges)) <= {3}:

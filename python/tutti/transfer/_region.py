@@ -75,7 +75,7 @@ class Region:
         is renewed, and then there is an event.
         """
         own, numbers = c_void_p(), sizes(blocks, "blocks")
-        opened = access_code(access, self._memory), c_void_p(numbers.address), c_size_t(len(numbers))
+        opened = access_code(access, self._memory), c_void_p(numbers.buffer_info()[0]), c_size_t(len(numbers))
         if name is None and lease is None:
             check(lib.tuttiRegionGrant(byref(own), text := text_buffer(), self._pointer, *opened))
             return Grant(self, own, Handle(text.value.decode()), None)

@@ -18,7 +18,8 @@ def describe(
 ) -> tuple[list[Layers], dict[str, str]]:
     """Divides the layers into parts, and returns those with the facts that another engine must share."""
     modules = config.compilation_config.static_forward_context
-    parts, facts = [], _model_facts(config)
+    parts: list[Layers] = []
+    facts = _model_facts(config)
     for index, group in enumerate(cache.kv_cache_groups):
         alike: dict[tuple[int, str], dict[str, torch.Tensor]] = {}
         for name, spec in group.kv_cache_specs.items():
@@ -38,7 +39,8 @@ def describe(
         for (shards, form), views in alike.items():
             names = list(views)
             facts[f"part {len(parts)} of the cache"] = (
-                f"{len(names)} layers from {names[0]} in group {index} of {group.block_size} tokens a block, with {form}"
+                f"{len(names)} layers from {names[0]} in group {index} of {group.block_size} tokens a block, "
+                f"with {form}"
             )
             parts.append(Layers(index, shards, list(views.values()), _HEAD_AXIS))
     return parts, facts
@@ -53,7 +55,8 @@ def _shards(config: VllmConfig, spec: AttentionSpec) -> int:
         return ranks
     # One head for each rank may be a copy of a neighbour's. If this guess is too high, the handshake is refused.
     draft = config.speculative_config and config.speculative_config.draft_model_config
-    return min(ranks, max(model.get_total_num_kv_heads() for model in (config.model_config, draft) if model))
+    heads: int = max(model.get_total_num_kv_heads() for model in (config.model_config, draft) if model)
+    return min(ranks, heads)
 
 
 def _model_facts(config: VllmConfig) -> dict[str, str]:

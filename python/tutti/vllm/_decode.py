@@ -51,7 +51,9 @@ class Decode:
         except Refused as error:
             self._claims[request.request_id] = _Claim(None, _failed(error))
             return
-        self._claims[request.request_id] = claim = _Claim(ticket, self._control.handshake(ticket.address, ticket.engine))
+        self._claims[request.request_id] = claim = _Claim(
+            ticket, self._control.handshake(ticket.address, ticket.engine)
+        )
         self._holders[ticket.grant] += 1
         self._control.tell(ticket.address, ticket.engine, "claim", [ticket.grant])
         # The claim stands in any case, because vLLM passes on the ticket of a rejected request with a made-up prompt.

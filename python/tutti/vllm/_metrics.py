@@ -17,7 +17,7 @@ _BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 1
 
 
 class Stats(KVConnectorStats):
-    """What has happened since the last report. vLLM sends its data between processes, so that holds only plain types."""
+    """What has happened since the last report. Its data travels between processes, and so has plain types."""
 
     def count(self, key: str, amount: int = 1) -> None:
         counts = self.data.setdefault("counts", {})
@@ -58,7 +58,9 @@ class Stats(KVConnectorStats):
 
 
 class Metrics(KVConnectorPromMetrics):
-    def __init__(self, config: Any, types: dict[type, Any], labels: list[str], engines: dict[int, list[object]]) -> None:
+    def __init__(
+        self, config: Any, types: dict[type, Any], labels: list[str], engines: dict[int, list[object]]
+    ) -> None:
         super().__init__(config, types, labels, engines)
         self._counters = {}
         for name, (text, outcomes) in _COUNTERS.items():
