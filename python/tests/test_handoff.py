@@ -69,11 +69,11 @@ def test_tensor_parallel_sizes_that_differ_give_exact_caches(
             Layers(0, min(ranks, heads), cache.view(dtype), 1)
             for cache, (heads, dtype) in zip(caches, kinds, strict=True)
         ]
-        return caches, Worker(agent, rank, ranks, layers, 3600, logging.getLogger())
+        return caches, Worker(agent, rank, ranks, layers, logging.getLogger())
 
     def prefill(agent, rank):
         _, worker = start(agent, 1, rank, prefill_ranks)
-        worker.carry_out(Orders(grants={"grant": [src]}, leases={"grant": "request"}))
+        worker.carry_out(Orders(grants={"grant": [src]}, sent={"grant": "request"}, leases={"grant": 3600}))
         for _ in range(decode_ranks):
             parts[rank].put(worker.parts)
         step.wait()

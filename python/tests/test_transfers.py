@@ -140,6 +140,8 @@ def test_caches_that_do_not_fit_are_refused(agents):
             ([layer, layer.half()], None, "layer 1 has the type float16"),
             ([torch.zeros(2, 4, 8).transpose(0, 1)], None, "not each in one piece"),
             ([layer[:1].expand(4, 2, 8)], None, "overlap"),
+            ([torch.zeros(4, 2, 8, 16).transpose(2, 3)], 1, "Permute"),
+            ([layer.transpose(1, 2)], None, "Permute"),
             ([layer], 0, "head axis"),
             ([layer], 3, "head axis"),
             ([layer.to("meta")], None, "on the CPU or on CUDA"),
@@ -151,6 +153,8 @@ def test_caches_that_do_not_fit_are_refused(agents):
             owner.register("kv", layer[:, 0])
         theirs = owner.register_cache("kv", [np.ones((4, 2, 8), np.float32)], "read_only", head_axis=1)
         own = user.register_cache("kv", [torch.zeros(4, 8, 2)], head_axis=2)
+        with pytest.raises(tutti.InvalidArgument, match="want a Handle"):
+            user.pull(own, theirs.handle.text, Blocks([0], [0]))
         with pytest.raises(tutti.InvalidArgument, match="rows of heads"):
             user.pull(own, theirs.handle, Blocks([0], [0])).wait()
 
@@ -197,7 +201,15 @@ def test_named_grants_expire_unless_they_are_renewed(agents):
         theirs.revoke("other")
         with pytest.raises(tutti.PeerError, match="no such grant"):
             user.pull(own, other.handle, Blocks([0], [3])).wait()
-        for name, lease in ("a\0b", None), ("", None), ("x" * 256, None), (7, None), ("x", 0), ("x", float("nan")):
+        for name, lease in (
+            ("a\0b", None),
+            ("", None),
+            ("x" * 256, None),
+            (7, None),
+            ("x", 0),
+            ("x", "3"),
+            ("x", float("nan")),
+        ):
             with pytest.raises(tutti.InvalidArgument):
                 theirs.grant("read_only", [3], name=name, lease=lease)
 

@@ -137,7 +137,7 @@ def sizes(values: Any, what: str) -> "array.array[int]":
     """Copies a sequence, an array or a tensor of integers to an array of size_t, without a loop in Python."""
     try:
         if not isinstance(values, list):
-            values = values.tolist() if hasattr(values, "tolist") else list(values)
+            values = list(values.tolist() if hasattr(values, "tolist") else values)
         if values and isinstance(values[0], bool):
             raise TypeError("they are a mask")
         return array.array("Q", values)

@@ -138,7 +138,7 @@ def _serve(arguments, environment, log):
 class Server(Client):
     """After a restart it has the same address."""
 
-    def __init__(self, log, model, role=None, *more, policy="fail", extra=None, environment=None):
+    def __init__(self, log, model, role=None, *more, policy="fail", extra=None, environment=None, multi=False):
         super().__init__(free_ports())
         self.log, self.environment = log, environment or {}
         self.arguments = [str(model), "--host", "127.0.0.1", "--port", str(self.port), *SMALL, *map(str, more)]
@@ -147,6 +147,9 @@ class Server(Client):
         if role:
             config = {"kv_connector": "TuttiConnector", "kv_connector_module_path": "tutti.vllm", "kv_role": role}
             config |= {"engine_id": role, "kv_load_failure_policy": policy, "kv_connector_extra_config": extra or {}}
+            if multi:
+                children = {"connectors": [config]}
+                config = {"kv_connector": "MultiConnector", "kv_role": role, "kv_connector_extra_config": children}
             self.arguments += ["--kv-transfer-config", json.dumps(config)]
         self.start()
 

@@ -1,5 +1,6 @@
 """Loads that cannot succeed, and blocks that nobody comes for."""
 
+import json
 import signal
 
 import models
@@ -10,16 +11,23 @@ from servers import Failed, completion, until
 def spoilt(params, other):
     """Yields what a confused proxy or a curious client might send. other is the ticket of another prompt."""
     blocks, name = params["remote_block_ids"], params["remote_request_id"]
-    yield other
     yield {"do_remote_prefill": True}
     for key, values in {
-        "remote_block_ids": (None, [], blocks[0], [blocks[0][::-1]], [[-1]], [["x"]], other["remote_block_ids"]),
+        "remote_block_ids": (None, blocks[0], [[-1]], [["x"]]),
         "remote_request_id": ("", 7, name[:-64] + other["remote_request_id"][-64:-32] + name[-32:]),
         "remote_engine_id": ("another", None),
         "remote_port": (0, 1 << 40, "80"),
         "remote_host": ("", "127.0.0.1\0", ["127.0.0.1"]),
     }.items():
         yield from (params | {key: value} for value in values)
+
+
+def refuses(decode, prompt, params):
+    try:
+        decode.answer(prompt, params)
+    except Failed:
+        return True
+    return False
 
 
 def test_a_failed_load_follows_vllms_policy(serve, tiny):
@@ -42,13 +50,19 @@ def test_a_failed_load_follows_vllms_policy(serve, tiny):
     assert failing.metric("tutti_loads_total", outcome="failed") == failing.metric("tutti_loads_total") == case + 1
     assert recomputing.metric("tutti_loads_total", outcome="succeeded") == 0
 
+    # A prompt is computed if its ticket is for another, as those of all prompts but one in a list are.
+    params = prefill.prefill(prompt)
+    for foreign in (
+        prefill.prefill(models.tokens(90, 1)),
+        params | {"remote_block_ids": [params["remote_block_ids"][0][::-1]]},
+    ):
+        assert failing.answer(prompt, foreign) == expected
+    assert failing.metric("tutti_foreign_tickets_total") == 2
+
     # A ticket is good for one load, and for one run of the prefill server.
     used, unused = prefill.prefill(prompt), prefill.prefill(other := models.tokens(90, 2))
-    released = prefill.metric("tutti_handoffs_total", outcome="released")
     assert failing.answer(prompt, used) == expected
-    until("it is released", lambda: prefill.metric("tutti_handoffs_total", outcome="released") > released)
-    with pytest.raises(Failed):
-        failing.answer(prompt, used)
+    until("it is released", lambda: refuses(failing, prompt, used))
     prefill.kill()
     prefill.start()
     fresh = prefill.ready().prefill(other)
@@ -75,12 +89,12 @@ def test_engines_that_differ_are_refused_at_the_handshake(serve, tiny):
     assert prefill.metric("tutti_handoffs_total", outcome="released") == len(others)
 
 
-def queue(prefill, decode, prompt):
+def queue(prefill, decode, prompt, params=None):
     """Has a request wait behind others, in a decode server that runs one at a time. It returns the connections."""
     ahead = [decode.send("/v1/completions", completion([1], None, 500)) for _ in range(100)]
     until("the others have come", lambda: decode.metric("num_requests_waiting") > 90)
     claims = prefill.metric("tutti_claims_total")
-    waiting = decode.send("/v1/completions", completion(prompt, prefill.prefill(prompt), 8))
+    waiting = decode.send("/v1/completions", completion(prompt, params or prefill.prefill(prompt), 8))
     until("its blocks are claimed", lambda: prefill.metric("tutti_claims_total") > claims)
     return waiting, ahead
 
@@ -121,3 +135,29 @@ def test_blocks_are_held_while_a_request_waits_and_no_longer(serve, tiny):
     decode.kill()
     patient.await_free_blocks()
     assert handoffs(patient, "decoder_gone") == 1
+
+
+def test_a_ticket_may_be_shared_between_engines_or_come_home(serve, tiny):
+    servers = (
+        serve(tiny(), "kv_both", extra={"kv_lease_duration": 3600}, multi=True),
+        serve(tiny(), "kv_consumer", "--max-num-seqs", 1),
+        serve(tiny(), "kv_consumer", multi=True),
+    )
+    both, busy, idle = (server.ready() for server in servers)
+    prompt = models.tokens(90)
+    expected = both.answer(prompt)
+    assert both.answer(prompt, both.prefill(prompt)) == expected
+    both.await_free_blocks()
+
+    # Under data parallelism, the samples of one request reach several engines.
+    waiting, ahead = queue(both, busy, prompt, params := both.prefill(prompt))
+    assert idle.answer(prompt, params) == idle.answer(prompt, params) == expected
+    for connection in ahead:
+        connection.close()
+    assert waiting.getresponse().status == 200
+    both.await_free_blocks()
+    samples = completion(prompt, both.prefill(prompt), 8) | {"n": 3, "temperature": 1}
+    choices = json.loads(idle.call("/v1/completions", samples))["choices"]
+    assert [choice["token_ids"] for choice in choices] == [expected.tokens] * 3
+    both.await_free_blocks()
+    assert handoffs(both, "released") == 3 and idle.metric("tutti_loads_total", outcome="succeeded") == 5

@@ -11,6 +11,8 @@ the blocks. Schedulers do all the talking, so the two engines may have any numbe
 4. Each decode worker pulls its heads of the blocks that it lacks, from the ranks that have them.
 5. The decode scheduler releases the grant, whether the load succeeded or not. The prefill workers revoke it, and only
    then are the blocks free. The end of the lease, or of the decode engine, has the same effect.
+   Several requests may share a ticket, as the samples of one prompt do. The grant then outlasts the last of their
+   claims for a moment, in case another is on its way.
 
 A pull succeeds only under the grant of that request in that run of the prefill engine. Nothing else is needed for
 safety, so a lost or late message can only delay the freeing of blocks or fail a load.

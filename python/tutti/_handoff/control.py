@@ -16,7 +16,8 @@ from .manifest import Manifest, Refused
 _MANIFEST = "manifest"
 _NAMES_IN_A_NOTE = 200  # They fit in the 16 KiB that a note may have.
 
-Verb = Literal["claim", "release"]
+Verb = Literal["claim", "release", "leave"]
+"""To leave a grant is to release it while other requests may be about to claim it."""
 
 
 class Message(NamedTuple):
@@ -29,7 +30,8 @@ class Message(NamedTuple):
 
 class Control:
     def __init__(self, agent: Agent, own: Manifest) -> None:
-        self._agent = agent
+        self._agent, self._engine = agent, own.engine
+        self._from_itself: list[Message] = []
         agent.register(_MANIFEST, own.encode(), "read_only")
         self._handshakes: dict[str, dict[str, Future[Manifest]]] = {}  # By address, and then by engine.
 
@@ -74,6 +76,9 @@ class Control:
 
     def tell(self, address: str, engine: str, verb: Verb, grants: Sequence[str]) -> None:
         """Sends a message if it can. If that is lost, the grants' leases run out."""
+        if engine == self._engine:
+            self._from_itself.append(Message(verb, address, list(grants)))
+            return
 
         def send(handshake: Future[Manifest]) -> None:
             if handshake.exception():
@@ -88,7 +93,7 @@ class Control:
 
     def messages(self) -> list[Message]:
         """Returns those that have come since the last call."""
-        messages = []
+        messages, self._from_itself = self._from_itself, []
         while event := self._agent.next_event(0):
             if event.kind == "notified":
                 verb, grants = json.loads(event.note)

@@ -38,9 +38,10 @@ class Orders:
 
     grants: dict[str, Tables] = field(default_factory=dict)
     """By name."""
-    leases: dict[str, str] = field(default_factory=dict)
+    sent: dict[str, str] = field(default_factory=dict)
     """The requests of the grants whose tickets have left, by the grant's name."""
-    renewals: set[str] = field(default_factory=set)
+    leases: dict[str, float] = field(default_factory=dict)
+    """For how many seconds from now some grants are to last."""
     revocations: set[str] = field(default_factory=set)
     loads: list[Load] = field(default_factory=list)
     refusals: set[str] = field(default_factory=set)
@@ -60,10 +61,8 @@ class Results:
 
 
 class Worker:
-    def __init__(
-        self, agent: Agent, rank: int, ranks: int, cache: Iterable[Layers], lease: float, log: logging.Logger
-    ) -> None:
-        self._agent, self._rank, self._ranks, self._lease, self._log = agent, rank, ranks, lease, log
+    def __init__(self, agent: Agent, rank: int, ranks: int, cache: Iterable[Layers], log: logging.Logger) -> None:
+        self._agent, self._rank, self._ranks, self._log = agent, rank, ranks, log
         self.parts: list[Part] = []
         """They have only this rank's handles."""
         self._regions: list[Region] = []
@@ -72,7 +71,7 @@ class Worker:
             self._regions.append(region)
             self.parts.append(Part(layers.group, region.handle.layout.heads, layers.shards, [region.handle.text]))
 
-        self._leased: dict[str, str] = {}  # As in Orders.leases.
+        self._sent: dict[str, str] = {}  # As in Orders.sent.
         self._pulls: dict[str, set[Request]] = {}  # Those that have not ended, by request.
         self._request_of: dict[Request, str] = {}
         self._failing: set[str] = set()
@@ -82,11 +81,11 @@ class Worker:
         for name, tables in orders.grants.items():
             for region, part in zip(self._regions, self.parts, strict=True):
                 region.grant("read_only", tables[part.group], name=name)
-        self._leased |= orders.leases
-        for name in orders.leases.keys() | orders.renewals:
+        self._sent |= orders.sent
+        for name, seconds in orders.leases.items():
             for region in self._regions:
                 with contextlib.suppress(Error):  # It has expired, and the event is still to be read.
-                    region.renew(name, self._lease)
+                    region.renew(name, seconds)
         for name in orders.revocations:
             self._revoke(name)
         for load in orders.loads:
@@ -118,8 +117,8 @@ class Worker:
     def _revoke(self, name: str) -> None:
         for region in self._regions:
             region.revoke(name)
-        if name in self._leased:
-            self._results.freed.add(self._leased.pop(name))
+        if name in self._sent:
+            self._results.freed.add(self._sent.pop(name))
 
     def _start(self, load: Load) -> None:
         pulls = self._pulls[load.request] = set()

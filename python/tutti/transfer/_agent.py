@@ -10,7 +10,7 @@ from typing import Any
 from .._errors import Error, InvalidArgument
 from .._library import IN_PROGRESS, SLICE_MS, check, interruptibly, lib, time_limit
 from .._request import Request, have_ended
-from ._handle import CacheLayout, Handle, Layout, encoded, text_buffer
+from ._handle import CacheLayout, Handle, Layout, encoded, handle_bytes, text_buffer
 from ._lists import What, describe, note_bytes
 from ._memory import Array, contiguous, layers_of
 from ._region import Access, Region, access_code
@@ -93,7 +93,7 @@ class Agent:
         The call returns at once. With after, the copy begins only when that request has succeeded, or when the GPU has
         passed that event. Give one if a kernel is still to write the source, or to use the destination of a pull.
         """
-        return _start(lib.tuttiPushWith, (dst._bytes(), src._pointer), what, note, after, timeout)
+        return _start(lib.tuttiPushWith, (handle_bytes(dst), src._pointer), what, note, after, timeout)
 
     def pull(
         self,
@@ -108,7 +108,7 @@ class Agent:
         """Starts to copy from a peer, as push does to one."""
         if not dst._writable:
             raise InvalidArgument("the region's buffer is read-only")
-        return _start(lib.tuttiPullWith, (dst._pointer, src._bytes()), what, note, after, timeout)
+        return _start(lib.tuttiPullWith, (dst._pointer, handle_bytes(src)), what, note, after, timeout)
 
     def notify(self, peer: str, note: bytes, *, timeout: float | None = None) -> Request:
         """Starts to send a linked peer a note without data."""
@@ -118,7 +118,7 @@ class Agent:
 
     def renew(self, grant: Handle, *, timeout: float | None = None) -> Request:
         """Asks a linked peer to start the lease of its grant over."""
-        return _started(timeout, lib.tuttiAgentRenew, self._pointer, grant._bytes())
+        return _started(timeout, lib.tuttiAgentRenew, self._pointer, handle_bytes(grant))
 
     def next_event(self, timeout: float | None = None) -> Event | None:
         """Returns the next event, or None if there is none within timeout."""

@@ -55,7 +55,7 @@ class Handle:
     @property
     def peer(self) -> str:
         """The address to link to. Its host may be a list of IP addresses, which link tries in turn."""
-        check(lib.tuttiHandleInfo(self._bytes(), address := text_buffer(), byref(c_size_t()), None))
+        check(lib.tuttiHandleInfo(handle_bytes(self), address := text_buffer(), byref(c_size_t()), None))
         return address.value.decode()
 
     @property
@@ -69,13 +69,16 @@ class Handle:
 
     def named(self, grant: str) -> "Handle":
         """Returns the handle of the region's grant that has a name. It does not ask whether there is one."""
-        check(lib.tuttiHandleNamed(text := text_buffer(), self._bytes(), encoded(grant, "grant's name")))
+        check(lib.tuttiHandleNamed(text := text_buffer(), handle_bytes(self), encoded(grant, "grant's name")))
         return Handle(text.value.decode())
 
-    def _bytes(self) -> bytes:
-        """Returns a tuttiHandle_t."""
-        return encoded(self.text, "handle's text").ljust(_HANDLE_BYTES, b"\0")
-
     def _cache_layout(self) -> CacheLayout:
-        check(lib.tuttiHandleLayout(self._bytes(), byref(layout := CacheLayout())))
+        check(lib.tuttiHandleLayout(handle_bytes(self), byref(layout := CacheLayout())))
         return layout
+
+
+def handle_bytes(handle: Handle) -> bytes:
+    """Returns a tuttiHandle_t."""
+    if not isinstance(handle, Handle):
+        raise InvalidArgument(f"want a Handle, and not {type(handle).__name__}; Handle(text) makes one from its text")
+    return encoded(handle.text, "handle's text").ljust(_HANDLE_BYTES, b"\0")

@@ -1,5 +1,6 @@
 """Finds where the elements of tensors and arrays lie, and allocates shareable memory."""
 
+import itertools
 import math
 import sys
 import weakref
@@ -93,7 +94,6 @@ def layers_of(cache: Iterable[Any], head_axis: int | None) -> tuple[list[Array],
         if _form(layer) != _form(first):
             raise InvalidArgument(f"layer {index} has {_form(layer)}, and layer 0 has {_form(first)}")
 
-    # The axes of a block may lie in memory in any order, but must leave no gap.
     block_size = first.itemsize
     for stride, length in sorted(zip(first.strides[1:], first.shape[1:], strict=True)):
         if length > 1 and stride != block_size:
@@ -114,14 +114,21 @@ def _form(array: Array) -> str:
 
 
 def _heads_and_rows(layer: Array, head_axis: int | None) -> tuple[int, int]:
-    if head_axis is None:
-        return 0, 0
     axes = len(layer.shape)
-    if not -axes < head_axis < axes or head_axis == 0:
+    if head_axis is not None and (not -axes < head_axis < axes or head_axis == 0):
         raise InvalidArgument(f"the head axis is {head_axis}, in a layer of {axes} axes whose first counts the blocks")
+    axis = None if head_axis is None else head_axis % axes
+    others = [other for other in range(1, axes) if other != axis and layer.shape[other] > 1]
+    # A layout says only where the heads lie. So with the other axes in any order, equal shapes could hide a difference.
+    if any(layer.strides[outer] < layer.strides[inner] for outer, inner in itertools.pairwise(others)):
+        raise InvalidArgument(
+            f"a layer has {_form(layer)}. Permute its axes into the order in which they lie in memory; "
+            "only those of the blocks and of the heads may lie elsewhere."
+        )
+    if axis is None:
+        return 0, 0
     # The rows are the axes that lie outside the heads. One that has the stride of a single head counts as outside it.
-    axis = head_axis % axes
-    outside = (other for other in range(1, axes) if other != axis and layer.strides[other] >= layer.strides[axis])
+    outside = (other for other in others if layer.strides[other] >= layer.strides[axis])
     return layer.shape[axis], math.prod(layer.shape[other] for other in outside)
 
 

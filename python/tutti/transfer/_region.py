@@ -1,6 +1,7 @@
 """Regions, and grants on their blocks."""
 
 import math
+import numbers
 import uuid
 from ctypes import byref, c_int64, c_size_t, c_void_p
 from typing import Literal
@@ -24,8 +25,8 @@ def access_code(access: Access, memory: list[Array]) -> int:
 
 
 def _milliseconds(lease: float) -> c_int64:
-    if not lease > 0:
-        raise InvalidArgument(f"a lease of {lease} s")
+    if not (isinstance(lease, numbers.Real) and float(lease) > 0):
+        raise InvalidArgument(f"a lease of {lease!r} s")
     return c_int64(math.ceil(min(lease, 1e9) * 1000))
 
 
@@ -74,8 +75,8 @@ class Region:
         because old handles would reach the new grant. With a lease, the grant expires after that many seconds unless it
         is renewed, and then there is an event.
         """
-        own, numbers = c_void_p(), sizes(blocks, "blocks")
-        opened = access_code(access, self._memory), c_void_p(numbers.buffer_info()[0]), c_size_t(len(numbers))
+        own, listed = c_void_p(), sizes(blocks, "blocks")
+        opened = access_code(access, self._memory), c_void_p(listed.buffer_info()[0]), c_size_t(len(listed))
         if name is None and lease is None:
             check(lib.tuttiRegionGrant(byref(own), text := text_buffer(), self._pointer, *opened))
             return Grant(self, own, Handle(text.value.decode()), None)

@@ -28,6 +28,9 @@ def describe(
                 continue  # It reads the cache of another layer.
             # A block of the scheduler's may consist of several of the kernel's.
             view = spec.slice_for_tp_transfer(tensors[name])[""].unflatten(0, (cache.num_blocks, -1))
+            view = view.permute(
+                0, 1, _HEAD_AXIS, *sorted(range(_HEAD_AXIS + 1, view.ndim), key=view.stride, reverse=True)
+            )
             shards = _shards(config, spec)
             _, kernel_blocks, heads, *head = view.shape
             kernel = module.get_attn_backend().get_name(), getattr(module, "isa", None)  # CPU kernels pack by ISA.

@@ -9,6 +9,7 @@ import torch
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -99,7 +100,7 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         layers, facts = describe(self._vllm_config, self._kv_cache_config, kv_caches)
         rank = get_tensor_model_parallel_rank()
-        self._worker = Worker(self._agent, rank, self._ranks, layers, self._options.lease, _log)
+        self._worker = Worker(self._agent, rank, self._ranks, layers, _log)
         self._rank = _Rank({"the model": repr(self._options.model), **facts}, self._worker.parts)
 
     def get_handshake_metadata(self) -> _Rank:
@@ -137,7 +138,7 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):
         self._control = Control(self._agent, manifest)
         block_sizes = [group.block_size for group in self._kv_cache_config.kv_cache_groups]
         self._decode = Decode(self._control, manifest, block_sizes, self._options.lease, self._stats, _log)
-        self._prefill = Prefill(self._kv_cache_manager, self._stats)
+        self._prefill = Prefill(self._kv_cache_manager, self._options.lease, self._stats)
         _log.info("tutti: the connector listens at %s", self._agent.address)
 
     def on_new_request(self, request: Request) -> None:
@@ -155,6 +156,9 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):
                 self._prefill.admit(request)
             else:
                 _log.warning_once("tutti: a kv_consumer got a request to prefill, and offers no blocks")
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._decode.may_load(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._decode.loadable(request, num_computed_tokens)
@@ -189,3 +193,8 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):
 
     def request_finished(self, request: Request, block_ids: object) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, block_ids)
+
+
+# MultiConnector finds the class of a child's statistics by its name alone.
+with contextlib.suppress(ValueError):  # The program has registered it.
+    KVConnectorFactory.register_connector(TuttiConnector.__name__, __name__, TuttiConnector.__name__)

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import re
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from ._metrics import Stats
 from ._prompts import prompt_bytes
 
 _CLAIMS_IN_A_LEASE = 6
+_SAMPLE = re.compile(r"\d+_")  # vLLM begins the ID of each of a request's n samples with its index.
 
 
 @dataclass
@@ -27,7 +29,10 @@ class _Claim:
 
     ticket: Ticket | None
     """None if the request's parameters are no ticket."""
-    source: Future[Manifest]
+    source: Future[Manifest] | None
+    """None if the ticket is for another prompt, or is this engine's own. The request then loads nothing."""
+    shared: bool = False
+    """Other requests may have the same ticket."""
     cached_tokens: int = 0
     began: float | None = None
     """When its load was ordered."""
@@ -42,7 +47,7 @@ class Decode:
         self._control, self._own, self._block_sizes = control, own, block_sizes
         self._interval, self._stats, self._log = lease / _CLAIMS_IN_A_LEASE, stats, log
         self._claims: dict[str, _Claim] = {}  # By request.
-        self._holders: collections.Counter[str] = collections.Counter()  # By grant. The samples of a request share one.
+        self._holders: collections.Counter[str] = collections.Counter()  # The number of claims, by grant.
         self._renew_at = 0.0
 
     def admit(self, request: Request, params: dict[str, Any]) -> None:
@@ -51,14 +56,17 @@ class Decode:
         except Refused as error:
             self._claims[request.request_id] = _Claim(None, _failed(error))
             return
-        self._claims[request.request_id] = claim = _Claim(
-            ticket, self._control.handshake(ticket.address, ticket.engine)
-        )
+        # The prompts of a list all come with the ticket of one, and a rejected request's comes with a made-up prompt.
+        fits = ticket.is_for(prompt_bytes(request))
+        needed = fits and ticket.engine != self._own.engine
+        source = self._control.handshake(ticket.address, ticket.engine) if needed else None
+        self._claims[request.request_id] = _Claim(ticket, source, not fits or bool(_SAMPLE.match(request.request_id)))
         self._holders[ticket.grant] += 1
         self._control.tell(ticket.address, ticket.engine, "claim", [ticket.grant])
-        # The claim stands in any case, because vLLM passes on the ticket of a rejected request with a made-up prompt.
-        if not ticket.is_for(prompt_bytes(request)):
-            claim.source = _failed(Refused("its kv_transfer_params are for another prompt, or have been changed"))
+
+    def may_load(self, request: Request) -> bool:
+        claim = self._claims.get(request.request_id)
+        return claim is not None and claim.source is not None and claim.began is None
 
     def loadable(self, request: Request, cached_tokens: int) -> int | None:
         """Returns how many tokens are to be loaded after those in the prefix cache, or None during the handshake.
@@ -66,7 +74,7 @@ class Decode:
         A load that is bound to fail counts too, so that vLLM's policy for failed loads decides what happens.
         """
         claim = self._claims.get(request.request_id)
-        if claim is None or claim.began is not None:
+        if claim is None or claim.source is None or claim.began is not None:
             return 0
         claim.cached_tokens = cached_tokens
         lacking = max(request.num_prompt_tokens - 1 - cached_tokens, 0)
@@ -77,7 +85,12 @@ class Decode:
         claim = self._claims.get(request.request_id)
         if claim is None or claim.began is not None:
             return
-        if not tokens:
+        if claim.source is None and claim.ticket and claim.ticket.engine != self._own.engine:
+            self._stats.count("foreign_tickets")
+            self._log.warning(
+                "tutti: request %r has the ticket of another prompt, and computes its own", request.request_id
+            )
+        if claim.source is None or not tokens:
             self._release(request.request_id)
             return
         claim.began = time.monotonic()
@@ -124,11 +137,14 @@ class Decode:
                 self._release(request.request_id)
 
     def _release(self, request_id: str) -> None:
-        if ticket := self._claims.pop(request_id).ticket:
+        claim = self._claims.pop(request_id)
+        if ticket := claim.ticket:
             self._holders[ticket.grant] -= 1
             if not self._holders[ticket.grant]:
                 del self._holders[ticket.grant]
-                self._control.tell(ticket.address, ticket.engine, "release", [ticket.grant])
+                self._control.tell(
+                    ticket.address, ticket.engine, "leave" if claim.shared else "release", [ticket.grant]
+                )
 
     def renew(self) -> None:
         """Repeats all claims, if that is due."""

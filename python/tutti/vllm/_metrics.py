@@ -10,6 +10,7 @@ _COUNTERS = {
     "loads": ("Loads of a request's blocks from a prefill engine.", ("succeeded", "failed", "aborted")),
     "loaded_blocks": ("Blocks that successful loads have brought.", ()),
     "received_bytes": ("Bytes that the workers have received from prefill engines.", ()),
+    "foreign_tickets": ("Requests that came with the ticket of another prompt, and computed their own.", ()),
     "claims": ("Requests whose held blocks a decode engine has claimed.", ()),
     "handoffs": ("Requests whose blocks were held for a decode engine.", ("released", "expired", "decoder_gone")),
 }

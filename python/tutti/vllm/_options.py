@@ -46,6 +46,8 @@ def check_supported(config: VllmConfig, cache: KVCacheConfig) -> None:
     for name in ("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"):
         if getattr(parallel, name) > 1:
             raise InvalidArgument(f"tutti's connector needs a {name} of 1")
+    if config.num_reprefillable_tokens:
+        raise InvalidArgument("tutti's connector cannot serve a drafter that computes the end of a prompt again")
     for group in cache.kv_cache_groups:
         plain = group.enable_kv_transfer and not group.host_resident and not group.prefix_replay_tokens
         for layer, spec in group.kv_cache_specs.items():

@@ -1,6 +1,6 @@
 """The scheduler's part in a prefill engine: it offers a prompt's blocks, and takes them back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
@@ -14,6 +14,9 @@ from .._handoff.worker import Orders, Tables
 from ._metrics import Stats
 from ._prompts import prompt_bytes
 
+# vLLM sends the samples of a request to its engines one straight after another, so their claims come well within this.
+_GRACE = 2.0
+
 
 @dataclass
 class _Offer:
@@ -23,13 +26,15 @@ class _Offer:
     """With the null block in the place of those that have left a sliding window."""
     pinned: list[KVCacheBlock]
     """Those that vLLM could free while the request goes on, because a window slides past them."""
-    claimant: str | None = None
+    claimed: bool = False
+    claimants: set[str] = field(default_factory=set)
+    """The decode engines that still need it."""
     outcome: str = "expired"
 
 
 class Prefill:
-    def __init__(self, manager: KVCacheManager, stats: Stats) -> None:
-        self._manager, self._stats = manager, stats
+    def __init__(self, manager: KVCacheManager, lease: float, stats: Stats) -> None:
+        self._manager, self._lease, self._stats = manager, lease, stats
         self._computing: dict[str, Request] = {}  # The requests that a decode engine will go on with.
         self._unsent: dict[str, _Offer] = {}  # By request. Their tickets have not left.
         self._sent: dict[str, _Offer] = {}  # By request. vLLM keeps their blocks until the workers have revoked them.
@@ -80,7 +85,7 @@ class Prefill:
             self._withdraw(request.request_id, orders)
             return None
         self._sent[offer.request] = self._open[offer.grant] = self._unsent.pop(offer.request)
-        orders.leases[offer.grant] = offer.request
+        orders.sent[offer.grant], orders.leases[offer.grant] = offer.request, self._lease
         self._stats.set_held(len(self._sent))
         return Ticket(engine, address, offer.grant, offer.blocks)
 
@@ -93,18 +98,27 @@ class Prefill:
     def hear(self, message: Message, orders: Orders) -> None:
         grants = message.grants
         if message.verb == "gone":
-            grants = [grant for grant, offer in self._open.items() if offer.claimant == message.peer]
-        for grant in grants:
-            if grant not in self._open:
-                continue
+            grants = [grant for grant, offer in self._open.items() if message.peer in offer.claimants]
+        for offer in filter(None, map(self._open.get, grants)):
             if message.verb == "claim":
-                if self._open[grant].claimant is None:
-                    self._stats.count("claims")
-                self._open[grant].claimant = message.peer
-                orders.renewals.add(grant)
+                self._claim(offer, message.peer, orders)
+                continue
+            offer.claimants.discard(message.peer)
+            if offer.claimants:
+                continue
+            offer.outcome = "decoder_gone" if message.verb == "gone" else "released"
+            if message.verb == "leave":
+                orders.leases[offer.grant] = min(_GRACE, self._lease)
             else:
-                self._open.pop(grant).outcome = "released" if message.verb == "release" else "decoder_gone"
-                orders.revocations.add(grant)
+                del self._open[offer.grant]
+                orders.revocations.add(offer.grant)
+
+    def _claim(self, offer: _Offer, peer: str, orders: Orders) -> None:
+        if not offer.claimed:
+            self._stats.count("claims")
+        offer.claimed, offer.outcome = True, "expired"
+        offer.claimants.add(peer)
+        orders.leases[offer.grant] = self._lease
 
     def freed(self, request_id: str) -> None:
         """Follows the revocation of a request's grant on all ranks."""

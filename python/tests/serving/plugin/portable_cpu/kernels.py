@@ -80,8 +80,8 @@ def post_update_cpu(rows, computed, last, counts, sampled, how_many, rejected, s
 
 
 @kernel
-def gumbel_sample_cpu(logits, rows, temperatures, *_):
-    assert not temperatures[rows].any(), "this platform decodes only greedily"
+def gumbel_sample_cpu(logits, *_):
+    """Is greedy at any temperature."""
     return logits.argmax(-1)
 
 
