@@ -13,6 +13,9 @@ ROOT = Path(__file__).parent
 # Only the package makes these, so their constructors are not public.
 MADE_BY_THE_PACKAGE = {"tutti.Comm", "tutti.Op", "tutti.Request", "tutti.transfer.Grant", "tutti.transfer.Region"}
 
+# Only vLLM calls the methods of this, and they change with its interface.
+NAME_ONLY = {"tutti.vllm.TuttiConnector"}
+
 
 def statements(path: Path) -> list[ast.stmt]:
     return ast.parse(path.read_text()).body
@@ -54,6 +57,8 @@ def of_function(name: str, node: ast.FunctionDef) -> Iterator[str]:
 
 def of_class(name: str, node: ast.ClassDef) -> Iterator[str]:
     yield f"{name} is a class"
+    if name in NAME_ONLY:
+        return
     bases = [ast.unparse(base) for base in node.bases]
     yield from (f"{name} extends {base}" for base in bases)
     is_record = "NamedTuple" in bases or any("dataclass" in ast.unparse(each) for each in node.decorator_list)

@@ -116,6 +116,12 @@ SCENARIO(caches, 1) {
   OK(tuttiRegionRegisterCache(&floats, user, "floats", (void *[]){into}, 1, 4, tuttiPrivate, &layout));
   BAD(tuttiPullWith(floats, &granted, &what, &options, NULL));
 
+  options = (tuttiTransferOptions_t){.dstHead = 1, .heads = 1};
+  OK(tuttiRegionGrantNamed(cache, "push", tuttiWritable, (size_t[]){0}, 1, 0));
+  OK(tuttiHandleNamed(&whole, &whole, "push"));
+  OK(tuttiPushWith(&whole, own, &(tuttiTransfer_t){.count = 1, .dstBlocks = (size_t[]){0}, .srcBlocks = (size_t[]){0}}, &options, NULL));
+  CHECK(!strcmp(first, "aaddccdd") && !strcmp(second, "AADDCCDD"));
+
   tuttiPeer_t peer;
   size_t count;
   CHECK(!tuttiAgentPeers(user, &peer, 1, &count) && count == 1 && !strcmp(peer.address, address) && !strcmp(peer.transport, "shm"));

@@ -116,21 +116,6 @@ func shareAdapters() error {
 	return errors.Join(os.MkdirAll(shared, 0o755), os.Symlink(shared, filepath.Join(cache, "tutti")))
 }
 
-// CheckServing installs the package beside vLLM, and runs some files of python/tests/serving by the names after "test_".
-func CheckServing(t *testing.T, root string, names ...string) {
-	checkout, base := Checkout(t, root), os.Getenv("PYTHON_WITH_VLLM")
-	if base == "" {
-		need.Skip(t, "PYTHON_WITH_VLLM, a Python that python/tests/serving/install.sh has made")
-	}
-	python := NewEnvironment(t, base)
-	Run(t, python, "-m", "pip", "install", checkout)
-	command := []string{python, "-m", "pytest", "-p", "no:cacheprovider"}
-	for _, name := range names {
-		command = append(command, checkout+"/python/tests/serving/test_"+name+".py")
-	}
-	Run(t, command...)
-}
-
 // CheckTrainer installs the package, and runs some files of python/tests/training by the names after "test_". They run
 // side by side, because their jobs spend much of their time in waits for a rendezvous or a timeout.
 func CheckTrainer(t *testing.T, root string, names ...string) {

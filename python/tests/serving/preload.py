@@ -3,7 +3,7 @@
 import gc
 import importlib
 
-from vllm import ModelRegistry
+from vllm.plugins import load_general_plugins
 
 for name in (
     *(f"entrypoints.cli.{command}" for command in ("main", "serve", "benchmark.main", "openai", "run_batch", "launch")),
@@ -14,14 +14,6 @@ for name in (
 ):
     importlib.import_module(f"vllm.{name}")
 importlib.import_module("tutti.vllm")
-
-# vLLM would start another Python to inspect each of these.
-for module, name in {
-    "gpt2": "GPT2LMHeadModel",
-    "mistral": "MistralForCausalLM",
-    "gemma3": "Gemma3ForCausalLM",
-    "deepseek_v2": "DeepseekV2ForCausalLM",
-}.items():
-    ModelRegistry.register_model(name, getattr(importlib.import_module(f"vllm.model_executor.models.{module}"), name))
+load_general_plugins()
 
 gc.freeze()  # A collection in a forked process would copy every page.

@@ -5,7 +5,7 @@ import signal
 
 import models
 import pytest
-from servers import Failed, completion, until
+from servers import PATIENCE, Failed, completion, until
 
 
 def spoilt(params, other):
@@ -161,3 +161,12 @@ def test_a_ticket_may_be_shared_between_engines_or_come_home(serve, tiny):
     assert [choice["token_ids"] for choice in choices] == [expected.tokens] * 3
     both.await_free_blocks()
     assert handoffs(both, "released") == 3 and idle.metric("tutti_loads_total", outcome="succeeded") == 5
+
+
+def test_a_server_that_is_set_up_wrongly_does_not_start(serve, tiny):
+    for words, server in {
+        "TUTTI_SECRET": serve(tiny(), "kv_both", environment={"TUTTI_SECRET": ""}),
+        "kv_lease_duration is 'soon'": serve(tiny(), "kv_both", extra={"kv_lease_duration": "soon"}),
+    }.items():
+        server.process.join(PATIENCE)
+        assert server.process.exitcode and words in server.log.read_text().partition("InvalidArgument")[2]

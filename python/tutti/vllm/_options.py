@@ -46,6 +46,9 @@ def check_supported(config: VllmConfig, cache: KVCacheConfig) -> None:
     for name in ("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"):
         if getattr(parallel, name) > 1:
             raise InvalidArgument(f"tutti's connector needs a {name} of 1")
+    if config.kv_transfer_config.enable_kv_checksum:
+        # Those cover the prompt's last token, which is not moved. vLLM would fail every load of just the last block.
+        raise InvalidArgument("tutti's connector does not work with enable_kv_checksum")
     if config.num_reprefillable_tokens:
         raise InvalidArgument("tutti's connector cannot serve a drafter that computes the end of a prompt again")
     for group in cache.kv_cache_groups:
