@@ -84,6 +84,9 @@ func TestHeadsOfLayersLandWhereTheyAreSentAndNowhereElse(t *testing.T) {
 	onEachPath(t, func(t *testing.T, p path) {
 		to, from := p.pair(t)
 		for seed := range uint64(2 * arrangements * arrangements) {
+			if testing.Short() && seed%5 != 0 {
+				continue
+			}
 			random := rand.New(rand.NewPCG(seed, 0))
 			layers, rows, headSize := 1+random.IntN(5), []int{1, 1, 4}[random.IntN(3)], []int{12, 4 << 10, 20 << 10}[random.IntN(3)]
 			layoutOf := func(heads int) transfer.Layout {
