@@ -7,6 +7,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/memory"
 	"github.com/tutti-ccl/tutti/internal/onesided"
+	"github.com/tutti-ccl/tutti/internal/operation"
 )
 
 // MaxPieces is the most ranges in one transfer, and the most blocks times layers: 4,194,304.
@@ -115,12 +116,10 @@ func (r *Request) Wait(ctx context.Context) error { return r.impl().Wait(ctx) }
 
 // Poll reports whether the transfer has ended, and if so its result. It does not wait.
 func (r *Request) Poll() (ended bool, err error) {
-	select {
-	case <-r.Done():
-		return true, r.Wait(context.Background())
-	default:
+	if !operation.Ended(r.Done()) {
 		return false, nil
 	}
+	return true, r.Wait(context.Background())
 }
 
 // Cancel stops the transfer, and returns its result: nil if it was complete already. It waits half a

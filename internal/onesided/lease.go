@@ -28,7 +28,7 @@ func (r *Region) GrantNamed(name string, access Access, blocks []int, lease time
 	g, err := r.newGrant(access, blocks)
 	switch {
 	case name == "" || len(name) > maxName:
-		err = invalid("a name has 1 to %d bytes", maxName)
+		err = errNameLength
 	case lease < 0:
 		err = invalid("a lease of %v", lease)
 	case err == nil:

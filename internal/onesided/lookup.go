@@ -16,7 +16,7 @@ func (a *Agent) lookup(ctx context.Context, address, name string) (Handle, error
 	case ctx == nil:
 		return Handle{}, errNilContext
 	case len(name) > maxName:
-		return Handle{}, invalid("a name has 1 to %d bytes", maxName)
+		return Handle{}, errNameLength
 	}
 	p, err := a.peerAt(address)
 	if err != nil {

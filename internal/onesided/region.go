@@ -26,6 +26,8 @@ const (
 
 const maxName = 255
 
+var errNameLength = invalid("a name has 1 to %d bytes", maxName)
+
 // Region is memory that an agent has registered. It is safe for concurrent use.
 type Region struct {
 	agent  *Agent
@@ -69,7 +71,7 @@ func (a *Agent) RegisterLayers(name string, layers []memory.View, access Access,
 func (a *Agent) register(name string, p *placement, access Access, blocksOnly bool) (*Region, error) {
 	switch {
 	case name == "" || len(name) > maxName:
-		return nil, invalid("a name has 1 to %d bytes", maxName)
+		return nil, errNameLength
 	case access < Private || access > Writable:
 		return nil, invalid("an access of %d", access)
 	}

@@ -50,6 +50,11 @@ def type_name(typestr: str) -> tuple[str, int]:
     return _name(None if typestr[0] == ">" else typestr[1], itemsize, typestr), itemsize
 
 
+def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Returns the strides, in bytes, of an array that is contiguous in C's order."""
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def buffer_of(data: Any) -> Buffer:
     if isinstance(data, Buffer):
         return data
@@ -72,7 +77,8 @@ def buffer_of(data: Any) -> Buffer:
 def _on_device(data: object, interface: dict[str, Any]) -> Buffer:
     shape, typestr, strides = interface["shape"], interface["typestr"], interface.get("strides") or ()
     length, (dtype, itemsize) = math.prod(shape), type_name(typestr)
-    gaps = any(shape[i] > 1 and stride != itemsize * math.prod(shape[i + 1 :]) for i, stride in enumerate(strides))
+    wanted = contiguous_strides(shape, itemsize)
+    gaps = any(shape[i] > 1 and stride != wanted[i] for i, stride in enumerate(strides))
     if gaps and length or interface.get("mask") is not None:
         raise InvalidArgument("a device array must be contiguous in C's order, and have no mask")
     address, readonly = interface["data"]

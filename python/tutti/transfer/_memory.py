@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from ctypes import byref, c_char, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from .._buffer import buffer_of, type_name, wait_for_stream
+from .._buffer import buffer_of, contiguous_strides, type_name, wait_for_stream
 from .._errors import InvalidArgument
 from .._library import check, lib, number
 from ._handle import Layout
@@ -28,10 +28,6 @@ class Array(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.itemsize
-
-
-def _contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _is_tensor(data: object) -> bool:
@@ -57,7 +53,7 @@ def _of_interface(data: Any, interface: dict[str, Any]) -> Array:
     if interface["typestr"][1] == "O" or interface.get("mask") is not None:
         raise InvalidArgument("an array must hold no Python objects, and have no mask")
     wait_for_stream(interface.get("stream"))
-    strides = tuple(interface.get("strides") or _contiguous_strides(shape, itemsize))
+    strides = tuple(interface.get("strides") or contiguous_strides(shape, itemsize))
     return Array(address or 0, shape, strides, dtype, itemsize, not readonly, data)
 
 
