@@ -45,6 +45,21 @@ func ReduceScatterV[D Data](dst, src D, counts, offsets []int, r Reduction) Op {
 	}}
 }
 
+// Quantized returns an [AllReduce], a [ReduceScatter] or a [ReduceScatterV] that rounds what crosses hosts to 8 or 4 bits a value.
+// It takes a Sum, an Avg or a ScaledSum of float32, bfloat16 or float16. All ranks must make the same choice, and they get
+// the same bits. Infinities and NaN survive. docs/quantization.md has the bound on the error.
+func (op Op) Quantized(bits int) Op {
+	op.op.Quantization.QuantizeTo(bits)
+	return op
+}
+
+// WithErrorFeedback returns a quantised Sum or Avg that overwrites its src with this rank's share of what the rounding lost.
+// A caller that adds its next input to that src loses nothing over time. If the operation fails, src is undefined.
+func (op Op) WithErrorFeedback() Op {
+	op.op.Quantization.Feedback = true
+	return op
+}
+
 // Broadcast copies the root's src to every rank's dst. Elsewhere src is ignored.
 func Broadcast[D Data](dst, src D, root int) Op {
 	return Op{operation.Op{Kind: operation.Broadcast, Dst: view(dst), Src: view(src), Rank: root}}

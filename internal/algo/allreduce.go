@@ -175,7 +175,11 @@ func (r reduction) reduceByShards(b *builder, chunk piece, into plan.Place) {
 	}
 	for _, shard := range led {
 		b.stage = 0
-		r.leadShard(b, shard, b.part(chunk, shard, shards), into)
+		if p := b.part(chunk, shard, shards); b.quantizes {
+			b.leadQuantizedShard(shard, p)
+		} else {
+			r.leadShard(b, shard, p, into)
+		}
 	}
 
 	b.stage = b.lastStage

@@ -20,6 +20,7 @@ type builder struct {
 	rank        int
 	chunkLimit  int  // an upper bound on the chunk, or 0
 	reducesOnce bool // each result must come from one reduction of the original inputs
+	quantizes   bool // what crosses hosts is rounded to blocks
 	limits      limits
 
 	// largestOnHost is the largest block that a rank of this host has in a pairwise call on device memory, in bytes.

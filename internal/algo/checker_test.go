@@ -61,6 +61,8 @@ type cell struct {
 	value symbol
 	write *access
 	reads []*access
+	// losses is the number of roundings whose error an element of a source holds, once it has been overwritten.
+	losses int
 }
 
 // message is one end of a transfer.
@@ -96,7 +98,9 @@ type checker struct {
 	staging  map[area][]*cell
 	events   map[event]clock
 	waiting  [][]*message // by sender and receiver: started at one end only
-	scratch  int          // the most scratch space that a rank may use
+	feedback bool         // the sources are to get what the roundings lost
+	packed   map[packedRun][]*cell
+	scratch  int // the most scratch space that a rank may use
 }
 
 // checkedRank interprets one rank's plan.
@@ -220,6 +224,7 @@ func (r *checkedRank) compute(step *plan.Step, round, size int, end moment) {
 			result[i] = combine(result[i], value, input)
 		}
 	}
+	r.checkRounding(step, round, result, by)
 	for place := range step.Outputs {
 		to := r.writable(place, round, size)
 		if slices.Equal(from, to) { // a copy in place is left out
@@ -235,7 +240,7 @@ func (r *checkedRank) compute(step *plan.Step, round, size int, end moment) {
 func (r *checkedRank) perform(step *plan.Step, round int) bool {
 	size := r.plan.Size(step, round)
 	switch step.Action {
-	case plan.Copy, plan.Reduce:
+	case plan.Copy, plan.Reduce, plan.Pack, plan.Unpack, plan.Clear:
 		r.compute(step, round, size, r.now())
 	case plan.Send, plan.Recv:
 		if size > 0 || round == 0 {
@@ -341,7 +346,7 @@ func (r *checkedRank) wait(round int, transfers []int) bool {
 }
 
 func (r *checkedRank) writable(p plan.Place, round, size int) []*cell {
-	must(p.Space != plan.Src && p.Space != plan.MappedSrc, "the source is written")
+	must((p.Space != plan.Src || r.feedback) && p.Space != plan.MappedSrc, "the source is written")
 	must(r.plan.Algorithm == "mapped" || p.Space < plan.Slot || p.Owner == r.topology.Index(r.rank), "another rank's slot is written")
 	return r.cells(p, round, size)
 }
@@ -349,6 +354,9 @@ func (r *checkedRank) writable(p plan.Place, round, size int) []*cell {
 func (r *checkedRank) cells(p plan.Place, round, size int) []*cell {
 	if size == 0 {
 		return nil
+	}
+	if p.Packed {
+		return r.packedCells(p, round, size)
 	}
 	must(p.Offset%r.size == 0 && size%r.size == 0, "an element is split")
 	if buffer, isBuffer := r.buffer(p); isBuffer {

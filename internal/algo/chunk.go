@@ -61,19 +61,23 @@ func (b *builder) blocks(l operation.Layout) (blocks []block, largest int) {
 
 // alignment returns the unit to which a piece of about size bytes is rounded. Large pieces are whole cache lines, so that
 // no two ranks write the same line. Small ones are whole elements, since padding would make them uneven.
+// A quantised piece is whole blocks of its format.
 func (b *builder) alignment(size int) int {
+	if b.quantizes {
+		return b.blockBytes()
+	}
 	if size >= 16*cacheLine {
 		return cacheLine
 	}
 	return b.Type.Size()
 }
 
-// largestChunk returns the largest aligned chunk within both limit and the user's bound. It holds at least one element.
+// largestChunk returns the largest aligned chunk within both limit and the user's bound. It holds at least one unit.
 func (b *builder) largestChunk(limit int) int {
 	if b.chunkLimit > 0 {
 		limit = min(limit, b.chunkLimit)
 	}
-	return max(limit-limit%b.alignment(limit), b.Type.Size())
+	return max(limit-limit%b.alignment(limit), b.alignment(0))
 }
 
 // pipelineChunk returns the chunk for data that goes one way through the staging buffer. Its readers are idle until the

@@ -62,6 +62,7 @@ func (p *Planner) PlanOnDevice(shape *operation.Shape, call DeviceCall) *plan.Pl
 }
 
 // PlanMapped returns this rank's plan for a valid collective among ranks that all share one GPU. There is a member for each.
+// The call must neither round to blocks nor have error feedback.
 func (p *Planner) PlanMapped(members []Member) *plan.Plan {
 	b := p.newDeviceBuilder(members[p.rank].Shape)
 	mapped(b, members)
@@ -78,6 +79,9 @@ func (p *Planner) WithinHost() *Planner {
 func (p *Planner) build(b *builder) *plan.Plan {
 	chosen := p.selectAlgorithm(b)
 	chosen.build(b)
+	if b.Feedback && !b.quantizes {
+		b.clearSource()
+	}
 	return b.finish(chosen.name)
 }
 
@@ -96,8 +100,15 @@ func (p *Planner) newBuilder(shape *operation.Shape) *builder {
 	// An integer average, like a reproducible result, must be made in one step from the original inputs.
 	integerAverage := shape.Op == reduce.Avg && !shape.Type.IsFloat()
 	b.reducesOnce = shape.Kind.Reduces() && (p.tuning.Reproducible || integerAverage)
-	if b.reducesOnce && len(b.Hosts) > 1 {
+	b.quantizes = p.Quantizes(shape)
+	if b.reducesOnce && (len(b.Hosts) > 1 || b.quantizes) {
 		b.Topology = p.flat
 	}
 	return b
+}
+
+// Quantizes reports whether a call rounds anything to blocks. On a lone host it does not, unless its result must be
+// the same as on any other layout.
+func (p *Planner) Quantizes(shape *operation.Shape) bool {
+	return shape.Bits != 0 && (len(p.topology.Hosts) > 1 || p.tuning.Reproducible && p.topology.Size() > 1)
 }

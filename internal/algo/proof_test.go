@@ -49,7 +49,7 @@ func randomTrial(topology *topo.Topology, kind operation.Kind, algorithm string,
 	t := trial{topology: topology, tuning: Tuning{Algorithm: algorithm}, inPlace: random.IntN(2) == 0}
 	t.call = operation.Call{Kind: kind, Type: []elem.Type{elem.Float32, elem.Float32, elem.BFloat16}[random.IntN(3)]}
 	if kind.Rooted() {
-		t.call.Root = int32(random.IntN(n))
+		t.call.Root = int16(random.IntN(n))
 	}
 	if kind.Reduces() {
 		t.call.Op = reduce.Sum

@@ -30,37 +30,25 @@ func directReduceScatter(b *builder) {
 	b.cut(largest, limit)
 	b.nonTemporal = blocks[b.rank].size >= plan.NonTemporalFrom
 
-	leads := func(owner int) bool { return b.localLeader(b.host(), b.Index(owner)) == b.rank }
-	input := func(owner int) plan.Place { return src.Plus(blocks[owner].start) }
-	b.reserveForAllBlocks()
-	if b.sharesHost() {
-		b.useStaging(b.Size()*b.plan.Stride, true)
-		for owner := range blocks {
-			if !leads(owner) {
-				b.copy(b.ownSlot(0).Plus(owner*b.plan.Stride), input(owner), b.chunkOf(blocks[owner].size))
-			}
-		}
-		b.publish(0)
-		b.await(0, b.localPeers()...)
-	}
+	b.stageBlocks(blocks)
 
 	own := b.chunkOf(blocks[b.rank].size)
 	if len(b.Hosts) == 1 {
-		b.reduce(dst, nowhere, b.hostInputs(input(b.rank), b.rank*b.plan.Stride), own, true)
+		b.reduce(dst, nowhere, b.inputsOfBlock(blocks, b.rank), own, true)
 		return
 	}
 	// reduceOnHost makes this host's partial result for a block, and returns its place.
 	reduceOnHost := func(owner int) plan.Place {
 		if !b.sharesHost() {
-			return input(owner)
+			return src.Plus(blocks[owner].start)
 		}
 		p := b.chunkOf(blocks[owner].size)
 		partial := b.scratch(p)
-		b.reduce(partial, nowhere, b.hostInputs(input(owner), owner*b.plan.Stride), p, false)
+		b.reduce(partial, nowhere, b.inputsOfBlock(blocks, owner), p, false)
 		return partial
 	}
 	for _, owner := range others(b.rank, b.Size()) {
-		if leads(owner) {
+		if b.leadsBlock(owner) {
 			partial := reduceOnHost(owner)
 			b.send(owner, partial, b.chunkOf(blocks[owner].size))
 		}
@@ -68,6 +56,32 @@ func directReduceScatter(b *builder) {
 	partial := reduceOnHost(b.rank)
 	inputs := b.receiveInputs(b.leadersOf(b.localRank()), b.HostIndex(b.rank), own, partial, dst)
 	b.reduce(dst, nowhere, inputs, own, true)
+}
+
+// leadsBlock reports whether this rank is its host's local leader for the block of a rank.
+func (b *builder) leadsBlock(owner int) bool {
+	return b.localLeader(b.host(), b.Index(owner)) == b.rank
+}
+
+// stageBlocks publishes a chunk of each block that this rank does not lead, and awaits those of its host's other ranks.
+func (b *builder) stageBlocks(blocks []block) {
+	b.reserveForAllBlocks()
+	if !b.sharesHost() {
+		return
+	}
+	b.useStaging(b.Size()*b.plan.Stride, true)
+	for owner, block := range blocks {
+		if !b.leadsBlock(owner) {
+			b.copy(b.ownSlot(0).Plus(owner*b.plan.Stride), src.Plus(block.start), b.chunkOf(block.size))
+		}
+	}
+	b.publish(0)
+	b.await(0, b.localPeers()...)
+}
+
+// inputsOfBlock lists this host's inputs to the block of a rank, which this rank leads.
+func (b *builder) inputsOfBlock(blocks []block, owner int) []plan.Input {
+	return b.hostInputs(src.Plus(blocks[owner].start), owner*b.plan.Stride)
 }
 
 // treeReduceScatterSuits reports whether there are more than two hosts, and the blocks are in host memory, are equal and fit in one round.

@@ -56,7 +56,7 @@ func (t trial) checkReduced(r *checkedRank) {
 		must(got.count == inputs && got.position == position,
 			"element %d of rank %d combines %d ranks' element %d", at, r.rank, got.count, got.position)
 		must(t.call.Kind != operation.AllReduce || got == r.ranks[0].dst[at].value, "ranks 0 and %d get different bits", r.rank)
-		must(!t.call.Type.IsNarrow() || got.roundings <= max(levels, 1), "a narrow float is rounded %d times", got.roundings)
-		must(!t.tuning.Reproducible || got.order == rankOrder, "a reproducible result is not in rank order")
+		must(!t.call.Type.IsNarrow() || r.plan.Bits != 0 || got.roundings <= max(levels, 1), "a narrow float is rounded %d times", got.roundings)
+		must(!t.tuning.Reproducible || r.plan.Bits != 0 || got.order == rankOrder, "a reproducible result is not in rank order")
 	}
 }

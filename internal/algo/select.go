@@ -89,7 +89,9 @@ func (p *Planner) selectAlgorithm(b *builder) algorithm {
 	c := &collectives[b.Kind]
 	forced := p.tuning.Algorithm
 	switch {
-	case b.onDevice:
+	case b.quantizes:
+		return quantizedAlgorithm
+	case b.onDevice || b.Feedback:
 		return c.cheapest(b, forced)
 	case forced == "" && p.tuning.SingleCopy && c.gainsFromSingleCopy(b):
 		// The ranks act as separate hosts, so their data goes as messages, which the transport moves by single copy.

@@ -93,6 +93,7 @@ func (t trial) prove() (err error) {
 	c := &checker{
 		topology: t.topology, size: t.call.Type.Size(), base: uint64(t.count % plan.Slots),
 		staging: map[area][]*cell{}, events: map[event]clock{}, waiting: make([][]*message, n*n), scratch: plan.ScratchSize,
+		feedback: t.call.Feedback, packed: map[packedRun][]*cell{},
 	}
 	if t.memory != inHost && !t.tuning.SomeLackGPUs {
 		c.scratch = plan.RingSize

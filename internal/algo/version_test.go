@@ -29,7 +29,7 @@ func visible(hash uint64, p *plan.Plan) uint64 {
 
 // Builds that plan differently must refuse each other at once, and not fail in some later call.
 func TestPlansChangeOnlyWithTheWireVersion(t *testing.T) {
-	recorded := map[int]uint64{8: 0xa19870878bcbc5e4}
+	recorded := map[int]uint64{9: 0xa19870878bcbc5e4}
 	var hash uint64
 	random := rand.New(rand.NewPCG(3, 0))
 	for _, n := range []int{2, 4, 9, 70} {

@@ -10,6 +10,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/progress"
+	"github.com/tutti-ccl/tutti/internal/quant"
 	"github.com/tutti-ccl/tutti/internal/recorder"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/transport"
@@ -48,6 +49,7 @@ type interpreter struct {
 	registration *memory.Registered // of scratch, so that adapters receive into it and send from it
 	factors      factors
 	job          reduce.Job
+	quantJob     quant.Job
 	stores       reduce.StorePolicy // decides by trial whether the staging buffer is written past the cache
 }
 
@@ -162,7 +164,7 @@ func (it *interpreter) transfer(round, number int) *p2p.Message {
 // perform runs a step, or reports false if it must wait.
 func (it *interpreter) perform(step *plan.Step, round int) bool {
 	switch step.Action {
-	case plan.Copy, plan.Reduce:
+	case plan.Copy, plan.Reduce, plan.Pack, plan.Unpack, plan.Clear:
 		if size := it.plan.Size(step, round); size > 0 {
 			it.compute(step, round, size)
 		}
@@ -236,7 +238,7 @@ func (it *interpreter) startTransfer(step *plan.Step, round, size int) {
 	}
 }
 
-// compute runs a step that copies or reduces, and times it if the choice of stores is on trial.
+// compute runs a step that moves data within this host, and times it if the choice of stores is on trial.
 func (it *interpreter) compute(step *plan.Step, round, size int) {
 	// Before a step of this size it is worth a system call to have messages on their way while the rank is busy.
 	const transmitFrom = 4 << 10
@@ -251,10 +253,15 @@ func (it *interpreter) compute(step *plan.Step, round, size int) {
 	if timed {
 		began = recorder.Now()
 	}
-	if step.Action == plan.Copy {
+	switch step.Action {
+	case plan.Copy:
 		it.copy(step, round, size, nonTemporalStaging)
-	} else {
+	case plan.Reduce:
 		it.reduce(step, round, size, nonTemporalStaging)
+	case plan.Clear:
+		clear(it.bytes(&step.To, round, size))
+	default:
+		it.quantize(step, round, size)
 	}
 	if timed {
 		sort := operation.Mix(uint64(it.signature.Kind)<<8|uint64(step.Action), uint64(size))
@@ -314,12 +321,12 @@ func (it *interpreter) weight(input *plan.Input) float64 {
 	return it.factors[input.Origin]
 }
 
-// bytes returns the memory at a place. A place with no bytes need not have an address.
+// bytes returns the memory that size bytes of elements take at a place. A place with no bytes need not have an address.
 func (it *interpreter) bytes(place *plan.Place, round, size int) []byte {
 	if size == 0 {
 		return nil
 	}
-	return unsafe.Slice((*byte)(it.address(place, round)), size)
+	return unsafe.Slice((*byte)(it.address(place, round)), it.plan.Span(place, size))
 }
 
 func (it *interpreter) address(place *plan.Place, round int) unsafe.Pointer {

@@ -68,7 +68,7 @@ func (op *Op) Check(own, size int, checked *Checked) error {
 	if kind.PointToPoint() {
 		checked.Peer, checked.Tag = op.Rank, op.Tag
 	} else {
-		checked.Root = int32(op.Rank)
+		checked.Root = int16(op.Rank)
 	}
 	if op.AnySource {
 		checked.Peer, checked.Source = AnySource, op.Source
@@ -79,8 +79,14 @@ func (op *Op) Check(own, size int, checked *Checked) error {
 	if kind.Reduces() {
 		checked.Op, checked.Factor = op.Reduction.Decode()
 		if checked.Op == reduce.ScaledSum || !checked.Op.Accepts(checked.Type) {
-			return checkReduction(checked.Op, checked.Factor, checked.Type)
+			if err := checkReduction(checked.Op, checked.Factor, checked.Type); err != nil {
+				return err
+			}
 		}
+	}
+	if !op.Quantization.Exact() {
+		checked.Quantization = op.Quantization
+		return checked.checkQuantization(size)
 	}
 	return nil
 }

@@ -15,6 +15,7 @@ const AnySource = -1
 type Op struct {
 	Kind                 Kind
 	AnySource            bool // the operation is a Recv that names no peer
+	Quantization         Quantization
 	Dst, Src             memory.View
 	Reduction            Reduction
 	Rank                 int // the root of a collective, or the peer of a message

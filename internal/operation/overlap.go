@@ -51,6 +51,9 @@ func Disjoint(ops []Op, rank int) bool {
 			}
 		}
 		dst, src := op.Roles(rank)
+		if op.Quantization.Feedback {
+			use |= written
+		}
 		add(&op.Src, src, use)
 		add(&op.Dst, dst, use|written)
 	}

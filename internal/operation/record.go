@@ -16,8 +16,9 @@ type Call struct {
 	Op   reduce.Op
 	// Direct marks a call on device memory that can meet only calls on device memory.
 	Direct bool
-	Root   int32
-	Count  int64 // elements per rank; for AllGatherV and ReduceScatterV, of all ranks
+	Quantization
+	Root  int16
+	Count int64 // elements per rank; for AllGatherV and ReduceScatterV, of all ranks
 }
 
 // Record is a call in its place among a communicator's calls.
@@ -42,6 +43,9 @@ func (r Record) String() string {
 	if r.Kind.Reduces() {
 		arguments = append(arguments, r.Op.String())
 	}
+	if !r.Exact() {
+		arguments = append(arguments, r.Quantization.describe())
+	}
 	if r.Kind.Rooted() {
 		arguments = append(arguments, fmt.Sprintf("root %d", r.Root))
 	}
@@ -56,7 +60,10 @@ func (r Record) String() string {
 
 // Fingerprint hashes c with the per-rank counts that all ranks share, if any.
 func (c Call) Fingerprint(counts []int) uint64 {
-	hash := Mix(uint64(c.Kind)|uint64(c.Type)<<8|uint64(c.Op)<<16|uint64(uint32(c.Root))<<32, 0)
+	hash := Mix(uint64(c.Kind)|uint64(c.Type)<<8|uint64(c.Op)<<16|uint64(c.Bits)<<24|uint64(uint16(c.Root))<<32, 0)
+	if c.Feedback {
+		hash = Mix(hash, 1)
+	}
 	if c.Direct {
 		hash = ^hash
 	}

@@ -32,7 +32,7 @@ func (p *Plan) SizeAt(s *Step, tick int) int {
 	return 0
 }
 
-// Outputs yields the places that a copy or a reduction writes.
+// Outputs yields the places that get the result of a task. A Residual is not among them.
 func (s *Step) Outputs(yield func(Place) bool) {
 	if !yield(s.To) || s.AlsoTo.Space != Nowhere && !yield(s.AlsoTo) {
 		return
@@ -44,7 +44,7 @@ func (s *Step) Outputs(yield func(Place) bool) {
 	}
 }
 
-// Sources yields the places that a copy or a reduction reads.
+// Sources yields the places that a task reads, apart from a Residual.
 func (s *Step) Sources(yield func(Place) bool) {
 	if s.Action == Copy {
 		yield(s.From)

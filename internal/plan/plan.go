@@ -1,6 +1,9 @@
 package plan
 
-import "github.com/tutti-ccl/tutti/internal/transport"
+import (
+	"github.com/tutti-ccl/tutti/internal/quant"
+	"github.com/tutti-ccl/tutti/internal/transport"
+)
 
 // The memory that a plan may count on.
 const (
@@ -33,8 +36,9 @@ const (
 // Place is where a step reads or writes.
 type Place struct {
 	Space  Space
-	Phase  int // of an Inline place
-	Owner  int // of a place that may be another rank's: that rank's index within the host
+	Packed bool // it holds quantised blocks; see quantized.go
+	Phase  int  // of an Inline place
+	Owner  int  // of a place that may be another rank's: that rank's index within the host
 	Offset int
 }
 
@@ -73,6 +77,9 @@ const (
 	Claim                     // wait until this rank's slot is free
 	Publish                   // Phase
 	Await                     // Phase, from the ranks of this host in List
+	Pack                      // the sum of Inputs → To, which is packed; what the rounding lost → Residual, unless that is Nowhere
+	Unpack                    // the sum of Inputs, which are packed → To, and to AlsoTo unless that is Nowhere
+	Clear                     // zeros → To
 )
 
 // Step is one action. A transfer with no bytes takes place in round 0, since it
@@ -84,6 +91,7 @@ type Step struct {
 	Extent
 	From, To, AlsoTo Place
 	MoreTo           []Place // further outputs, which only a device plan can have
+	Residual         Place   // in the source; a Pack of packed inputs adds to it, and any other overwrites it
 	Inputs           []Input
 	Peer             int
 	Transfer         int
@@ -103,6 +111,10 @@ type Plan struct {
 	UsesStaging bool  // the plan uses the slots, as it then does on every rank of the host
 	SlotStride  int   // a power of two; above 1, the plan cycles through fewer slots. See StagingRound
 	Peers       []int // the ranks to which the plan needs links
+
+	// Bits is 0 unless the plan has packed places. ElementSize is then the size of an element that is not packed.
+	Bits        quant.Bits
+	ElementSize int
 
 	// OnDevice says that this is a device plan. Its tasks are the steps from FirstTask up to EndTask.
 	OnDevice           bool

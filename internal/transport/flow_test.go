@@ -25,7 +25,7 @@ var noise = func() []byte {
 func payloadOf(frame, size int) []byte { return noise[frame*131%(len(noise)/2):][:size] }
 
 func headerOf(frame int) (h wire.Header) {
-	h.Root, h.Count, h.Seq, h.Digest = int32(-frame), int64(frame)<<32, uint64(frame), ^uint64(frame)
+	h.Root, h.Count, h.Seq, h.Digest = int16(-frame), int64(frame)<<32, uint64(frame), ^uint64(frame)
 	h.Factor, h.Frame = float64(frame)/3, wire.Data
 	return h
 }

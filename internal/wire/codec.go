@@ -87,7 +87,7 @@ func Decode(data []byte, m Message) error {
 func (c *Codec) Require(ok bool) { c.failed = c.failed || !ok }
 
 // Number codes an integer of any type.
-func Number[T ~int | ~int32 | ~int64 | ~uint8 | ~uint16 | ~uint64](c *Codec, v *T) {
+func Number[T ~int | ~int16 | ~int32 | ~int64 | ~uint8 | ~uint16 | ~uint64](c *Codec, v *T) {
 	if !c.decoding {
 		c.data = binary.AppendUvarint(c.data, uint64(*v))
 		return
@@ -178,6 +178,8 @@ func Record(c *Codec, r *operation.Record) {
 	Number(c, &r.Type)
 	Number(c, &r.Op)
 	c.Bool(&r.Direct)
+	Number(c, &r.Bits)
+	c.Bool(&r.Feedback)
 	Number(c, &r.Root)
 	Number(c, &r.Count)
 	Number(c, &r.Seq)

@@ -4,7 +4,7 @@ import "github.com/tutti-ccl/tutti/internal/operation"
 
 // Version changes with anything that two ranks must agree on: these formats,
 // the layout of shared memory, the algorithms and the cost model.
-const Version = 8
+const Version = 9
 
 // Frame says what a frame on a link is for.
 type Frame uint64
