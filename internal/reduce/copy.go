@@ -6,24 +6,20 @@ import (
 	"github.com/tutti-ccl/tutti/internal/elem"
 )
 
-// copyBlock is what one turn of the vector loop copies.
-const copyBlock = 128
-
-// vectorCopy copies a multiple of copyBlock bytes. If nonTemporal is set, dst must be aligned to a cache line. The
-// variable is written only at start-up, and is nil if the processor has no vector kernels.
-var vectorCopy func(dst, src *byte, size int, nonTemporal bool)
+// A copyKernel copies one or more whole blocks. If nonTemporal is set, dst must be aligned to a cache line.
+type copyKernel func(dst, src *byte, size int, nonTemporal bool)
 
 // Copy copies size bytes between buffers that do not overlap. It may use non-temporal stores if nonTemporal is set.
 func Copy(dst, src unsafe.Pointer, size int, nonTemporal bool) {
 	to, from := unsafe.Slice((*byte)(dst), size), unsafe.Slice((*byte)(src), size)
 	// From 2 KiB the runtime copies with REP MOVSB, which is slow on lines that another core holds.
-	if size < 2048 || vectorCopy == nil {
+	if size < 2048 || kernels.copy == nil {
 		copy(to, from)
 		return
 	}
-	head := copy(to[:-uintptr(dst)%64], from)
-	body := (size - head) &^ (copyBlock - 1)
-	vectorCopy(&to[head], &from[head], body, nonTemporal)
+	head := copy(to[:-uintptr(dst)%cacheLine], from)
+	body := (size - head) &^ (vectorBlock - 1)
+	kernels.copy(&to[head], &from[head], body, nonTemporal)
 	copy(to[head+body:], from[head+body:])
 }
 
@@ -31,7 +27,7 @@ func Copy(dst, src unsafe.Pointer, size int, nonTemporal bool) {
 // src. It writes second with such stores too if bothNonTemporal is set. The job serves only as working space, and must be
 // reset.
 func (j *Job) CopyTwice(dst, second, src unsafe.Pointer, size int, bothNonTemporal bool) {
-	if dst == src || vectorCopy == nil || uintptr(dst)%vectorAlignment != 0 {
+	if dst == src || vectorKernels[elem.Uint8][Sum] == nil || uintptr(dst)%cacheLine != 0 {
 		Copy(second, src, size, bothNonTemporal)
 		if dst != src {
 			Copy(dst, src, size, true)

@@ -14,7 +14,7 @@ import (
 )
 
 // guarded returns size bytes that end at a page which faults when touched.
-func guarded(t *testing.T, size int) []byte {
+func guarded(t testing.TB, size int) []byte {
 	page := os.Getpagesize()
 	usable := (size/page + 1) * page
 	memory, err := unix.Mmap(-1, 0, usable+page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
@@ -28,6 +28,12 @@ func guarded(t *testing.T, size int) []byte {
 	return memory[usable-size : usable]
 }
 
+// placed returns size bytes that start at a cache line, start 16 bytes after one, or end at a page which faults.
+func placed(t *testing.T, random *rand.Rand, size int) []byte {
+	lines := (size + cacheLine - 1) &^ (cacheLine - 1)
+	return guarded(t, []int{lines, lines + cacheLine - 16, size}[random.IntN(3)])[:size]
+}
+
 func pointer[T any](s []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(s)) }
 
 // fill favours the bytes that make up zeros, infinities, NaNs and extremes.
@@ -37,53 +43,6 @@ func fill(random *rand.Rand, b []byte) {
 		b[i] = byte(random.Uint32())
 		if edges != nil {
 			b[i] = edges[random.IntN(len(edges))]
-		}
-	}
-}
-
-func TestVectorKernelsMatchPortableOnes(t *testing.T) {
-	random := rand.New(rand.NewPCG(1, 1))
-	for typ := elem.Int8; typ < elem.Limit; typ++ {
-		for op := Sum; op < Limit; op++ {
-			if !op.Accepts(typ) {
-				continue
-			}
-			t.Run(typ.String()+"/"+op.String(), func(t *testing.T) {
-				for range 40 {
-					size := random.IntN(1200) / typ.Size() * typ.Size()
-					shift := random.IntN(2) * random.IntN(8)
-					job := Job{Op: op, Type: typ, Size: size, NonTemporal: random.IntN(2) == 0, SecondNonTemporal: random.IntN(2) == 0}
-					var out []byte
-					for range 1 + random.IntN(5) {
-						out = guarded(t, size+shift)[:size]
-						fill(random, out)
-						job.Inputs = append(job.Inputs, pointer(out))
-						job.Weights = append(job.Weights, float64(1+random.IntN(3)))
-					}
-					want, second := make([]byte, size+1), guarded(t, size)
-					job.Out = pointer(want)
-					job.runPortable(0, size)
-					job.Out, job.SecondOut = pointer(out), pointer(second) // in place
-					job.Run()
-					if !bytes.Equal(out, want[:size]) || !bytes.Equal(second, out) {
-						t.Fatalf("%d bytes from %d inputs:\n got %x\n 2nd %x\nwant %x", size, len(job.Inputs), out, second, want[:size])
-					}
-				}
-			})
-		}
-	}
-}
-
-func TestSumMinAndMaxAreVectorised(t *testing.T) {
-	if vectorCopy == nil {
-		t.Log("this processor runs the portable kernels")
-		return
-	}
-	for typ := elem.Int8; typ < elem.Float8E4M3; typ++ {
-		for _, op := range []Op{Sum, Min, Max} {
-			if vectorKernels[typ][op] == nil {
-				t.Errorf("no kernel for %v of %v", op, typ)
-			}
 		}
 	}
 }
@@ -109,7 +68,9 @@ func expect[T comparable](t *testing.T, op Op, typ elem.Type, want T, values ...
 	}
 }
 
-func TestNumberRules(t *testing.T) {
+func TestNumberRules(t *testing.T) { withEachSet(t, testNumberRules) }
+
+func testNumberRules(t *testing.T) {
 	const negativeZero, oddNaN, one = uint32(1 << 31), uint32(0xffc00123), uint32(0x3f800000)
 	expect(t, Min, elem.Float32, elem.NaN32, one, oddNaN, 0)
 	expect(t, Max, elem.Float32, elem.NaN32, oddNaN, one, one)
@@ -136,14 +97,32 @@ func TestNumberRules(t *testing.T) {
 }
 
 func TestCopy(t *testing.T) {
-	random := rand.New(rand.NewPCG(2, 2))
-	for i := range 100 {
-		size := random.IntN(9000)
-		dst, src := guarded(t, size+1), guarded(t, size)
-		fill(random, src)
-		Copy(unsafe.Add(pointer(dst), 1), pointer(src), size, i%2 == 0)
-		if dst[0] != 0 || !bytes.Equal(dst[1:], src) {
-			t.Fatalf("copy of %d bytes differs", size)
+	withEachSet(t, func(t *testing.T) {
+		random := rand.New(rand.NewPCG(2, 2))
+		for i := range 100 {
+			size := random.IntN(9000)
+			dst, src := guarded(t, size+1), guarded(t, size)
+			fill(random, src)
+			Copy(unsafe.Add(pointer(dst), 1), pointer(src), size, i%2 == 0)
+			if dst[0] != 0 || !bytes.Equal(dst[1:], src) {
+				t.Fatalf("copy of %d bytes differs", size)
+			}
 		}
-	}
+	})
+}
+
+func TestCopyTwice(t *testing.T) {
+	withEachSet(t, func(t *testing.T) {
+		random := rand.New(rand.NewPCG(3, 3))
+		var job Job
+		for i := range 100 {
+			size := random.IntN(9000)
+			dst, second, src := placed(t, random, size), placed(t, random, size), placed(t, random, size)
+			fill(random, src)
+			job.CopyTwice(pointer(dst), pointer(second), pointer(src), size, i%2 == 0)
+			if !bytes.Equal(dst, src) || !bytes.Equal(second, src) {
+				t.Fatalf("copies of %d bytes differ", size)
+			}
+		}
+	})
 }

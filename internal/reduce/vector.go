@@ -1,19 +1,15 @@
 package reduce
 
-import (
-	"unsafe"
-
-	"github.com/tutti-ccl/tutti/internal/elem"
-)
+import "unsafe"
 
 // vectorBlock is the number of bytes that vector kernels need at a time.
 const vectorBlock = 128
 
-// A vectorKernel reduces the bytes [from, to) of a job and returns where it
-// stopped. A weighted one stops early, before a result that is not finite.
+// A vectorKernel reduces the bytes [from, to) of a job, which are one or more whole blocks, and returns where it stopped.
+// A weighted one stops early, before a result that is not finite.
 type vectorKernel func(job *[7]uint64, from, to int) int
 
-// vectorJob is the seven words of a Job that the assembly reads. gen/main.go has their offsets.
+// vectorJob is the seven words of a Job that the assembly reads. gen/table has their offsets.
 type vectorJob struct {
 	inputs      *unsafe.Pointer
 	count       int
@@ -30,35 +26,67 @@ const (
 	secondNonTemporal
 )
 
-// vectorAlignment is the alignment that a non-temporal store of a vector needs.
-const vectorAlignment = 32
+// A pairKernel sums the bytes [from, to) of two inputs. It costs less to call than a vectorKernel, and has no inner loop.
+type pairKernel func(out, second, a, b *byte, from, to, nonTemporal int)
 
-// vectorKernels holds the kernels that this processor can run. It is written only at start-up.
-var vectorKernels [elem.Limit][Limit]vectorKernel
+const (
+	// cacheLine is the alignment that non-temporal stores need.
+	cacheLine = 64
+	// minAligned is the least size of a job that goes out of its way to that alignment. The portable code then takes both
+	// ends, which costs about as much as 8 KiB do in a vector kernel.
+	minAligned = 32 << 10
+)
 
-// runVector reduces all the whole blocks of the job, and returns their size. Where the kernel stops early, the portable
-// code finishes that block.
+// runVector reduces the job up to the end of its last whole block, and returns that offset. Where the kernel stops early,
+// the portable code finishes that block.
 func (j *Job) runVector(kernel vectorKernel) int {
-	j.vector = vectorJob{
-		inputs: unsafe.SliceData(j.Inputs), count: len(j.Inputs),
-		weights: unsafe.SliceData(j.Weights), divisor: j.divisor(),
-		out: j.Out, secondOut: j.SecondOut,
+	start, nonTemporal := 0, 0
+	if j.NonTemporal || j.SecondNonTemporal {
+		start, nonTemporal = j.alignStores()
 	}
-	if j.NonTemporal && uintptr(j.Out)%vectorAlignment == 0 {
-		j.vector.nonTemporal = outNonTemporal
+	end := start + (j.Size-start)&^(vectorBlock-1)
+	if pair := kernels.pairs[j.Type]; pair != nil && len(j.Inputs) == 2 && j.Op == Sum {
+		pair((*byte)(j.Out), (*byte)(j.SecondOut), (*byte)(j.Inputs[0]), (*byte)(j.Inputs[1]), start, end, nonTemporal)
+		return end
 	}
-	if j.SecondNonTemporal && uintptr(j.SecondOut)%vectorAlignment == 0 {
-		j.vector.nonTemporal |= secondNonTemporal
-	}
-	words := (*[7]uint64)(unsafe.Pointer(&j.vector))
-	end := j.Size &^ (vectorBlock - 1)
-	for at := kernel(words, 0, end); at < end; {
-		next := at&^(vectorBlock-1) + vectorBlock
-		j.runPortable(at, next)
-		at = kernel(words, next, end)
+	v := &j.vector
+	v.inputs, v.count = unsafe.SliceData(j.Inputs), len(j.Inputs)
+	v.weights, v.divisor = unsafe.SliceData(j.Weights), j.divisor()
+	v.out, v.secondOut, v.nonTemporal = j.Out, j.SecondOut, nonTemporal
+	for at := start; at < end; {
+		at = kernel((*[7]uint64)(unsafe.Pointer(v)), at, end)
+		if at < end {
+			next := at + vectorBlock - (at-start)%vectorBlock
+			j.runPortable(at, next)
+			at = next
+		}
 	}
 	return end
 }
 
-// Vectorised reports whether this processor runs the vector kernels.
-func Vectorised() bool { return vectorCopy != nil }
+// alignStores returns the offset at which the vector kernel starts, and which of its outputs can have the non-temporal
+// stores that they ask for. If no such output starts at a cache line, as none from malloc does, it reduces the bytes
+// before Out's next line.
+func (j *Job) alignStores() (start, nonTemporal int) {
+	nonTemporal = j.alignedAt(0)
+	if nonTemporal != 0 || j.Size < minAligned || !j.NonTemporal {
+		return 0, nonTemporal
+	}
+	start = int(-uintptr(j.Out) % cacheLine)
+	if start%j.Type.Size() != 0 {
+		return 0, 0
+	}
+	j.runPortable(0, start)
+	return start, j.alignedAt(start)
+}
+
+// alignedAt returns the bits of the outputs that ask for non-temporal stores, and have a cache line at the offset.
+func (j *Job) alignedAt(offset int) (nonTemporal int) {
+	if j.NonTemporal && uintptr(unsafe.Add(j.Out, offset))%cacheLine == 0 {
+		nonTemporal = outNonTemporal
+	}
+	if j.SecondNonTemporal && j.SecondOut != nil && uintptr(unsafe.Add(j.SecondOut, offset))%cacheLine == 0 {
+		nonTemporal |= secondNonTemporal
+	}
+	return nonTemporal
+}

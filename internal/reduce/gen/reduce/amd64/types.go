@@ -1,32 +1,39 @@
 package main
 
 import (
-	"fmt"
-
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
-	"github.com/mmcloughlin/avo/reg"
+
+	"github.com/tutti-ccl/tutti/internal/reduce/gen/avx"
+	"github.com/tutti-ccl/tutti/internal/reduce/gen/table"
 )
 
 type (
-	vector      = reg.VecVirtual
+	vector      = avx.Vector
 	instruction = func(...Op)
 )
 
-// weighted is the one kernel behind both Avg and ScaledSum.
-const weighted = "Weighted"
-
-// elementType says how one type moves between memory and accumulators, and how those combine.
+// elementType says how one type moves between memory and accumulators of one width, and how those combine.
 type elementType struct {
 	name       string
+	width      avx.Width
 	reductions []string
-	load       func(from Mem) []vector
-	pack       func(acc []vector) []vector
+	codec      func(avx.Width) codec
 	integer    map[string]func(v, acc vector)
 	float      *floatLanes
 }
 
-func elementTypes() []elementType {
+// elementTypes lists the kernels of one width. AVX-512 has only the sums of the floats that models use, since they gain
+// the most for the code that they add.
+func elementTypes(w avx.Width) []elementType {
+	if w == avx.AVX512 {
+		sum := []string{"Sum"}
+		return []elementType{
+			{name: "Float32", width: w, reductions: sum, codec: plain, float: singles},
+			{name: "Float16", width: w, reductions: sum, codec: float16, float: singles},
+			{name: "BFloat16", width: w, reductions: sum, codec: bfloat16, float: singles},
+		}
+	}
 	return []elementType{
 		integerType("Int8", VPADDB, nil, simple(VPMINSB), simple(VPMAXSB)),
 		integerType("Uint8", VPADDB, nil, simple(VPMINUB), simple(VPMAXUB)),
@@ -36,16 +43,16 @@ func elementTypes() []elementType {
 		integerType("Uint32", VPADDD, VPMULLD, simple(VPMINUD), simple(VPMAXUD)),
 		integerType("Int64", VPADDQ, nil, select64(false, false), select64(false, true)),
 		integerType("Uint64", VPADDQ, nil, select64(true, false), select64(true, true)),
-		floatType("Float32", singles, loadPlain, packPlain),
-		floatType("Float64", doubles, loadPlain, packPlain),
-		floatType("Float16", singles, loadFloat16, packFloat16),
-		floatType("BFloat16", singles, loadBFloat16, packBFloat16),
+		floatType("Float32", singles, plain),
+		floatType("Float64", doubles, plain),
+		floatType("Float16", singles, float16),
+		floatType("BFloat16", singles, bfloat16),
 	}
 }
 
 func integerType(name string, add, mul instruction, least, greatest func(v, acc vector)) elementType {
 	t := elementType{
-		name: name, load: loadPlain, pack: packPlain,
+		name: name, width: avx.AVX2, codec: plain,
 		reductions: []string{"Sum", "Min", "Max", "And", "Or", "Xor"},
 		integer: map[string]func(v, acc vector){
 			"Sum": simple(add), "Prod": simple(mul), "Min": least, "Max": greatest,
@@ -60,10 +67,10 @@ func integerType(name string, add, mul instruction, least, greatest func(v, acc 
 	return t
 }
 
-func floatType(name string, lanes *floatLanes, load func(Mem) []vector, pack func([]vector) []vector) elementType {
+func floatType(name string, lanes *floatLanes, codec func(avx.Width) codec) elementType {
 	return elementType{
-		name: name, load: load, pack: pack, float: lanes,
-		reductions: []string{"Sum", "Prod", "Min", "Max", weighted},
+		name: name, width: avx.AVX2, codec: codec, float: lanes,
+		reductions: []string{"Sum", "Prod", "Min", "Max", table.Weighted},
 	}
 }
 
@@ -105,8 +112,9 @@ func select64(unsigned, greatest bool) func(v, acc vector) {
 		a, b := v, acc
 		if unsigned {
 			a, b = YMM(), YMM()
-			VPXOR(constant(1<<63), v, a)
-			VPXOR(constant(1<<63), acc, b)
+			sign := avx.Data(1<<63, 1<<63, 1<<63, 1<<63)
+			VPXOR(sign, v, a)
+			VPXOR(sign, acc, b)
 		}
 		if greatest {
 			a, b = b, a
@@ -128,12 +136,6 @@ var (
 	doubles = &floatLanes{VADDPD, VSUBPD, VMULPD, VDIVPD, VMINPD, VMAXPD, VCMPPD, 0x7ff80000_00000000}
 )
 
-func (f *floatLanes) unordered(a, b vector) vector {
-	mask := YMM()
-	f.compare(Imm(3), a, b, mask)
-	return mask
-}
-
 // least takes the minimum both ways round. The instruction returns a fixed
 // operand for NaNs and zeros, so the OR keeps a NaN and a negative zero.
 func (f *floatLanes) least(v, acc vector) {
@@ -145,25 +147,24 @@ func (f *floatLanes) least(v, acc vector) {
 
 // greatest mirrors least: the AND keeps a positive zero, and the mask is itself a NaN.
 func (f *floatLanes) greatest(v, acc vector) {
-	nans, other := f.unordered(v, acc), YMM()
+	nans, other := avx.AVX2.Unordered(f.compare, v, acc), YMM()
 	f.max(acc, v, other)
 	f.max(v, acc, acc)
 	VANDPS(other, acc, acc)
 	VORPS(nans, acc, acc)
 }
 
-// canonicalize first looks for a NaN in the whole block, since blending would cost more than the arithmetic did.
-func (f *floatLanes) canonicalize(acc []vector) {
-	nans := f.unordered(acc[0], acc[1])
-	for i := 2; i < len(acc); i += 2 {
-		VORPS(f.unordered(acc[i], acc[i+1]), nans, nans)
-	}
-	VTESTPS(nans, nans)
-	JZ(LabelRef("canonical"))
+// canonicalize replaces every NaN. AVX-512 has it only for float32.
+func (f *floatLanes) canonicalize(w avx.Width, acc []vector) {
+	nan := w.Fill(f.nan)
 	for _, v := range acc {
-		VBLENDVPS(f.unordered(v, v), constant(f.nan), v, v)
+		mask := w.Unordered(f.compare, v, v)
+		if w == avx.AVX512 {
+			VMOVAPS(nan, mask, v)
+		} else {
+			VBLENDVPS(mask, nan, v, v)
+		}
 	}
-	Label("canonical")
 }
 
 // divideOrLeave divides, unless a sum is not finite: the portable code handles those.
@@ -182,70 +183,4 @@ func (f *floatLanes) divideOrLeave(acc []vector, divisor vector, leave LabelRef)
 	for _, v := range acc {
 		f.div(divisor, v, v)
 	}
-}
-
-func loadEach(from Mem, stride int, load instruction) []vector {
-	block := make([]vector, accumulators)
-	for i := range block {
-		block[i] = YMM()
-		load(from.Offset(i*stride), block[i])
-	}
-	return block
-}
-
-func loadPlain(from Mem) []vector     { return loadEach(from, vectorBytes, move) }
-func packPlain(acc []vector) []vector { return acc }
-func loadFloat16(from Mem) []vector   { return loadEach(from, vectorBytes/2, VCVTPH2PS) }
-
-func packFloat16(acc []vector) (packed []vector) {
-	for i := 0; i < len(acc); i += 2 {
-		low, high := YMM(), XMM()
-		VCVTPS2PH(Imm(0), acc[i], low.AsX())
-		VCVTPS2PH(Imm(0), acc[i+1], high)
-		VINSERTI128(Imm(1), high, low, low)
-		packed = append(packed, low)
-	}
-	return packed
-}
-
-// loadBFloat16 puts even elements in one accumulator and odd ones in the next, which needs no shuffle.
-func loadBFloat16(from Mem) (block []vector) {
-	for i := range accumulators / 2 {
-		even, odd := YMM(), YMM()
-		VMOVDQU(from.Offset(i*vectorBytes), odd)
-		VPSLLD(Imm(16), odd, even)
-		VPAND(constant(0xffff0000_ffff0000), odd, odd)
-		block = append(block, even, odd)
-	}
-	return block
-}
-
-func packBFloat16(acc []vector) (packed []vector) {
-	for _, v := range acc {
-		tie := YMM()
-		VPSRLD(Imm(16), v, tie)
-		VPAND(constant(0x00000001_00000001), tie, tie)
-		VPADDD(constant(0x00007fff_00007fff), v, v)
-		VPADDD(tie, v, v)
-	}
-	for i := 0; i < len(acc); i += 2 {
-		even, odd := acc[i], acc[i+1]
-		VPSRLD(Imm(16), even, even)
-		VPBLENDW(Imm(0xaa), odd, even, even)
-		packed = append(packed, even)
-	}
-	return packed
-}
-
-var constants = map[uint64]Mem{}
-
-// constant returns a vector in memory whose every 64 bits hold pattern.
-func constant(pattern uint64) Mem {
-	if _, ok := constants[pattern]; !ok {
-		constants[pattern] = GLOBL(fmt.Sprintf("lanes%016x", pattern), RODATA|NOPTR)
-		for offset := 0; offset < vectorBytes; offset += 8 {
-			DATA(offset, U64(pattern))
-		}
-	}
-	return constants[pattern]
 }

@@ -1,0 +1,5 @@
+//go:build !amd64 && !arm64
+
+package reduce
+
+func vectorSets() []kernelSet { return nil }
