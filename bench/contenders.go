@@ -39,8 +39,10 @@ type result struct {
 // runs with its defaults.
 func contenders(w work, hosts *cluster) []contender {
 	switch {
-	case w == memoryWork || w == shapedWork || w == delayedWork:
+	case w == memoryWork || w == shapedWork || w == delayedWork || w == quantizedWork:
 		return limitContenders(w, hosts)
+	case w == bareWork:
+		return bareContenders()
 	case w.Collective == "transfer":
 		return transferContenders(w.Transport)
 	case w.Transport == twoHosts:
@@ -65,6 +67,8 @@ func contenders(w work, hosts *cluster) []contender {
 			w.tuttiRun(us, "--elastic", cached("recovery"), "recover", cached("killed-at")),
 			w.openMPI("Open MPI ULFM", "--with-ft ulfm "+w.btlFlags(), cached("ulfm"), cached("killed-at")),
 		}
+	case "shareable", "rewritten":
+		return shareableContenders(w)
 	case "c":
 		w.Collective = "allreduce"
 		return []contender{w.tuttiBench(), w.tuttiRun("through C", cached("c-bench"), *sizeList, fmt.Sprint(duration.Seconds()))}
@@ -91,6 +95,22 @@ func collectiveContenders(w work) []contender {
 		w.mpich("MPICH ofi", "MPIR_CVAR_NOLOCAL=1", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=tcp", "FI_TCP_IFACE=lo"),
 		w.pyTorch("Gloo"),
 	}
+}
+
+// shareableContenders gives tutti shareable memory. The peers keep ordinary memory, since none of them has collectives that gain
+// from another kind. Gloo is left out where the inputs are rewritten: it works in place, and is never the fastest.
+func shareableContenders(w work) []contender {
+	rewrites := w.Collective == "rewritten"
+	w.Collective = "allreduce"
+	list := collectiveContenders(w)
+	list[0].command = append(list[0].command, "--shareable")
+	if rewrites {
+		list = slices.DeleteFunc(list, func(c contender) bool { return c.name == "Gloo" })
+		for i := range list {
+			list[i].command = append(list[i].command, "--rewrite")
+		}
+	}
+	return list
 }
 
 func launchContenders(w work) []contender {

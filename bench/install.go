@@ -65,8 +65,10 @@ var installers = map[string]func() error{
 	"transfer": func() error {
 		return errors.Join(transferPeer.install(), command("go", "build", "-o", cached("blocks"), "./blocks"))
 	},
-	"memory": buildLimits,
-	"shaped": func() error { return errors.Join(need("nsenter", "tc"), buildLimits()) },
+	"memory":    buildLimits,
+	"bare":      installBare,
+	"quantized": func() error { return need("nsenter", "tc") },
+	"shaped":    func() error { return errors.Join(need("nsenter", "tc"), buildLimits()) },
 	"delayed": func() error {
 		return errors.Join(need("nsenter", "tc", "wirefilter", "dpipe", "vde_plug"), buildLimits())
 	},

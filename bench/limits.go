@@ -9,20 +9,24 @@ import (
 
 // These works hold AllReduce against what the machine or the network allows, and not against peers.
 var (
-	memoryWork  = work{"memory", "shm", 2}
-	shapedWork  = work{"shaped", "tcp", 2 * clusterHosts}
-	delayedWork = work{"delayed", "tcp", 2 * clusterHosts}
-	launchWork  = work{"launch", "shm", 64}
+	memoryWork    = work{"memory", "shm", 2}
+	shapedWork    = work{"shaped", "tcp", 2 * clusterHosts}
+	delayedWork   = work{"delayed", "tcp", 2 * clusterHosts}
+	quantizedWork = work{"quantized", "tcp", 2}
+	launchWork    = work{"launch", "shm", 64}
 )
 
 const (
-	largeBytes = 128 << 20
-	smallBytes = 8
+	largeBytes     = 128 << 20
+	smallBytes     = 8
+	quantizedBytes = 32 << 20
 
-	ourBFloat16 = us + " bfloat16"
-	plainCopy   = baseline + " copy"
-	plainStream = baseline + " TCP stream"
-	plainEcho   = baseline + " TCP round trip"
+	ourBFloat16  = us + " bfloat16"
+	ourEightBits = us + " at 8 bits"
+	ourFourBits  = us + " at 4 bits"
+	plainCopy    = baseline + " copy"
+	plainStream  = baseline + " TCP stream"
+	plainEcho    = baseline + " TCP round trip"
 )
 
 func limitContenders(w work, hosts *cluster) []contender {
@@ -35,6 +39,12 @@ func limitContenders(w work, hosts *cluster) []contender {
 		return []contender{
 			{name: us, command: hosts.launch(ranks, allReduce(largeBytes, about)...)},
 			{name: plainStream, command: hosts.launch(1, cached("limits"), "stream", large, about)},
+		}
+	case quantizedWork:
+		return []contender{
+			{name: us, command: hosts.launch(1, allReduce(quantizedBytes, about)...)},
+			{name: ourEightBits, command: hosts.launch(1, allReduce(quantizedBytes, about, "--quantized", "8")...)},
+			{name: ourFourBits, command: hosts.launch(1, allReduce(quantizedBytes, about, "--quantized", "4")...)},
 		}
 	case delayedWork:
 		return []contender{
@@ -67,10 +77,11 @@ func (t *table) printLimit() {
 	type times = func(string) float64
 	hosts := fmt.Sprintf("%d hosts of %d ranks", clusterHosts, t.Work.Ranks/clusterHosts)
 	fmt.Printf("\n| %s | by medians | by best turns |\n| --- | ---: | ---: |\n", map[string]string{
-		"memory":  fmt.Sprintf("AllReduce of %s, %d ranks", sizeName(t.Bytes[0]), t.Work.Ranks),
-		"shaped":  fmt.Sprintf("AllReduce of %s, %s, %g Gbit/s", sizeName(t.Bytes[0]), hosts, linkRate/1e9),
-		"delayed": fmt.Sprintf("AllReduce of %s, %s, %d ms apart", sizeName(t.Bytes[0]), hosts, linkDelay),
-		"launch":  fmt.Sprintf("from launch to the first AllReduce, %d processes", t.Work.Ranks),
+		"memory":    fmt.Sprintf("AllReduce of %s, %d ranks", sizeName(t.Bytes[0]), t.Work.Ranks),
+		"shaped":    fmt.Sprintf("AllReduce of %s, %s, %g Gbit/s", sizeName(t.Bytes[0]), hosts, linkRate/1e9),
+		"delayed":   fmt.Sprintf("AllReduce of %s, %s, %d ms apart", sizeName(t.Bytes[0]), hosts, linkDelay),
+		"quantized": fmt.Sprintf("AllReduce of %s, 2 hosts of 1 rank, %g Gbit/s", sizeName(t.Bytes[0]), linkRate/1e9),
+		"launch":    fmt.Sprintf("from launch to the first AllReduce, %d processes", t.Work.Ranks),
 	}[t.Work.Collective])
 	for _, name := range t.Names {
 		row(name, "%.1f ms", func(time times) float64 { return time(name) / 1e3 })
@@ -84,6 +95,9 @@ func (t *table) printLimit() {
 		least := 2 * float64(t.Bytes[0]) * (clusterHosts - 1) / clusterHosts * 8 / linkRate * 1e6
 		row("share of the line rate, of which headers take 4.4%", "%.1f%%", func(time times) float64 { return 100 * least / time(us) })
 		row("share of a plain stream's speed", "%.1f%%", func(time times) float64 { return 100 * time(plainStream) / time(us) })
+	case quantizedWork:
+		row("speed-up at 8 bits", "%.2f", func(time times) float64 { return time(us) / time(ourEightBits) })
+		row("speed-up at 4 bits", "%.2f", func(time times) float64 { return time(us) / time(ourFourBits) })
 	case delayedWork:
 		row("round trips", "%.2f", func(time times) float64 { return time(us) / time(plainEcho) })
 	default:

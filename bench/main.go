@@ -31,12 +31,14 @@ type work struct {
 func (w work) String() string { return fmt.Sprintf("%s:%s:%d", w.Collective, w.Transport, w.Ranks) }
 
 var (
-	workList = flag.String("work", "allreduce:shm:2,allreduce:shm:8,allreduce:tcp:2,recover:shm:4,grow:shm:4,transfer",
+	workList = flag.String("work", "shareable:shm:2,allreduce:shm:2,allreduce:shm:8,allreduce:tcp:2,recover:shm:4,grow:shm:4,transfer",
 		"list of COLLECTIVE:TRANSPORT:RANKS; collectives are allreduce, broadcast, reduce, allgather, reducescatter, alltoall and sendrecv, "+
 			"and recover and grow time changes of membership, which recover:hosts:4 does between two network namespaces; "+
+			"shareable is allreduce with tutti on shareable memory, and rewritten is that with inputs rewritten before each call; "+
 			"c is allreduce from Go and from C; torch, ddp and redo go through PyTorch; launch times the start of a job. "+
 			"These stand alone: all (every collective, on both transports), transfer, memory (against a copy), "+
-			"shaped and delayed (on slow links), and limits (those three and launch:shm:64)")
+			"bare (against a C program with no checks), shaped, delayed and quantized (on slow links), "+
+			"and limits (those five and launch:shm:64)")
 	sizeList  = flag.String("sizes", "8,1024,32768,1048576,16777216,134217728", "sizes in bytes")
 	repeats   = flag.Int("repeats", 9, "turns for each contender")
 	duration  = flag.Duration("duration", 100*time.Millisecond, "about how long to time each size in a turn")
@@ -47,6 +49,7 @@ var (
 	chartDir  = flag.String("charts", "", "draw SVG charts into this directory")
 	cache     = flag.String("cache", defaultCache(), "where the peers are installed")
 	ownPython = flag.String("python", "", "the absolute path of a Python with PyTorch and pip, to use in place of conda-forge's PyTorch")
+	release   = flag.String("release", "", "the absolute path of an earlier release's tutti command, to time it too in the work bare")
 	isolated  = flag.Bool("isolated", false, "set by this command when it starts itself in a network namespace")
 )
 
@@ -125,7 +128,8 @@ func conclude(tables []*table) error {
 }
 
 var namedWorks = map[string][]work{
-	"all": allWorks(), "transfer": transferWorks, "limits": {memoryWork, shapedWork, delayedWork, launchWork},
+	"all": allWorks(), "transfer": transferWorks, "limits": {memoryWork, bareWork, shapedWork, delayedWork, quantizedWork, launchWork},
+	"bare": {bareWork}, "quantized": {quantizedWork},
 	"memory": {memoryWork}, "shaped": {shapedWork}, "delayed": {delayedWork}, "launch": {launchWork},
 }
 
@@ -155,7 +159,7 @@ func race(w work) (*table, error) {
 	switch {
 	case w == shapedWork || w == delayedWork:
 		err = hosts.build(clusterHosts, w == delayedWork)
-	case w.Transport == twoHosts:
+	case w.Transport == twoHosts || w == quantizedWork:
 		err = hosts.build(2, false)
 	}
 	if err != nil {

@@ -15,10 +15,14 @@ import (
 var titles = map[string]string{
 	"allreduce": "AllReduce", "broadcast": "Broadcast", "reduce": "Reduce", "allgather": "AllGather",
 	"reducescatter": "ReduceScatter", "alltoall": "AllToAll", "sendrecv": "Send/Recv",
+	"shareable": "AllReduce, shareable", "rewritten": "AllReduce, shareable, rewritten",
 }
 
 func allWorks() []work {
-	works := []work{{"allreduce", "shm", 2}, {"allreduce", "shm", 8}, {"allreduce", "tcp", 2}, {"allreduce", "tcp", 4}}
+	works := []work{
+		{"shareable", "shm", 2}, {"rewritten", "shm", 2},
+		{"allreduce", "shm", 2}, {"allreduce", "shm", 8}, {"allreduce", "tcp", 2}, {"allreduce", "tcp", 4},
+	}
 	for _, transport := range []string{"shm", "tcp"} {
 		for _, name := range strings.Fields("broadcast reduce allgather reducescatter alltoall sendrecv") {
 			works = append(works, work{name, transport, 2}, work{name, transport, 4})

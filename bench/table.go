@@ -69,40 +69,52 @@ func (t *table) print() {
 	switch t.Work.Collective {
 	case "transfer":
 		t.printTransfers()
-	case memoryWork.Collective, shapedWork.Collective, delayedWork.Collective, launchWork.Collective:
+	case memoryWork.Collective, shapedWork.Collective, delayedWork.Collective, quantizedWork.Collective, launchWork.Collective:
 		t.printLimit()
 	default:
 		t.printTimes()
 	}
 }
 
-func (t *table) printTimes() {
-	row := func(label string, cell func(size int) string) {
-		fmt.Printf("| %-20s |", label)
-		for size := range t.Bytes {
-			fmt.Printf(" %9s |", cell(size))
-		}
-		fmt.Println()
+// summaries are the ways to sum up a contender's turns. Where a hypervisor moves the cores nearer and further, times have two
+// modes, and a median may fall in either.
+var summaries = []struct {
+	name string
+	of   func([]float64) float64
+}{{"medians", median}, {"best turns", slices.Min[[]float64]}}
+
+func (t *table) row(label string, cell func(size int) string) {
+	fmt.Printf("| %-28s |", label)
+	for size := range t.Bytes {
+		fmt.Printf(" %9s |", cell(size))
 	}
+	fmt.Println()
+}
+
+func (t *table) printTimes() {
 	fmt.Printf("\n%s over %s, %d ranks\n\n", t.Work.Collective, t.Work.Transport, t.Work.Ranks)
-	row("µs", func(size int) string { return sizeName(t.Bytes[size]) })
-	row("---", func(int) string { return "---:" })
+	t.row("µs", func(size int) string { return sizeName(t.Bytes[size]) })
+	t.row("---", func(int) string { return "---:" })
 	for _, name := range t.Names {
-		row(name, func(size int) string { return threeDigits(median(t.Microseconds[name][size])) })
+		t.row(name, func(size int) string { return threeDigits(median(t.Microseconds[name][size])) })
 	}
 	if slices.Contains(t.Names, fake) {
-		row("tutti over fake", func(size int) string { return fmt.Sprintf("%.2f", t.overFake(size)) })
+		t.row("tutti over fake", func(size int) string { return fmt.Sprintf("%.2f", t.overFake(size)) })
+	}
+	if t.Work == bareWork {
+		t.printGaps()
+		return
 	}
 	if len(t.peers()) == 0 {
 		return
 	}
-	ratios := func(label string, summary func([]float64) float64) string {
-		ratios := t.ratios(summary)
-		row("ratio of "+label, func(size int) string { return fmt.Sprintf("%.2f", ratios[size]) })
-		return fmt.Sprintf("Of %s: geometric mean %.2f, worst %.2f.", label, geometricMean(ratios), slices.Min(ratios))
+	var verdicts []string
+	for _, s := range summaries {
+		ratios := t.ratios(s.of)
+		t.row("ratio of "+s.name, func(size int) string { return fmt.Sprintf("%.2f", ratios[size]) })
+		verdicts = append(verdicts, fmt.Sprintf("Of %s: geometric mean %.2f, worst %.2f.", s.name, geometricMean(ratios), slices.Min(ratios)))
 	}
-	// Where a hypervisor moves the cores nearer and further, times have two modes, and a median may fall in either.
-	fmt.Printf("\n%s %s\n", ratios("medians", median), ratios("best turns", slices.Min[[]float64]))
+	fmt.Printf("\n%s\n", strings.Join(verdicts, " "))
 }
 
 func threeDigits(x float64) string {

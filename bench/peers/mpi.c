@@ -1,5 +1,5 @@
 // Times an MPI collective on floats, by the method of "tutti bench".
-// Usage: mpi COLLECTIVE SIZE,SIZE,... SECONDS
+// Usage: mpi COLLECTIVE SIZE,SIZE,... SECONDS [--rewrite]
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,14 +12,15 @@ static const char *names[] = {"allreduce", "reduce", "reducescatter", "broadcast
 
 static enum kind kind;
 static int rank, ranks, count;
-static float *dst, *src;
+static float *dst, *src, *original; // with --rewrite, src is copied from original before each call
+static size_t src_bytes;
+static int rewrites;
 
 static void call(int root) {
 	switch (kind) {
 	case ALLREDUCE: MPI_Allreduce(src, dst, count, MPI_FLOAT, MPI_SUM, WORLD); break;
 	case REDUCE: MPI_Reduce(src, dst, count, MPI_FLOAT, MPI_SUM, root, WORLD); break;
 	case REDUCESCATTER: MPI_Reduce_scatter_block(src, dst, count, MPI_FLOAT, MPI_SUM, WORLD); break;
-	// MPI has no broadcast out of place, so its root is spared a copy.
 	case BROADCAST: MPI_Bcast(rank == root ? src : dst, count, MPI_FLOAT, root, WORLD); break;
 	case ALLGATHER: MPI_Allgather(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, WORLD); break;
 	case ALLTOALL: MPI_Alltoall(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, WORLD); break;
@@ -30,10 +31,13 @@ static void call(int root) {
 }
 
 // Returns the seconds that the slowest rank takes.
-static double time_calls(long calls) {
+static double time_calls(long calls, int only_rewrites) {
 	MPI_Barrier(WORLD);
 	double began = MPI_Wtime();
-	for (long i = 0; i < calls; i++) call(i % ranks);
+	for (long i = 0; i < calls; i++) {
+		if (rewrites) memcpy(src, original, src_bytes);
+		if (!only_rewrites) call(i % ranks);
+	}
 	double seconds = MPI_Wtime() - began;
 	MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, WORLD);
 	return seconds;
@@ -59,25 +63,30 @@ static void measure(long size, double duration) {
 	    posix_memalign((void **)&src, 4096, src_blocks * count * sizeof(float)))
 		MPI_Abort(WORLD, 1);
 	for (long i = 0; i < src_blocks * count; i++) src[i] = 1;
+	src_bytes = src_blocks * count * sizeof(float);
+	if (rewrites) original = memcpy(malloc(src_bytes), src, src_bytes);
 
 	long calls = 1;
 	double seconds = 0;
-	while (seconds < duration / 4 && calls < 1 << 30) seconds = time_calls(calls *= 2);
+	while (seconds < duration / 4 && calls < 1 << 30) seconds = time_calls(calls *= 2, 0);
 	calls = duration / seconds * calls;
 	if (calls < 3) calls = 3;
 	memset(dst, 0, dst_blocks * count * sizeof(float));
-	seconds = time_calls(calls);
+	seconds = time_calls(calls, 0);
+	if (rewrites) seconds -= time_calls(calls, 1);
 	long wrong = count_wrong(dst_blocks * count, calls);
 	if (rank == 0)
 		printf("{\"bytes\":%ld,\"microseconds\":%f,\"wrong\":%ld}", blocks * count * (long)sizeof(float), seconds / calls * 1e6, wrong);
 	free(dst);
 	free(src);
+	free(original);
 }
 
 int main(int argc, char **argv) {
-	while (argc == 4 && kind < KINDS && strcmp(names[kind], argv[1])) kind++;
-	if (argc != 4 || kind == KINDS) {
-		fprintf(stderr, "usage: %s COLLECTIVE SIZE,SIZE,... SECONDS\n", argv[0]);
+	rewrites = argc == 5 && strcmp(argv[4], "--rewrite") == 0;
+	while (argc >= 4 && kind < KINDS && strcmp(names[kind], argv[1])) kind++;
+	if (argc != 4 + rewrites || kind == KINDS) {
+		fprintf(stderr, "usage: %s COLLECTIVE SIZE,SIZE,... SECONDS [--rewrite]\n", argv[0]);
 		return 2;
 	}
 	MPI_Init(NULL, NULL);

@@ -22,6 +22,9 @@ type benchFlags struct {
 	ranks int
 	sizes []string
 	typ   string
+
+	shareable, rewrite bool
+	quantized          int
 }
 
 // report is the output of bench.
@@ -52,7 +55,8 @@ func benchCommand() *cobra.Command {
 ` + names(collectives) + `.
 
 A size is the largest buffer of one rank. The time is the slowest rank's mean,
-out of place, with a root that rotates. Reductions are sums.
+with a root that rotates. Calls are out of place, except on the root of a broadcast.
+Reductions are sums.
 
 Under "tutti run", or when mpirun, srun or torchrun starts several, this command is one rank,
 and rank 0 reports. Otherwise it starts its own ranks.`,
@@ -75,6 +79,9 @@ and rank 0 reports. Otherwise it starts its own ranks.`,
 	f.IntVarP(&flags.ranks, "ranks", "n", 2, "number of ranks")
 	f.StringSliceVar(&flags.sizes, "sizes", []string{"8", "1K", "32K", "1M", "16M"}, "sizes in bytes")
 	f.StringVar(&flags.typ, "type", "float32", "element type: "+names(elementTypes))
+	f.BoolVar(&flags.shareable, "shareable", false, "take the buffers from tutti.Alloc, so that the ranks of a host read them in place")
+	f.BoolVar(&flags.rewrite, "rewrite", false, "rewrite the source before each call, and leave out what that takes by itself")
+	f.IntVar(&flags.quantized, "quantized", 0, "round what crosses hosts to 8 or 4 bits")
 	flags.addTo(cmd)
 	cmd.AddCommand(transferCommand(&flags.commonFlags))
 	return cmd
@@ -128,6 +135,12 @@ func newBench(name string, flags benchFlags) (b *bench, err error) {
 	}
 	if len(b.bytes) == 0 {
 		return nil, errors.New("--sizes needs a size")
+	}
+	if flags.quantized != 0 && flags.quantized != 8 && flags.quantized != 4 {
+		return nil, fmt.Errorf("--quantized is %d: want 8 or 4", flags.quantized)
+	}
+	if flags.deviceName != "cpu" && (flags.shareable || flags.rewrite) {
+		return nil, errors.New("--shareable and --rewrite are for buffers on the cpu")
 	}
 	return b, cmp.Or(flags.check(), checkRanks(flags.ranks))
 }

@@ -19,6 +19,7 @@ type collective struct {
 
 	dstBlocked, srcBlocked bool // the buffer has a block for each rank
 	reduces, rooted        bool
+	keptByRoot             bool // the root works in place, and so gets nothing
 	toRoot                 bool // only the root gets a result
 }
 
@@ -58,7 +59,15 @@ var collectives = map[string]collective{
 		ops:    single(func(dst, src tutti.Buffer, _ int) tutti.Op { return tutti.ReduceScatter(dst, src, tutti.Sum) }),
 		source: ownOfRoot, reduces: true, srcBlocked: true, busFactor: allButOwn,
 	},
-	"broadcast": {ops: single(tutti.Broadcast[tutti.Buffer]), source: fromRoot, rooted: true, busFactor: once},
+	"broadcast": {
+		ops: func(dst, src tutti.Buffer, root int, c *tutti.Comm) []tutti.Op {
+			if c.Rank() == root {
+				dst = src // as in MPI and PyTorch, which have no other form
+			}
+			return []tutti.Op{tutti.Broadcast(dst, src, root)}
+		},
+		source: fromRoot, rooted: true, keptByRoot: true, busFactor: once,
+	},
 	"allgather": {
 		ops:    single(func(dst, src tutti.Buffer, _ int) tutti.Op { return tutti.AllGather(dst, src) }),
 		source: fromItsRank, dstBlocked: true, busFactor: allButOwn,

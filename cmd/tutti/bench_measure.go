@@ -18,6 +18,7 @@ type trial struct {
 	*bench
 	count    int // elements in a block
 	dst, src []byte
+	original []byte       // what --rewrite copies to src, or nil
 	buffers  [2]*buffer   // of dst and src
 	ops      [][]tutti.Op // by root
 	calls    int          // in the latest batch
@@ -26,7 +27,11 @@ type trial struct {
 // measure times the collective at one size, and checks its result.
 func (b *bench) measure(ctx context.Context, size int) (_ result, err error) {
 	runtime.GC() // the last size's buffers should not be collected on this one's time
-	t := b.newTrial(size)
+	t, err := b.newTrial(size)
+	if err != nil {
+		return result{}, err
+	}
+	defer func() { err = cmp.Or(err, b.free(t.dst), b.free(t.src)) }()
 	for i, host := range [][]byte{t.dst, t.src} {
 		if t.buffers[i], err = newBuffer(b.device, host); err != nil {
 			return result{}, err
@@ -38,14 +43,19 @@ func (b *bench) measure(ctx context.Context, size int) (_ result, err error) {
 	calls, seconds := 1, 0.0
 	for seconds < b.duration.Seconds()/4 && calls < 1<<30 {
 		calls *= 2
-		if seconds, err = t.time(ctx, calls); err != nil {
+		if seconds, err = t.time(ctx, calls, t.ops); err != nil {
 			return result{}, err
 		}
 	}
 	calls = max(3, int(b.duration.Seconds()/seconds*float64(calls)))
 	clear(t.dst)
 	if err = t.buffers[0].upload(); err == nil {
-		seconds, err = t.time(ctx, calls)
+		seconds, err = t.time(ctx, calls, t.ops)
+	}
+	if b.rewrite && err == nil {
+		var rewriting float64
+		rewriting, err = t.time(ctx, calls, nil)
+		seconds -= rewriting
 	}
 	err = cmp.Or(err, t.buffers[0].download())
 	if err != nil {
@@ -65,22 +75,44 @@ func (b *bench) measure(ctx context.Context, size int) (_ result, err error) {
 	}, nil
 }
 
-func (b *bench) newTrial(size int) *trial {
+// allocate returns host memory of the kind that the flags ask for.
+func (b *bench) allocate(size int) ([]byte, error) {
+	if b.shareable && size > 0 {
+		return tutti.Alloc[byte](size)
+	}
+	return make([]byte, size), nil
+}
+
+func (b *bench) free(memory []byte) error {
+	if b.shareable && len(memory) > 0 {
+		return tutti.Free(memory)
+	}
+	return nil
+}
+
+func (b *bench) newTrial(size int) (t *trial, err error) {
 	rank, ranks := b.comm.Rank(), b.comm.Size()
 	dstBlocks, srcBlocks := b.collective.blocks(ranks)
-	t := &trial{bench: b, count: size / b.element.size / max(dstBlocks, srcBlocks)}
+	t = &trial{bench: b, count: size / b.element.size / max(dstBlocks, srcBlocks)}
 	if size > 0 {
 		t.count = max(t.count, 1)
 	}
-	t.dst = make([]byte, dstBlocks*t.count*b.element.size)
-	t.src = make([]byte, srcBlocks*t.count*b.element.size)
+	if t.dst, err = b.allocate(dstBlocks * t.count * b.element.size); err != nil {
+		return nil, err
+	}
+	if t.src, err = b.allocate(srcBlocks * t.count * b.element.size); err != nil {
+		return nil, err
+	}
 	for i := range srcBlocks {
 		pattern := t.pattern(func(position int) int { return t.input(rank, i, position) })
 		for block := t.block(t.src, i); len(block) > 0; {
 			block = block[copy(block, pattern):]
 		}
 	}
-	return t
+	if b.rewrite {
+		t.original = bytes.Clone(t.src)
+	}
+	return t, nil
 }
 
 func (t *trial) makeOps() {
@@ -89,19 +121,33 @@ func (t *trial) makeOps() {
 		roots = t.comm.Size()
 	}
 	for root := range roots {
-		t.ops = append(t.ops, t.collective.ops(t.element.view(t.buffers[0]), t.element.view(t.buffers[1]), root, t.comm))
+		ops := t.collective.ops(t.element.view(t.buffers[0]), t.element.view(t.buffers[1]), root, t.comm)
+		if t.quantized != 0 {
+			ops[0] = ops[0].Quantized(t.quantized)
+		}
+		t.ops = append(t.ops, ops)
 	}
 }
 
 // time returns the seconds that the slowest rank takes for that many calls.
-func (t *trial) time(ctx context.Context, calls int) (float64, error) {
+// The calls take some lists of operations in turn. With no lists, it times only the rewriting of the source.
+func (t *trial) time(ctx context.Context, calls int, lists [][]tutti.Op) (float64, error) {
 	if err := t.comm.Do(ctx, tutti.Barrier()); err != nil {
 		return 0, err
 	}
-	began := time.Now()
-	for i := range calls {
-		if err := t.comm.Do(ctx, t.ops[i%len(t.ops)]...); err != nil {
+	began, next := time.Now(), 0
+	for range calls {
+		if t.rewrite {
+			copy(t.src, t.original)
+		}
+		if lists == nil {
+			continue
+		}
+		if err := t.comm.Do(ctx, lists[next]...); err != nil {
 			return 0, err
+		}
+		if next++; next == len(lists) {
+			next = 0
 		}
 	}
 	t.calls = calls
@@ -116,7 +162,12 @@ const period = 251
 // input returns an element of a rank's source. Only two ranks add to any sum, which keeps it exact in every type.
 func (t *trial) input(rank, block, position int) int {
 	value := 1 + int(uint32((rank*period+block)*period+position)*2654435761>>30)
-	if t.collective.reduces && (rank+position)%t.comm.Size() >= 2 {
+	adders := 2
+	if t.quantized != 0 { // a block loses nothing if its values are 0 or the largest code
+		adders = 1
+		value = (1<<(t.quantized-1) - 1) * (value%3 - 1)
+	}
+	if t.collective.reduces && (rank+position)%t.comm.Size() >= adders {
 		return 0
 	}
 	return value
@@ -138,12 +189,16 @@ func (t *trial) block(buffer []byte, i int) []byte {
 // wrong counts the wrong elements that the last batch left in this rank's destination.
 func (t *trial) wrong() (wrong int) {
 	rank, ranks, size := t.comm.Rank(), t.comm.Size(), t.element.size
-	if t.collective.source == nil || t.collective.toRoot && rank >= t.calls {
+	if t.collective.source == nil || t.collective.toRoot && rank >= t.calls || t.collective.keptByRoot && ranks == 1 {
 		return 0
+	}
+	root := (t.calls - 1) % ranks
+	if t.collective.keptByRoot && root == rank { // the call before the last has written the destination
+		root = (t.calls - 2) % ranks
 	}
 	dstBlocks, _ := t.collective.blocks(ranks)
 	for i := range dstBlocks {
-		from, block := t.collective.source(place{rank: rank, ranks: ranks, root: (t.calls - 1) % ranks, block: i})
+		from, block := t.collective.source(place{rank: rank, ranks: ranks, root: root, block: i})
 		want := t.pattern(func(position int) (sum int) {
 			if !t.collective.reduces {
 				return t.input(from, block, position)

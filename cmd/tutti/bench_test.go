@@ -46,6 +46,19 @@ func TestEveryCollectiveIsTimedWithNoWrongValue(t *testing.T) {
 	}
 }
 
+func TestOtherKindsOfCallAreTimedWithNoWrongValue(t *testing.T) {
+	t.Parallel()
+	for _, flags := range []string{
+		"allreduce --shareable --rewrite", "broadcast --shareable",
+		"allreduce --transport tcp --quantized 4", "reducescatter --transport tcp --quantized 8 --type bfloat16",
+	} {
+		stdout, _ := invoke(t, 0, strings.Fields("bench -n 3 --sizes 0,24,300K --duration 1ms --json "+flags)...)
+		if strings.Count(stdout, `"wrong":0}`) != 3 {
+			t.Errorf("with %q, got %s", flags, stdout)
+		}
+	}
+}
+
 func TestBareBenchPrintsASweepInColumns(t *testing.T) {
 	t.Parallel()
 	stdout, _ := invoke(t, 0, "bench")
@@ -79,16 +92,17 @@ func TestPlantedWrongValuesAreCounted(t *testing.T) {
 	check(t, err)
 	defer func() { check(t, comm.Close()) }()
 	for name, c := range collectives {
-		if c.source == nil {
+		if c.source == nil || c.keptByRoot { // a lone rank gets nothing from itself
 			continue
 		}
 		b, err := newBench(name, benchFlags{ranks: 1, sizes: []string{"4000"}, typ: "float32", commonFlags: commonFlags{deviceName: "cpu", duration: 1}})
 		check(t, err)
 		b.comm = comm
-		trial := b.newTrial(4000)
+		trial, err := b.newTrial(4000)
+		check(t, err)
 		trial.buffers = [2]*buffer{{host: trial.dst}, {host: trial.src}}
 		trial.makeOps()
-		_, err = trial.time(t.Context(), 1)
+		_, err = trial.time(t.Context(), 1, trial.ops)
 		check(t, err)
 		right := trial.wrong()
 		for _, at := range []int{0, 1, 4 * period, 3999} { // the first two are in one element
