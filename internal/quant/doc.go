@@ -17,5 +17,10 @@
 //
 // All arithmetic is in float32, with no fused multiply-add. So every processor and every GPU makes the same bits.
 //
-// Of tutti's packages, quant imports only elem. It starts no goroutine, and a Job belongs to one at a time.
+// # The kernels
+//
+// The portable kernels in Go define the bits. The programs in ../reduce/gen write kernels for AVX2, AVX-512 and NEON that make
+// the same ones. Those leave infinities, NaN and the very largest floats to the portable kernels, which are much slower.
+//
+// Of tutti's packages, quant imports only elem and reduce. It starts no goroutine, and a Job belongs to one at a time.
 package quant

@@ -28,19 +28,38 @@ type Job struct {
 	// is added to what they hold. A residual that would not be finite becomes 0.
 	Residual unsafe.Pointer
 	Gain     float32
+
+	batch *batch // made at the first use, and kept
 }
 
 // Pack writes the sum to Out as a run of blocks.
-func (j *Job) Pack() {
-	for block := range blocksOf(j.Count) {
-		j.packBlock(block)
-	}
-}
+func (j *Job) Pack() { j.run(j.packBatch, j.packBlock) }
 
 // Unpack writes the sum to Out as elements. Every NaN becomes the canonical one.
 func (j *Job) Unpack() {
-	for block := range blocksOf(j.Count) {
-		j.unpackBlock(block)
+	j.run(j.unpackBatch, j.unpackBlock)
+	if j.streams() {
+		kernels.fence()
+	}
+}
+
+// run offers the whole blocks to the vector kernels, a batch at a time. The portable ones take each batch that those
+// decline, and the last block if it is not whole.
+func (j *Job) run(vector func(first, blocks int) bool, portable func(block int)) {
+	whole := 0
+	if kernels != nil && len(j.Inputs) > 0 {
+		whole = j.Count / Block
+	}
+	for first := 0; first < whole; first += batchBlocks {
+		blocks := min(batchBlocks, whole-first)
+		if !vector(first, blocks) {
+			for block := range blocks {
+				portable(first + block)
+			}
+		}
+	}
+	for block := whole; block < blocksOf(j.Count); block++ {
+		portable(block)
 	}
 }
 

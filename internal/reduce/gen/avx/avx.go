@@ -111,3 +111,25 @@ func Loop(label string) {
 	Instruction(&ir.Instruction{Opcode: "PCALIGN", Operands: []Op{U32(64)}})
 	Label(label)
 }
+
+// ReplaceNaNs puts the lanes of nan in place of every NaN. With AVX-512 the lanes must be float32.
+func (w Width) ReplaceNaNs(compare func(...Op), nan Vector, vectors []Vector) {
+	for _, v := range vectors {
+		mask := w.Unordered(compare, v, v)
+		if w == AVX512 {
+			VMOVAPS(nan, mask, v)
+		} else {
+			VBLENDVPS(mask, nan, v, v)
+		}
+	}
+}
+
+// StoreNonTemporal is VMOVNTPS in the form of the other instructions.
+func StoreNonTemporal(ops ...Op) { VMOVNTPS(ops[0], ops[1]) }
+
+// StoreAll stores vectors one after another.
+func StoreAll(store func(...Op), vectors []Vector, to Mem) {
+	for i, v := range vectors {
+		store(v, to.Offset(i*int(v.Size())))
+	}
+}

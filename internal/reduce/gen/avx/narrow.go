@@ -5,39 +5,38 @@ import (
 	. "github.com/mmcloughlin/avo/operand"
 )
 
-// BFloat16 converts between a vector of bfloat16 and two of float32. One of those has the even elements and the other
-// the odd ones, which needs no shuffle.
-type BFloat16 struct {
-	width                    Width
-	highHalf, one, underHalf Vector
-}
-
-// NewBFloat16 loads the constants that the conversions need.
-func NewBFloat16(w Width) BFloat16 {
-	return BFloat16{width: w, highHalf: w.Fill32(0xffff0000), one: w.Fill32(1), underHalf: w.Fill32(0x7fff)}
-}
-
-// Load widens the vector at from.
-func (b BFloat16) Load(from Mem) (even, odd Vector) {
-	odd = b.width.Apply(VMOVUPS, from)
-	even = b.width.Apply(VPSLLD, Imm(16), odd)
-	VANDPS(b.highHalf, odd, odd)
-	return even, odd
-}
-
-// Round rounds to nearest with ties to even. Any NaN must be the canonical one. It overwrites its arguments.
-func (b BFloat16) Round(even, odd Vector) Vector {
-	for _, v := range []Vector{even, odd} {
-		tie := b.width.Apply(VPSRLD, Imm(16), v)
-		VANDPS(b.one, tie, tie)
-		VPADDD(b.underHalf, v, v)
+// BFloat16Rounder loads two constants, and returns a function that uses them. That function rounds each float32 so that its
+// high half is the nearest bfloat16, with ties to even. Any NaN must be the canonical one.
+func (w Width) BFloat16Rounder() func(Vector) {
+	one, underHalf := w.Fill32(1), w.Fill32(0x7fff)
+	return func(v Vector) {
+		tie := w.Apply(VPSRLD, Imm(16), v)
+		VANDPS(one, tie, tie)
+		VPADDD(underHalf, v, v)
 		VPADDD(tie, v, v)
 	}
-	VPSRLD(Imm(16), even, even)
-	if b.width == AVX512 {
-		VPTERNLOGD(Imm(0xf8), b.highHalf, odd, even) // even | odd&highHalf
+}
+
+// RoundToFloat16 returns one vector with the float16s that are nearest to the float32s of two.
+func (w Width) RoundToFloat16(low, high Vector) Vector {
+	packed, upper := w.New(), w.Half()
+	VCVTPS2PH(Imm(0), high, upper)
+	if w == AVX512 {
+		VCVTPS2PH(Imm(0), low, packed.AsY())
+		VINSERTI64X4(Imm(1), upper, packed, packed)
 	} else {
-		VPBLENDW(Imm(0xaa), odd, even, even)
+		VCVTPS2PH(Imm(0), low, packed.AsX())
+		VINSERTI128(Imm(1), upper, packed, packed)
 	}
-	return even
+	return packed
+}
+
+// InPairs turns a function that narrows two vectors into one that narrows any even number.
+func InPairs(narrow func(first, second Vector) Vector) func([]Vector) []Vector {
+	return func(wide []Vector) (packed []Vector) {
+		for i := 0; i < len(wide); i += 2 {
+			packed = append(packed, narrow(wide[i], wide[i+1]))
+		}
+		return packed
+	}
 }

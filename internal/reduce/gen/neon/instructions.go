@@ -37,7 +37,6 @@ type Binary func(l Lanes, d, n, m V)
 // These are the instructions that Go's assembler knows.
 var (
 	ADD  = binary("VADD")
-	SUB  = binary("VSUB")
 	UMAX = binary("VUMAX")
 	UMIN = binary("VUMIN")
 	UZP1 = binary("VUZP1") // the even lanes of n, and then those of m
@@ -53,6 +52,7 @@ var (
 
 	SHL  = shift("VSHL")
 	USHR = shift("VUSHR")
+	SLI  = shift("VSLI") // shifts n left into d, which keeps its low bits
 )
 
 func binary(name string) Binary {
@@ -82,8 +82,22 @@ func list(row []V) string {
 	return "[" + strings.Join(names, ", ") + "]"
 }
 
+// Broadcast puts a function's argument of 32 bits, such as "weight+24", in every lane. It overwrites R15.
+func Broadcast(d V, argument string) {
+	Emit("MOVWU %s(FP), R15", argument)
+	Emit("VDUP R15, %s", d.As(S))
+}
+
 // Fill puts a constant in every lane. It overwrites R15.
 func Fill(l Lanes, d V, value uint64) {
 	Emit("MOVD $%#x, R15", value)
 	Emit("VDUP R15, %s", d.As(l))
+}
+
+// ReplaceNaNs puts the lanes of nan in place of every NaN. It overwrites mask.
+func ReplaceNaNs(l Lanes, vectors []V, nan, mask V) {
+	for _, v := range vectors {
+		FCMEQ(l, mask, v, v)
+		BIF(l, v, nan, mask)
+	}
 }

@@ -40,39 +40,31 @@ func float16(w avx.Width) codec {
 			}
 			return block
 		},
-		pack: func(acc []vector) (packed []vector) {
-			for i := 0; i < len(acc); i += 2 {
-				low, high := w.New(), w.Half()
-				VCVTPS2PH(Imm(0), acc[i+1], high)
-				if w == avx.AVX512 {
-					VCVTPS2PH(Imm(0), acc[i], low.AsY())
-					VINSERTI64X4(Imm(1), high, low, low)
-				} else {
-					VCVTPS2PH(Imm(0), acc[i], low.AsX())
-					VINSERTI128(Imm(1), high, low, low)
-				}
-				packed = append(packed, low)
-			}
-			return packed
-		},
+		pack: avx.InPairs(w.RoundToFloat16),
 	}
 }
 
+// bfloat16 puts even elements in one accumulator and odd ones in the next, which needs no shuffle.
 func bfloat16(w avx.Width) codec {
-	convert := avx.NewBFloat16(w)
+	highHalf, round := w.Fill32(0xffff0000), w.BFloat16Rounder()
 	return codec{
 		load: func(from Mem) (block []vector) {
 			for i := range narrowAccumulators / 2 {
-				even, odd := convert.Load(from.Offset(i * int(w)))
-				block = append(block, even, odd)
+				both := w.Apply(VMOVUPS, from.Offset(i*int(w)))
+				block = append(block, w.Apply(VPSLLD, Imm(16), both), w.Apply(VANDPS, highHalf, both))
 			}
 			return block
 		},
-		pack: func(acc []vector) (packed []vector) {
-			for i := 0; i < len(acc); i += 2 {
-				packed = append(packed, convert.Round(acc[i], acc[i+1]))
+		pack: avx.InPairs(func(even, odd vector) vector {
+			round(even)
+			round(odd)
+			VPSRLD(Imm(16), even, even)
+			if w == avx.AVX512 {
+				VPTERNLOGD(Imm(0xf8), highHalf, odd, even) // even | odd&highHalf
+			} else {
+				VPBLENDW(Imm(0xaa), odd, even, even)
 			}
-			return packed
-		},
+			return even
+		}),
 	}
 }

@@ -121,26 +121,26 @@ func (l loop) finish(t elementType, codec codec, acc []vector, mayBeNaN bool) {
 	Label("out")
 	TESTQ(U32(outNonTemporal), l.nonTemporal)
 	JNZ(LabelRef("outnontemporal"))
-	storeAll(VMOVUPS, results, l.in(l.out))
+	avx.StoreAll(VMOVUPS, results, l.in(l.out))
 	advance()
 
 	Label("outnontemporal")
-	storeAll(storeNonTemporal, results, l.in(l.out))
+	avx.StoreAll(avx.StoreNonTemporal, results, l.in(l.out))
 	advance()
 
 	Label("second")
 	TESTQ(U32(secondNonTemporal), l.nonTemporal)
 	JNZ(LabelRef("secondnontemporal"))
-	storeAll(VMOVUPS, results, l.in(l.second))
+	avx.StoreAll(VMOVUPS, results, l.in(l.second))
 	JMP(LabelRef("out"))
 
 	Label("secondnontemporal")
-	storeAll(storeNonTemporal, results, l.in(l.second))
+	avx.StoreAll(avx.StoreNonTemporal, results, l.in(l.second))
 	JMP(LabelRef("out"))
 
 	if mayBeNaN {
 		Label("nan")
-		t.float.canonicalize(t.width, acc)
+		t.width.ReplaceNaNs(t.float.compare, t.width.Fill(t.float.nan), acc)
 		JMP(LabelRef("canonical"))
 	}
 
@@ -153,14 +153,6 @@ func (l loop) finish(t elementType, codec codec, acc []vector, mayBeNaN bool) {
 	VZEROUPPER()
 }
 
-func storeNonTemporal(ops ...Op) { VMOVNTPS(ops[0], ops[1]) }
-
-func storeAll(store instruction, vectors []vector, to Mem) {
-	for i, v := range vectors {
-		store(v, to.Offset(i*int(v.Size())))
-	}
-}
-
 // copyKernel emits a reduce.copyKernel.
 func copyKernel(w avx.Width) {
 	TEXT("copy"+w.String(), NOSPLIT, "func(dst, src *byte, size int, nonTemporal bool)")
@@ -169,7 +161,7 @@ func copyKernel(w avx.Width) {
 	l := loop{at: GP64()}
 	copyAll := func(label string, store instruction) {
 		avx.Loop(label)
-		storeAll(store, plain(w).load(l.in(src)), l.in(dst))
+		avx.StoreAll(store, plain(w).load(l.in(src)), l.in(dst))
 		ADDQ(U32(blockBytes), l.at)
 		CMPQ(l.at, size)
 		JL(LabelRef(label))
@@ -180,7 +172,7 @@ func copyKernel(w avx.Width) {
 	JNZ(LabelRef("nontemporal"))
 	copyAll("cached", VMOVUPS)
 	RET()
-	copyAll("nontemporal", storeNonTemporal)
+	copyAll("nontemporal", avx.StoreNonTemporal)
 	SFENCE()
 	RET()
 }

@@ -154,19 +154,6 @@ func (f *floatLanes) greatest(v, acc vector) {
 	VORPS(nans, acc, acc)
 }
 
-// canonicalize replaces every NaN. AVX-512 has it only for float32.
-func (f *floatLanes) canonicalize(w avx.Width, acc []vector) {
-	nan := w.Fill(f.nan)
-	for _, v := range acc {
-		mask := w.Unordered(f.compare, v, v)
-		if w == avx.AVX512 {
-			VMOVAPS(nan, mask, v)
-		} else {
-			VBLENDVPS(mask, nan, v, v)
-		}
-	}
-}
-
 // divideOrLeave divides, unless a sum is not finite: the portable code handles those.
 func (f *floatLanes) divideOrLeave(acc []vector, divisor vector, leave LabelRef) {
 	var seen vector

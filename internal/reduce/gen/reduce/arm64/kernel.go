@@ -37,9 +37,7 @@ func kernel(name string, t elementType, r reduction) {
 	} else if t.nan != 0 {
 		Fill(t.lanes, nan, t.nan)
 	}
-	if t.narrow != nil {
-		t.narrow.Prepare()
-	}
+	t.narrow.Prepare()
 
 	Label("block")
 	Emit("CMP %s, %s", end, at)
@@ -61,9 +59,9 @@ func kernel(name string, t elementType, r reduction) {
 	if weighted {
 		t.divideOrLeave("done")
 	} else if t.nan != 0 {
-		t.canonicalize()
+		ReplaceNaNs(t.lanes, accumulators, nan, mask)
 	}
-	results := t.pack()
+	results := t.narrow.Pack(packed, accumulators)
 	Emit("CBZ %s, out", second)
 	Emit("ADD %s, %s, %s", at, second, address)
 	Store(results, address)
@@ -95,38 +93,13 @@ func (t elementType) broadcast(v V) {
 func (t elementType) loadInput(block []V, weighted bool) {
 	Emit("MOVD (%s)(%s<<3), %s", inputs, input, address)
 	Emit("ADD %s, %s", at, address)
-	if t.narrow == nil {
-		Load(block, address)
-	} else {
-		Load(packed, address)
-		for i, v := range packed {
-			t.narrow.Widen(block[2*i], block[2*i+1], v)
-		}
-	}
+	t.narrow.Load(block, packed, address)
 	if weighted {
 		Emit("FMOVD (%s)(%s<<3), F%d", weights, input, weight)
 		t.broadcast(weight)
 		for _, v := range block {
 			FMUL(t.lanes, v, v, weight)
 		}
-	}
-}
-
-// pack returns the registers that hold the accumulators in the element type.
-func (t elementType) pack() []V {
-	if t.narrow == nil {
-		return accumulators
-	}
-	for i, v := range packed {
-		t.narrow.Round(v, accumulators[2*i], accumulators[2*i+1])
-	}
-	return packed
-}
-
-func (t elementType) canonicalize() {
-	for _, acc := range accumulators {
-		FCMEQ(t.lanes, mask, acc, acc)
-		BIF(t.lanes, acc, nan, mask)
 	}
 }
 
