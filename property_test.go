@@ -42,6 +42,7 @@ type trial struct {
 	reduction      tutti.Reduction
 	count, root    int
 	inPlace, async bool
+	allocate       func(size int) []byte // nil for ordinary memory
 
 	dst, src []buffer
 	inputs   []buffer // the sources as they were
@@ -117,6 +118,9 @@ func (t *trial) newBuffer(blocks bool, rank, ranks int, count func(peer int) int
 	}
 	b.end = b.start + length*b.size
 	b.memory = bytes.Repeat([]byte{0xa5}, b.end+64)
+	if t.allocate != nil {
+		b.memory = append(t.allocate(len(b.memory))[:0], b.memory...)
+	}
 	t.typ.fill(b.memory[b.start:b.end], random)
 	return b
 }

@@ -17,14 +17,16 @@ func TestASteadyDoAllocatesNothing(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, l layout) {
 		ctx, g := bounded(t), l.start(t)
 		counts := []int{2, 2, 2}
+		shared := converted(g, func(*tutti.Comm) []float32 { return shareable[float32](t, 150_000) })
 		work := func(calls int) {
 			must(t, g.each(func(c *tutti.Comm) error {
-				dst, src := floats(150_000), floats(150_000)
+				dst, src, own := floats(150_000), floats(150_000), shared[c.Rank()]
 				for i := range calls {
 					large := 3 + 149_997*(i/10%2*(i%10/9))
 					if err := errors.Join(
 						c.Do(ctx, tutti.AllReduce(dst[:2], src[:2], tutti.Sum)),
 						c.Do(ctx, tutti.AllReduce(dst[:large], src[:large], tutti.Avg)),
+						c.Do(ctx, tutti.AllReduce(own[:large], own[:large], tutti.Max)),
 						c.Do(ctx, tutti.Broadcast(dst[:9], src[:9], i%3), tutti.Barrier()),
 						c.Do(ctx, tutti.AllToAllV(dst, src, counts, nil, counts, nil)),
 						c.Do(ctx, tutti.Send(src[:large], (c.Rank()+1)%3, 0), tutti.Recv(dst[:large], (c.Rank()+2)%3, 0)),
@@ -44,7 +46,7 @@ func TestASteadyDoAllocatesNothing(t *testing.T) {
 		// The count is the whole process's, and heartbeats allocate a little. So do pools, under the race detector.
 		allowed := 200 + uint64(600*time.Since(began).Seconds())
 		if made := after.Mallocs - before.Mallocs; made > allowed && !need.Race {
-			t.Errorf("%d allocations in %d calls, and %d could be put down to heartbeats", made, 5*calls*len(g), allowed)
+			t.Errorf("%d allocations in %d calls, and %d could be put down to heartbeats", made, 6*calls*len(g), allowed)
 		}
 	})
 }

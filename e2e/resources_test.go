@@ -1,6 +1,8 @@
 package e2e
 
 import (
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -55,5 +57,18 @@ func TestSharedMemoryNeedsNothingOfDevShm(t *testing.T) {
 			j = append(j, spawn(t, wrapper, "TUTTI_TRANSPORT=shm"))
 		}
 		j.init().do(order{Do: "exercise", Count: 100_000})
+	}
+}
+
+// Ranks in PID namespaces of their own, as in the containers of a pod, cannot see each other's descriptors.
+func TestShareableMemoryThatCannotBeMappedIsCopied(t *testing.T) {
+	need.Namespaces(t)
+	command := built(t, "tutti")
+	for _, wrapper := range [][]string{nil, ownPIDs()} {
+		bench := []string{command, "bench", "--shareable", "--sizes", "4K,1M", "--duration", "5ms"}
+		output := start(t, slices.Concat([]string{"TUTTI_LOG=debug", command, "run", "-n", "2", "--"}, wrapper, bench)...).finish()
+		if apart := wrapper != nil; strings.Contains(output, "cannot be mapped") != apart || strings.Contains(output, "zerocopy=true") == apart {
+			t.Errorf("under %q:\n%s", wrapper, output)
+		}
 	}
 }

@@ -15,6 +15,7 @@ import (
 type trial struct {
 	ops   []tutti.Op
 	check func() error
+	free  func() // gives back its shareable memory, once it has ended
 }
 
 // operate runs a few random operations, and checks them.
@@ -45,6 +46,7 @@ func (w *worker) operate(ctx context.Context, c *tutti.Comm, random *rand.Rand) 
 		if errs[i] == nil {
 			must(t.check())
 		}
+		t.free()
 	}
 	return errors.Join(slices.Compact(errs)...)
 }
@@ -193,6 +195,11 @@ func newTrial[E tutti.Element](c *tutti.Comm, random *rand.Rand, convert func(fl
 	}
 
 	dst, original := slices.Repeat([]E{convert(poison)}, len(want)), slices.Clone(src)
+	var memory shareableMemory[E]
+	// Of the calls on shareable memory, some have a rank that keeps to ordinary memory.
+	if shares, ordinaryRank := random.IntN(2) == 0, random.IntN(4*ranks); shares && rank != ordinaryRank {
+		dst, src = memory.copyOf(dst), memory.copyOf(src)
+	}
 	switch {
 	case kind == "AllReduce in place":
 		dst, original = src, want
@@ -207,7 +214,26 @@ func newTrial[E tutti.Element](c *tutti.Comm, random *rand.Rand, convert func(fl
 	return trial{append(more, op(tutti.BufferOf(dst), tutti.BufferOf(src))), func() error {
 		what := fmt.Sprintf("%s of %T with %v and root %d, on rank %d of %d", kind, dst, in.reduction, root, rank, ranks)
 		return errors.Join(compare("the result of "+what, dst, want), compare("the source of "+what, src, original))
-	}}
+	}, memory.free}
+}
+
+// shareableMemory is the allocations of one trial.
+type shareableMemory[E tutti.Element] [][]E
+
+func (m *shareableMemory[E]) copyOf(data []E) []E {
+	if len(data) == 0 {
+		return data
+	}
+	allocation, err := tutti.Alloc[E](len(data))
+	must(err)
+	*m = append(*m, allocation)
+	return append(allocation[:0], data...)
+}
+
+func (m *shareableMemory[E]) free() {
+	for _, allocation := range *m {
+		must(tutti.Free(allocation))
+	}
 }
 
 func compare[E comparable](what string, got, want []E) error {

@@ -112,6 +112,8 @@ func (r reduction) build(b *builder) {
 		b.cut(b.bytes(), r.interHostChunk(b, b.depth()))
 	case r.pipelinesToRoot(b):
 		b.cut(b.bytes(), b.pipelineChunk())
+	case b.readsResultsInPlace():
+		b.cut(b.bytes(), zeroCopyChunk)
 	default:
 		b.cut(b.bytes(), b.limits.slot)
 	}
@@ -158,15 +160,8 @@ func (r reduction) reduceByShards(b *builder, chunk piece, into plan.Place) {
 
 	if b.sharesHost() {
 		b.useStaging(chunk.Width, len(ledByOthers) > 0 || b.localPeerWantsResult())
-		for _, shard := range ledByOthers {
-			p := b.part(chunk, shard, shards)
-			b.copy(b.ownSlot(0).Plus(p.start), src.Plus(p.start), p)
-		}
-		if len(ledByOthers) > 0 {
-			b.publish(0)
-		}
-		if len(led) > 0 {
-			b.await(0, b.localPeers()...)
+		if !b.plan.ZeroCopy {
+			b.stageShards(chunk, shards, ledByOthers)
 		}
 		b.lastPhase = 2 // whichever of the two phases this rank awaits
 		if r.pipelinesToRoot(b) {
@@ -197,7 +192,25 @@ func (r reduction) reduceByShards(b *builder, chunk piece, into plan.Place) {
 		p := b.part(chunk, shard, shards)
 		leader := b.Index(b.localLeader(b.host(), shard))
 		b.await(1, leader)
-		b.copy(into.Plus(p.start), b.slot(leader, 1).Plus(p.start), p)
+		result := b.slot(leader, 1)
+		if b.readsResultsInPlace() {
+			result = plan.Place{Space: plan.MappedDst, Owner: leader}
+		}
+		b.copy(into.Plus(p.start), result.Plus(p.start), p)
+	}
+}
+
+// stageShards publishes the shards of a chunk that other ranks lead. If this rank leads any, it awaits their inputs.
+func (b *builder) stageShards(chunk piece, shards int, ledByOthers []int) {
+	for _, shard := range ledByOthers {
+		p := b.part(chunk, shard, shards)
+		b.copy(b.ownSlot(0).Plus(p.start), src.Plus(p.start), p)
+	}
+	if len(ledByOthers) > 0 {
+		b.publish(0)
+	}
+	if len(ledByOthers) < shards {
+		b.await(0, b.localPeers()...)
 	}
 }
 
@@ -217,7 +230,7 @@ func (r reduction) leadShard(b *builder, shard int, p piece, into plan.Place) {
 	own, final := src.Plus(p.start), into.Plus(p.start)
 	var result plan.Place
 	switch {
-	case b.localPeerWantsResult():
+	case b.localPeerWantsResult() && !b.readsResultsInPlace():
 		result = b.ownSlot(1).Plus(p.start)
 	case b.wantsResult():
 		result = final
@@ -225,10 +238,10 @@ func (r reduction) leadShard(b *builder, shard int, p piece, into plan.Place) {
 		result = b.scratch(p)
 	}
 	if len(b.Hosts) == 1 {
-		if b.localPeerWantsResult() && b.wantsResult() {
+		if b.wantsResult() && result != final {
 			b.reduce(final, result, b.hostInputs(own, p.start), p, true)
 		} else {
-			b.reduce(result, nowhere, b.hostInputs(own, p.start), p, true)
+			b.reduce(result, nowhere, b.hostInputs(own, p.start), p, !b.readsResultsInPlace())
 		}
 		return
 	}

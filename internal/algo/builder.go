@@ -91,15 +91,21 @@ func (b *builder) slot(owner, phase int) plan.Place {
 func (b *builder) ownSlot(phase int) plan.Place { return b.slot(b.localRank(), phase) }
 
 // hostInputs lists the original data of this host's ranks as the inputs of a reduction. This rank's data is at own,
-// and that of the others is at offset in their slots.
+// and that of the others is at offset in their slots. In a zero-copy plan it is at the same place in their sources.
 func (b *builder) hostInputs(own plan.Place, offset int) []plan.Input {
 	inputs := make([]plan.Input, len(b.host()))
 	for i, rank := range b.host() {
 		inputs[i] = plan.Input{Place: b.slot(i, 0).Plus(offset), Ranks: 1, Origin: rank}
+		if b.plan.ZeroCopy {
+			inputs[i].Place = plan.Place{Space: plan.MappedSrc, Owner: i, Offset: own.Offset}
+		}
 	}
 	inputs[b.localRank()].Place = own
 	return inputs
 }
+
+// readsResultsInPlace reports whether the ranks of a host copy the result of a reduction from its local leaders' destinations.
+func (b *builder) readsResultsInPlace() bool { return b.plan.ZeroCopy && b.Kind == operation.AllReduce }
 
 // scratch allocates private memory for a piece.
 func (b *builder) scratch(p piece) plan.Place {

@@ -80,6 +80,7 @@ type event struct{ rank, round, phase int }
 
 const (
 	finished = -1 // the phase in which a rank retires a round
+	readAll  = -3 // the phase, of round 0, in which it has finished a zero-copy plan
 	ticked   = -2 // the phase in which it has run the tasks of a tick, whose number stands for the round
 )
 
@@ -137,6 +138,13 @@ func (c *checker) run() {
 		for _, r := range c.ranks {
 			for r.advance() {
 				moved = true
+			}
+		}
+	}
+	for range 2 { // all arrive at the barrier, and then all pass it
+		for _, r := range c.ranks {
+			if r.plan.ZeroCopy && r.done() {
+				r.finishReading()
 			}
 		}
 	}
@@ -393,9 +401,9 @@ func (r *checkedRank) buffer(p plan.Place) (buffer []*cell, isBuffer bool) {
 	case plan.Dst:
 		return r.dst, true
 	case plan.MappedSrc:
-		return r.ranks[p.Owner].src, true
+		return r.ranks[r.topology.HostOf(r.rank)[p.Owner]].src, true
 	case plan.MappedDst:
-		return r.ranks[p.Owner].dst, true
+		return r.ranks[r.topology.HostOf(r.rank)[p.Owner]].dst, true
 	}
 	return nil, false
 }

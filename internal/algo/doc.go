@@ -12,6 +12,10 @@
 // a message, or of each block, that one round of a plan moves. A local leader is the rank that acts for its host on some
 // part of the data.
 //
+// # Variants
+//
+// quantized.go has the reductions that round what crosses hosts. zerocopy.go has the plans that read shareable buffers in place.
+//
 // # Device memory
 //
 // The same algorithms make the plans for device memory, through a builder that follows other rules (device.go). Three are
@@ -19,7 +23,7 @@
 //
 // # Invariants
 //
-// Ranks do not negotiate their plans. Every choice follows from facts that all ranks share (the call, the topology and
+// Ranks do not negotiate their plans, apart from whether a host's call is zero-copy. Every choice follows from facts that all ranks share (the call, the topology and
 // the tuning) and is made in integer arithmetic, so ranks that make the same call always get plans that fit together.
 // For the same reason, a change to any plan that another rank can observe needs a new wire.Version.
 //

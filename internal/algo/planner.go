@@ -40,7 +40,18 @@ func (p *Planner) Plan(shape *operation.Shape) *plan.Plan {
 	if p.tuning.SomeLackGPUs && shape.Kind.MovesData() {
 		return p.PlanOnDevice(shape, DeviceCall{})
 	}
-	return p.build(p.newBuilder(shape))
+	b := p.newBuilder(shape)
+	b.plan.Offer = b.offer()
+	return p.build(b)
+}
+
+// PlanZeroCopy returns this rank's plan for a collective on host memory, for which all the ranks of its host have made their offers.
+func (p *Planner) PlanZeroCopy(shape *operation.Shape, anyInPlace bool) *plan.Plan {
+	b := p.newBuilder(shape)
+	b.plan.ZeroCopy = true
+	chosen := p.selectZeroCopy(b, anyInPlace)
+	chosen.build(b)
+	return b.finish(chosen.name)
 }
 
 // DeviceCall is what a device plan depends on, apart from its shape.

@@ -131,7 +131,7 @@ func (b *builder) leadQuantizedShard(shard int, p piece) {
 	for host := range leaders {
 		part := b.part(p, host, len(leaders))
 		published := nowhere
-		if b.sharesHost() {
+		if b.sharesHost() && !b.readsResultsInPlace() {
 			published = b.ownSlot(1).Plus(part.start)
 		}
 		b.unpack(dst.Plus(part.start), published, []plan.Input{{Place: packed[host], Ranks: b.Size(), Origin: plan.Partial}}, part)

@@ -66,7 +66,7 @@ func (b *builder) leadsBlock(owner int) bool {
 // stageBlocks publishes a chunk of each block that this rank does not lead, and awaits those of its host's other ranks.
 func (b *builder) stageBlocks(blocks []block) {
 	b.reserveForAllBlocks()
-	if !b.sharesHost() {
+	if !b.sharesHost() || b.plan.ZeroCopy {
 		return
 	}
 	b.useStaging(b.Size()*b.plan.Stride, true)

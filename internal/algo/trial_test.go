@@ -14,6 +14,7 @@ type memory string
 
 const (
 	inHost         memory = ""
+	shareable      memory = "shareable"
 	withWindows    memory = "with windows"
 	withoutWindows memory = "without windows"
 	onOneGPU       memory = "on one GPU"
@@ -27,7 +28,7 @@ type trial struct {
 	count    int // the elements in a block, or for a vector kind in the largest
 	inPlace  bool
 	memory   memory
-	unmapped uint64                       // for onOneGPU: a bit for each rank whose buffers cannot be mapped
+	unmapped uint64                       // a bit for each rank on one GPU, or each shareable host, whose buffers cannot be mapped
 	tamper   func(rank int, p *plan.Plan) // if set, changes each plan before it runs
 	inspect  func(*checker)               // if set, looks at the checker after the run
 }
@@ -95,7 +96,7 @@ func (t trial) prove() (err error) {
 		staging: map[area][]*cell{}, events: map[event]clock{}, waiting: make([][]*message, n*n), scratch: plan.ScratchSize,
 		feedback: t.call.Feedback, packed: map[packedRun][]*cell{},
 	}
-	if t.memory != inHost && !t.tuning.SomeLackGPUs {
+	if t.memory != inHost && t.memory != shareable && !t.tuning.SomeLackGPUs {
 		c.scratch = plan.RingSize
 	}
 	for rank := range n {
@@ -124,6 +125,11 @@ func (t trial) plan(rank int) *plan.Plan {
 	shape, _, _ := t.shape(rank)
 	switch t.memory {
 	case inHost:
+		return planner.Plan(shape)
+	case shareable:
+		if t.unmapped>>t.topology.HostIndex(rank)&1 == 0 && t.offersOnHost(rank) {
+			return planner.PlanZeroCopy(shape, t.inPlace)
+		}
 		return planner.Plan(shape)
 	case withoutWindows:
 		return planner.PlanOnDevice(shape, DeviceCall{})

@@ -2,6 +2,7 @@ package algo
 
 import (
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/tutti-ccl/tutti/internal/operation"
@@ -29,7 +30,7 @@ func visible(hash uint64, p *plan.Plan) uint64 {
 
 // Builds that plan differently must refuse each other at once, and not fail in some later call.
 func TestPlansChangeOnlyWithTheWireVersion(t *testing.T) {
-	recorded := map[int]uint64{9: 0xa19870878bcbc5e4}
+	recorded := map[int]uint64{9: 0xbc1fb2190f8aa3d1}
 	var hash uint64
 	random := rand.New(rand.NewPCG(3, 0))
 	for _, n := range []int{2, 4, 9, 70} {
@@ -39,6 +40,14 @@ func TestPlansChangeOnlyWithTheWireVersion(t *testing.T) {
 					for _, singleCopy := range []bool{false, true} {
 						shape := float32Sum(kind, count)
 						hash = visible(hash, NewPlanner(topology, 1, Tuning{SingleCopy: singleCopy}).Plan(shape))
+					}
+					planner, shape := NewPlanner(topology, 1, Tuning{}), float32Sum(kind, count)
+					if planner.Plan(shape).Offer != nil {
+						hash = visible(visible(hash, planner.PlanZeroCopy(shape, false)), planner.PlanZeroCopy(shape, true))
+					}
+					if slices.Contains(quantizedKinds, kind) {
+						shape.Bits = 4
+						hash = visible(hash, planner.Plan(shape))
 					}
 					hash = visible(hash, NewPlanner(topology, 1, Tuning{}).PlanOnDevice(float32Sum(kind, count), DeviceCall{Windows: true}))
 				}

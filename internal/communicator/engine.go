@@ -27,9 +27,15 @@ func (c *Communicator) startEngine(tuning algo.Tuning, staging transport.Staging
 		CloseLimit: c.settings.Suspicion(), DeliveryLimit: min(c.settings.Silence, settings.RepairableSilence),
 	}
 	if len(config.Host) > 1 {
+		config.Offers = c.shmFaults.Offers(c.segment.Offers(c.cannotMap), c.topology.Index(c.rank))
 		config.MaxFastMessage = shm.MaxCopied(len(config.Host))
 	}
 	c.engine = engine.New(config)
+}
+
+// cannotMap notes why a peer's shareable memory will go through the staging buffer.
+func (c *Communicator) cannotMap(err error) {
+	c.settings.Log.Info("tutti: a peer's shareable memory cannot be mapped, so it is copied", "rank", c.rank, "error", err)
 }
 
 // stopEngine ends the operations in progress, and waits for peers to acknowledge what was sent.
@@ -79,9 +85,16 @@ func (c *Communicator) waitPolicy() progress.Policy {
 type enginePlanner struct{ c *Communicator }
 
 func (p enginePlanner) Plan(shape *operation.Shape) *plan.Plan {
-	chosen := p.c.planner.Plan(shape)
+	return p.logged(shape, p.c.planner.Plan(shape))
+}
+
+func (p enginePlanner) PlanZeroCopy(shape *operation.Shape, anyInPlace bool) *plan.Plan {
+	return p.logged(shape, p.c.planner.PlanZeroCopy(shape, anyInPlace))
+}
+
+func (p enginePlanner) logged(shape *operation.Shape, chosen *plan.Plan) *plan.Plan {
 	p.c.settings.Log.Debug("tutti: planned", "rank", p.c.rank, "operation", shape.Kind, "type", shape.Type,
-		"count", shape.Count, "algorithm", chosen.Algorithm, "rounds", chosen.Rounds)
+		"count", shape.Count, "algorithm", chosen.Algorithm, "rounds", chosen.Rounds, "zerocopy", chosen.ZeroCopy)
 	return chosen
 }
 

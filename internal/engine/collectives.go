@@ -2,9 +2,6 @@ package engine
 
 import (
 	"github.com/tutti-ccl/tutti/internal/operation"
-	"github.com/tutti-ccl/tutti/internal/plan"
-	"github.com/tutti-ccl/tutti/internal/recorder"
-	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/transport"
 )
 
@@ -19,7 +16,6 @@ type collectives struct {
 	running     *pendingOp // the interpreter has its plan, unless its program is between parts
 	early       Stream     // that of the running collective, while it has been signed and its stream has not arrived
 	interpreter interpreter
-	plans       planCache
 }
 
 func (c *collectives) add(op *pendingOp) {
@@ -63,10 +59,10 @@ func (c *collectives) beginNext() {
 	c.running = op
 	op.began = c.requests.recorder.Begin(op.Bytes)
 	if op.Program == nil {
-		cached := c.plans.get(&op.Shape)
+		cached := c.interpreter.plans.get(&op.Shape)
 		c.sign(&cached.shape.Call, cached.fingerprint, op.Factor)
 		c.arrive()
-		c.load(cached.Plan)
+		c.interpreter.begin(&op.Checked, cached)
 	}
 }
 
@@ -83,9 +79,6 @@ func (c *collectives) arrive() {
 	c.history.Append(&c.interpreter.signature.Record)
 	c.running.seq, c.early = c.interpreter.signature.Seq, nil
 }
-
-// load starts a plan for the running collective, which has been signed.
-func (c *collectives) load(p *plan.Plan) { c.interpreter.load(&c.running.Op, p) }
 
 // nextPart moves the running collective's program on, and reports whether it could.
 func (c *collectives) nextPart() bool {
@@ -107,11 +100,14 @@ func (c *collectives) nextPart() bool {
 		c.finish()
 	case turn.Part != nil:
 		if turn.Plan == nil {
-			turn.Plan = c.plans.get(&turn.Part.Shape).Plan
+			turn.Plan = c.interpreter.plans.get(&turn.Part.Shape).Plan
+		}
+		if turn.Plan.Offer != nil {
+			c.interpreter.offers.Decline(c.interpreter.signature.Seq)
 		}
 		op.Out, op.In = turn.Part.Out, turn.Part.In
 		c.interpreter.tasks = turn.Tasks
-		c.load(turn.Plan)
+		c.interpreter.load(&op.Checked, turn.Plan)
 	}
 	return begins || turn.Done
 }
@@ -134,56 +130,13 @@ func (c *collectives) blockedOn() int {
 func (c *collectives) dropAll() {
 	c.first, c.last, c.running, c.early = nil, nil, nil, nil
 	c.interpreter.awaited = nil
+	c.interpreter.withdraw()
 	c.interpreter.unload()
 }
 
 // free lets go of all memory, since a closed communicator may stay reachable.
 func (c *collectives) free() {
+	c.interpreter.withdraw()
 	c.interpreter.registration.Deregister()
 	c.interpreter = interpreter{}
-	c.plans = planCache{}
-}
-
-// oneShotPlan returns a plan if ops are one collective that can take the fast path, and otherwise nil.
-// The collective must have been planned lately, so that the fast path never plans.
-func (c *collectives) oneShotPlan(ops []operation.Checked) *cachedPlan {
-	op := &ops[0]
-	if len(ops) > 1 || op.Op == reduce.ScaledSum { // the fast path gathers no factors
-		return nil
-	}
-	cached := c.plans.oneShotFor(&op.Call)
-	if cached == nil || !c.interpreter.claimFor(cached.OneShot) {
-		return nil
-	}
-	return cached
-}
-
-// runOneShot runs a collective on the fast path. Unless it has finished, the caller must resume it.
-func (c *collectives) runOneShot(op *operation.Checked, cached *cachedPlan, waits bool) (began recorder.Timestamp, finished bool) {
-	it := &c.interpreter
-	it.signature.Advance(&cached.shape.Call, cached.fingerprint)
-	it.signature.Factor = 0
-	it.publishOneShot(cached.OneShot, op.In)
-	// The bookkeeping comes after the publishing, so that it overlaps the cache misses between the ranks.
-	began = c.requests.recorder.Begin(op.Bytes)
-	c.history.Append(&it.signature.Record)
-	finished = it.finishOneShot(cached.OneShot, op.Out, op.In, waits)
-	if finished {
-		c.requests.recorder.End(&c.interpreter.signature.Record, 0, op.Bytes, began)
-	}
-	return began, finished
-}
-
-// lateOneShot is a collective that has published on the fast path, and has found that a peer is late or differs.
-type lateOneShot struct {
-	plan  *plan.Plan
-	began recorder.Timestamp
-}
-
-// resume has the interpreter run the rest of a late collective's plan.
-func (c *collectives) resume(op *pendingOp, late *lateOneShot) {
-	op.began, op.seq = late.began, c.interpreter.signature.Seq
-	c.running = op
-	c.load(late.plan)
-	c.interpreter.skipPublish()
 }

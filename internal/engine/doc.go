@@ -4,12 +4,13 @@
 //
 // An [Engine] joins five parts. Each holds its own state, and knows only parts that are listed after it.
 //
-//	collectives   the queue of collectives, which run one at a time, and their plans   collectives.go, plans.go
-//	messages      the order of Sends and Recvs, and their fast path                    messages.go
-//	interpreter   the steps of the running plan, and the one-shot fast path            interpreter.go, oneshot.go
-//	requests      the requests in progress, their contexts, and the flight recorder    requests.go, contexts.go
-//	health        whether the communicator has failed, or is suspected to have         health.go
+//	collectives   the queue of collectives, which run one at a time, and their fast path   collectives.go, fastpath.go
+//	messages      the order of Sends and Recvs, and their fast path                        messages.go
+//	interpreter   the plans, and the steps of the running one                              interpreter.go, plans.go
+//	requests      the requests in progress, their contexts, and the flight recorder        requests.go, contexts.go
+//	health        whether the communicator has failed, or is suspected to have             health.go
 //
+// The interpreter's special cases are in oneshot.go, zerocopy.go and quantized.go.
 // Operations enter in submit.go. work.go has one pass over them, review.go looks for waits that are in vain, and
 // close.go ends it all. Operations on device memory have programs (program.go), and graphs replay them (replays.go).
 //
@@ -21,6 +22,6 @@
 //
 //   - Collectives run in the order submitted, and so do messages that have the same direction, peer and tag.
 //   - A fast path runs only when nothing else is in progress or in the mailbox, and peers cannot tell that it ran.
-//   - Once a request has ended, in any way, neither the engine nor a peer touches its buffers.
+//   - Once a request has ended, in any way, the engine does not touch its buffers, and no peer's read of them counts.
 //   - Failure is final. After a suspicion or a failure, no link and no buffer is touched.
 package engine

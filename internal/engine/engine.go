@@ -15,6 +15,8 @@ import (
 // Planner makes this rank's plan for a collective. Only the progress thread calls it.
 type Planner interface {
 	Plan(*operation.Shape) *plan.Plan
+	// PlanZeroCopy is for a call whose Plan has an Offer, once all the ranks of the host have made theirs.
+	PlanZeroCopy(shape *operation.Shape, anyInPlace bool) *plan.Plan
 }
 
 // Monitor is what the engine needs to know of the other ranks, and to tell them. Only the progress thread calls it.
@@ -39,6 +41,7 @@ type Config struct {
 
 	Host     []int             // the ranks that share Staging
 	Staging  transport.Staging // nil if Host has one rank
+	Offers   transport.Offers  // likewise
 	Doorbell transport.Doorbell
 	// MaxFastMessage is the size up to which a link in shared memory takes and gives a message whole, in one call.
 	MaxFastMessage int
@@ -82,9 +85,10 @@ func New(config Config) *Engine {
 	}
 	e.requests.thread = &e.thread
 	e.collectives = collectives{
-		requests: &e.requests, health: &e.health, history: config.History, plans: planCache{planner: config.Planner},
+		requests: &e.requests, health: &e.health, history: config.History,
 		interpreter: interpreter{
-			rank: config.Rank, size: config.Size, host: config.Host, staging: config.Staging,
+			rank: config.Rank, size: config.Size, host: config.Host, staging: config.Staging, offers: config.Offers,
+			plans:    planCache{planner: config.Planner},
 			endpoint: &e.endpoint, health: &e.health, thread: &e.thread, system: config.System,
 		},
 	}

@@ -24,6 +24,8 @@ type interpreter struct {
 	host       []int // the ranks that share staging
 	cpuSharers []int // the other ranks that prefer this rank's CPU
 	staging    transport.Staging
+	offers     transport.Offers
+	plans      planCache
 	endpoint   *p2p.Endpoint
 	health     *health
 	thread     *progress.Thread
@@ -31,9 +33,12 @@ type interpreter struct {
 
 	// What it runs. The signature goes with all that the plan sends or publishes, and is set before load.
 	signature wire.Signature
-	op        *Op
-	plan      *plan.Plan // nil between plans
-	tasks     TaskRunner // nil unless a device runs the plan's tasks
+	in, out   unsafe.Pointer
+	large     bool              // the call's result is too large for the cache
+	plan      *plan.Plan        // nil between plans
+	offered   *cachedPlan       // the staged plan, while this rank has offered its buffers and waits for the answers
+	mapped    *transport.Mapped // the host's buffers, while a zero-copy plan runs
+	tasks     TaskRunner        // nil unless a device runs the plan's tasks
 
 	// How far it has got.
 	tick, step int
@@ -62,8 +67,19 @@ func (f *factors) Completed()                             {}
 func (it *interpreter) loaded() bool { return it.plan != nil }
 
 // load starts a plan on an operation's buffers.
-func (it *interpreter) load(op *Op, p *plan.Plan) {
-	it.op, it.plan = op, p
+func (it *interpreter) load(op *operation.Checked, p *plan.Plan) {
+	it.takeBuffers(op)
+	it.start(p)
+}
+
+// takeBuffers keeps what the plan needs of an operation. The operation itself may move, if it leaves the fast path.
+func (it *interpreter) takeBuffers(op *operation.Checked) {
+	it.in, it.out = op.In, op.Out
+	it.large = op.Bytes >= plan.NonTemporalFrom
+}
+
+func (it *interpreter) start(p *plan.Plan) {
+	it.plan = p
 	it.tick, it.step = 0, 0
 	it.blockedOn = transport.Anyone
 
@@ -77,19 +93,29 @@ func (it *interpreter) load(op *Op, p *plan.Plan) {
 	}
 	if it.signature.Op == reduce.ScaledSum {
 		it.factors = slices.Grow(it.factors[:0], it.size)[:it.size]
-		it.factors[it.rank] = op.Factor
+		it.factors[it.rank] = it.signature.Factor
 	}
 	it.endpoint.Link(p.Peers)
 }
 
-func (it *interpreter) unload() { it.op, it.plan, it.tasks = nil, nil, nil }
+func (it *interpreter) unload() {
+	it.in, it.out, it.plan, it.tasks = nil, nil, nil, nil
+	it.offered, it.mapped = nil, nil
+}
 
 // advance runs steps until one blocks or a tick ends. It reports whether any ran, and whether the plan has ended.
 func (it *interpreter) advance() (moved, ended bool) {
 	if it.tasks != nil {
 		return it.advanceOnDevice()
 	}
+	if it.offered != nil && !it.settle() {
+		return false, false
+	}
 	p := it.plan
+	if it.tick == p.Ticks() {
+		ended = it.finish()
+		return ended, ended
+	}
 	moved, reached := it.runSteps(len(p.Steps))
 	if !reached {
 		return moved, false
@@ -99,14 +125,19 @@ func (it *interpreter) advance() (moved, ended bool) {
 	}
 	it.tick++
 	it.step = 0
-	if it.tick < p.Ticks() {
-		return true, false
+	return true, it.tick == p.Ticks() && it.finish()
+}
+
+// finish unloads a plan whose ticks have all passed, or reports false if a peer may still read this rank's buffers.
+func (it *interpreter) finish() bool {
+	if it.mapped != nil && !it.finishReading() {
+		return false
 	}
-	if p.UsesStaging {
-		it.base = it.stagingRound(p.Rounds)
+	if it.plan.UsesStaging {
+		it.base = it.stagingRound(it.plan.Rounds)
 	}
 	it.unload()
-	return true, true
+	return true
 }
 
 // runSteps runs this tick's steps up to end. It reports whether any ran, and whether all have.
@@ -169,6 +200,9 @@ func (it *interpreter) perform(step *plan.Step, round int) bool {
 			it.compute(step, round, size)
 		}
 	case plan.Send, plan.Recv:
+		if !it.readsAreValid() {
+			return false
+		}
 		if size := it.plan.Size(step, round); size > 0 || round == 0 {
 			it.startTransfer(step, round, size)
 		}
@@ -184,6 +218,9 @@ func (it *interpreter) perform(step *plan.Step, round int) bool {
 			return false
 		}
 	case plan.Publish:
+		if !it.readsAreValid() {
+			return false
+		}
 		it.staging.Publish(it.stagingRound(round), step.Phase, &it.signature)
 	case plan.Await:
 		if !it.await(step, round) {
@@ -221,7 +258,7 @@ func (it *interpreter) startTransfer(step *plan.Step, round, size int) {
 	if it.signature.Kind.Pairwise() {
 		m.Header.Count = int64(step.Left / it.signature.Type.Size())
 	}
-	m.NonTemporal = it.op.Bytes >= plan.NonTemporalFrom && !it.plan.OnDevice
+	m.NonTemporal = it.large && !it.plan.OnDevice
 	m.Owner, m.Mirror = nil, nil
 	if it.tasks != nil && size > 0 {
 		m.Mirror = it.tasks.Mirror()
@@ -272,7 +309,7 @@ func (it *interpreter) compute(step *plan.Step, round, size int) {
 // triesStores reports whether the plan moves enough through the staging buffer, and only through that, for the kind
 // of store to matter. What another CPU is about to read can move twice as fast through the cache as past it, or the reverse.
 func (it *interpreter) triesStores() bool {
-	return it.plan.UsesStaging && it.plan.Transfers == 0 && it.plan.Stride >= reduce.MinPortion
+	return it.plan.UsesStaging && it.plan.Transfers == 0 && !it.plan.ZeroCopy && it.plan.Stride >= reduce.MinPortion
 }
 
 // storesNonTemporal reports whether a step writes its To past the cache.
@@ -332,15 +369,19 @@ func (it *interpreter) bytes(place *plan.Place, round, size int) []byte {
 func (it *interpreter) address(place *plan.Place, round int) unsafe.Pointer {
 	switch place.Space {
 	case plan.Src:
-		return unsafe.Add(it.op.In, place.Offset+round*it.plan.Stride)
+		return unsafe.Add(it.in, place.Offset+round*it.plan.Stride)
 	case plan.Dst:
-		return unsafe.Add(it.op.Out, place.Offset+round*it.plan.Stride)
+		return unsafe.Add(it.out, place.Offset+round*it.plan.Stride)
 	case plan.Scratch:
 		offset := it.inFlight(round)*it.plan.Scratch + place.Offset
 		if it.tasks != nil {
 			return unsafe.Add(it.tasks.Ring(), offset)
 		}
 		return unsafe.Pointer(&it.scratch[offset])
+	case plan.MappedSrc:
+		return unsafe.Add(it.mapped.Ranks[place.Owner].Src, place.Offset+round*it.plan.Stride)
+	case plan.MappedDst:
+		return unsafe.Add(it.mapped.Ranks[place.Owner].Dst, place.Offset+round*it.plan.Stride)
 	case plan.Slot:
 		return unsafe.Add(it.staging.Slot(place.Owner, it.stagingRound(round)), place.Offset)
 	default:

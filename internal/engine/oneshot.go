@@ -9,26 +9,20 @@ import (
 	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
-// This file is the fast path for a small collective on one host, where stepping through the plan would cost more
+// This file is the part of the fast path for a small collective on one host, where stepping through the plan would cost more
 // than the cache misses do. It runs a plan.OneShot, and writes to the staging buffer just what the steps would, so
 // each peer may take either path. It leaves anything but a prompt success to the steps.
 
 // besideFlag is how much of an inline slot is in the flag's own cache line.
 const besideFlag = 16
 
-// claimFor reports whether the next round's slot is free, if the one-shot needs it.
-func (it *interpreter) claimFor(shot *plan.OneShot) bool {
-	if !shot.Publishes {
-		return true
-	}
-	_, free := it.staging.Claim(it.base)
-	return free
-}
-
-// publishOneShot shows this rank's source to its peers, if they need it.
-func (it *interpreter) publishOneShot(shot *plan.OneShot, in unsafe.Pointer) {
+// publishOneShot shows this rank's source to its peers, if they need it. It does nothing, and reports false, if the slot is not free.
+func (it *interpreter) publishOneShot(shot *plan.OneShot, in unsafe.Pointer) bool {
 	round, size := it.base, shot.Size
 	if shot.Publishes {
+		if _, free := it.staging.Claim(round); !free {
+			return false
+		}
 		reduce.Copy(it.published(it.rank, round, size), in, size, false)
 		it.staging.Publish(round, 0, &it.signature)
 	}
@@ -36,6 +30,7 @@ func (it *interpreter) publishOneShot(shot *plan.OneShot, in unsafe.Pointer) {
 		// The next call is likely to have the same size, and any rank may be its root.
 		sys.PrefetchForWrite(it.published(it.rank, round+1, size), size)
 	}
+	return true
 }
 
 // finishOneShot reads what the peers have published, and reports whether it could.

@@ -13,6 +13,8 @@ type cachedPlan struct {
 	*plan.Plan
 	shape       operation.Shape
 	fingerprint uint64
+	// The zero-copy plans are made when they are first needed: one for calls in which no rank works in place, and one for the rest.
+	zeroCopy, zeroCopyInPlace *plan.Plan
 }
 
 // planCache keeps the plans of recent collectives, so that a repeated one neither plans nor allocates.
@@ -24,8 +26,8 @@ type planCache struct {
 	steps  int             // in all the plans of byHash, with one more for each plan
 
 	// These spare a repeated small call even the hash, and the loads that depend on it.
-	lastOneShot     *cachedPlan
-	lastOneShotCall operation.Call
+	last     *cachedPlan
+	lastCall operation.Call
 }
 
 // recentFor returns where the last plan of a call is, unless another has taken its place.
@@ -34,16 +36,18 @@ func (c *planCache) recentFor(of *operation.Call) **cachedPlan {
 	return &c.recent[key*0x9e3779b97f4a7c15>>60] // Fibonacci hashing
 }
 
-// oneShotFor returns the recent plan of a call if it has a fast path, and otherwise nil.
-func (c *planCache) oneShotFor(call *operation.Call) *cachedPlan {
-	if c.lastOneShot != nil && c.lastOneShotCall == *call {
-		return c.lastOneShot
+// recentOf returns the plan of a shape if that has been used lately, and otherwise nil.
+func (c *planCache) recentOf(shape *operation.Shape) *cachedPlan {
+	if c.last != nil && c.lastCall == shape.Call && c.last.shape.InPlace == shape.InPlace {
+		return c.last
 	}
-	cached := *c.recentFor(call)
-	if cached == nil || cached.OneShot == nil || cached.shape.Call != *call {
+	cached := *c.recentFor(&shape.Call)
+	if cached == nil || !cached.shape.Equal(shape) {
 		return nil
 	}
-	c.lastOneShot, c.lastOneShotCall = cached, *call
+	if !shape.Kind.Vector() {
+		c.last, c.lastCall = cached, shape.Call
+	}
 	return cached
 }
 
@@ -62,6 +66,18 @@ func (c *planCache) get(shape *operation.Shape) *cachedPlan {
 	}
 	*recent = cached
 	return cached
+}
+
+// zeroCopy returns the zero-copy plan of a call, and has it made if need be. It has no more steps than the staged plan, which bounds the cache.
+func (c *planCache) zeroCopy(cached *cachedPlan, anyInPlace bool) *plan.Plan {
+	p := &cached.zeroCopy
+	if anyInPlace {
+		p = &cached.zeroCopyInPlace
+	}
+	if *p == nil {
+		*p = c.planner.PlanZeroCopy(&cached.shape, anyInPlace)
+	}
+	return *p
 }
 
 func (c *planCache) add(hash uint64, cached *cachedPlan) {

@@ -33,16 +33,16 @@ func (e *Engine) Submit(ctx context.Context, ops []operation.Checked, options Op
 		e.handOver(ctx, r, options.Wait)
 		return e.result(r)
 	}
-	var late *lateOneShot
+	var late bool // a collective has begun on the fast path, and has not finished
+	var began recorder.Timestamp
 	if n := len(ops); (n == 1 || n == 2) && e.undisturbed() && ctx.Err() == nil {
 		waits, finished := options.Wait != 0, false
 		if ops[0].Kind.PointToPoint() {
 			ops = e.messages.runFast(ops, waits)
 			finished = len(ops) == 0
-		} else if cached := e.collectives.oneShotPlan(ops); cached != nil {
-			var began recorder.Timestamp
-			began, finished = e.collectives.runOneShot(&ops[0], cached, waits)
-			late = &lateOneShot{plan: cached.Plan, began: began}
+		} else if cached := e.collectives.fastPlan(ops, waits); cached != nil {
+			began, finished = e.collectives.runFast(&ops[0], cached, waits)
+			late = true
 		}
 		if finished {
 			e.thread.Release(true)
@@ -52,8 +52,8 @@ func (e *Engine) Submit(ctx context.Context, ops []operation.Checked, options Op
 
 	ctx, r := e.requestFor(ctx, ops, options)
 	switch {
-	case late != nil:
-		e.resume(ctx, r, late, options.Wait)
+	case late:
+		e.resume(ctx, r, began, options.Wait)
 	case options.Wait != 0:
 		e.runHere(ctx, r, options.Wait)
 	default:
@@ -134,10 +134,10 @@ func (e *Engine) runHere(ctx context.Context, r *Request, wait time.Duration) {
 }
 
 // resume is runHere for a collective that has begun on the fast path.
-func (e *Engine) resume(ctx context.Context, r *Request, late *lateOneShot, wait time.Duration) {
+func (e *Engine) resume(ctx context.Context, r *Request, began recorder.Timestamp, wait time.Duration) {
 	r.ctx = ctx
 	e.enter(r)
-	e.collectives.resume(&r.operations[0], late)
+	e.collectives.resume(&r.operations[0], began)
 	e.driveFor(r, wait)
 	e.release()
 }

@@ -1,6 +1,6 @@
 // Package inject makes transports obey fault rules. Each fault is a wrapper at a seam, so the data path has no test for one:
 //
-//	shm.go     transport.Staging, and a Conn in shared memory
+//	shm.go     transport.Staging, transport.Offers, and a Conn in shared memory
 //	link.go    a link's Conn, and its dialing and accepting
 //	verbs.go   the operations of an RDMA adapter, which lie below Conn because failover does
 //

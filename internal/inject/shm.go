@@ -65,6 +65,33 @@ func (s *staging) Claim(round uint64) (reader int, free bool) {
 	return s.Staging.Claim(round)
 }
 
+// Offers returns offers on which faults strike each zero-copy call, after the ranks have made their offers and before this one reads.
+func (s *Shm) Offers(inner transport.Offers, self int) transport.Offers {
+	if s.Set == nil {
+		return inner
+	}
+	return &offers{Offers: inner, gate: gate{Shm: s, peer: wholeHost}, self: self}
+}
+
+type offers struct {
+	transport.Offers
+	gate  gate
+	self  int
+	calls uint64 // that have been zero-copy
+}
+
+func (o *offers) Settle() (all *transport.Mapped, awaited int) {
+	all, awaited = o.Offers.Settle()
+	switch {
+	case all == nil:
+	case o.gate.open(o.calls):
+		o.calls++
+	default:
+		return nil, o.self
+	}
+	return all, awaited
+}
+
 // ShmConn is what a connection in shared memory can do.
 type ShmConn interface {
 	transport.Vectored

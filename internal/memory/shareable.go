@@ -4,6 +4,7 @@ import (
 	"slices"
 	"sort"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -13,21 +14,25 @@ import (
 
 // Shareable is memory that another process on this host can map.
 type Shareable struct {
-	Bytes []byte
-	FD    int
+	Bytes    []byte
+	FD       int
+	Identity Identity
+	Serial   uint64 // counts the process's allocations, from 1
 
 	registered *Registered
 
 	// The lock of allocations guards these.
-	holders int // one for the caller of Alloc until it calls Free, and one for each Hold
-	freed   bool
+	holders int         // one for the caller of Alloc until it calls Free, and one for each Hold
+	freed   atomic.Bool // is also read without the lock
+	exposed bool        // peers may have mappings that they do not know to drop
 }
 
 // allocations is the process's table of shareable memory.
 var allocations struct {
 	sync.Mutex
 	// all is sorted by falling address. The kernel hands out addresses in that order, so most insertions are at the end.
-	all []*Shareable
+	all  []*Shareable
+	made atomic.Uint64 // allocations so far; is also read without the lock
 }
 
 // Alloc returns size bytes of zeroed, shareable memory.
@@ -36,14 +41,18 @@ func Alloc(size int) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	bytes, err := sys.MapMemory(fd, size)
+	identity, err := identify(fd, size)
+	var bytes []byte
+	if err == nil {
+		bytes, err = sys.MapMemory(fd, size)
+	}
 	if err != nil {
 		_ = unix.Close(fd)
 		return nil, err
 	}
 	allocations.Lock()
 	defer allocations.Unlock()
-	s := &Shareable{Bytes: bytes, FD: fd, registered: Register(bytes), holders: 1}
+	s := &Shareable{Bytes: bytes, FD: fd, Identity: identity, Serial: allocations.made.Add(1), registered: Register(bytes), holders: 1}
 	allocations.all = slices.Insert(allocations.all, indexOf(unsafe.Pointer(&bytes[0])), s)
 	return bytes, nil
 }
@@ -67,10 +76,10 @@ func Free(start unsafe.Pointer) bool {
 	allocations.Lock()
 	defer allocations.Unlock()
 	s := nearest(start)
-	if s == nil || s.freed || s.Offset(start) != 0 {
+	if s == nil || s.freed.Load() || s.Offset(start) != 0 {
 		return false
 	}
-	s.freed = true
+	s.freed.Store(true)
 	s.release()
 	return true
 }
@@ -86,6 +95,27 @@ func Hold(v View) *Shareable {
 	}
 	s.holders++
 	return s
+}
+
+// Expose returns the allocation in which a buffer lies, or nil. It notes that peers may map the allocation by its Identity.
+func Expose(buffer []byte) *Shareable {
+	if allocations.made.Load() == 0 {
+		return nil
+	}
+	allocations.Lock()
+	defer allocations.Unlock()
+	s := nearest(unsafe.Pointer(&buffer[0]))
+	if s == nil || !s.Contains(buffer) {
+		return nil
+	}
+	s.exposed = true
+	return s
+}
+
+// Contains reports whether the allocation has not been freed, and a buffer that is not empty lies in it.
+func (s *Shareable) Contains(buffer []byte) bool {
+	offset := s.Offset(unsafe.Pointer(&buffer[0]))
+	return offset >= 0 && offset <= len(s.Bytes)-len(buffer) && !s.freed.Load()
 }
 
 // Offset returns the distance in bytes from the start of the allocation to an address.
@@ -106,6 +136,9 @@ func (s *Shareable) release() {
 		i := indexOf(unsafe.Pointer(&s.Bytes[0]))
 		allocations.all = slices.Delete(allocations.all, i, i+1)
 		s.registered.Deregister()
+		if s.exposed { // the peers' mappings would keep the pages
+			_ = unix.Madvise(s.Bytes, unix.MADV_REMOVE)
+		}
 		_ = unix.Munmap(s.Bytes)
 		_ = unix.Close(s.FD)
 	}

@@ -8,5 +8,6 @@
 // Rounds overlap as in a software pipeline. Time passes in ticks. In tick t the steps run in order, each for round
 // t-Lag. Then round t-Depth+1 retires: its transfers are waited for, and its scratch space and slot are given up.
 //
-// A plan for device memory follows some further rules, which device.go states. So does a quantised plan, in quantized.go.
+// A plan for device memory follows some further rules, which device.go states. So do a quantised plan and a zero-copy plan,
+// in quantized.go and zerocopy.go.
 package plan

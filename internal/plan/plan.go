@@ -29,7 +29,7 @@ const (
 	Scratch   // private memory, which in a device plan is the ring
 	Slot      // in the staging buffer, or in a device plan in a window
 	Inline    // in the staging buffer, beside a flag
-	MappedSrc // the source of another rank on the same GPU
+	MappedSrc // the source of another rank of the host
 	MappedDst // the destination of such a rank
 )
 
@@ -115,6 +115,10 @@ type Plan struct {
 	// Bits is 0 unless the plan has packed places. ElementSize is then the size of an element that is not packed.
 	Bits        quant.Bits
 	ElementSize int
+
+	// Offer is nil, on all the ranks of the host, unless the call has a zero-copy plan too. ZeroCopy says that this is that plan.
+	Offer    *Offer
+	ZeroCopy bool
 
 	// OnDevice says that this is a device plan. Its tasks are the steps from FirstTask up to EndTask.
 	OnDevice           bool

@@ -18,3 +18,7 @@ line:
 TEXT ·isIntel(SB), NOSPLIT, $0-1
 	MOVB ZR, ret+0(FP)
 	RET
+
+TEXT ·Fence(SB), NOSPLIT, $0-0
+	DMB $11 // ISH
+	RET

@@ -3,9 +3,10 @@
 // A region holds the rank's doorbell, its part of the staging buffer that collectives use, and a ring to each other rank
 // for messages. The host's first rank makes the segment as a memfd, and passes it to the others over a Unix socket.
 // With single copy on, a large message stays in its sender's memory, and the receiver reads it with process_vm_readv.
+// A collective on shareable memory needs no copy at all: the ranks offer their buffers, and read each other's through mappings.
 //
-// The package imports sys, reduce, wire and the interfaces of package transport. It has no goroutine.
-// A Conn or a Staging belongs to its rank's progress thread. Any goroutine may ring a Doorbell.
+// The package imports sys, memory, reduce, wire and the interfaces of package transport. It has no goroutine.
+// A Conn, a Staging or an Offers belongs to its rank's progress thread. Any goroutine may ring a Doorbell.
 //
 // # Invariants
 //

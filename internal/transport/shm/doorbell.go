@@ -89,6 +89,13 @@ func (b *Doorbell) ringFrom(rank int) {
 	}
 }
 
+// ringAll wakes each rank that waits for news from one of them.
+func ringAll(doorbells []Doorbell, from int) {
+	for rank := range doorbells {
+		doorbells[rank].ringFrom(from)
+	}
+}
+
 func (b *Doorbell) wake() {
 	switch {
 	case b.word.Swap(awake) == awake:

@@ -26,6 +26,7 @@ const GPUStateSize = 100 << 10
 // region is the start of one rank's part of a segment. Its rings follow it.
 type region struct {
 	doorbell doorbellWord
+	offer    offerRegion
 	staging  stagingRegion
 	gpuState [GPUStateSize / 8]uint64
 }

@@ -80,7 +80,7 @@ func (b *Staging) Publish(round uint64, phase int, signature *wire.Signature) {
 	f := &b.regions[b.self].staging.flags[round%transport.Slots][phase]
 	f.signature = *signature
 	f.round.Store(round + 1)
-	b.ringAll()
+	ringAll(b.doorbells, b.self)
 }
 
 // Published implements transport.Staging.
@@ -94,14 +94,8 @@ func (b *Staging) Published(rank int, round uint64, phase int) *wire.Signature {
 // Finish implements transport.Staging.
 func (b *Staging) Finish(round uint64) {
 	b.regions[b.self].staging.finished.Store(round + 1)
-	b.ringAll()
+	ringAll(b.doorbells, b.self)
 }
 
 // Passed implements transport.Staging.
 func (b *Staging) Passed(round uint64) { b.free = max(b.free, round+transport.Slots) }
-
-func (b *Staging) ringAll() {
-	for rank := range b.doorbells {
-		b.doorbells[rank].ringFrom(b.self)
-	}
-}
