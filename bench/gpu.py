@@ -28,6 +28,7 @@ SIZES = {
     "256 MiB": 256 << 20,
     "1 GiB": 1 << 30,
 }
+WIDTHS = ("8", "4")
 TURNS = 3
 
 
@@ -59,11 +60,13 @@ def tutti(program: str, *arguments: str) -> Any:
     return json.loads(output.stdout)
 
 
-def between_hosts(program: str, device: str) -> float:
+def between_hosts(program: str, device: str, *flags: str) -> float:
     """Times an AllReduce of 256 MiB on two pretend hosts of two ranks, which loopback TCP joins."""
     on_its_host = ["sh", "-c", 'TUTTI_HOST_ID=$((TUTTI_RANK / 2)) exec "$@"', "sh"]
     bench = [program, "bench", "allreduce", "--sizes", "256M", "--duration", "1s", "--device", device, "--json"]
-    output = subprocess.run([program, "run", "-n", "4", *on_its_host, *bench], check=True, stdout=subprocess.PIPE)
+    output = subprocess.run(
+        [program, "run", "-n", "4", *on_its_host, *bench, *flags], check=True, stdout=subprocess.PIPE
+    )
     text = "".join(line.removeprefix("[0]") for line in output.stdout.decode().splitlines())
     return float(json.loads(text)["results"][0]["microseconds"])
 
@@ -81,6 +84,7 @@ def race(rank: int, program: str, store: str) -> None:
                 [tutti(program, "transfer", "--in-flight", depth)["microseconds"] for depth in ("1", "8")]
             )
             times["hosts"].append([between_hosts(program, device) for device in ("cuda:0", "cpu")])
+            times["quantised"].append([between_hosts(program, "cuda:0", "--quantized", bits) for bits in WIDTHS])
         dist.barrier()
     if rank == 0:
         report(
@@ -111,6 +115,8 @@ def report(times: dict[str, list[float]]) -> None:
         f"\n256 MiB on 2 hosts of 2 ranks: {on_gpu / 1000:.0f} ms in device memory and {on_host / 1000:.0f} ms",
         f"in host memory, a ratio of {on_gpu / on_host:.2f}",
     )
+    for bits, took in zip(WIDTHS, times["quantised"], strict=True):
+        print(f"quantised to {bits} bits: {took / 1000:.0f} ms in device memory, {on_gpu / took:.2f} times as fast")
 
 
 if __name__ == "__main__":

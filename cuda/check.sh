@@ -73,7 +73,10 @@ step() {
 		with_each_back_end capi/testdata/gpu/graphs.py --kill --replays 10
 		;;
 	memory) with_each_back_end capi/testdata/gpu/memory.py ;;
-	bench) python3 bench/gpu.py $native/tutti ;;
+	bench)
+		python3 bench/gpu.py $native/tutti
+		$programs/tests -test.run '^$' -test.bench OnAGPU -test.benchtime 20x
+		;;
 	llama) PYTHONPATH=$PWD/$programs/python python3 bench/llama.py "$ours" ;;
 	kvcache) PYTHONPATH=$PWD/$programs/python python3 bench/kvcache.py --device cuda ;;
 	trainer)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/gpu"
+	"github.com/tutti-ccl/tutti/internal/quant"
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
@@ -132,14 +133,20 @@ func (d *fakeDriver) runTasks(k gpu.Kernel, words []uint64) {
 		words = words[len(inputs):]
 	}
 	d.runTasks(k, words)
-	if size == 0 {
+	var result []byte
+	switch {
+	case size == 0:
 		return
-	}
-	result := at[byte](d, gpu.Pointer(inputs[0]), size)
-	if job.Op != reduce.None {
-		if k.Type != job.Type {
-			panic(fmt.Sprintf("the kernel %v cannot reduce %v", k, job.Type))
-		}
+	case job.Op == reduce.None:
+		result = at[byte](d, gpu.Pointer(inputs[0]), size)
+	case k.Quantizes:
+		d.quantize(&job, form, inputs, outputs)
+		return
+	case k.Type != job.Type || form>>48 != 0:
+		panic(fmt.Sprintf("the kernel %v cannot run a task of the form %#x", k, form))
+	case len(inputs) == 0:
+		result = make([]byte, size)
+	default:
 		d.reduced.Add(int64(size))
 		result = make([]byte, size)
 		job.Out = unsafe.Pointer(&result[0])
@@ -157,6 +164,46 @@ func (d *fakeDriver) runTasks(k gpu.Kernel, words []uint64) {
 		if !d.losesPeerWrites.Load() || d.find(gpu.Pointer(output)).kind != "mapped" {
 			copy(at[byte](d, gpu.Pointer(output), size), result)
 		}
+	}
+}
+
+// quantize runs a task of the kernel that quantises. The sum has all of the task but its form and its addresses.
+func (d *fakeDriver) quantize(sum *reduce.Job, form uint64, inputs, outputs []uint64) {
+	fourBits, readsRuns, writesRun := form>>48&1 != 0, form>>49&1 != 0, form>>50&1 != 0
+	job := quant.Job{Bits: 8, Type: sum.Type, Count: sum.Size / sum.Type.Size(), Packed: readsRuns, Gain: float32(form >> 52)}
+	if fourBits {
+		job.Bits = 4
+	}
+	operand := func(address uint64, isRun bool) unsafe.Pointer {
+		size := sum.Size
+		if isRun {
+			size = job.Bits.Size(job.Count)
+		}
+		if isRun && address%16 != 0 {
+			panic(fmt.Sprintf("a misaligned run of blocks at %#x", address))
+		}
+		return unsafe.Pointer(&at[byte](d, gpu.Pointer(address), size)[0])
+	}
+	for _, input := range inputs {
+		job.Inputs = append(job.Inputs, operand(input, readsRuns))
+	}
+	for _, weight := range sum.Weights {
+		job.Weights = append(job.Weights, float32(weight))
+	}
+	job.Out = operand(outputs[0], writesRun)
+	var second unsafe.Pointer
+	if len(outputs) > 1 {
+		second = operand(outputs[1], false)
+	}
+	switch {
+	case len(inputs) == 0:
+		clear(at[byte](d, gpu.Pointer(outputs[0]), sum.Size))
+	case writesRun:
+		job.Residual = second
+		job.Pack()
+	default:
+		job.SecondOut = second
+		job.Unpack()
 	}
 }
 

@@ -1,6 +1,10 @@
 // The float types: how each is stored, and widened for arithmetic. All give the bits that package elem does.
 
+#pragma once
+
 #include "launch.cuh"
+
+enum FloatType { FLOAT32 = 9, FLOAT64, FLOAT16, BFLOAT16, FLOAT8E4M3, FLOAT8E5M2 };  // elem.Type
 
 constexpr u32 NAN32 = 0x7fc00000, INFINITY32 = 0x7f800000, SIGN32 = 0x80000000;
 

@@ -1,7 +1,8 @@
-// The reduce family: a task kernel for each element type.
-// Like package reduce it folds the inputs from first to last and rounds once, and it gives the same bits.
+// The reduce family: a task kernel for each element type, and one for quantised reductions.
+// Like package reduce, the former fold the inputs from first to last and round once, and give the same bits. A sum of no inputs is zeros.
 
 #include "floats.cuh"
+#include "quantize.cuh"
 #include "tasks.cuh"
 
 // Integers are held in at least 32 bits, with their sign. What wraps is cut off at the end.
@@ -224,3 +225,4 @@ TASK_KERNEL(reduce_float16, Reducer<Float16>)
 TASK_KERNEL(reduce_bfloat16, Reducer<BFloat16>)
 TASK_KERNEL(reduce_float8e4m3, Reducer<Float8E4M3>)
 TASK_KERNEL(reduce_float8e5m2, Reducer<Float8E5M2>)
+TASK_KERNEL(quantize, Quantizer)

@@ -6,12 +6,12 @@
 template <class Work>
 __device__ __forceinline__ void with_type(u32 type, Work work) {
   switch (type) {
-    case 9: return work(Float32());
-    case 10: return work(Float64());
-    case 11: return work(Float16());
-    case 12: return work(BFloat16());
-    case 13: return work(Float8E4M3());
-    case 14: return work(Float8E5M2());
+    case FLOAT32: return work(Float32());
+    case FLOAT64: return work(Float64());
+    case FLOAT16: return work(Float16());
+    case BFLOAT16: return work(BFloat16());
+    case FLOAT8E4M3: return work(Float8E4M3());
+    case FLOAT8E5M2: return work(Float8E5M2());
   }
 }
 

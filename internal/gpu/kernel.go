@@ -12,7 +12,7 @@ type Family uint8
 
 // The families.
 const (
-	ReduceFamily Family = iota // the task kernels that reduce, one for each element type
+	ReduceFamily Family = iota // the task kernels that reduce, one for each element type and one that quantises
 	ScaleFamily                // scaling and conversion of floats
 	CopyFamily                 // the task kernel that only copies
 	BlocksFamily               // gather and scatter of a list of pieces, for transfers
@@ -27,20 +27,24 @@ func (f Family) Kernels() (kernels []Kernel) {
 		return []Kernel{{Family: f}}
 	}
 	for t := elem.None + 1; t < elem.Limit; t++ {
-		kernels = append(kernels, Kernel{f, t})
+		kernels = append(kernels, Kernel{Family: f, Type: t})
 	}
-	return kernels
+	return append(kernels, Kernel{Family: f, Quantizes: true})
 }
 
 // Kernel identifies a kernel.
 type Kernel struct {
-	Family Family
-	Type   elem.Type // the element type of a reduction
+	Family    Family
+	Type      elem.Type // the element type of an exact reduction
+	Quantizes bool      // it is the one kernel for the quantised reductions of all types
 }
 
 // String returns the kernel's symbol in the PTX.
 func (k Kernel) String() string {
-	if k.Family == ReduceFamily {
+	switch {
+	case k.Quantizes:
+		return "quantize"
+	case k.Family == ReduceFamily:
 		return "reduce_" + k.Type.String()
 	}
 	return k.Family.String()

@@ -4,8 +4,6 @@ import (
 	"errors"
 	"slices"
 	"sync/atomic"
-
-	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
 // Worker runs tasks on a stream at the host's bidding, although its launches were queued before any task was known.
@@ -40,7 +38,7 @@ type Worker struct {
 type WorkerConfig struct {
 	Stream Stream
 	Slot   Slot // the worker takes it over, even if it cannot be made
-	// Stages lists the kernels in the order in which they are needed. Each of them can copy, and reduces one type at most.
+	// Stages lists the kernels in the order in which they are needed. Each of them can copy, and does one sort of reduction at most.
 	Stages    []Stage
 	Blocks    int // the thread blocks of each launch
 	TaskWords int // the length of the longest task
@@ -198,10 +196,7 @@ func (w *Worker) Restart() {
 
 // Add queues a task. Tasks may run at the same time unless Done has been reported for one before the other is added.
 func (w *Worker) Add(t *Task) Ticket {
-	e := entry{kernel: Kernel{Family: CopyFamily}, words: -len(w.words), withinGPU: t.WithinGPU}
-	if t.Op != reduce.None {
-		e.kernel = Kernel{ReduceFamily, t.Type}
-	}
+	e := entry{kernel: t.kernel(), words: -len(w.words), withinGPU: t.WithinGPU}
 	w.words = t.appendTo(w.words)
 	e.words += len(w.words)
 	return w.add(e)

@@ -67,7 +67,7 @@ func (b *batch) build(stream gpu.Stream, slot gpu.Slot) (err error) {
 		err = x.allocate(d.needs)
 		op.hasJobs = d.jobs > 0
 		config.Blocks = max(config.Blocks, d.blocks)
-		config.Stages = x.addLaunches(config.Stages, kernelFor(&op.Call), d.jobs)
+		config.Stages = x.addLaunches(config.Stages, x.kernelFor(&op.Shape), d.jobs)
 		usesPeersBuffers = usesPeersBuffers || d.usesPeersBuffers
 		if op.factorAt != 0 {
 			config.Reads++

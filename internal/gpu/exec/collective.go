@@ -14,7 +14,7 @@ func (x *Executor) prepareCollective(op *deviceOp) demand {
 	if !op.Kind.MovesData() {
 		return demand{}
 	}
-	if x.isMapped(&op.Call) {
+	if x.isMapped(&op.Shape) {
 		return x.prepareMapped(op)
 	}
 	op.plan = x.planOf(&op.Shape, 0) // a pairwise call is planned again once the ranks have exchanged their counts
@@ -105,7 +105,7 @@ func (p *collective) begin() engine.Turn {
 	if op.factor != nil {
 		p.engine.Factor = reduce.Value(unsafe.Pointer(op.factor), op.Type)
 	}
-	p.plan, p.mapped, p.addresses = op.plan, x.isMapped(&op.Call), &x.addresses
+	p.plan, p.mapped, p.addresses = op.plan, x.isMapped(&op.Shape), &x.addresses
 	// The factors of a ScaledSum come with the call signatures, which only the exchange carries within a host.
 	if !p.mapped && (!p.plan.UsesStaging || !op.Kind.Pairwise() && op.Op != reduce.ScaledSum) {
 		return p.follow()
@@ -250,7 +250,7 @@ func (p *collective) addTasks(factors []float64) {
 		if size == 0 {
 			continue
 		}
-		fillTask(&x.task, step, &p.op.Call, factors, func(place plan.Place) gpu.Pointer {
+		x.fillTask(&x.task, p.plan, step, factors, func(place plan.Place) gpu.Pointer {
 			return p.addresses.of(p.plan.Plan, place, p.tick-step.Lag)
 		})
 		x.task.Size, x.task.WithinGPU = uint64(size), p.mapped

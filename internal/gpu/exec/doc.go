@@ -10,7 +10,7 @@
 //   - A collective (collective.go) has the engine run its device plan. The engine does the Sends and Recvs, on the
 //     rank's ring. The program waits for the other ranks of the host (ticks.go) and gives the GPU each tick's tasks (tasks.go).
 //     With GPUDirect the ring only stands for device memory (mirror.go).
-//     Ranks that all share one GPU leave the tasks to one of them (mapped.go).
+//     Ranks that all share one GPU leave the tasks to one of them (mapped.go), unless the call rounds to blocks or has error feedback.
 //   - A message within a host (message.go) is copied by the receiver's GPU, from the sender's buffer or through its window.
 //   - Any other message (staged.go) goes through the ring, and to its peer is a message on host memory like any other.
 //

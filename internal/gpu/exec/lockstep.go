@@ -30,7 +30,8 @@ func (x *Executor) takesFastPath(ops []deviceOp) bool {
 // fastPlan returns an operation's plan, with its template, or nil if the operation cannot take the fast path.
 func (x *Executor) fastPlan(op *operation.Checked) *cachedPlan {
 	needsExchange := op.Kind.Pairwise() || op.Op == reduce.ScaledSum
-	if op.Kind.PointToPoint() || !op.Kind.MovesData() || needsExchange || x.isMapped(&op.Call) {
+	needsLinks := x.config.Planner.Quantizes(&op.Shape) // its ranks act as hosts of their own
+	if op.Kind.PointToPoint() || !op.Kind.MovesData() || needsExchange || needsLinks || x.isMapped(&op.Shape) {
 		return nil
 	}
 	p := x.planOf(&op.Shape, 0)
@@ -61,7 +62,7 @@ func (x *Executor) newTemplate(of *cachedPlan) *gpu.Lockstep {
 		argument.OneContext = 1
 	}
 	flags := append(x.flagsIn(windows), x.onGPU(unsafe.Pointer(&shared.flags[windowTicks])))
-	if !argument.SetTemplate(templateTasks(of.Plan, &of.call, windows), flags) {
+	if !argument.SetTemplate(x.templateTasks(of, windows), flags) {
 		return nil
 	}
 	return argument
@@ -73,7 +74,7 @@ func (x *Executor) launchInLockstep(p *cachedPlan, op *operation.Checked, stream
 	a := p.template // the driver copies it, and no other launch has it meanwhile
 	a.Src, a.Dst = gpu.Pointer(uintptr(op.In)), gpu.Pointer(uintptr(op.Out))
 	a.HostCollectives, a.Replay = x.hostCollectives.Load(), replay
-	return x.sequence.Load().Launch(stream, capture, kernelFor(&p.call), min(blocksFor(p.rows), x.paths.linkBlocks), a)
+	return x.sequence.Load().Launch(stream, capture, x.kernelFor(&op.Shape), min(blocksFor(p.rows), x.paths.linkBlocks), a)
 }
 
 // watcher is the program of a collective on the fast path. It follows the flag that the kernel raises.

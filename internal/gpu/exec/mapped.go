@@ -46,7 +46,7 @@ func (x *Executor) prepareMapped(op *deviceOp) demand {
 // A factor in device memory is not known until then, and a replay might have to come first.
 func (p *collective) mayExchangeEarly() bool {
 	x, op := p.executor, p.op
-	return op.Kind.MovesData() && x.isMapped(&op.Call) && op.factor == nil && !x.HasGraphs()
+	return op.Kind.MovesData() && x.isMapped(&op.Shape) && op.factor == nil && !x.HasGraphs()
 }
 
 // planMapped settles the plan from the descriptors, and maps what it uses.

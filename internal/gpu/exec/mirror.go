@@ -32,7 +32,8 @@ func (p *collective) placeScratch() {
 	ring := x.memory.ring.Load()
 	p.addresses.ring = ring.At
 	isLargeTransfer := func(s plan.Step) bool {
-		return (s.Action == plan.Send || s.Action == plan.Recv) && s.Width >= minMirrored
+		return s.Action == plan.Send && p.plan.Span(&s.From, s.Width) >= minMirrored ||
+			s.Action == plan.Recv && p.plan.Span(&s.To, s.Width) >= minMirrored
 	}
 	if ring.onDevice != nil && slices.ContainsFunc(p.plan.Steps, isLargeTransfer) && x.config.ReachDevice(p.plan.Peers, ring.onDevice.Bytes) {
 		p.mirror = &mirror{batch: p.batch, ring: ring}

@@ -94,9 +94,12 @@ func (x *Executor) someRankDoesNotShare(host []int) bool {
 // each byte once, than from the fast path, which does without the CPU.
 const mappedFrom = 8 << 20
 
-// isMapped reports whether a collective goes by the mapped algorithm.
-func (x *Executor) isMapped(call *operation.Call) bool {
-	return x.paths.oneGPU && (!x.paths.lockstep || call.Kind.Pairwise() || largerBufferBytes(call, x.size()) >= mappedFrom)
+// isMapped reports whether a collective goes by the mapped algorithm, which neither rounds to blocks nor writes a source.
+func (x *Executor) isMapped(shape *operation.Shape) bool {
+	if !x.paths.oneGPU || shape.Feedback || x.config.Planner.Quantizes(shape) {
+		return false
+	}
+	return !x.paths.lockstep || shape.Kind.Pairwise() || largerBufferBytes(&shape.Call, x.size()) >= mappedFrom
 }
 
 // localPeer returns a rank's entry if its GPU and this rank's can copy a message between them, and otherwise nil.
