@@ -5,7 +5,7 @@
 #include "textflag.h"
 
 // func addFloat32AVX2(sum *float32, elements *byte, blocks int, weight float32, keep uint32)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·addFloat32AVX2(SB), NOSPLIT, $0-32
 	MOVQ         sum+0(FP), AX
 	MOVQ         elements+8(FP), CX
@@ -15,30 +15,32 @@ TEXT ·addFloat32AVX2(SB), NOSPLIT, $0-32
 	PCALIGN      $0x00000040
 
 block:
-	VMOVUPS (CX), Y2
-	VMOVUPS 32(CX), Y3
-	VMOVUPS 64(CX), Y4
-	VMOVUPS 96(CX), Y5
-	VMULPS  Y0, Y2, Y2
-	VANDPS  (AX), Y1, Y6
-	VADDPS  Y6, Y2, Y2
-	VMULPS  Y0, Y3, Y3
-	VANDPS  32(AX), Y1, Y6
-	VADDPS  Y6, Y3, Y3
-	VMULPS  Y0, Y4, Y4
-	VANDPS  64(AX), Y1, Y6
-	VADDPS  Y6, Y4, Y4
-	VMULPS  Y0, Y5, Y5
-	VANDPS  96(AX), Y1, Y6
-	VADDPS  Y6, Y5, Y5
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
-	VMOVUPS Y4, 64(AX)
-	VMOVUPS Y5, 96(AX)
-	ADDQ    $0x00000080, AX
-	ADDQ    $0x00000080, CX
-	SUBQ    $0x00000001, DX
-	JG      block
+	PREFETCHT1 4096(CX)
+	PREFETCHT1 4160(CX)
+	VMOVUPS    (CX), Y2
+	VMOVUPS    32(CX), Y3
+	VMOVUPS    64(CX), Y4
+	VMOVUPS    96(CX), Y5
+	VMULPS     Y0, Y2, Y2
+	VANDPS     (AX), Y1, Y6
+	VADDPS     Y6, Y2, Y2
+	VMULPS     Y0, Y3, Y3
+	VANDPS     32(AX), Y1, Y6
+	VADDPS     Y6, Y3, Y3
+	VMULPS     Y0, Y4, Y4
+	VANDPS     64(AX), Y1, Y6
+	VADDPS     Y6, Y4, Y4
+	VMULPS     Y0, Y5, Y5
+	VANDPS     96(AX), Y1, Y6
+	VADDPS     Y6, Y5, Y5
+	VMOVUPS    Y2, (AX)
+	VMOVUPS    Y3, 32(AX)
+	VMOVUPS    Y4, 64(AX)
+	VMOVUPS    Y5, 96(AX)
+	ADDQ       $0x00000080, AX
+	ADDQ       $0x00000080, CX
+	SUBQ       $0x00000001, DX
+	JG         block
 	VZEROUPPER
 	RET
 
@@ -162,7 +164,7 @@ DATA data_7fffffff7fffffff<>+0(SB)/8, $0x7fffffff7fffffff
 GLOBL data_7fffffff7fffffff<>(SB), RODATA|NOPTR, $8
 
 // func addFloat16AVX2(sum *float32, elements *byte, blocks int, weight float32, keep uint32)
-// Requires: AVX, F16C
+// Requires: AVX, F16C, MMX+
 TEXT ·addFloat16AVX2(SB), NOSPLIT, $0-32
 	MOVQ         sum+0(FP), AX
 	MOVQ         elements+8(FP), CX
@@ -172,30 +174,31 @@ TEXT ·addFloat16AVX2(SB), NOSPLIT, $0-32
 	PCALIGN      $0x00000040
 
 block:
-	VCVTPH2PS (CX), Y2
-	VCVTPH2PS 16(CX), Y3
-	VCVTPH2PS 32(CX), Y4
-	VCVTPH2PS 48(CX), Y5
-	VMULPS    Y0, Y2, Y2
-	VANDPS    (AX), Y1, Y6
-	VADDPS    Y6, Y2, Y2
-	VMULPS    Y0, Y3, Y3
-	VANDPS    32(AX), Y1, Y6
-	VADDPS    Y6, Y3, Y3
-	VMULPS    Y0, Y4, Y4
-	VANDPS    64(AX), Y1, Y6
-	VADDPS    Y6, Y4, Y4
-	VMULPS    Y0, Y5, Y5
-	VANDPS    96(AX), Y1, Y6
-	VADDPS    Y6, Y5, Y5
-	VMOVUPS   Y2, (AX)
-	VMOVUPS   Y3, 32(AX)
-	VMOVUPS   Y4, 64(AX)
-	VMOVUPS   Y5, 96(AX)
-	ADDQ      $0x00000080, AX
-	ADDQ      $0x00000040, CX
-	SUBQ      $0x00000001, DX
-	JG        block
+	PREFETCHT1 4096(CX)
+	VCVTPH2PS  (CX), Y2
+	VCVTPH2PS  16(CX), Y3
+	VCVTPH2PS  32(CX), Y4
+	VCVTPH2PS  48(CX), Y5
+	VMULPS     Y0, Y2, Y2
+	VANDPS     (AX), Y1, Y6
+	VADDPS     Y6, Y2, Y2
+	VMULPS     Y0, Y3, Y3
+	VANDPS     32(AX), Y1, Y6
+	VADDPS     Y6, Y3, Y3
+	VMULPS     Y0, Y4, Y4
+	VANDPS     64(AX), Y1, Y6
+	VADDPS     Y6, Y4, Y4
+	VMULPS     Y0, Y5, Y5
+	VANDPS     96(AX), Y1, Y6
+	VADDPS     Y6, Y5, Y5
+	VMOVUPS    Y2, (AX)
+	VMOVUPS    Y3, 32(AX)
+	VMOVUPS    Y4, 64(AX)
+	VMOVUPS    Y5, 96(AX)
+	ADDQ       $0x00000080, AX
+	ADDQ       $0x00000040, CX
+	SUBQ       $0x00000001, DX
+	JG         block
 	VZEROUPPER
 	RET
 
@@ -325,7 +328,7 @@ block:
 	RET
 
 // func addBFloat16AVX2(sum *float32, elements *byte, blocks int, weight float32, keep uint32)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·addBFloat16AVX2(SB), NOSPLIT, $0-32
 	MOVQ         sum+0(FP), AX
 	MOVQ         elements+8(FP), CX
@@ -335,34 +338,35 @@ TEXT ·addBFloat16AVX2(SB), NOSPLIT, $0-32
 	PCALIGN      $0x00000040
 
 block:
-	VPMOVZXWD (CX), Y2
-	VPSLLD    $0x10, Y2, Y2
-	VPMOVZXWD 16(CX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VPMOVZXWD 32(CX), Y4
-	VPSLLD    $0x10, Y4, Y4
-	VPMOVZXWD 48(CX), Y5
-	VPSLLD    $0x10, Y5, Y5
-	VMULPS    Y0, Y2, Y2
-	VANDPS    (AX), Y1, Y6
-	VADDPS    Y6, Y2, Y2
-	VMULPS    Y0, Y3, Y3
-	VANDPS    32(AX), Y1, Y6
-	VADDPS    Y6, Y3, Y3
-	VMULPS    Y0, Y4, Y4
-	VANDPS    64(AX), Y1, Y6
-	VADDPS    Y6, Y4, Y4
-	VMULPS    Y0, Y5, Y5
-	VANDPS    96(AX), Y1, Y6
-	VADDPS    Y6, Y5, Y5
-	VMOVUPS   Y2, (AX)
-	VMOVUPS   Y3, 32(AX)
-	VMOVUPS   Y4, 64(AX)
-	VMOVUPS   Y5, 96(AX)
-	ADDQ      $0x00000080, AX
-	ADDQ      $0x00000040, CX
-	SUBQ      $0x00000001, DX
-	JG        block
+	PREFETCHT1 4096(CX)
+	VPMOVZXWD  (CX), Y2
+	VPSLLD     $0x10, Y2, Y2
+	VPMOVZXWD  16(CX), Y3
+	VPSLLD     $0x10, Y3, Y3
+	VPMOVZXWD  32(CX), Y4
+	VPSLLD     $0x10, Y4, Y4
+	VPMOVZXWD  48(CX), Y5
+	VPSLLD     $0x10, Y5, Y5
+	VMULPS     Y0, Y2, Y2
+	VANDPS     (AX), Y1, Y6
+	VADDPS     Y6, Y2, Y2
+	VMULPS     Y0, Y3, Y3
+	VANDPS     32(AX), Y1, Y6
+	VADDPS     Y6, Y3, Y3
+	VMULPS     Y0, Y4, Y4
+	VANDPS     64(AX), Y1, Y6
+	VADDPS     Y6, Y4, Y4
+	VMULPS     Y0, Y5, Y5
+	VANDPS     96(AX), Y1, Y6
+	VADDPS     Y6, Y5, Y5
+	VMOVUPS    Y2, (AX)
+	VMOVUPS    Y3, 32(AX)
+	VMOVUPS    Y4, 64(AX)
+	VMOVUPS    Y5, 96(AX)
+	ADDQ       $0x00000080, AX
+	ADDQ       $0x00000040, CX
+	SUBQ       $0x00000001, DX
+	JG         block
 	VZEROUPPER
 	RET
 
@@ -871,7 +875,7 @@ DATA data_0<>+0(SB)/8, $0x0000000000000000
 GLOBL data_0<>(SB), RODATA|NOPTR, $8
 
 // func addFloat32AVX512(sum *float32, elements *byte, blocks int, weight float32, keep uint32)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·addFloat32AVX512(SB), NOSPLIT, $0-32
 	MOVQ         sum+0(FP), AX
 	MOVQ         elements+8(FP), CX
@@ -881,20 +885,22 @@ TEXT ·addFloat32AVX512(SB), NOSPLIT, $0-32
 	PCALIGN      $0x00000040
 
 block:
-	VMOVUPS (CX), Z2
-	VMOVUPS 64(CX), Z3
-	VMULPS  Z0, Z2, Z2
-	VANDPS  (AX), Z1, Z4
-	VADDPS  Z4, Z2, Z2
-	VMULPS  Z0, Z3, Z3
-	VANDPS  64(AX), Z1, Z4
-	VADDPS  Z4, Z3, Z3
-	VMOVUPS Z2, (AX)
-	VMOVUPS Z3, 64(AX)
-	ADDQ    $0x00000080, AX
-	ADDQ    $0x00000080, CX
-	SUBQ    $0x00000001, DX
-	JG      block
+	PREFETCHT1 4096(CX)
+	PREFETCHT1 4160(CX)
+	VMOVUPS    (CX), Z2
+	VMOVUPS    64(CX), Z3
+	VMULPS     Z0, Z2, Z2
+	VANDPS     (AX), Z1, Z4
+	VADDPS     Z4, Z2, Z2
+	VMULPS     Z0, Z3, Z3
+	VANDPS     64(AX), Z1, Z4
+	VADDPS     Z4, Z3, Z3
+	VMOVUPS    Z2, (AX)
+	VMOVUPS    Z3, 64(AX)
+	ADDQ       $0x00000080, AX
+	ADDQ       $0x00000080, CX
+	SUBQ       $0x00000001, DX
+	JG         block
 	VZEROUPPER
 	RET
 
@@ -980,7 +986,7 @@ block:
 	RET
 
 // func addFloat16AVX512(sum *float32, elements *byte, blocks int, weight float32, keep uint32)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·addFloat16AVX512(SB), NOSPLIT, $0-32
 	MOVQ         sum+0(FP), AX
 	MOVQ         elements+8(FP), CX
@@ -990,20 +996,21 @@ TEXT ·addFloat16AVX512(SB), NOSPLIT, $0-32
 	PCALIGN      $0x00000040
 
 block:
-	VCVTPH2PS (CX), Z2
-	VCVTPH2PS 32(CX), Z3
-	VMULPS    Z0, Z2, Z2
-	VANDPS    (AX), Z1, Z4
-	VADDPS    Z4, Z2, Z2
-	VMULPS    Z0, Z3, Z3
-	VANDPS    64(AX), Z1, Z4
-	VADDPS    Z4, Z3, Z3
-	VMOVUPS   Z2, (AX)
-	VMOVUPS   Z3, 64(AX)
-	ADDQ      $0x00000080, AX
-	ADDQ      $0x00000040, CX
-	SUBQ      $0x00000001, DX
-	JG        block
+	PREFETCHT1 4096(CX)
+	VCVTPH2PS  (CX), Z2
+	VCVTPH2PS  32(CX), Z3
+	VMULPS     Z0, Z2, Z2
+	VANDPS     (AX), Z1, Z4
+	VADDPS     Z4, Z2, Z2
+	VMULPS     Z0, Z3, Z3
+	VANDPS     64(AX), Z1, Z4
+	VADDPS     Z4, Z3, Z3
+	VMOVUPS    Z2, (AX)
+	VMOVUPS    Z3, 64(AX)
+	ADDQ       $0x00000080, AX
+	ADDQ       $0x00000040, CX
+	SUBQ       $0x00000001, DX
+	JG         block
 	VZEROUPPER
 	RET
 
@@ -1095,7 +1102,7 @@ block:
 	RET
 
 // func addBFloat16AVX512(sum *float32, elements *byte, blocks int, weight float32, keep uint32)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·addBFloat16AVX512(SB), NOSPLIT, $0-32
 	MOVQ         sum+0(FP), AX
 	MOVQ         elements+8(FP), CX
@@ -1105,22 +1112,23 @@ TEXT ·addBFloat16AVX512(SB), NOSPLIT, $0-32
 	PCALIGN      $0x00000040
 
 block:
-	VPMOVZXWD (CX), Z2
-	VPSLLD    $0x10, Z2, Z2
-	VPMOVZXWD 32(CX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VMULPS    Z0, Z2, Z2
-	VANDPS    (AX), Z1, Z4
-	VADDPS    Z4, Z2, Z2
-	VMULPS    Z0, Z3, Z3
-	VANDPS    64(AX), Z1, Z4
-	VADDPS    Z4, Z3, Z3
-	VMOVUPS   Z2, (AX)
-	VMOVUPS   Z3, 64(AX)
-	ADDQ      $0x00000080, AX
-	ADDQ      $0x00000040, CX
-	SUBQ      $0x00000001, DX
-	JG        block
+	PREFETCHT1 4096(CX)
+	VPMOVZXWD  (CX), Z2
+	VPSLLD     $0x10, Z2, Z2
+	VPMOVZXWD  32(CX), Z3
+	VPSLLD     $0x10, Z3, Z3
+	VMULPS     Z0, Z2, Z2
+	VANDPS     (AX), Z1, Z4
+	VADDPS     Z4, Z2, Z2
+	VMULPS     Z0, Z3, Z3
+	VANDPS     64(AX), Z1, Z4
+	VADDPS     Z4, Z3, Z3
+	VMOVUPS    Z2, (AX)
+	VMOVUPS    Z3, 64(AX)
+	ADDQ       $0x00000080, AX
+	ADDQ       $0x00000040, CX
+	SUBQ       $0x00000001, DX
+	JG         block
 	VZEROUPPER
 	RET
 

@@ -67,11 +67,20 @@ func (g generator) load(t elementType, elements cursor) []vector {
 	return g.each(func(value int) vector { return t.widen(elements.Offset(value * t.size)) })
 }
 
+// prefetchAhead is the size of a batch of float32. So the next batch is on its way from memory during the later passes over
+// this one.
+const prefetchAhead = 4096
+
 func (g generator) add(t elementType) {
 	g.begin("add"+t.name, quant.Add)
 	sum, elements := walk("sum", sumBytes), t.walk()
 	weight, keep := g.broadcast("weight"), g.broadcast("keep")
-	eachBlock([]cursor{sum, elements}, func() { g.accumulate(sum, g.load(t, elements), weight, keep) })
+	eachBlock([]cursor{sum, elements}, func() {
+		for line := 0; line < elements.stride; line += 64 {
+			PREFETCHT1(elements.Offset(prefetchAhead + line))
+		}
+		g.accumulate(sum, g.load(t, elements), weight, keep)
+	})
 	end()
 }
 
