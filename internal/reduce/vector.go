@@ -33,7 +33,7 @@ const (
 	// cacheLine is the alignment that non-temporal stores need.
 	cacheLine = 64
 	// minAligned is the least size of a job that goes out of its way to that alignment. The portable code then takes both
-	// ends, which costs about as much as 8 KiB do in a vector kernel.
+	// ends, which adds about a tenth to the time at this size.
 	minAligned = 32 << 10
 )
 
