@@ -33,5 +33,8 @@ typedef struct {
   uintptr_t argument;
 } notification;
 
+// A quantised reduction is QUANTIZED, two flags, and the code of the exact one. tuttiScaledSum is too large for that, and has a stand-in.
+enum { QUANTIZED = 5 << 28, FOUR_BITS = 1 << 27, FEEDBACK = 1 << 26, EXACT_MASK = (1 << 26) - 1, SCALED_SUM_STAND_IN = ncclNumOps };
+
 enum { SIZE, RANK, DEVICE };     // what coreQuery tells
 enum { FINALIZE, DESTROY, ABORT, REVOKE };  // what coreEnd does

@@ -37,7 +37,9 @@ func (c *comm) read(given *C.tuttiOp_t, op *operation.Op) error {
 	}
 	op.Kind, op.Rank, op.Tag = operation.Kind(given.kind), int(given.rank), int(given.tag)
 	if op.Kind.Reduces() {
-		op.Reduction, err = c.readReduction(given, typ)
+		var exact C.ncclRedOp_t
+		exact, op.Quantization = unquantize(given.op)
+		op.Reduction, err = c.readReduction(exact, float64(given.factor), typ)
 		if err != nil {
 			return err
 		}
@@ -63,14 +65,14 @@ func (c *comm) read(given *C.tuttiOp_t, op *operation.Op) error {
 	return nil
 }
 
-func (c *comm) readReduction(given *C.tuttiOp_t, typ elem.Type) (operation.Reduction, error) {
+func (c *comm) readReduction(op C.ncclRedOp_t, factor float64, typ elem.Type) (operation.Reduction, error) {
 	switch {
-	case given.op == C.tuttiScaledSum:
-		return operation.ScaledSum(float64(given.factor)), nil
-	case given.op >= C.ncclNumOps && given.op < C.tuttiAnd:
+	case op == C.tuttiScaledSum:
+		return operation.ScaledSum(factor), nil
+	case op >= C.ncclNumOps && op < C.tuttiAnd:
 		return 0, invalid("a tuttiOp_t takes tuttiScaledSum, and no reduction that was made")
 	}
-	r, _, err := c.reduction(given.op, typ)
+	r, _, err := c.reduction(op, typ)
 	return r, err
 }
 

@@ -7,15 +7,24 @@ import (
 	"sync"
 	"unsafe"
 
-	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/cuda"
 	"github.com/tutti-ccl/tutti/transfer"
 )
 
 // allocation is a buffer from ncclMemAlloc.
 type allocation struct {
-	device *cuda.Device
-	buffer tutti.Buffer
+	address unsafe.Pointer
+	free    func() error
+}
+
+// allocate returns memory on the GPU, or shareable memory where there is none.
+func (p location) allocate(size int) (allocation, error) {
+	if p.gpu() == nil {
+		bytes, err := transfer.Alloc[byte](size)
+		return allocation{unsafe.Pointer(unsafe.SliceData(bytes)), func() error { return transfer.Free(bytes) }}, err
+	}
+	buffer, err := cuda.Alloc[byte](p.device, size)
+	return allocation{buffer.Pointer(), func() error { return p.device.Free(buffer) }}, err
 }
 
 var allocations sync.Map // by address
@@ -27,10 +36,10 @@ func coreAlloc(self *C.caller, out *C.uintptr_t, size C.size_t) C.ncclResult_t {
 		if err != nil || size == 0 {
 			return err
 		}
-		buffer, err := cuda.Alloc[byte](at.device, int(size))
+		made, err := at.allocate(int(size))
 		if err == nil {
-			*out = C.uintptr_t(uintptr(buffer.Pointer()))
-			allocations.Store(*out, allocation{at.device, buffer})
+			*out = C.uintptr_t(uintptr(made.address))
+			allocations.Store(*out, made)
 		}
 		return err
 	})
@@ -41,7 +50,7 @@ func coreFree(self *C.caller, address C.uintptr_t) C.ncclResult_t {
 	return serve(self, func() error {
 		switch a, known := allocations.LoadAndDelete(address); {
 		case known:
-			return a.(allocation).device.Free(a.(allocation).buffer)
+			return a.(allocation).free()
 		case address != 0:
 			return invalid("ncclMemAlloc did not return this, or it is free already")
 		}

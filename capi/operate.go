@@ -121,7 +121,9 @@ func (c *comm) translate(given *C.operation, o *ncclOp) error {
 		return invalid("a count of %d", uint64(given.count))
 	}
 	if op.Kind.Reduces() {
-		op.Reduction, o.factorAt, err = c.reduction(C.ncclRedOp_t(given.op), typ)
+		var exact C.ncclRedOp_t
+		exact, op.Quantization = unquantize(C.ncclRedOp_t(given.op))
+		op.Reduction, o.factorAt, err = c.reduction(exact, typ)
 		if err != nil {
 			return err
 		}

@@ -32,7 +32,24 @@ var (
 	bitwiseReductions = [...]reduce.Op{reduce.And, reduce.Or, reduce.Xor} // from tuttiAnd on
 )
 
-// reduction returns what an ncclRedOp_t stands for. factorAt is 0 unless the factor is to be read from device memory.
+// unquantize splits what tuttiRedOpQuantize has made. It returns any other reduction as it is.
+func unquantize(op C.ncclRedOp_t) (exact C.ncclRedOp_t, how operation.Quantization) {
+	if op&^(C.FOUR_BITS|C.FEEDBACK|C.EXACT_MASK) != C.QUANTIZED {
+		return op, how
+	}
+	how = operation.Quantization{Bits: 8, Feedback: op&C.FEEDBACK != 0}
+	if op&C.FOUR_BITS != 0 {
+		how.Bits = 4
+	}
+	exact = op & C.EXACT_MASK
+	if exact == C.SCALED_SUM_STAND_IN {
+		exact = C.tuttiScaledSum
+	}
+	return exact, how
+}
+
+// reduction returns what an exact ncclRedOp_t stands for.
+// factorAt is 0 unless the factor is to be read from device memory.
 func (c *comm) reduction(op C.ncclRedOp_t, typ elem.Type) (r operation.Reduction, factorAt gpu.Pointer, err error) {
 	switch {
 	case op < C.ncclNumOps:
@@ -81,10 +98,20 @@ func coreCreateReduction(
 		if c.reductions == nil {
 			c.reductions = make(map[C.ncclRedOp_t]*preMulSum)
 		}
-		*op = C.ncclNumOps + 1 + C.ncclRedOp_t(lastReduction.Add(1)%(1<<30))
+		*op = c.unusedReduction()
 		c.reductions[*op] = made
 		return nil
 	})
+}
+
+// unusedReduction returns a code that is small enough to be quantised. The caller holds the lock.
+func (c *comm) unusedReduction() C.ncclRedOp_t {
+	for {
+		op := C.ncclRedOp_t(lastReduction.Add(1) & C.EXACT_MASK)
+		if op > C.ncclNumOps && c.reductions[op] == nil {
+			return op
+		}
+	}
 }
 
 //export coreDestroyReduction

@@ -20,6 +20,12 @@ extern "C" {
 #define tuttiOr ((ncclRedOp_t)0x7ffffff1)
 #define tuttiXor ((ncclRedOp_t)0x7ffffff2)
 
+/* Makes a reduction for AllReduce, ReduceScatter and ReduceScatterV that rounds what crosses hosts to 8 or 4 bits a value, as
+ * docs/quantization.md describes. op is ncclSum, ncclAvg, tuttiScaledSum or a PreMulSum, and the result serves wherever op does.
+ * It is a plain value, and needs no freeing. With errorFeedback, op is ncclSum or ncclAvg, the operation is out of place,
+ * and it OVERWRITES its source with this rank's share of what the rounding lost. */
+ncclResult_t tuttiRedOpQuantize(ncclRedOp_t *quantized, ncclRedOp_t op, int bits, int errorFeedback);
+
 /* Gives each later call of this thread a deadline, that long after it is made; 0 for none. A call that passes
  * its deadline returns 8, ncclTimeout. An operation then fails its communicator, and a transfer is cancelled. */
 ncclResult_t tuttiSetTimeout(int64_t milliseconds);
@@ -231,7 +237,7 @@ ncclResult_t tuttiAgentStats(tuttiAgent_t agent, tuttiAgentStats_t *stats);
 ncclResult_t tuttiAgentNextEvent(tuttiAgent_t agent, tuttiEvent_t *event, int64_t milliseconds);
 ncclResult_t tuttiAgentLookup(tuttiAgent_t agent, const char *peer, const char *name, tuttiHandle_t *handle);
 
-/* Host memory that an agent on the same host can copy from without staging. */
+/* Zeroed host memory that the ranks and agents of the same host read without staging. Each allocation takes a file descriptor. */
 ncclResult_t tuttiShareableAlloc(void **memory, size_t size);
 ncclResult_t tuttiShareableFree(void *memory);
 

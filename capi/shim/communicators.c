@@ -92,6 +92,19 @@ NCCL(ncclRedOpCreatePreMulSum, ncclRedOp_t *op, void *scalar, ncclDataType_t typ
 
 NCCL(ncclRedOpDestroy, ncclRedOp_t op, ncclComm_t comm) { return CORE(coreDestroyReduction, HANDLE(comm), op); }
 
+ncclResult_t tuttiRedOpQuantize(ncclRedOp_t *quantized, ncclRedOp_t op, int bits, int errorFeedback) {
+  const unsigned code = op;
+  const bool is_plain = op == ncclSum || op == ncclAvg, is_made = code > ncclNumOps && code <= EXACT_MASK;
+  self.reason = tuttiNoReason;
+  if (!quantized) return complain(ncclInvalidArgument, "%s: quantized is NULL", __func__);
+  if (bits != 8 && bits != 4) return complain(ncclInvalidArgument, "%s: a quantized reduction has 8 or 4 bits, and not %d", __func__, bits);
+  if (!is_plain && !is_made && op != tuttiScaledSum)
+    return complain(ncclInvalidArgument, "%s: only an exact sum, average or scaled sum can be quantized", __func__);
+  if (errorFeedback && !is_plain) return complain(ncclInvalidArgument, "%s: error feedback takes a sum or an average, and no scaled sum", __func__);
+  *quantized = QUANTIZED | (bits == 4 ? FOUR_BITS : 0) | (errorFeedback ? FEEDBACK : 0) | (op == tuttiScaledSum ? SCALED_SUM_STAND_IN : code);
+  return ncclSuccess;
+}
+
 ncclResult_t tuttiSetDevice(int device) {
   if (device < TUTTI_CURRENT_DEVICE) return refuse(ncclInvalidArgument, "%s: there is no device %d", __func__, device);
   self.device = device;

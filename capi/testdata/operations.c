@@ -147,17 +147,29 @@ SCENARIO(messages, 2) {
   OK(ncclCommDestroy(comm));
 }
 
+// is_shareable reports whether a mapping of one of tutti's memfds starts at an address.
+static bool is_shareable(const void *address) {
+  FILE *maps = fopen("/proc/self/maps", "r");
+  CHECK(maps != NULL);
+  bool found = false;
+  for (char line[512]; fgets(line, sizeof line, maps);) found |= strtoull(line, NULL, 16) == (uintptr_t)address && strstr(line, "memfd:tutti");
+  fclose(maps);
+  return found;
+}
+
 SCENARIO(memory, 2) {
   enum { COUNT = 1 << 20 };
   ncclComm_t comm = world(2);
   void *buffer, *handle;
   OK(ncclMemAlloc(&buffer, COUNT));
+  CHECK(is_shareable(buffer));
   OK(ncclCommRegister(comm, buffer, COUNT, &handle));
   OK(ncclBcast(buffer, COUNT, ncclChar, 0, comm, NULL));
   OK(ncclCommDeregister(comm, handle));
   BAD(ncclCommDeregister(comm, handle));
   OK(ncclCommDestroy(comm));
   OK(ncclMemFree(buffer));
+  CHECK(!is_shareable(buffer));
   BAD(ncclMemFree(buffer));
   OK(ncclMemFree(NULL));
   CHECK(ncclMemAlloc(&buffer, -1) != ncclSuccess && buffer == NULL);
