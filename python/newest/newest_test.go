@@ -20,10 +20,10 @@ func TestTheBackEndWithTheNewestPyTorch(t *testing.T) {
 	python := install.NewEnvironment(t, base)
 	install.Run(t, python, "-m", "pip", "install", checkout)
 	command := []string{python, "-m", "pytest", "-p", "no:cacheprovider"}
-	for _, name := range []string{"operations", "ordering", "callbacks", "waiting", "features", "parallelism", "pytorch_suite"} {
+	for _, name := range []string{"operations", "ordering", "callbacks", "waiting", "features", "parallelism", "pytorch_suite", "shareable"} {
 		command = append(command, checkout+"/python/tests/test_"+name+".py")
 	}
 	install.Run(t, command...)
 	install.Run(t, python, "-m", "pytest", "-p", "no:cacheprovider", checkout+"/python/tests/training",
-		"-k", "deaths_everywhere or pytorch_reads or first_collectives")
+		"-k", "deaths_everywhere or pytorch_reads or first_collectives or makes_up and hsdp")
 }

@@ -11,5 +11,5 @@ import (
 func TestMain(m *testing.M) { install.Main(m) }
 
 func TestOrdinaryLoops(t *testing.T) {
-	install.CheckTrainer(t, "../..", "trainer", "checkpoints", "finetune")
+	install.CheckTrainer(t, "../..", "trainer", "checkpoints", "finetune", "gradients", "language_model")
 }

@@ -1,4 +1,4 @@
-"""Collectives on NumPy arrays, and on anything with the buffer protocol or __cuda_array_interface__.
+"""Collectives on NumPy arrays, tensors, and anything with the buffer protocol or __cuda_array_interface__.
 
     comm = tutti.init_from_env()
     comm.do(tutti.all_reduce(mean, gradient, "avg"))
@@ -23,6 +23,7 @@ from ._ops import (
     send,
 )
 from ._request import Request, poll
+from ._shareable import alloc
 
 __all__ = [
     "Comm",
@@ -35,6 +36,7 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "all_to_all",
+    "alloc",
     "barrier",
     "broadcast",
     "gather",

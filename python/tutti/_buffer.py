@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 from typing import Any, NamedTuple
 
 from ._errors import Error, InvalidArgument
@@ -50,6 +51,21 @@ def type_name(typestr: str) -> tuple[str, int]:
     return _name(None if typestr[0] == ">" else typestr[1], itemsize, typestr), itemsize
 
 
+def is_tensor(data: object) -> bool:
+    return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
+
+
+def tensor_type(tensor: Any) -> tuple[str, int]:
+    """Returns the name and the size of a tensor's type. It refuses a tensor whose memory does not hold its values."""
+    torch = sys.modules["torch"]
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_lazy or not is_dense or is_wrapper or tensor.device.type not in ("cpu", "cuda"):
+        raise InvalidArgument("want a plain dense tensor, on the CPU or on CUDA")
+    return str(tensor.dtype).removeprefix("torch."), tensor.element_size()
+
+
 def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     """Returns the strides, in bytes, of an array that is contiguous in C's order."""
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -58,12 +74,14 @@ def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]
 def buffer_of(data: Any) -> Buffer:
     if isinstance(data, Buffer):
         return data
+    if is_tensor(data):
+        return _of_tensor(data)
     if (interface := getattr(data, "__cuda_array_interface__", None)) is not None:
         return _on_device(data, interface)
     try:
         view = memoryview(data)
     except (TypeError, ValueError) as error:
-        raise InvalidArgument(f"want the buffer protocol or __cuda_array_interface__: {error}") from None
+        raise InvalidArgument(f"want a tensor, the buffer protocol or __cuda_array_interface__: {error}") from None
     if not view.c_contiguous or "O" in "".join(view.format.split(":")[::2]):
         raise InvalidArgument("a buffer must be contiguous in C's order, and hold no Python objects")
     found = _PyBuffer()  # The address outlives this request, because the view keeps the memory.
@@ -72,6 +90,16 @@ def buffer_of(data: Any) -> Buffer:
     ctypes.pythonapi.PyBuffer_Release(ctypes.byref(found))
     dtype = _name(_FORMATS.get(view.format.lstrip("@=<")), view.itemsize, f"format {view.format}")
     return Buffer(address, view.nbytes // max(view.itemsize, 1), dtype, view.itemsize, False, not view.readonly, view)
+
+
+def _of_tensor(tensor: Any) -> Buffer:
+    dtype, itemsize = tensor_type(tensor)
+    if not tensor.is_contiguous():
+        raise InvalidArgument("a tensor must be contiguous")
+    storage = tensor.untyped_storage()  # It outlives an assignment to the tensor's data.
+    if tensor.numel() and (tensor.storage_offset() + tensor.numel()) * itemsize > storage.nbytes():
+        raise InvalidArgument("the storage of a tensor has been freed or shrunk")
+    return Buffer(tensor.data_ptr(), tensor.numel(), dtype, itemsize, tensor.is_cuda, True, storage)
 
 
 def _on_device(data: object, interface: dict[str, Any]) -> Buffer:

@@ -2,15 +2,19 @@
 
 Where a buffer has a block for each rank, the blocks are contiguous, and have equal lengths unless counts are given.
 An operation works in place if dst is src, or if the smaller of the two is this rank's block of the larger.
+
+With quantized=8 or 4, a sum or an average of floats rounds what crosses hosts to that many bits. With error_feedback
+as well, it overwrites src with this rank's share of what the rounding lost. docs/quantization.md has the rules.
 """
 
 import array
 from collections.abc import Sequence
+from ctypes import byref, c_int
 from typing import Any, Literal
 
 from ._buffer import Buffer, buffer_of
 from ._errors import InvalidArgument
-from ._library import Operation, Side, number, sizes
+from ._library import Operation, Side, check, lib, number, sizes
 
 Reduction = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"] | float
 """A number means a scaled sum: each rank's elements are multiplied by that rank's number, and then added."""
@@ -44,6 +48,7 @@ _TYPES = {
     "bool": (_UINT8, 1),
     **{f"complex{2 * bits}": (_PLAIN.index(f"float{bits}"), 2) for bits in (16, 32, 64)},
 }
+QUANTIZABLE = ("float32", "bfloat16", "float16")
 
 _NO_BUFFER = Buffer(0, 0, "uint8", 1, False, True, None)
 
@@ -64,6 +69,24 @@ def _reduction(op: Reduction, dtype: str) -> tuple[int, float]:
     return (_REDUCTIONS[op], 0) if isinstance(op, str) else (_SCALED_SUM, op)
 
 
+def check_bits(bits: object) -> int:
+    if bits not in (8, 4):
+        raise InvalidArgument(f"a quantized reduction has 8 or 4 bits, and not {bits!r}")
+    return 8 if bits == 8 else 4
+
+
+def _quantized(code: int, bits: int | None, error_feedback: bool, src: Buffer) -> int:
+    if bits is None:
+        raise InvalidArgument("error_feedback needs quantized=8 or quantized=4")
+    if src.dtype not in QUANTIZABLE:
+        raise InvalidArgument(f"a quantized reduction takes float32, bfloat16 or float16, and not {src.dtype}")
+    if error_feedback and not src.writable:
+        raise InvalidArgument("error feedback overwrites src, which is read-only")
+    made = c_int()
+    check(lib.tuttiRedOpQuantize(byref(made), code, check_bits(bits), bool(error_feedback)))
+    return made.value
+
+
 class Op:
     """An operation, for Comm.do and Comm.start."""
 
@@ -79,6 +102,8 @@ class Op:
         tag: int = 0,
         dst_counts: Counts = None,
         src_counts: Counts = None,
+        quantized: int | None = None,
+        error_feedback: bool = False,
     ) -> None:
         to = _NO_BUFFER if dst is None else buffer_of(dst)
         source = to if src is dst else _NO_BUFFER if src is None else buffer_of(src)
@@ -91,6 +116,8 @@ class Op:
             raise InvalidArgument("dst is read-only")
         datatype, width = _TYPES.get(reference.dtype, (_UINT8, reference.itemsize))
         code, factor = (0, 0.0) if op is None else _reduction(op, reference.dtype)
+        if quantized is not None or error_feedback:
+            code = _quantized(code, quantized, error_feedback, source)
         self._buffers = to, source
         self._counts: list[array.array[int]] = []
         self._value = Operation(
@@ -112,9 +139,11 @@ class Op:
         return Side(buffer.address, buffer.length * width, self._counts[-1].buffer_info()[0])
 
 
-def all_reduce(dst: Any, src: Any, op: Reduction = "sum") -> Op:
+def all_reduce(
+    dst: Any, src: Any, op: Reduction = "sum", *, quantized: int | None = None, error_feedback: bool = False
+) -> Op:
     """Combines every rank's src into every rank's dst."""
-    return Op(_ALL_REDUCE, dst, src, op)
+    return Op(_ALL_REDUCE, dst, src, op, quantized=quantized, error_feedback=error_feedback)
 
 
 def reduce(dst: Any, src: Any, op: Reduction = "sum", *, root: int) -> Op:
@@ -122,9 +151,17 @@ def reduce(dst: Any, src: Any, op: Reduction = "sum", *, root: int) -> Op:
     return Op(_REDUCE, dst, src, op, root)
 
 
-def reduce_scatter(dst: Any, src: Any, op: Reduction = "sum", *, counts: Counts = None) -> Op:
+def reduce_scatter(
+    dst: Any,
+    src: Any,
+    op: Reduction = "sum",
+    *,
+    counts: Counts = None,
+    quantized: int | None = None,
+    error_feedback: bool = False,
+) -> Op:
     """Combines block i of every rank's src into the dst of rank i."""
-    return Op(_REDUCE_SCATTER, dst, src, op, src_counts=counts)
+    return Op(_REDUCE_SCATTER, dst, src, op, src_counts=counts, quantized=quantized, error_feedback=error_feedback)
 
 
 def broadcast(dst: Any, src: Any, *, root: int) -> Op:

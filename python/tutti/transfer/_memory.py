@@ -1,16 +1,13 @@
-"""Finds where the elements of tensors and arrays lie, and allocates shareable memory."""
+"""Finds where the elements of tensors and arrays lie."""
 
 import itertools
 import math
 import sys
-import weakref
 from collections.abc import Iterable
-from ctypes import byref, c_char, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from .._buffer import buffer_of, contiguous_strides, type_name, wait_for_stream
+from .._buffer import buffer_of, contiguous_strides, is_tensor, tensor_type, type_name, wait_for_stream
 from .._errors import InvalidArgument
-from .._library import check, lib, number
 from ._handle import Layout
 
 
@@ -30,18 +27,10 @@ class Array(NamedTuple):
         return math.prod(self.shape) * self.itemsize
 
 
-def _is_tensor(data: object) -> bool:
-    return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
-
-
 def _of_tensor(tensor: Any) -> Array:
-    torch = sys.modules["torch"]
-    plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-    if not plain or tensor.device.type not in ("cpu", "cuda"):
-        raise InvalidArgument("want a plain dense tensor, on the CPU or on CUDA")
-    if tensor.is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()  # The kernel that fills it may not have run yet.
-    itemsize, dtype = tensor.element_size(), str(tensor.dtype).removeprefix("torch.")
+    dtype, itemsize = tensor_type(tensor)
+    if tensor.is_cuda:  # The kernel that fills it may not have run yet.
+        sys.modules["torch"].cuda.current_stream(tensor.device).synchronize()
     strides = tuple(stride * itemsize for stride in tensor.stride())
     # The storage outlives an assignment to the tensor's data.
     return Array(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, itemsize, True, tensor.untyped_storage())
@@ -59,7 +48,7 @@ def _of_interface(data: Any, interface: dict[str, Any]) -> Array:
 
 def strided(data: Any) -> Array:
     """Describes a tensor or an array that may have any strides, once its contents are ready."""
-    if _is_tensor(data):
+    if is_tensor(data):
         return _of_tensor(data)
     for name in ("__cuda_array_interface__", "__array_interface__"):
         if (interface := getattr(data, name, None)) is not None:
@@ -69,7 +58,7 @@ def strided(data: Any) -> Array:
 
 def contiguous(data: Any) -> Array:
     """Describes a contiguous tensor, array or buffer, once its contents are ready."""
-    if not _is_tensor(data):
+    if not is_tensor(data):
         found = buffer_of(data)
         wait_for_stream(found.stream)
         dtype = found.dtype if found.dtype.isidentifier() else "uint8"  # Records have no one type.
@@ -126,15 +115,3 @@ def _heads_and_rows(layer: Array, head_axis: int | None) -> tuple[int, int]:
     # The rows are the axes that lie outside the heads. One that has the stride of a single head counts as outside it.
     outside = (other for other in others if layer.strides[other] >= layer.strides[axis])
     return layer.shape[axis], math.prod(layer.shape[other] for other in outside)
-
-
-def alloc(size: int) -> memoryview:
-    """Returns memory that an agent on the same host can copy from without staging.
-
-    Wrap it with torch.frombuffer or numpy.frombuffer.
-    """
-    address = c_void_p()
-    check(lib.tuttiShareableAlloc(byref(address), c_size_t(number(size, "size", 1 << 63))))
-    memory = (c_char * size).from_address(address.value or 0)
-    weakref.finalize(memory, lib.tuttiShareableFree, address).atexit = False  # type: ignore[misc]
-    return memoryview(memory).cast("B")

@@ -11,6 +11,7 @@ from ..._errors import Unrecoverable
 from .batches import Batches
 from .gradients import Gradients, LossOf
 from .names import name_of
+from .reducers import Reducer
 from .skipped import SkippedUpdates
 from .state import STEP_KEY, Progress, State
 
@@ -48,12 +49,19 @@ class Call:
 
 class Step(Call):
     def __init__(
-        self, state: State, batches: Batches, skipped: SkippedUpdates, loss_of: LossOf, apply: Callable[[], object]
+        self,
+        state: State,
+        batches: Batches,
+        reducer: Reducer,
+        skipped: SkippedUpdates,
+        loss_of: LossOf,
+        apply: Callable[[], object],
     ) -> None:
         super().__init__("step", name_of(loss_of, apply))
         self.number = state.progress.steps
         """The value of trainer.steps when the script made this call."""
-        self._state, self._batches, self._skipped, self._loss_of, self._apply = state, batches, skipped, loss_of, apply
+        self._state, self._batches, self._reducer, self._skipped = state, batches, reducer, skipped
+        self._loss_of, self._apply = loss_of, apply
 
     def check_stands_for(self, function: str) -> None:
         """Refuses to take the place of a step that has had another function, unless this one is new to the job."""
@@ -65,7 +73,7 @@ class Step(Call):
 
     def compute(self, comm: Comm, rank: int, size: int) -> None:
         steps = self._state.progress.steps
-        self._gradients = Gradients(self._state, self._batches, self._batches.place(steps, rank, size))
+        self._gradients = Gradients(self._state, self._batches, self._reducer, self._batches.place(steps, rank, size))
         with _seeded(steps, self._state.model.device):
             self._gradients.compute(self._loss_of, comm)
 
@@ -83,6 +91,8 @@ class Step(Call):
         progress.journal[progress.steps, 0] = self.function, self.result, self._state.small.record()
         progress.before_last_step = self._before
         self._state.optimizer.param_groups[0][STEP_KEY] = progress.steps
+        if self._skipped.has_stepped:
+            self._reducer.commit()
 
     def loss(self) -> float:
         return self._gradients.loss()

@@ -12,6 +12,7 @@ from .calls import Call
 from .checkpoints import Checkpoints
 from .job import Job, Stopped
 from .messages import receive_tensors, send_tensors
+from .reducers import Reducer
 from .state import Image, State
 
 STOP_SECONDS = 5
@@ -24,6 +25,7 @@ class ElasticJob(Job):
     def __init__(
         self,
         state: State,
+        reducer: Reducer,
         checkpoints: Checkpoints | None,
         *,
         min_size: int,
@@ -32,7 +34,7 @@ class ElasticJob(Job):
         on_change: Callable[[Change], object] | None,
         timeout: float | None,
     ) -> None:
-        super().__init__(state, checkpoints)
+        super().__init__(state, reducer, checkpoints)
         self._on_change = on_change
         self._has_looked_for_checkpoint = False
         self._image: Image | None = None  # the state that is on its way to a newcomer, or to this worker
@@ -110,7 +112,7 @@ class ElasticJob(Job):
     def _describe(self) -> bytes:
         self._resume_if_founder()
         image = self.state.capture()
-        return pickle.dumps((image.skeleton, image.entries))
+        return pickle.dumps((image.skeleton, image.entries, self.reducer.options))
 
     def _send(self, comm: Comm, ranks: list[int]) -> None:
         send_tensors(comm, self.state.capture().tensors, ranks)
@@ -119,7 +121,9 @@ class ElasticJob(Job):
         described = pickle.loads(description)
         if not isinstance(described, tuple):
             raise InvalidArgument("this job trains a DDP or FSDP2 model, and this worker has a plain one")
-        skeleton, entries = described
+        skeleton, entries, options = described
+        if options != self.reducer.options:
+            raise InvalidArgument(f"this job trains with {options}, and this worker has {self.reducer.options}")
         self._has_looked_for_checkpoint = True
         self._image = Image(skeleton, entries, self.state.places_for(entries))
 
@@ -127,6 +131,7 @@ class ElasticJob(Job):
         assert self._image
         receive_tensors(comm, self._image.tensors, source)
         self.state.install(self._image)
+        self.reducer.forget()
         self._image = None
         self._follow()
 

@@ -20,6 +20,7 @@ from .messages import fail, gather_objects, is_failure
 from .models import reshard_all
 from .process_groups import ProcessGroups
 from .recovery import Status
+from .reducers import Reducer
 from .replicas import Replica, Shard
 from .stall import Stall
 from .state import Image, State
@@ -50,6 +51,7 @@ class FixedJob(Job):
     def __init__(
         self,
         state: State,
+        reducer: Reducer,
         checkpoints: Checkpoints | None,
         *,
         name: str,
@@ -62,7 +64,7 @@ class FixedJob(Job):
                 "a job whose ranks can be replaced has one Trainer, since a replacement would join from the script's "
                 "first: switch between phases by trainer.steps"
             )
-        super().__init__(state, checkpoints)
+        super().__init__(state, reducer, checkpoints)
         self._name, self._on_change, self._replacement_timeout = name, on_change, replacement_timeout
         self._groups = ProcessGroups(timeout)
         self._kept = Shard(state) if state.model.is_sharded else Replica(state)
@@ -78,6 +80,7 @@ class FixedJob(Job):
         self._stall: Stall | None = None
         self._writers: dict[int, int] = {}  # the member that writes each shard of a checkpoint
         try:
+            reducer.attach()
             self._take_seat(timeout)
         except BaseException:
             self.release()
@@ -230,7 +233,8 @@ class FixedJob(Job):
     def _status(self, comm: Comm, stall: Stall) -> Status:
         status, checkpoints, model = self._seat.status(self._name), self.checkpoints, self.state.model
         described = [(model.names[id(each)], each.dtype, tuple(each.shape)) for each in model.parameters]
-        status.fingerprint = zlib.crc32(repr((described, model.shards, checkpoints is None)).encode())
+        shared = described, model.shards, checkpoints is None, self.reducer.options
+        status.fingerprint = zlib.crc32(repr(shared).encode())
         status.shard, status.copies, status.groups = model.shard, self._kept.copies(), self._groups.keys()
         status.position, status.can_replay = self._position, self._previous is not None
         status.random = secrets.randbits(62)
@@ -246,7 +250,10 @@ class FixedJob(Job):
         """Reports whether all members belong to the job. One that does not raises, and so leaves."""
         fingerprints = [each.fingerprint for each in statuses if each.rank is not None]
         if statuses[member].fingerprint != fingerprints[0]:
-            raise InvalidArgument("this rank's model differs from the other ranks', or only some have a checkpoint_dir")
+            raise InvalidArgument(
+                "this rank's model differs from the other ranks', or only some have a checkpoint_dir, "
+                f"or only some have {self.reducer.options}"
+            )
         return roster.check_rank_is_free(statuses, member) and len(set(fingerprints)) == 1
 
     def _rebuild(self, comm: Comm, statuses: list[Status]) -> None:
@@ -266,6 +273,7 @@ class FixedJob(Job):
     def _restore(self, comm: Comm, statuses: list[Status], call: Call) -> None:
         plan = recovery.plan(statuses, self.state.model.shards)
         self._replay, self._is_replaying = None, False
+        self.reducer.forget()
         steps_before = self.state.progress.steps
         if plan is None:
             self._restore_from_checkpoint(statuses)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..._comm import Comm
 from ..._errors import InvalidArgument
-from ..._ops import all_reduce, broadcast
+from ..._ops import broadcast
 from .batches import Batches
 from .messages import all_reduce_tensor
+from .reducers import PlainReducer, Reducer
 from .sampler import Place
 from .staging import Staging
 from .state import State
@@ -29,8 +30,8 @@ class Gradients:
     total weight at the end. The unit keeps that factor near 1 / micro_batches, which suits 16-bit gradients.
     """
 
-    def __init__(self, state: State, batches: Batches, place: Place) -> None:
-        self._model, self._batches, self._place = state.model, batches, place
+    def __init__(self, state: State, batches: Batches, reducer: Reducer, place: Place) -> None:
+        self._model, self._batches, self._reducer, self._place = state.model, batches, reducer, place
         self._parameters = state.parameters()
         self._unit: Number = 1.0
         self._sums = torch.zeros(2, dtype=torch.float64, device=self._model.device)  # of weight × loss, and of weight
@@ -43,6 +44,7 @@ class Gradients:
         """Leaves the global batch's gradients in the model, and changes nothing else of it."""
         for parameter in self._parameters:
             parameter.grad = None
+        self._reducer.begin()
         before = [buffer.clone() for buffer in self._model.buffers()]
         try:
             for index, (batch, samples) in enumerate(self._batches.load(self._place)):
@@ -52,10 +54,10 @@ class Gradients:
             self._next_buffers = [buffer.clone() for buffer in self._model.buffers()]
         finally:  # A forward pass changes running statistics, and this step might not commit.
             _copy(self._model.buffers(), before)
-        if self._model.uses_process_groups:
-            self._finish_reduced()
+        if isinstance(self._reducer, PlainReducer):
+            self._reduce(comm, self._reducer)
         else:
-            self._reduce(comm)
+            self._finish_reduced()
 
     def update_buffers(self) -> None:
         _copy(self._model.buffers(), self._next_buffers)
@@ -135,26 +137,23 @@ class Gradients:
             self._is_ready = torch.cuda.Event()
             self._is_ready.record(torch.cuda.current_stream(self._model.device))
 
-    def _reduce(self, comm: Comm) -> None:
+    def _reduce(self, comm: Comm, reducer: PlainReducer) -> None:
         """Sums a plain model's gradients. The buffers come from the last rank, whose share is never empty."""
         has_gradient = [each.grad is not None for each in self._parameters]
         totals = torch.tensor([*self._sums.tolist(), *has_gradient], dtype=torch.float64, device="cpu")
         all_reduce_tensor(comm, totals)
         self._sums, users = totals[:2], totals[2:].tolist()
-        self._scale(self._unit / (float(self._sums[1]) or 1.0))
-        staging, ops = Staging(), []
-        for parameter in (each for each, count in zip(self._parameters, users, strict=True) if count):
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            ops.append(all_reduce(summed := staging.buffer_of(parameter.grad), summed))
-        ops += [broadcast(each := staging.buffer_of(buffer), each, root=comm.size - 1) for buffer in self._next_buffers]
+        used = [each for each, count in zip(self._parameters, users, strict=True) if count]
+        reducer.sum(comm, used, float(self._unit) / (float(self._sums[1]) or 1.0))
+        staging = Staging()
+        ops = [broadcast(each := staging.buffer_of(buffer), each, root=comm.size - 1) for buffer in self._next_buffers]
         if self._model.device.type == "cuda":
             torch.cuda.current_stream(self._model.device).synchronize()
         comm.do(*ops)
         staging.finish()
 
-    def _scale(self, factor: Number) -> None:
-        if (gradients := self._local_gradients()) and (isinstance(factor, Tensor) or factor != 1):
+    def _scale(self, factor: Tensor) -> None:
+        if gradients := self._local_gradients():
             torch._foreach_mul_(gradients, factor)
 
     def _local_gradients(self) -> list[Tensor]:

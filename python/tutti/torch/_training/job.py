@@ -18,6 +18,7 @@ from .calls import KINDS, ONE_STEP_IN_A_PASS, Call, Step
 from .checkpoints import Checkpoints
 from .following import Following
 from .models import reshard_all
+from .reducers import Reducer
 from .roster import IDLE_SECONDS
 from .skipped import SkippedUpdates
 from .state import Image, State
@@ -54,8 +55,8 @@ class Job(ABC):
 
     member: Member
 
-    def __init__(self, state: State, checkpoints: Checkpoints | None) -> None:
-        self.state, self.checkpoints = state, checkpoints
+    def __init__(self, state: State, reducer: Reducer, checkpoints: Checkpoints | None) -> None:
+        self.state, self.reducer, self.checkpoints = state, reducer, checkpoints
         self.skipped = SkippedUpdates(state)
         self.is_stopping = False
         self._following: Following | None = None
@@ -91,6 +92,7 @@ class Job(ABC):
     def release(self) -> None:
         """Frees what the job holds, whether or not it has succeeded."""
         self.skipped.close()
+        self.reducer.close()
         if self.checkpoints:
             self.checkpoints.close()
 

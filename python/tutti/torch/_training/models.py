@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..._errors import InvalidArgument
+from .._quantization import quantized_hook
 from .staging import check_supported
 
 
@@ -196,15 +197,22 @@ class DDPModel(Model):
             (wrapper.process_group is not dist.group.WORLD, "a process_group other than the default one"),
             (wrapper.parameters_to_ignore, "parameters that it ignores or reduces late"),
             (wrapper.mixed_precision, "its mixed_precision option: use torch.autocast"),
+            (any(hook is quantized_hook for hook, _ in self.hooks), "quantized_hook: give the Trainer quantized"),
             (self._has_unusual_hook(), "a communication hook that is built in, or that has a state"),
         ):
             if is_used:
                 raise InvalidArgument(f"a Trainer does not support DistributedDataParallel with {what}")
 
     def _has_unusual_hook(self) -> bool:
-        hooks = self._wrapper._comm_hooks
-        is_built_in = not hooks and self._wrapper._get_ddp_logging_data().get("comm_hook")
-        return bool(is_built_in) or any(state is not None and state is not dist.group.WORLD for _, state in hooks)
+        name = self._wrapper._get_ddp_logging_data().get("comm_hook")
+        is_built_in = name and not self.hooks and name != "trainers_hook"  # An earlier Trainer may have left that.
+        return bool(is_built_in) or any(state is not None and state is not dist.group.WORLD for _, state in self.hooks)
+
+    @property
+    def hooks(self) -> list[tuple[Any, object]]:
+        """The communication hooks and their states. A change takes effect at the next restart."""
+        hooks: list[tuple[Any, object]] = self._wrapper._comm_hooks
+        return hooks
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """DDP's constructor broadcasts the caches too, which may have spoiled those of a replacement."""
@@ -299,6 +307,15 @@ class ShardedModel(Model):
     def shard_group(self) -> dist.ProcessGroup | None:
         group: dist.ProcessGroup = self.mesh.get_group(self.mesh.ndim - 1)
         return group
+
+    def parameter_groups(self) -> list[tuple[Any, Any]]:
+        """Returns each group of parameters that FSDP2 gathers and reduces together, after a module that has it."""
+        found: dict[int, tuple[Any, Any]] = {}
+        for module in filter(_is_fsdp, list[Any](self.module.modules())):
+            state = module._get_fsdp_state()
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            found |= {id(group): (module, group) for group in groups if group is not None}
+        return list(found.values())
 
     def recover_from_exception(self) -> bool:
         """PyTorch 2.11 has no way to do that."""

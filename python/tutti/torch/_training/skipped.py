@@ -27,6 +27,11 @@ class SkippedUpdates:
         unused = self._unused_gradients()
         self.flags = any(each.any() for each in unused), not all(each.isfinite().all() for each in unused)
 
+    @property
+    def has_stepped(self) -> bool:
+        """Whether the last apply has stepped any optimizer."""
+        return bool(self._stepped)
+
     def _unused_gradients(self) -> list[Tensor]:
         if not (idle := [each for each in self._state.optimizers if each not in self._stepped]):
             return []

@@ -26,6 +26,7 @@ from .fixed_job import FixedJob
 from .job import Job, Stopped
 from .models import model_of
 from .names import CallSites
+from .reducers import reducer_of
 from .sampler import Sampler
 from .state import STEP_KEY, State, Stateful
 
@@ -56,6 +57,8 @@ class Trainer:
         on_change: Callable[[Change], object] | None = None,
         timeout: float | None = None,
         replacement_timeout: float = 600,
+        quantized: int | None = None,
+        error_feedback: bool = True,
     ) -> None:
         self._batches = Batches(sampler, micro_batch_size)
         self._state = state = State(model_of(model), optimizer, also, self._batches.sampler)
@@ -63,6 +66,7 @@ class Trainer:
         _check_options(state, (min_size, max_size), timeout, replacement_timeout)
         if state.model.uses_process_groups:
             self._batches.check_none_is_empty(torch.distributed.get_world_size())
+        reducer = reducer_of(state, quantized, error_feedback)
         if checkpoint_dir is None and (checkpoint_every, keep_checkpoints) != (None, None):
             raise InvalidArgument("checkpoint_every and keep_checkpoints need a checkpoint_dir")
         checkpoints = (
@@ -70,9 +74,9 @@ class Trainer:
         )
         common: dict[str, Any] = {"name": name, "on_change": on_change, "timeout": timeout}
         self._job: Job = (
-            FixedJob(state, checkpoints, replacement_timeout=replacement_timeout, **common)
+            FixedJob(state, reducer, checkpoints, replacement_timeout=replacement_timeout, **common)
             if state.model.uses_process_groups
-            else ElasticJob(state, checkpoints, min_size=min_size, max_size=max_size, **common)
+            else ElasticJob(state, reducer, checkpoints, min_size=min_size, max_size=max_size, **common)
         )
         self._process, self._is_open, self._is_in_call = os.getpid(), True, False
         self._sites = CallSites()
@@ -110,7 +114,8 @@ class Trainer:
         its weight, such as the number of tokens. apply runs with the whole batch's gradients in place, and the default
         is the optimizer's step. Both may run again if a worker dies, but the state changes only once.
         """
-        step = Step(self._state, self._batches, self._job.skipped, loss_of, apply or self._state.optimizer.step)
+        job, apply = self._job, apply or self._state.optimizer.step
+        step = Step(self._state, self._batches, job.reducer, job.skipped, loss_of, apply)
         return float(self._run(step))
 
     def evaluate(self, function: Callable[[int, int], Any], op: Reduction = "sum") -> Any:

@@ -10,6 +10,7 @@
 #include "blocks.h"
 #include "group.h"
 #include "interception.h"
+#include "pool.h"
 #include "registry.h"
 
 namespace tutti {
@@ -42,6 +43,7 @@ class Backend : public c10d::Backend {
     } catch (const std::exception& error) {
       LOG(WARNING) << error.what();
     }
+    Pool::forBuffers().trim();
   }
 
   // attach puts a new group behind this back end, so that whatever refers to the back end stays valid.
@@ -80,7 +82,11 @@ class Backend : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return group_->collectives(); }
 
-  void shutdown() override { group_->close(); }
+  void shutdown() override {
+    group_->close();
+    Pool::forBuffers().trim();
+  }
+
   void abort() override { group_->abort(); }
 
   c10d::ErrorType getError() override {
@@ -118,6 +124,21 @@ class Backend : public c10d::Backend {
   void startCoalescing() override { group().startBatch(); }
   AnyWork endCoalescing() override { return group().endBatch(); }
 
+  // Memory for the buffers of DDP and FSDP2. PyTorch asks by a device's index alone, and the CPU has none.
+
+  bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
+
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override {
+    if (!options.device().is_cpu()) {
+      return at::empty({size}, options);
+    }
+    return Pool::forBuffers().empty({size}, options.dtype().toScalarType());
+  }
+
+  std::shared_ptr<c10::Allocator> getMemAllocator() override {
+    return {&Pool::forTensors(), [](c10::Allocator* /*lastsForever*/) {}};
+  }
+
   // Reductions
 
   AnyWork allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
@@ -137,6 +158,9 @@ class Backend : public c10d::Backend {
         options.reduceOp.op_ == c10d::ReduceOp::AVG && !c10::isIntegralType(tensor.scalar_type(), true);
     if (!tensor.is_sparse() || (options.reduceOp.op_ != c10d::ReduceOp::SUM && !averages)) {
       refuse("the all_reduce of sparse tensors takes the COO layout, and either SUM or the AVG of floats");
+    }
+    if (quantizationOf(&options.reduceOp) != nullptr) {
+      refuse("the all_reduce of sparse tensors cannot be quantized");
     }
     Summary summary{OpType::_ALLREDUCE_SPARSE, "tutti:sparse_all_reduce", tensors, tensors};
     summary.timeout = options.timeout;

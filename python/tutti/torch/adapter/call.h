@@ -11,6 +11,7 @@
 #include "buffer.h"
 #include "elements.h"
 #include "lease.h"
+#include "quantization.h"
 
 namespace tutti {
 
@@ -89,6 +90,9 @@ class Call {
     for (Buffer& buffer : buffers_) {
       buffer.copyIn();
     }
+    if (feedback_) {
+      addInputToResidual(*feedback_);
+    }
     for (size_t i = 0; i < ops_.size(); ++i) {
       ops_[i].dst.data = dataOf(places_[i].dst);
       ops_[i].src.data = dataOf(places_[i].src);
@@ -116,6 +120,12 @@ class Call {
     int dst, src;
   };
 
+  // With error feedback the input is added to the residual, and that is the operation's source.
+  struct Feedback {
+    int input, residual;
+    at::ScalarType dtype;
+  };
+
   int addBuffer(at::TensorList tensors, Access access, at::ScalarType dtype) {
     if (tensors.empty()) {
       return kNone;
@@ -139,7 +149,13 @@ class Call {
   void add(Operation operation, at::ScalarType dtype, Places places) {
     checkRank(operation.rank, size_);
     const ElementType element = elementTypeOf(dtype);
-    const Reduction reduction = operation.reduceOp != nullptr ? reductionOf(*operation.reduceOp, dtype) : Reduction{};
+    Reduction reduction = operation.reduceOp != nullptr ? reductionOf(*operation.reduceOp, dtype) : Reduction{};
+    if (const Quantization* quantization = quantizationOf(operation.reduceOp)) {
+      reduction.op = quantizedCode(reduction.op, *quantization, operation.kind, dtype);
+      if (quantization->residual.defined()) {
+        places.src = addResidual(quantization->residual, places.src, dtype);
+      }
+    }
     ops_.push_back({
         .kind = operation.kind,
         .datatype = element.type,
@@ -153,6 +169,37 @@ class Call {
     });
     places_.push_back(places);
     notePartners(operation.kind, places);
+  }
+
+  int addResidual(const at::Tensor& residual, int input, at::ScalarType dtype) {
+    if (feedback_) {
+      refuse("a residual serves one tensor, and this call reduces several");
+    }
+    const int added = addBuffer(residual, Access::readAndWrite, dtype);
+    if (residual.numel() != buffers_[input].numel()) {
+      refuse("the residual has ", residual.numel(), " elements, and the input has ", buffers_[input].numel());
+    }
+    for (int other = 0; other < added; ++other) {
+      for (const at::Tensor& tensor : buffers_[other].tensors()) {
+        const at::MemOverlapStatus overlap = at::get_overlap_status(residual, tensor);
+        if (overlap == at::MemOverlapStatus::Full || overlap == at::MemOverlapStatus::Partial) {
+          refuse("the residual shares memory with the input or the output");
+        }
+      }
+    }
+    feedback_ = {.input = input, .residual = added, .dtype = dtype};
+    return added;
+  }
+
+  void addInputToResidual(const Feedback& feedback) const {
+    const PlainDispatch plain;
+    const auto flat = [&](const Buffer& buffer) {
+      return at::for_blob(buffer.data(), {buffer.numel()})
+          .options(at::TensorOptions(device()).dtype(feedback.dtype))
+          .target_device(device())
+          .make_tensor();
+    };
+    flat(buffers_[feedback.residual]).add_(flat(buffers_[feedback.input]));
   }
 
   tuttiSide_t sideOf(int buffer, Counts counts, size_t width) {
@@ -203,6 +250,7 @@ class Call {
   c10::SmallVector<Places, 1> places_;
   c10::SmallVector<Buffer, 2> buffers_;
   c10::SmallVector<int, 1> inPlace_;  // These are the destinations of the operations that work in place.
+  std::optional<Feedback> feedback_;
   std::vector<Counts> counts_;
   std::vector<Lease> leases_;
 };

@@ -15,6 +15,8 @@
 //   graph_watch.h    notices the failures of replays
 //   task.h           a call in progress
 //   call.h           operations and their buffers
+//   quantization.h   reductions that round what crosses hosts
+//   pool.h           CPU tensors in shareable memory
 //   communicator.h   the C library
 
 #include <pybind11/chrono.h>
@@ -153,6 +155,10 @@ PYBIND11_MODULE(adapter, module) {
   bindElasticJobs(module);
   module.def("use_library", useLibrary);
   module.def("new_backend", newBackend);
+  module.def("quantized", quantized);
+  module.def("empty", [](const std::vector<int64_t>& shape, at::ScalarType dtype) {
+    return Pool::forTensors().empty(shape, dtype);
+  });
   module.def("timed_out", timedOut);
   module.def("end_groups", endGroups, withoutGil);
   module.def("cancel_pending_futures", cancelPendingFutures, withoutGil);

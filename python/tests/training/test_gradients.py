@@ -1,0 +1,176 @@
+"""How a Trainer's gradients travel: in shareable memory, and quantised with error feedback."""
+
+import pytest
+import script
+import torch
+import torch.distributed as dist
+import tutti
+from mappings import allocation_of
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from tutti.torch import QuantizedState, Sampler, Trainer, quantized_hook
+
+CAN_QUANTIZE_HSDP = hasattr(FSDPModule, "set_custom_all_reduce")
+KINDS = "plain", "ddp", "fsdp"
+HSDP = pytest.param("hsdp", marks=pytest.mark.skipif(not CAN_QUANTIZE_HSDP, reason="this PyTorch has no hook for it"))
+
+
+class Loop:
+    """Every step has the same exact gradient. So two steps have the same rounded one only if their residuals agree."""
+
+    def __init__(self, kind, device, **options):
+        inner = nn.Sequential(nn.Linear(32, 8, bias=False), nn.Linear(8, 8, bias=False)).to(device)
+        for seed, parameter in enumerate(inner.parameters()):
+            parameter.data.copy_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(seed)))
+        self.x = torch.randn(1, 32, generator=torch.Generator().manual_seed(2)).to(device)
+        self.model, self.weight = script.wrapped(inner, kind, device), lambda: inner[0].weight
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
+        self.options = options | ({"min_size": 2} if kind == "plain" else {})
+
+    def trainer(self, **options):
+        return Trainer(self.model, self.optimizer, Sampler(64, 8), **self.options | options)
+
+    def loss_of(self, _):
+        return self.model(self.x).sum()
+
+    def gradient(self):
+        gradient = self.weight().grad
+        return gradient.to_local() if hasattr(gradient, "to_local") else gradient
+
+    def train(self, steps, **options):
+        gradients = []
+        with self.trainer(**options) as trainer:
+            for _ in range(steps):
+                trainer.step(self.loss_of)
+                gradients.append(self.gradient().to("cpu", copy=True))
+        return torch.stack(gradients)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_cpu_gradients_lie_in_shareable_memory_that_is_reused(cluster, kind):
+    def worker(_):
+        loop, seen = Loop(kind, "cpu"), []
+        if kind == "ddp":
+            loop.model.gradient_as_bucket_view = True
+        with loop.trainer() as trainer:
+            while trainer.steps < 6:
+                trainer.step(loop.loss_of)
+                seen.append(allocation_of(loop.gradient().data_ptr()))
+        assert all(seen) and len(set(seen[2:])) == 1
+
+    cluster.run(worker, 2)
+
+
+def test_a_gradient_that_the_script_keeps_stays_as_it_was(cluster, device):
+    def worker(_):
+        model = nn.Conv2d(2, 3, 2).to(device, memory_format=torch.channels_last)
+        optimizer, kept = torch.optim.SGD(model.parameters()), []
+        with Trainer(model, optimizer, Sampler(8, 4), min_size=2) as trainer:
+            while trainer.steps < 3:
+                trainer.step(lambda _: (trainer.steps + 1) * model(torch.ones(1, 2, 2, 2, device=device)).sum())
+                kept.append(model.bias.grad)
+                assert model.weight.grad.stride() == model.weight.stride()
+                assert model.weight.grad.eq(trainer.steps).all()
+        assert [each.tolist() for each in kept] == [[1] * 3, [2] * 3, [3] * 3]
+
+    cluster.run(worker, 2)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, HSDP])
+def test_error_feedback_makes_up_for_the_rounding(cluster, device, kind, free_address):
+    def worker(_):
+        loop = Loop(kind, device, micro_batch_size=1)
+        fed, unfed = loop.train(12, quantized=4), loop.train(2, quantized=4, error_feedback=False)
+        fine, exact = loop.train(1, quantized=8)[0], loop.train(1)[0]  # A Trainer leaves the model exact.
+        error = (unfed[0] - exact).norm()
+        assert unfed[0].equal(unfed[1]) and 0 < (fine - exact).norm() < error / 8
+        assert (fed.mean(0) - exact).norm() < error / 4
+
+    host, port = free_address.split(":")
+    as_torchrun = {"TUTTI_RENDEZVOUS": "", "MASTER_ADDR": host, "MASTER_PORT": port, "TUTTI_SECRET": "x" * 32}
+    cluster.run(worker, 4 if kind == "hsdp" else 2, hosts=2, **as_torchrun)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_residuals_reach_a_step_only_from_one_that_was_applied(cluster, device, kind):
+    def worker(slot):
+        loop, scaler, gradients = Loop(kind, device), torch.amp.GradScaler(device, init_scale=1), {}
+
+        def loss_of(batch):
+            return scaler.scale(loop.loss_of(batch))
+
+        def apply():
+            if trainer.steps == 2:
+                loop.optimizer.zero_grad()
+            else:
+                scaler.step(loop.optimizer)
+                scaler.update(2.0 if trainer.steps == 4 else None)
+
+        def die_at(place, step):
+            if (slot, trainer.steps) == (1, step) and cluster.once(place):
+                script.die()
+
+        with loop.trainer(quantized=4, also=[scaler]) as trainer:
+            finish = trainer._job.member.vote
+            # The other worker has then reduced all its gradients, and cannot commit them.
+            trainer._job.member.vote = lambda *failure: (die_at("vote", 7), finish(*failure))[1]
+            while (step := trainer.steps) < 12:
+                trainer.step(loss_of, apply)
+                gradients[step] = None if step == 2 or slot else loop.gradient().to("cpu", copy=True)
+                die_at("between", 10)
+        return slot, gradients
+
+    gradients = dict(cluster.run(worker, 2, hosts=2))[0]
+    fresh = [step for step, each in gradients.items() if each is not None and each.equal(gradients[0])]
+    # A plain model's workers keep their residuals if another dies between two steps.
+    assert fresh == [0, 3, 5, 7] + [10] * (kind != "plain")
+    assert cluster.has_happened("vote") and cluster.has_happened("between")
+
+
+def test_a_checkpoint_has_no_residuals_and_opens_with_any_choice(cluster, device, tmp_path):
+    def first_gradient(**options):
+        def worker(_):
+            return Loop("plain", device, checkpoint_dir=tmp_path / "run").train(2, **options)[0]
+
+        return cluster.run(worker, 2, hosts=2)[0]
+
+    rounded, exact, again = first_gradient(quantized=4), first_gradient(), first_gradient(quantized=4)
+    assert again.equal(rounded) and not exact.equal(rounded) and (tmp_path / "run" / "step-6").exists()
+
+
+@pytest.mark.parametrize("kind", ["plain", "ddp"])
+def test_a_worker_with_another_choice_is_refused(cluster, device, kind):
+    error = cluster.first_error(lambda slot: Loop(kind, device).train(2, quantized=8 if slot else 4), 2)
+    assert error.startswith("InvalidArgument") and "quantized=" in error
+
+
+def test_the_constructor_refuses_what_cannot_be_quantized(cluster, device):
+    def refuses(words, model, quantized=8):
+        with pytest.raises(tutti.InvalidArgument, match=words):
+            Trainer(model, torch.optim.SGD(model.parameters()), Sampler(8, 4), quantized=quantized)
+
+    def ddp(state=None, hook=None):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4).to(device))
+        if hook:
+            model.register_comm_hook(state, hook)
+        return model
+
+    def sharded(*shape):
+        mesh = init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+        return fully_shard(nn.Linear(4, 4).to(device), mesh=mesh)
+
+    def worker(_):
+        dist.init_process_group("tutti")
+        refuses("8 or 4 bits, and not 2", ddp(), 2)
+        refuses("weight is torch.float64", ddp().double())
+        refuses("give the Trainer quantized", ddp(QuantizedState(), quantized_hook), None)
+        refuses("register none", ddp(None, lambda state, bucket: None))
+        (model := sharded(2)).set_custom_reduce_scatter(object())
+        refuses("custom reduce-scatter", model)
+        (model := sharded(2)).set_gradient_divide_factor(3)
+        refuses("set_gradient_divide_factor", model)
+        if not CAN_QUANTIZE_HSDP:
+            refuses("no hook with which to quantize HSDP", sharded(2, 1))
+
+    cluster.run(worker, 2)
