@@ -53,15 +53,15 @@ class QuantizedState:
         self._bits, self._group = check_bits(bits), process_group
         self._residuals = Residuals() if error_feedback else None
         self._are_finite: list[Tensor] = []  # whether each result of the last backward pass is, once it has arrived
-        self._is_in_pass = False
+        self._last_index: int | None = None  # of a bucket. It rises within a pass, which may skip unused buckets.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(QuantizedState(self._bits, error_feedback=self._residuals is not None))
 
     def _reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        if not self._is_in_pass:
+        if self._last_index is None or bucket.index() <= self._last_index:
             self._begin_pass(bucket.buffer().device)
-        self._is_in_pass = not bucket.is_last()
+        self._last_index = bucket.index()
         future = start_average(bucket, op_for(bucket, self._bits, self._residuals), self._group)
         return future.then(self._note_if_finite) if self._residuals else future
 
