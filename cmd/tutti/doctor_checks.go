@@ -77,7 +77,7 @@ func examineCPU() finding {
 		cores += fmt.Sprintf(", with a quota of %g", float64(quota)/1000)
 	}
 	if reduce.Vectorised() {
-		return found("cpu", true, "", cores, "AVX2 and F16C: reductions are vectorised")
+		return found("cpu", true, "", cores, reduce.Kernels()+": reductions are vectorised")
 	}
 	f := found("cpu", true, "", cores, "no AVX2 with F16C: reductions use the portable kernels, which are slower")
 	if runtime.GOARCH == "amd64" {

@@ -26,7 +26,7 @@ func (it *interpreter) publishOneShot(shot *plan.OneShot, in unsafe.Pointer) boo
 		reduce.Copy(it.published(it.rank, round, size), in, size, false)
 		it.staging.Publish(round, 0, &it.signature)
 	}
-	if size > besideFlag {
+	if size > besideFlag && reduce.CopyFetchesLines(size) {
 		// The next call is likely to have the same size, and any rank may be its root.
 		sys.PrefetchForWrite(it.published(it.rank, round+1, size), size)
 	}

@@ -12,9 +12,13 @@ type copyKernel func(dst, src *byte, size int, nonTemporal bool)
 // Copy copies size bytes between buffers that do not overlap. It may use non-temporal stores if nonTemporal is set.
 func Copy(dst, src unsafe.Pointer, size int, nonTemporal bool) {
 	to, from := unsafe.Slice((*byte)(dst), size), unsafe.Slice((*byte)(src), size)
-	// From 2 KiB the runtime copies with REP MOVSB, which is slow on lines that another core holds.
+	// From 2 KiB the runtime copies with REP MOVSB on Intel's processors, where that is slow on lines that another core holds.
 	if size < 2048 || kernels.copy == nil {
 		copy(to, from)
+		return
+	}
+	if size >= minStringCopy && !nonTemporal {
+		copyString(dst, src, size)
 		return
 	}
 	head := copy(to[:-uintptr(dst)%cacheLine], from)
@@ -44,3 +48,6 @@ func (j *Job) CopyTwice(dst, second, src unsafe.Pointer, size int, bothNonTempor
 	j.Run()
 	j.Reset()
 }
+
+// CopyFetchesLines reports whether a copy of that size reads its destination into the cache, and so gains if that is prefetched.
+func CopyFetchesLines(size int) bool { return size < minStringCopy }

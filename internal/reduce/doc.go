@@ -7,5 +7,5 @@
 //
 // A non-temporal store bypasses the cache. The amd64 kernels make such stores on request, and [Stores] finds out when that pays.
 //
-// Of tutti's packages, reduce imports only elem. It starts no goroutine, and a Job or a StorePolicy belongs to one at a time.
+// Of tutti's packages, reduce imports only elem and sys. It starts no goroutine, and a Job or a StorePolicy belongs to one at a time.
 package reduce

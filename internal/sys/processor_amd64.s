@@ -21,3 +21,15 @@ TEXT ·isIntel(SB), NOSPLIT, $0-1
 	CMPL  BX, $0x756e6547 // "Genu"
 	SETEQ ret+0(FP)
 	RET
+
+TEXT ·cpuFamily(SB), NOSPLIT, $0-8
+	MOVL    $1, AX
+	CPUID
+	MOVL    AX, BX
+	SHRL    $8, AX
+	ANDL    $0xf, AX
+	SHRL    $20, BX
+	MOVBLZX BX, BX // the extended family, which is 0 unless the family's own bits are all set
+	ADDL    BX, AX
+	MOVQ    AX, ret+0(FP)
+	RET

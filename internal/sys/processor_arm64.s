@@ -22,3 +22,7 @@ TEXT ·isIntel(SB), NOSPLIT, $0-1
 TEXT ·Fence(SB), NOSPLIT, $0-0
 	DMB $11 // ISH
 	RET
+
+TEXT ·cpuFamily(SB), NOSPLIT, $0-8
+	MOVD ZR, ret+0(FP)
+	RET
