@@ -32,8 +32,7 @@ func (c *Comm) PreviousRanks() []int { return c.runtime().PreviousRanks() }
 //
 // If any argument is bad, nothing is run and the communicator stays usable.
 func (c *Comm) Do(ctx context.Context, ops ...Op) error {
-	_, err := c.runtime().Submit(ctx, operation.Descriptors(ops), communicator.SubmitOptions{Wait: communicator.UntilDone})
-	return public(err)
+	return public(c.runtime().Do(ctx, operation.Descriptors(ops)))
 }
 
 // Start is [Comm.Do] in the background. ctx governs the operations. Their

@@ -52,6 +52,7 @@ func (b *builder) oneShot() *plan.OneShot {
 	case otherDst == operation.Unused: // the data flows to another rank
 		shot.End = 0
 	}
+	shot.AwaitsAll = shot.End-shot.First == b.Size() || b.Size() == 2 && !shot.Publishes
 	return shot
 }
 

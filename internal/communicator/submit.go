@@ -39,7 +39,7 @@ type SubmitOptions struct {
 	Queueing *gpu.Queueing
 }
 
-// Submit runs operations. It is the one entry for Go, C and Python.
+// Submit runs operations. It is the one entry for Go, C and Python, apart from the short cut in Do.
 //
 // It returns either a request, whose Wait gives the result, or no request and the result itself. There is no request
 // if the call is blocking, if a fast path has finished it, if a CUDA graph has captured it, or if
@@ -59,20 +59,7 @@ func (c *Communicator) Submit(ctx context.Context, ops []operation.Op, options S
 	switch len(ops) {
 	case 1:
 		var checked [1]operation.Checked
-		if options.Wait != UntilDone || onDevice(ops) {
-			return c.submit(ctx, ops, checked[:], &options)
-		}
-		// This is what submit would do. It is the usual call, and the two levels that it skips are a twentieth of a small one.
-		if err := ops[0].Check(c.rank, c.size, &checked[0]); err != nil {
-			return nil, failure.Invalid(ops[0].Kind.String(), err)
-		}
-		if c.gpu != nil {
-			c.noteHostCollectives(ops)
-		}
-		if _, outcome := c.engine.Submit(ctx, checked[:], engine.Options{Wait: UntilDone}); outcome != nil {
-			return nil, c.result(outcome)
-		}
-		return nil, nil
+		return c.submit(ctx, ops, checked[:], &options)
 	case 2:
 		var checked [2]operation.Checked
 		return c.submit(ctx, ops, checked[:], &options)
@@ -80,6 +67,21 @@ func (c *Communicator) Submit(ctx context.Context, ops []operation.Op, options S
 	checked := borrowChecked(len(ops))
 	defer returnChecked(checked)
 	return c.submit(ctx, ops, *checked, &options)
+}
+
+// Do is Submit for a blocking call. The usual one, of one collective on a rank with no GPU, goes straight to the engine.
+func (c *Communicator) Do(ctx context.Context, ops []operation.Op) error {
+	if len(ops) != 1 || ops[0].Kind.PointToPoint() || c.gpu != nil || ctx == nil || onDevice(ops) {
+		_, err := c.Submit(ctx, ops, SubmitOptions{Wait: UntilDone})
+		return err
+	}
+	switch outcome, invalid := c.engine.Do(ctx, &ops[0]); {
+	case invalid != nil:
+		return failure.Invalid(ops[0].Kind.String(), invalid)
+	case outcome != nil:
+		return c.result(outcome)
+	}
+	return nil
 }
 
 // submit is Submit, with room for the checked operations that is zero.

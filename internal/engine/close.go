@@ -42,6 +42,7 @@ func (e *Engine) Close() {
 	e.sweeper.Close()
 	e.endpoint.Close()
 	e.collectives.free()
+	e.repeats = repeats{}
 }
 
 // caughtUp reports whether no request is in progress, not even for a replay that has not been found yet.

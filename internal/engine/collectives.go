@@ -107,7 +107,8 @@ func (c *collectives) nextPart() bool {
 		}
 		op.Out, op.In = turn.Part.Out, turn.Part.In
 		c.interpreter.tasks = turn.Tasks
-		c.interpreter.load(&op.Checked, turn.Plan)
+		c.interpreter.takeBuffers(op.Out, op.In, op.Bytes)
+		c.interpreter.load(turn.Plan)
 	}
 	return begins || turn.Done
 }

@@ -11,7 +11,7 @@
 //	health        whether the communicator has failed, or is suspected to have             health.go
 //
 // The interpreter's special cases are in oneshot.go, zerocopy.go and quantized.go.
-// Operations enter in submit.go. work.go has one pass over them, review.go looks for waits that are in vain, and
+// Operations enter in submit.go and repeat.go. work.go has one pass over them, review.go looks for waits that are in vain, and
 // close.go ends it all. Operations on device memory have programs (program.go), and graphs replay them (replays.go).
 //
 // The parts belong to the progress thread, which is whichever goroutine holds the progress lock. A blocking call that

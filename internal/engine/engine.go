@@ -59,6 +59,7 @@ type Engine struct {
 	thread progress.Thread
 	spare  atomic.Pointer[Request] // the request that the last blocking call used; taken by whoever swaps it out
 	clock  progress.Clock
+	size   int
 
 	// The rest belongs to the progress thread.
 	health      health
@@ -68,6 +69,7 @@ type Engine struct {
 	endpoint    p2p.Endpoint
 	sweeper     progress.Sweeper
 	closing     closing
+	repeats     repeats
 	replayer    Replayer // nil unless a graph has captured an operation
 
 	expectsMore  bool      // the last request was on a stream, and the wait for another has not ended
@@ -79,7 +81,7 @@ const sweepInterval = 50 * time.Millisecond
 
 // New starts an engine. Close stops it.
 func New(config Config) *Engine {
-	e := &Engine{clock: config.System}
+	e := &Engine{clock: config.System, size: config.Size}
 	e.health = health{
 		rank: config.Rank, monitor: config.Monitor, history: config.History, clock: config.System, endpoint: &e.endpoint,
 	}

@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"unsafe"
+
 	"github.com/tutti-ccl/tutti/internal/operation"
 	"github.com/tutti-ccl/tutti/internal/recorder"
 	"github.com/tutti-ccl/tutti/internal/reduce"
@@ -28,31 +30,31 @@ func (c *collectives) fastPlan(ops []operation.Checked, waits bool) *cachedPlan 
 }
 
 // runFast runs a collective on the fast path. Unless it has finished, the caller must resume it.
-func (c *collectives) runFast(op *operation.Checked, cached *cachedPlan, waits bool) (began recorder.Timestamp, finished bool) {
+func (c *collectives) runFast(cached *cachedPlan, out, in unsafe.Pointer, bytes int, waits bool) (began recorder.Timestamp, finished bool) {
 	it := &c.interpreter
 	it.signature.Advance(&cached.shape.Call, cached.fingerprint)
 	it.signature.Factor = 0
-	offered := cached.Offer != nil && it.offer(op, cached)
-	oneShot := !offered && cached.OneShot != nil && it.publishOneShot(cached.OneShot, op.In)
+	offered := cached.Offer != nil && it.offer(cached, out, in)
+	oneShot := !offered && cached.OneShot != nil && it.publishOneShot(cached.OneShot, in)
 
 	// The bookkeeping comes after the first store for the peers, so that it overlaps the cache misses between the ranks.
-	began = c.requests.recorder.Begin(op.Bytes)
+	began = c.requests.recorder.Begin(bytes)
 	c.history.Append(&it.signature.Record)
 
-	switch {
-	case offered:
-		finished = it.runBriefly(waits)
-	case !oneShot:
-		it.load(op, cached.Plan)
-		finished = it.runBriefly(waits)
-	case it.finishOneShot(cached.OneShot, op.Out, op.In, waits):
-		finished = true
-	default:
-		it.load(op, cached.Plan)
-		it.skipPublish()
+	finished = oneShot && it.finishOneShot(cached.OneShot, out, in, waits)
+	if !finished {
+		it.takeBuffers(out, in, bytes)
+		if !offered {
+			it.load(cached.Plan)
+		}
+		if oneShot {
+			it.skipPublish()
+		} else {
+			finished = it.runBriefly(waits)
+		}
 	}
 	if finished {
-		c.requests.recorder.End(&it.signature.Record, 0, op.Bytes, began)
+		c.requests.recorder.End(&it.signature.Record, 0, bytes, began)
 	}
 	return began, finished
 }

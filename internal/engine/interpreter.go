@@ -66,19 +66,14 @@ func (f *factors) Completed()                             {}
 
 func (it *interpreter) loaded() bool { return it.plan != nil }
 
-// load starts a plan on an operation's buffers.
-func (it *interpreter) load(op *operation.Checked, p *plan.Plan) {
-	it.takeBuffers(op)
-	it.start(p)
+// takeBuffers keeps what plans need of an operation. The operation itself may move, if it leaves the fast path.
+func (it *interpreter) takeBuffers(out, in unsafe.Pointer, bytes int) {
+	it.out, it.in = out, in
+	it.large = bytes >= plan.NonTemporalFrom
 }
 
-// takeBuffers keeps what the plan needs of an operation. The operation itself may move, if it leaves the fast path.
-func (it *interpreter) takeBuffers(op *operation.Checked) {
-	it.in, it.out = op.In, op.Out
-	it.large = op.Bytes >= plan.NonTemporalFrom
-}
-
-func (it *interpreter) start(p *plan.Plan) {
+// load starts a plan on those buffers.
+func (it *interpreter) load(p *plan.Plan) {
 	it.plan = p
 	it.tick, it.step = 0, 0
 	it.blockedOn = transport.Anyone

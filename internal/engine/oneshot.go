@@ -34,38 +34,26 @@ func (it *interpreter) publishOneShot(shot *plan.OneShot, in unsafe.Pointer) boo
 }
 
 // finishOneShot reads what the peers have published, and reports whether it could.
-// Unless it waits, it gives up at the first rank that has not published.
 func (it *interpreter) finishOneShot(shot *plan.OneShot, out, in unsafe.Pointer, waits bool) bool {
-	round, size := it.base, shot.Size
-	if waits && shot.Symmetric && len(it.cpuSharers) > 0 {
-		it.spinForOtherCPUs(round)
-	}
-
-	job := &it.job
-	for rank, idlePasses := shot.First, 0; rank < shot.End; {
+	// What does not depend on the peers comes before the wait, where it costs nothing.
+	job, round := &it.job, it.base
+	for rank := shot.First; rank < shot.End; rank++ {
 		source := in
 		if rank != it.rank {
-			theirs := it.staging.Published(rank, round, 0)
-			if theirs == nil && waits && idlePasses < it.thread.BriefWait() {
-				idlePasses++
-				it.thread.Pause(idlePasses)
-				continue
-			}
-			if theirs == nil || theirs.Record != it.signature.Record {
-				job.Reset()
-				return false
-			}
-			source = it.published(rank, round, size)
+			source = it.published(rank, round, shot.Size)
 		}
 		job.Inputs = append(job.Inputs, unsafe.Add(source, shot.Offset))
 		if it.signature.Op == reduce.Avg {
 			job.Weights = append(job.Weights, 1)
 		}
-		rank++
+	}
+	if !it.awaitOneShot(shot, waits) {
+		job.Reset()
+		return false
 	}
 
 	switch {
-	case size == 0 || len(job.Inputs) == 0:
+	case shot.Size == 0 || len(job.Inputs) == 0:
 	case shot.Reduces:
 		job.Op, job.Type = it.signature.Op, it.signature.Type
 		job.Out, job.Size = out, shot.Block
@@ -73,15 +61,40 @@ func (it *interpreter) finishOneShot(shot *plan.OneShot, out, in unsafe.Pointer,
 		job.Run()
 	default:
 		for i, input := range job.Inputs {
-			reduce.Copy(unsafe.Add(out, i*shot.Block), input, shot.Block, false)
+			if to := unsafe.Add(out, i*shot.Block); to != input {
+				reduce.Copy(to, input, shot.Block, false)
+			}
 		}
 	}
 	job.Reset()
-	if shot.Symmetric {
+	if shot.AwaitsAll {
 		it.staging.Passed(round)
 	}
 	it.staging.Finish(round)
 	it.base++
+	return true
+}
+
+// awaitOneShot reports whether the ranks that a one-shot reads have published, for the same call. It waits briefly, or not at all.
+func (it *interpreter) awaitOneShot(shot *plan.OneShot, waits bool) bool {
+	if waits && shot.Symmetric && len(it.cpuSharers) > 0 {
+		it.spinForOtherCPUs(it.base)
+	}
+	for rank, idlePasses := shot.First, 0; rank < shot.End; {
+		if rank == it.rank {
+			rank++
+			continue
+		}
+		switch theirs := it.staging.Published(rank, it.base, 0); {
+		case theirs != nil && theirs.Record == it.signature.Record:
+			rank++
+		case theirs != nil || !waits || idlePasses == it.thread.BriefWait():
+			return false
+		default:
+			idlePasses++
+			it.thread.Pause(idlePasses)
+		}
+	}
 	return true
 }
 

@@ -24,10 +24,6 @@ type planCache struct {
 	byHash map[uint64]*cachedPlan
 	recent [16]*cachedPlan // spares the map, whose lookup would show in a small call
 	steps  int             // in all the plans of byHash, with one more for each plan
-
-	// These spare a repeated small call even the hash, and the loads that depend on it.
-	last     *cachedPlan
-	lastCall operation.Call
 }
 
 // recentFor returns where the last plan of a call is, unless another has taken its place.
@@ -38,24 +34,16 @@ func (c *planCache) recentFor(of *operation.Call) **cachedPlan {
 
 // recentOf returns the plan of a shape if that has been used lately, and otherwise nil.
 func (c *planCache) recentOf(shape *operation.Shape) *cachedPlan {
-	if c.last != nil && c.lastCall == shape.Call && c.last.shape.InPlace == shape.InPlace {
-		return c.last
+	if cached := *c.recentFor(&shape.Call); cached != nil && cached.shape.Equal(shape) {
+		return cached
 	}
-	cached := *c.recentFor(&shape.Call)
-	if cached == nil || !cached.shape.Equal(shape) {
-		return nil
-	}
-	if !shape.Kind.Vector() {
-		c.last, c.lastCall = cached, shape.Call
-	}
-	return cached
+	return nil
 }
 
 // get returns the plan of a shape, and has it made if need be.
 func (c *planCache) get(shape *operation.Shape) *cachedPlan {
-	recent := c.recentFor(&shape.Call)
-	if *recent != nil && (*recent).shape.Equal(shape) {
-		return *recent
+	if cached := c.recentOf(shape); cached != nil {
+		return cached
 	}
 	hash := shape.Hash()
 	cached := c.byHash[hash]
@@ -64,7 +52,7 @@ func (c *planCache) get(shape *operation.Shape) *cachedPlan {
 		cached.Plan = c.planner.Plan(&cached.shape)
 		c.add(hash, cached)
 	}
-	*recent = cached
+	*c.recentFor(&shape.Call) = cached
 	return cached
 }
 

@@ -33,6 +33,11 @@ func (e *Engine) Submit(ctx context.Context, ops []operation.Checked, options Op
 		e.handOver(ctx, r, options.Wait)
 		return e.result(r)
 	}
+	return e.submitLocked(ctx, ops, options)
+}
+
+// submitLocked is Submit for a caller that holds the progress lock, which it releases.
+func (e *Engine) submitLocked(ctx context.Context, ops []operation.Checked, options Options) (*Request, *Outcome) {
 	var late bool // a collective has begun on the fast path, and has not finished
 	var began recorder.Timestamp
 	if n := len(ops); (n == 1 || n == 2) && e.undisturbed() && ctx.Err() == nil {
@@ -41,7 +46,7 @@ func (e *Engine) Submit(ctx context.Context, ops []operation.Checked, options Op
 			ops = e.messages.runFast(ops, waits)
 			finished = len(ops) == 0
 		} else if cached := e.collectives.fastPlan(ops, waits); cached != nil {
-			began, finished = e.collectives.runFast(&ops[0], cached, waits)
+			began, finished = e.collectives.runFast(cached, ops[0].Out, ops[0].In, ops[0].Bytes, waits)
 			late = true
 		}
 		if finished {

@@ -14,13 +14,14 @@ import (
 
 // begin starts a collective on host memory, which has been signed.
 func (it *interpreter) begin(op *operation.Checked, cached *cachedPlan) {
-	if !it.offer(op, cached) {
-		it.load(op, cached.Plan)
+	it.takeBuffers(op.Out, op.In, op.Bytes)
+	if !it.offer(cached, op.Out, op.In) {
+		it.load(cached.Plan)
 	}
 }
 
 // offer offers an operation's buffers, if its plan asks for that and they are shareable. It reports whether it has.
-func (it *interpreter) offer(op *operation.Checked, cached *cachedPlan) bool {
+func (it *interpreter) offer(cached *cachedPlan, out, in unsafe.Pointer) bool {
 	offer := cached.Offer
 	switch {
 	case offer == nil:
@@ -28,10 +29,9 @@ func (it *interpreter) offer(op *operation.Checked, cached *cachedPlan) bool {
 	case offer.Declines:
 		it.offers.Decline(it.signature.Seq)
 		return false
-	case !it.offers.Offer(&it.signature, unsafe.Slice((*byte)(op.In), offer.Src), unsafe.Slice((*byte)(op.Out), offer.Dst), op.InPlace):
+	case !it.offers.Offer(&it.signature, unsafe.Slice((*byte)(in), offer.Src), unsafe.Slice((*byte)(out), offer.Dst), cached.shape.InPlace):
 		return false
 	}
-	it.takeBuffers(op)
 	it.plan, it.offered = cached.Plan, cached
 	it.blockedOn = transport.Anyone
 	return true
@@ -46,10 +46,10 @@ func (it *interpreter) settle() bool {
 	cached := it.offered
 	it.offered = nil
 	if it.mapped == nil {
-		it.start(cached.Plan)
+		it.load(cached.Plan)
 		return true
 	}
-	it.start(it.plans.zeroCopy(cached, it.mapped.InPlace))
+	it.load(it.plans.zeroCopy(cached, it.mapped.InPlace))
 	if it.signature.Op == reduce.ScaledSum {
 		for index, rank := range it.host {
 			if rank != it.rank {

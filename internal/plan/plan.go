@@ -140,6 +140,8 @@ type OneShot struct {
 
 	// Symmetric says that every rank publishes and awaits all the others, so none can finish before all have begun.
 	Symmetric bool
+	// AwaitsAll says that this rank awaits all the others, and so learns that they have finished every earlier round.
+	AwaitsAll bool
 }
 
 // Size returns the number of bytes that a step handles in a round.

@@ -92,7 +92,9 @@ func (b *Doorbell) ringFrom(rank int) {
 // ringAll wakes each rank that waits for news from one of them.
 func ringAll(doorbells []Doorbell, from int) {
 	for rank := range doorbells {
-		doorbells[rank].ringFrom(from)
+		if doorbell := &doorbells[rank]; doorbell.word.Load() != awake { // this spares the usual case a call
+			doorbell.ringFrom(from)
+		}
 	}
 }
 

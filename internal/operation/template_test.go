@@ -1,0 +1,63 @@
+package operation
+
+import (
+	"math/rand/v2"
+	"testing"
+	"unsafe"
+
+	"github.com/tutti-ccl/tutti/internal/elem"
+	"github.com/tutti-ccl/tutti/internal/memory"
+	"github.com/tutti-ccl/tutti/internal/reduce"
+)
+
+// A template must never let through what Check refuses, or an operation with another shape.
+func TestWhatMatchesATemplatePassesCheckWithTheSameShape(t *testing.T) {
+	random, room := rand.New(rand.NewPCG(1, 0)), new([256]byte)
+	address := func() unsafe.Pointer {
+		if random.IntN(8) == 0 {
+			return nil
+		}
+		return unsafe.Pointer(&room[4*random.IntN(10)])
+	}
+	view := func() memory.View {
+		return memory.View{Data: address(), Length: 2 * random.IntN(3), Type: []elem.Type{elem.Float32, elem.Float32, elem.None}[random.IntN(3)]}
+	}
+	changes := []func(*Op){
+		func(op *Op) { op.Kind = Kind(random.IntN(int(Limit))) },
+		func(op *Op) { op.Dst = view() },
+		func(op *Op) { op.Src = view() },
+		func(op *Op) { op.Rank = random.IntN(3) },
+		func(op *Op) { op.Tag = random.IntN(3) - 1 },
+		func(op *Op) { op.Reduction = Reduction(random.IntN(int(reduce.Limit))) },
+		func(op *Op) { op.Dst.Data, op.Src.Data = address(), address() },
+		func(op *Op) { op.Dst.Data = address() },
+		func(op *Op) { op.Quantization.Bits = 8 },
+		func(op *Op) { op.AnySource = true },
+	}
+	matches := 0
+	for range 200_000 {
+		var op Op
+		var first, second Checked
+		for _, change := range changes[:6] {
+			change(&op)
+		}
+		if op.Check(0, 2, &first) != nil {
+			continue
+		}
+		template, exists := TemplateOf(&op, &first)
+		if exists && !template.Matches(&op) {
+			t.Fatalf("%+v does not match its own template", op)
+		}
+		changes[random.IntN(len(changes))](&op)
+		if !exists || !template.Matches(&op) {
+			continue
+		}
+		matches++
+		if err := op.Check(0, 2, &second); err != nil || !second.Equal(&first.Shape) || second.Bytes != first.Bytes {
+			t.Fatalf("%+v matches the template of %+v, and gives %+v and %v", op, first, second, err)
+		}
+	}
+	if matches < 1000 {
+		t.Errorf("only %d operations matched", matches)
+	}
+}
