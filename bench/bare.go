@@ -18,9 +18,13 @@ func installBare() error {
 	return command("gcc", "-O3", "-march=native", "-Wall", "-o", cached("bare"), "peers/bare.c")
 }
 
+func bareContender(flags ...string) contender {
+	return contender{name: bareProgram, command: append([]string{cached("bare"), *sizeList, fmt.Sprint(duration.Seconds())}, flags...)}
+}
+
 func bareContenders() []contender {
 	ours := work{"allreduce", "shm", 2}.tuttiBench()
-	list := []contender{ours, {name: bareProgram, command: []string{cached("bare"), *sizeList, fmt.Sprint(duration.Seconds())}}}
+	list := []contender{ours, bareContender()}
 	if *release != "" {
 		list = append(list, contender{name: ourRelease, command: slices.Concat([]string{*release}, ours.command[1:])})
 	}
@@ -30,7 +34,7 @@ func bareContenders() []contender {
 // printGaps adds to a table of times how far tutti is behind the bare program, and how much of the release's gap it has closed.
 func (t *table) printGaps() {
 	if t.Microseconds[bareProgram] == nil {
-		return // -peers left it out
+		return
 	}
 	for _, s := range summaries {
 		time := func(name string, size int) float64 { return s.of(t.Microseconds[name][size]) }

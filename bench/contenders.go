@@ -104,6 +104,9 @@ func shareableContenders(w work) []contender {
 	w.Collective = "allreduce"
 	list := collectiveContenders(w)
 	list[0].command = append(list[0].command, "--shareable")
+	if !rewrites && w.Ranks == 2 {
+		list = append(list, bareContender("--shareable"))
+	}
 	if rewrites {
 		list = slices.DeleteFunc(list, func(c contender) bool { return c.name == "Gloo" })
 		for i := range list {

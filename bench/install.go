@@ -119,7 +119,7 @@ func installForCollectives() error {
 			return err
 		}
 	}
-	return command("go", "build", "-o", cached("recovery"), "./recovery")
+	return errors.Join(installBare(), command("go", "build", "-o", cached("recovery"), "./recovery"))
 }
 
 // isolate runs this command again in a network namespace of its own, which no traffic can leave.

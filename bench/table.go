@@ -47,7 +47,7 @@ func median(times []float64) float64 {
 
 // peers returns the names of the contenders that tutti races with.
 func (t *table) peers() []string {
-	return slices.DeleteFunc(slices.Clone(t.Names), func(name string) bool { return name == us || name == fake })
+	return slices.DeleteFunc(slices.Clone(t.Names), func(name string) bool { return name == us || name == fake || name == bareProgram })
 }
 
 // ratio is the fastest peer's time over tutti's, with each one's turns summed up in the same way.
@@ -101,11 +101,8 @@ func (t *table) printTimes() {
 	if slices.Contains(t.Names, fake) {
 		t.row("tutti over fake", func(size int) string { return fmt.Sprintf("%.2f", t.overFake(size)) })
 	}
-	if t.Work == bareWork {
-		t.printGaps()
-		return
-	}
-	if len(t.peers()) == 0 {
+	t.printGaps()
+	if len(t.peers()) == 0 || t.Work == bareWork {
 		return
 	}
 	var verdicts []string

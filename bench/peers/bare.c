@@ -1,6 +1,7 @@
-// Times the fastest AllReduce of floats that two processes can do on ordinary buffers, by the method of "tutti bench".
+// Times the fastest AllReduce of floats that two processes can do, by the method of "tutti bench".
 // It has no checks and no deadlines, and its ranks are pinned and spin. For each size it tries several ways, and times the best.
-// Usage: bare SIZE,SIZE,... SECONDS
+// With --shareable its buffers lie in shared memory, so that it can also read the peer's in place.
+// Usage: bare SIZE,SIZE,... SECONDS [--shareable]
 #define _GNU_SOURCE
 #include <sched.h>
 #include <signal.h>
@@ -30,7 +31,7 @@ struct slot {
 struct rank {
 	struct slot slots[SLOTS];
 	pid_t pid;
-	float *src;
+	float *src, *dst;
 };
 
 struct way {
@@ -39,11 +40,12 @@ struct way {
 };
 
 static struct rank *self, *peer;
-static int rank;
+static int rank, shareable;
 static long count, rounds;
 static float *src, *dst;
 
 static long min(long a, long b) { return a < b ? a : b; }
+static long max(long a, long b) { return a > b ? a : b; }
 
 static float *data_of(struct rank *owner, long floats) {
 	struct slot *slot = &owner->slots[rounds % SLOTS];
@@ -106,6 +108,26 @@ static void single_copy(long piece) {
 	exchange(0);
 }
 
+// Each rank reads the peer's source in place, and waits until the peer has read its own.
+static void pull(long piece) {
+	(void)piece;
+	exchange(0);
+	add_final(dst, src, peer->src, count);
+	exchange(0);
+}
+
+// Each rank sums one half of a piece from both sources, and copies the sum of the other from the peer's destination.
+static void pull_halves(long piece) {
+	exchange(0);
+	for (long at = 0; at < count; at += 2 * piece) {
+		long half = min(2 * piece, count - at) / 2, own = at + rank * half, other = at + (1 - rank) * half;
+		add(dst + own, src + own, peer->src + own, half);
+		exchange(0);
+		memcpy(dst + other, peer->dst + other, half * sizeof(float));
+	}
+	exchange(0);
+}
+
 // Returns the greater of the two ranks' values.
 static double greater(double own) {
 	memcpy(data_of(self, 2), &own, sizeof own);
@@ -135,7 +157,7 @@ static double time_way(struct way way, double duration) {
 }
 
 static struct way fastest_way(double duration) {
-	void (*calls[])(long) = {one_shot, single_copy, two_shot};
+	void (*calls[])(long) = {one_shot, shareable ? pull : single_copy, shareable ? pull_halves : two_shot};
 	struct way best = {one_shot, count};
 	double least = 1e9;
 	for (int i = 0; i < (count % 2 ? 2 : 3); i++) {
@@ -143,25 +165,28 @@ static struct way fastest_way(double duration) {
 			struct way way = {calls[i], bytes / sizeof(float)};
 			double seconds = time_way(way, duration / 10);
 			if (seconds < least) least = seconds, best = way;
-			if (way.piece >= count) break;
+			if (way.piece >= count || way.call == pull) break;
 		}
 	}
 	return best;
 }
 
+// Returns the memory of one buffer. Both ranks have it at the same address, since they fork later.
+static float *allocate(long size) {
+	float *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, (shareable ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS, -1, 0);
+	if (memory == MAP_FAILED) exit(1);
+	return memory;
+}
+
 static void measure(long size, double duration) {
 	count = size < (long)sizeof(float) ? 1 : size / sizeof(float);
-	if (posix_memalign((void **)&dst, 4096, count * sizeof(float)) || posix_memalign((void **)&src, 4096, count * sizeof(float))) exit(1);
 	for (long i = 0; i < count; i++) src[i] = 1 + rank;
-	self->src = src;
 	struct way way = fastest_way(duration);
 	memset(dst, 0, count * sizeof(float));
 	double seconds = time_way(way, duration), wrong = 0;
 	for (long i = 0; i < count; i++) wrong += dst[i] != 3;
 	wrong = greater(wrong);
 	if (rank == 0) printf("{\"bytes\":%ld,\"microseconds\":%f,\"wrong\":%.0f}", count * (long)sizeof(float), seconds * 1e6, wrong);
-	free(dst);
-	free(src);
 }
 
 // Binds this rank to one of the allowed CPUs.
@@ -175,17 +200,22 @@ static void pin(void) {
 }
 
 int main(int argc, char **argv) {
+	shareable = argc == 4 && strcmp(argv[3], "--shareable") == 0;
 	struct rank *ranks = mmap(NULL, 2 * sizeof *ranks, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	if (argc != 3 || ranks == MAP_FAILED) {
-		fprintf(stderr, "usage: %s SIZE,SIZE,... SECONDS\n", argv[0]);
+	if (argc != 3 + shareable || ranks == MAP_FAILED) {
+		fprintf(stderr, "usage: %s SIZE,SIZE,... SECONDS [--shareable]\n", argv[0]);
 		return 2;
 	}
+	long largest = sizeof(float);
+	for (char *next = argv[1]; next; next = strchr(next + 1, ',')) largest = max(largest, atol(next + (*next == ',')));
+	for (int i = 0; i < 2; i++) ranks[i].src = allocate(largest), ranks[i].dst = allocate(largest);
 	pid_t child = fork();
 	if (child < 0) return 1;
 	rank = child == 0;
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
 	self = &ranks[rank], peer = &ranks[1 - rank];
 	self->pid = getpid();
+	src = self->src, dst = self->dst;
 	pin();
 	if (rank == 0) printf("{\"results\":[");
 	for (char *next = argv[1];; next++) {

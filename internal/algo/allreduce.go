@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/tutti-ccl/tutti/internal/plan"
-	"github.com/tutti-ccl/tutti/internal/reduce"
 	"github.com/tutti-ccl/tutti/internal/topo"
 )
 
@@ -78,6 +77,9 @@ func (r reduction) intraHostCost(b *builder) nanoseconds {
 	switch {
 	case ranks == 1:
 		return 0
+	case r.allPairs && len(b.Hosts) == 1 && ranks == 2 && size <= stagingChunk:
+		// As much crosses between two ranks as in a sharded reduction, and what they read in addition is in their caches.
+		return barrier + b.onAllRanks(memoryTime(3*size))
 	case r.allPairs && len(b.Hosts) == 1:
 		return barrier + b.onAllRanks(memoryTime((ranks+2)*size)+flags/8)
 	case r.pipelinesToRoot(b):
@@ -132,7 +134,7 @@ func (r reduction) build(b *builder) {
 
 // oneShotAllReduce has every rank of a lone host publish the whole chunk, and reduce the chunks of all.
 func oneShotAllReduce(b *builder, chunk piece) {
-	if b.plan.Rounds == 1 && chunk.Width < reduce.MinPortion && !b.onDevice {
+	if b.plan.Rounds == 1 && chunk.Width < stagingChunk && !b.onDevice {
 		b.plan.OneShot = b.oneShot()
 	}
 	b.useStaging(chunk.Width, true)

@@ -83,7 +83,7 @@ func (b *builder) largestChunk(limit int) int {
 // pipelineChunk returns the chunk for data that goes one way through the staging buffer. Its readers are idle until the
 // first chunk is in, so that chunk should be a small part of the message.
 func (b *builder) pipelineChunk() int {
-	return min(max(b.bytes()/16, b.limits.stagingChunk/2), b.limits.slot)
+	return min(max(b.bytes()/16, b.limits.stagingChunk/4), b.limits.slot)
 }
 
 // cut divides size bytes into chunks of nearly equal length, none longer than limit, and sets the plan's rounds.

@@ -9,17 +9,25 @@ import (
 // staging buffer, and takes what it needs from those of the others. If there is a root, only one side publishes.
 // That is one hop, and so regular that the engine's fast path can run it from a plan.OneShot, without the steps.
 
-// smallExchange is the size of source up to which another hop would cost more than publishing bytes that nobody needs.
-const smallExchange = 2 << 10
+const (
+	// smallExchange is the size of source up to which the steps of a plan cost more than publishing bytes that nobody needs.
+	smallExchange = 8 << 10
+	// mostExchangedWithRoot bounds the bytes that a root publishes or reads. From there on, a pipeline of chunks is faster.
+	mostExchangedWithRoot = 32 << 10
+)
 
 // exchanges reports whether the operation is to be an exchange. An AllReduce or a Barrier becomes one by its cost instead.
 func (b *builder) exchanges() bool {
-	if len(b.Hosts) > 1 || b.Size() == 1 || b.chunkLimit > 0 || b.sourceBytes() > smallExchange {
+	if len(b.Hosts) > 1 || b.Size() == 1 || b.chunkLimit > 0 {
 		return false
 	}
 	switch b.Kind {
-	case operation.Reduce, operation.Broadcast, operation.AllGather, operation.ReduceScatter, operation.AllToAll:
-		return true
+	case operation.Broadcast:
+		return b.bytes() <= mostExchangedWithRoot
+	case operation.Reduce:
+		return b.bytes() <= smallExchange || (b.Size()-1)*b.bytes() <= mostExchangedWithRoot
+	case operation.AllGather, operation.ReduceScatter, operation.AllToAll:
+		return b.sourceBytes() <= smallExchange
 	}
 	return false
 }

@@ -14,7 +14,9 @@ import (
 
 const (
 	// minZeroCopy is the size below which the second barrier costs more than the staging copy does.
-	minZeroCopy = 2 << 10
+	minZeroCopy = 8 << 10
+	// minZeroCopyInPlace applies to an AllReduce that overwrites its source, which takes a third barrier.
+	minZeroCopyInPlace = 64 << 10
 	// minZeroCopyOversubscribed is higher, because each barrier then waits for ranks that have no core.
 	minZeroCopyOversubscribed = 64 << 10
 	// zeroCopyChunk keeps a leader's results in the second-level cache until they are copied, and lets a long call see its deadline.
@@ -34,6 +36,8 @@ func (b *builder) offer() *plan.Offer {
 	switch {
 	case b.Src.Offsets != nil, b.InPlace && b.Kind == operation.AllToAll:
 		return &plan.Offer{Declines: true} // peers would not know where the blocks lie, or would read them too late
+	case b.Kind == operation.AllReduce && b.InPlace && b.bytes() < minZeroCopyInPlace:
+		return &plan.Offer{Declines: true}
 	case b.Kind == operation.AllReduce:
 		return &plan.Offer{Src: b.bytes(), Dst: b.bytes()}
 	case srcRole == operation.Unused:
@@ -62,9 +66,13 @@ func (p *Planner) selectZeroCopy(b *builder, anyInPlace bool) algorithm {
 }
 
 // gainsFromPull reports whether a reduction of whole buffers is faster if each rank that wants the result reads all the sources.
-// Between two ranks it is, since no line that one has written then crosses to the other.
 func (b *builder) gainsFromPull() bool {
-	return b.Size() == 2 || b.onAllRanks(memoryTime((b.Size()-2)*b.bytes())) < 2*b.hostBarrierTime()
+	if b.Size() > 2 {
+		return b.onAllRanks(memoryTime((b.Size()-2)*b.bytes())) < 2*b.hostBarrierTime()
+	}
+	// Between two ranks as much crosses either way. A pull reads a third more, which shows only if the buffers are too large
+	// for the second-level cache, and its result is not yet stored past the cache.
+	return b.bytes() < zeroCopyChunk || b.bytes() >= plan.NonTemporalFrom
 }
 
 // pull has this rank read its part of each source that it needs, and reduce those parts or lay them end to end.

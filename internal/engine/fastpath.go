@@ -23,7 +23,7 @@ func (c *collectives) fastPlan(ops []operation.Checked, waits bool) *cachedPlan 
 		return nil
 	}
 	cached := c.interpreter.plans.recentOf(&op.Shape)
-	if cached == nil || cached.OneShot == nil && (!waits || cached.Transfers > 0 && cached.Offer == nil) {
+	if cached == nil || cached.oneShot == nil && (!waits || cached.Transfers > 0 && cached.Offer == nil) {
 		return nil
 	}
 	return cached
@@ -35,13 +35,13 @@ func (c *collectives) runFast(cached *cachedPlan, out, in unsafe.Pointer, bytes 
 	it.signature.Advance(&cached.shape.Call, cached.fingerprint)
 	it.signature.Factor = 0
 	offered := cached.Offer != nil && it.offer(cached, out, in)
-	oneShot := !offered && cached.OneShot != nil && it.publishOneShot(cached.OneShot, in)
+	oneShot := !offered && cached.oneShot != nil && it.publishOneShot(cached.oneShot, in)
 
 	// The bookkeeping comes after the first store for the peers, so that it overlaps the cache misses between the ranks.
 	began = c.requests.recorder.Begin(bytes)
 	c.history.Append(&it.signature.Record)
 
-	finished = oneShot && it.finishOneShot(cached.OneShot, out, in, waits)
+	finished = oneShot && it.finishOneShot(cached.oneShot, out, in, waits)
 	if !finished {
 		it.takeBuffers(out, in, bytes)
 		if !offered {

@@ -16,6 +16,15 @@ import (
 // besideFlag is how much of an inline slot is in the flag's own cache line.
 const besideFlag = 16
 
+// worthRunning returns a plan's one-shot, or nil if the steps are faster. They can store a large source past the cache, which
+// pays between distant cores unless a copy takes its lines without fetching them.
+func worthRunning(shot *plan.OneShot) *plan.OneShot {
+	if shot != nil && shot.Size >= reduce.MinPortion && reduce.CopyFetchesLines(shot.Size) {
+		return nil
+	}
+	return shot
+}
+
 // publishOneShot shows this rank's source to its peers, if they need it. It does nothing, and reports false, if the slot is not free.
 func (it *interpreter) publishOneShot(shot *plan.OneShot, in unsafe.Pointer) bool {
 	round, size := it.base, shot.Size

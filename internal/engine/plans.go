@@ -13,6 +13,7 @@ type cachedPlan struct {
 	*plan.Plan
 	shape       operation.Shape
 	fingerprint uint64
+	oneShot     *plan.OneShot // the plan's, if that is worth running
 	// The zero-copy plans are made when they are first needed: one for calls in which no rank works in place, and one for the rest.
 	zeroCopy, zeroCopyInPlace *plan.Plan
 }
@@ -50,6 +51,7 @@ func (c *planCache) get(shape *operation.Shape) *cachedPlan {
 	if cached == nil || !cached.shape.Equal(shape) {
 		cached = &cachedPlan{shape: shape.Clone(), fingerprint: shape.Fingerprint()}
 		cached.Plan = c.planner.Plan(&cached.shape)
+		cached.oneShot = worthRunning(cached.OneShot)
 		c.add(hash, cached)
 	}
 	*c.recentFor(&shape.Call) = cached
