@@ -161,12 +161,12 @@ func (b *builder) keepAndPublish(final, slot plan.Place, p piece) {
 }
 
 // reduce combines inputs into to, and into the second destination alsoTo unless that is nowhere.
-// The flag final says that no later step reads to, which allows non-temporal stores.
+// The flag final says that no later step reads to, which allows non-temporal stores. In place they gain nothing, since the step has just read those lines.
 func (b *builder) reduce(to, alsoTo plan.Place, inputs []plan.Input, p piece, final bool) {
 	if p.Width == 0 {
 		return
 	}
-	nonTemporal := b.nonTemporal && final && to.Space == plan.Dst
+	nonTemporal := b.nonTemporal && final && to.Space == plan.Dst && !b.InPlace
 	b.add(plan.Step{Action: plan.Reduce, To: to, AlsoTo: alsoTo, Inputs: inputs, Extent: p.Extent, NonTemporal: nonTemporal})
 }
 

@@ -328,7 +328,9 @@ func (it *interpreter) reduce(step *plan.Step, round, size int, nonTemporalStagi
 	job.Out, job.Size = it.address(&step.To, round), size
 	job.NonTemporal = storesNonTemporal(step, nonTemporalStaging)
 	job.SecondNonTemporal = nonTemporalStaging
-	if step.AlsoTo.Space != plan.Nowhere {
+	// A copy that does not fetch its lines is faster than a kernel's stores, if the first output stays in the cache to be read.
+	copies := step.AlsoTo.Space != plan.Nowhere && !job.NonTemporal && !reduce.CopyFetchesLines(size)
+	if step.AlsoTo.Space != plan.Nowhere && !copies {
 		job.SecondOut = it.address(&step.AlsoTo, round)
 	}
 	for i := range step.Inputs {
@@ -339,6 +341,9 @@ func (it *interpreter) reduce(step *plan.Step, round, size int, nonTemporalStagi
 		}
 	}
 	job.Run()
+	if copies {
+		reduce.Copy(it.address(&step.AlsoTo, round), job.Out, size, nonTemporalStaging)
+	}
 	job.Reset()
 }
 
