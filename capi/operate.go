@@ -8,7 +8,6 @@ import (
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/cuda"
-	"github.com/tutti-ccl/tutti/internal/communicator"
 	"github.com/tutti-ccl/tutti/internal/elem"
 	"github.com/tutti-ccl/tutti/internal/gpu"
 	"github.com/tutti-ccl/tutti/internal/memory"
@@ -71,8 +70,7 @@ func coreOperate(self *C.caller, given *C.operation) C.ncclResult_t {
 		defer cancel()
 		c.calls.Add(1)
 		defer c.calls.Add(-1)
-		_, err := c.runtime.Submit(ctx, o.alone(), communicator.SubmitOptions{Wait: communicator.UntilDone})
-		return c.explain(err)
+		return c.explain(c.runtime.Do(ctx, o.alone()))
 	})
 }
 

@@ -69,19 +69,26 @@ func (c *Communicator) Submit(ctx context.Context, ops []operation.Op, options S
 	return c.submit(ctx, ops, *checked, &options)
 }
 
-// Do is Submit for a blocking call. The usual one, of one collective on a rank with no GPU, goes straight to the engine.
+// Do is Submit for a blocking call. On a rank with no GPU, the usual calls go straight to the engine's fast paths.
 func (c *Communicator) Do(ctx context.Context, ops []operation.Op) error {
-	if len(ops) != 1 || ops[0].Kind.PointToPoint() || c.gpu != nil || ctx == nil || onDevice(ops) {
-		_, err := c.Submit(ctx, ops, SubmitOptions{Wait: UntilDone})
-		return err
+	switch {
+	case len(ops) == 0 || c.gpu != nil || ctx == nil || onDevice(ops):
+	case ops[0].Kind.PointToPoint():
+		if ops = c.engine.Exchange(ctx, ops); len(ops) == 0 {
+			return nil
+		}
+	case len(ops) == 1:
+		outcome, invalid := c.engine.Do(ctx, &ops[0])
+		if invalid != nil {
+			return failure.Invalid(ops[0].Kind.String(), invalid)
+		}
+		if outcome != nil {
+			return c.result(outcome)
+		}
+		return nil
 	}
-	switch outcome, invalid := c.engine.Do(ctx, &ops[0]); {
-	case invalid != nil:
-		return failure.Invalid(ops[0].Kind.String(), invalid)
-	case outcome != nil:
-		return c.result(outcome)
-	}
-	return nil
+	_, err := c.Submit(ctx, ops, SubmitOptions{Wait: UntilDone})
+	return err
 }
 
 // submit is Submit, with room for the checked operations that is zero.

@@ -5,7 +5,7 @@
 // An [Engine] joins five parts. Each holds its own state, and knows only parts that are listed after it.
 //
 //	collectives   the queue of collectives, which run one at a time, and their fast path   collectives.go, fastpath.go
-//	messages      the order of Sends and Recvs, and their fast path                        messages.go
+//	messages      the order of Sends and Recvs, and their fast path                        messages.go, fastmessages.go
 //	interpreter   the plans, and the steps of the running one                              interpreter.go, plans.go
 //	requests      the requests in progress, their contexts, and the flight recorder        requests.go, contexts.go
 //	health        whether the communicator has failed, or is suspected to have             health.go

@@ -59,7 +59,8 @@ type Engine struct {
 	thread progress.Thread
 	spare  atomic.Pointer[Request] // the request that the last blocking call used; taken by whoever swaps it out
 	clock  progress.Clock
-	size   int
+
+	size, maxFastMessage int // from Config
 
 	// The rest belongs to the progress thread.
 	health      health
@@ -81,7 +82,7 @@ const sweepInterval = 50 * time.Millisecond
 
 // New starts an engine. Close stops it.
 func New(config Config) *Engine {
-	e := &Engine{clock: config.System, size: config.Size}
+	e := &Engine{clock: config.System, size: config.Size, maxFastMessage: config.MaxFastMessage}
 	e.health = health{
 		rank: config.Rank, monitor: config.Monitor, history: config.History, clock: config.System, endpoint: &e.endpoint,
 	}

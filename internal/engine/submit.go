@@ -43,7 +43,7 @@ func (e *Engine) submitLocked(ctx context.Context, ops []operation.Checked, opti
 	if n := len(ops); (n == 1 || n == 2) && e.undisturbed() && ctx.Err() == nil {
 		waits, finished := options.Wait != 0, false
 		if ops[0].Kind.PointToPoint() {
-			ops = e.messages.runFast(ops, waits)
+			ops = e.messages.runCheckedFast(ops, waits)
 			finished = len(ops) == 0
 		} else if cached := e.collectives.fastPlan(ops, waits); cached != nil {
 			began, finished = e.collectives.runFast(cached, ops[0].Out, ops[0].In, ops[0].Bytes, waits)

@@ -10,8 +10,8 @@ import (
 	"github.com/tutti-ccl/tutti/internal/reduce"
 )
 
-// A template must never let through what Check refuses, or an operation with another shape.
-func TestWhatMatchesATemplatePassesCheckWithTheSameShape(t *testing.T) {
+// Neither a template nor AsMessage may let through what Check refuses, or make something else of it.
+func TestTheShortCutsAgreeWithCheck(t *testing.T) {
 	random, room := rand.New(rand.NewPCG(1, 0)), new([256]byte)
 	address := func() unsafe.Pointer {
 		if random.IntN(8) == 0 {
@@ -41,8 +41,20 @@ func TestWhatMatchesATemplatePassesCheckWithTheSameShape(t *testing.T) {
 		for _, change := range changes[:6] {
 			change(&op)
 		}
-		if op.Check(0, 2, &first) != nil {
+		var direct, checked Message
+		isMessage, err := op.AsMessage(2, &direct), op.Check(0, 2, &first)
+		if isMessage != (err == nil && op.Kind.PointToPoint()) {
+			t.Fatalf("%+v: AsMessage gives %v, and Check %v", op, isMessage, err)
+		}
+		if err != nil {
 			continue
+		}
+		if isMessage {
+			first.AsMessage(&checked)
+		}
+		if direct.Record != checked.Record || direct.Peer != checked.Peer || len(direct.Data) != len(checked.Data) ||
+			unsafe.SliceData(direct.Data) != unsafe.SliceData(checked.Data) {
+			t.Fatalf("%+v is the message %+v, and after Check %+v", op, direct, checked)
 		}
 		template, exists := TemplateOf(&op, &first)
 		if exists && !template.Matches(&op) {

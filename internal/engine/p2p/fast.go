@@ -23,9 +23,9 @@ func (e *Endpoint) CanSendFast(rank, size int) bool {
 }
 
 // SendFast sends a message whole, or reports false if the link has no room for it.
-func (e *Endpoint) SendFast(send *operation.Checked, seq uint64, data []byte) bool {
-	p := e.peers[send.Peer]
-	send.FillRecord(&p.control.Record, seq)
+func (e *Endpoint) SendFast(send *operation.Message) bool {
+	p, data := e.peers[send.Peer], send.Data
+	p.control.Record = send.Record
 	p.control.Frame = wire.Eager
 	if !p.send(&p.control, data) {
 		return false
@@ -43,14 +43,14 @@ func (e *Endpoint) CanRecvFast(rank, size int) bool {
 
 // RecvFast receives the peer's next frame, if that is an eager message with the right tag, type and count.
 // Any other frame is left for Receive. If no frame has come, arrived is false.
-func (e *Endpoint) RecvFast(recv *operation.Checked, data []byte) (received, arrived bool) {
-	p := e.peers[recv.Peer]
+func (e *Endpoint) RecvFast(recv *operation.Message) (received, arrived bool) {
+	p, data := e.peers[recv.Peer], recv.Data
 	header, size := p.conn.Peek()
 	if header == nil {
 		return false, false
 	}
 	expected := operation.Call{Kind: operation.Send, Type: recv.Type, Count: recv.Count}
-	if header.Frame != wire.Eager || header.Call != expected || header.Digest != uint64(recv.Tag) || size != len(data) {
+	if header.Frame != wire.Eager || header.Call != expected || header.Digest != recv.Digest || size != len(data) {
 		return false, true
 	}
 	p.conn.Read(data)
