@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"os"
 	"regexp"
 	"slices"
 	"strconv"
+	"syscall"
 	"testing"
 	"time"
 
@@ -135,6 +137,43 @@ func TestFreedMemoryIsNotKeptOrReadByPeers(t *testing.T) {
 	}
 }
 
+func TestARankThatLeavesIsNotKeptMappedByItsPeers(t *testing.T) {
+	ctx, g := bounded(t), layout("aa").start(t)
+	buffers := [][]byte{shareable[byte](t, 1<<20), shareable[byte](t, 1<<20)}
+	must(t, g.each(func(c *tutti.Comm) error {
+		return c.Do(ctx, tutti.AllReduce(buffers[c.Rank()], buffers[c.Rank()], tutti.Sum))
+	})...)
+	must(t, g[1].Close())
+	for count, _ := peerMappings(t); count > 0; count, _ = peerMappings(t) {
+		must(t, ctx.Err())
+		time.Sleep(time.Millisecond)
+	}
+	must(t, g[0].Err())
+}
+
+func TestZeroCopyResumesAfterAShortageOfDescriptors(t *testing.T) {
+	ctx, g := bounded(t), layout("aa").start(t, tutti.WithLogLevel(slog.LevelError))
+	buffers := [][]byte{shareable[byte](t, 1<<20), shareable[byte](t, 1<<20)}
+	call := func() []error {
+		return g.each(func(c *tutti.Comm) error { return c.Do(ctx, tutti.Broadcast(buffers[c.Rank()], buffers[0], 0)) })
+	}
+	buffers[0][7] = 7
+	var limit syscall.Rlimit
+	must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
+	must(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 3, Max: limit.Max}))
+	errs := call()
+	must(t, append(errs, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit))...)
+	if count, _ := peerMappings(t); count != 0 || buffers[1][7] != 7 {
+		t.Fatalf("during the shortage, there are %d mappings and the byte is %d", count, buffers[1][7])
+	}
+	for range 10 {
+		must(t, call()...)
+	}
+	if count, _ := peerMappings(t); count == 0 {
+		t.Error("the calls are still staged")
+	}
+}
+
 func TestMismatchesOnShareableMemoryAreErrors(t *testing.T) {
 	const count = 100_000
 	for _, odd := range []func([]float32) tutti.Op{
@@ -167,6 +206,8 @@ func TestACallOnShareableMemoryEndsWithoutItsPausedReader(t *testing.T) {
 func TestAllocAndFreeRefuseBadArguments(t *testing.T) {
 	_, err := tutti.Alloc[float32](0)
 	expect(t, err, tutti.ErrInvalidArgument, "a length of 0")
+	_, err = tutti.Alloc[float32](1 << 44)
+	expect(t, err, syscall.ENOMEM, "more than this machine has")
 	memory := shareable[float32](t, 8)
 	expect(t, tutti.Free(memory[1:]), tutti.ErrInvalidArgument, "did not return")
 	must(t, tutti.Free(memory))

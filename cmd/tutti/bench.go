@@ -15,6 +15,7 @@ import (
 
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/sys"
 )
 
 type benchFlags struct {
@@ -27,12 +28,27 @@ type benchFlags struct {
 	quantized          int
 }
 
+// variants names the flags that change what is timed.
+func (f *benchFlags) variants() (names []string) {
+	if f.shareable {
+		names = append(names, "shareable")
+	}
+	if f.rewrite {
+		names = append(names, "rewritten")
+	}
+	if f.quantized != 0 {
+		names = append(names, fmt.Sprint(f.quantized, " bits between hosts"))
+	}
+	return names
+}
+
 // report is the output of bench.
 type report struct {
 	Collective string   `json:"collective"`
 	Ranks      int      `json:"ranks"`
 	Type       string   `json:"type"`
 	Device     string   `json:"device"`
+	Variants   []string `json:"variants,omitempty"`
 	Results    []result `json:"results"`
 }
 
@@ -81,7 +97,7 @@ and rank 0 reports. Otherwise it starts its own ranks.`,
 	f.StringVar(&flags.typ, "type", "float32", "element type: "+names(elementTypes))
 	f.BoolVar(&flags.shareable, "shareable", false, "take the buffers from tutti.Alloc, so that the ranks of a host read them in place")
 	f.BoolVar(&flags.rewrite, "rewrite", false, "rewrite the source before each call, and leave out what that takes by itself")
-	f.IntVar(&flags.quantized, "quantized", 0, "round what crosses hosts to 8 or 4 bits")
+	f.IntVar(&flags.quantized, "quantized", 0, "round what crosses hosts to 8 or 4 bits; with --transport tcp, each rank is a host")
 	flags.addTo(cmd)
 	cmd.AddCommand(transferCommand(&flags.commonFlags))
 	return cmd
@@ -122,7 +138,7 @@ func newBench(name string, flags benchFlags) (b *bench, err error) {
 	}
 	for _, text := range flags.sizes {
 		size, err := settings.ParseSize(text)
-		if err == nil && size > physicalMemory()/2/max(flags.ranks, 1) {
+		if err == nil && size > sys.TotalMemory()/2/max(flags.ranks, 1) {
 			err = errors.New("two buffers of that size for each rank do not fit in this machine's memory")
 		}
 		if err != nil {
@@ -142,6 +158,7 @@ func newBench(name string, flags benchFlags) (b *bench, err error) {
 	if flags.deviceName != "cpu" && (flags.shareable || flags.rewrite) {
 		return nil, errors.New("--shareable and --rewrite are for buffers on the cpu")
 	}
+	b.report.Variants = flags.variants()
 	return b, cmp.Or(flags.check(), checkRanks(flags.ranks))
 }
 
@@ -159,7 +176,8 @@ func (b *bench) runRank(ctx context.Context, c *tutti.Comm, ranksGiven bool) (er
 
 	prints := b.comm.Rank() == 0
 	if prints && !b.json {
-		fmt.Printf("# %s, %d ranks, %s, %s\n", b.report.Collective, b.report.Ranks, b.report.Type, b.report.Device)
+		fmt.Printf("# %s, %d ranks, %s, %s\n", b.report.Collective, b.report.Ranks, b.report.Type,
+			strings.Join(append([]string{b.report.Device}, b.report.Variants...), ", "))
 		fmt.Printf("#%11s %12s %12s %12s %12s %7s\n", "size (B)", "count", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "wrong")
 	}
 	wrong := 0

@@ -4,11 +4,8 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"math"
 	"runtime"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/tutti-ccl/tutti"
 )
@@ -55,7 +52,7 @@ func (b *bench) measure(ctx context.Context, size int) (_ result, err error) {
 	if b.rewrite && err == nil {
 		var rewriting float64
 		rewriting, err = t.time(ctx, calls, nil)
-		seconds -= rewriting
+		seconds = max(seconds-rewriting, float64(calls)*1e-9) // noise can hide a call that is much shorter than its rewriting
 	}
 	err = cmp.Or(err, t.buffers[0].download())
 	if err != nil {
@@ -218,12 +215,4 @@ func (t *trial) wrong() (wrong int) {
 		}
 	}
 	return wrong
-}
-
-func physicalMemory() int {
-	var info unix.Sysinfo_t
-	if unix.Sysinfo(&info) != nil {
-		return math.MaxInt
-	}
-	return int(info.Totalram) * int(info.Unit)
 }

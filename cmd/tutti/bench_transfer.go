@@ -22,6 +22,7 @@ import (
 	"github.com/tutti-ccl/tutti"
 	"github.com/tutti-ccl/tutti/internal/launcher"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/sys"
 	"github.com/tutti-ccl/tutti/transfer"
 )
 
@@ -83,7 +84,7 @@ func (b *transferBench) check() (err error) {
 		return errors.New("--in-flight must be from 1 to 1024")
 	case b.shareable && b.common.deviceName != "cpu":
 		return errors.New("--shareable is for host memory")
-	case r.Block > physicalMemory()/2/r.Blocks:
+	case r.Block > sys.TotalMemory()/2/r.Blocks:
 		return errors.New("two caches of that size do not fit in this machine's memory")
 	}
 	r.Direction = "pull"

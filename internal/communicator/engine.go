@@ -1,6 +1,9 @@
 package communicator
 
 import (
+	"errors"
+	"log/slog"
+	"syscall"
 	"time"
 
 	"github.com/tutti-ccl/tutti/internal/algo"
@@ -27,15 +30,26 @@ func (c *Communicator) startEngine(tuning algo.Tuning, staging transport.Staging
 		CloseLimit: c.settings.Suspicion(), DeliveryLimit: min(c.settings.Silence, settings.RepairableSilence),
 	}
 	if len(config.Host) > 1 {
-		config.Offers = c.shmFaults.Offers(c.segment.Offers(c.cannotMap), c.topology.Index(c.rank))
+		config.Offers = c.shmFaults.Offers(c.segment.Offers(c.mappingReporter()), c.topology.Index(c.rank))
 		config.MaxFastMessage = shm.MaxCopied(len(config.Host))
 	}
 	c.engine = engine.New(config)
 }
 
-// cannotMap notes why a peer's shareable memory will go through the staging buffer.
-func (c *Communicator) cannotMap(err error) {
-	c.settings.Log.Info("tutti: a peer's shareable memory cannot be mapped, so it is copied", "rank", c.rank, "error", err)
+// mappingReporter returns a function that logs why a peer's shareable memory goes through the staging buffer. It logs only the first
+// shortage, as a warning, and the first other cause, which is in how the job is set up.
+func (c *Communicator) mappingReporter() func(error) {
+	logged := make(map[slog.Level]bool)
+	return func(err error) {
+		level := slog.LevelInfo
+		if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM) {
+			level = slog.LevelWarn
+		}
+		if !logged[level] {
+			logged[level] = true
+			c.settings.Log.Log(c.lifetime, level, "tutti: a peer's shareable memory cannot be mapped, so it is copied", "rank", c.rank, "error", err)
+		}
+	}
 }
 
 // stopEngine ends the operations in progress, and waits for peers to acknowledge what was sent.

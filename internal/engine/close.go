@@ -16,6 +16,10 @@ type closing struct {
 
 	began     time.Time       // zero until Close
 	cancelled *failure.Notice // why Close ended some receives, if it did so without a failure
+
+	// A rank's zero-copy call moves while its peers read, although the rank itself only waits.
+	chunksRead uint64
+	peersMoved time.Time
 }
 
 func (c *closing) begun() bool { return !c.began.IsZero() }
@@ -24,7 +28,7 @@ func (c *closing) pastLimit(now time.Time) bool { return now.Sub(c.began) > c.li
 
 // outOfTime reports whether Close has waited long enough for this rank's operations. idleSince is zero if work has just moved.
 func (c *closing) outOfTime(now, idleSince time.Time) bool {
-	quietFor := min(now.Sub(idleSince), now.Sub(c.began))
+	quietFor := min(now.Sub(idleSince), now.Sub(c.began), now.Sub(c.peersMoved))
 	return c.pastLimit(now) || !idleSince.IsZero() && quietFor > closeGrace
 }
 
@@ -69,6 +73,9 @@ func (e *Engine) reviewClose(now, idleSince time.Time) {
 	c := &e.closing
 	switch {
 	case !e.requests.idle():
+		if read := e.collectives.interpreter.chunksRead(); read != c.chunksRead {
+			c.chunksRead, c.peersMoved = read, now
+		}
 		if c.outOfTime(now, idleSince) {
 			e.cutShort()
 		}

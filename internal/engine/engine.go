@@ -140,7 +140,10 @@ func (e *Engine) Unreachable(rank int, err error) {
 
 // Departed says that a peer has closed, after all that it sent had arrived.
 func (e *Engine) Departed(rank int) {
-	e.post(func() { e.endpoint.Depart(rank) })
+	e.post(func() {
+		e.endpoint.Depart(rank)
+		e.collectives.interpreter.departed(rank)
+	})
 }
 
 // Fail fails the communicator for a reason that was found elsewhere, unless it has failed already.

@@ -59,10 +59,10 @@ func (c *collectives) runFast(cached *cachedPlan, out, in unsafe.Pointer, bytes 
 	return began, finished
 }
 
-// runBriefly runs the loaded plan until it ends, and reports whether it has. It stops at a wait that is not brief, and
-// at a plan with transfers, which need the whole engine.
+// runBriefly runs the loaded plan until it ends, and reports whether it has. It stops at a wait that is not brief.
+// It also stops once it finds that the plan has transfers, which it may have started, since only the whole engine can finish those.
 func (it *interpreter) runBriefly(waits bool) bool {
-	for idlePasses := 0; !it.health.halted() && (it.offered != nil || it.plan.Transfers == 0); {
+	for idlePasses := 0; !it.health.halted() && (it.unsettled != nil || it.plan.Transfers == 0); {
 		moved, ended := it.advance()
 		switch {
 		case ended:

@@ -36,7 +36,7 @@ type interpreter struct {
 	in, out   unsafe.Pointer
 	large     bool              // the call's result is too large for the cache
 	plan      *plan.Plan        // nil between plans
-	offered   *cachedPlan       // the staged plan, while this rank has offered its buffers and waits for the answers
+	unsettled *cachedPlan       // the staged plan, while this rank has offered its buffers and waits for the answers
 	mapped    *transport.Mapped // the host's buffers, while a zero-copy plan runs
 	tasks     TaskRunner        // nil unless a device runs the plan's tasks
 
@@ -44,6 +44,7 @@ type interpreter struct {
 	tick, step int
 	seen       int    // how much of a waiting step's list is behind it
 	blockedOn  int    // the index in host of the rank that the step waits for, or transport.Anyone
+	readAll    bool   // a zero-copy plan has made its last read, and that was valid
 	ranTasks   bool   // the device has run the tasks of this tick
 	awaited    []int  // the ranks that the device is waiting for
 	base       uint64 // the staging buffer's round for round 0 of this plan, or of the next
@@ -95,7 +96,7 @@ func (it *interpreter) load(p *plan.Plan) {
 
 func (it *interpreter) unload() {
 	it.in, it.out, it.plan, it.tasks = nil, nil, nil, nil
-	it.offered, it.mapped = nil, nil
+	it.unsettled, it.mapped, it.readAll = nil, nil, false
 }
 
 // advance runs steps until one blocks or a tick ends. It reports whether any ran, and whether the plan has ended.
@@ -103,7 +104,7 @@ func (it *interpreter) advance() (moved, ended bool) {
 	if it.tasks != nil {
 		return it.advanceOnDevice()
 	}
-	if it.offered != nil && !it.settle() {
+	if it.unsettled != nil && !it.settle() {
 		return false, false
 	}
 	p := it.plan
@@ -120,6 +121,9 @@ func (it *interpreter) advance() (moved, ended bool) {
 	}
 	it.tick++
 	it.step = 0
+	if it.mapped != nil && it.tick < p.Ticks() {
+		it.offers.CountChunk()
+	}
 	return true, it.tick == p.Ticks() && it.finish()
 }
 

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"slices"
 	"unsafe"
 
 	"github.com/tutti-ccl/tutti/internal/failure"
@@ -32,7 +33,7 @@ func (it *interpreter) offer(cached *cachedPlan, out, in unsafe.Pointer) bool {
 	case !it.offers.Offer(&it.signature, unsafe.Slice((*byte)(in), offer.Src), unsafe.Slice((*byte)(out), offer.Dst), cached.shape.InPlace):
 		return false
 	}
-	it.plan, it.offered = cached.Plan, cached
+	it.plan, it.unsettled = cached.Plan, cached
 	it.blockedOn = transport.Anyone
 	return true
 }
@@ -43,8 +44,8 @@ func (it *interpreter) settle() bool {
 	if it.blockedOn != transport.Anyone {
 		return false
 	}
-	cached := it.offered
-	it.offered = nil
+	cached := it.unsettled
+	it.unsettled = nil
 	if it.mapped == nil {
 		it.load(cached.Plan)
 		return true
@@ -76,12 +77,27 @@ func (it *interpreter) readsAreValid() bool {
 
 // finishReading reports whether all the ranks of the host have finished with each other's buffers.
 func (it *interpreter) finishReading() bool {
-	if it.step == 0 && !it.readsAreValid() {
+	it.readAll = it.readAll || it.readsAreValid()
+	if !it.readAll {
 		return false
 	}
-	it.step = 1 // what a peer withdraws from here on has been read already
 	it.blockedOn = it.offers.Finish()
 	return it.blockedOn == transport.Anyone
+}
+
+// chunksRead returns a count that rises while any rank of the host reads in a zero-copy call.
+func (it *interpreter) chunksRead() uint64 {
+	if it.offers == nil {
+		return 0
+	}
+	return it.offers.Chunks()
+}
+
+// departed notes that a rank has closed. If it was on this host, its memory may be held by nothing but this rank's mappings.
+func (it *interpreter) departed(rank int) {
+	if it.offers != nil && slices.Contains(it.host, rank) {
+		it.offers.Desert()
+	}
 }
 
 // withdraw takes this rank's buffers back from its peers, for good.

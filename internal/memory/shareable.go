@@ -1,6 +1,7 @@
 package memory
 
 import (
+	"fmt"
 	"slices"
 	"sort"
 	"sync"
@@ -37,6 +38,9 @@ var allocations struct {
 
 // Alloc returns size bytes of zeroed, shareable memory.
 func Alloc(size int) ([]byte, error) {
+	if size > sys.TotalMemory() { // the kernel would grant it, and kill the process when it is used
+		return nil, fmt.Errorf("%d bytes are more than this machine has: %w", size, unix.ENOMEM)
+	}
 	fd, err := sys.NewMemory(size)
 	if err != nil {
 		return nil, err
@@ -137,7 +141,7 @@ func (s *Shareable) release() {
 		allocations.all = slices.Delete(allocations.all, i, i+1)
 		s.registered.Deregister()
 		if s.exposed { // the peers' mappings would keep the pages
-			_ = unix.Madvise(s.Bytes, unix.MADV_REMOVE)
+			_ = unix.Fallocate(s.FD, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(s.Bytes)))
 		}
 		_ = unix.Munmap(s.Bytes)
 		_ = unix.Close(s.FD)

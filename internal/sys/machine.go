@@ -38,6 +38,13 @@ var SuitsSingleCopy = sync.OnceValue(func() bool {
 	return isIntel()
 })
 
+// TotalMemory returns the bytes of this machine's memory and swap space.
+func TotalMemory() int {
+	var info unix.Sysinfo_t
+	_ = unix.Sysinfo(&info) // cannot fail
+	return int(info.Totalram+info.Totalswap) * int(info.Unit)
+}
+
 // Uptime reads a clock that runs on while the process is stopped, and while the machine is suspended.
 func Uptime() time.Duration {
 	var now unix.Timespec

@@ -27,6 +27,14 @@ type Offers interface {
 	// Finish says that this rank reads no more. It returns a rank that may still read, or Anyone.
 	Finish() (awaited int)
 
+	// CountChunk says that this rank has read another part of a long call. Chunks returns how many the whole host has read, so that
+	// a rank which only waits can tell that its call moves.
+	CountChunk()
+	Chunks() uint64
+
+	// Desert says that a rank of the host has left. This rank lets go of its peers' memory, as soon as no call is open.
+	Desert()
+
 	// Withdraw takes back the buffers of an unfinished call, if there is one. No call may follow it.
 	Withdraw()
 }

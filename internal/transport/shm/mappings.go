@@ -1,7 +1,7 @@
 package shm
 
 import (
-	"errors"
+	"fmt"
 	"sync/atomic"
 	"unsafe"
 
@@ -18,16 +18,25 @@ import (
 // export is an allocation that this rank has offered.
 type export struct {
 	*memory.Shareable
-	state exportState
+	mapped bool // by all the peers
+
+	// After a peer has failed to map it, perhaps only for a passing shortage, some calls are staged before it is offered again.
+	backOff, staged int
 }
 
-type exportState uint8
+// firstBackOff doubles with each failure, so that tries which can never succeed soon cost nothing.
+const firstBackOff = 8
 
-const (
-	untriedByPeers exportState = iota
-	mappedByPeers
-	refusedByPeer
-)
+// backsOff reports whether a call on the allocation is to be staged, and counts the call.
+func (e *export) backsOff() bool {
+	e.staged++
+	return !e.mapped && e.staged <= e.backOff
+}
+
+func (e *export) tried(mapped bool) {
+	e.mapped = mapped
+	e.backOff, e.staged = max(2*e.backOff, firstBackOff), 0
+}
 
 type exports struct {
 	byFD   map[int]*export
@@ -77,7 +86,7 @@ const maxMappings = 16 << 10
 
 var (
 	processMappings atomic.Int32
-	errManyMappings = errors.New("this process has mapped too many of its peers' allocations")
+	errManyMappings = fmt.Errorf("this process has mapped %d of its peers' allocations: %w", maxMappings, unix.ENOMEM)
 )
 
 // address returns where a peer's source (0) or destination (1) lies in this process. It maps the allocation if need be,

@@ -18,9 +18,9 @@ import (
 
 // offerRegion is written by its owner alone. Each number in it is that of a collective, so an old value is never taken for a new one.
 type offerRegion struct {
-	// answer is twice the number of the last call that could be zero-copy, plus 1 if the owner offered. It is written last.
+	// answer says whether the owner has offered, in the last call that could be zero-copy. It is written last.
 	// The fields beside it stay as they are only if every rank has offered for that call, so they are read only then.
-	answer   atomic.Uint64
+	answer   vote
 	digest   uint64
 	factor   float64
 	inPlace  bool
@@ -30,8 +30,9 @@ type offerRegion struct {
 	_        [line - 64 - 2*unsafe.Sizeof(memory.Identity{})]byte
 
 	finished atomic.Uint64
-	verdict  atomic.Uint64 // twice the number of the last call with untried allocations, plus 1 if the owner could map them all
-	_        [line - 16]byte
+	verdict  vote          // says whether the owner could map all the allocations, in the last call that had untried ones
+	chunks   atomic.Uint64 // counts what the owner has read in calls of several chunks
+	_        [line - 24]byte
 
 	withdrawn atomic.Uint64 // apart from the rest, so that it stays in every reader's cache
 	_         [line - 8]byte
@@ -39,6 +40,22 @@ type offerRegion struct {
 
 // What every call reads of an offer lies in one cache line.
 var _ [64]byte = [unsafe.Offsetof(offerRegion{}.identity)]byte{}
+
+// vote is a yes or a no for one collective.
+type vote struct{ word atomic.Uint64 }
+
+func (v *vote) cast(seq uint64, yes bool) {
+	word := seq << 1
+	if yes {
+		word++
+	}
+	v.word.Store(word)
+}
+
+func (v *vote) read() (seq uint64, yes bool) {
+	word := v.word.Load()
+	return word >> 1, word&1 == 1
+}
 
 // offeredBuffer says where a buffer lies. Its serial is 0 if the buffer is empty.
 type offeredBuffer struct {
@@ -53,10 +70,11 @@ type Offers struct {
 	doorbells []Doorbell
 	exports   exports
 	mappings  mappings
+	deserted  bool // a rank has left, so no later call can be zero-copy
 
 	// The state of the open call.
 	seq      uint64     // its number, or 0 if no call is open
-	offered  [2]*export // the allocations of this rank's buffers
+	exported [2]*export // the allocations of this rank's buffers
 	stage    offerStage
 	seen     int // the ranks that the present barrier has found
 	refused  bool
@@ -89,25 +107,25 @@ func (o *Offers) Offer(signature *wire.Signature, src, dst []byte, inPlace bool)
 	var buffers [2]offeredBuffer
 	untried := false
 	for i, buffer := range [2][]byte{src, dst} {
-		o.offered[i] = nil
+		o.exported[i] = nil
 		if len(buffer) == 0 {
 			continue
 		}
 		e := o.exports.find(i, buffer)
-		if e == nil || e.state == refusedByPeer {
+		if e == nil || o.deserted || e.backsOff() {
 			o.Decline(signature.Seq)
 			return false
 		}
-		if e.state == untriedByPeers {
+		if !e.mapped {
 			own.identity[i], untried = e.Identity, true
 		}
-		o.offered[i] = e
+		o.exported[i] = e
 		buffers[i] = offeredBuffer{serial: e.Serial, offset: e.Offset(unsafe.Pointer(&buffer[0]))}
 	}
 	own.digest, own.factor = signature.Digest, signature.Factor
 	own.inPlace, own.untried = inPlace, untried
 	own.buffers = buffers
-	own.answer.Store(signature.Seq<<1 | 1)
+	own.answer.cast(signature.Seq, true)
 	ringAll(o.doorbells, o.self)
 	o.seq, o.stage, o.seen = signature.Seq, awaitingAnswers, 0
 	return true
@@ -115,7 +133,7 @@ func (o *Offers) Offer(signature *wire.Signature, src, dst []byte, inPlace bool)
 
 // Decline implements transport.Offers.
 func (o *Offers) Decline(seq uint64) {
-	o.regions[o.self].answer.Store(seq << 1)
+	o.regions[o.self].answer.cast(seq, false)
 	ringAll(o.doorbells, o.self)
 }
 
@@ -123,10 +141,10 @@ func (o *Offers) Decline(seq uint64) {
 func (o *Offers) Settle() (all *transport.Mapped, awaited int) {
 	if o.stage == awaitingAnswers {
 		for ; o.seen < len(o.regions); o.seen++ {
-			switch answer := o.regions[o.seen].answer.Load(); {
-			case answer < o.seq<<1:
+			switch seq, offered := o.regions[o.seen].answer.read(); {
+			case seq < o.seq:
 				return nil, o.seen
-			case answer != o.seq<<1|1: // the rank has declined, or has gone on because another has
+			case seq > o.seq || !offered: // the rank has declined, or has gone on because another has
 				return o.fallBack()
 			}
 		}
@@ -147,8 +165,15 @@ func (o *Offers) Settle() (all *transport.Mapped, awaited int) {
 }
 
 func (o *Offers) fallBack() (*transport.Mapped, int) {
-	o.seq = 0
+	o.endCall()
 	return nil, transport.Anyone
+}
+
+func (o *Offers) endCall() {
+	o.seq = 0
+	if o.deserted {
+		o.mappings.dropAll()
+	}
 }
 
 // readOffers finds all the ranks' buffers, and moves on to the next stage. It reports false if their calls differ.
@@ -164,7 +189,7 @@ func (o *Offers) readOffers() bool {
 		untried = untried || theirs.untried
 	}
 	o.accepted.InPlace = inPlace
-	var couldMap uint64 = 1
+	couldMap := true
 	for rank, theirs := range o.regions {
 		if rank == o.self {
 			continue
@@ -172,15 +197,13 @@ func (o *Offers) readOffers() bool {
 		src, foundSrc := o.mappings.address(rank, 0, theirs)
 		dst, foundDst := o.mappings.address(rank, 1, theirs)
 		o.accepted.Ranks[rank] = transport.MappedRank{Src: src, Dst: dst, Factor: theirs.factor}
-		if !foundSrc || !foundDst {
-			couldMap = 0
-		}
+		couldMap = couldMap && foundSrc && foundDst
 	}
 	if !untried {
 		o.stage = reading
 		return true
 	}
-	own.verdict.Store(o.seq<<1 | couldMap)
+	own.verdict.cast(o.seq, couldMap)
 	ringAll(o.doorbells, o.self)
 	o.stage, o.refused = awaitingVerdicts, false
 	return true
@@ -189,19 +212,15 @@ func (o *Offers) readOffers() bool {
 // collectVerdicts returns a rank whose verdict is missing. Once it has all, it notes the outcome for this rank's allocations.
 func (o *Offers) collectVerdicts() (awaited int) {
 	for ; o.seen < len(o.regions); o.seen++ {
-		verdict := o.regions[o.seen].verdict.Load()
-		if verdict>>1 != o.seq {
+		seq, couldMap := o.regions[o.seen].verdict.read()
+		if seq != o.seq {
 			return o.seen
 		}
-		o.refused = o.refused || verdict&1 == 0
+		o.refused = o.refused || !couldMap
 	}
-	for _, e := range o.offered {
-		switch {
-		case e == nil || e.state != untriedByPeers:
-		case o.refused:
-			e.state = refusedByPeer
-		default:
-			e.state = mappedByPeers
+	for _, e := range o.exported {
+		if e != nil && !e.mapped {
+			e.tried(!o.refused)
 		}
 	}
 	o.stage, o.seen = reading, 0
@@ -231,8 +250,27 @@ func (o *Offers) Finish() (awaited int) {
 			return o.seen
 		}
 	}
-	o.seq = 0
+	o.endCall()
 	return transport.Anyone
+}
+
+// CountChunk implements transport.Offers.
+func (o *Offers) CountChunk() { o.regions[o.self].chunks.Add(1) }
+
+// Chunks implements transport.Offers.
+func (o *Offers) Chunks() (total uint64) {
+	for _, theirs := range o.regions {
+		total += theirs.chunks.Load()
+	}
+	return total
+}
+
+// Desert implements transport.Offers.
+func (o *Offers) Desert() {
+	o.deserted = true
+	if o.seq == 0 {
+		o.endCall()
+	}
 }
 
 // Withdraw implements transport.Offers. It also unmaps the peers' memory, so that the memory of a peer that has died is freed.
