@@ -231,7 +231,7 @@ func TestQuantizedErrorIsBounded(t *testing.T) {
 		t.Run(string(l), func(t *testing.T) {
 			random := rand.New(rand.NewPCG(uint64(seed), 0))
 			g, chunked := l.start(t), l.start(t, tutti.WithChunkSize(4096))
-			for range 30 {
+			for i := 0; i < 4 || i < 30 && !testing.Short(); i++ {
 				q := randomQuantizedCase(l, random)
 				if !slices.EqualFunc(q.results(t, g), q.results(t, chunked), sameBits) {
 					t.Fatalf("%v: the bits depend on the chunks", q)

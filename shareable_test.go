@@ -41,11 +41,15 @@ func peerMappings(t *testing.T) (count, resident int) {
 }
 
 func TestCollectivesOnShareableMemoryMatchTheReference(t *testing.T) {
-	for _, l := range []layout{"aa", "aaa", "aabb", "abbab"} {
+	layouts, passes := []layout{"aa", "aaa", "aabb", "abbab"}, 2
+	if testing.Short() {
+		layouts, passes = layouts[:1], 1
+	}
+	for _, l := range layouts {
 		t.Run(string(l), func(t *testing.T) {
 			ctx, random, g := bounded(t), seeded(t), l.start(t)
 			arena := shareable[byte](t, 48<<20)
-			for _, c := range slices.Repeat(collectives, 2) {
+			for _, c := range slices.Repeat(collectives, passes) {
 				typ := elementTypes[random.IntN(len(elementTypes))]
 				reductions := typ.reductions()
 				size := []int{3 << 10, 70 << 10, 70 << 10}[random.IntN(3)] + random.IntN(100)
@@ -86,7 +90,7 @@ func TestShareableMemoryGivesTheBitsOfOrdinaryMemory(t *testing.T) {
 			for i := range values {
 				values[i] = own.Float32()
 			}
-			for i := range 60 {
+			for i := 0; i < 6 || i < 60 && !testing.Short(); i++ {
 				count := max(most>>common.IntN(14), 1)
 				input, reduction := values[i:][:count], []tutti.Reduction{tutti.Sum, tutti.Avg, tutti.ScaledSum(own.Float64())}[i%3]
 				src, dst := buffers[c.Rank()][:count], buffers[c.Rank()][most:][:count]

@@ -67,6 +67,9 @@ var quantizedKinds = []operation.Kind{operation.AllReduce, operation.ReduceScatt
 func TestQuantizedPlansAreRightAndEnd(t *testing.T) {
 	random := rand.New(rand.NewPCG(4, 0))
 	for _, n := range []int{1, 2, 2, 3, 4, 5, 7, 12} {
+		if n > 4 && testing.Short() {
+			break
+		}
 		for _, topology := range layouts(n, random) {
 			for _, kind := range quantizedKinds {
 				for _, memory := range []memory{inHost, withWindows, withoutWindows} {

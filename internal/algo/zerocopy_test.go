@@ -44,6 +44,9 @@ func TestEveryZeroCopyPlanIsRightAndEnds(t *testing.T) {
 	random := rand.New(rand.NewPCG(6, 0))
 	proved := make(map[operation.Kind]bool)
 	for _, n := range []int{2, 2, 2, 3, 3, 4, 5, 8, 13} {
+		if n > 4 && testing.Short() {
+			break
+		}
 		for _, topology := range layouts(n, random) {
 			forDataKinds(func(kind operation.Kind, algorithm string) {
 				trial := zeroCopyTrial(topology, kind, algorithm, random)

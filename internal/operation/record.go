@@ -44,7 +44,7 @@ func (r Record) String() string {
 		arguments = append(arguments, r.Op.String())
 	}
 	if !r.Exact() {
-		arguments = append(arguments, r.Quantization.describe())
+		arguments = append(arguments, r.describe())
 	}
 	if r.Kind.Rooted() {
 		arguments = append(arguments, fmt.Sprintf("root %d", r.Root))
