@@ -41,17 +41,20 @@ func (c *collectives) runFast(cached *cachedPlan, out, in unsafe.Pointer, bytes 
 	began = c.requests.recorder.Begin(bytes)
 	c.history.Append(&it.signature.Record)
 
-	finished = oneShot && it.finishOneShot(cached.oneShot, out, in, waits)
-	if !finished {
+	switch {
+	case oneShot && it.finishOneShot(cached.oneShot, out, in, waits):
+		finished = true
+	case oneShot: // a peer is late or differs, so the steps go on from the wait
 		it.takeBuffers(out, in, bytes)
-		if !offered {
-			it.load(cached.Plan)
-		}
-		if oneShot {
-			it.skipPublish()
-		} else {
-			finished = it.runBriefly(waits)
-		}
+		it.load(cached.Plan)
+		it.skipPublish()
+	case offered: // the answers choose the plan
+		it.takeBuffers(out, in, bytes)
+		finished = it.runBriefly(waits)
+	default:
+		it.takeBuffers(out, in, bytes)
+		it.load(cached.Plan)
+		finished = it.runBriefly(waits)
 	}
 	if finished {
 		c.requests.recorder.End(&it.signature.Record, 0, bytes, began)
