@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 
 import pytest
 import torch
@@ -159,10 +160,42 @@ def test_the_hook_loses_nothing_over_time_though_the_buckets_change(hosts, devic
                 model(both[rank]).backward()
                 total += model.module.take_gradients()
             assert_rounded(total, 4 * both.mean(0), 4, 0.6)
-            residual = torch.cat([state._residuals._parts[id(each)] for each in model.parameters()])
+            residual = torch.cat([state._residuals._parts[id(each), False][0] for each in model.parameters()])
             dist.all_reduce(residual, ReduceOp.AVG)
             torch.testing.assert_close(total + residual, 4 * both.mean(0))
             assert len(state._residuals._buckets) > 1 and not copy.deepcopy(state)._residuals._buckets
+
+    hosts(check)
+
+
+def test_a_spike_does_not_swamp_the_next_step_but_small_values_add_up(hosts, device):
+    def check(rank):
+        model, own = with_hook(device, QuantizedState(4)), inputs(device)[0] / 20
+        own[::32] = 1  # Without feedback, all the others would be rounded to zero.
+
+        def gradients(x):
+            model(x).backward()
+            return model.module.take_gradients()
+
+        torch.testing.assert_close(sum(gradients(own) for _ in range(30)) / 30, own, rtol=0, atol=0.006)
+        gradients(1e5 * inputs(device)[1] if rank else own)
+        assert_rounded(gradients(own), own, 4, 0.5)
+
+    hosts(check)
+
+
+def test_a_copy_of_the_state_has_its_group_or_fails(hosts, device):
+    def check(rank):
+        both, alone = inputs(device), [dist.new_group([each]) for each in range(2)][rank]
+        for copy_of in copy.copy, copy.deepcopy:
+            model = with_hook(device, copy_of(QuantizedState(4, process_group=alone)), process_group=alone)
+            model(both[rank]).backward()
+            assert model.module.take_gradients().equal(both[rank])
+        with pytest.raises(tutti.InvalidArgument, match="cannot be pickled"):
+            pickle.dumps(QuantizedState(process_group=alone))
+        model = with_hook(device, pickle.loads(pickle.dumps(QuantizedState(4, process_group=dist.group.WORLD))))
+        model(both[rank]).backward()
+        assert_rounded(model.module.take_gradients(), both.mean(0), 4, 0.5)
 
     hosts(check)
 

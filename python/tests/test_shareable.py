@@ -1,6 +1,7 @@
 """Tensors and arrays in shareable memory."""
 
 import copy
+import gc
 import io
 import os
 import pickle
@@ -98,35 +99,44 @@ def test_copies_and_pickles_have_the_values_and_no_more(processes):
     processes(1, check)
 
 
-@pytest.mark.parametrize("setting", [None, "1"])
-def test_ddp_gets_shareable_buckets_unless_told_otherwise(job, device, monkeypatch, setting):
+@pytest.mark.parametrize("setting", [None, "0"])
+def test_ddp_gets_shareable_buckets_only_if_asked_and_frees_them(job, monkeypatch, setting):
     def check(rank):
-        model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64), gradient_as_bucket_view=True)
-        for _ in range(3):
-            model.zero_grad()
-            model(torch.full((1, 64), rank + 1.0)).sum().backward()
-            gradient = model.module.weight.grad
-            assert gradient.eq(1.5).all() and bool(allocation_of(gradient.data_ptr())) == (setting is None)
+        for _ in range(2):
+            model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64), gradient_as_bucket_view=True)
+            for _ in range(3):
+                model.zero_grad()
+                model(torch.full((1, 64), rank + 1.0)).sum().backward()
+                address = model.module.weight.grad.data_ptr()
+                assert model.module.weight.grad.eq(1.5).all() and bool(allocation_of(address)) == bool(setting)
+            del model
+            gc.collect()
+            dist.barrier()
+            assert not allocation_of(address) and os.environ.get("DDP_DISABLE_COMM_MEM") == setting
 
     monkeypatch.delenv("DDP_DISABLE_COMM_MEM", raising=False)
-    if setting or device == "cuda":
-        monkeypatch.setenv("DDP_DISABLE_COMM_MEM", setting or "0")
+    if setting:
+        monkeypatch.setenv("DDP_DISABLE_COMM_MEM", setting)
     job(2, check, on_cpu=True)
 
 
-def test_fsdp_reuses_its_buffers_until_the_group_ends(processes, tmp_path):
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_fsdp_reuses_its_buffers_until_the_group_ends(processes, tmp_path, has_gradients):
     def check(rank):
         dist.init_process_group("tutti", init_method=f"file://{tmp_path}/store", rank=rank, world_size=2)
         model = fully_shard(nn.Linear(64, 64), mesh=init_device_mesh("cpu", (2,)))
         model.set_allocate_memory_from_process_group_for_comm(True)
         seen = []
         for _ in range(5):
+            model.zero_grad()
             model(torch.full((1, 64), rank + 1.0)).sum().backward()
             assert model.weight.grad.to_local().eq(1.5).all()
             seen.append(allocation_of(address := model.weight.grad.to_local().data_ptr()))
+        if not has_gradients:
             model.zero_grad()
-        assert seen[1] and set(seen[1:]) == {allocation_of(address)}
+        assert seen[0] and set(seen) == {allocation_of(address)}
         dist.destroy_process_group()
+        model.zero_grad()
         assert not allocation_of(address)
 
     processes(2, check)

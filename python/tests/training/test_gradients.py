@@ -1,5 +1,7 @@
 """How a Trainer's gradients travel: in shareable memory, and quantised with error feedback."""
 
+import os
+
 import pytest
 import script
 import torch
@@ -7,9 +9,12 @@ import torch.distributed as dist
 import tutti
 from mappings import allocation_of
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import ProcessGroupAllocReduceScatter
 from tutti.torch import QuantizedState, Sampler, Trainer, quantized_hook
+from tutti.torch._training import reducers
 
 CAN_QUANTIZE_HSDP = hasattr(FSDPModule, "set_custom_all_reduce")
 KINDS = "plain", "ddp", "fsdp"
@@ -47,17 +52,62 @@ class Loop:
         return torch.stack(gradients)
 
 
+@pytest.fixture
+def two_hosts(cluster, free_address):
+    """Runs a worker on the fewest ranks that its kind of model needs."""
+    host, port = free_address.split(":")
+    as_torchrun = {"TUTTI_RENDEZVOUS": "", "MASTER_ADDR": host, "MASTER_PORT": port, "TUTTI_SECRET": "x" * 32}
+    return lambda worker, kind: cluster.run(worker, 4 if kind == "hsdp" else 2, hosts=2, **as_torchrun)
+
+
+def watch_sources(kind, loop):
+    """Returns a list, which gets the address and the allocation of what each step reduces."""
+    seen = []
+
+    def note(source):
+        seen.append((source.data_ptr(), allocation_of(source.data_ptr())))
+
+    def watch(owner, name, source_of):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *given, **named: (note(source_of(*given, **named)), original(*given, **named))[1])
+
+    if kind == "plain":
+        watch(reducers, "all_reduce", lambda _, source, **__: source)
+    elif kind == "ddp":
+        loop.model.register_comm_hook(None, lambda _, bucket: (note(bucket.buffer()), allreduce_hook(None, bucket))[1])
+    else:
+        watch(ProcessGroupAllocReduceScatter, "__call__", lambda _, input_tensor, **__: input_tensor)
+    return seen
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_cpu_gradients_lie_in_shareable_memory_that_is_reused(cluster, kind):
+def test_cpu_gradients_travel_in_shareable_memory_that_is_reused_and_never_lent(cluster, kind):
     def worker(_):
-        loop, seen = Loop(kind, "cpu"), []
-        if kind == "ddp":
-            loop.model.gradient_as_bucket_view = True
+        loop, kept = Loop(kind, "cpu"), []
+        seen = watch_sources(kind, loop)
         with loop.trainer() as trainer:
             while trainer.steps < 6:
                 trainer.step(loop.loss_of)
-                seen.append(allocation_of(loop.gradient().data_ptr()))
-        assert all(seen) and len(set(seen[2:])) == 1
+                kept.append(loop.gradient())
+                assert not allocation_of(kept[-1].data_ptr()) and "DDP_DISABLE_COMM_MEM" not in os.environ
+        addresses, allocations = zip(*seen, strict=True)
+        assert all(allocations) and len(set(allocations[2:])) == 1
+        if kind != "ddp":  # DDP's buckets belong to the model.
+            assert allocation_of(addresses[-1]) != allocations[-1]
+
+    cluster.run(worker, 2)
+
+
+def test_gradients_that_are_views_of_ddps_buckets_are_not_shared_with_a_child(cluster):
+    def worker(_):
+        loop = Loop("ddp", "cpu")
+        loop.model.gradient_as_bucket_view = True
+        last = loop.train(3)[-1]
+        if (child := os.fork()) == 0:
+            loop.gradient().zero_()
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert last.any() and loop.gradient().equal(last)
 
     cluster.run(worker, 2)
 
@@ -78,7 +128,7 @@ def test_a_gradient_that_the_script_keeps_stays_as_it_was(cluster, device):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, HSDP])
-def test_error_feedback_makes_up_for_the_rounding(cluster, device, kind, free_address):
+def test_error_feedback_makes_up_for_the_rounding(two_hosts, device, kind):
     def worker(_):
         loop = Loop(kind, device, micro_batch_size=1)
         fed, unfed = loop.train(12, quantized=4), loop.train(2, quantized=4, error_feedback=False)
@@ -87,9 +137,41 @@ def test_error_feedback_makes_up_for_the_rounding(cluster, device, kind, free_ad
         assert unfed[0].equal(unfed[1]) and 0 < (fine - exact).norm() < error / 8
         assert (fed.mean(0) - exact).norm() < error / 4
 
-    host, port = free_address.split(":")
-    as_torchrun = {"TUTTI_RENDEZVOUS": "", "MASTER_ADDR": host, "MASTER_PORT": port, "TUTTI_SECRET": "x" * 32}
-    cluster.run(worker, 4 if kind == "hsdp" else 2, hosts=2, **as_torchrun)
+    two_hosts(worker, kind)
+
+
+class Experts(nn.Sequential):
+    """The gradient of the chosen expert is the input, and the other has none."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ParameterList(torch.zeros(4, 32) for _ in range(2))
+
+    def forward(self, x, chosen):
+        return (self.experts[chosen] * x).sum()
+
+
+@pytest.mark.parametrize("kind", [*KINDS, HSDP])
+def test_a_residual_stays_with_its_parameter_and_does_not_outlast_a_spike(two_hosts, device, kind):
+    def worker(_):
+        inner, x = Experts().to(device), torch.randn(2, 4, 32, generator=torch.Generator().manual_seed(1)).to(device)
+        model = script.wrapped(inner, kind, device)
+        if kind == "ddp":
+            model.find_unused_parameters = True
+        optimizer, sizes = torch.optim.SGD(model.parameters(), lr=0), {"min_size": 2} if kind == "plain" else {}
+
+        def error_of(source, chosen):
+            trainer.step(lambda _: model(source, chosen))
+            gradient = inner.experts[chosen].grad
+            return (gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient) - source
+
+        with Trainer(model, optimizer, Sampler(64, 8), quantized=4, **sizes) as trainer:
+            errors = torch.stack([torch.stack([error_of(x[each], each) for each in range(2)]) for _ in range(10)])
+            assert errors.mean(0).norm() < errors[0].norm() / 4
+            error_of(1e5 * x[1], 0)
+            assert error_of(x[0], 0).norm() < x[0].norm() / 5
+
+    two_hosts(worker, kind)
 
 
 @pytest.mark.parametrize("kind", KINDS)

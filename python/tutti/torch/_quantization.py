@@ -1,5 +1,6 @@
 """Quantised reductions on a process group, and a communication hook for DDP that uses them."""
 
+import functools
 from typing import Any
 
 import torch
@@ -33,18 +34,22 @@ def start_average(bucket: dist.GradBucket, op: Any, group: dist.ProcessGroup | N
     return future
 
 
-def op_for(bucket: dist.GradBucket, bits: int, residuals: Residuals | None) -> Any:
+def op_for(bucket: dist.GradBucket, bits: int, residuals: Residuals | None, group: dist.ProcessGroup | None) -> Any:
     """Returns the op that averages a bucket. A sparse gradient has a bucket to itself, and stays exact."""
     if bucket.buffer().is_sparse:
         return dist.ReduceOp.AVG
-    parts = [(id(each), each.numel()) for each in bucket.parameters()]
-    return quantized(dist.ReduceOp.AVG, bits, residual=residuals.of(parts, bucket.buffer()) if residuals else None)
+    # DDP discards the result for a parameter that no rank has used. So where this rank has no gradient, it holds back
+    # the parameter's residual, and uses a second one.
+    parts = [((id(each), each.grad is None), each.numel()) for each in bucket.parameters()]
+    residual = residuals.of(parts, bucket.buffer(), dist.get_world_size(group)) if residuals else None
+    return quantized(dist.ReduceOp.AVG, bits, residual=residual)
 
 
 class QuantizedState:
     """The state of quantized_hook, for one model. process_group is that of the model, and None is the default one.
 
     With error_feedback it keeps a residual as large as the gradients. A copy or a pickle of it has none.
+    A copy has the same group. Only a state of the default group can be pickled.
     """
 
     def __init__(
@@ -55,14 +60,25 @@ class QuantizedState:
         self._are_finite: list[Tensor] = []  # whether each result of the last backward pass is, once it has arrived
         self._last_index: int | None = None  # of a bucket. It rises within a pass, which may skip unused buckets.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(QuantizedState(self._bits, error_feedback=self._residuals is not None))
+    def __copy__(self) -> "QuantizedState":
+        return QuantizedState(self._bits, error_feedback=self._residuals is not None, process_group=self._group)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedState":
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._group is not None and self._group is not dist.group.WORLD:
+            raise InvalidArgument(
+                "a QuantizedState cannot be pickled with a process_group other than the default one: "
+                "make a new one, since a pickle would hold nothing but its options"
+            )
+        return functools.partial(QuantizedState, error_feedback=self._residuals is not None), (self._bits,)
 
     def _reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         if self._last_index is None or bucket.index() <= self._last_index:
             self._begin_pass(bucket.buffer().device)
         self._last_index = bucket.index()
-        future = start_average(bucket, op_for(bucket, self._bits, self._residuals), self._group)
+        future = start_average(bucket, op_for(bucket, self._bits, self._residuals, self._group), self._group)
         return future.then(self._note_if_finite) if self._residuals else future
 
     def _begin_pass(self, device: torch.device) -> None:

@@ -5,22 +5,18 @@ import time
 import warnings
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from .._comm import Comm, init, new_id
 from .._errors import Error, Timeout
 from .._ops import barrier
 from . import _adapter
-from ._shareable import allocate_buckets
 from ._training import process_groups, roster, set_up
 
 
 def new_backend(options: Any) -> object:
     adapter = _adapter.load()
     _adapter.attach(os.getpid())
-    if torch.cuda.device_count() == 0:  # With a GPU, that would also change the buckets of NCCL's groups.
-        allocate_buckets()
     rank, size = options.group_rank, options.group_size
     global_ranks = options.global_ranks_in_group or list(range(size))
     process_groups.check_may_add()

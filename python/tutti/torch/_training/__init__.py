@@ -20,6 +20,7 @@
     models.py          what differs between plain, DDP and FSDP2 models
     gradients.py       the backward passes of a step, and their weights
     reducers.py        how the gradients travel, and what becomes of error feedback
+    fsdp_collectives.py  what a reducer puts in place of FSDP2's collectives
     skipped.py         finds gradients that no optimizer has used
     drift.py           compares the replicas
     sampler.py         the global batches;  batches.py loads a worker's part of them

@@ -131,7 +131,7 @@ class ElasticJob(Job):
         assert self._image
         receive_tensors(comm, self._image.tensors, source)
         self.state.install(self._image)
-        self.reducer.forget()
+        self.reducer.drop_residuals()
         self._image = None
         self._follow()
 

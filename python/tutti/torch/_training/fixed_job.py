@@ -273,7 +273,7 @@ class FixedJob(Job):
     def _restore(self, comm: Comm, statuses: list[Status], call: Call) -> None:
         plan = recovery.plan(statuses, self.state.model.shards)
         self._replay, self._is_replaying = None, False
-        self.reducer.forget()
+        self.reducer.drop_residuals()
         steps_before = self.state.progress.steps
         if plan is None:
             self._restore_from_checkpoint(statuses)

@@ -44,6 +44,7 @@ class Gradients:
         """Leaves the global batch's gradients in the model, and changes nothing else of it."""
         for parameter in self._parameters:
             parameter.grad = None
+        self._model.begin_step()
         self._reducer.begin()
         before = [buffer.clone() for buffer in self._model.buffers()]
         try:
@@ -54,10 +55,10 @@ class Gradients:
             self._next_buffers = [buffer.clone() for buffer in self._model.buffers()]
         finally:  # A forward pass changes running statistics, and this step might not commit.
             _copy(self._model.buffers(), before)
-        if isinstance(self._reducer, PlainReducer):
-            self._reduce(comm, self._reducer)
-        else:
+        if self._model.uses_process_groups:
             self._finish_reduced()
+        else:
+            self._reduce(comm)
 
     def update_buffers(self) -> None:
         _copy(self._model.buffers(), self._next_buffers)
@@ -137,14 +138,15 @@ class Gradients:
             self._is_ready = torch.cuda.Event()
             self._is_ready.record(torch.cuda.current_stream(self._model.device))
 
-    def _reduce(self, comm: Comm, reducer: PlainReducer) -> None:
+    def _reduce(self, comm: Comm) -> None:
         """Sums a plain model's gradients. The buffers come from the last rank, whose share is never empty."""
+        assert isinstance(self._reducer, PlainReducer)
         has_gradient = [each.grad is not None for each in self._parameters]
         totals = torch.tensor([*self._sums.tolist(), *has_gradient], dtype=torch.float64, device="cpu")
         all_reduce_tensor(comm, totals)
         self._sums, users = totals[:2], totals[2:].tolist()
         used = [each for each, count in zip(self._parameters, users, strict=True) if count]
-        reducer.sum(comm, used, float(self._unit) / (float(self._sums[1]) or 1.0))
+        self._reducer.sum(comm, used, float(self._unit) / (float(self._sums[1]) or 1.0))
         staging = Staging()
         ops = [broadcast(each := staging.buffer_of(buffer), each, root=comm.size - 1) for buffer in self._next_buffers]
         if self._model.device.type == "cuda":

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._errors import InvalidArgument
 from .._quantization import quantized_hook
+from .._shareable import shareable_buckets
 from .staging import check_supported
 
 
@@ -150,6 +151,9 @@ class Model:
             for dim, length in enumerate(shape)
         )
 
+    def begin_step(self) -> None:
+        """All ranks call this before each attempt at a step."""
+
     def accumulating(self) -> contextlib.AbstractContextManager[object]:
         """Is the context of a micro-batch that is not the step's last."""
         return contextlib.nullcontext()
@@ -193,6 +197,7 @@ class DDPModel(Model):
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         super().__init__(wrapper.module)
         self._wrapper: Any = wrapper
+        self._attempts = 0  # since the last restart
         for is_used, what in (
             (wrapper.process_group is not dist.group.WORLD, "a process_group other than the default one"),
             (wrapper.parameters_to_ignore, "parameters that it ignores or reduces late"),
@@ -219,6 +224,21 @@ class DDPModel(Model):
         saved, _ = super().state()
         return saved, {name: each for name, each in self.module.named_buffers() if name not in self._buffer_names}
 
+    def begin_step(self) -> None:
+        """Rebuilds the buckets ahead of the forward pass that would, so that it is known when DDP allocates them.
+
+        That is due after the first backward pass, or with a static graph after the second.
+        """
+        if self._attempts in (1, 2) and not self._wrapper._has_rebuilt_buckets:
+            with self._making_buckets():
+                self._wrapper._has_rebuilt_buckets = self._wrapper.reducer._rebuild_buckets()
+        self._attempts += 1
+
+    def _making_buckets(self) -> contextlib.AbstractContextManager[None]:
+        """Buckets of which the gradients are views stay in ordinary memory, or a forked child would share those."""
+        is_shareable = self.device.type == "cpu" and not self._wrapper.gradient_as_bucket_view
+        return shareable_buckets() if is_shareable else contextlib.nullcontext()
+
     def accumulating(self) -> contextlib.AbstractContextManager[object]:
         context: contextlib.AbstractContextManager[object] = self._wrapper.no_sync()
         return context
@@ -235,7 +255,9 @@ class DDPModel(Model):
         wrapper = self._wrapper
         wrapper._remove_autograd_hooks()
         hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
-        wrapper.__setstate__(wrapper.__getstate__())
+        with self._making_buckets():
+            wrapper.__setstate__(wrapper.__getstate__())
+        self._attempts = 0
         wrapper._has_rebuilt_buckets = wrapper._static_graph_delay_allreduce_enqueued = False
         wrapper.require_forward_param_sync = True
         for hook, state in hooks:

@@ -1,7 +1,6 @@
 """How a step's gradients travel: in shareable memory on the CPU, and quantised if the script asks for that."""
 
 import contextlib
-import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +13,10 @@ from ..._comm import Comm
 from ..._errors import InvalidArgument
 from ..._ops import QUANTIZABLE, Op, all_reduce, check_bits
 from ..._shareable import alloc
-from .._quantization import op_for, quantized, start_average
+from .. import _adapter
+from .._quantization import op_for, start_average
 from .._residuals import Residuals
-from .._shareable import allocate_buckets
+from . import fsdp_collectives
 from .models import DDPModel, ShardedModel
 from .staging import Staging, check_supported
 from .state import State
@@ -59,7 +59,7 @@ class Reducer:
 
     def close(self) -> None:
         """Makes the wrapper's reductions exact again, and frees the buffers."""
-        self.bits = self.residuals = None
+        self.drop_residuals()
 
     def begin(self) -> None:
         """Begins an attempt at a step. The residuals are in the units of the loss's scale, so they end with that."""
@@ -72,17 +72,21 @@ class Reducer:
     def commit(self) -> None:
         self._is_committed = True
 
-    def forget(self) -> None:
+    def drop_residuals(self) -> None:
         """Is for a worker whose state may now come from other gradients than those that it has reduced."""
-        self._is_committed = False
+        if self.residuals:
+            self.residuals.drop()
 
 
 class PlainReducer(Reducer):
-    """Packs the gradients of each type into one bucket, and leaves views of that in the parameters."""
+    """Packs the gradients of each type into one bucket, sums that, and copies them back.
+
+    The script never sees a bucket. On the CPU it is shareable, so a forked child would share it, and it is reused.
+    """
 
     def __init__(self, state: State, bits: int | None, error_feedback: bool) -> None:
         super().__init__(state, bits, error_feedback)
-        self._memory: dict[torch.dtype, _Reusable] = defaultdict(_Reusable)
+        self._memory: dict[torch.dtype, memoryview] = {}
 
     def close(self) -> None:
         super().close()
@@ -97,55 +101,43 @@ class PlainReducer(Reducer):
                 parameter.grad = torch.zeros_like(parameter)
             check_supported(parameter.grad)
             groups[parameter.device, parameter.grad.dtype].append(parameter)
-        staging, ops, packed = Staging(), list[Op](), list[tuple[Any, Tensor]]()
+        staging, ops, packed = Staging(), list[Op](), list[tuple[Tensor, Tensor]]()
         for (device, _), group in groups.items():
+            gradients = [each.grad for each in group]
             if device.type == "cuda" and not self.bits:  # A bucket would only take more of the GPU's memory.
-                gradients = [each.grad for each in group]
                 torch._foreach_mul_(gradients, factor)
                 ops += [all_reduce(each, each) for each in map(staging.buffer_of, gradients)]
             else:
-                bucket, views = self._pack([each.grad for each in group], factor)
-                ops.append(self._op(bucket, group))
-                packed += zip(group, views, strict=True)
+                bucket, views = self._pack(gradients, factor)
+                ops.append(self._op(bucket, group, comm.size))
+                packed += zip(gradients, views, strict=True)
             if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()
         comm.do(*ops)
         staging.finish()
-        for parameter, view in packed:
-            # Fused optimizers need a gradient with its parameter's strides.
-            parameter.grad = view.detach() if parameter.is_contiguous() else parameter.grad.copy_(view)
+        for gradient, view in packed:
+            gradient.copy_(view)
 
     def _pack(self, gradients: list[Tensor], factor: float) -> tuple[Tensor, list[Tensor]]:
         first, lengths = gradients[0], [each.numel() for each in gradients]
-        if first.is_cpu and any(lengths):
-            bucket = torch.frombuffer(self._memory[first.dtype].lend(sum(lengths) * first.itemsize), dtype=first.dtype)
-        else:
-            bucket = first.new_empty(sum(lengths))
+        bucket = self._bucket(sum(lengths), first)
         views = [part.view(each.shape) for part, each in zip(bucket.split(lengths), gradients, strict=True)]
         for view, gradient in zip(views, gradients, strict=True):
             torch.mul(gradient, factor, out=view)
         return bucket, views
 
-    def _op(self, bucket: Tensor, parameters: list[Tensor]) -> Op:
+    def _bucket(self, length: int, like: Tensor) -> Tensor:
+        if not like.is_cpu or not length:
+            return like.new_empty(length)
+        if len(self._memory.get(like.dtype, b"")) < length * like.itemsize:
+            self._memory[like.dtype] = alloc(length * like.itemsize)
+        return torch.frombuffer(self._memory[like.dtype], dtype=like.dtype, count=length)
+
+    def _op(self, bucket: Tensor, parameters: list[Tensor], workers: int) -> Op:
         if not self.residuals:
             return all_reduce(bucket, bucket, quantized=self.bits)
-        residual = self.residuals.of([(id(each), each.numel()) for each in parameters], bucket)
+        residual = self.residuals.of([(id(each), each.numel()) for each in parameters], bucket, workers)
         return all_reduce(bucket, residual.add_(bucket), quantized=self.bits, error_feedback=True)
-
-
-class _Reusable:
-    """Shareable memory that serves step after step, unless the script has kept a gradient that lies in it."""
-
-    def __init__(self) -> None:
-        self._memory = memoryview(b"")
-        self._lent: weakref.ref[memoryview] | None = None
-
-    def lend(self, size: int) -> memoryview:
-        if len(self._memory) < size or self._lent and self._lent() is not None:
-            self._memory = alloc(size)
-        view = self._memory[:size]
-        self._lent = weakref.ref(view)
-        return view
 
 
 class DDPReducer(Reducer):
@@ -156,21 +148,26 @@ class DDPReducer(Reducer):
             raise InvalidArgument("quantized takes the place of DDP's communication hook, so register none")
 
     def attach(self) -> None:
-        if self._model.device.type == "cpu":
-            allocate_buckets()
         if self.bits:
             self._model.hooks.append((trainers_hook, self))
 
     def close(self) -> None:
-        """DDP cannot remove a hook, so that goes on with exact averages until the model gets a new reducer."""
-        if (trainers_hook, self) in self._model.hooks:
+        if self._is_attached():
             self._model.hooks.remove((trainers_hook, self))
         super().close()
 
+    def op_for(self, bucket: dist.GradBucket) -> Any:
+        """DDP goes on calling a removed hook until the model's next restart, and the average is exact meanwhile."""
+        if self.bits and self._is_attached():
+            return op_for(bucket, self.bits, self.residuals, None)
+        return dist.ReduceOp.AVG
+
+    def _is_attached(self) -> bool:
+        return (trainers_hook, self) in self._model.hooks
+
 
 def trainers_hook(reducer: DDPReducer, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    op = op_for(bucket, reducer.bits, reducer.residuals) if reducer.bits else dist.ReduceOp.AVG
-    return start_average(bucket, op, None)
+    return start_average(bucket, reducer.op_for(bucket), None)
 
 
 class ShardedReducer(Reducer):
@@ -183,54 +180,44 @@ class ShardedReducer(Reducer):
                     f"PyTorch {torch.__version__} has no hook with which to quantize HSDP's all-reduce: "
                     "use a release that has set_custom_all_reduce, such as 2.16, or DDP, or a mesh of one dimension"
                 )
-            if not _is_pytorchs(group._reduce_scatter_comm) or not _is_pytorchs(getattr(group, _ALL_REDUCE, None)):
+            reductions = (
+                group._reduce_scatter_comm,
+                getattr(group, "_all_reduce_comm", None),
+            )  # 2.13 has only the first.
+            if any(map(fsdp_collectives.is_custom, filter(None, reductions))):
                 raise InvalidArgument("quantized takes the place of a custom reduce-scatter or all-reduce, so set none")
             if self.residuals and group.gradient_divide_factor is not None:
                 raise InvalidArgument("error feedback does not support set_gradient_divide_factor: scale the loss")
 
     def attach(self) -> None:
+        if self.residuals:
+            fsdp_collectives.note_parameters()
         for module, group in self._model.parameter_groups():
-            is_sharded = getattr(group.mesh_info, "shard_mesh_size", 1) > 1
-            is_default = _is_pytorchs(group._all_gather_comm) and _is_pytorchs(group._reduce_scatter_comm)
-            if self._model.device.type == "cpu" and is_sharded and is_default:
-                module.set_allocate_memory_from_process_group_for_comm(True)
-            if self.bits and is_sharded:
-                self._quantize(module.set_custom_reduce_scatter, group._reduce_scatter_comm)
+            before = fsdp_collectives.collectives_of(group)
+            shards = getattr(group.mesh_info, "shard_mesh_size", 1)
+            if self._model.device.type == "cpu" and shards > 1:
+                self._make_shareable(module, group, shards)
+            if self.bits and shards > 1:
+                module.set_custom_reduce_scatter(self._quantized(group._reduce_scatter_comm))
             if self.bits and _is_replicated(group):
-                self._quantize(module.set_custom_all_reduce, getattr(group, _ALL_REDUCE))
+                module.set_custom_all_reduce(self._quantized(group._all_reduce_comm))
+            self._undo.callback(fsdp_collectives.restore, group, before, fsdp_collectives.collectives_of(group))
 
-    def _quantize(self, set_custom: Any, exact: Any) -> None:
-        set_custom(_QuantizedCollective(self, exact))
-        self._undo.callback(set_custom, exact)
+    def _make_shareable(self, module: Any, group: Any, shards: int) -> None:
+        """Leaves the collectives as they are if the script has chosen them, or their memory."""
+        if all(map(fsdp_collectives.is_default, (group._all_gather_comm, group._reduce_scatter_comm))):
+            module.set_allocate_memory_from_process_group_for_comm(True)
+            module.set_custom_reduce_scatter(fsdp_collectives.WithOrdinaryOutput(group._reduce_scatter_comm, shards))
+            self._undo.callback(_adapter.load().free_unused_buffers)
+
+    def _quantized(self, exact: Any) -> fsdp_collectives.Quantized:
+        assert self.bits
+        return fsdp_collectives.Quantized(exact, self.bits, self.residuals)
 
     def close(self) -> None:
         self._undo.close()
         super().close()
 
 
-_ALL_REDUCE = "_all_reduce_comm"
-"""Only the newer releases of PyTorch give a parameter group this attribute."""
-
-
 def _is_replicated(group: Any) -> bool:
     return getattr(group.mesh_info, "replicate_mesh_size", 1) > 1
-
-
-def _is_pytorchs(collective: object) -> bool:
-    """Reports whether one of FSDP2's collectives is absent, or is a plain call of torch.distributed."""
-    return collective is None or type(collective).__name__.startswith(("Default", "ProcessGroupAlloc"))
-
-
-class _QuantizedCollective:
-    """FSDP2's reduce-scatter or all-reduce of one parameter group, with another op. FSDP2 names all arguments."""
-
-    def __init__(self, reducer: Reducer, exact: Any) -> None:
-        self._reducer, self._exact = reducer, exact
-        self.allocate = exact.allocate
-
-    def __call__(self, *, op: Any, **arguments: Any) -> Any:
-        bits, residuals = self._reducer.bits, self._reducer.residuals
-        assert bits
-        source = arguments["input_tensor" if "input_tensor" in arguments else "tensor"]
-        residual = residuals.of([(id(self), source.numel())], source) if residuals else None
-        return self._exact(op=quantized(op, bits, residual=residual), **arguments)

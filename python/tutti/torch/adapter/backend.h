@@ -128,11 +128,13 @@ class Backend : public c10d::Backend {
 
   bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
 
+  // DDP calls this, for buckets that last as long as its model.
   at::Tensor allocateTensor(long size, at::TensorOptions options) override {
-    if (!options.device().is_cpu()) {
-      return at::empty({size}, options);
-    }
-    return Pool::forBuffers().empty({size}, options.dtype().toScalarType());
+    return allocateFrom(Pool::forTensors(), size, options);
+  }
+
+  static at::Tensor allocateFrom(Pool& pool, long size, at::TensorOptions options) {
+    return options.device().is_cpu() ? pool.empty({size}, options.dtype().toScalarType()) : at::empty({size}, options);
   }
 
   std::shared_ptr<c10::Allocator> getMemAllocator() override {

@@ -111,6 +111,10 @@ void raiseDeferredFailure() {
   }
 }
 
+at::Tensor allocateBuffer(const Backend& /*backend*/, long size, at::ScalarType dtype, at::Device device) {
+  return Backend::allocateFrom(Pool::forBuffers(), size, at::TensorOptions(device).dtype(dtype));
+}
+
 void bindElasticJobs(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> withoutGil;
   py::enum_<SetUp>(module, "SetUp", py::module_local())
@@ -139,6 +143,8 @@ void bindBackend(py::module_& module) {
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly("options", &Backend::options)
       .def("_set_default_timeout", &Backend::setTimeout)
+      // FSDP2 calls this in every step, in place of the method that DDP calls from C++.
+      .def("allocate_tensor", allocateBuffer, py::arg("size"), py::kw_only(), py::arg("dtype"), py::arg("device"))
       // PyTorch calls this on the ranks that a new group leaves out, which tutti does not need.
       .def("perform_nocolor_split", [](const Backend& /*backend*/, const py::object& /*device*/) {});
 }
@@ -159,6 +165,7 @@ PYBIND11_MODULE(adapter, module) {
   module.def("empty", [](const std::vector<int64_t>& shape, at::ScalarType dtype) {
     return Pool::forTensors().empty(shape, dtype);
   });
+  module.def("free_unused_buffers", [] { Pool::forBuffers().trim(); });
   module.def("timed_out", timedOut);
   module.def("end_groups", endGroups, withoutGil);
   module.def("cancel_pending_futures", cancelPendingFutures, withoutGil);

@@ -25,13 +25,13 @@ namespace tutti {
 // the pool alone, and gets ordinary memory.
 class Pool : public c10::Allocator {
  public:
-  // This pool is for the program's own tensors. It frees a segment along with its last block.
+  // This pool is for the program's own tensors and DDP's buckets. It frees a segment along with its last block.
   static Pool& forTensors() {
     static auto* const pool = new Pool(false, [](void* data) { forTensors().free(data); });
     return *pool;
   }
 
-  // This one is for the buffers of DDP and FSDP2, which may be allocated again in every step.
+  // This one is for FSDP2, which allocates its buffers again in every step. It keeps unused segments until trim.
   static Pool& forBuffers() {
     static auto* const pool = new Pool(true, [](void* data) { forBuffers().free(data); });
     return *pool;
@@ -52,11 +52,14 @@ class Pool : public c10::Allocator {
 
   void copy_data(void* dst, const void* src, size_t size) const override { default_copy_data(dst, src, size); }
 
-  // trim frees the segments that have been kept for reuse.
+  // trim frees the segments that have been kept for reuse. Those still in use will go with their last blocks.
   void trim() {
     if (!isInherited()) {
       const std::lock_guard lock(mutex_);
       freeUnusedSegments();
+      for (auto& [_, segment] : segments_) {
+        segment.isKept = false;
+      }
     }
   }
 
@@ -104,8 +107,7 @@ class Pool : public c10::Allocator {
     return data;
   }
 
-  // DDP frees its first buckets for good, whereas FSDP2 comes back for more. So a pool that caches keeps only the
-  // segments that it has needed after it had freed one.
+  // The unused segments have proved too small, so they make way for the new one.
   bool grow(size_t size) {
     freeUnusedSegments();
     void* memory = nullptr;
@@ -116,7 +118,7 @@ class Pool : public c10::Allocator {
       return false;
     }
     char* const segment = static_cast<char*>(memory);
-    segments_[segment] = {.size = size, .isKept = caches_ && hasFreedSegment_};
+    segments_[segment] = {.size = size, .isKept = caches_};
     addVacancy(segment, segment, size);
     return true;
   }
@@ -171,7 +173,6 @@ class Pool : public c10::Allocator {
     vacant_.erase({segments_.at(segment).size, segment});
     blocks_.erase(segment);
     segments_.erase(segment);
-    hasFreedSegment_ = true;
     LIBRARY(tuttiShareableFree)(segment);
   }
 
@@ -183,7 +184,6 @@ class Pool : public c10::Allocator {
   std::map<char*, Segment> segments_;
   Blocks blocks_;                              // They cover the segments, and no two free ones of a segment adjoin.
   std::set<std::pair<size_t, char*>> vacant_;  // These are the free blocks, by size.
-  bool hasFreedSegment_ = false;
   bool hasWarned_ = false;
 };
 
