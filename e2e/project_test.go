@@ -32,6 +32,7 @@ func TestTheDocsLinkToFilesThatExist(t *testing.T) {
 	for _, name := range append(pages, "README.md", "CHANGELOG.md") {
 		page, err := os.ReadFile(path.Join("..", name))
 		must(t, err)
+		page = regexp.MustCompile("(?s)```.*?```").ReplaceAll(page, nil) // a call of a generic function looks like a link
 		for _, link := range regexp.MustCompile(`\w\]\(([\w./-]+)[#)]`).FindAllSubmatch(page, -1) {
 			if _, err := os.Stat(path.Join("..", path.Dir(name), string(link[1]))); err != nil {
 				t.Errorf("%s links to %s, which does not exist", name, link[1])
