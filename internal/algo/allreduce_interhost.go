@@ -208,31 +208,33 @@ func reduceAllPairs(b *builder, participants []participant, self int, p piece, i
 	b.reduce(out, nowhere, inputs, p, true)
 }
 
-// receiveInputs receives piece p from the other participants, moves on to the next stage, and waits for it there. It returns
-// the inputs of all participants in their order, with this rank's at own.
+// receiveInputs is receiveInto for a reduction into result.
 //
 // One input is received where the result will go, which leaves less for the cache to hold. That needs the place to be
 // free, which it may not be in place, where src and dst name the same memory. It is pointless if the result bypasses the
 // cache, and impossible in device memory.
 func (b *builder) receiveInputs(participants []participant, self int, p piece, own, result plan.Place) []plan.Input {
-	inputs := make([]plan.Input, len(participants))
 	resultIsFree := result != own && !b.InPlace && !b.nonTemporal && !b.onDevice
+	return b.receiveInto(participants, self, p, own, func() plan.Place {
+		if resultIsFree {
+			resultIsFree = false
+			return result
+		}
+		return b.scratch(p)
+	})
+}
+
+// receiveInto receives piece p from each other participant into a new place, moves on to the next stage, and waits for the pieces
+// there. It returns the inputs of all participants in their order, with this rank's at own.
+func (b *builder) receiveInto(participants []participant, self int, p piece, own plan.Place, newPlace func() plan.Place) []plan.Input {
+	inputs := make([]plan.Input, len(participants))
 	var transfers []int
 	for i, from := range participants {
-		var place plan.Place
-		switch {
-		case i == self:
-			place = own
-		case resultIsFree:
-			place = result
-			resultIsFree = false
-		default:
-			place = b.scratch(p)
-		}
+		inputs[i] = plan.Input{Place: own, Ranks: from.ranks, Origin: from.origin}
 		if i != self {
-			transfers = append(transfers, b.recv(from.rank, place, p))
+			inputs[i].Place = newPlace()
+			transfers = append(transfers, b.recv(from.rank, inputs[i].Place, p))
 		}
-		inputs[i] = plan.Input{Place: place, Ranks: from.ranks, Origin: from.origin}
 	}
 	b.stage++
 	b.wait(transfers...)

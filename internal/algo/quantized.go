@@ -63,20 +63,12 @@ func (b *builder) unpack(to, alsoTo plan.Place, inputs []plan.Input, p piece) {
 	}
 }
 
-// receivePacked receives piece p from the other leaders, moves on to the next stage, and waits for it there. It returns the
-// inputs of all hosts in their order, with this host's at own.
+// receivePacked is receiveInto for the packed blocks of the other hosts.
 func (b *builder) receivePacked(leaders []participant, own plan.Place, p piece) []plan.Input {
-	inputs := make([]plan.Input, len(leaders))
-	var transfers []int
-	for host, leader := range leaders {
-		inputs[host] = plan.Input{Place: own, Ranks: leader.ranks, Origin: plan.Partial}
-		if leader.rank != b.rank {
-			inputs[host].Place = b.packedScratch(p)
-			transfers = append(transfers, b.recv(leader.rank, inputs[host].Place, p))
-		}
+	inputs := b.receiveInto(leaders, b.HostIndex(b.rank), p, own, func() plan.Place { return b.packedScratch(p) })
+	for i := range inputs {
+		inputs[i].Origin = plan.Partial // packing has applied any factor, even for a host of one rank
 	}
-	b.stage++
-	b.wait(transfers...)
 	return inputs
 }
 

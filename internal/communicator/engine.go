@@ -14,6 +14,7 @@ import (
 	"github.com/tutti-ccl/tutti/internal/plan"
 	"github.com/tutti-ccl/tutti/internal/progress"
 	"github.com/tutti-ccl/tutti/internal/settings"
+	"github.com/tutti-ccl/tutti/internal/socket"
 	"github.com/tutti-ccl/tutti/internal/transport"
 	"github.com/tutti-ccl/tutti/internal/transport/shm"
 	"github.com/tutti-ccl/tutti/internal/wire"
@@ -42,7 +43,7 @@ func (c *Communicator) mappingReporter() func(error) {
 	logged := make(map[slog.Level]bool)
 	return func(err error) {
 		level := slog.LevelInfo
-		if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM) {
+		if socket.OutOfDescriptors(err) || errors.Is(err, syscall.ENOMEM) {
 			level = slog.LevelWarn
 		}
 		if !logged[level] {

@@ -16,7 +16,6 @@ import (
 // Shareable is memory that another process on this host can map.
 type Shareable struct {
 	Bytes    []byte
-	FD       int
 	Identity Identity
 	Serial   uint64 // counts the process's allocations, from 1
 
@@ -27,6 +26,9 @@ type Shareable struct {
 	freed   atomic.Bool // is also read without the lock
 	exposed bool        // peers may have mappings that they do not know to drop
 }
+
+// FD returns the descriptor of the memory's file.
+func (s *Shareable) FD() int { return int(s.Identity.FD) }
 
 // allocations is the process's table of shareable memory.
 var allocations struct {
@@ -56,7 +58,7 @@ func Alloc(size int) ([]byte, error) {
 	}
 	allocations.Lock()
 	defer allocations.Unlock()
-	s := &Shareable{Bytes: bytes, FD: fd, Identity: identity, Serial: allocations.made.Add(1), registered: Register(bytes), holders: 1}
+	s := &Shareable{Bytes: bytes, Identity: identity, Serial: allocations.made.Add(1), registered: Register(bytes), holders: 1}
 	allocations.all = slices.Insert(allocations.all, indexOf(unsafe.Pointer(&bytes[0])), s)
 	return bytes, nil
 }
@@ -141,9 +143,9 @@ func (s *Shareable) release() {
 		allocations.all = slices.Delete(allocations.all, i, i+1)
 		s.registered.Deregister()
 		if s.exposed { // the peers' mappings would keep the pages
-			_ = unix.Fallocate(s.FD, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(s.Bytes)))
+			_ = unix.Fallocate(s.FD(), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(s.Bytes)))
 		}
 		_ = unix.Munmap(s.Bytes)
-		_ = unix.Close(s.FD)
+		_ = unix.Close(s.FD())
 	}
 }

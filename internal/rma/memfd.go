@@ -38,7 +38,7 @@ func (d *Local) exportMemfd(m *Memory) *Descriptor {
 		var header memfdHeader
 		binary.LittleEndian.PutUint64(header[:], export.key)
 		binary.LittleEndian.PutUint64(header[8:], uint64(len(m.shareable.Bytes)))
-		if unix.Sendmsg(d.socket, header[:], unix.UnixRights(m.shareable.FD), nil, unix.MSG_NOSIGNAL) != nil {
+		if unix.Sendmsg(d.socket, header[:], unix.UnixRights(m.shareable.FD()), nil, unix.MSG_NOSIGNAL) != nil {
 			return nil
 		}
 		d.memfds[m.shareable] = export

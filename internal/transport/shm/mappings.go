@@ -52,13 +52,13 @@ func (x *exports) find(which int, buffer []byte) *export {
 	if allocation == nil {
 		return nil
 	}
-	e := x.byFD[allocation.FD]
+	e := x.byFD[allocation.FD()]
 	if e == nil || e.Shareable != allocation {
 		if x.byFD == nil {
 			x.byFD = make(map[int]*export)
 		}
 		e = &export{Shareable: allocation}
-		x.byFD[allocation.FD] = e
+		x.byFD[allocation.FD()] = e
 	}
 	x.recent[which] = e
 	return e
