@@ -64,7 +64,7 @@ func drawCharts(dir string, tables []*table) error {
 		}
 	}
 	const speedCaption = "AllReduce: speed, with the fastest peer at each size as 1. Higher is better."
-	const ratioCaption = "The fastest peer's time over tutti's. In orange, tutti loses."
+	const ratioCaption = "The fastest peer's time over tutti's. In orange, tutti loses. The means are geometric."
 	return errors.Join(
 		save(filepath.Join(dir, "allreduce.svg"), speedCaption, libraries, 150, speeds),
 		save(filepath.Join(dir, "ratios.svg"), ratioCaption, nil, vg.Length(45+17*rows), maps))
@@ -166,7 +166,7 @@ func speedPanel(t *table) (*plot.Plot, error) {
 
 // ratioPanel has a row of shaded numbers for each table.
 func ratioPanel(tables []*table) *plot.Plot {
-	p := newPanel(transports[tables[0].Work.Transport]+", by operation and ranks", tables[0].Bytes, "geomean")
+	p := newPanel(transports[tables[0].Work.Transport]+", by operation and ranks", tables[0].Bytes, "mean")
 	slices.Reverse(tables)
 	var names []string
 	for _, t := range tables {

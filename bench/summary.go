@@ -15,7 +15,7 @@ import (
 var titles = map[string]string{
 	"allreduce": "AllReduce", "broadcast": "Broadcast", "reduce": "Reduce", "allgather": "AllGather",
 	"reducescatter": "ReduceScatter", "alltoall": "AllToAll", "sendrecv": "Send/Recv",
-	"shareable": "AllReduce, shareable", "rewritten": "AllReduce, shareable, rewritten",
+	"shareable": "AllReduce, shareable", "rewritten": "AllReduce, rewritten",
 }
 
 func allWorks() []work {
