@@ -132,3 +132,10 @@ class Cluster:
 
     def has_happened(self, event):
         return (self.output / f"once {event}").exists()
+
+    def wait_until_happened(self, event):
+        """Is for workers."""
+        deadline = time.monotonic() + PATIENCE
+        while not self.has_happened(event):
+            assert time.monotonic() < deadline, event
+            time.sleep(0.01)

@@ -11,6 +11,7 @@ import pytest
 import script
 import torch
 from script import Script, pause
+from tutti.torch import Sampler, Trainer
 
 KINDS = "fsdp", "hsdp", "ddp"
 
@@ -126,6 +127,22 @@ def test_a_spare_waits_and_takes_any_rank(cluster, device):
     cluster.signal(signal.SIGKILL, [2])
     assert_same(cluster.results(), expected)
     assert sorted(cluster.statuses) == [-signal.SIGKILL, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("has_store", [False, True], ids=["directory", "store"])
+def test_a_rank_that_dies_before_its_trainer_is_reported(cluster, device, free_address, has_store):
+    def worker(slot):
+        model = script.wrapped(script.new_model(device), "ddp", device)
+        if slot == 1:
+            cluster.wait_until_happened("wrapped")
+            script.die()
+        cluster.once("wrapped")
+        Trainer(model, torch.optim.SGD(model.parameters()), Sampler(8, 4))
+
+    host, port = free_address.split(":")
+    store = {"TUTTI_RENDEZVOUS": "", "MASTER_ADDR": host, "MASTER_PORT": port, "TUTTI_SECRET": "x" * 32}
+    (error,) = cluster.fail(worker, 2, respawn=False, **store if has_store else {})
+    assert ("rank 1" if has_store else "ranks [1] were lost before training began") in error
 
 
 @pytest.mark.parametrize("kind", ["fsdp", "ddp"])

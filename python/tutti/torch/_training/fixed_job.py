@@ -18,7 +18,7 @@ from .checkpoints import Checkpoints
 from .job import Job
 from .messages import fail, gather_objects, is_failure
 from .models import reshard_all
-from .process_groups import ProcessGroups
+from .process_groups import ProcessGroups, await_founders
 from .recovery import Status
 from .reducers import Reducer
 from .replicas import Replica, Shard
@@ -90,6 +90,8 @@ class FixedJob(Job):
         if self.state.model.device.type == "cuda":  # The groups' first communicators are about to be aborted.
             torch.cuda.synchronize(self.state.model.device)
         has_seat = roster.seat and not roster.seat.member.has_left
+        if not roster.seat and not FixedJob._has_run:
+            await_founders(self._replacement_timeout)
         self._seat = (
             roster.seat
             if roster.seat and has_seat
@@ -221,6 +223,7 @@ class FixedJob(Job):
         if (names := {each.name for each in statuses}) != self._names_seen:
             self._names_seen, self._failures = names, 0
         is_valid = self._check(statuses, comm.rank)
+        self._seat.facts.check_are_replaceable(statuses)
         if comm.size < self._seat.facts.size or not is_valid:
             stall.wait(comm, statuses, self._seat.facts.size, self.state.model.shards, self.is_stopping)
         elif all(each.rank is not None for each in statuses):
@@ -233,8 +236,8 @@ class FixedJob(Job):
     def _status(self, comm: Comm, stall: Stall) -> Status:
         status, checkpoints, model = self._seat.status(self._name), self.checkpoints, self.state.model
         described = [(model.names[id(each)], each.dtype, tuple(each.shape)) for each in model.parameters]
-        shared = described, model.shards, checkpoints is None, self.reducer.options
-        status.fingerprint = zlib.crc32(repr(shared).encode())
+        status.fingerprint = zlib.crc32(repr((described, model.shards, checkpoints is None)).encode())
+        status.options = self.reducer.options
         status.shard, status.copies, status.groups = model.shard, self._kept.copies(), self._groups.keys()
         status.position, status.can_replay = self._position, self._previous is not None
         status.random = secrets.randbits(62)
@@ -248,13 +251,13 @@ class FixedJob(Job):
 
     def _check(self, statuses: list[Status], member: int) -> bool:
         """Reports whether all members belong to the job. One that does not raises, and so leaves."""
-        fingerprints = [each.fingerprint for each in statuses if each.rank is not None]
-        if statuses[member].fingerprint != fingerprints[0]:
-            raise InvalidArgument(
-                "this rank's model differs from the other ranks', or only some have a checkpoint_dir, "
-                f"or only some have {self.reducer.options}"
-            )
-        return roster.check_rank_is_free(statuses, member) and len(set(fingerprints)) == 1
+        own, ranked = statuses[member], [each for each in statuses if each.rank is not None]
+        if own.options != ranked[0].options:
+            raise InvalidArgument(f"this job trains with {ranked[0].options}, and this rank has {own.options}")
+        if own.fingerprint != ranked[0].fingerprint:
+            raise InvalidArgument("this rank's model differs from the other ranks', or only some have a checkpoint_dir")
+        are_alike = len({(each.fingerprint, each.options) for each in ranked}) == 1
+        return roster.check_rank_is_free(statuses, member) and are_alike
 
     def _rebuild(self, comm: Comm, statuses: list[Status]) -> None:
         facts = self._seat.facts

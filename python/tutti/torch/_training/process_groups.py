@@ -45,6 +45,13 @@ def backend_of(group: Any) -> Any:
     return backend
 
 
+def await_founders(seconds: float) -> None:
+    """Waits until every rank has reached its Trainer. Until then, only the default group can tell that one has died."""
+    options = dist.BarrierOptions()
+    options.timeout = timedelta(seconds=min(seconds, 1e9))
+    backend_of(dist.group.WORLD).barrier(options).wait()
+
+
 def _backends() -> dict[Key, Any]:
     seen: Counter[tuple[int, ...]] = Counter()
     backends = {}

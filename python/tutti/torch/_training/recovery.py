@@ -32,7 +32,9 @@ class Status:
     local_rank: int = 0
     shard: int = 0
     fingerprint: int = 0
-    """It stands for the model's parameters and the options that all ranks must share."""
+    """It stands for the model's parameters and whether there is a checkpoint_dir."""
+    options: str = ""
+    """The choice of quantisation. All ranks must agree on this and on the fingerprint."""
     copies: list[Copy] = field(default_factory=list)
     position: int | None = None
     """The version at which the script's present call began. A replacement has none."""

@@ -36,6 +36,15 @@ class Facts:
     """How long the job waits for a replacement to get from init_process_group to its Trainer."""
     recorded_calls: dict[int, list[Any]] = field(default_factory=dict)
 
+    def check_are_replaceable(self, statuses: list[recovery.Status]) -> None:
+        """Raises if a founder was lost before it could hand over the results of its set-up, which only it had."""
+        lost = sorted(set(range(self.size)).difference(self.recorded_calls, (each.rank for each in statuses)))
+        if lost and any(each.recorded_calls for each in statuses):
+            raise Unrecoverable(
+                f"ranks {lost} were lost before training began, and a replacement could not repeat the collectives "
+                "that the script has called so far: start the job again"
+            )
+
     def save(self) -> bytes:
         return pickle.dumps(self)
 
