@@ -111,6 +111,8 @@ def test_bad_arguments_have_no_effect_and_different_ones_are_an_error(hosts, dev
             "both type": lambda: dist.all_reduce(x.half(), fed),
             "shares memory": lambda: dist.all_reduce(x, quantized(residual=x)),
             "reduces several": lambda: dist.group.WORLD.allreduce_coalesced([x, x.clone()], coalesced(fed)),
+            "without a factor": lambda: quantized(ReduceOp.PREMUL_SUM),
+            "the process_group is 'x'": lambda: QuantizedState(process_group="x"),
             "not None": lambda: QuantizedState(None),
         }.items():
             with pytest.raises(tutti.InvalidArgument, match=words):
@@ -224,6 +226,20 @@ def test_the_hook_averages_sparse_gradients_exactly(hosts, device):
             model.zero_grad()
             (0.3 * model(torch.tensor([rank], device=device))).sum().backward()
             assert model.module.weight.grad.to_dense()[:, 0].equal(torch.tensor([0.15, 0.15, 0, 0], device=device))
+
+    hosts(check)
+
+
+def test_the_hook_refuses_to_guess_a_group_and_refuses_float64(hosts, device):
+    def check(rank):
+        own = inputs(device)[rank]
+        model = nn.parallel.DistributedDataParallel(Linear().to(device, torch.float64))
+        model.register_comm_hook(QuantizedState(), quantized_hook)
+        with pytest.raises(RuntimeError, match="type Double"):
+            model(own.double()).backward()
+        model = with_hook(device, QuantizedState(), process_group=[dist.new_group([each]) for each in range(2)][rank])
+        with pytest.raises(RuntimeError, match="several process groups"):
+            model(own).backward()
 
     hosts(check)
 

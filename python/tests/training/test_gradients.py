@@ -1,6 +1,7 @@
 """How a Trainer's gradients travel: in shareable memory, and quantised with error feedback."""
 
 import os
+import resource
 
 import pytest
 import script
@@ -223,8 +224,32 @@ def test_a_checkpoint_has_no_residuals_and_opens_with_any_choice(cluster, device
 
 @pytest.mark.parametrize("kind", ["plain", "ddp"])
 def test_a_worker_with_another_choice_is_refused(cluster, device, kind):
-    error = cluster.first_error(lambda slot: Loop(kind, device).train(2, quantized=8 if slot else 4), 2)
-    assert error.startswith("InvalidArgument") and "quantized=" in error
+    cluster.start(lambda slot: Loop(kind, device).train(2, quantized=8 if slot else 4), 2)
+    cluster.wait_until(lambda: any(each.startswith("InvalidArgument") for each in cluster.errors()))
+    assert any("quantized=8" in each and "quantized=4" in each for each in cluster.errors())
+
+
+def test_a_plain_model_trains_on_in_ordinary_memory_when_it_has_no_descriptors_left(cluster):
+    def worker(_):
+        loop = Loop("plain", "cpu")
+        with loop.trainer() as trainer:
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+            def alloc_without_descriptors(size):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+                try:
+                    return tutti.alloc(size)
+                finally:
+                    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+            reducers.alloc = alloc_without_descriptors
+            trainer.step(loop.loss_of)
+        return loop.gradient()
+
+    alone = Loop("plain", "cpu")
+    alone.loss_of(None).backward()
+    torch.testing.assert_close(cluster.run(worker, 2), [alone.gradient()] * 2)
+    assert cluster.log().count("travel in ordinary memory") == 2
 
 
 def test_the_constructor_refuses_what_cannot_be_quantized(cluster, device):

@@ -1,6 +1,5 @@
 """Quantised reductions on a process group, and a communication hook for DDP that uses them."""
 
-import functools
 from typing import Any
 
 import torch
@@ -21,6 +20,8 @@ def quantized(op: Any = dist.ReduceOp.SUM, bits: int = 8, *, residual: Tensor | 
     """
     if not isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType):
         raise InvalidArgument(f"the op is {op!r}: want one of torch.distributed.ReduceOp")
+    if op is dist.ReduceOp.PREMUL_SUM:
+        raise InvalidArgument("the op is PREMUL_SUM without a factor: want one that has it")
     if residual is not None and not isinstance(residual, Tensor):
         raise InvalidArgument(f"the residual is a {type(residual).__name__}: want a tensor like the input")
     made: dist.ReduceOp = _adapter.load().quantized(op, check_bits(bits), residual)
@@ -46,7 +47,9 @@ def op_for(bucket: dist.GradBucket, bits: int, residuals: Residuals | None, grou
 
 
 class QuantizedState:
-    """The state of quantized_hook, for one model. process_group is that of the model, and None is the default one.
+    """The state of quantized_hook, for one model.
+
+    process_group is that of the model. It may be left out for the default group, if this rank is in no smaller one.
 
     With error_feedback it keeps a residual as large as the gradients. A copy or a pickle of it has none.
     A copy has the same group. Only a state of the default group can be pickled.
@@ -55,6 +58,8 @@ class QuantizedState:
     def __init__(
         self, bits: int = 8, *, error_feedback: bool = True, process_group: dist.ProcessGroup | None = None
     ) -> None:
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise InvalidArgument(f"the process_group is {process_group!r}: want the model's process_group")
         self._bits, self._group = check_bits(bits), process_group
         self._residuals = Residuals() if error_feedback else None
         self._are_finite: list[Tensor] = []  # whether each result of the last backward pass is, once it has arrived
@@ -72,7 +77,7 @@ class QuantizedState:
                 "a QuantizedState cannot be pickled with a process_group other than the default one: "
                 "make a new one, since a pickle would hold nothing but its options"
             )
-        return functools.partial(QuantizedState, error_feedback=self._residuals is not None), (self._bits,)
+        return _unpickled_state, (self._bits, self._residuals is not None, self._group is not None)
 
     def _reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         if self._last_index is None or bucket.index() <= self._last_index:
@@ -82,6 +87,8 @@ class QuantizedState:
         return future.then(self._note_if_finite) if self._residuals else future
 
     def _begin_pass(self, device: torch.device) -> None:
+        if self._group is None:
+            _check_has_no_subgroup()
         backend = (self._group or dist.distributed_c10d._get_default_group())._get_backend(device)
         if getattr(backend, "wrapped_pg", backend).name() != "tutti":
             raise InvalidArgument(f'quantized_hook needs the back end "tutti", and the group has "{backend.name()}"')
@@ -97,6 +104,18 @@ class QuantizedState:
         if values.numel():
             self._are_finite.append(torch.stack(values.aminmax()).isfinite().all())
         return result
+
+
+def _unpickled_state(bits: int, error_feedback: bool, has_group: bool) -> QuantizedState:
+    return QuantizedState(bits, error_feedback=error_feedback, process_group=dist.group.WORLD if has_group else None)
+
+
+def _check_has_no_subgroup() -> None:
+    """DDP does not tell a hook its group, and an average over the wrong ranks would go unnoticed."""
+    if any(each.size() < dist.get_world_size() for each in dist.distributed_c10d._world.pg_map):
+        raise InvalidArgument(
+            "this rank is in several process groups, so give QuantizedState the process_group of the DDP model"
+        )
 
 
 def quantized_hook(state: QuantizedState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -77,5 +77,6 @@ def _limit(residual: Tensor, norm: Tensor) -> None:
 
 
 def _norm(values: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.float32)  # That of float16 values may overflow.
+    wide = torch.promote_types(values.dtype, torch.float32)  # The norm of float16 values may overflow.
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=wide)
     return norm

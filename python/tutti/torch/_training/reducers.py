@@ -1,6 +1,7 @@
 """How a step's gradients travel: in shareable memory on the CPU, and quantised if the script asks for that."""
 
 import contextlib
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._comm import Comm
-from ..._errors import InvalidArgument
+from ..._errors import Error, InvalidArgument
 from ..._ops import QUANTIZABLE, Op, all_reduce, check_bits
 from ..._shareable import alloc
 from .. import _adapter
@@ -20,6 +21,8 @@ from . import fsdp_collectives
 from .models import DDPModel, ShardedModel
 from .staging import Staging, check_supported
 from .state import State
+
+log = logging.getLogger("tutti")
 
 
 def reducer_of(state: State, bits: int | None, error_feedback: bool) -> "Reducer":
@@ -130,7 +133,7 @@ class PlainReducer(Reducer):
         if not like.is_cpu or not length:
             return like.new_empty(length)
         if len(self._memory.get(like.dtype, b"")) < length * like.itemsize:
-            self._memory[like.dtype] = alloc(length * like.itemsize)
+            self._memory[like.dtype] = _shareable_if_possible(length * like.itemsize)
         return torch.frombuffer(self._memory[like.dtype], dtype=like.dtype, count=length)
 
     def _op(self, bucket: Tensor, parameters: list[Tensor], workers: int) -> Op:
@@ -138,6 +141,14 @@ class PlainReducer(Reducer):
             return all_reduce(bucket, bucket, quantized=self.bits)
         residual = self.residuals.of([(id(each), each.numel()) for each in parameters], bucket, workers)
         return all_reduce(bucket, residual.add_(bucket), quantized=self.bits, error_feedback=True)
+
+
+def _shareable_if_possible(size: int) -> memoryview:
+    try:
+        return alloc(size)
+    except Error as error:
+        log.warning("tutti: the gradients travel in ordinary memory: %s", error)
+        return memoryview(bytearray(size))
 
 
 class DDPReducer(Reducer):
