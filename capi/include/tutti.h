@@ -21,7 +21,7 @@ extern "C" {
 #define tuttiXor ((ncclRedOp_t)0x7ffffff2)
 
 /* Makes a reduction for AllReduce, ReduceScatter and ReduceScatterV that rounds what crosses hosts to 8 or 4 bits a value, as
- * docs/quantization.md describes. op is ncclSum, ncclAvg, tuttiScaledSum or a PreMulSum, and the result serves wherever op does.
+ * docs/quantization.md describes. op is ncclSum, ncclAvg, tuttiScaledSum or a PreMulSum, and the result is valid while op is.
  * It is a plain value, and needs no freeing. With errorFeedback, op is ncclSum or ncclAvg, the operation is out of place,
  * and it OVERWRITES its source with this rank's share of what the rounding lost. */
 ncclResult_t tuttiRedOpQuantize(ncclRedOp_t *quantized, ncclRedOp_t op, int bits, int errorFeedback);
