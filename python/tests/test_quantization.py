@@ -237,7 +237,11 @@ def test_the_hook_refuses_to_guess_a_group_and_refuses_float64(hosts, device):
         model.register_comm_hook(QuantizedState(), quantized_hook)
         with pytest.raises(RuntimeError, match="type Double"):
             model(own.double()).backward()
-        model = with_hook(device, QuantizedState(), process_group=[dist.new_group([each]) for each in range(2)][rank])
+        earlier = with_hook(device, QuantizedState())
+        earlier(own).backward()
+        alone = [dist.new_group([each]) for each in range(2)][rank]
+        earlier(own).backward()  # A later group cannot be this model's.
+        model = with_hook(device, QuantizedState(), process_group=alone)
         with pytest.raises(RuntimeError, match="several process groups"):
             model(own).backward()
 

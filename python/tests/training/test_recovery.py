@@ -129,20 +129,61 @@ def test_a_spare_waits_and_takes_any_rank(cluster, device):
     assert sorted(cluster.statuses) == [-signal.SIGKILL, 0, 0, 0, 0, 0]
 
 
-@pytest.mark.parametrize("has_store", [False, True], ids=["directory", "store"])
-def test_a_rank_that_dies_before_its_trainer_is_reported(cluster, device, free_address, has_store):
+def founder(cluster, device, in_set_up=object, **options):
+    """Returns a DDP worker. The first rank 1 calls in_set_up once rank 0 has wrapped its model."""
+
     def worker(slot):
         model = script.wrapped(script.new_model(device), "ddp", device)
-        if slot == 1:
+        if slot == 0:
+            cluster.once("wrapped")
+        elif slot == 1 and cluster.once("set-up"):
             cluster.wait_until_happened("wrapped")
-            script.die()
-        cluster.once("wrapped")
-        Trainer(model, torch.optim.SGD(model.parameters()), Sampler(8, 4))
+            in_set_up()
+        x = script.samples()[0].to(device)
+        with Trainer(model, torch.optim.SGD(model.parameters()), Sampler(8, 4), **options) as trainer:
+            trainer.step(lambda batch: model(x[batch]).mean())
+            return trainer.steps
 
+    return worker
+
+
+@pytest.fixture
+def store(free_address):
+    """The variables with which founders meet through PyTorch's store."""
     host, port = free_address.split(":")
-    store = {"TUTTI_RENDEZVOUS": "", "MASTER_ADDR": host, "MASTER_PORT": port, "TUTTI_SECRET": "x" * 32}
-    (error,) = cluster.fail(worker, 2, respawn=False, **store if has_store else {})
-    assert ("rank 1" if has_store else "ranks [1] were lost before training began") in error
+    return {"MASTER_ADDR": host, "MASTER_PORT": port, "TUTTI_SECRET": "x" * 32}
+
+
+def test_a_founder_that_dies_before_its_trainer_is_reported_at_once(cluster, device, store):
+    (error,) = cluster.fail(founder(cluster, device, script.die), 2, respawn=False, TUTTI_RENDEZVOUS="", **store)
+    assert error.startswith("PeerError") and "rank 1" in error
+
+
+def test_a_founder_that_is_too_slow_is_named_with_the_limit(cluster, device, store):
+    error = cluster.first_error(founder(cluster, device, pause, replacement_timeout=1), 2, TUTTI_RENDEZVOUS="", **store)
+    assert "within replacement_timeout" in error and "waiting for rank 1" in error
+
+
+def test_founders_from_a_store_may_enter_a_directory_one_by_one(cluster, device, store):
+    assert cluster.run(founder(cluster, device), 2, **store) == [1, 1]
+
+
+def test_a_founder_that_is_evicted_before_its_trainer_joins_again(cluster, device):
+    worker = founder(cluster, device, lambda: os.kill(os.getpid(), signal.SIGSTOP))
+    cluster.start(worker, 3, TUTTI_SILENCE_LIMIT="4s")
+    cluster.wait_until(lambda: "for a replacement of ranks [1]" in cluster.log())
+    cluster.signal(signal.SIGCONT)
+    assert cluster.results() == [1, 1, 1]
+
+
+def test_a_job_starts_afresh_if_a_founder_is_replaced_before_its_trainer(cluster, device):
+    cluster.start(founder(cluster, device, script.die), 2)
+    cluster.wait_until(lambda: 1 in cluster.statuses)
+    cluster.spawn(0)
+    cluster.wait()
+    (error,) = cluster.errors()
+    assert "ranks [1] were lost before training began" in error
+    assert sorted(cluster.statuses) == [-signal.SIGKILL, 0, 0, 1]
 
 
 @pytest.mark.parametrize("kind", ["fsdp", "ddp"])

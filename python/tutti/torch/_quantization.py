@@ -80,6 +80,8 @@ class QuantizedState:
         return _unpickled_state, (self._bits, self._residuals is not None, self._group is not None)
 
     def _reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        if self._last_index is None and self._group is None:  # The model's group exists before its first pass.
+            _check_has_no_subgroup()
         if self._last_index is None or bucket.index() <= self._last_index:
             self._begin_pass(bucket.buffer().device)
         self._last_index = bucket.index()
@@ -87,8 +89,6 @@ class QuantizedState:
         return future.then(self._note_if_finite) if self._residuals else future
 
     def _begin_pass(self, device: torch.device) -> None:
-        if self._group is None:
-            _check_has_no_subgroup()
         backend = (self._group or dist.distributed_c10d._get_default_group())._get_backend(device)
         if getattr(backend, "wrapped_pg", backend).name() != "tutti":
             raise InvalidArgument(f'quantized_hook needs the back end "tutti", and the group has "{backend.name()}"')
@@ -114,7 +114,7 @@ def _check_has_no_subgroup() -> None:
     """DDP does not tell a hook its group, and an average over the wrong ranks would go unnoticed."""
     if any(each.size() < dist.get_world_size() for each in dist.distributed_c10d._world.pg_map):
         raise InvalidArgument(
-            "this rank is in several process groups, so give QuantizedState the process_group of the DDP model"
+            "this rank is in several process groups, so use QuantizedState(process_group=ddp.process_group)"
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..._comm import Comm
-from ..._errors import Error, InvalidArgument, Unrecoverable
+from ..._errors import Error, InvalidArgument, Timeout, Unrecoverable
 from .. import _adapter
 from .messages import is_failure
 from .recovery import Status
@@ -49,7 +49,10 @@ def await_founders(seconds: float) -> None:
     """Waits until every rank has reached its Trainer. Until then, only the default group can tell that one has died."""
     options = dist.BarrierOptions()
     options.timeout = timedelta(seconds=min(seconds, 1e9))
-    backend_of(dist.group.WORLD).barrier(options).wait()
+    try:
+        backend_of(dist.group.WORLD).barrier(options).wait()
+    except Timeout as error:
+        raise Timeout(f"not every rank has reached its Trainer within replacement_timeout: {error}") from None
 
 
 def _backends() -> dict[Key, Any]:

@@ -37,9 +37,12 @@ class Facts:
     recorded_calls: dict[int, list[Any]] = field(default_factory=dict)
 
     def check_are_replaceable(self, statuses: list[recovery.Status]) -> None:
-        """Raises if a founder was lost before it could hand over the results of its set-up, which only it had."""
+        """Raises if newcomers are about to replace founders that never handed over the results of their set-up.
+
+        Until the group is full again, such a founder may only be paused, or not yet admitted.
+        """
         lost = sorted(set(range(self.size)).difference(self.recorded_calls, (each.rank for each in statuses)))
-        if lost and any(each.recorded_calls for each in statuses):
+        if lost and len(statuses) == self.size and any(each.recorded_calls for each in statuses):
             raise Unrecoverable(
                 f"ranks {lost} were lost before training began, and a replacement could not repeat the collectives "
                 "that the script has called so far: start the job again"
