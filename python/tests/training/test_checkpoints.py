@@ -89,8 +89,7 @@ def test_survivors_write_a_checkpoint_if_no_replacement_comes(cluster, device, d
 @pytest.mark.parametrize("kind, stopped", [("fsdp", None), ("plain", None), ("ddp", [1])])
 def test_sigterm_makes_the_job_write_a_checkpoint(cluster, device, directory, kind, stopped):
     def wait_for_the_signal():
-        while not cluster.has_happened("signal"):
-            os.sched_yield()
+        cluster.wait_until_happened("signal")
 
     options = {"checkpoint_dir": directory} | ({"min_size": 3} if kind == "plain" else {"replacement_timeout": 1})
     worker = Script(

@@ -54,11 +54,9 @@ class Loop:
 
 
 @pytest.fixture
-def two_hosts(cluster, free_address):
+def two_hosts(cluster, store):
     """Runs a worker on the fewest ranks that its kind of model needs."""
-    host, port = free_address.split(":")
-    as_torchrun = {"TUTTI_RENDEZVOUS": "", "MASTER_ADDR": host, "MASTER_PORT": port, "TUTTI_SECRET": "x" * 32}
-    return lambda worker, kind: cluster.run(worker, 4 if kind == "hsdp" else 2, hosts=2, **as_torchrun)
+    return lambda worker, kind: cluster.run(worker, 4 if kind == "hsdp" else 2, hosts=2, TUTTI_RENDEZVOUS="", **store)
 
 
 def watch_sources(kind, loop):

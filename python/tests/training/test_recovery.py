@@ -147,13 +147,6 @@ def founder(cluster, device, in_set_up=object, **options):
     return worker
 
 
-@pytest.fixture
-def store(free_address):
-    """The variables with which founders meet through PyTorch's store."""
-    host, port = free_address.split(":")
-    return {"MASTER_ADDR": host, "MASTER_PORT": port, "TUTTI_SECRET": "x" * 32}
-
-
 def test_a_founder_that_dies_before_its_trainer_is_reported_at_once(cluster, device, store):
     (error,) = cluster.fail(founder(cluster, device, script.die), 2, respawn=False, TUTTI_RENDEZVOUS="", **store)
     assert error.startswith("PeerError") and "rank 1" in error
